@@ -39,6 +39,7 @@ mod tls {
     mod peers;
     mod routing;
     mod terminating;
+    mod trust;
 }
 
 mod pools {
@@ -47,11 +48,13 @@ mod pools {
     mod failures;
     mod limits;
     mod names;
+    mod resolver;
 }
 
 mod operating {
     mod access_log;
     mod admin;
+    mod pressure;
     mod reload;
     mod status_page;
     mod under_load;
@@ -63,6 +66,8 @@ mod upgrading {
     mod failing;
     mod format;
     mod moving;
+    mod scale;
+    mod stalled;
     mod state;
 }
 
@@ -78,5 +83,6 @@ mod settings {
     mod commands;
     mod doubts;
     mod file;
+    mod hints;
     mod precedence;
 }

@@ -1,0 +1,1 @@
+//! The process stays usable when threads, readers, files or `nft` fail it.

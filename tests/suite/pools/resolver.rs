@@ -1,0 +1,1 @@
+//! Names resolve as they do for the C library.

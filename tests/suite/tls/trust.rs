@@ -1,0 +1,1 @@
+//! Which certificates are trusted and served, and for how long.

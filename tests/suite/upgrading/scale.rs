@@ -1,0 +1,1 @@
+//! Upgrades of a process with many flows or ports.

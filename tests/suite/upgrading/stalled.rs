@@ -1,0 +1,1 @@
+//! What the old process keeps up while a successor hangs, and restores when it fails.
