@@ -44,6 +44,24 @@ pub(crate) enum DialError {
 }
 
 impl<I: Io> Context<I> {
+    pub(crate) fn new(io: I, worker: usize, shared: Arc<Shared>) -> Self {
+        Self {
+            io,
+            now: Time::default(),
+            worker,
+            shared,
+            snapshot: Arc::default(),
+            snapshot_version: 0,
+            timers: Timers::default(),
+            pipes: Pipes::default(),
+            scratch: Scratch::default(),
+            backlog: Backlog::default(),
+            batches_sends: false,
+            parked: VecDeque::new(),
+            nudged: Vec::new(),
+        }
+    }
+
     pub(crate) fn stats(&self) -> &WorkerStats {
         &self.shared.mailboxes[self.worker].stats
     }
