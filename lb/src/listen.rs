@@ -215,6 +215,35 @@ impl ListenAddress {
     }
 }
 
+impl Host {
+    /// `None` for every address.
+    pub fn ip(self) -> Option<IpAddr> {
+        match self {
+            Self::Any => None,
+            Self::Ip(ip) => Some(ip),
+        }
+    }
+
+    /// The interface of a link-local address, or 0.
+    pub fn scope_id(self) -> u32 {
+        0
+    }
+
+    /// `scope_id` counts only for a link-local address.
+    pub fn new(ip: IpAddr, _scope_id: u32) -> Self {
+        Self::Ip(ip)
+    }
+
+    /// The address that `peer` reached at `local`. A wildcard UDP socket reports `local` without a
+    /// zone, so a link-local peer's zone stands in.
+    pub fn reached(local: SocketAddr, peer: SocketAddr) -> Self {
+        match scope_id(local) {
+            0 => Self::new(local.ip(), scope_id(peer)),
+            own => Self::new(local.ip(), own),
+        }
+    }
+}
+
 impl BindError {
     fn new(address: ListenAddress, error: io::Error) -> Self {
         match error.raw_os_error() {
@@ -250,6 +279,14 @@ pub(crate) fn canonical(address: SocketAddr) -> SocketAddr {
     match address.ip().to_canonical() {
         ip @ IpAddr::V4(_) => (ip, address.port()).into(),
         IpAddr::V6(_) => address,
+    }
+}
+
+/// The interface of a link-local address, or 0.
+pub(crate) fn scope_id(address: SocketAddr) -> u32 {
+    match address {
+        SocketAddr::V4(_) => 0,
+        SocketAddr::V6(address) => address.scope_id(),
     }
 }
 

@@ -1,7 +1,7 @@
 //! The settings of the process as a whole.
 
 use std::fmt;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -169,11 +169,21 @@ pub(crate) enum Hosts {
     Within(IpNet),
 }
 
+impl Bind {
+    /// The address to bind. It is the IPv6 wildcard unless `hosts` names one address.
+    pub(crate) fn address(self) -> SocketAddr {
+        match self.hosts {
+            Hosts::One(ip) => SocketAddr::new(ip, self.port),
+            Hosts::Any | Hosts::Within(_) => (Ipv6Addr::UNSPECIFIED, self.port).into(),
+        }
+    }
+}
+
 impl fmt::Display for Bind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.hosts {
             Hosts::Any => write!(f, ":{}", self.port),
-            Hosts::One(ip) => write!(f, "{}", std::net::SocketAddr::new(ip, self.port)),
+            Hosts::One(_) => write!(f, "{}", self.address()),
             Hosts::Within(network) => write!(f, "{network}:{}", self.port),
         }
     }

@@ -128,8 +128,25 @@ impl Target {
         }
     }
 
+    /// `None` for a name. Port 0 stands for the one that the client used.
+    #[allow(dead_code)]
+    pub(crate) fn socket_address(&self) -> Option<SocketAddr> {
+        match *self {
+            Self::Ip(ip, port) => Some(SocketAddr::new(ip, port.unwrap_or(0))),
+            Self::Name(..) | Self::Srv(_) => None,
+        }
+    }
+
+    /// The port that was written.
+    pub(crate) fn port(&self) -> Option<u16> {
+        match *self {
+            Self::Ip(_, port) | Self::Name(_, port) => port,
+            Self::Srv(_) => None,
+        }
+    }
+
     pub(crate) fn lacks_port(&self) -> bool {
-        matches!(self, Self::Ip(_, None) | Self::Name(_, None))
+        self.port().is_none() && !matches!(self, Self::Srv(_))
     }
 }
 

@@ -1,7 +1,7 @@
 //! The keys of a pool and of its backends.
 
 use std::collections::HashSet;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use crate::config::parse::{
     self, Auto, delay, keyword, keywords, limit, number, or_auto, or_off, timeout,
 };
 use crate::config::show::{self, Show};
-use crate::config::{Result, Value, quote};
+use crate::config::{Result, ScopedIp, Value, quote};
 
 keys! {
     struct Pool {
@@ -131,6 +131,17 @@ impl Pool {
         self.source_address.0.as_deref().unwrap_or_default()
     }
 
+    pub(crate) fn source_addresses(&self) -> impl Iterator<Item = ScopedIp> {
+        self.sources().iter().map(|&ip| ip.into())
+    }
+
+    /// The first `source_address` that can reach `target`.
+    #[allow(dead_code)]
+    pub(crate) fn source_for(&self, target: SocketAddr) -> Option<ScopedIp> {
+        self.source_addresses()
+            .find(|source| source.can_reach(target))
+    }
+
     pub(crate) fn settings(&self, starting: bool) -> PoolSettings {
         PoolSettings {
             balance: match self.balance {
@@ -151,7 +162,7 @@ impl Pool {
             passive_health: (self.passive_health.as_ref())
                 .map(|&Passive { fall, duration }| PassiveHealth { fall, duration }),
             send_proxy: self.send_proxy.0,
-            source_addresses: self.sources().to_vec(),
+            source_addresses: self.source_addresses().map(Into::into).collect(),
             tls: self.tls.as_ref().map(BackendTls::encryption),
             starting,
         }

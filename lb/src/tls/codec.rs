@@ -46,8 +46,13 @@ pub(crate) struct Scratch {
 
 /// After one, the codec must not be used again.
 #[derive(Debug, thiserror::Error)]
-#[error("{}", explain(.0))]
-pub(crate) struct Error(#[from] rustls::Error);
+pub(crate) enum Error {
+    #[error("{}", explain(.0))]
+    Protocol(#[from] rustls::Error),
+    /// TLS 1.2 cannot change keys, and AES-GCM is safe for 2^24 records under one.
+    #[error("the key has encrypted all the records that it safely can; use TLS 1.3")]
+    RecordLimit,
+}
 
 impl Codec {
     pub(crate) fn server(identity: &Identity) -> Result<Box<Self>, Error> {
@@ -178,10 +183,19 @@ impl Codec {
 }
 
 impl Error {
+    /// Whether the peer ended the connection with a fatal alert.
+    #[allow(dead_code)]
+    pub(crate) fn is_alert(&self) -> bool {
+        matches!(self, Self::Protocol(rustls::Error::AlertReceived(_)))
+    }
+
     /// Whether we found the peer's certificate missing or wanting.
     pub(crate) fn concerns_certificate(&self) -> bool {
         use rustls::Error::{InvalidCertificate, NoCertificatesPresented};
-        matches!(self.0, InvalidCertificate(_) | NoCertificatesPresented)
+        matches!(
+            self,
+            Self::Protocol(InvalidCertificate(_) | NoCertificatesPresented)
+        )
     }
 }
 
@@ -211,7 +225,7 @@ fn collect<Data>(
     out: &mut Opened,
 ) -> (usize, Result<Step, Error>) {
     let mut used = status.discard;
-    let step = status.state.map_err(Error).and_then(|state| {
+    let step = status.state.map_err(Error::from).and_then(|state| {
         match state {
             ConnectionState::ReadTraffic(mut traffic) => {
                 while let Some(record) = traffic.next_record().transpose()? {
@@ -253,11 +267,7 @@ fn encrypt<'a, Data>(
         match written {
             Ok(len) => return Ok(&room[..len]),
             Err(EncryptError::InsufficientSize(lack)) => room.resize(lack.required_size, 0),
-            Err(EncryptError::EncryptExhausted) => {
-                return Err(general(
-                    "the key has encrypted all that it safely can; use TLS 1.3",
-                ));
-            }
+            Err(EncryptError::EncryptExhausted) => return Err(Error::RecordLimit),
         }
     }
 }
@@ -278,5 +288,5 @@ fn missing_from(start: &[u8]) -> usize {
 }
 
 fn general(cause: &str) -> Error {
-    Error(rustls::Error::General(cause.to_owned()))
+    rustls::Error::General(cause.to_owned()).into()
 }
