@@ -14,6 +14,7 @@ mod demo;
 mod desired;
 mod dns;
 mod doctor;
+mod files;
 #[cfg(fuzzing)]
 #[path = "../../fuzz/control.rs"]
 mod fuzz;

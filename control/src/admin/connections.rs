@@ -1,18 +1,24 @@
 //! The list behind `ringway connections`. Its field names are a promise.
 
-use std::net::IpAddr;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use ringway_lb::stats::Direction;
-use ringway_lb::{Phase, Plane, Session};
+use ringway_lb::{Phase, Session};
 use serde::{Deserialize, Serialize};
 
-use crate::desired::is_called;
+use crate::Failure;
+use crate::config::parse::split_port;
+use crate::config::{ScopedIp, quote, suggest};
+use crate::desired::{self, is_called};
+use crate::inventory::Inventory;
 
 const MAX_LIMIT: u32 = 100_000;
 const WORKER_PATIENCE: Duration = Duration::from_secs(3);
 
-#[derive(clap::Args, Deserialize, Serialize)]
+#[derive(clap::Args, Clone, Deserialize, Serialize)]
 pub(crate) struct ConnectionsQuery {
     /// Only those of this listener
     #[arg(long, value_name = "NAME")]
@@ -22,7 +28,7 @@ pub(crate) struct ConnectionsQuery {
     backend: Option<String>,
     /// Only those from this address
     #[arg(long, value_name = "IP")]
-    client: Option<IpAddr>,
+    client: Option<ScopedIp>,
     /// The most to list
     #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_LIMIT)))]
     limit: u32,
@@ -53,34 +59,96 @@ pub(super) struct Connection {
     pub(super) bytes_to_client: u64,
 }
 
+/// Which of a query's names some session has. A session outlives a removed listener or backend.
+#[derive(Default)]
+struct NamesInUse {
+    listener: AtomicBool,
+    backend: AtomicBool,
+}
+
 impl ConnectionsQuery {
-    fn matches(&self, session: &Session) -> bool {
+    fn matches(&self, session: &Session, in_use: &NamesInUse) -> bool {
         let is_backend = |name: &String| {
             let backend = session.backend.as_ref();
             backend.is_some_and(|(_, backend, address)| is_called(&backend.name, *address, name))
         };
-        self.listener
-            .as_ref()
-            .is_none_or(|name| *name == session.listener.name)
-            && self
-                .client
-                .is_none_or(|ip| ip.to_canonical() == session.client.ip())
-            && self.backend.as_ref().is_none_or(is_backend)
+        let is_listener = |name: &String| *name == session.listener.name;
+        let has_listener = self.listener.as_ref().is_none_or(is_listener);
+        let has_backend = self.backend.as_ref().is_none_or(is_backend);
+        if has_listener {
+            in_use.listener.store(true, Relaxed);
+        }
+        if has_backend {
+            in_use.backend.store(true, Relaxed);
+        }
+        let is_client = |ip: ScopedIp| ip.matches(session.client);
+        has_listener && has_backend && self.client.is_none_or(is_client)
+    }
+
+    /// An empty list for a mistyped name would read as "drained".
+    fn check_names(&self, inventory: &Inventory, in_use: &NamesInUse) -> Result<(), Failure> {
+        if let Some(name) = &self.listener
+            && !in_use.listener.load(Relaxed)
+        {
+            check_listener(inventory, name)?;
+        }
+        if let Some(name) = &self.backend
+            && !in_use.backend.load(Relaxed)
+        {
+            check_backend(inventory, name)?;
+        }
+        Ok(())
     }
 }
 
-pub(super) fn list(plane: &Plane, query: ConnectionsQuery) -> Connections {
+pub(super) fn list(inventory: &Inventory, query: ConnectionsQuery) -> Result<Connections, Failure> {
     let limit = query.limit.min(MAX_LIMIT) as usize;
-    let sessions = plane.sessions(
-        move |session| query.matches(session),
-        limit + 1,
-        WORKER_PATIENCE,
-    );
-    let truncated = sessions.len() > limit;
-    Connections {
+    let in_use = Arc::new(NamesInUse::default());
+    let filter = {
+        let (query, in_use) = (query.clone(), in_use.clone());
+        move |session: &Session| query.matches(session, &in_use)
+    };
+    let sessions = inventory.plane.sessions(filter, limit + 1, WORKER_PATIENCE);
+    query.check_names(inventory, &in_use)?;
+    Ok(Connections {
         connections: sessions.iter().take(limit).map(describe).collect(),
-        truncated,
+        truncated: sessions.len() > limit,
+    })
+}
+
+fn check_listener(inventory: &Inventory, name: &str) -> Result<(), Failure> {
+    let (listeners, _) = inventory.list();
+    let views = listeners.iter().chain(inventory.captured.get());
+    let names = views.map(|view| view.state.name.as_str());
+    if names.clone().any(|known| known == name) {
+        return Ok(());
     }
+    Err(unknown("listener", name, names))
+}
+
+fn check_backend(inventory: &Inventory, name: &str) -> Result<(), Failure> {
+    let (_, pools) = inventory.list();
+    let members = pools.iter().flat_map(|pool| pool.serving.members());
+    let backends = members.map(|member| &member.backend);
+    // A DNS name is a backend even while it has no address.
+    let mut entries = pools.iter().flat_map(|pool| &pool.spec.backends);
+    let is_entry = |entry: &desired::Backend| {
+        let address = entry.address.to_string();
+        entry.label() == name || address == name || split_port(&address).0 == name
+    };
+    let mut resolved = backends.clone();
+    if resolved.any(|backend| is_called(&backend.name, backend.address, name))
+        || entries.any(is_entry)
+    {
+        return Ok(());
+    }
+    let names = backends.map(|backend| backend.name.as_str());
+    Err(unknown("backend", name, names))
+}
+
+fn unknown<'a>(kind: &str, name: &str, known: impl Iterator<Item = &'a str>) -> Failure {
+    let hint = suggest(name, BTreeSet::from_iter(known));
+    Failure::Usage(format!("there is no {kind} {}; {hint}", quote(name)))
 }
 
 fn describe(session: &Session) -> Connection {

@@ -11,17 +11,18 @@ use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::runtime::Handle;
-use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use super::{Call, Order, Request, Verdict, connections};
-use crate::Failure;
 use crate::config::Config;
 use crate::handover::format::{Hello, Role};
 use crate::handover::{Door, Estate, Successor, Tenure};
 use crate::inventory::Inventory;
 use crate::status::{self, Selection};
+use crate::task::BlockingPool;
+use crate::{Failure, files};
 
 /// Further clients wait in the socket's backlog.
 pub(crate) const MAX_CLIENTS: usize = 16;
@@ -30,6 +31,12 @@ const MAX_CALL_BYTES: u64 = 16 << 10;
 const LARGE_ANSWER_BYTES: usize = 256 << 10;
 const CALL_PATIENCE: Duration = Duration::from_secs(5);
 const WRITE_PATIENCE: Duration = Duration::from_secs(30);
+/// A client that has not read its answer after this long stops counting against [`MAX_CLIENTS`].
+const PROMPT_READ_TIMEOUT: Duration = Duration::from_millis(250);
+/// Each holds its answer in memory. One more pushes out the oldest.
+const MAX_SLOW_READERS: usize = 16;
+
+static REPORTS: BlockingPool = BlockingPool::new("admin-report", 4);
 
 pub(crate) struct Server {
     socket: Socket,
@@ -80,7 +87,15 @@ impl Server {
     ) -> SocketFile {
         info!("admin socket at {}", self.file.path.display());
         let door = inventory.doors.open(Role::Admin, self.socket);
-        runtime.spawn(serve(door, Desk { inventory, orders }));
+        let desk = Desk {
+            inventory,
+            orders,
+            slow_readers: Arc::new(SlowReaders {
+                places: Semaphore::new(MAX_SLOW_READERS),
+                eviction: Notify::new(),
+            }),
+        };
+        runtime.spawn(serve(door, desk));
         self.file
     }
 
@@ -128,7 +143,8 @@ impl SocketFile {
     }
 
     fn present_inode(&self) -> Option<u64> {
-        Some(fs::symlink_metadata(&self.path).ok()?.ino())
+        let metadata = files::access(&self.path, Path::symlink_metadata);
+        Some(metadata.ok()?.ino())
     }
 }
 
@@ -153,9 +169,9 @@ async fn serve(mut door: Door, desk: Desk) {
         let desk = desk.clone();
         tokio::spawn(async move {
             if let Ok(stream) = UnixStream::from_std(socket.into()) {
-                desk.attend(stream).await;
+                desk.attend(stream, seat).await;
             }
-            drop((seat, visit));
+            drop(visit);
         });
     }
 }
@@ -164,22 +180,46 @@ async fn serve(mut door: Door, desk: Desk) {
 struct Desk {
     inventory: Arc<Inventory>,
     orders: mpsc::Sender<Order>,
+    slow_readers: Arc<SlowReaders>,
+}
+
+/// The clients that are slow to read their answers. They must not keep a command or a successor out.
+struct SlowReaders {
+    places: Semaphore,
+    /// Wakes the one that has waited longest.
+    eviction: Notify,
+}
+
+impl SlowReaders {
+    /// Trades `seat` for a place here, and continues `write` until it ends or is pushed out.
+    async fn finish(&self, write: impl Future, seat: OwnedSemaphorePermit) {
+        if self.places.available_permits() == 0 {
+            self.eviction.notify_one();
+        }
+        let _place = self.places.acquire().await;
+        drop(seat);
+        tokio::select! {
+            _ = timeout(WRITE_PATIENCE, write) => {}
+            () = self.eviction.notified() => {}
+        }
+    }
 }
 
 impl Desk {
-    async fn attend(self, mut stream: UnixStream) {
+    async fn attend(self, mut stream: UnixStream, seat: OwnedSemaphorePermit) {
         let answer = match read_call(&mut stream).await {
             Ok(Call::Takeover(hello)) => return self.admit_successor(stream, hello).await,
             Ok(Call::Status) => {
                 self.report(|inventory| {
                     let mut out = Vec::new();
-                    status::write(inventory, &Selection::default(), &mut out).map(|()| out)
+                    status::write(inventory, &Selection::default(), &mut out).map_err(failed)?;
+                    Ok(out)
                 })
                 .await
             }
             Ok(Call::Connections(query)) => {
                 self.report(|inventory| {
-                    serde_json::to_vec(&connections::list(&inventory.plane, query))
+                    serde_json::to_vec(&connections::list(inventory, query)?).map_err(failed)
                 })
                 .await
             }
@@ -190,28 +230,34 @@ impl Desk {
             Ok(answer) => (Ok(()), answer),
             Err(failure) => (Err(failure), Vec::new()),
         };
-        let write = async {
+        let mut write = Box::pin(async {
             stream
                 .write_all(format!("{}\n", serde_json::to_string(&verdict)?).as_bytes())
                 .await?;
             stream.write_all(&answer).await
-        };
-        let _ = timeout(WRITE_PATIENCE, write).await;
+        });
+        if timeout(PROMPT_READ_TIMEOUT, &mut write).await.is_err() {
+            self.slow_readers.finish(&mut write, seat).await;
+        }
+        drop(write);
+        // The client reads up to the end of the stream.
+        drop(stream);
         if answer.len() > LARGE_ANSWER_BYTES {
             drop(answer);
-            tokio::task::spawn_blocking(ringway_lb::trim_heap);
+            let _ = REPORTS.run(ringway_lb::trim_heap).await;
         }
     }
 
     async fn report(
-        self,
-        write: impl FnOnce(&Inventory) -> serde_json::Result<Vec<u8>> + Send + 'static,
+        &self,
+        write: impl FnOnce(&Inventory) -> Result<Vec<u8>, Failure> + Send + 'static,
     ) -> Result<Vec<u8>, Failure> {
-        let report = tokio::task::spawn_blocking(move || write(&self.inventory));
-        report.await.map_err(failed)?.map_err(failed)
+        let inventory = self.inventory.clone();
+        let report = REPORTS.run(move || write(&inventory));
+        report.await.map_err(failed)?
     }
 
-    async fn order(self, request: Request) -> Result<Vec<u8>, Failure> {
+    async fn order(&self, request: Request) -> Result<Vec<u8>, Failure> {
         let (reply, done) = oneshot::channel();
         let _ = self.orders.send(Order::Change(request, reply)).await;
         let cut_off = |_| match self.inventory.doors.tenure() {

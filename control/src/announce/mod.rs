@@ -19,7 +19,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use ringway_lb::{Host, Member, Status};
+use ringway_lb::{Member, Status};
 use tracing::{info, warn};
 
 use self::l2::Neighbourhood;
@@ -214,7 +214,7 @@ fn offers(inventory: &Inventory) -> Offers {
             has_clients: is_live && (is_used || is_handing_over),
         };
         for listen in &listener.listen {
-            if let Host::Ip(ip) = listen.host {
+            if let Some(ip) = listen.host.ip() {
                 let known = offers.entry(ip).or_insert(offer);
                 known.fitness = known.fitness.max(offer.fitness);
                 known.has_clients |= offer.has_clients;

@@ -114,10 +114,11 @@ impl<'a> Servers<'a> {
 
     fn add_all(&mut self, binds: &[Bind], roles: Roles) -> Result<(), String> {
         let mut wanted = Vec::new();
-        for &Bind { hosts, port } in binds {
-            match hosts {
-                Hosts::Any => wanted.push((SocketAddr::new([0u8; 16].into(), port), true)),
-                Hosts::One(ip) => wanted.push((SocketAddr::new(ip, port), false)),
+        for bind in binds {
+            let port = bind.port;
+            match bind.hosts {
+                Hosts::Any => wanted.push((bind.address(), true)),
+                Hosts::One(_) => wanted.push((bind.address(), false)),
                 Hosts::Within(network) => {
                     let ips: Vec<IpAddr> = LocalAddresses::now().within(network).collect();
                     wanted.extend(ips.into_iter().map(|ip| (SocketAddr::new(ip, port), false)));

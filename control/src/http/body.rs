@@ -3,18 +3,34 @@
 //! With 10,000 listeners an answer is megabytes long. Making it on the HTTP thread would hold up
 //! `/healthz`, and making it whole would let slow clients pin that much memory each.
 
-use std::convert::Infallible;
 use std::io::{self, Write};
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use hyper::body::{Bytes, Frame, SizeHint};
+use tokio::runtime::Handle;
 use tokio::sync::mpsc;
+use tokio::time::{Instant, timeout};
 
+use crate::task::{BlockingError, BlockingPool};
+
+/// Every piece but the last is at least this long.
 const PIECE_BYTES: usize = 64 << 10;
+/// How long a request waits for a thread.
+const QUEUE_TIMEOUT: Duration = Duration::from_secs(20);
+/// A client that has kept its thread idle for this long in all loses it to a request that waits.
+const SLOW_CLIENT_TIMEOUT: Duration = Duration::from_millis(500);
+const SLOW_CLIENT_CHECK_INTERVAL: Duration = Duration::from_millis(100);
+
+static WRITERS: BlockingPool = BlockingPool::new("http-body", 6);
+/// The number of requests that wait for one of [`WRITERS`].
+static QUEUED: AtomicUsize = AtomicUsize::new(0);
 
 pub(super) struct Body {
     first: Option<Bytes>,
+    /// `None` once the last piece has come.
     rest: Option<mpsc::Receiver<Bytes>>,
 }
 
@@ -29,38 +45,50 @@ impl Body {
     /// One that fits in a single piece has a known length.
     pub(super) async fn written_by(
         write: impl FnOnce(&mut dyn Write) -> io::Result<()> + Send + 'static,
-    ) -> Self {
+    ) -> Result<Self, BlockingError> {
         let (sender, mut pieces) = mpsc::channel(1);
-        tokio::task::spawn_blocking(move || {
-            let mut writer = Pieces {
-                sender,
-                piece: Vec::new(),
-            };
-            // The only failure is that the client has gone.
-            let _ = write(&mut writer).and_then(|()| writer.flush());
-        });
-        let first = pieces.recv().await.unwrap_or_default();
+        let mut writer = Pieces {
+            sender,
+            piece: Vec::new(),
+            runtime: Handle::current(),
+            idle: Duration::ZERO,
+        };
+        // The only failure is that the client has gone, or is too slow.
+        let job = move || drop(write(&mut writer).and_then(|()| writer.send_piece()));
+        let queued = Queued::enter();
+        WRITERS.start(Instant::now() + QUEUE_TIMEOUT, job).await?;
+        drop(queued);
+        let first = pieces.recv().await.ok_or(BlockingError::Lost)?;
         let rest = (first.len() >= PIECE_BYTES).then_some(pieces);
-        Self {
+        Ok(Self {
             first: Some(first),
             rest,
-        }
+        })
     }
 }
 
 impl hyper::body::Body for Body {
     type Data = Bytes;
-    type Error = Infallible;
+    type Error = io::Error;
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        let piece = match (self.first.take(), &mut self.rest) {
-            (None, Some(rest)) => rest.poll_recv(context),
-            (first, _) => Poll::Ready(first),
+    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        if let Some(first) = self.first.take() {
+            return Poll::Ready(Some(Ok(Frame::data(first))));
+        }
+        let Some(rest) = &mut self.rest else {
+            return Poll::Ready(None);
         };
-        piece.map(|piece| piece.map(|bytes| Ok(Frame::data(bytes))))
+        // An error leaves out the final chunk, so that a part cannot pass for the whole.
+        let Some(piece) = ready!(rest.poll_recv(context)) else {
+            return Poll::Ready(Some(Err(io::ErrorKind::UnexpectedEof.into())));
+        };
+        if piece.len() < PIECE_BYTES {
+            self.rest = None;
+        }
+        Poll::Ready(Some(Ok(Frame::data(piece))))
     }
 
     fn size_hint(&self) -> SizeHint {
@@ -71,24 +99,63 @@ impl hyper::body::Body for Body {
     }
 }
 
+/// Counts a request in [`QUEUED`] until it is dropped.
+struct Queued;
+
+impl Queued {
+    fn enter() -> Self {
+        QUEUED.fetch_add(1, Relaxed);
+        Self
+    }
+}
+
+impl Drop for Queued {
+    fn drop(&mut self) {
+        QUEUED.fetch_sub(1, Relaxed);
+    }
+}
+
 struct Pieces {
     sender: mpsc::Sender<Bytes>,
     piece: Vec<u8>,
+    runtime: Handle,
+    /// How long this thread has waited for the client so far.
+    idle: Duration,
+}
+
+impl Pieces {
+    fn send_piece(&mut self) -> io::Result<()> {
+        loop {
+            let began = Instant::now();
+            let room = async { timeout(SLOW_CLIENT_CHECK_INTERVAL, self.sender.reserve()).await };
+            let room = self.runtime.block_on(room);
+            self.idle += began.elapsed();
+            match room {
+                Ok(Ok(room)) => {
+                    room.send(std::mem::take(&mut self.piece).into());
+                    return Ok(());
+                }
+                Ok(Err(_)) => return Err(io::ErrorKind::BrokenPipe.into()),
+                Err(_) if self.idle >= SLOW_CLIENT_TIMEOUT && QUEUED.load(Relaxed) > 0 => {
+                    return Err(io::ErrorKind::TimedOut.into());
+                }
+                Err(_) => {}
+            }
+        }
+    }
 }
 
 impl Write for Pieces {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.piece.extend_from_slice(bytes);
         if self.piece.len() >= PIECE_BYTES {
-            self.flush()?;
+            self.send_piece()?;
         }
         Ok(bytes.len())
     }
 
+    /// Sends nothing, since a short piece marks the end.
     fn flush(&mut self) -> io::Result<()> {
-        let piece = std::mem::take(&mut self.piece).into();
-        self.sender
-            .blocking_send(piece)
-            .map_err(|_| io::ErrorKind::BrokenPipe.into())
+        Ok(())
     }
 }

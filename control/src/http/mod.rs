@@ -94,6 +94,7 @@ async fn answer((socket, _visit): (OwnedFd, Visit), purpose: Purpose, inventory:
         .timer(TokioTimer::new())
         .header_read_timeout(REQUEST_PATIENCE)
         .max_buf_size(MAX_REQUEST_BYTES)
+        .max_header_size(MAX_REQUEST_BYTES)
         .half_close(true)
         .serve_connection(TokioIo::new(stream), service);
     let mut connection = std::pin::pin!(connection);

@@ -12,6 +12,7 @@ use super::cluster::{self, ServiceHealth};
 use super::metrics;
 use crate::inventory::Inventory;
 use crate::status::{self, Selection};
+use crate::task::BlockingError;
 
 const TEXT: &str = "text/plain; charset=utf-8";
 const PAGE: &str = concat!(
@@ -78,7 +79,7 @@ pub(super) async fn respond(
     match request.uri().path() {
         path @ ("/healthz" | "/livez") if roles.health => verdict(&inventory, path == "/healthz"),
         _ if !roles.metrics => plain(StatusCode::NOT_FOUND, "not found; try /healthz or /livez"),
-        "/metrics" => ok(
+        "/metrics" => written(
             metrics::CONTENT_TYPE,
             Body::written_by(|out| metrics::write(inventory, out)).await,
         ),
@@ -86,7 +87,7 @@ pub(super) async fn respond(
             Ok(selection) => {
                 let body =
                     Body::written_by(move |out| Ok(status::write(&inventory, &selection, out)?));
-                ok("application/json", body.await)
+                written("application/json", body.await)
             }
             Err(cause) => plain(StatusCode::BAD_REQUEST, cause),
         },
@@ -139,6 +140,13 @@ fn selection(query: &str) -> Result<Selection, &'static str> {
         }
     }
     Ok(selection)
+}
+
+fn written(content_type: &'static str, body: Result<Body, BlockingError>) -> Response<Body> {
+    match body {
+        Ok(body) => ok(content_type, body),
+        Err(error) => plain(StatusCode::SERVICE_UNAVAILABLE, &error.to_string()),
+    }
 }
 
 fn plain(status: StatusCode, line: &str) -> Response<Body> {

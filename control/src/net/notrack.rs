@@ -4,7 +4,7 @@
 //! Our sockets bear a mark, which also finds the ICMP errors about them. A socket that is still in
 //! its handshake, or in TIME-WAIT, has none to read, so listeners are matched by address as well.
 
-use ringway_lb::{Host, ListenAddress};
+use ringway_lb::ListenAddress;
 
 use super::{Chain, Element, Family, IpVersion, Marks, State, Text, nft};
 
@@ -69,9 +69,9 @@ pub(super) fn set_listening(state: &mut State, address: ListenAddress, is_listen
         port,
     } = address;
     for version in IpVersion::BOTH {
-        let (set, element) = match host {
-            Host::Ip(ip) if IpVersion::of(ip) != version => continue,
-            Host::Ip(ip) if !ip.is_unspecified() => {
+        let (set, element) = match host.ip() {
+            Some(ip) if IpVersion::of(ip) != version => continue,
+            Some(ip) if !ip.is_unspecified() => {
                 (sockets(version), Element::Socket(ip, protocol, port))
             }
             _ => (ports(version), Element::Port(protocol, port)),

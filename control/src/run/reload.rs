@@ -9,7 +9,6 @@ use std::time::Duration;
 use rustix::process::{Pid, kill_process};
 use tokio::signal::unix::Signal;
 use tokio::sync::mpsc;
-use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 use tracing::{error, info, warn};
 
@@ -18,11 +17,14 @@ use crate::admin::{Done, Order, Request};
 use crate::announce::Announcer;
 use crate::config::{self, Config, Error, Settings, Sources};
 use crate::desired::Change;
-use crate::{Failure, log};
+use crate::task::BlockingPool;
+use crate::{Failure, files, log};
 
 const POLL_GAP: Duration = Duration::from_millis(500);
-/// For a file on a dead network mount, or a FIFO.
-const READ_PATIENCE: Duration = Duration::from_secs(10);
+/// Each file has its own, shorter deadline. This one is for what a library reads by itself.
+const LOAD_TIMEOUT: Duration = Duration::from_secs(120);
+
+static LOADS: BlockingPool = BlockingPool::new("config", 4);
 
 /// The file's bytes, or why they cannot be had.
 type Reading = config::Result<Vec<u8>>;
@@ -35,8 +37,6 @@ pub(super) struct Reloader<'a> {
     may_be_empty: bool,
     /// A digest of the file as last tried, whether or not it was taken.
     tried: u64,
-    /// A read that outlasted its patience. No other starts until it has ended.
-    reading: Option<tokio::task::JoinHandle<Reading>>,
 }
 
 impl<'a> Reloader<'a> {
@@ -54,7 +54,6 @@ impl<'a> Reloader<'a> {
             at_start: config.settings.clone(),
             may_be_empty: config.file_is_empty,
             tried: digest(&Ok(document)),
-            reading: None,
         }
     }
 
@@ -77,6 +76,10 @@ impl<'a> Reloader<'a> {
                     }
                 }
                 () = &mut poll, if is_watching => {
+                    if self.sources.path().is_some_and(|path| files::is_hung(path)) {
+                        poll.set(sleep(POLL_GAP));
+                        continue;
+                    }
                     let reading = self.read().await;
                     let before = std::mem::replace(&mut seen, digest(&reading));
                     polls = if before == seen { polls.saturating_add(1) } else { 0 };
@@ -130,13 +133,8 @@ impl<'a> Reloader<'a> {
             return Err(stopping());
         }
         // The new process would find no one to take over from.
-        let sources = self.sources.clone();
-        let named = timeout(
-            READ_PATIENCE,
-            spawn_blocking(move || sources.admin_socket()),
-        )
-        .await;
-        if matches!(named, Ok(Ok(Ok(path))) if path != self.at_start.admin_socket) {
+        let named = self.with_sources(Sources::admin_socket).await;
+        if named.is_ok_and(|path| path != self.at_start.admin_socket) {
             let cause = "cannot upgrade: admin_socket has changed; change it back, or restart";
             return Err(Failure::Usage(cause.to_owned()));
         }
@@ -180,20 +178,23 @@ impl<'a> Reloader<'a> {
         })
     }
 
-    async fn read(&mut self) -> Reading {
-        self.reading.take_if(|late| late.is_finished());
+    async fn read(&self) -> Reading {
+        self.with_sources(Sources::read).await
+    }
+
+    /// Runs what reads files off the main thread.
+    async fn with_sources<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Sources) -> config::Result<T> + Send + 'static,
+    ) -> config::Result<T> {
         let sources = self.sources.clone();
-        let reading = self
-            .reading
-            .get_or_insert_with(|| spawn_blocking(move || sources.read()));
-        let Ok(Ok(reading)) = timeout(READ_PATIENCE, reading).await else {
-            return Err(Error::new(
+        let job = LOADS.run_within(LOAD_TIMEOUT, move || work(&sources));
+        job.await.map_err(|error| {
+            Error::new(
                 &self.sources.origin(),
-                "cannot read the file: it does not answer",
-            ));
-        };
-        self.reading = None;
-        reading
+                format!("cannot load the file: {error}"),
+            )
+        })?
     }
 
     async fn reload(&mut self, reading: Reading) -> Result<Done, Failure> {
@@ -256,9 +257,7 @@ impl<'a> Reloader<'a> {
             settings,
             ..
         } = self.process;
-        let sources = self.sources.clone();
-        let loaded = spawn_blocking(move || sources.load(&reading?)).await;
-        let config = loaded.map_err(|error| Failure::Running(error.to_string()))??;
+        let config = self.with_sources(|sources| sources.load(&reading?)).await?;
         if inventory.stopping.load(Relaxed) {
             return Err(stopping());
         }

@@ -1,6 +1,6 @@
 //! Takes up renewed certificates, without a reload and each on its own.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
@@ -8,15 +8,19 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
 use super::Process;
 use crate::desired::{Change, Credentials, Listener, Name, Pool};
+use crate::files;
+use crate::task::BlockingPool;
 
 /// Files are read once they have stood still for this long: half a chain is a valid file.
 const POLL_GAP: Duration = Duration::from_secs(1);
+
+/// Each dead folder costs one of these threads until it answers again.
+static RENEWAL: BlockingPool = BlockingPool::new("renewal", 4);
 
 pub(super) async fn watch(process: &Process) {
     let mut watcher = Watcher::default();
@@ -30,12 +34,24 @@ pub(super) async fn watch(process: &Process) {
         if listeners.is_empty() && pools.is_empty() {
             continue;
         }
-        let poll = move || {
-            let renewed = (watcher.renew(listeners), watcher.renew(pools));
-            (watcher.into_next(), renewed)
+        let sets = file_sets(&listeners).chain(file_sets(&pools)).collect();
+        let stamps = match RENEWAL.run_within(files::TIMEOUT, || stamps(sets)).await {
+            Ok(stamps) => stamps,
+            Err(error) => {
+                warn!("cannot look for renewed certificates: {error}");
+                continue;
+            }
         };
-        let (next, (listeners, pools)) = spawn_blocking(poll).await.unwrap_or_default();
-        watcher = next;
+        let settled = watcher.just_settled(stamps);
+        if settled.is_empty() {
+            continue;
+        }
+        // Each read has its own deadline.
+        let read = move || (renew(listeners, &settled), renew(pools, &settled));
+        let Ok((listeners, pools)) = RENEWAL.run(read).await else {
+            watcher.last.clear();
+            continue;
+        };
 
         let mut reconciler = process.reconciler.borrow_mut();
         let desired = reconciler.desired();
@@ -70,11 +86,13 @@ struct Renewed<T> {
     new: Arc<T>,
 }
 
-/// How each set of files looked at the last poll, and at this one.
+/// The files of one certificate, or of one pool's TLS settings.
+type FileSet = Vec<PathBuf>;
+
+/// How each set of files looked at the last poll.
 #[derive(Default)]
 struct Watcher {
-    last: HashMap<Vec<PathBuf>, Sighting>,
-    current: HashMap<Vec<PathBuf>, Sighting>,
+    last: HashMap<FileSet, Sighting>,
 }
 
 #[derive(Clone, Copy)]
@@ -85,42 +103,54 @@ struct Sighting {
 }
 
 impl Watcher {
-    fn renew<T: Holder>(&mut self, holders: Vec<(Name, Arc<T>)>) -> Vec<Renewed<T>> {
-        let mut renewed = Vec::new();
-        for (name, old) in holders {
-            let mut new = old.clone();
-            for (index, credentials) in old.credentials().iter().enumerate() {
-                if self.has_just_settled(credentials)
-                    && let Some(fresh) = reread(credentials, T::KIND, &name)
-                {
-                    Arc::make_mut(&mut new).credentials_mut()[index] = fresh;
-                }
-            }
-            if !Arc::ptr_eq(&old, &new) {
-                renewed.push(Renewed { name, old, new });
-            }
-        }
-        renewed
-    }
-
-    /// Also true once for files that are new to us, which may have changed since they were loaded.
-    fn has_just_settled(&mut self, credentials: &impl Credentials) -> bool {
-        let files = credentials.files().map(PathBuf::from).collect();
-        let sighting = self.current.entry(files).or_insert_with_key(|files| {
-            let stamp = stamp(files);
-            let before = self.last.get(files).filter(|last| last.stamp == stamp);
+    /// Also returns, once, the files that are new to us: they may have changed since their load.
+    fn just_settled(&mut self, stamps: Vec<(FileSet, u64)>) -> HashSet<FileSet> {
+        let sight = |(files, stamp)| {
+            let before = self.last.get(&files).filter(|last| last.stamp == stamp);
             let age = before.map_or(0, |before| before.age.saturating_add(1));
-            Sighting { stamp, age }
-        });
-        sighting.age == 1
+            (files, Sighting { stamp, age })
+        };
+        self.last = stamps.into_iter().map(sight).collect();
+        let settled = self.last.iter().filter(|(_, sighting)| sighting.age == 1);
+        settled.map(|(files, _)| files.clone()).collect()
     }
+}
 
-    fn into_next(self) -> Self {
-        Self {
-            last: self.current,
-            current: HashMap::new(),
+fn renew<T: Holder>(holders: Vec<(Name, Arc<T>)>, settled: &HashSet<FileSet>) -> Vec<Renewed<T>> {
+    let mut renewed = Vec::new();
+    for (name, old) in holders {
+        let mut new = old.clone();
+        for (index, credentials) in old.credentials().iter().enumerate() {
+            if settled.contains(&file_set(credentials))
+                && let Some(fresh) = reread(credentials, T::KIND, &name)
+            {
+                Arc::make_mut(&mut new).credentials_mut()[index] = fresh;
+            }
+        }
+        if !Arc::ptr_eq(&old, &new) {
+            renewed.push(Renewed { name, old, new });
         }
     }
+    renewed
+}
+
+fn file_sets<T: Holder>(holders: &[(Name, Arc<T>)]) -> impl Iterator<Item = FileSet> {
+    let credentials = holders.iter().flat_map(|(_, holder)| holder.credentials());
+    credentials.map(file_set)
+}
+
+fn file_set(credentials: &impl Credentials) -> FileSet {
+    credentials.files().map(PathBuf::from).collect()
+}
+
+/// Leaves out the files in a dead folder, so that the others are still renewed.
+fn stamps(sets: HashSet<FileSet>) -> Vec<(FileSet, u64)> {
+    let answers = |set: &FileSet| !set.iter().any(|file| files::is_hung(file));
+    let stamped = |set: FileSet| {
+        let stamp = stamp(&set);
+        (set, stamp)
+    };
+    sets.into_iter().filter(answers).map(stamped).collect()
 }
 
 /// Returns what the files now hold, if that is sound and new.
@@ -146,7 +176,7 @@ fn stamp(files: &[PathBuf]) -> u64 {
     for file in files {
         let identify =
             |m: std::fs::Metadata| (m.dev(), m.ino(), m.len(), m.ctime(), m.ctime_nsec());
-        file.metadata().ok().map(identify).hash(&mut hasher);
+        files::metadata(file).ok().map(identify).hash(&mut hasher);
     }
     hasher.finish()
 }

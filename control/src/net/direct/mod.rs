@@ -161,10 +161,7 @@ impl Service {
         self.spec
             .listen
             .iter()
-            .filter_map(|listen| match listen.host {
-                Host::Ip(ip) => Some((ip, listen)),
-                Host::Any => None,
-            })
+            .filter_map(|listen| Some((listen.host.ip()?, listen)))
     }
 
     fn backends(&self) -> impl Iterator<Item = (IpAddr, Encapsulation)> {
