@@ -489,7 +489,10 @@ fn absent_addresses(change: &Change) -> Vec<String> {
         }
     }
     for (name, pool) in &change.pools {
-        for &ip in pool.iter().flat_map(|pool| pool.sources()) {
+        let sources = pool.iter().flat_map(|pool| pool.source_addresses());
+        // `LocalAddresses` lists no link-local address.
+        for source in sources.filter(|source| !source.has_zone()) {
+            let ip = source.ip();
             note("pool", name, ip, "nothing can connect from it");
         }
     }

@@ -122,6 +122,17 @@ impl Plane {
         limit: usize,
         patience: Duration,
     ) -> Vec<Session> {
+        self.list_sessions(filter, limit, patience).0
+    }
+
+    /// The `limit` oldest sessions that pass `filter`, which runs on the workers, and the number of
+    /// workers that did not answer within `timeout`.
+    pub fn list_sessions(
+        &self,
+        filter: impl Fn(&Session) -> bool + Send + Sync + 'static,
+        limit: usize,
+        timeout: Duration,
+    ) -> (Vec<Session>, usize) {
         let filter = Arc::new(filter);
         let (reply, replies) = mpsc::channel();
         for mailbox in &self.shared.mailboxes {
@@ -132,10 +143,12 @@ impl Plane {
             });
         }
         drop(reply);
-        let deadline = Instant::now() + patience;
+        let deadline = Instant::now() + timeout;
         let next = || replies.recv_timeout(deadline.saturating_duration_since(Instant::now()));
         let batches = std::iter::repeat_with(next).map_while(Result::ok);
-        Session::oldest(batches.flatten(), limit)
+        let mut missing = self.shared.mailboxes.len();
+        let sessions = Session::oldest(batches.inspect(|_| missing -= 1).flatten(), limit);
+        (sessions, missing)
     }
 
     /// Resets the connections that are left, and waits until the workers have ended. Returns false

@@ -48,6 +48,9 @@ pub struct Address {
     protocol: Protocol,
     /// `None` for every address of both families.
     ip: Option<IpAddr>,
+    /// The interface of a link-local address.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    scope_id: Option<u32>,
     port: u16,
 }
 
@@ -155,21 +158,20 @@ impl From<ListenAddress> for Address {
     fn from(address: ListenAddress) -> Self {
         Self {
             protocol: address.protocol,
-            ip: match address.host {
-                Host::Any => None,
-                Host::Ip(ip) => Some(ip),
-            },
+            ip: address.host.ip(),
+            scope_id: Some(address.host.scope_id()).filter(|&id| id != 0),
             port: address.port,
         }
     }
 }
 
 impl From<Address> for ListenAddress {
-    fn from(Address { protocol, ip, port }: Address) -> Self {
+    fn from(address: Address) -> Self {
+        let scope_id = address.scope_id.unwrap_or(0);
         Self {
-            protocol,
-            host: ip.map_or(Host::Any, Host::Ip),
-            port,
+            protocol: address.protocol,
+            host: address.ip.map_or(Host::Any, |ip| Host::new(ip, scope_id)),
+            port: address.port,
         }
     }
 }

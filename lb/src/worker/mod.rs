@@ -10,7 +10,6 @@ mod ports;
 mod shared;
 mod timers;
 
-use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -25,8 +24,7 @@ pub(crate) use timers::{Alarm, Owner, Timers};
 
 use crate::io::{Calls, Completion, Event, Io, Op, Token, sys};
 use crate::stats::{Fault, Resource};
-use crate::tcp::{Backlog, Connections, Pipes};
-use crate::tls::Scratch;
+use crate::tcp::Connections;
 use crate::transit::Arrival;
 use crate::udp::Flows;
 use crate::{Ending, Session, Time};
@@ -59,21 +57,7 @@ impl<I: Io> Worker<I> {
     pub(crate) fn new(mut io: I, index: usize, shared: Arc<Shared>) -> Self {
         io.watch(Token::new(Op::Wake, 0), shared.mailboxes[index].wake_fd());
         Self {
-            cx: Context {
-                io,
-                now: Time::default(),
-                worker: index,
-                shared,
-                snapshot: Arc::default(),
-                snapshot_version: 0,
-                timers: Timers::default(),
-                pipes: Pipes::default(),
-                scratch: Scratch::default(),
-                backlog: Backlog::default(),
-                batches_sends: false,
-                parked: VecDeque::new(),
-                nudged: Vec::new(),
-            },
+            cx: Context::new(io, index, shared),
             ports: Ports::default(),
             connections: Connections::default(),
             flows: Flows::default(),
