@@ -275,6 +275,7 @@ fn listener(view: &ListenerView) -> Listener {
 }
 
 fn pool(view: &PoolView) -> Pool {
+    let removed = view.serving.state().removed.in_use();
     Pool {
         name: view.serving.state().name.clone(),
         balance: view.spec.balance.word().to_owned(),
@@ -289,12 +290,12 @@ fn pool(view: &PoolView) -> Pool {
         backends: view
             .members()
             .map(|(member, view)| backend(member, view))
+            .chain(removed.iter().map(|backend| removed_backend(backend)))
             .collect(),
     }
 }
 
 fn backend(member: &Member, view: &BackendView) -> Backend {
-    let stats = &member.backend.stats;
     let state = match view.up {
         None => "checking",
         Some(false) => "down",
@@ -307,18 +308,11 @@ fn backend(member: &Member, view: &BackendView) -> Backend {
         .as_ref()
         .and_then(|health| health.findings().last_failure.clone());
     Backend {
-        name: member.backend.name.clone(),
-        address: Target::from(member.backend.address).to_string(),
         state: state.to_owned(),
         drained: view.drained,
         weight: view.weight,
         backup: member.backup,
         max_connections: member.max_connections,
-        connections_active: stats.active.get().into(),
-        connections_total: stats.connections.get(),
-        bytes_to_backend: stats.traffic.sum(|t| &t.bytes[Direction::ToBackend]),
-        bytes_to_client: stats.traffic.sum(|t| &t.bytes[Direction::ToClient]),
-        errors: by_cause(BackendFault::ALL.map(|cause| (cause.label(), stats.faults[cause].get()))),
         last_failure: failure.map(|(time, reason)| LastFailure {
             time: timestamp(time),
             age_seconds: SystemTime::now()
@@ -327,6 +321,27 @@ fn backend(member: &Member, view: &BackendView) -> Backend {
                 .as_secs(),
             reason,
         }),
+        ..removed_backend(&member.backend)
+    }
+}
+
+/// What is known of a backend without its pool: its name, address and counts.
+fn removed_backend(backend: &ringway_lb::Backend) -> Backend {
+    let stats = &backend.stats;
+    Backend {
+        name: backend.name.clone(),
+        address: Target::from(backend.address).to_string(),
+        state: "removed".to_owned(),
+        drained: false,
+        weight: 0,
+        backup: false,
+        max_connections: None,
+        connections_active: stats.active.get().into(),
+        connections_total: stats.connections.get(),
+        bytes_to_backend: stats.traffic.sum(|t| &t.bytes[Direction::ToBackend]),
+        bytes_to_client: stats.traffic.sum(|t| &t.bytes[Direction::ToClient]),
+        errors: by_cause(BackendFault::ALL.map(|cause| (cause.label(), stats.faults[cause].get()))),
+        last_failure: None,
     }
 }
 

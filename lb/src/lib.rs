@@ -31,9 +31,10 @@ mod worker;
 
 pub use balance::{
     Affinity, Backend, Balance, MAGLEV_SEED, MAGLEV_SLOTS, Member, OnAllDown, OnLoss,
-    PassiveHealth, Pool, PoolSettings, PoolState, Status, UdpOnRemoval, client_slot, flow_slot,
+    PassiveHealth, Pool, PoolSettings, PoolState, RemovedBackends, Status, UdpOnRemoval,
+    client_slot, flow_slot,
 };
-pub use io::sys::trim_heap;
+pub use io::sys::{SmallBuffers, trim_heap};
 pub use io::uring::RingRefusal;
 pub use listen::{BindError, Host, ListenAddress, ListenSocket, Protocol};
 pub use plane::{Engine, EngineChoice, Plane, StartError};

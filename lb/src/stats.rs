@@ -79,6 +79,8 @@ labels! {
         /// A bad record or a fatal alert, after the handshake.
         ClientTlsError = "client_tls_error",
         BackendTlsError = "backend_tls_error",
+        /// TLS 1.2 has sent as many records as one AES-GCM key may protect.
+        TlsRecordLimit = "tls_record_limit",
         /// A FIN without close_notify.
         ClientTruncated = "client_truncated",
         BackendTruncated = "backend_truncated",
@@ -168,8 +170,8 @@ pub struct ListenerStats {
 pub struct BackendStats {
     /// TCP connections that were established, and UDP flows.
     pub connections: Counter,
-    /// Includes connections that are still being dialled.
-    pub active: Gauge,
+    /// Includes connections that are still being dialled. A renamed backend shares it.
+    pub active: Arc<Gauge>,
     pub faults: [Counter; BackendFault::COUNT],
     pub ejections: Counter,
     pub connect_time: Histogram,
@@ -258,7 +260,7 @@ impl BackendStats {
     pub(crate) fn new(workers: usize) -> Self {
         Self {
             connections: Counter::default(),
-            active: Gauge::default(),
+            active: Arc::default(),
             faults: Default::default(),
             ejections: Counter::default(),
             connect_time: Histogram::default(),

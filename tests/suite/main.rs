@@ -1,5 +1,6 @@
 //! Ringway's behaviour, as seen from outside the binary.
 
+mod cost;
 mod deploy;
 mod edge;
 mod examples;
@@ -25,6 +26,7 @@ mod tcp {
 mod udp {
     mod datagrams;
     mod flows;
+    mod paths;
 }
 
 mod proxy {
@@ -48,6 +50,8 @@ mod pools {
     mod failures;
     mod limits;
     mod names;
+    mod passive;
+    mod reloads;
     mod resolver;
 }
 

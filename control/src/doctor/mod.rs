@@ -8,7 +8,9 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringway_lb::{Ending, Engine, EngineChoice, Notice, Observer, Plane, Session};
+use ringway_lb::{
+    Ending, Engine, EngineChoice, Notice, Observer, Plane, Session, SmallBuffers, StartError,
+};
 use rustix::process::{Resource, getrlimit};
 
 use self::firewall::Firewall;
@@ -24,7 +26,13 @@ struct Finding {
 
 pub(crate) fn report() -> String {
     let firewall = Firewall::read();
-    let mut findings = vec![io_uring(), descriptors(), ports(), rp_filter()];
+    let mut findings = vec![
+        io_uring(),
+        descriptors(),
+        ports(),
+        udp_buffers(),
+        rp_filter(),
+    ];
     findings.extend(firewall::findings(&firewall));
     findings.extend([
         conntrack(),
@@ -78,11 +86,12 @@ fn io_uring() -> Finding {
             plane.stop(Duration::from_secs(1));
             Finding::new("io_uring", "available")
         }
-        Err(error) => {
-            let error = error.to_string();
-            let (cause, fix) = (error.rsplit_once("; ")).unwrap_or((&error, "run with --io epoll"));
-            Finding::new("io_uring", format!("{cause}; Ringway would use epoll")).fix(fix)
+        Err(StartError::Ring(refusal)) => {
+            let fact = format!("{}; Ringway would use epoll", refusal.fact());
+            Finding::new("io_uring", fact).fix(refusal.advice())
         }
+        Err(error @ StartError::Worker(_)) => Finding::new("io_uring", error.to_string())
+            .fix("raise the limits on threads and descriptors (ulimit -u, ulimit -n)"),
     }
 }
 
@@ -112,6 +121,13 @@ fn ports() -> Finding {
         count < 28_000,
         "sysctl -w net.ipv4.ip_local_port_range='32768 60999', or give the pool more `source_address`es",
     )
+}
+
+fn udp_buffers() -> Finding {
+    match SmallBuffers::detect() {
+        Some(small) => Finding::new("buffers", small.to_string()).fix(small.advice()),
+        None => Finding::new("buffers", "UDP sockets get the buffers that we ask for"),
+    }
 }
 
 fn rp_filter() -> Finding {

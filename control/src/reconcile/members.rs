@@ -25,22 +25,18 @@ pub(super) fn wanted<'a>(pool: &'a Pool, names: &Names) -> Vec<Wanted<'a>> {
     let mut all = Vec::new();
     for entry in &pool.backends {
         let (label, weight, backup) = (entry.label(), entry.weight, entry.backup);
-        let port = match entry.address {
-            Target::Ip(ip, port) => {
-                let address = SocketAddr::new(ip, port.unwrap_or(0));
-                all.push(Wanted {
-                    entry,
-                    label,
-                    address,
-                    weight,
-                    backup,
-                    host: None,
-                });
-                continue;
-            }
-            Target::Name(_, port) => port,
-            Target::Srv(_) => None,
-        };
+        if let Some(address) = entry.address.socket_address() {
+            all.push(Wanted {
+                entry,
+                label,
+                address,
+                weight,
+                backup,
+                host: None,
+            });
+            continue;
+        }
+        let port = entry.address.port();
         let mut records: Vec<&Record> = names
             .get(&entry.address)
             .iter()
@@ -56,12 +52,14 @@ pub(super) fn wanted<'a>(pool: &'a Pool, names: &Names) -> Vec<Wanted<'a>> {
                  ip,
                  ref host,
                  service,
+                 ..
              }| {
                 let port = service.map(|service| service.port).or(port);
+                let address = SocketAddr::new(ip, port.unwrap_or(0));
                 Wanted {
                     entry,
-                    label: format!("{label}/{}", Target::Ip(ip, port)),
-                    address: SocketAddr::new(ip, port.unwrap_or(0)),
+                    label: format!("{label}/{}", Target::from(address)),
+                    address,
                     // In SRV, weight 0 means seldom and not never.
                     weight: service.map_or(weight, |service| service.weight.max(1).into()),
                     backup: backup || service.map(|service| service.priority) != best,
@@ -88,11 +86,12 @@ impl Wanted<'_> {
             Kind::Https => !check.has_own_trust(),
             Kind::Udp => false,
         });
-        let mut sources = pool.sources().iter().copied();
+        let mut address = self.address;
+        address.set_port(port);
         Some(Probe {
-            address: SocketAddr::new(self.address.ip(), port),
+            address,
             name: self.host.clone(),
-            source: sources.find(|source| source.is_ipv4() == self.address.is_ipv4()),
+            source: pool.source_for(address).map(Into::into),
             mark,
             header: check.send_proxy.0.unwrap_or(inherited),
             tls: pool_tls.map_or(&check.trust, |tls| &tls.loaded).clone(),

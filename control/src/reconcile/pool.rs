@@ -33,6 +33,10 @@ pub(super) struct LivePool {
     /// Single addresses of an entry, which stay drained while their record comes and goes.
     drained_addresses: HashSet<(String, SocketAddr)>,
     first_round_ends: Option<Instant>,
+    /// Counts the changes of `spec`.
+    revision: u64,
+    /// Whether a backend took new clients when that was last known. `None` until one ever has.
+    was_serving: Option<bool>,
 }
 
 struct Member {
@@ -68,6 +72,8 @@ impl LivePool {
             drained_entries: HashSet::new(),
             drained_addresses: HashSet::new(),
             first_round_ends: None,
+            revision: 0,
+            was_serving: None,
         };
         if let Some(memory) = services.heritage.get(&**name) {
             pool.drained_entries = memory.drained_entries.iter().cloned().collect();
@@ -99,12 +105,16 @@ impl LivePool {
         self.drained_entries.retain(stays);
         self.drained_addresses.retain(|(label, _)| stays(label));
         self.spec = spec;
+        self.revision += 1;
         self.find_members(services);
     }
 
     pub(super) fn remove(self, snapshot: &mut Snapshot, services: &mut Services) {
         self.release_names(services);
         snapshot.pools.remove(self.key);
+        for member in self.members {
+            self.state.removed.insert(member.serving.backend);
+        }
     }
 
     /// Follows a change of the backends or of a DNS answer.
@@ -118,21 +128,26 @@ impl LivePool {
         let same = |wanted: &Wanted<'_>| old.remove(&(wanted.label.clone(), wanted.address));
         let known: Vec<_> = wanted.iter().map(same).collect();
         // A backend that only has a new name has not left the pool.
-        let mut unclaimed: HashMap<_, _> = old
-            .into_iter()
-            .map(|((_, address), member)| (address, member))
-            .collect();
+        let mut unclaimed: HashMap<SocketAddr, Vec<Member>> = HashMap::new();
+        for ((_, address), member) in old {
+            unclaimed.entry(address).or_default().push(member);
+        }
+        self.state.removed.prune();
         let members = wanted.iter().zip(known).map(|(wanted, known)| {
             let known = known.or_else(|| {
                 Some(
                     unclaimed
-                        .remove(&wanted.address)?
+                        .get_mut(&wanted.address)?
+                        .pop()?
                         .renamed(wanted, services.workers),
                 )
             });
             self.member(wanted, known, services)
         });
         self.members = members.collect();
+        for member in unclaimed.into_values().flatten() {
+            self.state.removed.insert(member.serving.backend);
+        }
     }
 
     /// `selector` is a backend's name or address, or a DNS name for all its addresses.
@@ -215,7 +230,9 @@ impl LivePool {
             let status = match member.up {
                 Some(true) if member.drained || is_held => Status::Draining,
                 Some(true) => Status::Up,
-                Some(false) | None => Status::Down,
+                // A backend that returns keeps its connections until a probe has failed.
+                None => Status::Draining,
+                Some(false) => Status::Down,
             };
             if status == Status::Up && member.serving.status != Status::Up {
                 // A ramp only makes sense beside backends that carry the load meanwhile.
@@ -239,20 +256,43 @@ impl LivePool {
                 ..member.serving.clone()
             }
         });
-        let serving = Arc::new(ringway_lb::Pool::new(
-            self.state.clone(),
-            self.spec.settings(starting),
-            members.collect(),
-        ));
+        let serving = Arc::new(
+            ringway_lb::Pool::new(
+                self.state.clone(),
+                self.spec.settings(starting),
+                members.collect(),
+            )
+            .with_revision(self.revision),
+        );
         snapshot.pools.replace(self.key, serving.clone());
         let failed = names()
             .filter_map(|(entry, name)| Some((entry.address.to_string(), name.error.clone()?)));
+        let unresolved = failed.collect();
+        self.log_availability(starting);
         PoolView {
             spec: self.spec.clone(),
             serving,
             backends: self.members.iter().map(Member::view).collect(),
-            unresolved: failed.collect(),
+            unresolved,
         }
+    }
+
+    /// Logs when the pool loses its last backend, and when it has one again.
+    fn log_availability(&mut self, starting: bool) {
+        let takes_clients = |it: &Member| it.serving.status == Status::Up && it.serving.weight > 0;
+        let is_serving = self.members.iter().any(takes_clients);
+        let pool = &*self.name;
+        match (self.was_serving, is_serving) {
+            (Some(true), false) if !starting => {
+                let down = self.members.iter().filter(|it| it.up == Some(false));
+                let (backends, down) = (self.members.len(), down.count());
+                warn!(pool, backends, down, "pool has no backend available");
+            }
+            (Some(false), true) => info!(pool, "pool has a backend available again"),
+            (None, true) => {}
+            _ => return,
+        }
+        self.was_serving = Some(is_serving);
     }
 
     fn member(
@@ -277,7 +317,11 @@ impl LivePool {
             ))
         });
         let mut member = known.unwrap_or_else(|| {
-            let backend = Backend::new(&wanted.label, wanted.address, services.workers);
+            let backend = match self.state.removed.take(&wanted.label, wanted.address) {
+                Some(returning) if returning.name == wanted.label => returning,
+                Some(returning) => returning.renamed(&wanted.label, services.workers),
+                None => Backend::new(&wanted.label, wanted.address, services.workers),
+            };
             let entry_label = wanted.entry.label();
             let is_drained = self.drained_entries.contains(&entry_label)
                 || (self.drained_addresses).contains(&(entry_label.clone(), wanted.address));

@@ -2,9 +2,9 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use super::passive::{Failures, PassiveHealth, Step};
 use crate::stats::BackendStats;
 use crate::{Protocol, Time};
 
@@ -17,25 +17,14 @@ pub struct Backend {
     pub stats: BackendStats,
     pub(crate) id: BackendId,
     /// By [`Protocol`], since one may be dead while the other answers.
-    passive: [Record; 2],
-}
-
-#[derive(Default)]
-struct Record {
-    failures_in_a_row: AtomicU32,
-    ejected_until: AtomicU64,
-}
-
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub struct PassiveHealth {
-    pub fall: u32,
-    pub duration: Duration,
+    passive: Arc<[Failures; 2]>,
 }
 
 /// Never reused within a process.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub(crate) struct BackendId(pub(super) u64);
 
+// Each `port` below is the one that the client came in on.
 impl Backend {
     pub fn new(name: impl Into<String>, address: SocketAddr, workers: usize) -> Arc<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
@@ -44,26 +33,30 @@ impl Backend {
             address,
             stats: BackendStats::new(workers),
             id: BackendId(NEXT_ID.fetch_add(1, Relaxed)),
-            passive: Default::default(),
+            passive: Arc::default(),
         })
     }
 
-    /// The same backend to its connections and flows, with counters that start anew.
+    /// The same backend under another name. It keeps its active connections and its passive
+    /// health, while its counters start anew.
     pub fn renamed(&self, name: impl Into<String>, workers: usize) -> Arc<Self> {
         Arc::new(Self {
             name: name.into(),
             address: self.address,
-            stats: BackendStats::new(workers),
+            stats: BackendStats {
+                active: self.stats.active.clone(),
+                ..BackendStats::new(workers)
+            },
             id: self.id,
-            passive: Default::default(),
+            passive: self.passive.clone(),
         })
     }
 
-    /// For either protocol.
+    /// Whether it is ejected as a whole, for either protocol. A backend that is dialled on several
+    /// ports never is.
     pub fn is_ejected(&self, now: Time) -> bool {
-        now < self
-            .ejected_until(Protocol::Tcp)
-            .max(self.ejected_until(Protocol::Udp))
+        let mut records = self.passive.iter().filter_map(Failures::of_only_port);
+        records.any(|(_, until)| now < until)
     }
 
     /// Where to dial for a client that came in on `port`.
@@ -75,61 +68,38 @@ impl Backend {
         target
     }
 
-    pub(crate) fn ejected_until(&self, protocol: Protocol) -> Time {
-        Time(self.passive[protocol as usize].ejected_until.load(Relaxed))
+    pub(crate) fn ejected_until(&self, protocol: Protocol, port: u16) -> Time {
+        self.failures(protocol)
+            .ejected_until(self.target(port).port())
     }
 
-    pub(crate) fn failed_lately(&self, protocol: Protocol) -> bool {
-        self.failures_in_a_row(protocol) > 0
-    }
-
-    pub(super) fn failures_in_a_row(&self, protocol: Protocol) -> u32 {
-        let record = &self.passive[protocol as usize];
-        record.failures_in_a_row.load(Relaxed)
-    }
-
-    pub(super) fn set_failures(&self, protocol: Protocol, in_a_row: u32, ejected_until: Time) {
-        let record = &self.passive[protocol as usize];
-        record.failures_in_a_row.store(in_a_row, Relaxed);
-        record.ejected_until.store(ejected_until.0, Relaxed);
+    pub(crate) fn failed_lately(&self, protocol: Protocol, port: u16) -> bool {
+        self.failures(protocol).in_a_row(self.target(port).port()) > 0
     }
 
     /// Returns whether this failure began an ejection.
     pub(crate) fn record_failure(
         &self,
         protocol: Protocol,
+        port: u16,
+        step: Step,
         passive: Option<PassiveHealth>,
         now: Time,
     ) -> bool {
-        let record = &self.passive[protocol as usize];
-        let failures = record.failures_in_a_row.fetch_add(1, Relaxed);
-        let Some(passive) = passive.filter(|passive| failures.saturating_add(1) >= passive.fall)
-        else {
-            return false;
-        };
-        let until = now + passive.duration;
-        let began = Time(record.ejected_until.swap(until.0, Relaxed)) <= now;
+        let failures = self.failures(protocol);
+        let began = failures.record_failure(self.target(port).port(), step, passive, now);
         if began {
             self.stats.ejections.add(1);
         }
         began
     }
 
-    pub(crate) fn record_success(&self, protocol: Protocol, now: Time) {
-        let record = &self.passive[protocol as usize];
-        // Looking first keeps the cache line shared while all is well.
-        if record.failures_in_a_row.load(Relaxed) > 0 {
-            record.failures_in_a_row.store(0, Relaxed);
-            record.ejected_until.fetch_min(now.0, Relaxed);
-        }
+    pub(crate) fn record_success(&self, protocol: Protocol, port: u16, step: Step, now: Time) {
+        self.failures(protocol)
+            .record_success(self.target(port).port(), step, now);
     }
-}
 
-impl Default for PassiveHealth {
-    fn default() -> Self {
-        Self {
-            fall: 3,
-            duration: Duration::from_secs(10),
-        }
+    pub(super) fn failures(&self, protocol: Protocol) -> &Failures {
+        &self.passive[protocol as usize]
     }
 }

@@ -17,13 +17,14 @@ impl Pool {
         };
         for backend in self.members.iter().map(|member| &member.backend) {
             for protocol in [Protocol::Tcp, Protocol::Udp] {
-                let failures = backend.failures_in_a_row(protocol);
-                habits.ejections.extend((failures > 0).then(|| Ejection {
-                    backend: backend.address,
-                    protocol,
-                    failures,
-                    left_us: backend.ejected_until(protocol).micros_since(now),
-                }));
+                if let Some((failures @ 1.., until)) = backend.failures(protocol).of_only_port() {
+                    habits.ejections.push(Ejection {
+                        backend: backend.address,
+                        protocol,
+                        failures,
+                        left_us: until.micros_since(now),
+                    });
+                }
             }
         }
         if let Some(affinity) = self.state.affinity() {
@@ -52,7 +53,8 @@ impl Pool {
         for ejection in ejections.filter(|_| self.settings.passive_health.is_some()) {
             if let Some(backend) = backends.get(&ejection.backend) {
                 let until = now.plus_micros(ejection.left_us);
-                backend.set_failures(ejection.protocol, ejection.failures, until);
+                let failures = backend.failures(ejection.protocol);
+                failures.restore(ejection.failures, until);
             }
         }
         for stay in (habits.affinity.iter()).filter(|_| self.settings.affinity.is_some()) {

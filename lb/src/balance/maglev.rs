@@ -4,8 +4,8 @@
 //! Changing a constant, a seed or the order of filling moves clients during an upgrade.
 
 use std::net::{IpAddr, SocketAddr};
+use std::sync::{Arc, OnceLock};
 
-use super::Member;
 use super::jhash::jhash;
 
 /// Prime, as the filling needs.
@@ -14,6 +14,9 @@ pub const MAGLEV_SEED: u32 = 1;
 
 const OFFSET_SEED: u32 = 2;
 const SKIP_SEED: u32 = 3;
+
+/// A table with more candidates takes too long to fill on a worker.
+const MAX_LAZY_CANDIDATES: usize = 64;
 
 /// The slot of a flow; in nftables, `jhash ip saddr . th sport . th dport mod 16381 seed 1`.
 pub fn flow_slot(client: SocketAddr, destination_port: u16) -> usize {
@@ -32,10 +35,63 @@ pub fn client_slot(client: IpAddr) -> usize {
     slot(&key[..len])
 }
 
-/// For each slot, an index into `members`. `candidates` is not empty, and none has weight 0.
-pub(super) fn table(members: &[Member], candidates: &[u32]) -> Box<[u32]> {
-    let mut claimants: Vec<_> = (candidates.iter())
-        .map(|&index| Claimant::new(index, &members[index as usize]))
+/// A lookup table from slots to candidates. It is filled when first needed, and a slot takes only
+/// the bits that the number of candidates needs, so thousands of pools cost little memory.
+pub(super) struct Table {
+    candidates: Box<[Candidate]>,
+    /// The width of a slot. It is a power of two, so that no slot spans two words.
+    bits: usize,
+    words: OnceLock<Box<[u32]>>,
+}
+
+/// A backend's address and weight.
+type Candidate = (SocketAddr, u32);
+
+impl Table {
+    /// Returns `previous` if the candidates are the same. There is at least one, and no weight is 0.
+    pub(super) fn new(candidates: Box<[Candidate]>, previous: Option<Arc<Self>>) -> Arc<Self> {
+        let was_used = match previous {
+            Some(previous) if previous.candidates == candidates => return previous,
+            Some(previous) => previous.words.get().is_some(),
+            None => false,
+        };
+        let needed = (candidates.len() - 1).max(1).ilog2() + 1;
+        let table = Self {
+            candidates,
+            bits: needed.next_power_of_two() as usize,
+            words: OnceLock::new(),
+        };
+        // A worker fills only a small table, and only for a pool's first client.
+        if was_used || table.candidates.len() > MAX_LAZY_CANDIDATES {
+            table.words();
+        }
+        Arc::new(table)
+    }
+
+    /// The position among the candidates of the one that has this slot.
+    pub(super) fn owner(&self, slot: usize) -> usize {
+        let offset = slot * self.bits;
+        let mask = u32::MAX >> (32 - self.bits);
+        (self.words()[offset / 32] >> (offset % 32) & mask) as usize
+    }
+
+    fn words(&self) -> &[u32] {
+        self.words.get_or_init(|| {
+            let pack = |owners: &[u32]| {
+                let shifted = owners.iter().zip((0..32).step_by(self.bits));
+                shifted.fold(0, |word, (owner, shift)| word | owner << shift)
+            };
+            let owners = fill(&self.candidates);
+            owners.chunks(32 / self.bits).map(pack).collect()
+        })
+    }
+}
+
+/// For each slot, a position among the candidates.
+fn fill(candidates: &[Candidate]) -> Vec<u32> {
+    let mut claimants: Vec<_> = (0..)
+        .zip(candidates)
+        .map(|(index, &candidate)| Claimant::new(index, candidate))
         .collect();
     claimants.sort_unstable_by(|a, b| a.identity.cmp(&b.identity));
     let heaviest = claimants.iter().map(|c| c.weight).max().unwrap_or(1);
@@ -51,12 +107,15 @@ pub(super) fn table(members: &[Member], candidates: &[u32]) -> Box<[u32]> {
             }
             claimant.credit -= heaviest;
             while table[claimant.wish] != u32::MAX {
-                claimant.wish = (claimant.wish + claimant.skip) % MAGLEV_SLOTS;
+                claimant.wish += claimant.skip;
+                if claimant.wish >= MAGLEV_SLOTS {
+                    claimant.wish -= MAGLEV_SLOTS;
+                }
             }
             table[claimant.wish] = claimant.index;
             vacant -= 1;
             if vacant == 0 {
-                return table.into();
+                return table;
             }
         }
     }
@@ -73,13 +132,12 @@ struct Claimant {
 }
 
 impl Claimant {
-    fn new(index: u32, member: &Member) -> Self {
+    fn new(index: u32, (address, weight): Candidate) -> Self {
         // Not the name: nodes agree as long as they reach the same addresses.
-        let address = member.backend.address;
         let identity = format!("{} {}", address.ip(), address.port());
         Self {
             index,
-            weight: member.weight.into(),
+            weight: weight.into(),
             credit: 0,
             wish: jhash(identity.as_bytes(), OFFSET_SEED) as usize % MAGLEV_SLOTS,
             skip: jhash(identity.as_bytes(), SKIP_SEED) as usize % (MAGLEV_SLOTS - 1) + 1,

@@ -18,6 +18,8 @@ pub(crate) struct Request<'a> {
     pub(crate) protocol: Protocol,
     pub(crate) client: SocketAddr,
     pub(crate) destination_port: u16,
+    /// The port that the client came in on. A PROXY header can claim another destination.
+    pub(crate) local_port: u16,
     /// An address that must be dialled from, which rules out the backends of the other family.
     pub(crate) posing_as: Option<IpAddr>,
     /// Backends that have already failed this client.
@@ -33,7 +35,16 @@ pub(crate) struct Lease {
     pub(crate) protocol: Protocol,
     /// Set once dialled, if the backend is on this host.
     pub(crate) trail: Option<Box<Trail>>,
+    /// Set on a new TCP connection until its backend has shown that it serves.
+    pub(crate) unanswered: Option<Unanswered>,
     is_counted: bool,
+}
+
+/// A connection that its backend has accepted, and on which it has sent nothing yet.
+pub(crate) struct Unanswered {
+    pub(crate) pool: Arc<Pool>,
+    /// A reset after this time is not held against the backend.
+    pub(crate) until: Time,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -87,6 +98,7 @@ impl Lease {
             mark: 0,
             protocol,
             trail: None,
+            unanswered: None,
             is_counted: true,
         }
     }
@@ -130,7 +142,7 @@ impl<'a> Search<'a> {
                 let home = self.home_slot();
                 self.draw(|step| {
                     let slot = (home + step) % MAGLEV_SLOTS;
-                    (table[slot], slot as u64)
+                    (self.tier.candidates[table.owner(slot)], slot as u64)
                 })
             }
             Method::LeastConnections => self.least_loaded(),
@@ -211,7 +223,14 @@ impl<'a> Search<'a> {
     }
 
     fn is_ejected(&self, member: &Member) -> bool {
-        self.heed_ejection && self.request.now < member.backend.ejected_until(self.request.protocol)
+        self.heed_ejection && self.request.now < self.ejected_until(member)
+    }
+
+    fn ejected_until(&self, member: &Member) -> Time {
+        let request = self.request;
+        member
+            .backend
+            .ejected_until(request.protocol, request.local_port)
     }
 
     /// The share of its weight that a backend in slow start has earned, in (0, 1].
@@ -220,8 +239,7 @@ impl<'a> Search<'a> {
         if span.is_zero() {
             return 1.0;
         }
-        let readmitted = Some(member.backend.ejected_until(self.request.protocol))
-            .filter(|&at| at > Time::default());
+        let readmitted = Some(self.ejected_until(member)).filter(|&at| at > Time::default());
         match member.up_since.max(readmitted) {
             Some(began) => (self.request.now.since(began).div_duration_f64(span)).clamp(0.01, 1.0),
             None => 1.0,
@@ -236,6 +254,7 @@ impl<'a> Search<'a> {
             mark: member.mark,
             protocol: self.request.protocol,
             trail: None,
+            unanswered: None,
             is_counted: true,
         })
     }

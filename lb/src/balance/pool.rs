@@ -1,14 +1,15 @@
 //! A set of backends with their health, prepared for choosing.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 use std::time::Duration;
 
 use super::queue::Queue;
 use super::rotation::Rotation;
-use super::{Affinity, Backend, BackendId, PassiveHealth, maglev};
+use super::{Affinity, Backend, BackendId, MAGLEV_SLOTS, PassiveHealth, RemovedBackends, maglev};
 use crate::Time;
+use crate::listen::scope_id;
 use crate::proxy_header::Version;
 use crate::tls::Encryption;
 
@@ -23,17 +24,22 @@ pub struct Pool {
     by_id: Vec<u32>,
     /// Nothing is up, and `on_all_down` says to try anyway.
     trying_all: bool,
+    /// Changes with the pool's configuration, and not with its health.
+    pub(crate) revision: u64,
 }
 
 /// A pool's identity: its name, rotation and queue.
 pub struct PoolState {
     pub name: String,
+    pub removed: RemovedBackends,
     pub(crate) queue: Queue,
     pub(super) turn: AtomicU64,
     /// The id of the backend that `first` without failback stays on.
     pub(super) current: AtomicU64,
     source_turn: AtomicUsize,
     pub(super) affinity: OnceLock<Box<Affinity>>,
+    /// The latest Maglev tables of the primaries and of the backups, which a rebuilt pool reuses.
+    maglev: Mutex<[Weak<maglev::Table>; 2]>,
 }
 
 #[derive(Clone, Debug, Eq, PartialEq)]
@@ -54,7 +60,7 @@ pub struct PoolSettings {
     /// If set, overrides the listener's; `Some(None)` switches the header off.
     pub send_proxy: Option<Option<Version>>,
     /// Used in turn, each for the backends of its family. With none of a family, the kernel chooses.
-    pub source_addresses: Vec<IpAddr>,
+    pub source_addresses: Vec<SocketAddr>,
     /// For TCP.
     pub tls: Option<Encryption>,
     /// The first checks or name look-ups are still under way. Until some backend is up, clients
@@ -127,7 +133,7 @@ pub(super) struct Tier {
 
 pub(super) enum Method {
     Rotation(Rotation),
-    Maglev(Box<[u32]>),
+    Maglev(Arc<maglev::Table>),
     LeastConnections,
     InOrder,
 }
@@ -146,7 +152,7 @@ impl Pool {
                 let member = &members[index as usize];
                 member.backup == backup && in_state(member, wanted)
             });
-            Tier::new(settings.balance, &members, candidates.collect())
+            Tier::new(&state, settings.balance, &members, candidates.collect())
         });
         let tiers: Vec<Tier> = tiers.collect();
         // Whether or not a client comes meanwhile: an idle node must not go back to the old one.
@@ -172,7 +178,13 @@ impl Pool {
             tiers,
             by_id,
             trying_all,
+            revision: 0,
         }
+    }
+
+    /// Give a pool a new `revision` when its configuration changes.
+    pub fn with_revision(self, revision: u64) -> Self {
+        Self { revision, ..self }
     }
 
     pub fn state(&self) -> &Arc<PoolState> {
@@ -189,9 +201,16 @@ impl Pool {
 
     /// For each Maglev slot, the index of the member that owns it, if the pool balances by hash and
     /// has a backend to give.
-    pub fn maglev_slots(&self) -> Option<&[u32]> {
-        match &self.tiers.first()?.method {
-            Method::Maglev(table) => Some(table),
+    pub fn maglev_slots(&self) -> Option<Vec<u32>> {
+        let slots = 0..MAGLEV_SLOTS;
+        slots.map(|slot| self.maglev_owner(slot)).collect()
+    }
+
+    /// One of [`maglev_slots`](Self::maglev_slots).
+    pub(crate) fn maglev_owner(&self, slot: usize) -> Option<u32> {
+        let tier = self.tiers.first()?;
+        match &tier.method {
+            Method::Maglev(table) => Some(tier.candidates[table.owner(slot)]),
             _ => None,
         }
     }
@@ -216,9 +235,16 @@ impl Pool {
     }
 
     /// The addresses that `target` may be dialled from, starting with the one whose turn it is.
-    pub(crate) fn sources_for(&self, target: SocketAddr) -> impl Iterator<Item = Option<IpAddr>> {
-        let usable = (self.settings.source_addresses.iter().copied())
-            .filter(move |source| source.is_ipv4() == target.is_ipv4());
+    pub(crate) fn sources_for(
+        &self,
+        target: SocketAddr,
+    ) -> impl Iterator<Item = Option<SocketAddr>> {
+        let can_reach = move |source: &SocketAddr| {
+            let zones = [scope_id(*source), scope_id(target)];
+            source.is_ipv4() == target.is_ipv4() && (zones[0] == zones[1] || zones.contains(&0))
+        };
+        let sources = self.settings.source_addresses.iter().copied();
+        let usable = sources.filter(can_reach);
         let count = usable.clone().count();
         let first = match count {
             0 | 1 => 0,
@@ -234,11 +260,13 @@ impl PoolState {
     pub fn new(name: impl Into<String>) -> Arc<Self> {
         Arc::new(Self {
             name: name.into(),
+            removed: RemovedBackends::default(),
             queue: Queue::default(),
             turn: AtomicU64::new(0),
             current: AtomicU64::new(0),
             source_turn: AtomicUsize::new(0),
             affinity: OnceLock::new(),
+            maglev: Mutex::default(),
         })
     }
 
@@ -292,17 +320,26 @@ impl Member {
 }
 
 impl Tier {
-    fn new(balance: Balance, members: &[Member], candidates: Vec<u32>) -> Option<Self> {
-        if candidates.is_empty() {
-            return None;
-        }
+    fn new(
+        state: &PoolState,
+        balance: Balance,
+        members: &[Member],
+        candidates: Vec<u32>,
+    ) -> Option<Self> {
+        let is_backup = members[*candidates.first()? as usize].backup;
         let method = match balance {
             Balance::RoundRobin => {
                 let weights = candidates.iter().map(|&i| members[i as usize].weight);
                 Method::Rotation(Rotation::new(&weights.collect::<Vec<_>>()))
             }
             Balance::Maglev | Balance::ClientIp => {
-                Method::Maglev(maglev::table(members, &candidates))
+                let chosen = candidates.iter().map(|&index| &members[index as usize]);
+                let weighted = chosen.map(|member| (member.backend.address, member.weight));
+                let mut tables = state.maglev.lock().unwrap_or_else(PoisonError::into_inner);
+                let latest = &mut tables[usize::from(is_backup)];
+                let table = maglev::Table::new(weighted.collect(), latest.upgrade());
+                *latest = Arc::downgrade(&table);
+                Method::Maglev(table)
             }
             Balance::LeastConnections => Method::LeastConnections,
             Balance::First { .. } => Method::InOrder,

@@ -32,6 +32,7 @@ fn lease(pool: &Pool, client: u32) -> Result<Lease, Refusal> {
         posing_as: None,
         client,
         destination_port: 443,
+        local_port: 443,
         tried: &[],
         now: NOW,
     })
@@ -64,7 +65,7 @@ fn eject(member: &Member) {
     assert!(
         member
             .backend
-            .record_failure(Protocol::Tcp, Some(passive), NOW)
+            .record_failure(Protocol::Tcp, 443, Step::Connect, Some(passive), NOW)
     );
 }
 
@@ -255,6 +256,7 @@ fn affinity_is_bounded_and_makes_room_as_clients_time_out() {
         posing_as: None,
         client: ([192, 0, 2, 1], 4000).into(),
         destination_port: 443,
+        local_port: 443,
         tried: &[],
         now: NOW + Duration::from_secs(60),
     };

@@ -137,8 +137,8 @@ impl Service {
             // The first fragment too, or it would part from the others.
             _ => client_slot(packet.client),
         };
-        let owner = self.pool.maglev_slots().map(|slots| slots[slot] as usize);
-        let hop = owner.and_then(|owner| self.hops.get(owner));
+        let owner = self.pool.maglev_owner(slot);
+        let hop = owner.and_then(|owner| self.hops.get(owner as usize));
         let hop = hop.ok_or(Discard::NoBackend)?;
         let wire = hop.wire.as_ref().ok_or(Discard::Unreachable)?;
         Ok(Chosen { hop, wire })

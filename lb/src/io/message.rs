@@ -179,6 +179,22 @@ pub(super) fn receive(
     Ok(result? == room)
 }
 
+/// Takes one entry from the error queue of a socket with `IP_RECVERR` or `IPV6_RECVERR`.
+pub(super) fn receive_error(fd: Fd) -> Option<libc::sock_extended_err> {
+    let mut control = [0_u8; CONTROL_SPACE];
+    let mut header = empty_header();
+    header.msg_control = control.as_mut_ptr().cast();
+    header.msg_controllen = CONTROL_SPACE as _;
+    // SAFETY: the header points only to `control`, with its length.
+    let status = unsafe { libc::recvmsg(fd.0, &raw mut header, libc::MSG_ERRQUEUE) };
+    // The error is the only control message, since such a socket asks for no others.
+    let error = control[HEADER_LEN..]
+        .as_ptr()
+        .cast::<libc::sock_extended_err>();
+    // SAFETY: the structure is in bounds, and it is all integers.
+    (status >= 0).then(|| unsafe { error.read_unaligned() })
+}
+
 pub(super) fn empty_header() -> msghdr {
     // SAFETY: integers and raw pointers may all be zero.
     unsafe { mem::zeroed() }

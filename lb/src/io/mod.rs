@@ -97,6 +97,10 @@ pub(crate) trait Calls {
     fn acknowledge(&mut self, fd: Fd);
     fn enable_keepalive(&mut self, fd: Fd, probing: Probing);
     fn delivery(&mut self, fd: Fd) -> Delivery;
+    /// [`Delivery::pending`] alone, which is cheaper when the answer is no.
+    fn has_unacknowledged(&mut self, fd: Fd) -> bool;
+    /// Whether this host can still send from an address.
+    fn is_local(&mut self, address: SocketAddr) -> bool;
 
     /// `fin_follows` is as for [`Io::send`].
     fn write(&mut self, fd: Fd, bytes: &[u8], fin_follows: bool) -> Result<usize>;
@@ -114,8 +118,11 @@ pub(crate) trait Calls {
     fn read_pipe(&mut self, pipe: &Pipe, bytes: &mut [u8]);
 
     fn send_datagrams(&mut self, fd: Fd, message: &Message<'_>) -> Result<()>;
+    /// Sends from `port` as `listener` would, but through a new socket with an empty send buffer.
+    fn send_beside(&mut self, listener: Fd, port: u16, message: &Message<'_>) -> Result<()>;
     /// Empties a UDP socket's queue of errors, which would otherwise crowd out its datagrams.
-    fn clear_errors(&mut self, fd: Fd);
+    /// Returns true if there were some, and each was about one datagram and not about the peer.
+    fn clear_errors(&mut self, fd: Fd) -> bool;
     /// Lets the kernel join a sender's datagrams, which then must be received with envelopes.
     fn join_datagrams(&mut self, fd: Fd);
     /// How many datagrams the kernel has dropped for want of room on this socket. It wraps.
@@ -132,8 +139,8 @@ pub(crate) trait Calls {
 /// Our end of a connection to a backend.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Source {
-    /// `None` leaves the choice to the kernel.
-    pub(crate) address: Option<IpAddr>,
+    /// Its port is 0. `None` leaves the choice to the kernel.
+    pub(crate) address: Option<SocketAddr>,
     /// The address is a client's, and not one of this host.
     pub(crate) transparent: bool,
     /// `SO_MARK`; 0 for none.

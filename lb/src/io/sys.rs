@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{io, mem};
 
 use libc::c_int;
-use rustix::net::{self, RecvFlags, SendFlags, Shutdown, SocketFlags, sockopt};
+use rustix::net::{self, SendFlags, Shutdown, SocketFlags, sockopt};
 use rustix::pipe::{self, PipeFlags, SpliceFlags};
 use rustix::process::{Resource, getrlimit};
 use rustix::time::{ClockId, clock_gettime};
@@ -26,6 +26,37 @@ const PIPE_SIZES: [usize; 3] = [1 << 20, 256 << 10, 64 << 10];
 
 /// The descriptor table is grown to this at start: 8 bytes of kernel memory each.
 const PREALLOCATED_DESCRIPTORS: u64 = 1 << 17;
+
+/// The kernel gives a UDP listener smaller buffers than we ask for.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "UDP listeners get {} KiB to receive and {} KiB to send, not the {} KiB that we ask for, so \
+     bursts may be dropped",
+    receive >> 10,
+    send >> 10,
+    UDP_LISTENER_BUFFER >> 10
+)]
+pub struct SmallBuffers {
+    receive: usize,
+    send: usize,
+}
+
+impl SmallBuffers {
+    /// Asks as a listener does, and returns what the kernel gave if that is less.
+    pub fn detect() -> Option<Self> {
+        let socket = Socket::new(Domain::IPV4, Type::DGRAM, None).ok()?;
+        size_buffers(&socket, UDP_LISTENER_BUFFER);
+        // The kernel reports twice what it granted, to allow for its own overhead.
+        let receive = socket.recv_buffer_size().ok()? / 2;
+        let send = socket.send_buffer_size().ok()? / 2;
+        (receive.min(send) < UDP_LISTENER_BUFFER as usize).then_some(Self { receive, send })
+    }
+
+    pub fn advice(&self) -> String {
+        let size = UDP_LISTENER_BUFFER;
+        format!("sysctl -w net.core.rmem_max={size} net.core.wmem_max={size}")
+    }
+}
 
 /// The real kernel.
 pub(crate) struct Kernel;
@@ -65,7 +96,7 @@ impl Calls for Kernel {
         if let Some(from) = from.address {
             // Left to `connect`, one port can serve once for each backend.
             set_option(&socket, libc::SOL_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1)?;
-            net::bind(&socket, &SocketAddr::new(from, 0)).map_err(no_address_is_no_route)?;
+            net::bind(&socket, &from).map_err(no_address_is_no_route)?;
         }
         match net::connect(&socket, &to) {
             Ok(()) | Err(Errno::INPROGRESS) => Ok(Fd(socket.into_raw_fd())),
@@ -106,17 +137,31 @@ impl Calls for Kernel {
         const TCP_CLOSE: u8 = 7;
         // SAFETY: `tcp_info` is all integers.
         let info: libc::tcp_info = unsafe { get_option(fd, libc::SOL_TCP, libc::TCP_INFO) };
-        let mut unacknowledged: c_int = 0;
-        // SAFETY: this request writes one int.
-        unsafe { libc::ioctl(fd.0, libc::TIOCOUTQ, &raw mut unacknowledged) };
         Delivery {
-            pending: unacknowledged > 0 && info.tcpi_state != TCP_CLOSE,
+            pending: send_queue_len(fd) > 0 && info.tcpi_state != TCP_CLOSE,
             since_last_sent: Duration::from_millis(info.tcpi_last_data_sent.into()),
             unanswered_for: match info.tcpi_retransmits.max(info.tcpi_probes) {
                 ..Probing::COUNT => Duration::ZERO,
                 _ => Duration::from_millis(info.tcpi_last_ack_recv.into()),
             },
         }
+    }
+
+    fn has_unacknowledged(&mut self, fd: Fd) -> bool {
+        send_queue_len(fd) > 0 && self.delivery(fd).pending
+    }
+
+    fn is_local(&mut self, mut address: SocketAddr) -> bool {
+        address.set_port(0);
+        let Ok(socket) = Socket::new(Domain::for_address(address), Type::DGRAM, None) else {
+            return true;
+        };
+        // With `ip_nonlocal_bind` any address binds, but IPv4 then finds no route from it.
+        let result = net::bind(&socket, &address).and_then(|()| net::connect(&socket, &address));
+        !matches!(
+            result,
+            Err(Errno::ADDRNOTAVAIL | Errno::NETUNREACH | Errno::INVAL | Errno::NODEV)
+        )
     }
 
     fn write(&mut self, fd: Fd, bytes: &[u8], fin_follows: bool) -> Result<usize> {
@@ -171,8 +216,34 @@ impl Calls for Kernel {
         message::send(fd, message)
     }
 
-    fn clear_errors(&mut self, fd: Fd) {
-        while net::recv(fd, &mut [0_u8; 0], RecvFlags::ERRQUEUE).is_ok() {}
+    fn send_beside(&mut self, listener: Fd, port: u16, message: &Message<'_>) -> Result<()> {
+        // The socket must receive nothing, so it binds an address that no packet is sent to: the
+        // dummy of RFC 7600, or one in the discard prefix of RFC 6666. The message names the source.
+        let (nowhere, level, report_errors) = match message.from.ok_or(Errno::INVAL)? {
+            IpAddr::V4(_) => (IpAddr::from([192, 0, 0, 8]), libc::SOL_IP, libc::IP_RECVERR),
+            IpAddr::V6(_) => {
+                let discard = IpAddr::from([0x100, 0, 0, 0, 0, 0, 0, 1]);
+                (discard, libc::SOL_IPV6, libc::IPV6_RECVERR)
+            }
+        };
+        let nowhere = SocketAddr::new(nowhere, port);
+        let kind = Type::DGRAM.nonblocking();
+        let socket = Socket::new(Domain::for_address(nowhere), kind, None).map_err(errno)?;
+        socket.set_freebind_v4(true).map_err(errno)?;
+        socket.set_reuse_port(true).map_err(errno)?;
+        // Without this, a drop by the device's queue would look like success.
+        set_option(&socket, level, report_errors, 1)?;
+        if let Ok(mark @ 1..) = SockRef::from(&listener).mark() {
+            socket.set_mark(mark).map_err(errno)?;
+        }
+        net::bind(&socket, &nowhere)?;
+        message::send(Fd(socket.as_raw_fd()), message)
+    }
+
+    fn clear_errors(&mut self, fd: Fd) -> bool {
+        let errors = std::iter::from_fn(|| message::receive_error(fd));
+        let about_one_datagram = errors.map(|error| is_about_one_datagram(&error));
+        about_one_datagram.reduce(|all, next| all && next) == Some(true)
     }
 
     fn join_datagrams(&mut self, fd: Fd) {
@@ -304,6 +375,28 @@ pub(super) fn last_error() -> Errno {
 
 pub(super) fn errno(error: io::Error) -> Errno {
     Errno::from_io_error(&error).unwrap_or(Errno::IO)
+}
+
+/// The bytes that a TCP socket has yet to send or to have acknowledged.
+fn send_queue_len(fd: Fd) -> c_int {
+    let mut len: c_int = 0;
+    // SAFETY: this request writes one int.
+    unsafe { libc::ioctl(fd.0, libc::TIOCOUTQ, &raw mut len) };
+    len
+}
+
+/// Whether an error leaves open that the next datagram arrives: one was too big, was malformed, or
+/// lost a fragment.
+fn is_about_one_datagram(error: &libc::sock_extended_err) -> bool {
+    const ICMP_TIME_EXCEEDED: u8 = 11;
+    const ICMP6_TIME_EXCEEDED: u8 = 3;
+    const IN_REASSEMBLY: u8 = 1;
+    matches!(error.ee_errno as c_int, libc::EMSGSIZE | libc::EPROTO)
+        || matches!(
+            (error.ee_origin, error.ee_type, error.ee_code),
+            (libc::SO_EE_ORIGIN_ICMP, ICMP_TIME_EXCEEDED, IN_REASSEMBLY)
+                | (libc::SO_EE_ORIGIN_ICMP6, ICMP6_TIME_EXCEEDED, IN_REASSEMBLY)
+        )
 }
 
 fn no_address_is_no_route(error: Errno) -> Errno {

@@ -159,6 +159,12 @@ impl Kernel {
             match stream.link {
                 Link::Up if stream.resets_on_close => self.check_reset(index),
                 Link::Up if !stream.peer_reset => {
+                    assert!(
+                        stream.delivered == stream.written
+                            || stream.written < 2048
+                            || self.may_abort,
+                        "a socket was closed while its bytes waited for a reader"
+                    );
                     self.check_fin(index);
                     self.seen.insert("clean close");
                 }
@@ -176,7 +182,9 @@ impl Kernel {
                 .partner(index)
                 .filter(|_| sink.link == Link::Up && !sink.peer_reset)
             {
-                let held = source.read.saturating_sub(sink.written);
+                let read = source.read.saturating_sub(source.preface.len());
+                let written = sink.written.saturating_sub(source.header_for_backend.len());
+                let held = read.saturating_sub(written);
                 assert!(
                     held <= PIPE_SIZE.max(RECEIVE_ALLOWANCE + Buffers::CAPACITY),
                     "{held} bytes are held"
@@ -284,6 +292,14 @@ impl Calls for SimCalls {
         }
     }
 
+    fn has_unacknowledged(&mut self, fd: Fd) -> bool {
+        self.delivery(fd).pending
+    }
+
+    fn is_local(&mut self, _address: SocketAddr) -> bool {
+        !self.0.borrow_mut().inject("source address lost")
+    }
+
     fn write(&mut self, fd: Fd, bytes: &[u8], _fin_follows: bool) -> Result<usize> {
         self.0.borrow_mut().write(fd, bytes)
     }
@@ -378,8 +394,13 @@ impl Calls for SimCalls {
         Ok(())
     }
 
-    fn clear_errors(&mut self, fd: Fd) {
+    fn send_beside(&mut self, listener: Fd, _port: u16, message: &Message<'_>) -> Result<()> {
+        self.send_datagrams(listener, message)
+    }
+
+    fn clear_errors(&mut self, fd: Fd) -> bool {
         self.0.borrow_mut().datagram_socket(fd).error = None;
+        false
     }
 
     fn join_datagrams(&mut self, fd: Fd) {

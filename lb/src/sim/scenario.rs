@@ -334,7 +334,7 @@ impl Scenario {
         ];
         let mut gauges = gauges
             .into_iter()
-            .chain(self.backends.iter().map(|b| &b.stats.active));
+            .chain(self.backends.iter().map(|b| &*b.stats.active));
         assert!(gauges.all(|gauge| gauge.get() == 0), "a count leaked");
         assert_eq!(
             self.snapshot

@@ -9,7 +9,7 @@ const CHUNK: usize = 64;
 
 /// Values in copy-on-write chunks, found by the key that [`insert`](Self::insert) gave.
 pub struct Table<T> {
-    chunks: Vec<Arc<Chunk<T>>>,
+    chunks: Arc<Vec<Arc<Chunk<T>>>>,
     /// No chunk before this one has a vacancy.
     first_open: usize,
     next_serial: u64,
@@ -104,7 +104,7 @@ impl<T> Table<T> {
     fn vacancy(&mut self) -> usize {
         loop {
             if self.first_open == self.chunks.len() {
-                self.chunks.push(Arc::new([const { None }; CHUNK]));
+                Arc::make_mut(&mut self.chunks).push(Arc::new([const { None }; CHUNK]));
             }
             let chunk = &self.chunks[self.first_open];
             match chunk.iter().position(Option::is_none) {
@@ -116,7 +116,8 @@ impl<T> Table<T> {
 
     fn slot_mut(&mut self, key: Key<T>) -> &mut Slot<T> {
         let index = key.index as usize;
-        &mut Arc::make_mut(&mut self.chunks[index / CHUNK])[index % CHUNK]
+        let chunks = Arc::make_mut(&mut self.chunks);
+        &mut Arc::make_mut(&mut chunks[index / CHUNK])[index % CHUNK]
     }
 }
 
@@ -129,7 +130,7 @@ fn entries<T>(chunk: &Chunk<T>) -> impl Iterator<Item = (Key<T>, &Arc<T>)> {
 impl<T> Default for Table<T> {
     fn default() -> Self {
         Self {
-            chunks: Vec::new(),
+            chunks: Arc::default(),
             first_open: 0,
             next_serial: 0,
         }

@@ -1,5 +1,7 @@
 //! The life of one TCP connection, from accept to close.
 
+mod passive;
+mod reload;
 mod transit;
 
 use std::net::SocketAddr;
@@ -15,7 +17,7 @@ use crate::balance::{BackendId, Lease};
 use crate::io::{Calls, Event, Fd, Io, Op, Token};
 use crate::proxy_header::{self, Addresses, Invalid, Tlvs};
 use crate::snapshot::Admission;
-use crate::stats::{BackendFault, Direction, Fault};
+use crate::stats::{Direction, Fault};
 use crate::tls::Facts;
 use crate::worker::{Alarm, Context, Front, Owner, RETRY_DELAY};
 use crate::{Ending, Listener, Phase, Protocol, Session, Side, Time};
@@ -75,8 +77,13 @@ impl Connection {
         };
         let listener = front.port.listener_for(peer.ip(), local).clone();
         listener.state.stats.connections.add(1);
-        let dialer = (front.pool(&cx.snapshot, listener.pool))
-            .map(|pool| Box::new(Dialer::new(slot, front, listener.pool, pool.clone())));
+        let dialer = front.pool(&cx.snapshot, listener.pool).map(|pool| {
+            let mut dialer = Box::new(Dialer::new(slot, front, listener.pool, pool.clone()));
+            if listener.sni.is_some() {
+                dialer.await_server_name(&cx.snapshot);
+            }
+            dialer
+        });
         let mut connection = Self {
             relay: Relay::new(slot, fd, listener.traffic(cx.worker).clone(), cx.now),
             stage: Stage::Handshake,
@@ -117,7 +124,7 @@ impl Connection {
                 let splice = self.stage == Stage::Relaying && !self.is_leaving;
                 self.relay.handle_readable(cx, side, splice);
             }
-            (Event::Ready { .. }, _) => self.relay.handle_writable(side),
+            (Event::Ready { .. }, _) => self.relay.handle_writable(side, cx.now),
             (Event::Accepted(_) | Event::Datagrams { .. }, _) => unreachable!("not a connection's"),
         }
     }
@@ -169,15 +176,8 @@ impl Connection {
     pub(super) fn close<I: Io>(mut self, cx: &mut Context<I>, ending: Ending) {
         if let Ending::Failed(fault) = ending {
             self.listener.state.stats.faults[fault].add(1);
-            let of_backend = match fault {
-                Fault::BackendReset => Some(BackendFault::Reset),
-                Fault::BackendTlsError => Some(BackendFault::Tls),
-                _ => None,
-            };
-            if let (Some(cause), Some(lease)) = (of_backend, &self.lease) {
-                lease.backend.stats.faults[cause].add(1);
-            }
         }
+        self.judge_backend(cx, ending);
         cx.report(ending, |cx| self.session(cx));
         // Before the peers can tell, so that one who reconnects at once finds its place free.
         self.admission = None;
@@ -188,7 +188,8 @@ impl Connection {
             .into_iter()
             .filter_map(|side| self.relay.fd(side))
         {
-            let has_failed = matches!(ending, Ending::Failed(_));
+            // The kernel can still deliver a complete stream that we have stopped waiting for.
+            let has_failed = matches!(ending, Ending::Failed(_)) && !self.relay.is_lingering();
             if has_failed {
                 cx.io.calls().reset_on_close(fd);
             }
@@ -306,10 +307,22 @@ impl Connection {
             Stage::Handshake | Stage::Greeting | Stage::Relaying => {}
         }
         self.relay.advance(cx, reads_ahead);
-        match self.stage {
-            Stage::Relaying => watchdog::verdict(cx, &self.relay).map_or(Ok(()), Err),
-            _ => Ok(()),
+        if self.stage != Stage::Relaying {
+            return Ok(());
         }
+        self.note_answer(cx.now);
+        if let Some(ending) = watchdog::verdict(cx, &mut self.relay) {
+            return Err(ending);
+        }
+        // A client that is slow to read its last bytes keeps no place at a backend that is done.
+        if self.relay.is_lingering()
+            && !self.relay.awaits_acknowledgement(cx, Side::Backend)
+            && let Some(lease) = &mut self.lease
+        {
+            lease.vacate();
+            cx.nudge(&lease.pool);
+        }
+        Ok(())
     }
 
     fn read_header<I: Io>(&mut self, cx: &mut Context<I>) -> Result<(), Ending> {
@@ -362,7 +375,7 @@ impl Connection {
         let pool = self.listener.pool_for(Some(&greeting.facts));
         let (dialer, pool) =
             (self.dialer.as_mut().zip(pool)).ok_or(Ending::Failed(Fault::NoBackend))?;
-        dialer.route_to(pool);
+        dialer.route_to(pool).map_err(Ending::Failed)?;
         self.stage = Stage::Dialing;
         Ok(false)
     }
@@ -381,6 +394,7 @@ impl Connection {
             self.relay.secure_backend(cx, done);
             return Ok(());
         }
+        self.follow_reload(cx)?;
         let (local, fd) = (self.local, self.relay.fd(Side::Client));
         let client = self.claimed().map_or(self.peer, |claimed| claimed.source);
         let caller = Caller {
@@ -388,7 +402,6 @@ impl Connection {
             peer: self.peer,
             posing_as: self.listener.poses_as(client.ip()),
             opaque_backends: &self.listener.opaque_backends,
-            greeted: self.greeting.as_ref().map(|greeting| &greeting.facts),
             destination_port: self
                 .claimed()
                 .map_or(local, |claimed| claimed.destination)
@@ -434,7 +447,10 @@ impl Connection {
     fn attach<I: Io>(&mut self, cx: &mut Context<I>, attempt: Attempt, header: Option<Vec<u8>>) {
         let traffic = attempt.lease.backend.stats.traffic.of(cx.worker).clone();
         self.relay.attach_backend(cx, attempt.fd, traffic, header);
-        (self.dialer, self.lease) = (None, Some(attempt.lease));
+        self.lease = Some(attempt.lease);
+        if let Some(dialer) = self.dialer.take() {
+            self.await_answer(dialer.pool, cx.now);
+        }
         if self.stage == Stage::Dialing {
             self.stage = Stage::Relaying;
         }
@@ -447,7 +463,9 @@ impl Connection {
                 .dialer
                 .as_ref()
                 .map_or(Time::NEVER, |dialer| dialer.deadline(now)),
-            Stage::Relaying => watchdog::deadline(now, &self.relay, &self.listener),
+            Stage::Relaying => {
+                watchdog::deadline(now, &self.relay, &self.listener).min(self.answer_deadline())
+            }
             Stage::Closing(_) => return now + RETRY_DELAY,
         };
         let of_keepalive = |quiet| self.keepalive.deadline(&self.relay, quiet);

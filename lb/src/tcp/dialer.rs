@@ -1,5 +1,6 @@
 //! Getting a client a connected backend: choosing, queueing and retrying.
 
+mod route;
 mod secure;
 
 use std::net::{IpAddr, SocketAddr};
@@ -7,12 +8,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::secure::Handshake;
-use crate::balance::{BackendId, Hop, Lease, Refusal, Request, Ticket, Waiter};
+use crate::balance::{BackendId, Hop, Lease, Refusal, Request, Step, Ticket, Waiter};
 use crate::io::{Calls, Errno, Fd, Io, Op, Token};
 use crate::stats::{BackendFault, Fault, Resource};
-use crate::tls::Facts;
 use crate::worker::{Context, DialError, Front, RETRY_DELAY};
-use crate::{Backend, Key, ListenAddress, Networks, Pool, Port, Protocol, Side, Snapshot, Time};
+use crate::{
+    Backend, Key, ListenAddress, Networks, Pool, Port, Protocol, Side, Snapshot, Table, Time,
+};
 
 /// A queued client looks again this often, since an ejection ends without telling anyone.
 const QUEUE_POLL: Duration = Duration::from_millis(250);
@@ -23,10 +25,14 @@ pub(super) struct Dialer {
     /// What we dial is never captured, so it cannot lead back to such a port.
     is_captured: bool,
     pool_key: Key<Pool>,
-    /// The newest version seen, which still serves if a reload removes the pool.
+    /// The newest version that goes with the connection's listener.
     pub(super) pool: Arc<Pool>,
-    /// `pool` is not one that this client was routed to.
-    is_misdirected: bool,
+    /// The pools as they were at accept, while a server name has yet to choose among them.
+    pools: Option<Table<Pool>>,
+    /// The version of the snapshot that `pool` was last compared with.
+    checked_version: u64,
+    /// The port that the client came in on.
+    local_port: u16,
     /// Backends that have failed this client.
     tried: Vec<BackendId>,
     pub(super) last_tried: Option<Arc<Backend>>,
@@ -72,7 +78,6 @@ pub(super) struct Caller<'a, F> {
     pub(super) peer: SocketAddr,
     pub(super) posing_as: Option<IpAddr>,
     pub(super) opaque_backends: &'a Networks,
-    pub(super) greeted: Option<&'a Facts>,
     pub(super) destination_port: u16,
     /// Where the client reached us; its IP is unspecified on a wildcard port.
     pub(super) local: SocketAddr,
@@ -81,9 +86,9 @@ pub(super) struct Caller<'a, F> {
 }
 
 impl Attempt {
-    fn record_success(&self, now: Time) {
+    fn record_success(&self, port: u16, now: Time) {
         let backend = &self.lease.backend;
-        backend.record_success(Protocol::Tcp, now);
+        backend.record_success(Protocol::Tcp, port, Step::Connect, now);
         backend.stats.connections.add(1);
         backend.stats.connect_time.record(now.since(self.began));
     }
@@ -97,17 +102,14 @@ impl Dialer {
             is_captured: front.port.socket.is_capturing(),
             pool_key,
             pool,
-            is_misdirected: false,
+            pools: None,
+            checked_version: 0,
+            local_port: 0,
             tried: Vec::new(),
             last_tried: None,
             last_fault: Fault::NoBackend,
             state: State::Ready,
         }
-    }
-
-    /// Call before the first advance.
-    pub(super) fn route_to(&mut self, pool: Key<Pool>) {
-        self.is_misdirected = std::mem::replace(&mut self.pool_key, pool) != pool;
     }
 
     /// Starts a connect unless one is under way. An error is final.
@@ -128,10 +130,7 @@ impl Dialer {
         if self.is_securing() {
             return Ok(());
         }
-        self.refresh_pool(cx, caller);
-        if self.is_misdirected {
-            return Err(Fault::NoBackend);
-        }
+        self.local_port = caller.local.port();
         let arrival = Hop {
             protocol: Protocol::Tcp,
             from: caller.peer,
@@ -213,7 +212,7 @@ impl Dialer {
             // After a reset it did connect, and what it sent first can still be read.
             (None | Some(Errno::CONNRESET | Errno::PIPE), _) => {
                 if self.pool.settings.tls.is_none() {
-                    attempt.record_success(cx.now);
+                    attempt.record_success(self.local_port, cx.now);
                 }
                 return Some((attempt, error));
             }
@@ -277,20 +276,7 @@ impl Dialer {
 
     /// The address of the port that the client came by, if that is still open.
     pub(super) fn front(&self, snapshot: &Snapshot) -> Option<ListenAddress> {
-        Some(snapshot.ports.get(self.port)?.socket.address())
-    }
-
-    fn refresh_pool<I: Io, F>(&mut self, cx: &Context<I>, caller: &Caller<'_, F>) {
-        if let Some(port) = cx.snapshot.ports.get(self.port) {
-            let listener = port.listener_for(caller.peer.ip(), caller.local);
-            self.pool_key = listener.pool_for(caller.greeted).unwrap_or(self.pool_key);
-        }
-        if let Some(pool) = cx.snapshot.pools.get(self.pool_key) {
-            self.is_misdirected = false;
-            if !Arc::ptr_eq(pool, &self.pool) {
-                self.pool = pool.clone();
-            }
-        }
+        Some(self.port(snapshot)?.socket.address())
     }
 
     fn pick<I: Io, F>(
@@ -309,6 +295,7 @@ impl Dialer {
             client: caller.client,
             posing_as: caller.posing_as,
             destination_port: caller.destination_port,
+            local_port: caller.local.port(),
             tried,
             now: cx.now,
         })
@@ -361,7 +348,7 @@ impl Dialer {
     /// Uses up an attempt on this backend.
     fn pass_over<I: Io>(&mut self, cx: &mut Context<I>, lease: Lease, blame: Option<BackendFault>) {
         if let Some(cause) = blame {
-            cx.blame(&self.pool, &lease, cause);
+            cx.blame(&self.pool, &lease, self.local_port, Step::Connect, cause);
         }
         if blame == Some(BackendFault::Loop) {
             self.last_fault = Fault::Loop;

@@ -1,6 +1,7 @@
 //! A worker's TCP connections.
 
 mod backlog;
+mod backoff;
 mod connection;
 mod dialer;
 mod greeting;
@@ -15,6 +16,7 @@ mod watchdog;
 
 use std::mem;
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 pub(crate) use backlog::Backlog;
 use foldhash::HashMap;
@@ -93,9 +95,14 @@ impl Connections {
         let new = cx.snapshot.clone();
         let mut lost = HashMap::default();
         for change in new.pools.changes_since(&old.pools) {
-            let Some(old) = change.old else { continue };
-            cx.nudge(&old.state);
-            lost.extend(lost_backends(old, change.new.map(|new| &**new)));
+            let (old, new) = (change.old.map(Arc::as_ref), change.new.map(Arc::as_ref));
+            if let Some(old) = old {
+                cx.nudge(&old.state);
+                lost.extend(removed_backends(old, new).map(|id| (id, Fault::BackendRemoved)));
+            }
+            if let Some(new) = new {
+                lost.extend(failed_backends(old, new).map(|id| (id, Fault::BackendDown)));
+            }
         }
         if lost.is_empty() {
             return;
@@ -176,21 +183,21 @@ impl Connections {
     }
 }
 
-/// The backends whose connections this change of a pool closes.
-fn lost_backends<'a>(
-    old: &'a Pool,
-    new: Option<&'a Pool>,
-) -> impl Iterator<Item = (BackendId, Fault)> {
-    let settings = &new.unwrap_or(old).settings;
-    old.members().iter().filter_map(move |before| {
-        let id = before.backend.id;
-        let (policy, fault) = match new.and_then(|new| new.member(id)) {
-            None => (settings.on_backend_removed, Fault::BackendRemoved),
-            Some(after) if after.status == Status::Down && before.status != Status::Down => {
-                (settings.on_backend_down, Fault::BackendDown)
-            }
-            Some(_) => return None,
-        };
-        (policy == OnLoss::Close).then_some((id, fault))
+/// The backends that have left a pool which closes their connections.
+fn removed_backends(old: &Pool, new: Option<&Pool>) -> impl Iterator<Item = BackendId> {
+    let closes = new.unwrap_or(old).settings.on_backend_removed == OnLoss::Close;
+    let ids = old.members().iter().map(|member| member.backend.id);
+    ids.filter(move |&id| closes && new.and_then(|new| new.member(id)).is_none())
+}
+
+/// The backends that have gone down in a pool which closes their connections. One that returns to
+/// the pool may be down from the start, and still have connections from before.
+fn failed_backends(old: Option<&Pool>, new: &Pool) -> impl Iterator<Item = BackendId> {
+    let closes = new.settings.on_backend_down == OnLoss::Close;
+    let members = new.members().iter();
+    let down = members.filter(move |member| closes && member.status == Status::Down);
+    down.map(|member| member.backend.id).filter(move |&id| {
+        let before = old.and_then(|old| old.member(id));
+        before.is_none_or(|before| before.status != Status::Down)
     })
 }

@@ -9,6 +9,7 @@ use std::mem;
 use std::sync::Arc;
 
 use self::secure::Codecs;
+use super::backoff::SenderBackoff;
 use super::pace::Pace;
 use super::unsent::Unsent;
 use crate::io::{Buffer, Calls, Errno, Fd, Io, Op, RECEIVE_ALLOWANCE, Result, Token, is_transient};
@@ -23,13 +24,19 @@ const SPLICE_LIMIT: usize = 1 << 20;
 /// A larger message is sent at once, while it is still in cache.
 const MAX_BATCHED_LEN: usize = 4096;
 
+/// This many bytes fit any peer's first receive window, so they never wait for a reader.
+const MIN_WINDOW: u64 = 1024;
+
 pub(super) struct Relay {
     slot: u32,
     /// By [`Side`].
     ends: [End; 2],
     pub(super) bytes: [u64; Direction::COUNT],
     pub(super) last_active: Time,
+    backoff: SenderBackoff,
     pub(super) first_fin: Option<Side>,
+    /// Both streams and both FINs are with the kernel, which has yet to deliver them.
+    has_lingered: bool,
     /// The first error on either socket.
     pub(super) fault: Option<Fault>,
     /// Bytes have been thrown away because their receiver was gone.
@@ -97,7 +104,9 @@ impl Relay {
             ends: [client, End::default()],
             bytes: [0; Direction::COUNT],
             last_active: now,
+            backoff: SenderBackoff::new(now),
             first_fin: None,
+            has_lingered: false,
             fault: None,
             spoke_in_vain: false,
             listener_traffic: traffic,
@@ -119,6 +128,7 @@ impl Relay {
             .add(self.bytes[Direction::ToBackend]);
         self.backend_traffic = Some(traffic);
         self.last_active = cx.now;
+        self.backoff.end_stall(cx.now);
         let backend = self.end_mut(Side::Backend);
         (backend.fd, backend.delays_acks) = (Some(fd), true);
         if let Some(header) = header {
@@ -193,8 +203,12 @@ impl Relay {
         }
     }
 
-    pub(super) fn handle_writable(&mut self, side: Side) {
+    pub(super) fn handle_writable(&mut self, side: Side, now: Time) {
         self.end_mut(side).writing = Writing::Idle;
+        self.backoff.end_stall(now);
+        if self.is_stalled() {
+            self.backoff.begin_stall(now);
+        }
     }
 
     /// `splice` is false if the connection is closing or leaving, and so only awaits this completion.
@@ -317,6 +331,35 @@ impl Relay {
         self.has_ended(from) && !self.has_unsent(from.other())
     }
 
+    /// When the present silence began, not counting what a sender's backoff explains.
+    pub(super) fn silent_since(&self) -> Time {
+        match self.fault {
+            Some(_) => self.last_active,
+            None => self.last_active.max(self.backoff.ends()),
+        }
+    }
+
+    /// Whether the kernel holds bytes for this side that may be waiting for their reader.
+    pub(super) fn awaits_acknowledgement<I: Io>(&self, cx: &mut Context<I>, to: Side) -> bool {
+        self.bytes[to.other().outward()] > MIN_WINDOW
+            && self
+                .fd(to)
+                .is_some_and(|fd| cx.io.calls().has_unacknowledged(fd))
+    }
+
+    /// Sends the FINs that a close would have, for a relay that is drained and stays open.
+    pub(super) fn linger<I: Io>(&mut self, cx: &mut Context<I>) {
+        if !mem::replace(&mut self.has_lingered, true) {
+            for fd in self.ends.iter().filter_map(|end| end.fd) {
+                cx.io.calls().send_fin(fd);
+            }
+        }
+    }
+
+    pub(super) fn is_lingering(&self) -> bool {
+        self.has_lingered && self.fault.is_none()
+    }
+
     fn flush<I: Io>(&mut self, cx: &mut Context<I>, to: Side) {
         let end = self.end_mut(to);
         match (&end.unsent, end.fd) {
@@ -368,6 +411,7 @@ impl Relay {
         if !end.unsent.is_empty() && end.output == Output::Open {
             cx.io.watch(token, fd);
             end.writing = Writing::Watching;
+            self.backoff.begin_stall(cx.now);
             // What is not read yet is better left in the kernel.
             let source = self.end(to.other());
             if let (Some(fd), Reading::Receiving) = (source.fd, source.reading) {

@@ -15,17 +15,26 @@ const POLL: Duration = Duration::from_secs(1);
 const WRITER_PATIENCE: Duration = Duration::from_secs(5);
 
 /// The end that the sockets' own state calls for, if any.
-pub(super) fn verdict<I: Io>(cx: &mut Context<I>, relay: &Relay) -> Option<Ending> {
+pub(super) fn verdict<I: Io>(cx: &mut Context<I>, relay: &mut Relay) -> Option<Ending> {
     let Some(fault) = relay.fault else {
         let done = Side::BOTH.iter().all(|&side| relay.is_drained(side));
-        return relay.first_fin.filter(|_| done).map(Ending::Closed);
+        let closed_by = relay.first_fin.filter(|_| done)?;
+        // The kernel gives up on a closed socket whose peer does not read for some minutes.
+        if Side::BOTH
+            .iter()
+            .any(|&side| relay.awaits_acknowledgement(cx, side))
+        {
+            relay.linger(cx);
+            return None;
+        }
+        return Some(Ending::Closed(closed_by));
     };
     // A reset discards whatever has not been acknowledged, so it waits for the last bytes.
     let owed = |side: Side| {
         let mut in_kernel = relay.fd(side).into_iter();
         !relay.is_broken(side)
             && (!relay.is_drained(side.other())
-                || in_kernel.any(|fd| cx.io.calls().delivery(fd).pending))
+                || in_kernel.any(|fd| cx.io.calls().has_unacknowledged(fd)))
     };
     (!Side::BOTH.into_iter().any(owed)).then_some(Ending::Failed(fault))
 }
@@ -38,7 +47,7 @@ pub(super) fn timeout<I: Io>(
 ) -> Option<Fault> {
     relay.check_unread_sockets(cx);
     let now = cx.now;
-    let overdue = |relay: &Relay, span: Duration| now >= relay.last_active + span;
+    let overdue = |relay: &Relay, span: Duration| now >= relay.silent_since() + span;
     if !limits(relay, listener).any(|(span, _)| overdue(relay, span)) {
         return None;
     }
@@ -61,15 +70,16 @@ pub(super) fn timeout<I: Io>(
 
 /// When to look again.
 pub(super) fn deadline(now: Time, relay: &Relay, listener: &Listener) -> Time {
-    let poll = match (relay.fault, relay.first_fin) {
+    let poll = if relay.fault.is_some() || relay.is_lingering() {
         // No event tells of an acknowledgement.
-        (Some(_), _) => {
-            now + (now.since(relay.last_active) / 4).clamp(Duration::from_millis(1), POLL)
-        }
-        (None, None) if !relay.is_stalled() => Time::NEVER,
-        (None, _) => now + POLL,
+        now + (now.since(relay.last_active) / 4).clamp(Duration::from_millis(1), POLL)
+    } else if relay.first_fin.is_some() || relay.is_stalled() {
+        now + POLL
+    } else {
+        Time::NEVER
     };
-    let expiries = limits(relay, listener).map(|(span, fault)| (relay.last_active + span, fault));
+    let expiries =
+        limits(relay, listener).map(|(span, fault)| (relay.silent_since() + span, fault));
     let waived = |&(at, fault): &(Time, Fault)| at <= now && fault == Fault::HalfCloseTimeout;
     expiries
         .filter(|expiry| !waived(expiry))

@@ -3,10 +3,11 @@
 use std::io::IoSlice;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::outbox::{Line, Outbox};
 use super::{OverflowMeter, wire};
-use crate::balance::Lease;
+use crate::balance::{Lease, Step};
 use crate::io::{Calls, Errno, Fd, Io, Message, Op, is_transient};
 use crate::proxy_header::{self, Addresses, Tlvs, Version};
 use crate::stats::{Direction, Discard, ListenerTraffic, Traffic};
@@ -18,6 +19,9 @@ const MAX_SEGMENTS: usize = 64;
 const MAX_RUN_LEN: usize = 65_507;
 
 const BURST: usize = 4;
+
+/// How long a flow does without a second socket for its replies, after that one failed too.
+const CONGESTION_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub(super) struct FlowKey {
@@ -64,6 +68,12 @@ pub(super) struct Flow {
     backend_traffic: Arc<Traffic>,
     /// Empty if the next request needs none.
     header: Vec<u8>,
+    /// Which requests get a header. A flow that stays on a removed backend keeps what that expects.
+    pub(super) header_mode: Option<DatagramHeader>,
+    /// When its source address was last known to be one of this host.
+    pub(super) source_checked: Time,
+    /// The way to the client is congested until then.
+    congested_until: Time,
     /// By direction: the path refuses segments from this length up.
     segment_limits: [usize; Direction::COUNT],
     pub(super) bytes: [u64; Direction::COUNT],
@@ -129,6 +139,9 @@ impl Flow {
             tlvs: Tlvs::default(),
             backend_traffic: lease.backend.stats.traffic.of(cx.worker).clone(),
             header: Vec::new(),
+            header_mode: origin.listener.send_proxy_udp,
+            source_checked: cx.now,
+            congested_until: Time::default(),
             segment_limits: [usize::MAX; Direction::COUNT],
             bytes: [0; Direction::COUNT],
             opened: cx.now,
@@ -158,7 +171,8 @@ impl Flow {
     pub(super) fn blame_backend<I: Io>(&self, cx: &Context<I>, error: Errno) {
         let pool = cx.snapshot.pools.get(self.origin.listener.pool);
         if let (Some(pool), DialError::Backend(cause)) = (pool, error.into()) {
-            cx.blame(pool, &self.lease, cause);
+            let port = self.origin.key.local.port();
+            cx.blame(pool, &self.lease, port, Step::Answer, cause);
         }
     }
 
@@ -173,12 +187,7 @@ impl Flow {
     pub(super) fn write_header(&mut self) {
         let addresses = self.origin.key.addresses();
         let encode = |_| proxy_header::encode(Version::V2, Protocol::Udp, addresses, &self.tlvs);
-        self.header = self
-            .origin
-            .listener
-            .send_proxy_udp
-            .map(encode)
-            .unwrap_or_default();
+        self.header = self.header_mode.map(encode).unwrap_or_default();
     }
 
     pub(super) fn note_header_sent(&mut self) {
@@ -204,12 +213,16 @@ impl Flow {
         while !self.lines[direction].is_empty() {
             let run = self.next_run(outbox, direction);
             let result = self.send(cx, outbox, direction, &run);
-            if direction == Direction::ToBackend && result.is_err_and(|error| !is_transient(error))
-            {
-                cx.io.calls().clear_errors(self.fd);
-            }
+            let is_harmless = direction == Direction::ToBackend
+                && result.is_err_and(|error| !is_transient(error))
+                && cx.io.calls().clear_errors(self.fd);
             let discard = match result {
                 Ok(()) => None,
+                // The error was an earlier datagram's, and says nothing of the backend.
+                Err(error) if is_harmless && error != Errno::MSGSIZE && !retried => {
+                    retried = true;
+                    continue;
+                }
                 Err(Errno::INVAL | Errno::MSGSIZE | Errno::IO | Errno::OPNOTSUPP)
                     if run.count > 1 =>
                 {
@@ -294,12 +307,13 @@ impl Flow {
     }
 
     fn send<I: Io>(
-        &self,
+        &mut self,
         cx: &mut Context<I>,
         outbox: &Outbox,
         direction: Direction,
         run: &Run,
     ) -> Result<(), Errno> {
+        let now = cx.now;
         let (calls, buffers) = cx.io.parts();
         let header = self.header(direction);
         let payloads = outbox.iter(self.lines[direction]).take(run.count);
@@ -341,15 +355,24 @@ impl Flow {
             }
         };
         let segment_len = (run.count > 1).then_some(run.segment_len as u16);
-        calls.send_datagrams(
-            fd,
-            &Message {
-                parts,
-                segment_len,
-                to,
-                from,
-            },
-        )
+        let mut message = Message {
+            parts,
+            segment_len,
+            to,
+            from,
+        };
+        let result = calls.send_datagrams(fd, &message);
+        if result != Err(Errno::AGAIN) || to.is_none() || now < self.congested_until {
+            return result;
+        }
+        // All clients of a listener share its send buffer. Datagrams to a few that have left the
+        // link can fill it, since they wait there for ARP or neighbour discovery.
+        message.from = Some(key.local.ip()).filter(|ip| !ip.is_unspecified());
+        if calls.send_beside(fd, key.local.port(), &message).is_ok() {
+            return Ok(());
+        }
+        self.congested_until = now + CONGESTION_PAUSE;
+        result
     }
 
     fn count_sent(&mut self, direction: Direction, run: &Run) {
@@ -376,7 +399,7 @@ impl Flow {
     }
 
     fn header_goes_once(&self) -> bool {
-        self.origin.listener.send_proxy_udp == Some(DatagramHeader::First)
+        self.header_mode == Some(DatagramHeader::First)
     }
 }
 

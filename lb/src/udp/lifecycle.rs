@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use super::Flows;
 use super::flow::{Flow, Origin};
 use super::table::{ListenerId, Slot};
-use crate::balance::{BackendId, Hop, Lease, Request};
+use crate::balance::{BackendId, Hop, Lease, Request, Step};
 use crate::io::{Calls, Errno, Fd, Io, Op, Token};
 use crate::stats::{BackendFault, Direction, Discard, Resource};
 use crate::worker::{Command, Context, DialError, Front, Owner, RETRY_DELAY};
@@ -38,7 +38,7 @@ impl Flows {
             let local = origin.key.local;
             let asked = ListenAddress {
                 protocol: Protocol::Udp,
-                host: Host::Ip(local.ip()),
+                host: Host::reached(local, origin.key.peer),
                 port: local.port(),
             };
             let port = origin.replier.is_none().then_some(local.port());
@@ -122,9 +122,28 @@ impl Flows {
             return None;
         }
         // Evicts nothing, since that could be this very flow.
-        let origin = flow.origin.clone();
-        let (fd, lease) = dial_once(cx, &pool, &origin, tried).ok()?;
-        let mut successor = Flow::new(cx, origin, fd, lease);
+        let (fd, lease) = dial_once(cx, &pool, &flow.origin, tried).ok()?;
+        let successor = Flow::new(cx, flow.origin.clone(), fd, lease);
+        Some(self.replace(cx, slot, successor))
+    }
+
+    /// Gives a flow a new socket to the same backend, and blames nobody. Returns the new flow's slot.
+    pub(super) fn reopen<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) -> Option<u32> {
+        let flow = self.table.flow(slot);
+        let pool = cx.snapshot.pools.get(flow.origin.listener.pool)?.clone();
+        let old = &flow.lease;
+        let mut lease = Lease::resumed(old.pool.clone(), old.backend.clone(), Protocol::Udp);
+        lease.mark = pool.member(old.backend.id).map_or(old.mark, |it| it.mark);
+        let fd = connect(cx, &pool, &flow.origin, &mut lease).ok()?;
+        let mut successor = Flow::new(cx, flow.origin.clone(), fd, lease);
+        successor.header_mode = flow.header_mode;
+        successor.write_header();
+        Some(self.replace(cx, slot, successor))
+    }
+
+    /// Ends a flow, and gives its client and its unsent requests to `successor`.
+    fn replace<I: Io>(&mut self, cx: &mut Context<I>, slot: u32, mut successor: Flow) -> u32 {
+        let flow = self.table.flow(slot);
         successor.set_tlvs(flow.tlvs.clone());
         let requests = std::mem::take(&mut flow.lines[Direction::ToBackend]);
         successor.lines[Direction::ToBackend] = requests;
@@ -136,7 +155,7 @@ impl Flows {
             successor.lease.vacate();
         }
         self.end(cx, slot, Ending::Moved);
-        Some(self.insert(cx, successor))
+        self.insert(cx, successor)
     }
 
     pub(super) fn end<I: Io>(&mut self, cx: &mut Context<I>, slot: u32, ending: Ending) {
@@ -172,11 +191,14 @@ impl Flows {
     pub(super) fn rehome<I: Io>(&mut self, cx: &mut Context<I>, slot: u32, front: &Front) {
         self.table.delist(slot);
         let flow = self.table.flow(slot);
-        let sent_headers = flow.origin.listener.send_proxy_udp;
         flow.origin = Origin::at(front, flow.origin.key);
         flow.traffic = flow.origin.listener.traffic(cx.worker).clone();
         flow.checked_version = 0;
-        if flow.origin.listener.send_proxy_udp != sent_headers {
+        let listener = &flow.origin.listener;
+        let pool = cx.snapshot.pools.get(listener.pool);
+        let is_member = pool.is_some_and(|pool| pool.member(flow.lease.backend.id).is_some());
+        if is_member && flow.header_mode != listener.send_proxy_udp {
+            flow.header_mode = listener.send_proxy_udp;
             flow.write_header();
         }
         let expiry = flow.expiry();
@@ -284,11 +306,6 @@ fn dial_once<I: Io>(
 ) -> Result<(Fd, Lease), Discard> {
     let (local, addresses) = (origin.key.local, origin.key.addresses());
     let posing_as = origin.listener.poses_as(addresses.source.ip());
-    let arrival = Hop {
-        protocol: Protocol::Udp,
-        from: origin.key.peer,
-        to_port: local.port(),
-    };
     let mut discard = Discard::NoBackend;
     for _ in 0..=pool.settings.retries {
         let request = Request {
@@ -296,19 +313,12 @@ fn dial_once<I: Io>(
             client: addresses.source,
             posing_as,
             destination_port: addresses.destination.port(),
+            local_port: local.port(),
             tried,
             now: cx.now,
         };
         let mut lease = pool.pick(&request).or(Err(discard))?;
-        let target = lease.backend.target(local.port());
-        let posing_as =
-            posing_as.filter(|_| !origin.listener.opaque_backends.contains(target.ip()));
-        // What we dial is never captured.
-        let result = match target == local && origin.replier.is_none() {
-            true => Err(DialError::Backend(BackendFault::Loop)),
-            false => cx.dial(arrival, pool, &mut lease, target, posing_as),
-        };
-        let cause = match result {
+        let cause = match connect(cx, pool, origin, &mut lease) {
             Ok(fd) => return Ok((fd, lease)),
             Err(DialError::Backend(cause)) => cause,
             Err(DialError::Exhausted(resource)) => {
@@ -326,8 +336,31 @@ fn dial_once<I: Io>(
             Discard::Unreachable
         };
         tried.push(lease.backend.id);
-        cx.blame(pool, &lease, cause);
+        cx.blame(pool, &lease, local.port(), Step::Answer, cause);
         cx.release(lease);
     }
     Err(discard)
+}
+
+/// Connects a socket to the lease's backend.
+fn connect<I: Io>(
+    cx: &mut Context<I>,
+    pool: &Pool,
+    origin: &Origin,
+    lease: &mut Lease,
+) -> Result<Fd, DialError> {
+    let Origin { key, listener, .. } = origin;
+    let target = lease.backend.target(key.local.port());
+    // What we dial is never captured.
+    if target == key.local && origin.replier.is_none() {
+        return Err(DialError::Backend(BackendFault::Loop));
+    }
+    let arrival = Hop {
+        protocol: Protocol::Udp,
+        from: key.peer,
+        to_port: key.local.port(),
+    };
+    let posing_as = listener.poses_as(key.addresses().source.ip());
+    let posing_as = posing_as.filter(|_| !listener.opaque_backends.contains(target.ip()));
+    cx.dial(arrival, pool, lease, target, posing_as)
 }

@@ -8,6 +8,7 @@ mod flow;
 mod lifecycle;
 mod outbox;
 mod overflow;
+mod source;
 mod table;
 mod transit;
 mod wire;
@@ -20,8 +21,10 @@ pub(crate) use overflow::OverflowMeter;
 
 use self::flow::{Flow, FlowKey, Origin};
 use self::outbox::{Outbox, Payload};
+use self::source::SourceCheck;
 use self::table::{FlowTable, Slot};
 use self::transit::Departure;
+use crate::balance::Step;
 use crate::io::{Calls, Datagrams, Errno, Io, Op, Token, is_transient};
 use crate::proxy_header::{self, Decoded, Invalid, Tlvs, Version};
 use crate::stats::{Direction, Discard};
@@ -35,6 +38,7 @@ pub(crate) struct Flows {
     /// Those with datagrams to send at the end of this turn.
     touched: Vec<u32>,
     departure: Option<Departure>,
+    sources: SourceCheck,
 }
 
 impl Flows {
@@ -88,15 +92,16 @@ impl Flows {
             flow.receiving = None;
             cx.park(Token::new(Op::Replies, slot));
         }
-        if result.as_ref().is_err_and(|&error| !is_transient(error)) {
-            cx.io.calls().clear_errors(flow.fd);
-        }
+        let is_harmless = result.as_ref().is_err_and(|&error| !is_transient(error))
+            && cx.io.calls().clear_errors(flow.fd);
         match result {
             Ok(datagrams) => {
                 if let Some(at) = flow.overflow.note(&datagrams, cx.now) {
                     cx.timers.call_by(Owner::Flow(slot), &mut flow.alarm, at);
                 }
-                flow.lease.backend.record_success(Protocol::Udp, cx.now);
+                let (backend, port) = (&flow.lease.backend, flow.origin.key.local.port());
+                backend.record_success(Protocol::Udp, port, Step::Answer, cx.now);
+                flow.source_checked = cx.now;
                 for payload in self.outbox.hold(datagrams).1 {
                     self.outbox
                         .push(&mut flow.lines[Direction::ToClient], payload);
@@ -105,7 +110,7 @@ impl Flows {
                 self.touch(slot, cx.now);
             }
             // "Fragmentation needed" only teaches the kernel the path's MTU.
-            Err(error) if is_transient(error) || error == Errno::MSGSIZE => {}
+            Err(error) if is_harmless || is_transient(error) || error == Errno::MSGSIZE => {}
             Err(error) => {
                 if let Some(successor) = self.move_on(cx, slot, error, &mut Vec::new()) {
                     self.touch(successor, cx.now);
@@ -268,6 +273,10 @@ impl Flows {
     fn send_requests<I: Io>(&mut self, cx: &mut Context<I>, mut slot: u32) -> u32 {
         let mut tried = Vec::new();
         let mut stranded = false;
+        if self.is_source_in_doubt(cx, slot) && self.has_lost_source(cx, slot) {
+            slot = self.reopen(cx, slot).unwrap_or(slot);
+        }
+        let mut has_reopened = false;
         while let Err(error) = self
             .table
             .flow(slot)
@@ -279,7 +288,15 @@ impl Flows {
                     .discard_requests(&self.outbox, Discard::Unreachable);
                 break;
             }
-            match self.move_on(cx, slot, error, &mut tried) {
+            let successor = if !mem::replace(&mut has_reopened, true)
+                && error != Errno::CONNREFUSED
+                && self.has_lost_source(cx, slot)
+            {
+                self.reopen(cx, slot)
+            } else {
+                self.move_on(cx, slot, error, &mut tried)
+            };
+            match successor {
                 Some(successor) => slot = successor,
                 // The error was an earlier datagram's, so the backend may be back by now.
                 None => stranded = true,

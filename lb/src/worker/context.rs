@@ -1,12 +1,13 @@
 //! What every port, connection and flow of a worker is handed with each event.
 
 use std::collections::VecDeque;
+use std::fmt::Display;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Command, Shared, Timers};
-use crate::balance::{Hop, Lease, MAX_HOPS};
+use crate::balance::{Hop, Lease, MAX_HOPS, PortShortages, Step};
 use crate::io::{Calls, Errno, Fd, Io, Source, Token};
 use crate::stats::{BackendFault, Resource, WorkerStats};
 use crate::tcp::{Backlog, Pipes};
@@ -33,6 +34,7 @@ pub(crate) struct Context<I> {
     pub(crate) parked: VecDeque<Token>,
     /// Queued connections of this worker whose turn may have come.
     pub(crate) nudged: Vec<u32>,
+    port_shortages: PortShortages,
 }
 
 /// Why a backend could not be reached.
@@ -59,6 +61,7 @@ impl<I: Io> Context<I> {
             batches_sends: false,
             parked: VecDeque::new(),
             nudged: Vec::new(),
+            port_shortages: PortShortages::default(),
         }
     }
 
@@ -107,15 +110,13 @@ impl<I: Io> Context<I> {
                 transparent: posing_as.is_some(),
                 mark: lease.mark,
             };
-            (self.io.calls().dial(protocol, from, target)).map_err(DialError::from)
+            self.dial_from(protocol, from, target)
         };
+        let as_client = posing_as.map(|client| SocketAddr::new(client, 0));
         let mut sources = pool.sources_for(target).filter(|_| posing_as.is_none());
-        let mut result = attempt(sources.next().unwrap_or(posing_as));
+        let mut result = attempt(sources.next().unwrap_or(as_client));
         while let (Err(_), Some(source)) = (result, sources.next()) {
             result = attempt(source);
-        }
-        if let Err(DialError::Exhausted(resource)) = result {
-            self.exhausted(resource);
         }
         let fd = result?;
         self.refuse_loops(arrival, lease, fd, target)
@@ -129,13 +130,20 @@ impl<I: Io> Context<I> {
         Ok(fd)
     }
 
-    /// Counts a failure to reach a backend, towards its passive health too.
-    pub(crate) fn blame(&self, pool: &Pool, lease: &Lease, cause: BackendFault) {
+    /// Counts a backend's failure, towards its passive health too. The client came in on `port`.
+    pub(crate) fn blame(
+        &self,
+        pool: &Pool,
+        lease: &Lease,
+        port: u16,
+        step: Step,
+        cause: BackendFault,
+    ) {
         let passive = pool.settings.passive_health;
         lease.backend.stats.faults[cause].add(1);
         if lease
             .backend
-            .record_failure(lease.protocol, passive, self.now)
+            .record_failure(lease.protocol, port, step, passive, self.now)
             && let Some(passive) = passive
         {
             self.shared.observer.notice(Notice::Ejected {
@@ -143,6 +151,18 @@ impl<I: Io> Context<I> {
                 backend: lease.backend.clone(),
                 cause,
                 duration: passive.duration,
+            });
+        }
+    }
+
+    /// Reports a failure of TLS with a backend. Only the first of a run is reported, so that the log
+    /// is not flooded.
+    pub(crate) fn report_tls_failure(&self, lease: &Lease, port: u16, reason: &dyn Display) {
+        if !lease.backend.failed_lately(Protocol::Tcp, port) {
+            self.shared.observer.notice(Notice::HandshakeFailed {
+                pool: lease.pool.clone(),
+                backend: lease.backend.clone(),
+                reason: reason.to_string(),
             });
         }
     }
@@ -166,6 +186,30 @@ impl<I: Io> Context<I> {
             let session = session(self);
             self.shared.observer.session_ended(session, ending);
         }
+    }
+
+    fn dial_from(
+        &mut self,
+        protocol: Protocol,
+        from: Source,
+        target: SocketAddr,
+    ) -> Result<Fd, DialError> {
+        const NO_PORTS: DialError = DialError::Exhausted(Resource::Ports);
+        // UDP frees a port by evicting a flow, so it may try again at once.
+        let is_tcp = protocol == Protocol::Tcp;
+        let path = (from.address, target);
+        if is_tcp && !self.port_shortages.may_try(path, self.now) {
+            return Err(NO_PORTS);
+        }
+        let result = self.io.calls().dial(protocol, from, target);
+        let result = result.map_err(DialError::from);
+        if let Err(DialError::Exhausted(resource)) = result {
+            self.exhausted(resource);
+        }
+        if is_tcp && result == Err(NO_PORTS) {
+            self.port_shortages.note(path, self.now);
+        }
+        result
     }
 
     fn refuse_loops(

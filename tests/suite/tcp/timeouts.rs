@@ -85,9 +85,67 @@ fn a_half_closed_connection_lives_while_a_reply_waits_for_its_reader(lab: &Lab) 
         receiver.finish();
         let backlog = sender.fill();
         thread::sleep(secs(4));
-        // The rest may wait for a retransmission that has backed off for longer than the timeout.
-        receiver.expect_stream(backlog - sender.unacknowledged());
+        receiver.expect_stream(backlog);
     });
+}
+
+/// The filter stands in for a full receive buffer that drops a segment. The sender retransmits
+/// after 0.2, 0.6, 1.4, 3 and 6.2 s, so it is silent for 3 s after the reader has gone on.
+#[apply(both_engines)]
+fn a_sender_that_backed_off_while_we_held_it_back_is_not_silent(lab: &Lab) {
+    let (host, backend) = (lab.host(), Backend::new());
+    let _ringway = lab.start(Service::tcp([&backend]).listener("half_close_timeout = '1s'"));
+    let (client, server) = backend.connect(FRONT);
+    let backlog = server.fill();
+    client.finish();
+    thread::sleep(secs(3));
+    host.drop_packets(&format!("tcp sport {}", backend.addr.port()));
+    let arrived = backlog - server.unacknowledged();
+    client.expect_stream(arrived);
+    client.expect_silence(secs(2));
+    host.nft("flush ruleset");
+    client.expect_stream(backlog - arrived);
+}
+
+/// The kernel drops a closed socket whose peer does not read; `tcp_orphan_retries` hastens that.
+#[apply(both_engines)]
+fn a_reply_waits_for_its_reader_after_both_sides_have_closed(lab: &Lab) {
+    let host = lab.host();
+    host.sysctl("net.ipv4.tcp_orphan_retries", "1");
+    host.sysctl("net.ipv4.tcp_rmem", "4096 65536 65536");
+    host.sysctl("net.ipv4.tcp_wmem", "4096 4194304 4194304");
+    let relay = Relay::start(lab, "");
+    relay.every_way(|sender, receiver| {
+        receiver.finish();
+        sender.expect_eof();
+        sender.send_stream(MIB);
+        sender.finish();
+        thread::sleep(secs(5));
+        receiver.expect_stream(MIB);
+        receiver.expect_eof();
+    });
+    relay.ringway.expect_clean_ends();
+}
+
+#[apply(both_engines)]
+fn a_finished_backend_is_free_while_its_reply_waits_and_a_stop_loses_none_of_it(lab: &Lab) {
+    let (host, backend) = (lab.host(), Backend::new());
+    host.sysctl("net.ipv4.tcp_rmem", "4096 65536 65536");
+    host.sysctl("net.ipv4.tcp_wmem", "4096 4194304 4194304");
+    let service = Service::tcp([format!("{{ address = '{backend}', max_connections = 1 }}")]);
+    let mut ringway = lab.start(format!(
+        "drain_delay = '0s'\ndrain_timeout = '1s'\n{service}"
+    ));
+    let (client, server) = backend.connect(FRONT);
+    client.finish();
+    server.send_stream(MIB);
+    server.finish();
+    drop(backend.connect(FRONT));
+
+    ringway.signal(rustix::process::Signal::TERM);
+    ringway.finish().success();
+    client.expect_stream(MIB);
+    client.expect_eof();
 }
 
 /// Ringway has passed on every byte and the FIN, but they are still in its send buffer.

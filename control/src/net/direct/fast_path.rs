@@ -217,7 +217,7 @@ impl Builder<'_> {
         let slots = self
             .table
             .set(name.clone(), "typeof numgen inc mod 2 : verdict");
-        for (slot, &owner) in (0..).zip(owners) {
+        for (slot, owner) in (0..).zip(owners) {
             slots.send_to(Element::Number(slot), chains[owner as usize].clone());
         }
         Some(name)

@@ -6,6 +6,7 @@
 
 mod buffer_ring;
 mod refusal;
+mod sleeper;
 
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
@@ -18,6 +19,7 @@ use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 pub use refusal::RingRefusal;
 
 use self::buffer_ring::{BufferRing, GROUP};
+use self::sleeper::Sleeper;
 use super::message::{self, CONTROL_SPACE, NAME_SPACE};
 use super::sys::{self, Kernel};
 use super::{
@@ -51,6 +53,8 @@ pub(crate) struct Uring {
     /// Since Linux 6.17. Without a cap, one fast sender would take every buffer.
     has_capped_multishot: bool,
     overflowed: bool,
+    /// Only where a wait in the ring would count as iowait.
+    sleeper: Option<Sleeper>,
 }
 
 #[repr(C)]
@@ -61,13 +65,23 @@ struct Peer {
 
 impl Uring {
     pub(crate) fn new() -> std::result::Result<Self, RingRefusal> {
-        let ring = match open_ring(RING_SIZES[0]) {
+        let refused = |call: &'static str| move |error| RingRefusal::new(call, error);
+        let mut ring = match open_ring(RING_SIZES[0]) {
             Err(error) if error.raw_os_error() == Some(libc::ENOMEM) => open_ring(RING_SIZES[1]),
             ring => ring,
-        }?;
-        let buffers = Buffers::new(Buffers::COUNT).map_err(io::Error::from)?;
+        }
+        .map_err(refused("io_uring_setup"))?;
+        let buffers = Buffers::new(Buffers::COUNT)
+            .map_err(io::Error::from)
+            .map_err(refused("mmap"))?;
         // SAFETY: both become fields after `ring`.
-        let buffer_ring = unsafe { BufferRing::register(&ring) }?;
+        let buffer_ring =
+            unsafe { BufferRing::register(&ring) }.map_err(refused("IORING_REGISTER_PBUF_RING"))?;
+        let needs_sleeper = !ring.params().is_feature_no_iowait();
+        let sleeper = needs_sleeper
+            .then(|| Sleeper::new(&mut ring))
+            .transpose()
+            .map_err(refused("IORING_REGISTER_EVENTFD"))?;
         let mut datagram_layout = Box::new(message::empty_header());
         datagram_layout.msg_namelen = NAME_SPACE as _;
         datagram_layout.msg_controllen = CONTROL_SPACE as _;
@@ -82,8 +96,11 @@ impl Uring {
             datagram_layout,
             has_capped_multishot: true,
             overflowed: false,
+            sleeper,
         };
-        engine.has_capped_multishot = engine.try_capped_multishot()?;
+        engine.has_capped_multishot = engine
+            .try_capped_multishot()
+            .map_err(refused("io_uring_enter"))?;
         Ok(engine)
     }
 
@@ -171,6 +188,18 @@ impl Uring {
                 return;
             }
         }
+    }
+
+    fn wait_outside_ring(&mut self, timeout: Duration) {
+        self.enter(0, Duration::ZERO);
+        if !self.ring.completion().is_empty() {
+            return;
+        }
+        if let Some(sleeper) = &self.sleeper {
+            sleeper.sleep(&mut self.ring, timeout);
+        }
+        // This runs the deferred work, and does not block.
+        self.enter(1, Duration::ZERO);
     }
 
     fn reap(&mut self, completions: &mut Vec<Completion>) {
@@ -269,6 +298,7 @@ impl Io for Uring {
             Some(Gather { count, patience }) => {
                 self.enter(self.sends_in_flight + count, timeout.min(patience))
             }
+            None if self.sleeper.is_some() => self.wait_outside_ring(timeout),
             None => self.enter(1, timeout),
         }
         self.reap(completions);
@@ -326,6 +356,9 @@ impl Io for Uring {
     }
 
     fn watch(&mut self, token: Token, fd: Fd) {
+        if let (Op::Wake, Some(sleeper)) = (token.op, &mut self.sleeper) {
+            sleeper.wake = Some(fd);
+        }
         let events = match token.op {
             Op::Connect | Op::Writable => libc::POLLOUT,
             _ => libc::POLLIN,

@@ -5,10 +5,9 @@ use std::mem;
 use super::{Attempt, Dialer, State};
 use crate::io::{Calls, Event, Io};
 use crate::stats::BackendFault;
-use crate::tcp::securing::{Failure, Securing};
+use crate::tcp::securing::Securing;
 use crate::tls::Codec;
 use crate::worker::Context;
-use crate::{Notice, Protocol};
 
 pub(super) struct Handshake {
     pub(super) attempt: Attempt,
@@ -81,11 +80,11 @@ impl Dialer {
                     let Handshake {
                         attempt, securing, ..
                     } = *self.take_handshake()?;
-                    attempt.record_success(cx.now);
+                    attempt.record_success(self.local_port, cx.now);
                     return Some((attempt, securing));
                 }
                 Err(failure) => {
-                    report(cx, attempt, &failure);
+                    cx.report_tls_failure(&attempt.lease, self.local_port, &failure);
                     *given_up = Some(Some(BackendFault::Tls));
                 }
             }
@@ -122,17 +121,5 @@ impl Dialer {
             State::Securing(handshake) => Some(handshake),
             _ => None,
         }
-    }
-}
-
-/// Only the first of a run of failures, so that there is no flood.
-fn report<I: Io>(cx: &Context<I>, attempt: &Attempt, failure: &Failure) {
-    let lease = &attempt.lease;
-    if !lease.backend.failed_lately(Protocol::Tcp) {
-        cx.shared.observer.notice(Notice::HandshakeFailed {
-            pool: lease.pool.clone(),
-            backend: lease.backend.clone(),
-            reason: failure.to_string(),
-        });
     }
 }

@@ -207,11 +207,15 @@ impl Relay {
     }
 
     fn handle_tls_error(&mut self, side: Side, error: tls::Error) {
+        let faults = match error {
+            tls::Error::RecordLimit => [Fault::TlsRecordLimit; 2],
+            tls::Error::Protocol(_) => [Fault::ClientTlsError, Fault::BackendTlsError],
+        };
         self.codecs
             .get_or_insert_default()
             .error
             .get_or_insert(error);
-        self.break_off(side, [Fault::ClientTlsError, Fault::BackendTlsError]);
+        self.break_off(side, faults);
     }
 
     /// Treats a side as if it had been reset. `faults` is by [`Side`].

@@ -1,0 +1,153 @@
+//! Passive health: ejecting a backend for the clients that it has failed in a row.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use crate::Time;
+
+/// How many further ports of one backend can have failures on record at once.
+const PORT_RECORDS: usize = 128;
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct PassiveHealth {
+    pub fall: u32,
+    pub duration: Duration,
+}
+
+/// What a backend can get right or wrong for a client.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Step {
+    /// Taking the TCP connection, with its TLS handshake.
+    Connect,
+    /// Answering, or at least not resetting, what it has taken.
+    Answer,
+}
+
+/// The failures of one backend over one protocol. They are kept by port, because a backend that
+/// takes the client's port may have only some ports of a range open.
+#[derive(Default)]
+pub(super) struct Failures {
+    /// The record of the first port that was dialled. Most backends have no other.
+    first: Record,
+    /// Further ports share these by their remainder, so that no lock is needed.
+    others: OnceLock<Box<[Record]>>,
+}
+
+#[derive(Default)]
+struct Record {
+    /// 0 while the record is unused.
+    port: AtomicU16,
+    /// Failures in a row, by [`Step`].
+    counts: [AtomicU32; 2],
+    ejected_until: AtomicU64,
+}
+
+impl Failures {
+    pub(super) fn in_a_row(&self, port: u16) -> u32 {
+        self.find(port).map_or(0, Record::in_a_row)
+    }
+
+    pub(super) fn ejected_until(&self, port: u16) -> Time {
+        self.find(port).map(Record::until).unwrap_or_default()
+    }
+
+    /// The failures in a row and the end of the ejection, unless several ports are in use.
+    pub(super) fn of_only_port(&self) -> Option<(u32, Time)> {
+        let is_only = self.others.get().is_none();
+        is_only.then(|| (self.first.in_a_row(), self.first.until()))
+    }
+
+    /// Restores what [`of_only_port`](Self::of_only_port) returned in another process.
+    pub(super) fn restore(&self, in_a_row: u32, ejected_until: Time) {
+        self.first.counts[Step::Connect as usize].store(in_a_row, Relaxed);
+        self.first.ejected_until.store(ejected_until.0, Relaxed);
+    }
+
+    /// Returns whether this failure began an ejection.
+    pub(super) fn record_failure(
+        &self,
+        port: u16,
+        step: Step,
+        passive: Option<PassiveHealth>,
+        now: Time,
+    ) -> bool {
+        let record = self.slot(port);
+        if record.port.load(Relaxed) != port {
+            // Another port's ejection is worth more than this port's first failure.
+            if now < record.until() {
+                return false;
+            }
+            record.reuse_for(port);
+        }
+        record.counts[step as usize].fetch_add(1, Relaxed);
+        let Some(passive) = passive.filter(|passive| record.in_a_row() >= passive.fall) else {
+            return false;
+        };
+        let until = now + passive.duration;
+        Time(record.ejected_until.swap(until.0, Relaxed)) <= now
+    }
+
+    /// Forgets the failures at this step and before it.
+    pub(super) fn record_success(&self, port: u16, step: Step, now: Time) {
+        let record = self.slot(port);
+        // Looking first keeps the cache line shared while all is well.
+        if record.in_a_row() == 0 || record.port.load(Relaxed) != port {
+            return;
+        }
+        for count in &record.counts[..=step as usize] {
+            count.store(0, Relaxed);
+        }
+        if record.in_a_row() == 0 {
+            record.ejected_until.fetch_min(now.0, Relaxed);
+        }
+    }
+
+    fn find(&self, port: u16) -> Option<&Record> {
+        if [0, port].contains(&self.first.port.load(Relaxed)) {
+            return Some(&self.first);
+        }
+        let record = &self.others.get()?[usize::from(port) % PORT_RECORDS];
+        (record.port.load(Relaxed) == port).then_some(record)
+    }
+
+    /// The place of this port's record, which another port may hold now.
+    fn slot(&self, port: u16) -> &Record {
+        let claim = |owner: u16| (owner == 0).then_some(port);
+        match self.first.port.fetch_update(Relaxed, Relaxed, claim) {
+            Err(owner) if owner != port => {
+                let unused = || (0..PORT_RECORDS).map(|_| Record::default()).collect();
+                &self.others.get_or_init(unused)[usize::from(port) % PORT_RECORDS]
+            }
+            _ => &self.first,
+        }
+    }
+}
+
+impl Record {
+    fn in_a_row(&self) -> u32 {
+        let [connects, answers] = self.counts.each_ref().map(|count| count.load(Relaxed));
+        connects.saturating_add(answers)
+    }
+
+    fn until(&self) -> Time {
+        Time(self.ejected_until.load(Relaxed))
+    }
+
+    fn reuse_for(&self, port: u16) {
+        self.port.store(port, Relaxed);
+        self.ejected_until.store(0, Relaxed);
+        for count in &self.counts {
+            count.store(0, Relaxed);
+        }
+    }
+}
+
+impl Default for PassiveHealth {
+    fn default() -> Self {
+        Self {
+            fall: 3,
+            duration: Duration::from_secs(10),
+        }
+    }
+}

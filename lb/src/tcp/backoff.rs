@@ -1,0 +1,46 @@
+//! Allowing for a sender that we have held back.
+//!
+//! While a relay does not read, its full receive buffer may drop a segment or refuse window probes,
+//! and the sender doubles its retransmission timeout each time. After reading resumes, the sender
+//! can therefore stay silent for as long again. That silence is of our making.
+
+use std::time::Duration;
+
+use crate::Time;
+
+/// `TCP_RTO_MAX`: a sender backs off no further.
+const MAX_BACKOFF: Duration = Duration::from_secs(120);
+
+pub(super) struct SenderBackoff {
+    /// [`Time::NEVER`] while no sender is held back.
+    stalled_since: Time,
+    ends: Time,
+}
+
+impl SenderBackoff {
+    /// A new connection's client is held back until there is a backend.
+    pub(super) fn new(now: Time) -> Self {
+        Self {
+            stalled_since: now,
+            ends: Time::default(),
+        }
+    }
+
+    pub(super) fn begin_stall(&mut self, now: Time) {
+        self.stalled_since = self.stalled_since.min(now);
+    }
+
+    /// Stalls that follow each other closely add up, since the window may stay shut between them.
+    pub(super) fn end_stall(&mut self, now: Time) {
+        let began = std::mem::replace(&mut self.stalled_since, Time::NEVER);
+        if began != Time::NEVER {
+            let backoff = self.ends.since(began) + now.since(began);
+            self.ends = now + backoff.min(MAX_BACKOFF);
+        }
+    }
+
+    /// The time by which every sender has had its chance to go on.
+    pub(super) fn ends(&self) -> Time {
+        self.ends
+    }
+}

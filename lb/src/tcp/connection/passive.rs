@@ -1,0 +1,69 @@
+//! What an established connection tells passive health.
+//!
+//! The kernel completes a handshake for a server that then resets every client, and a TLS 1.3
+//! server refuses our certificate only after our side of the handshake has ended. So a backend has
+//! not served a client until it has sent a byte.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Connection;
+use crate::balance::{Step, Unanswered};
+use crate::io::Io;
+use crate::stats::{BackendFault, Direction, Fault};
+use crate::worker::Context;
+use crate::{Ending, Pool, Protocol, Side, Time};
+
+/// A backend that keeps a connection this long has served it. Some protocols have no replies.
+const ANSWER_WINDOW: Duration = Duration::from_secs(10);
+
+impl Connection {
+    pub(super) fn await_answer(&mut self, pool: Arc<Pool>, now: Time) {
+        if let Some(lease) = &mut self.lease {
+            let until = now + ANSWER_WINDOW;
+            lease.unanswered = Some(Unanswered { pool, until });
+        }
+    }
+
+    pub(super) fn answer_deadline(&self) -> Time {
+        let unanswered = self.lease.as_ref().and_then(|it| it.unanswered.as_ref());
+        unanswered.map_or(Time::NEVER, |unanswered| unanswered.until)
+    }
+
+    pub(super) fn note_answer(&mut self, now: Time) {
+        if self.relay.bytes[Direction::ToClient] > 0 || now >= self.answer_deadline() {
+            self.record_answer(now);
+        }
+    }
+
+    /// Counts how the connection ended, for or against its backend.
+    pub(super) fn judge_backend<I: Io>(&mut self, cx: &Context<I>, ending: Ending) {
+        let cause = match ending {
+            Ending::Closed(_) => return self.record_answer(cx.now),
+            Ending::Failed(Fault::BackendReset) => BackendFault::Reset,
+            Ending::Failed(Fault::BackendTlsError) => BackendFault::Tls,
+            _ => return,
+        };
+        let Some(lease) = &self.lease else { return };
+        // Many servers reset a client that leaves without a request, as another balancer's probe does.
+        let was_probe = self.relay.first_fin == Some(Side::Client)
+            && self.relay.bytes[Direction::ToBackend] == 0;
+        let Some(unanswered) = lease.unanswered.as_ref().filter(|_| !was_probe) else {
+            return lease.backend.stats.faults[cause].add(1);
+        };
+        let port = self.local.port();
+        if let Some(error) = self.relay.tls_error() {
+            cx.report_tls_failure(lease, port, error);
+        }
+        cx.blame(&unanswered.pool, lease, port, Step::Answer, cause);
+    }
+
+    fn record_answer(&mut self, now: Time) {
+        if let Some(lease) = &mut self.lease
+            && lease.unanswered.take().is_some()
+        {
+            let backend = &lease.backend;
+            backend.record_success(Protocol::Tcp, self.local.port(), Step::Answer, now);
+        }
+    }
+}

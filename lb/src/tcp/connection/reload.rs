@@ -1,0 +1,47 @@
+//! Choosing between the old listener and the new, for a client that a reload has found without a
+//! backend.
+
+use std::sync::Arc;
+
+use super::Connection;
+use crate::Listener;
+use crate::stats::Fault;
+use crate::worker::Context;
+
+impl Connection {
+    /// Call before a backend is chosen.
+    pub(super) fn follow_reload<I>(&mut self, cx: &Context<I>) -> Result<(), Fault> {
+        let client = self.claimed().map_or(self.peer, |claimed| claimed.source);
+        let dialer = self.dialer.as_mut().ok_or(Fault::NoBackend)?;
+        if !dialer.notice_snapshot(cx) {
+            return Ok(());
+        }
+        let old = &self.listener;
+        // A TLS session is the work of the old certificates and the old client check.
+        let would_pass = |new: &Listener| {
+            old.tls.is_none()
+                && new.reads_hello() == old.reads_hello()
+                && new.accept_proxy_from.contains(self.peer.ip()) == self.claim.is_some()
+                && new.permits(client.ip())
+        };
+        let greeted = self.greeting.as_ref().map(|greeting| &greeting.facts);
+        let newest = dialer.port(&cx.snapshot).and_then(|port| {
+            let new = port.listener_for(self.peer.ip(), self.local);
+            let key = new.pool_for(greeted)?;
+            let pool = cx.snapshot.pools.get(key)?;
+            (Arc::ptr_eq(new, old) || would_pass(new)).then_some((new, key, pool))
+        });
+        let Some((new, key, pool)) = newest else {
+            return dialer.keep_old_pool(&cx.snapshot);
+        };
+        dialer.switch_to(key, pool);
+        if !Arc::ptr_eq(new, old) {
+            // The connection is still counted by the listener that admitted it.
+            self.listener = Arc::new(Listener {
+                state: old.state.clone(),
+                ..Listener::clone(new)
+            });
+        }
+        Ok(())
+    }
+}

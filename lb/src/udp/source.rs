@@ -1,0 +1,52 @@
+//! Noticing that a flow's source address has left the host.
+//!
+//! A connected socket keeps the address that it started with. Over IPv4 its sends then fail. Over
+//! IPv6 they succeed, and only the replies stay away.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use super::Flows;
+use crate::Time;
+use crate::io::{Calls, Io};
+use crate::stats::Direction;
+use crate::worker::Context;
+
+/// How long an IPv6 flow may send without a reply before its source address is looked at.
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The last address that was found on the host, which most flows share, and when that was.
+#[derive(Default)]
+pub(super) struct SourceCheck(Option<(IpAddr, Time)>);
+
+impl Flows {
+    pub(super) fn is_source_in_doubt<I>(&mut self, cx: &Context<I>, slot: u32) -> bool {
+        let flow = self.table.flow(slot);
+        cx.now >= flow.source_checked + CHECK_INTERVAL
+            && flow.lease.backend.address.is_ipv6()
+            && !flow.lines[Direction::ToBackend].is_empty()
+    }
+
+    pub(super) fn has_lost_source<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) -> bool {
+        let flow = self.table.flow(slot);
+        flow.source_checked = cx.now;
+        let Ok(source) = cx.io.calls().local_address(flow.fd) else {
+            return false;
+        };
+        // A transparent flow has the client's address, which never was this host's.
+        if source.ip() == flow.origin.key.addresses().source.ip()
+            && flow.origin.listener.transparent
+        {
+            return false;
+        }
+        let was_seen_lately = |(ip, at): (IpAddr, Time)| {
+            ip.is_ipv6() && ip == source.ip() && cx.now < at + CHECK_INTERVAL
+        };
+        if self.sources.0.is_some_and(was_seen_lately) {
+            return false;
+        }
+        let is_local = cx.io.calls().is_local(source);
+        self.sources.0 = is_local.then_some((source.ip(), cx.now));
+        !is_local
+    }
+}
