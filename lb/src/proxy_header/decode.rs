@@ -18,7 +18,8 @@ pub struct Decoded<'a> {
     pub version: Version,
     /// How many bytes the header takes; the rest is payload.
     pub len: usize,
-    /// `None` where the socket's own addresses apply: LOCAL, UNKNOWN, or a family that is not IP.
+    /// `None` where the socket's own addresses apply: LOCAL, UNKNOWN, UNSPEC, or a family that is
+    /// not IP.
     pub addresses: Option<Addresses>,
     pub tlvs: &'a [u8],
 }
@@ -102,7 +103,9 @@ fn decode_v2(header: &[u8]) -> Result<Decoded<'_>, Invalid> {
         return Ok(decoded);
     }
     // Also checks that the family and transport exist, and that the addresses fit.
-    decoded.addresses = addresses(header)?;
+    let claimed = addresses(header)?;
+    let has_transport = header[13] & 0x0f != 0;
+    decoded.addresses = claimed.filter(|_| has_transport);
     let address_len = match header[13] >> 4 {
         1 => 12,
         2 => 36,

@@ -310,6 +310,9 @@ fn local_and_unknown_mean_the_sockets_own_addresses(lab: &Lab) {
         v2_raw(0x20, 0x21, noise(0, 5)),
         v2_raw(0x20, 0x00, noise(0, 3000)),
         v2_raw(0x21, 0x00, &[]),
+        v2_raw(0x21, 0x01, &addresses),
+        v2_raw(0x21, 0x10, &addresses),
+        v2_raw(0x21, 0x20, &v2(claim6().0, claim6().1)[16..]),
         v2_raw(0x21, 0x31, &[b'/'; 216]),
     ];
     for sent in anonymous {
