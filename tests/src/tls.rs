@@ -49,6 +49,40 @@ impl<'lab> Ca<'lab> {
         request(self.lab, stem, key, &options);
     }
 
+    /// Issues one that expires `seconds` from now, which may be negative.
+    pub fn issue_until(&self, stem: &str, name: &str, seconds: i64) {
+        self.issue(stem, &[name]);
+        self.sign_again(stem, stem, name, seconds);
+    }
+
+    /// Writes `STEM.pem`, valid for a day, for the key in `OLD.key`.
+    pub fn renew(&self, old: &str, stem: &str, name: &str) {
+        self.sign_again(old, stem, name, 86_400);
+    }
+
+    /// `openssl req` counts only in days, so this takes `openssl ca`.
+    fn sign_again(&self, key: &str, stem: &str, name: &str, seconds: i64) {
+        let (lab, ca) = (self.lab, self.name);
+        let request = format!("req -new -key {key}.key -subj /CN={stem} -out {stem}.csr");
+        lab.run("openssl", &request).success();
+        lab.write("index", "");
+        lab.write(
+            "ca.cnf",
+            format!(
+                "[ca]\ndefault_ca=own\n[own]\ndatabase=index\nrand_serial=yes\nnew_certs_dir=.\n\
+                 default_md=sha256\npolicy=any\nx509_extensions=names\n\
+                 [any]\ncommonName=supplied\n[names]\nsubjectAltName=DNS:{name}\n"
+            ),
+        );
+        let end = lab.run("date", &format!("-u -d {seconds}seconds +%Y%m%d%H%M%SZ"));
+        let arguments = format!(
+            "ca -batch -notext -config ca.cnf -cert {ca}.pem -keyfile {ca}.key -in {stem}.csr \
+             -out {stem}.pem -startdate 20000101000000Z -enddate {}",
+            end.success()
+        );
+        lab.run("openssl", &arguments).success();
+    }
+
     /// Trusts this CA, and shows the certificate `own` if asked.
     pub fn client(
         &self,

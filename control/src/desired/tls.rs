@@ -143,7 +143,7 @@ impl BackendTls {
     pub(super) fn encryption(&self) -> Encryption {
         let client = self.loaded.as_ref().expect("loaded when it was read");
         Encryption {
-            config: client.for_traffic.clone(),
+            configs: client.for_traffic.clone(),
             server_name: self
                 .server_name
                 .0

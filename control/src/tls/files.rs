@@ -1,12 +1,13 @@
 //! Reads certificates and keys as people have them. No error quotes a file's contents.
 
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use jiff::Timestamp;
 use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
-use ringway_lb::tls::x509::Certificate;
+use ringway_lb::tls::x509::{self, Certificate};
 use rustls::pki_types::pem::{self, PemObject};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::{CertifiedKey, SigningKey};
@@ -37,7 +38,7 @@ pub(super) struct Certified {
 /// When a file's own certificate, as opposed to its issuers', may be used.
 pub(crate) struct Validity {
     pub(crate) path: PathBuf,
-    begins: Timestamp,
+    pub(super) begins: Timestamp,
     pub(crate) ends: Timestamp,
 }
 
@@ -65,6 +66,12 @@ impl PairFiles {
             let pair = Certificate::parse(der).zip(key.public_key());
             pair.is_some_and(|(certificate, ours)| *certificate.public_key == *ours)
         };
+        // A renewal that keeps its key may have been appended to the old certificate.
+        let now = Timestamp::now();
+        let is_valid = |der: &CertificateDer<'_>| dates(der).is_some_and(|all| all.contains(&now));
+        if chain.iter().any(|der| is_ours(der) && is_valid(der)) {
+            chain.retain(|der| !is_ours(der) || is_valid(der));
+        }
         let Some(own) = chain.iter().position(is_ours) else {
             return Err(key_file.error(&format!(
                 "holds a key that does not match the certificate in {}; use the pair that was issued together",
@@ -73,12 +80,11 @@ impl PairFiles {
         };
         // Some tools write the chain from the root down.
         chain[..=own].reverse();
-        let facts = Certificate::parse(&chain[0]).and_then(|leaf| {
-            let [begins, ends] = leaf.validity()?.map(|text| timestamp(&text));
-            Some((leaf.names(), begins?, ends?))
-        });
-        let (names, begins, ends) =
+        let facts = Certificate::parse(&chain[0]).zip(dates(&chain[0]));
+        let (leaf, valid) =
             facts.ok_or_else(|| self.cert.error("holds a certificate with unreadable dates"))?;
+        let names = leaf.names();
+        let (begins, ends) = valid.into_inner();
         let path = self.cert.path.clone();
         Ok(Certified {
             key: Arc::new(CertifiedKey::new(chain, key)),
@@ -122,18 +128,54 @@ impl File {
         }
     }
 
-    /// At least one.
+    /// At least one. Those whose trust settings rule out this file's use are left out.
     pub(super) fn certificates(&self) -> Result<Vec<CertificateDer<'static>>, Error> {
-        let all: Result<Vec<_>, _> =
-            CertificateDer::pem_slice_iter(self.text()?.as_bytes()).collect();
-        match all.map_err(|error| self.damaged(&error))? {
-            all if all.iter().any(|der| Certificate::parse(der).is_none()) => {
-                Err(self.error("holds a damaged certificate"))
-            }
-            all if !all.is_empty() => Ok(all),
-            _ if Certificate::parse(&self.bytes).is_some() => Ok(vec![self.bytes.clone().into()]),
-            _ => Err(self.error("holds no PEM certificate")),
+        let text = self.text()?;
+        let all: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(text.as_bytes()).collect();
+        let mut all = all.map_err(|error| self.damaged(&error))?;
+        if all.iter().any(|der| Certificate::parse(der).is_none()) {
+            return Err(self.error("holds a damaged certificate"));
         }
+        if all.is_empty() && Certificate::parse(&self.bytes).is_some() {
+            all.push(self.bytes.clone().into());
+        }
+        if all.is_empty() {
+            let hint = self.other_format(&text).map(|hint| format!("; {hint}"));
+            let hint = hint.unwrap_or_default();
+            return Err(self.error(&format!("holds no PEM certificate{hint}")));
+        }
+        let purpose = match self.key {
+            "ca" => Some(x509::SERVER_AUTH_OID),
+            "client_ca" => Some(x509::CLIENT_AUTH_OID),
+            _ => None,
+        };
+        all.retain(|der| purpose.is_none_or(|purpose| x509::trust_settings_allow(der, purpose)));
+        if all.is_empty() {
+            return Err(self.error(
+                "holds only certificates whose trust settings rule out this use; \
+                 `openssl x509 -in FILE` writes one without them",
+            ));
+        }
+        let bare = all.iter().map(|der| x509::without_trust_settings(der));
+        Ok(bare.map(|der| der.to_vec().into()).collect())
+    }
+
+    /// What else the file seems to be, and how to get PEM from it.
+    fn other_format(&self, text: &str) -> Option<&'static str> {
+        const PKCS7_OID: &[u8] = &[6, 9, 42, 134, 72, 134, 247, 13, 1, 7];
+        let content_type = memchr::memmem::find(&self.bytes, PKCS7_OID)
+            .and_then(|at| self.bytes.get(at + PKCS7_OID.len()));
+        Some(match content_type {
+            Some(1) => "convert PKCS#12 with `openssl pkcs12 -nodes -in FILE`",
+            Some(2) => "convert PKCS#7 with `openssl pkcs7 -print_certs -inform DER -in FILE`",
+            _ if text.contains("BEGIN PKCS7") => {
+                "convert PKCS#7 with `openssl pkcs7 -print_certs -in FILE`"
+            }
+            _ if text.contains("CERTIFICATE REQUEST-----") => {
+                "it is a signing request, so name the certificate that was issued for it"
+            }
+            _ => return None,
+        })
     }
 
     pub(super) fn error(&self, complaint: &str) -> Error {
@@ -158,9 +200,12 @@ impl File {
         })
     }
 
-    /// Undoes what editors, YAML and `cat` do to PEM.
+    /// Undoes what editors, YAML and `cat` do to PEM, and gives certificates one label.
     fn text(&self) -> Result<String, Error> {
-        let text = decode(&self.bytes).replace("-----BEGIN", "\n-----BEGIN");
+        let text = decode(&self.bytes)
+            .replace("-----BEGIN", "\n-----BEGIN")
+            .replace(" TRUSTED CERTIFICATE-----", " CERTIFICATE-----")
+            .replace(" X509 CERTIFICATE-----", " CERTIFICATE-----");
         let is_padding = |c: char| c.is_whitespace() || c == '\u{feff}';
         let lines: Vec<&str> = text
             .lines()
@@ -186,6 +231,12 @@ impl File {
             _ => "is not PEM: a block is damaged",
         })
     }
+}
+
+/// When the certificate that `der` begins with is valid.
+pub(super) fn dates(der: &[u8]) -> Option<RangeInclusive<Timestamp>> {
+    let [begins, ends] = Certificate::parse(der)?.validity()?;
+    Some(timestamp(&begins)?..=timestamp(&ends)?)
 }
 
 /// The end of time, as some certificates give it, is a day beyond what a timestamp holds.

@@ -1,6 +1,8 @@
 //! Makes rustls's configurations from certificate files, for listeners, pools and probes.
 
+mod clients;
 mod files;
+mod sessions;
 mod trust;
 
 use std::collections::HashMap;
@@ -10,23 +12,30 @@ use std::ops::Deref;
 use std::path::Path;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError, Weak};
 
-use ringway_lb::tls::Identity;
+use ringway_lb::tls::{ClientConfigs, Identity, invalid_name};
 use rustls::client::Resumption;
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
-use rustls::server::{ServerSessionMemoryCache, WebPkiClientVerifier};
-use rustls::sign::SingleCertAndKey;
+use rustls::server::{
+    NoServerSessionStorage, ProducesTickets, ServerSessionMemoryCache, StoresServerSessions,
+};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, ServerConfig};
 
+use self::clients::ClientVerifier;
 use self::files::{File, PairFiles};
 pub(crate) use self::files::{Pair, Validity};
+use self::sessions::{BackendSessions, Unexpired};
 use self::trust::Verifier;
-pub(crate) use self::trust::{NO_SYSTEM_TRUST, Trust};
+pub(crate) use self::trust::{NO_SYSTEM_TRUST, Trust, forget_system_trust};
 
 /// Sessions kept for each certificate, for the TLS 1.2 clients that take no tickets.
 const STORED_SESSIONS: usize = 512;
 
 static PROVIDER: LazyLock<Arc<CryptoProvider>> =
     LazyLock::new(|| Arc::new(aws_lc_rs::default_provider()));
+
+static PROVIDER_FOR_INVALID_NAMES: LazyLock<Arc<CryptoProvider>> =
+    LazyLock::new(|| Arc::new(invalid_name::provider(&PROVIDER)));
 
 /// What was made of some files. Loading the same contents again gives the same one, so sessions
 /// can be resumed across a reload, and two are equal unless a file has changed.
@@ -40,7 +49,7 @@ pub(crate) struct Server {
 
 /// Our side of the handshakes with a backend.
 pub(crate) struct Client {
-    pub(crate) for_traffic: Arc<ClientConfig>,
+    pub(crate) for_traffic: Arc<dyn ClientConfigs>,
     pub(crate) for_probes: Arc<ClientConfig>,
     /// Of the certificate that we show.
     pub(crate) validity: Option<Validity>,
@@ -72,37 +81,27 @@ impl Server {
         let clients = clients.map(read).transpose()?;
         CACHE.get_or_make(&(&pair, &clients, alpn), || {
             let certified = pair.parse()?;
-            let builder = ServerConfig::builder_with_provider(PROVIDER.clone())
-                .with_safe_default_protocol_versions()
-                .expect("the default provider has the default versions");
-            let builder = match &clients {
-                None => builder.with_no_client_auth(),
-                Some((ca, is_required)) => {
-                    let roots = trust::roots(&ca.certificates()?).into();
-                    let mut verifier =
-                        WebPkiClientVerifier::builder_with_provider(roots, PROVIDER.clone());
-                    if !is_required {
-                        verifier = verifier.allow_unauthenticated();
-                    }
-                    builder.with_client_cert_verifier(
-                        verifier.build().map_err(|_| ca.error(trust::NO_CA))?,
-                    )
-                }
-            };
-            let resolver = SingleCertAndKey::from(certified.key.clone());
-            let mut config = builder.with_cert_resolver(Arc::new(resolver));
-            config.alpn_protocols = alpn.iter().map(|name| name.clone().into()).collect();
-            // Both are this certificate's own, so no session gets round another's `client_ca`.
-            config.session_storage = ServerSessionMemoryCache::new(STORED_SESSIONS);
-            config.ticketer = aws_lc_rs::Ticketer::new().map_err(|error| Error {
-                key: "cert",
-                cause: format!("cannot make a key for session tickets: {error}"),
-            })?;
+            let verifier = clients
+                .as_ref()
+                .map(|(ca, is_required)| ClientVerifier::new(ca, *is_required))
+                .transpose()?;
+            let config_for_invalid_names = server_config(
+                &PROVIDER_FOR_INVALID_NAMES,
+                &certified.key,
+                verifier.as_ref().map(ClientVerifier::for_invalid_names),
+                alpn,
+            );
+            let mut config = server_config(&PROVIDER, &certified.key, verifier, alpn);
+            enable_resumption(&mut config)?;
+            let Validity { begins, ends, .. } = certified.validity;
             Ok(Self {
                 identity: Arc::new(Identity {
                     names: certified.names,
                     key: certified.key,
+                    validity: begins.into()..=ends.into(),
+                    client_rule: digest(&clients),
                     config: Arc::new(config),
+                    config_for_invalid_names: Arc::new(config_for_invalid_names),
                 }),
                 validity: certified.validity,
             })
@@ -111,33 +110,71 @@ impl Server {
 }
 
 impl Client {
-    pub(crate) fn load(trust: Trust<&Path>, pair: Option<Pair<'_>>) -> Result<Loaded<Self>, Error> {
+    pub(crate) fn load(trust: Trust<'_>, pair: Option<Pair<'_>>) -> Result<Loaded<Self>, Error> {
         static CACHE: Cache<Client> = Cache::new();
         let trust = trust.read()?;
         let pair = pair.map(PairFiles::read).transpose()?;
         CACHE.get_or_make(&(&trust, &pair), || {
+            let verifier = Arc::new(Verifier::of(&trust)?);
             let builder = ClientConfig::builder_with_provider(PROVIDER.clone())
                 .with_safe_default_protocol_versions()
                 .expect("the default provider has the default versions")
                 .dangerous()
-                .with_custom_certificate_verifier(Verifier::of(&trust)?);
+                .with_custom_certificate_verifier(verifier.clone());
             let certified = pair.as_ref().map(PairFiles::parse).transpose()?;
-            let for_traffic = match &certified {
+            let mut for_probes = match &certified {
                 Some(certified) => builder.with_client_cert_resolver(Arc::new(
                     SingleCertAndKey::from(certified.key.clone()),
                 )),
                 None => builder.with_no_client_auth(),
             };
-            let mut for_probes = for_traffic.clone();
             // A resumed session would hide a certificate that has expired or been replaced.
             for_probes.resumption = Resumption::disabled();
             Ok(Self {
-                for_traffic: Arc::new(for_traffic),
+                for_traffic: Arc::new(BackendSessions::new(&for_probes, &verifier)),
                 for_probes: Arc::new(for_probes),
                 validity: certified.map(|certified| certified.validity),
             })
         })
     }
+}
+
+fn server_config(
+    provider: &Arc<CryptoProvider>,
+    key: &Arc<CertifiedKey>,
+    clients: Option<ClientVerifier>,
+    alpn: &[String],
+) -> ServerConfig {
+    let builder = ServerConfig::builder_with_provider(provider.clone())
+        .with_safe_default_protocol_versions()
+        .expect("the default provider has the default versions");
+    let builder = match clients {
+        None => builder.with_no_client_auth(),
+        Some(verifier) => builder.with_client_cert_verifier(Arc::new(verifier)),
+    };
+    let mut config = builder.with_cert_resolver(Arc::new(SingleCertAndKey::from(key.clone())));
+    config.alpn_protocols = alpn.iter().map(|name| name.clone().into()).collect();
+    config.session_storage = Arc::new(NoServerSessionStorage {});
+    config
+}
+
+/// The store and the ticket key are this configuration's own, so no session gets round another's
+/// `client_ca`.
+fn enable_resumption(config: &mut ServerConfig) -> Result<(), Error> {
+    let store: Arc<dyn StoresServerSessions> = ServerSessionMemoryCache::new(STORED_SESSIONS);
+    let tickets: Arc<dyn ProducesTickets> = aws_lc_rs::Ticketer::new().map_err(|error| Error {
+        key: "cert",
+        cause: format!("cannot make a key for session tickets: {error}"),
+    })?;
+    config.session_storage = Arc::new(Unexpired(store));
+    config.ticketer = Arc::new(Unexpired(tickets));
+    Ok(())
+}
+
+fn digest(value: &impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
 }
 
 /// What is in use, by a digest of all that it was made from.
@@ -153,15 +190,14 @@ impl<T> Cache<T> {
         sources: &impl Hash,
         make: impl FnOnce() -> Result<T, Error>,
     ) -> Result<Loaded<T>, Error> {
-        let mut hasher = DefaultHasher::new();
-        sources.hash(&mut hasher);
+        let digest = digest(sources);
         let mut entries = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(known) = entries.get(&hasher.finish()).and_then(Weak::upgrade) {
+        if let Some(known) = entries.get(&digest).and_then(Weak::upgrade) {
             return Ok(Loaded(known));
         }
         let made = Arc::new(make()?);
         entries.retain(|_, entry| entry.strong_count() > 0);
-        entries.insert(hasher.finish(), Arc::downgrade(&made));
+        entries.insert(digest, Arc::downgrade(&made));
         Ok(Loaded(made))
     }
 }

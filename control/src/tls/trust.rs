@@ -1,28 +1,51 @@
 //! Whose certificates are accepted from a backend.
 
+use std::hash::{Hash, Hasher};
 use std::path::Path;
-use std::sync::{Arc, LazyLock};
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
 
+use jiff::Timestamp;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{WebPkiServerVerifier, verify_server_name};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, DigitallySignedStruct, RootCertStore, SignatureScheme};
 
-use super::files::File;
-use super::{Error, PROVIDER};
+use super::files::{File, dates};
+use super::{Error, PROVIDER, digest};
 
 pub(crate) const NO_SYSTEM_TRUST: &str = "this system trusts no certificate; name a file here, install ca-certificates, or set verify = false";
 pub(super) const NO_CA: &str = "holds no certificate that can be used as a CA";
 
-#[derive(Hash)]
-pub(crate) enum Trust<F> {
+/// The system's store, from its first use until [`forget_system_trust`].
+static SYSTEM: Mutex<Option<Arc<SystemStore>>> = Mutex::new(None);
+
+pub(crate) enum Trust<'a> {
     Anyone,
     System,
-    Only(F),
+    Only(&'a Path),
 }
 
-impl<'a> Trust<&'a Path> {
+/// A [`Trust`] whose files have been read.
+#[derive(Hash)]
+pub(super) enum TrustFiles {
+    Anyone,
+    System(Arc<SystemStore>),
+    Only(File),
+}
+
+pub(super) struct SystemStore {
+    digest: u64,
+    roots: Option<Arc<Roots>>,
+}
+
+/// Has the system's store read again at its next use. All pools of one load share that reading.
+pub(crate) fn forget_system_trust() {
+    *SYSTEM.lock().unwrap_or_else(PoisonError::into_inner) = None;
+}
+
+impl<'a> Trust<'a> {
     /// From the keys `verify` and `ca`.
     pub(crate) fn new(verify: bool, ca: Option<&'a Path>) -> Result<Self, Error> {
         match (verify, ca) {
@@ -36,12 +59,40 @@ impl<'a> Trust<&'a Path> {
         }
     }
 
-    pub(super) fn read(self) -> Result<Trust<File>, Error> {
+    pub(super) fn read(self) -> Result<TrustFiles, Error> {
         Ok(match self {
-            Self::Anyone => Trust::Anyone,
-            Self::System => Trust::System,
-            Self::Only(path) => Trust::Only(File::read("ca", path)?),
+            Self::Anyone => TrustFiles::Anyone,
+            Self::System => TrustFiles::System(SystemStore::get()?),
+            Self::Only(path) => TrustFiles::Only(File::read("ca", path)?),
         })
+    }
+}
+
+impl SystemStore {
+    /// The lock is not held while reading, since a file system may hang.
+    fn get() -> Result<Arc<Self>, Error> {
+        let cached = || SYSTEM.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(store) = cached().clone() {
+            return Ok(store);
+        }
+        let load = |_: &Path| Ok(rustls_native_certs::load_native_certs().certs);
+        let usual_place = Path::new("/etc/ssl/certs");
+        let mut certificates = crate::files::access(usual_place, load).map_err(|error| Error {
+            key: "ca",
+            cause: format!("cannot read the system's certificates: {error}"),
+        })?;
+        certificates.sort_unstable_by(|a, b| a.as_ref().cmp(b.as_ref()));
+        let store = Self {
+            digest: digest(&certificates),
+            roots: Roots::new(certificates),
+        };
+        Ok(cached().insert(Arc::new(store)).clone())
+    }
+}
+
+impl Hash for SystemStore {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.digest.hash(state);
     }
 }
 
@@ -51,41 +102,83 @@ pub(super) fn roots(certificates: &[CertificateDer<'_>]) -> RootCertStore {
     roots
 }
 
+/// Overrules `error` for a trusted certificate that is its own issuer.
+///
+/// `openssl req -x509` marks a self-signed certificate as a CA, which webpki refuses in a peer. It
+/// has checked the dates by then.
+pub(super) fn accept_pinned(
+    error: rustls::Error,
+    leaf: &CertificateDer<'_>,
+    trusted: &[CertificateDer<'_>],
+) -> Result<(), rustls::Error> {
+    match error {
+        rustls::Error::InvalidCertificate(CertificateError::Other(cause))
+            if cause.0.downcast_ref() == Some(&webpki::Error::CaUsedAsEndEntity) =>
+        {
+            if !trusted.contains(leaf) {
+                return Err(CertificateError::UnknownIssuer.into());
+            }
+            Ok(())
+        }
+        error => Err(error),
+    }
+}
+
 #[derive(Debug)]
-pub(super) enum Verifier {
-    /// With any certificate accepted, a signature by its key proves nothing, and reading that key
-    /// would refuse the X.509 v1 certificates that quick `openssl` recipes make.
-    Anyone,
-    Roots {
-        chains: Arc<WebPkiServerVerifier>,
-        certificates: Vec<CertificateDer<'static>>,
-    },
+pub(super) struct Verifier {
+    /// `None` accepts any certificate. A signature by its key then proves nothing, and reading that
+    /// key would refuse the X.509 v1 certificates that quick `openssl` recipes make.
+    roots: Option<Arc<Roots>>,
+    /// When the first of the certificates that it has accepted expires, in Unix time.
+    first_expiry: AtomicI64,
+}
+
+#[derive(Debug)]
+struct Roots {
+    chains: Arc<WebPkiServerVerifier>,
+    certificates: Vec<CertificateDer<'static>>,
 }
 
 impl Verifier {
-    pub(super) fn of(trust: &Trust<File>) -> Result<Arc<Self>, Error> {
-        static SYSTEM: LazyLock<Option<Arc<Verifier>>> =
-            LazyLock::new(|| Verifier::trusting(rustls_native_certs::load_native_certs().certs));
-        match trust {
-            Trust::Anyone => Ok(Arc::new(Self::Anyone)),
-            Trust::Only(file) => {
-                Self::trusting(file.certificates()?).ok_or_else(|| file.error(NO_CA))
+    pub(super) fn of(trust: &TrustFiles) -> Result<Self, Error> {
+        let roots = match trust {
+            TrustFiles::Anyone => return Ok(Self::new(None)),
+            TrustFiles::Only(file) => {
+                Roots::new(file.certificates()?).ok_or_else(|| file.error(NO_CA))?
             }
-            Trust::System => SYSTEM.clone().ok_or_else(|| Error {
+            TrustFiles::System(store) => store.roots.clone().ok_or_else(|| Error {
                 key: "ca",
                 cause: NO_SYSTEM_TRUST.to_owned(),
-            }),
-        }
+            })?,
+        };
+        Ok(Self::new(Some(roots)))
     }
 
-    fn trusting(certificates: Vec<CertificateDer<'static>>) -> Option<Arc<Self>> {
+    /// One with the same trust that has accepted nothing yet.
+    pub(super) fn fresh(&self) -> Self {
+        Self::new(self.roots.clone())
+    }
+
+    pub(super) fn accepted_has_expired(&self) -> bool {
+        Timestamp::now().as_second() > self.first_expiry.load(Relaxed)
+    }
+
+    fn new(roots: Option<Arc<Roots>>) -> Self {
+        Self {
+            roots,
+            first_expiry: i64::MAX.into(),
+        }
+    }
+}
+
+impl Roots {
+    fn new(certificates: Vec<CertificateDer<'static>>) -> Option<Arc<Self>> {
         let builder = WebPkiServerVerifier::builder_with_provider(
             roots(&certificates).into(),
             PROVIDER.clone(),
         );
-        let chains = builder.build().ok()?;
-        Some(Arc::new(Self::Roots {
-            chains,
+        Some(Arc::new(Self {
+            chains: builder.build().ok()?,
             certificates,
         }))
     }
@@ -100,28 +193,21 @@ impl ServerCertVerifier for Verifier {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        let Self::Roots {
-            chains,
-            certificates,
-        } = self
-        else {
+        let Some(roots) = &self.roots else {
             return Ok(ServerCertVerified::assertion());
         };
-        match chains.verify_server_cert(leaf, intermediates, name, ocsp, now) {
-            // `openssl req -x509` marks a self-signed certificate as a CA, which webpki refuses in a
-            // server. It has checked the dates by then, so if this very one is trusted only the
-            // name is left.
-            Err(rustls::Error::InvalidCertificate(CertificateError::Other(cause)))
-                if cause.0.downcast_ref() == Some(&webpki::Error::CaUsedAsEndEntity) =>
-            {
-                if !certificates.contains(leaf) {
-                    return Err(CertificateError::UnknownIssuer.into());
-                }
-                verify_server_name(&ParsedCertificate::try_from(leaf)?, name)?;
-                Ok(ServerCertVerified::assertion())
-            }
-            verdict => verdict,
+        let chains = &roots.chains;
+        if let Err(error) = chains.verify_server_cert(leaf, intermediates, name, ocsp, now) {
+            accept_pinned(error, leaf, &roots.certificates)?;
+            verify_server_name(&ParsedCertificate::try_from(leaf)?, name)?;
         }
+        // An intermediate that has expired already was not part of the path.
+        let ends = intermediates.iter().chain([leaf]);
+        let ends = ends.filter_map(|der| Some(dates(der)?.end().as_second()));
+        if let Some(first) = ends.filter(|&end| end >= now.as_secs() as i64).min() {
+            self.first_expiry.fetch_min(first, Relaxed);
+        }
+        Ok(ServerCertVerified::assertion())
     }
 
     fn verify_tls12_signature(
@@ -130,9 +216,9 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        match self {
-            Self::Anyone => Ok(HandshakeSignatureValid::assertion()),
-            Self::Roots { chains, .. } => {
+        match self.roots.as_deref() {
+            None => Ok(HandshakeSignatureValid::assertion()),
+            Some(Roots { chains, .. }) => {
                 chains.verify_tls12_signature(message, certificate, signature)
             }
         }
@@ -144,9 +230,9 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        match self {
-            Self::Anyone => Ok(HandshakeSignatureValid::assertion()),
-            Self::Roots { chains, .. } => {
+        match self.roots.as_deref() {
+            None => Ok(HandshakeSignatureValid::assertion()),
+            Some(Roots { chains, .. }) => {
                 chains.verify_tls13_signature(message, certificate, signature)
             }
         }

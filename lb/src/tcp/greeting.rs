@@ -88,7 +88,7 @@ impl Greeting {
         }
         self.state = match &listener.tls {
             Some(termination) => {
-                let codec = Codec::server(termination.choose(&hello));
+                let codec = Codec::server(termination.choose(&hello), &hello);
                 State::Handshake(codec.map_err(|error| self.fail(&error))?, Progress::New)
             }
             None => State::Done,

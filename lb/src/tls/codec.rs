@@ -8,9 +8,9 @@ use rustls::client::UnbufferedClientConnection;
 use rustls::pki_types::ServerName;
 use rustls::server::UnbufferedServerConnection;
 use rustls::unbuffered::{ConnectionState, EncodeError, EncryptError, UnbufferedStatus};
-use rustls::{AlertDescription, CertificateError, CommonState};
+use rustls::{AlertDescription, CertificateError, CommonState, HandshakeKind};
 
-use super::{Agreement, Encryption, Identity};
+use super::{Agreement, Encryption, Hello, Identity, invalid_name};
 
 const RECORD_HEADER_LEN: usize = 5;
 /// Twice the longest handshake message that rustls takes, for the records that it comes in.
@@ -22,6 +22,8 @@ pub(crate) struct Codec {
     pending: Vec<u8>,
     peer_has_closed: bool,
     has_closed: bool,
+    /// How many more hellos may come that need [`invalid_name::swap`].
+    hellos_to_swap: u8,
 }
 
 enum Role {
@@ -55,9 +57,17 @@ pub(crate) enum Error {
 }
 
 impl Codec {
-    pub(crate) fn server(identity: &Identity) -> Result<Box<Self>, Error> {
-        let connection = UnbufferedServerConnection::new(identity.config.clone())?;
-        Ok(Self::new(Role::Server(connection)))
+    /// For the client that has sent `hello`, whose bytes are the first to [open](Self::open).
+    pub(crate) fn server(identity: &Identity, hello: &Hello) -> Result<Box<Self>, Error> {
+        let (config, hellos_to_swap) = if hello.name_is_invalid {
+            (&identity.config_for_invalid_names, 2)
+        } else {
+            (&identity.config, 0)
+        };
+        let connection = UnbufferedServerConnection::new(config.clone())?;
+        let mut codec = Self::new(Role::Server(connection));
+        codec.hellos_to_swap = hellos_to_swap;
+        Ok(codec)
     }
 
     /// Its hello is the reply to [opening](Self::open) no bytes.
@@ -66,14 +76,32 @@ impl Codec {
         name: ServerName<'static>,
         alpn: Option<&[u8]>,
     ) -> Result<Box<Self>, Error> {
-        let (config, alpn) = (encryption.config.clone(), alpn.map(Vec::from));
+        let (config, alpn) = (encryption.configs.current(), alpn.map(Vec::from));
         let connection =
             UnbufferedClientConnection::new_with_alpn(config, name, Vec::from_iter(alpn))?;
         Ok(Self::new(Role::Client(connection)))
     }
 
     /// Decrypts `wire` in place and appends to `out`, which is of use after an error too.
-    pub(crate) fn open(&mut self, mut wire: &mut [u8], out: &mut Opened) -> Result<(), Error> {
+    pub(crate) fn open(&mut self, wire: &mut [u8], out: &mut Opened) -> Result<(), Error> {
+        if self.hellos_to_swap == 0 {
+            return self.open_records(wire, out);
+        }
+        self.pending.extend_from_slice(wire);
+        if !invalid_name::swap_in_records(&mut self.pending) {
+            return self.check_pending();
+        }
+        let mut records = mem::take(&mut self.pending);
+        self.open_records(&mut records, out)?;
+        // Only a HelloRetryRequest is followed by a second hello.
+        self.hellos_to_swap = match self.state().handshake_kind() {
+            Some(HandshakeKind::FullWithHelloRetryRequest) => self.hellos_to_swap - 1,
+            _ => 0,
+        };
+        Ok(())
+    }
+
+    fn open_records(&mut self, mut wire: &mut [u8], out: &mut Opened) -> Result<(), Error> {
         // Only the record that straddles two reads is copied.
         let mut pending = mem::take(&mut self.pending);
         while !pending.is_empty() && !wire.is_empty() {
@@ -87,10 +115,14 @@ impl Codec {
             let used = self.process(wire, out)?;
             pending = wire[used..].to_vec();
         }
-        if pending.len() > MAX_PENDING {
+        self.pending = pending;
+        self.check_pending()
+    }
+
+    fn check_pending(&self) -> Result<(), Error> {
+        if self.pending.len() > MAX_PENDING {
             return Err(general("a handshake message is too long"));
         }
-        self.pending = pending;
         Ok(())
     }
 
@@ -130,6 +162,7 @@ impl Codec {
             pending: Vec::new(),
             peer_has_closed: false,
             has_closed: false,
+            hellos_to_swap: 0,
         })
     }
 

@@ -3,13 +3,15 @@
 //! rustls's own reader refuses hellos that it could not answer, such as those of TLS 1.0. Where we
 //! only route, that is for the backend to decide.
 
+use rustls::pki_types::ServerName;
+
 /// The longest hello. Post-quantum ones take about 2 KiB.
 const MAX_LEN: usize = 32 * 1024;
 const MAX_RECORD_LEN: usize = 16 * 1024;
 const MAX_NAME_LEN: usize = 255;
 
-const HANDSHAKE_RECORD: u8 = 22;
-const CLIENT_HELLO: u8 = 1;
+pub(super) const HANDSHAKE_RECORD: u8 = 22;
+pub(super) const CLIENT_HELLO: u8 = 1;
 const SERVER_NAME: usize = 0;
 const SIGNATURE_ALGORITHMS: usize = 13;
 
@@ -25,6 +27,8 @@ pub(crate) struct HelloReader {
 pub(crate) struct Hello {
     /// Printable ASCII in lower case, without a final dot.
     pub(crate) name: Option<Box<str>>,
+    /// The name is neither a DNS name nor an address.
+    pub(super) name_is_invalid: bool,
     pub(super) cipher_suites: Vec<u16>,
     pub(super) signature_schemes: Vec<u16>,
 }
@@ -76,14 +80,41 @@ fn body_of(message: &[u8]) -> Result<Option<&[u8]>, Invalid> {
     }
 }
 
-fn parse(mut body: Cursor<'_>) -> Option<Hello> {
+/// Where each extension begins in the ClientHello that `messages` begins with.
+pub(super) fn extension_offsets(messages: &[u8]) -> Vec<usize> {
+    let mut offsets = Vec::new();
+    let mut walk = || {
+        let whole = body_of(messages).ok()??;
+        let mut body = Cursor(whole);
+        cipher_suites(&mut body)?;
+        let mut extensions = body.vector(2)?;
+        let end = 4 + whole.len() - body.0.len();
+        while !extensions.0.is_empty() {
+            let offset = end - extensions.0.len();
+            extensions.number(2)?;
+            extensions.vector(2)?;
+            offsets.push(offset);
+        }
+        Some(())
+    };
+    walk();
+    offsets
+}
+
+/// Reads all that comes before the extensions.
+fn cipher_suites<'a>(body: &mut Cursor<'a>) -> Option<Cursor<'a>> {
     let _version_and_random = body.take(34)?;
     let _session_id = body.vector(1)?;
+    let suites = body.vector(2)?;
+    let _compression = body.vector(1)?;
+    Some(suites)
+}
+
+fn parse(mut body: Cursor<'_>) -> Option<Hello> {
     let mut hello = Hello {
-        cipher_suites: body.vector(2)?.codes(),
+        cipher_suites: cipher_suites(&mut body)?.codes(),
         ..Hello::default()
     };
-    let _compression = body.vector(1)?;
     if body.0.is_empty() {
         return Some(hello);
     }
@@ -93,7 +124,12 @@ fn parse(mut body: Cursor<'_>) -> Option<Hello> {
         match kind {
             // A backend might go by the other of two names.
             SERVER_NAME if hello.name.is_some() => return None,
-            SERVER_NAME => hello.name = Some(host_name(data.vector(2)?)?),
+            SERVER_NAME => {
+                let name = host_name(data.vector(2)?)?;
+                hello.name_is_invalid = ServerName::try_from(name).is_err();
+                let name = name.strip_suffix('.').unwrap_or(name);
+                hello.name = Some(name.to_ascii_lowercase().into());
+            }
             SIGNATURE_ALGORITHMS => hello.signature_schemes = data.vector(2)?.codes(),
             _ => {}
         }
@@ -101,15 +137,14 @@ fn parse(mut body: Cursor<'_>) -> Option<Hello> {
     Some(hello)
 }
 
-fn host_name(mut list: Cursor<'_>) -> Option<Box<str>> {
+fn host_name(mut list: Cursor<'_>) -> Option<&str> {
     let (kind, name) = (list.number(1)?, list.vector(2)?.0);
-    let name = name.strip_suffix(b".").unwrap_or(name);
+    let len = name.strip_suffix(b".").unwrap_or(name).len();
     let is_sound = kind == 0
         && list.0.is_empty()
-        && (1..=MAX_NAME_LEN).contains(&name.len())
+        && (1..=MAX_NAME_LEN).contains(&len)
         && name.iter().all(u8::is_ascii_graphic);
-    let name = str::from_utf8(name).ok().filter(|_| is_sound)?;
-    Some(name.to_ascii_lowercase().into())
+    str::from_utf8(name).ok().filter(|_| is_sound)
 }
 
 struct Cursor<'a>(&'a [u8]);
@@ -200,6 +235,11 @@ mod tests {
                 let at = rng.usize(..stream.len());
                 stream[at] = rng.u8(..);
             }
+            let mut swapped = stream.clone();
+            for _ in 0..2 {
+                crate::tls::invalid_name::swap_in_records(&mut swapped);
+            }
+            assert_eq!(swapped, stream);
             if let Ok(Some(Hello {
                 name: Some(name), ..
             })) = read(&stream)

@@ -5,12 +5,15 @@
 mod codec;
 mod facts;
 mod hello;
+pub mod invalid_name;
 mod names;
 pub mod x509;
 
 use std::fmt;
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 pub use codec::explain;
 pub(crate) use codec::{Codec, Error, Opened, Scratch};
@@ -41,15 +44,25 @@ pub struct Identity {
     /// In lower case.
     pub names: Vec<String>,
     pub key: Arc<CertifiedKey>,
+    pub validity: RangeInclusive<SystemTime>,
+    /// A digest of what clients must show. Two that differ are not interchangeable.
+    pub client_rule: u64,
     pub config: Arc<ServerConfig>,
+    /// The same with the provider of [`invalid_name`], and without resumption.
+    pub config_for_invalid_names: Arc<ServerConfig>,
 }
 
 /// How a pool's backends are spoken to.
 #[derive(Clone)]
 pub struct Encryption {
-    pub config: Arc<ClientConfig>,
+    pub configs: Arc<dyn ClientConfigs>,
     /// `None` expects each backend's own DNS name, or else its address.
     pub server_name: Option<ServerName<'static>>,
+}
+
+/// Gives each handshake with a backend its configuration, which holds the sessions to resume.
+pub trait ClientConfigs: Send + Sync {
+    fn current(&self) -> Arc<ClientConfig>;
 }
 
 impl Routes {
@@ -72,21 +85,33 @@ impl Termination {
         Some(Self { first, by_name })
     }
 
-    /// Of several certificates for one name, the first whose kind of key the client can use.
+    /// Of several certificates for one name, the first that is valid now and whose kind of key the
+    /// client can use.
     pub(crate) fn choose(&self, hello: &Hello) -> &Identity {
-        let candidates = match hello.name.as_deref() {
-            Some(name) => self.by_name.get(name),
-            None => None,
+        let known = hello
+            .name
+            .as_deref()
+            .filter(|name| self.by_name.get(name).is_some());
+        let Some(name) = known.or(self.first.names.first().map(String::as_str)) else {
+            return &self.first;
         };
-        let or_first = || self.by_name.get(self.first.names.first()?);
-        match candidates.or_else(or_first).map(Vec::as_slice) {
-            Some([only]) => only,
-            Some(several @ [first, ..]) => {
-                let suited = several.iter().find(|identity| identity.suits(hello));
-                suited.unwrap_or(first)
-            }
-            _ => &self.first,
-        }
+        let mut matching = self.by_name.matching(name);
+        let now = SystemTime::now();
+        let is_valid = |identity: &Identity| identity.validity.contains(&now);
+        let (closest, first) = match matching.next().map(Vec::as_slice) {
+            Some([only]) if is_valid(only) => return only,
+            Some(closest @ [first, ..]) => (closest, first),
+            _ => return &self.first,
+        };
+        // A wildcard may stand in for an expired certificate, but not to get round its `client_ca`.
+        let wider = matching
+            .flatten()
+            .filter(|identity| identity.client_rule == first.client_rule);
+        let mut candidates = closest.iter().chain(wider);
+        candidates
+            .find(|identity| is_valid(identity) && identity.suits(hello))
+            .or_else(|| closest.iter().find(|identity| identity.suits(hello)))
+            .unwrap_or(first)
     }
 }
 
@@ -118,7 +143,7 @@ impl Encryption {
 
 impl PartialEq for Encryption {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.config, &other.config) && self.server_name == other.server_name
+        Arc::ptr_eq(&self.configs, &other.configs) && self.server_name == other.server_name
     }
 }
 

@@ -8,9 +8,14 @@ pub struct Names<T>(HashMap<Box<str>, T>);
 
 impl<T> Names<T> {
     pub fn get(&self, name: &str) -> Option<&T> {
+        self.matching(name).next()
+    }
+
+    /// Every entry that covers `name`, the most specific first.
+    pub(super) fn matching(&self, name: &str) -> impl Iterator<Item = &T> {
         let suffixes = name.match_indices('.').map(|(dot, _)| &name[dot..]);
-        let mut keys = [stored(name)].into_iter().chain(suffixes);
-        keys.find_map(|key| self.0.get(key))
+        let keys = [stored(name)].into_iter().chain(suffixes);
+        keys.filter_map(|key| self.0.get(key))
     }
 
     pub(super) fn entry(&mut self, name: &str) -> &mut T

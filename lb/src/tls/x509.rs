@@ -1,4 +1,4 @@
-//! The few fields of a certificate that we show or choose by. Nothing here decides trust.
+//! The few fields of a certificate that we show or choose by. Nothing here verifies one.
 //!
 //! webpki keeps these to itself, and refuses the version 1 certificates of quick `openssl` recipes.
 
@@ -8,7 +8,14 @@ const DNS_NAME: u8 = 0x82;
 const UTC_TIME: u8 = 0x17;
 const BMP_STRING: u8 = 0x1e;
 const COMMON_NAME_OID: &[u8] = &[85, 4, 3];
+const SEQUENCE: u8 = 0x30;
+const REJECTED_PURPOSES: u8 = 0xa0;
+const ANY_PURPOSE_OID: &[u8] = &[85, 29, 37, 0];
 const ALT_NAMES_OID: &[u8] = &[85, 29, 17];
+
+/// The extended key usages of RFC 5280.
+pub const SERVER_AUTH_OID: &[u8] = &[43, 6, 1, 5, 5, 7, 3, 1];
+pub const CLIENT_AUTH_OID: &[u8] = &[43, 6, 1, 5, 5, 7, 3, 2];
 
 pub struct Certificate<'a> {
     validity: Element<'a>,
@@ -74,6 +81,24 @@ impl<'a> Certificate<'a> {
             .for_each(|name| name.make_ascii_lowercase());
         names
     }
+}
+
+/// The certificate without the trust settings that follow it in OpenSSL's `TRUSTED CERTIFICATE`.
+pub fn without_trust_settings(der: &[u8]) -> &[u8] {
+    elements(der).next().map_or(der, |found| found.whole)
+}
+
+/// Whether those settings, if there are any, let it vouch for `purpose`.
+pub fn trust_settings_allow(der: &[u8], purpose: &[u8]) -> bool {
+    let Some(settings) = elements(der).nth(1) else {
+        return true;
+    };
+    let lists_purpose = |tag| {
+        let list = settings.children().find(|list| list.tag == tag)?;
+        let mut purposes = list.children();
+        Some(purposes.any(|oid| [purpose, ANY_PURPOSE_OID].contains(&oid.content)))
+    };
+    lists_purpose(REJECTED_PURPOSES) != Some(true) && lists_purpose(SEQUENCE) != Some(false)
 }
 
 #[derive(Clone, Copy)]
