@@ -10,7 +10,8 @@ use crate::admin::ConnectionsQuery;
 use crate::config::keys::{Key, Section};
 use crate::config::kube_proxy::{ALIASES, UNUSED_FLAGS, UNUSED_SWITCHES};
 use crate::config::{
-    Data, Document, Origin, Overrides, Settings, Sources, Table, Value, parse_argument, suggest,
+    Data, Document, Error, Origin, Overrides, Settings, Sources, Table, Value, parse_argument,
+    suggest,
 };
 use crate::desired::{Listener, Pool};
 use crate::net::Instance;
@@ -44,7 +45,7 @@ pub(crate) struct Cli {
 impl Cli {
     /// Exits on `--help` and on bad usage.
     pub(crate) fn read() -> Self {
-        Self::try_parse().unwrap_or_else(|mut error| {
+        let mut cli = Self::try_parse().unwrap_or_else(|mut error| {
             // clap's own measure misses two swapped letters in a short word.
             if let Some(word) = error.get(ContextKind::InvalidSubcommand) {
                 let command = Self::command();
@@ -54,8 +55,59 @@ impl Cli {
                 error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip]));
             }
             error.exit()
-        })
+        });
+        match &mut cli.command {
+            Command::Run(args) | Command::Check(args) => args.repeated_flags = repeated_flags(),
+            _ => {
+                for warning in repeated_flags() {
+                    crate::log::caution(&warning.to_string());
+                }
+            }
+        }
+        cli
     }
+}
+
+/// A warning for each flag whose later value has replaced another. It quotes no value, since a
+/// check may hold a password.
+fn repeated_flags() -> Vec<Error> {
+    let takes_one = |arg: &Arg| !arg.is_positional() && matches!(arg.get_action(), ArgAction::Set);
+    let command = Cli::command();
+    let keep_all = |arg: Arg| {
+        if takes_one(&arg) {
+            arg.action(ArgAction::Append)
+        } else {
+            arg
+        }
+    };
+    let keeping_all = command
+        .clone()
+        .mut_subcommands(|sub| sub.mut_args(keep_all));
+    let matches = keeping_all.try_get_matches().unwrap_or_default();
+    let Some((name, matches)) = matches.subcommand() else {
+        return Vec::new();
+    };
+    let args = command
+        .find_subcommand(name)
+        .into_iter()
+        .flat_map(clap::Command::get_arguments);
+    let warning = |arg: &Arg| {
+        let values: Vec<_> = matches.get_raw(arg.get_id().as_str())?.collect();
+        let origin = Origin::Flag(format!("--{}", arg.get_long()?).into());
+        let way_out = match arg.get_id().as_str() {
+            "config" => "files are not merged, so join them into one",
+            _ => "keep one",
+        };
+        let cause = format!(
+            "is given {} times, and only the last counts; {way_out}",
+            values.len()
+        );
+        let differ = values.iter().any(|value| *value != values[0]);
+        differ.then(|| Error::new(&origin, cause))
+    };
+    args.filter(|arg| takes_one(arg))
+        .filter_map(warning)
+        .collect()
 }
 
 #[derive(Subcommand)]
@@ -130,6 +182,8 @@ pub(crate) struct RunArgs {
     settings: Flags<Settings>,
     #[command(flatten)]
     kube_proxy: KubeProxyFlags,
+    #[arg(skip)]
+    repeated_flags: Vec<Error>,
 }
 
 impl From<RunArgs> for Sources {
@@ -141,12 +195,14 @@ impl From<RunArgs> for Sources {
             pool,
             settings,
             kube_proxy,
+            repeated_flags,
         } = args;
         let overrides = Overrides {
             settings: settings.0,
             listener: listener.0,
             pool: pool.0,
             kube_proxy_flags: kube_proxy.0,
+            repeated_flags,
         };
         Self {
             overrides,
@@ -289,20 +345,14 @@ fn layered(key: &Key, flags: Vec<&String>) -> Option<Value> {
         .map(|text| parse_argument(text, origin.clone()))
         .collect();
     if values.len() > 1 {
-        return Some(Value {
-            data: Data::List(values),
-            origin,
-        });
+        return Some(Value::of(Data::List(values), origin));
     }
     values.pop().or_else(|| {
         let text = std::env::var_os(key.variable()).filter(|text| !text.is_empty())?;
         let origin = Origin::Variable(key.variable().into());
         Some(match text.to_str() {
             Some(text) => parse_argument(text, origin),
-            None => Value {
-                data: Data::Broken("is not UTF-8".into()),
-                origin,
-            },
+            None => Value::of(Data::Broken("is not UTF-8".into()), origin),
         })
     })
 }

@@ -22,7 +22,6 @@ static FILES: BlockingPool = BlockingPool::new("file", 16);
 static UNDER_WAY: Mutex<Vec<(PathBuf, Instant)>> = Mutex::new(Vec::new());
 
 /// Reads a whole file of up to `max_bytes`. Blocks for [`TIMEOUT`] at most.
-#[allow(dead_code)]
 pub(crate) fn read(path: &Path, max_bytes: u64) -> io::Result<Vec<u8>> {
     let deadline = Instant::now() + TIMEOUT;
     access(path, move |path| read_until(path, max_bytes, deadline))

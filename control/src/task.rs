@@ -199,7 +199,6 @@ pub(crate) fn runtime_thread(name: &str) -> io::Result<Handle> {
 ///
 /// Tokio panics when it gets no thread and has none, but queues the job if it has one. So this
 /// starts the first, which then never ends.
-#[allow(dead_code)]
 pub(crate) fn reserve_blocking_thread(runtime: &Handle) -> io::Result<()> {
     // A trial turns a limit that is already reached into an error.
     let _ = thread::Builder::new().spawn(|| ())?.join();

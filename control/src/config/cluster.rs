@@ -9,16 +9,10 @@ use super::keys::Section;
 use super::parse::{self, Auto};
 use super::settings::binds;
 use super::show::{Show, show_as, string};
-use super::{Error, Origin, Result, Settings, Table, Value};
-use crate::announce::Method;
+use super::{Origin, Result, Settings, Table, Value};
 use crate::kubernetes::Role;
 
 const EDGE_SOCKET: &str = "edge.sock";
-
-/// These mean nothing without `kubernetes`.
-const KEYS: [&str; 3] = ["kubeconfig", "api_server", "node_name"];
-const NODE_KEYS: [&str; 3] = ["nodeport_addresses", "cluster_cidr", "masquerade_all"];
-const EDGE_KEYS: [&str; 2] = ["address_pool", "claim_classless"];
 
 show_as!(string: Uri);
 
@@ -59,24 +53,13 @@ impl Show for NodePortAddresses {
 }
 
 /// Gives the settings their types, with the defaults of the role that they choose.
-pub(super) fn settings(given: &Table, warnings: &mut Vec<Error>) -> Result<Settings> {
+pub(super) fn settings(given: &Table) -> Result<Settings> {
     let mut settings = Settings::parse(given)?;
     let role = settings.kubernetes;
-    for (keys, is_met, need) in [
-        (&KEYS[..], role.is_some(), "--kubernetes"),
-        (&NODE_KEYS, role == Some(Role::Node), "--kubernetes node"),
-        (&EDGE_KEYS, role == Some(Role::Edge), "--kubernetes edge"),
-        (
-            &["announce_interface"],
-            settings.announce == Some(Method::L2),
-            "announce = \"l2\"",
-        ),
-    ] {
-        let idle = keys
-            .iter()
-            .filter(|key| !is_met && given.get(key).is_some());
-        warnings.extend(idle.map(|key| given.error(key, format!("has no effect without {need}"))));
-    }
+    settings.from_host = ["workers", "node_name"]
+        .into_iter()
+        .filter(|key| given.get(key).is_none_or(|value| value.is(&["auto", ""])))
+        .collect();
     if settings.announce_table == settings.route_table {
         return Err(given.error(
             "announce_table",

@@ -2,87 +2,132 @@
 
 use std::net::Ipv6Addr;
 
-use ringway_lb::{Balance, Protocol};
+use ipnet::IpNet;
+use ringway_lb::Balance;
 
 use super::error::{Error, quote};
-use super::keys::Section;
 use super::parse::port_number;
-use super::value::{Table, Value};
+use super::value::{Data, Table, Value};
 use crate::desired::{Listener, Pool, Target};
-
-/// A pool's keys that mean nothing to the other protocol.
-const POOL_KEYS_OF: [(Protocol, &[&str]); 2] = [
-    (
-        Protocol::Tcp,
-        &[
-            "connect_timeout",
-            "queue_timeout",
-            "on_backend_removed",
-            "on_backend_down",
-        ],
-    ),
-    (Protocol::Udp, &["udp_on_backend_removed"]),
-];
 
 pub(super) fn of_settings(table: &Table, warn: &mut dyn FnMut(Error)) {
     for key in ["healthz_bind_address", "metrics_bind_address"] {
         ports_without_brackets(table, key, warn);
     }
+    for (key, way_out) in [
+        (
+            "access_log",
+            "write stdout, which systemd passes to the journal and syslog, or off",
+        ),
+        ("admin_socket", "write auto or off"),
+    ] {
+        let text = table.get(key).and_then(|value| value.text().ok());
+        if let Some(text) = text.filter(|text| is_no_path(text)) {
+            let cause = format!(
+                "{} is read as the name of a file; {way_out}, or {} for that file",
+                quote(text),
+                quote(&format!("./{text}"))
+            );
+            warn(table.error(key, cause));
+        }
+    }
+}
+
+/// Whether `text` is how other programs name a log's destination or format, or turn one off.
+fn is_no_path(text: &str) -> bool {
+    const WORDS: &str = "0 1 no disable disabled null nil default enable enabled true on yes \
+                         syslog rsyslog journal journald systemd console daemon json text";
+    let text = text.to_ascii_lowercase();
+    let is_facility = text.len() == 6 && text.strip_prefix("local").and_then(port_number).is_some();
+    let has_port = text
+        .rsplit_once(':')
+        .is_some_and(|(_, port)| port_number(port).is_some());
+    let starts = [
+        "syslog:", "unix:", "udp:", "tcp:", "file:", "stdout ", "|", "@", "~",
+    ];
+    WORDS.split(' ').any(|word| word == text)
+        || is_facility
+        || has_port && !text.contains('/')
+        || starts.iter().any(|start| text.starts_with(start))
 }
 
 pub(super) fn of_listener(listener: &Listener, table: &Table, warn: &mut dyn FnMut(Error)) {
-    let mut idle = Vec::new();
-    for protocol in [Protocol::Tcp, Protocol::Udp] {
-        if !listener.serves(protocol) {
-            let keys = Listener::keys_of(protocol).iter();
-            idle.extend(keys.map(|&key| (key, format!("a {protocol}:// address"))));
-        }
+    if let Some(cause) = overruled_allow(listener) {
+        warn(table.error("deny", cause));
     }
-    if listener.accept_proxy_from.is_empty() && listener.sni.0.is_empty() && listener.tls.is_empty()
-    {
-        idle.push((
-            "handshake_timeout",
-            "`accept_proxy_from`, `sni` or `tls`".into(),
-        ));
-    }
-    idle_keys::<Listener>(&idle, table, warn);
-}
-
-pub(super) fn of_pool(
-    pool: &Pool,
-    table: &Table,
-    users: &[&Listener],
-    warn: &mut dyn FnMut(Error),
-) {
-    if users.is_empty() {
-        warn(Error::new(&table.origin, "no listener uses this pool"));
-    }
-    let mut idle = Vec::new();
-    for (protocol, keys) in POOL_KEYS_OF {
-        if !users.is_empty() && !users.iter().any(|user| user.serves(protocol)) {
-            idle.extend(
-                keys.iter()
-                    .map(|&key| (key, format!("a {protocol}:// listener"))),
+    for name in [
+        "default",
+        "default_backend",
+        "fallback",
+        "else",
+        "other",
+        "any",
+        "all",
+        "_",
+    ] {
+        if let Some(pool) = listener.sni.0.get(name) {
+            let cause = format!(
+                "{} matches only the server name {name}; for every other name write pool = {}",
+                quote(name),
+                quote(pool)
             );
+            warn(table.error("sni", cause));
         }
     }
-    idle.extend(
-        pool.idle_keys()
-            .into_iter()
-            .map(|(key, lacks)| (key, lacks.into())),
-    );
-    if pool
-        .backends
-        .iter()
-        .all(|backend| backend.max_connections.is_none())
-    {
-        idle.push(("queue_timeout", "`max_connections` on a backend".into()));
-    }
-    idle_keys::<Pool>(&idle, table, warn);
-    of_backends(pool, table, warn);
 }
 
-fn of_backends(pool: &Pool, table: &Table, warn: &mut dyn FnMut(Error)) {
+/// Finds the habit of ordered rules, where a last `deny all` follows what is allowed.
+pub(crate) fn overruled_allow(listener: &Listener) -> Option<String> {
+    let allowed = listener.allow.0.as_ref()?;
+    let denied = IpNet::aggregate(&listener.deny);
+    // Aggregated networks are sorted and disjoint, so only one can hold `network`.
+    let denier = |network: &IpNet| {
+        let before = denied.partition_point(|denied| denied.network() <= network.network());
+        denied[..before]
+            .last()
+            .filter(|denied| denied.contains(network))
+    };
+    let closes_all = allowed.iter().all(|network| denier(network).is_some());
+    let (network, denier) = allowed.iter().find_map(|network| {
+        let denier = denier(network).filter(|denier| closes_all || denier.prefix_len() == 0)?;
+        Some((network, denier))
+    })?;
+    Some(format!(
+        "{denier} also refuses {network}, since `deny` beats `allow`; remove it, as `allow` alone \
+         refuses everyone else"
+    ))
+}
+
+/// Finds a text of a check that was put in single quotes with an escape. It may be a password, so
+/// it is not quoted.
+pub(crate) fn literal_escape(check: &Value) -> Option<String> {
+    let check = check.table().ok()?;
+    let steps = match check.get("steps") {
+        Some(Value {
+            data: Data::List(steps),
+            ..
+        }) => steps,
+        Some(step) => std::slice::from_ref(step),
+        None => &[],
+    };
+    let mut tables = steps
+        .iter()
+        .filter_map(|step| step.table().ok())
+        .chain([check]);
+    let key = tables.find_map(|table| {
+        let has_escape = |key: &&str| table.get(key).is_some_and(|text| text.has_literal_escape);
+        ["send", "expect"].into_iter().find(has_escape)
+    })?;
+    Some(format!(
+        "`{key}` is in single quotes, where a backslash is no escape; use double quotes, as in \
+         \"PING\\r\\n\", and there \\\\ for a backslash"
+    ))
+}
+
+pub(super) fn of_pool(pool: &Pool, table: &Table, warn: &mut dyn FnMut(Error)) {
+    if let Some(cause) = table.get("health").and_then(literal_escape) {
+        warn(table.error("health", cause));
+    }
     let backends = || pool.backends.iter();
     if pool.health.is_none() && backends().any(|backend| backend.health_port.is_some()) {
         warn(table.error("backends", "`health_port` has no effect without `health`"));
@@ -99,6 +144,12 @@ fn of_backends(pool: &Pool, table: &Table, warn: &mut dyn FnMut(Error)) {
             "every `weight` is 0, so no client will be served",
         ));
     }
+    if backends().all(|backend| backend.backup) {
+        warn(table.error(
+            "backends",
+            "`backup` has no effect without a backend that is not one",
+        ));
+    }
     for source in pool.sources() {
         let differs = |target: &Target| matches!(target, Target::Ip(ip, _) if ip.is_ipv4() != source.is_ipv4());
         if backends().all(|backend| differs(&backend.address)) {
@@ -107,15 +158,6 @@ fn of_backends(pool: &Pool, table: &Table, warn: &mut dyn FnMut(Error)) {
         }
     }
     ports_without_brackets(table, "backends", warn);
-}
-
-/// Warns once of each key that was given and is in `idle`, which also says what it lacks.
-fn idle_keys<S: Section>(idle: &[(&str, String)], table: &Table, warn: &mut dyn FnMut(Error)) {
-    for key in S::KEYS.iter().filter(|key| table.get(key.name).is_some()) {
-        if let Some((_, lacks)) = idle.iter().find(|(name, _)| *name == key.name) {
-            warn(table.error(key.name, format!("has no effect without {lacks}")));
-        }
-    }
 }
 
 /// `2001:db8::1:8080` is a sound address, but more often one with a port.

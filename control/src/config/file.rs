@@ -8,9 +8,9 @@ use toml::de::{DeTable, DeValue};
 
 use super::error::{Error, Origin, Result};
 use super::expand::{Environment, expand};
-use super::syntax;
 use super::text::decode;
 use super::value::{Data, Table, Value};
+use super::{nesting, syntax};
 
 pub(super) fn parse(path: &Path, bytes: &[u8], env: Environment<'_>) -> Result<Table> {
     let text = decode(bytes);
@@ -21,11 +21,17 @@ pub(super) fn parse(path: &Path, bytes: &[u8], env: Environment<'_>) -> Result<T
         path: path.clone(),
         line: line_of(offset),
     };
+    let refuse = |offset, cause: String| {
+        let cause = syntax::other_proxy(&text).unwrap_or(cause);
+        Error::new(&locate(offset), cause)
+    };
+    nesting::check_document(&text).map_err(|error| refuse(error.offset, error.to_string()))?;
     let root = DeTable::parse(&text).map_err(|error| {
         let start = error.span().unwrap_or_default().start;
-        Error::new(&locate(start), syntax::cause(&text, &error))
+        refuse(start, syntax::cause(&text, &error))
     })?;
     let reader = Reader {
+        source: &text,
         locate: &locate,
         env: Some(env),
     };
@@ -43,20 +49,26 @@ pub(crate) fn parse_argument(text: &str, origin: Origin) -> Value {
     if !text.trim_start().starts_with('{') {
         return Value::new(text, origin);
     }
-    match DeValue::parse(text.trim()) {
+    let text = text.trim();
+    if let Err(error) = nesting::check_value(text) {
+        return Value::of(Data::Broken(error.to_string()), origin);
+    }
+    match DeValue::parse(text) {
         Ok(value) => Reader {
+            source: text,
             locate: &|_| origin.clone(),
             env: None,
         }
         .value("", value),
-        Err(error) => Value {
-            data: Data::Broken(format!("not a TOML table: {}", error.message())),
+        Err(error) => Value::of(
+            Data::Broken(format!("not a TOML table: {}", error.message())),
             origin,
-        },
+        ),
     }
 }
 
 struct Reader<'a> {
+    source: &'a str,
     locate: &'a dyn Fn(usize) -> Origin,
     env: Option<Environment<'a>>,
 }
@@ -76,6 +88,11 @@ impl Reader<'_> {
 
     fn value(&self, key: &str, value: Spanned<DeValue<'_>>) -> Value {
         let origin = (self.locate)(value.span().start);
+        let written = self.source.get(value.span()).unwrap_or_default();
+        let has_literal_escape = written.starts_with('\'')
+            && ["\\r", "\\n", "\\t", "\\0", "\\x", "\\u"]
+                .iter()
+                .any(|escape| written.contains(escape));
         let data = match value.into_inner() {
             DeValue::String(text) => self.string(key, &text),
             DeValue::Integer(number) => {
@@ -93,7 +110,11 @@ impl Reader<'_> {
             ),
             DeValue::Table(table) => Data::Table(self.table(table, origin.clone())),
         };
-        Value { data, origin }
+        Value {
+            data,
+            origin,
+            has_literal_escape,
+        }
     }
 
     fn string(&self, key: &str, text: &str) -> Data {

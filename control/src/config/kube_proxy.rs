@@ -219,8 +219,7 @@ fn value(json: &Json, origin: &Origin) -> Option<Value> {
         Json::Bool(_) | Json::Number(_) => Data::Text(json.to_string()),
         Json::Object(_) => Data::Table(Table::default()),
     };
-    let origin = origin.clone();
-    Some(Value { data, origin })
+    Some(Value::of(data, origin.clone()))
 }
 
 /// A section of which nothing is used is named as a whole.

@@ -19,6 +19,8 @@ pub(crate) struct Overrides {
     pub(crate) pool: Table,
     /// Those that mean nothing to us.
     pub(crate) kube_proxy_flags: Vec<&'static str>,
+    /// A warning for each flag that takes one value and was given several.
+    pub(crate) repeated_flags: Vec<Error>,
 }
 
 /// The winning value of every key. Each `to` has become a pool that bears its listener's name.

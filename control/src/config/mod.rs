@@ -5,7 +5,7 @@
 
 mod address_pool;
 mod cluster;
-mod doubts;
+pub(crate) mod doubts;
 mod error;
 mod expand;
 mod file;
@@ -16,6 +16,7 @@ mod loops;
 #[cfg(test)]
 mod manual;
 mod modes;
+mod nesting;
 mod owners;
 pub(crate) mod parse;
 mod rehearsal;
@@ -29,6 +30,7 @@ mod syntax;
 mod tests;
 mod text;
 mod tls;
+mod unused;
 mod value;
 
 use std::collections::HashMap;
@@ -146,23 +148,28 @@ impl Sources {
     }
 
     fn build(&self, document: &[u8], report: Option<&mut String>) -> Result<Config> {
+        crate::tls::forget_system_trust();
         let (file, kube_proxy) = self.parse(document)?;
         let file_is_empty = file.entries.is_empty() && kube_proxy.is_none();
         kube_proxy::refuse_unless_replacing(&file, &self.overrides, kube_proxy.is_some())?;
         let layers = Layers::new(file, &self.overrides)?;
         let mut warnings = Vec::new();
-        let settings = cluster::settings(&layers.settings, &mut warnings)?;
-        let remarks = kube_proxy::remarks(&layers.settings, &self.overrides, kube_proxy.as_ref());
-        let service_defaults = settings.kubernetes.map(|_| Defaults::new(&self.overrides));
-        if settings.watch_config && self.path().is_none() {
-            warnings.push(
-                layers
-                    .settings
-                    .error("watch_config", "has no effect without --config"),
-            );
-        }
+        let settings = cluster::settings(&layers.settings)?;
+        let mut remarks =
+            kube_proxy::remarks(&layers.settings, &self.overrides, kube_proxy.as_ref());
+        remarks.extend(self.overrides.repeated_flags.iter().cloned());
         doubts::of_settings(&layers.settings, &mut |warning| warnings.push(warning));
-        let desired = routes::build(&layers, &mut warnings)?;
+        let desired = routes::build(&layers, &settings, &mut warnings)?;
+        let service_defaults = settings.kubernetes.map(|_| Defaults::new(&self.overrides));
+        let service_defaults = service_defaults.transpose()?;
+        warnings.extend(service_defaults.iter().flat_map(Defaults::unused_flags));
+        let has_file = self.path().is_some();
+        warnings.extend(unused::settings(
+            &settings,
+            &layers.settings,
+            &desired,
+            has_file,
+        ));
         if let Some(report) = report {
             settings.explain(&layers.settings, &[], report);
             report::explain(&desired, &layers, report);
@@ -181,7 +188,7 @@ impl Sources {
             listen_origins,
             warnings,
             remarks,
-            service_defaults: service_defaults.transpose()?,
+            service_defaults,
             file_is_empty,
         })
     }

@@ -15,12 +15,17 @@ use super::modes;
 use super::owners;
 use super::tls;
 use super::value::Table;
+use super::{Settings, unused};
 use crate::announce::Method;
 use crate::desired::{Desired, Kind, Listener, Pool};
 
 const NO_TCP: &str = "is for TCP, and there is only UDP here; use `send_proxy_udp` on the listener";
 
-pub(super) fn build(layers: &Layers, warnings: &mut Vec<Error>) -> Result<Desired> {
+pub(super) fn build(
+    layers: &Layers,
+    settings: &Settings,
+    warnings: &mut Vec<Error>,
+) -> Result<Desired> {
     let mut desired = Desired::default();
     for (name, table) in &layers.listeners {
         let place = |error: Error| error.within(name).within("listener");
@@ -48,7 +53,9 @@ pub(super) fn build(layers: &Layers, warnings: &mut Vec<Error>) -> Result<Desire
             false => error.within(name).within("pool"),
         };
         let users = users.get(name.as_str()).map_or(&[][..], Vec::as_slice);
-        let pool = pool(table, users, &mut |warning| warnings.push(place(warning)));
+        let pool = pool(table, users, settings, &mut |warning| {
+            warnings.push(place(warning))
+        });
         desired
             .pools
             .insert(name.as_str().into(), Arc::new(pool.map_err(place)?));
@@ -81,6 +88,7 @@ fn listener(table: &Table, layers: &Layers, warn: &mut dyn FnMut(Error)) -> Resu
         }
         _ => {}
     }
+    unused::listener(&listener, table, layers, warn);
     doubts::of_listener(&listener, table, warn);
     Ok(listener)
 }
@@ -100,11 +108,17 @@ fn check_announce(listener: &Listener) -> std::result::Result<(), String> {
     }
 }
 
-fn pool(table: &Table, users: &[&Listener], warn: &mut dyn FnMut(Error)) -> Result<Pool> {
+fn pool(
+    table: &Table,
+    users: &[&Listener],
+    settings: &Settings,
+    warn: &mut dyn FnMut(Error),
+) -> Result<Pool> {
     let mut pool = Pool::parse(table)?;
     modes::check_pool(&mut pool, table, users)?;
     tls::check_pool(&pool, table, users, warn)?;
-    doubts::of_pool(&pool, table, users, warn);
+    unused::pool(&pool, table, users, settings, warn);
+    doubts::of_pool(&pool, table, warn);
     let tcp_users = || users.iter().filter(|user| user.serves(Protocol::Tcp));
     if pool.send_proxy.0.flatten().is_some() && !users.is_empty() && tcp_users().next().is_none() {
         return Err(table.error("send_proxy", NO_TCP));

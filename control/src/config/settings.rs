@@ -92,6 +92,10 @@ keys! {
         /// The UDP port that they are sent to
         vxlan_port("PORT"): u16 = "4789" => parse::port,
     }
+    derived {
+        /// The keys that were left at `auto`, and so follow the host.
+        from_host: Vec<&'static str>,
+    }
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -141,7 +145,8 @@ pub(super) const NEED_RESTART: &[&str] = &[
 ];
 
 impl Settings {
-    /// The settings that differ in `next` and that only a restart can change.
+    /// The settings that differ in `next` and that only a restart can change. A new host name or
+    /// CPU count is no change of a setting.
     pub(crate) fn needing_restart(&self, next: &Self) -> Vec<&'static str> {
         let pairs = self.show_keys().into_iter().zip(next.show_keys());
         let changed = pairs
@@ -150,7 +155,11 @@ impl Settings {
         let is_fixed = |name: &&str| {
             NEED_RESTART.contains(name) || *name == "announce" && self.kubernetes.is_some()
         };
-        changed.filter(is_fixed).collect()
+        let follows_host =
+            |name: &&str| self.from_host.contains(name) && next.from_host.contains(name);
+        changed
+            .filter(|name| is_fixed(name) && !follows_host(name))
+            .collect()
     }
 }
 

@@ -10,9 +10,6 @@ pub(super) fn cause(text: &str, error: &toml::de::Error) -> String {
     if let ("duplicate key", Some(key)) = (message, text.get(span.clone())) {
         return format!("duplicate key {}; keep one", quote(key));
     }
-    if message.contains("recursion") {
-        return "tables or lists are nested too deeply; the limit is 80 levels".to_owned();
-    }
     if text.contains('\0') || text.starts_with("{\\rtf") {
         return "this is not plain text; save it as text in UTF-8".to_owned();
     }
@@ -22,6 +19,36 @@ pub(super) fn cause(text: &str, error: &toml::de::Error) -> String {
     let column = before[line_start..].chars().count() + 1;
     let cause = look_alike(line).unwrap_or_else(|| habit(line.trim(), message).to_owned());
     format!("not valid TOML at column {column}: {cause}")
+}
+
+/// Recognises the file of another proxy by a line that opens one of its sections. After a [table], such
+/// a line is a mistake in a file of ours.
+pub(super) fn other_proxy(text: &str) -> Option<String> {
+    const NGINX: [&str; 5] = ["events", "http", "server", "stream", "upstream"];
+    let mut before_tables = text
+        .lines()
+        .take_while(|line| !line.trim_start().starts_with('['));
+    let program = before_tables.find_map(|line| {
+        let code = line.split('#').next()?.replace('{', " { ");
+        let words: Vec<&str> = code.split_whitespace().take(3).collect();
+        match words[..] {
+            _ if code.contains('=') => None,
+            [block, "{", ..] | [block, _, "{"] if NGINX.contains(&block) => Some("nginx"),
+            [block] if NGINX.contains(&block) && text.contains(';') => Some("nginx"),
+            ["worker_processes" | "load_module" | "proxy_pass", _] => Some("nginx"),
+            ["global" | "defaults"] | ["defaults" | "frontend" | "backend", _, ..] => {
+                Some("HAProxy")
+            }
+            ["listen", name, ..] if !name.contains([':', ';']) => Some("HAProxy"),
+            ["global_defs" | "vrrp_instance" | "virtual_server", ..] => Some("keepalived"),
+            ["static_resources:"] => Some("Envoy"),
+            _ => None,
+        }
+    })?;
+    Some(format!(
+        "this looks like a configuration of {program}, which Ringway does not read; write \
+         `key = value` lines under [listener.NAME], as docs/migrating.md shows"
+    ))
 }
 
 /// Names a character that came with text from a web page or a word processor, and looks right.
@@ -51,7 +78,7 @@ fn habit<'a>(line: &str, message: &'a str) -> &'a str {
     } else if says(&["key with no value", "invalid key-value pair"]) {
         if starts(&["{"]) {
             "this looks like JSON; write `key = value` lines under [listener.NAME]"
-        } else if starts(&["---"]) || first_word.ends_with(':') {
+        } else if starts(&["---", "- ", "%YAML"]) || first_word.ends_with(':') {
             "this looks like YAML; write `key = value` lines under [listener.NAME]"
         } else {
             "each line is `key = value` or a [table]"

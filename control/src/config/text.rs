@@ -1,23 +1,13 @@
 //! Reads a text file, however an editor saved it.
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::Path;
 
 const MAX_FILE_MIB: u64 = 16;
 
-/// Reads a whole file, up to a bound.
+/// Reads a whole file, up to a bound in size and time.
 pub(crate) fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    File::open(path)?
-        .take((MAX_FILE_MIB << 20) + 1)
-        .read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > MAX_FILE_MIB << 20 {
-        return Err(io::Error::other(format!(
-            "it is over the limit of {MAX_FILE_MIB} MiB"
-        )));
-    }
-    Ok(bytes)
+    crate::files::read(path, MAX_FILE_MIB << 20)
 }
 
 /// Undecodable bytes become U+FFFD, which is harmless in a comment and refused in a value.

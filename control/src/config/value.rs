@@ -6,6 +6,8 @@ use super::error::{Error, Origin, Result, quote, quote_unknown};
 pub(crate) struct Value {
     pub(crate) data: Data,
     pub(crate) origin: Origin,
+    /// It was written in single quotes, with what would be an escape in double quotes.
+    pub(super) has_literal_escape: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -20,9 +22,14 @@ pub(crate) enum Data {
 
 impl Value {
     pub(crate) fn new(text: impl Into<String>, origin: Origin) -> Self {
+        Self::of(Data::Text(text.into()), origin)
+    }
+
+    pub(crate) fn of(data: Data, origin: Origin) -> Self {
         Self {
-            data: Data::Text(text.into()),
+            data,
             origin,
+            has_literal_escape: false,
         }
     }
 

@@ -8,7 +8,7 @@ use ringway_lb::{Host, ListenAddress, Protocol};
 
 use crate::config::parse::{Keyword, bare_ip, keywords, port_number, split_port};
 use crate::config::show::{show_as, string};
-use crate::config::{Result, Value, quote, suggest};
+use crate::config::{Result, ScopedIp, Value, quote, suggest};
 
 keywords!(Protocol { "tcp" => Protocol::Tcp, "udp" => Protocol::Udp });
 show_as!(string: Listen, Target);
@@ -24,6 +24,9 @@ pub(crate) struct Listen {
 impl Listen {
     pub(crate) fn parse(value: &Value) -> Result<Self> {
         let text = value.text()?;
+        if let Some(hint) = other_spelling(text) {
+            return Err(value.invalid(format_args!("is another program's form; write {hint}")));
+        }
         let (scheme, rest) = text.split_once("://").unwrap_or(("tcp", text));
         let known = Protocol::WORDS
             .iter()
@@ -33,12 +36,15 @@ impl Listen {
             return Err(value.invalid(format_args!("has an unknown protocol; {hint}")));
         };
         let (host, Some(ports)) = split_port(rest) else {
-            return Err(value.invalid(
-                "needs a port after a colon, and brackets round IPv6, as in :80 or udp://[::1]:53",
-            ));
+            return Err(value.invalid(missing_port(text, rest)));
         };
         let host = match host {
             "" | "*" => Host::Any,
+            _ if host.eq_ignore_ascii_case("localhost") => {
+                let port = port(value, ports).unwrap_or(80);
+                let hint = format!("write 127.0.0.1:{port}, [::1]:{port} or both");
+                return Err(value.invalid(format_args!("needs an IP address; {hint}")));
+            }
             _ => Host::Ip(bare_ip(host).ok_or_else(|| {
                 value.invalid("needs an IP address before the port, or nothing for every address")
             })?),
@@ -122,9 +128,13 @@ impl Target {
             }
             (Some(ip), _) => Ok(Self::Ip(ip, port)),
             (None, Some(name)) => Ok(Self::Name(name, port)),
-            (None, None) => Err(value.invalid(
-                "is not an address such as 10.0.0.1:80, [fd00::1]:80 or db.internal:5432",
-            )),
+            (None, None) => Err(value.invalid(match text.rsplit_once(':') {
+                Some((host, port)) if bare_ip(host).is_some() && port_number(port).is_some() => {
+                    format!("needs brackets round its IPv6 address; write [{host}]:{port}")
+                }
+                _ => "is not an address such as 10.0.0.1:80, [fd00::1]:80 or db.internal:5432"
+                    .to_owned(),
+            })),
         }
     }
 
@@ -187,6 +197,43 @@ impl fmt::Display for Bracketed {
             IpAddr::V4(ip) => write!(f, "{ip}"),
             IpAddr::V6(ip) => write!(f, "[{ip}]"),
         }
+    }
+}
+
+/// Our form of Docker's `:53/udp`, nginx's `53 udp` and HAProxy's `udp@:53`.
+fn other_spelling(text: &str) -> Option<String> {
+    let (protocol, address) = match text.split_once('@') {
+        Some(parts) => parts,
+        None => text
+            .rsplit_once(['/', ' '])
+            .map(|(address, protocol)| (protocol, address))?,
+    };
+    let protocol = match protocol.to_ascii_lowercase().trim_end_matches(['4', '6']) {
+        "tcp" | "ipv" => Protocol::Tcp,
+        "udp" => Protocol::Udp,
+        _ => return None,
+    };
+    let colon = if address.contains(':') { "" } else { ":" };
+    Some(quote(&format!("{protocol}://{colon}{}", address.trim())))
+}
+
+/// What to write in place of `text`, whose `address` has no port that can be told from its host.
+fn missing_port(text: &str, address: &str) -> String {
+    let scheme = text.strip_suffix(address).unwrap_or_default();
+    let is_ports = |ports: &str| ports.split('-').all(|port| port_number(port).is_some());
+    match address.rsplit_once(':') {
+        None if is_ports(address) => {
+            format!("needs a colon before the port; write {scheme}:{address} for every address")
+        }
+        Some(("::", ports)) if is_ports(ports) => format!(
+            "is how HAProxy and netstat write the IPv6 wildcard; write {scheme}:{ports} for both \
+             families, or with brackets {scheme}[::]:{ports} for IPv6 alone"
+        ),
+        Some((host, ports)) if is_ports(ports) && host.parse::<ScopedIp>().is_ok() => {
+            format!("needs brackets round its IPv6 address; write {scheme}[{host}]:{ports}")
+        }
+        _ => "needs a port after a colon, and brackets round IPv6, as in :80 or udp://[::1]:53"
+            .to_owned(),
     }
 }
 

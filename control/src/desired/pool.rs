@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ringway_lb::proxy_header::Version;
-use ringway_lb::{Balance, OnAllDown, OnLoss, PassiveHealth, PoolSettings, UdpOnRemoval};
+use ringway_lb::{Balance, OnAllDown, OnLoss, PassiveHealth, PoolSettings, Protocol, UdpOnRemoval};
 
 use super::{BackendTls, Check, Target};
 use crate::config::keys::{Section, keys};
@@ -125,6 +125,19 @@ impl Pool {
             idle.extend([("on_backend_down", "`health`"), ("on_all_down", "`health`")]);
         }
         idle
+    }
+
+    /// The keys that mean nothing without a listener of this protocol.
+    pub(crate) fn keys_of(protocol: Protocol) -> &'static [&'static str] {
+        match protocol {
+            Protocol::Tcp => &[
+                "connect_timeout",
+                "queue_timeout",
+                "on_backend_removed",
+                "on_backend_down",
+            ],
+            Protocol::Udp => &["udp_on_backend_removed"],
+        }
     }
 
     pub(crate) fn sources(&self) -> &[IpAddr] {

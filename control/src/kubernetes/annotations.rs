@@ -6,9 +6,12 @@ use ringway_lb::Protocol;
 use ringway_lb::proxy_header::Version;
 
 use super::events::Warning;
-use super::objects::Port;
+use super::objects::{Port, Service};
+use super::tenancy::{self, Backends};
 use crate::config::keys::Section;
-use crate::config::{Origin, Overrides, Result, Table, Value, parse_argument, quote, suggest};
+use crate::config::{
+    Error, Origin, Overrides, Result, Table, Value, doubts, parse_argument, quote, suggest,
+};
 use crate::desired::{Kind, Listener, Pool};
 
 const PREFIX: &str = "ringway/";
@@ -52,6 +55,8 @@ const POOL_KEYS: [&str; 12] = [
 const SERVICE_DEFAULTS: [(&str, &str); 2] =
     [("half_close_timeout", "1h"), ("passive_health", "off")];
 
+const BACKEND_LIMIT: &str = "a limit on a backend, which a Service cannot have";
+
 /// The keys of one port. It has no address and no backend yet.
 #[derive(Clone, Debug)]
 pub(crate) struct Rules {
@@ -72,6 +77,12 @@ struct Annotation<'a> {
     key: &'static str,
     port: Option<&'a str>,
     value: Value,
+    /// Its value was bad, and now closes its ports.
+    is_replaced: bool,
+    /// The length of its text.
+    len: usize,
+    /// The port that its check probes, if it names one.
+    probe_port: Option<u16>,
 }
 
 pub(super) fn is_ours(annotation: &str) -> bool {
@@ -100,17 +111,26 @@ impl Defaults {
         &self.rules.listener
     }
 
-    /// The rules of each of `ports`, in order. What cannot be applied is added to `warnings`.
-    pub(crate) fn annotate(
+    /// A warning for each flag that no annotation could give an effect.
+    pub(crate) fn unused_flags(&self) -> Option<Error> {
+        let flag = self.keys.get("queue_timeout")?;
+        Some(flag.error(format!("has no effect without {BACKEND_LIMIT}")))
+    }
+
+    /// The rules of each of the Service's ports, in order. What cannot be applied is added to
+    /// `warnings`.
+    pub(super) fn annotate(
         &self,
-        ports: &[Port],
+        service: &Service,
         annotations: &[(String, String)],
+        backends: Backends<'_>,
         warnings: &mut Vec<Warning>,
     ) -> Vec<Rules> {
+        let ports = &service.ports[..];
         let mut usable = Vec::new();
         for (name, text) in annotations {
             match Annotation::read(name, text, ports) {
-                Ok(annotation) => usable.extend(annotation.checked(warnings)),
+                Ok(annotation) => usable.extend(annotation.checked(ports, warnings)),
                 Err(cause) => warnings.push(ignored(name, &cause)),
             }
         }
@@ -118,9 +138,18 @@ impl Defaults {
         let is_name = |port: &str| ports.iter().any(|known| &*known.name == port);
         usable.sort_by_key(|annotation| annotation.port.map(is_name));
 
-        let mut rules: Vec<Rules> = ports.iter().map(|port| self.of(port, &usable)).collect();
+        let mut rules = Vec::with_capacity(ports.len());
+        for port in ports {
+            let mut own: Vec<_> = usable.iter().filter(|a| a.covers(port)).collect();
+            own.retain(|annotation| {
+                let refusal = annotation.foreign_probe(service, port, backends);
+                refusal.map(|warning| warnings.push(warning)).is_none()
+            });
+            rules.push(self.with(&own));
+        }
         for annotation in &usable {
-            warnings.extend(annotation.misfit(ports, &rules));
+            let misfit = annotation.misfit(ports, &rules);
+            warnings.extend(misfit.or_else(|| annotation.doubt(ports, &rules, backends)));
         }
         for (port, rules) in ports.iter().zip(&mut rules) {
             rules.fit(port.protocol);
@@ -128,13 +157,14 @@ impl Defaults {
         rules
     }
 
-    fn of(&self, port: &Port, annotations: &[Annotation<'_>]) -> Rules {
-        let mut own = annotations.iter().filter(|a| a.covers(port)).peekable();
-        if own.peek().is_none() {
+    fn with(&self, annotations: &[&Annotation<'_>]) -> Rules {
+        if annotations.is_empty() {
             return self.rules.clone();
         }
         let mut keys = self.keys.clone();
-        own.for_each(|annotation| keys.set(annotation.key, annotation.value.clone()));
+        for annotation in annotations {
+            keys.set(annotation.key, annotation.value.clone());
+        }
         // Each value has passed alone, and no key's parser looks at another key.
         Rules::parse(&keys).unwrap_or_else(|_| self.rules.clone())
     }
@@ -162,6 +192,21 @@ impl Rules {
         let mut pool = Pool::parse(&part(&POOL_KEYS, "backends"))?;
         (listener.listen, pool.backends) = (Vec::new(), Vec::new());
         Ok(Self { listener, pool })
+    }
+
+    /// What `key` needs to have an effect, if that is missing. Nodes are probed without `health`.
+    fn lack_of(&self, key: &str, backends_are_nodes: bool) -> Option<&'static str> {
+        match key {
+            "queue_timeout" => Some(BACKEND_LIMIT),
+            "handshake_timeout" if self.listener.accept_proxy_from.is_empty() => {
+                Some("`accept-proxy-from`")
+            }
+            "on_backend_down" | "on_all_down" if backends_are_nodes => None,
+            _ => {
+                let mut idle = self.pool.idle_keys().into_iter();
+                idle.find_map(|(idle, lacks)| (idle == key).then_some(lacks))
+            }
+        }
     }
 
     /// Drops the header of the other protocol, and has probes send the one that is left.
@@ -201,6 +246,9 @@ impl<'a> Annotation<'a> {
             key,
             port,
             value: parse_argument(text, Origin::Default),
+            is_replaced: false,
+            len: text.len(),
+            probe_port: None,
         };
         match port {
             Some(port) if !ports.iter().any(|known| annotation.covers(known)) => {
@@ -213,9 +261,17 @@ impl<'a> Annotation<'a> {
     }
 
     /// A bad value is dropped, unless that would let in clients who were meant to stay out.
-    fn checked(mut self, warnings: &mut Vec<Warning>) -> Option<Self> {
-        let Err(cause) = self.check() else {
-            return Some(self);
+    fn checked(mut self, ports: &[Port], warnings: &mut Vec<Warning>) -> Option<Self> {
+        let cause = match self.check(ports) {
+            Ok(Rules { pool, .. }) => {
+                self.probe_port = pool.health.as_ref().and_then(|check| check.port.0);
+                if let Some(change) = tenancy::raise_period(self.key, &pool, &mut self.value) {
+                    let message = format!("{}: {change}", self.name);
+                    warnings.push(Warning::new("AnnotationLimited", message));
+                }
+                return Some(self);
+            }
+            Err(cause) => cause,
         };
         let closing = match self.key {
             "allow" => "none",
@@ -228,10 +284,14 @@ impl<'a> Annotation<'a> {
         let message = format!("{} closes its ports until it is mended: {cause}", self.name);
         warnings.push(Warning::new("InvalidAnnotation", message));
         self.value = Value::new(closing, Origin::Default);
+        self.is_replaced = true;
         Some(self)
     }
 
-    fn check(&self) -> std::result::Result<(), String> {
+    /// Reads it alone.
+    fn check(&self, ports: &[Port]) -> std::result::Result<Rules, String> {
+        let covered = ports.iter().filter(|port| self.covers(port)).count();
+        tenancy::check_size(self.key, self.len, covered)?;
         if self
             .value
             .table()
@@ -241,7 +301,7 @@ impl<'a> Annotation<'a> {
         }
         let mut keys = Table::default();
         keys.set(self.key, self.value.clone());
-        Rules::parse(&keys).map(drop).map_err(|error| {
+        Rules::parse(&keys).map_err(|error| {
             let text = error.to_string();
             let own_name = format!("{}: ", self.key);
             text.strip_prefix(&own_name).unwrap_or(&text).to_owned()
@@ -252,9 +312,68 @@ impl<'a> Annotation<'a> {
         (self.port).is_none_or(|named| named == &*port.name || named == port.number.to_string())
     }
 
+    /// Refuses a check that would probe a port that is not the Service's.
+    fn foreign_probe(
+        &self,
+        service: &Service,
+        port: &Port,
+        backends: Backends<'_>,
+    ) -> Option<Warning> {
+        const MAX_LISTED: usize = 12;
+        let probed = self.probe_port?;
+        let allowed = backends.probe_ports(service, port)?;
+        if allowed.contains(&probed) {
+            return None;
+        }
+        let listed: Vec<String> = allowed
+            .iter()
+            .take(MAX_LISTED)
+            .map(u16::to_string)
+            .collect();
+        let cause = format!(
+            "port {probed} of its backends is neither the Service's own nor the nodes' health \
+             port; leave `port` out, or use one such as {}",
+            listed.join(", ")
+        );
+        Some(ignored(self.name, &cause))
+    }
+
+    /// Says so if it has no effect on any of its ports, or not the one that was meant.
+    fn doubt(&self, ports: &[Port], rules: &[Rules], backends: Backends<'_>) -> Option<Warning> {
+        let covered = || {
+            ports
+                .iter()
+                .zip(rules)
+                .filter(|(port, _)| self.covers(port))
+        };
+        let lacks: Option<Vec<&str>> = covered()
+            .map(|(port, rules)| rules.lack_of(self.key, backends.are_nodes(port)))
+            .collect();
+        if let Some([lacks, ..]) = lacks.as_deref() {
+            return Some(ignored(
+                self.name,
+                &format!("it has no effect without {lacks}"),
+            ));
+        }
+        let cause = match self.key {
+            "deny" if !self.is_replaced => {
+                covered().find_map(|(_, rules)| doubts::overruled_allow(&rules.listener))
+            }
+            "health" => doubts::literal_escape(&self.value),
+            _ => None,
+        }?;
+        Some(Warning::new(
+            "DoubtfulAnnotation",
+            format!("{}: {cause}", self.name),
+        ))
+    }
+
     /// Says so if the key is for one protocol, and was put on ports of the other.
     fn misfit(&self, ports: &[Port], rules: &[Rules]) -> Option<Warning> {
-        let is_for = |protocol: &Protocol| Listener::keys_of(*protocol).contains(&self.key);
+        let is_for = |protocol: &Protocol| {
+            Listener::keys_of(*protocol).contains(&self.key)
+                || Pool::keys_of(*protocol).contains(&self.key)
+        };
         let protocol = [Protocol::Tcp, Protocol::Udp].into_iter().find(is_for)?;
         let covered = || {
             ports
@@ -326,12 +445,20 @@ mod tests {
             number,
             node_port: None,
         });
+        let service = Service {
+            ports: ports.into(),
+            ..serde_json::from_str("{}").unwrap()
+        };
+        let backends = Backends {
+            slices: &[],
+            uses_node_ports: false,
+        };
         let annotations: Vec<_> = (annotations.iter())
             .map(|(key, text)| (format!("{PREFIX}{key}"), (*text).to_owned()))
             .collect();
         let (defaults, mut warnings) = (Defaults::new(&Overrides::default()).unwrap(), Vec::new());
         (
-            defaults.annotate(&ports, &annotations, &mut warnings),
+            defaults.annotate(&service, &annotations, backends, &mut warnings),
             warnings,
         )
     }
@@ -366,6 +493,7 @@ mod tests {
             ("health", "{ kind = 'https', CA = 'x' }", "names a file"),
             ("health", "{ kind = ", "not a TOML table"),
             ("udp-replies.http", "1", "for UDP ports"),
+            ("connect-timeout.quic", "1s", "for TCP ports"),
         ] {
             let (rules, warnings) = annotate(&[(key, text)]);
             assert!(

@@ -55,7 +55,9 @@ impl Api {
         let mut config = match kubeconfig {
             Some(path) => {
                 let unusable = |error| format!("cannot use {}: {}", path.display(), chain(&error));
-                let file = Kubeconfig::read_from(path).map_err(unusable)?;
+                let file = crate::files::access(path, |path| Ok(Kubeconfig::read_from(path)))
+                    .map_err(|error| format!("cannot read {}: {error}", path.display()))?
+                    .map_err(unusable)?;
                 kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
                     .await
                     .map_err(unusable)?

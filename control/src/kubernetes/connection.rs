@@ -1,9 +1,11 @@
 //! The thread from which a role talks to the API server.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
+use tokio::time::timeout;
 
 use super::api::Api;
 use super::events::Recorder;
@@ -16,6 +18,8 @@ use crate::{Failure, task};
 /// How many updates may wait for a role.
 pub(super) const QUEUE: usize = 1024;
 
+const CREDENTIALS_TIMEOUT: Duration = Duration::from_secs(60);
+
 pub(super) struct Connection {
     pub(super) api: Api,
     pub(super) vitals: Arc<Vitals>,
@@ -26,11 +30,17 @@ impl Connection {
     /// Reads the credentials, and asks for nothing yet.
     pub(super) async fn open(config: &Config, inventory: &Inventory) -> Result<Self, Failure> {
         let runtime = task::runtime_thread("kubernetes")
+            .and_then(|runtime| task::reserve_blocking_thread(&runtime).map(|()| runtime))
             .map_err(|error| Failure::Running(format!("cannot start a thread: {error}")))?;
         let settings = &config.settings;
         let (file, server) = (settings.kubeconfig.0.clone(), settings.api_server.0.clone());
         let api = runtime.spawn(async move { Api::new(file.as_deref(), server).await });
-        let api = (api.await)
+        let no_answer = format!(
+            "its credential files or its exec plugin do not answer within {CREDENTIALS_TIMEOUT:?}"
+        );
+        let api = timeout(CREDENTIALS_TIMEOUT, api)
+            .await
+            .map_err(|_| config.given.error("kubeconfig", no_answer))?
             .map_err(|error| Failure::Running(error.to_string()))?
             .map_err(|cause| config.given.error("kubeconfig", cause))?;
         Ok(Self {

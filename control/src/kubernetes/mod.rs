@@ -12,6 +12,7 @@ pub(crate) mod edge;
 mod events;
 pub(crate) mod node;
 mod objects;
+mod tenancy;
 mod translate;
 mod vitals;
 mod watch;

@@ -11,6 +11,7 @@ mod operation;
 mod rollout;
 mod stage;
 mod takeover;
+mod tenants;
 mod traffic;
 
 use ringway_tests::kube::NODE;

@@ -44,6 +44,46 @@ fn nesting_ends_at_80_levels(lab: &Lab) {
 }
 
 #[apply(one_engine)]
+fn every_kind_of_nesting_counts_towards_one_limit(lab: &Lab) {
+    let key = |parts: usize| vec!["a"; parts].join(".");
+    let tables = |count: usize, parts| {
+        format!(
+            "{}1{}",
+            format!("{{ {} = ", key(parts)).repeat(count),
+            " }".repeat(count)
+        )
+    };
+    let ringway = lab.start(service());
+    for deep in [
+        format!("x = {}", tables(78, 79)),
+        format!("x = {0}\nx = {0}", tables(78, 79)),
+        format!("x = {}", tables(2, 40)),
+        format!("[{}]\n{} = 1", key(40), key(41)),
+        format!("[[{}]]\nx = {}{}", key(40), "[".repeat(40), "]".repeat(40)),
+    ] {
+        let said = ringway.try_reload(deep).failure(2, &[]);
+        assert!(said.contains("limit is 80 levels"), "{said}");
+    }
+    lab.check(format!("[{}]\n{} = 1", key(40), key(40)))
+        .failure(2, &["unknown key"]);
+    lab.ringway("check --listen :80 --to 192.0.2.1")
+        .env("RINGWAY_HEALTH", tables(78, 79))
+        .finish()
+        .failure(2, &["RINGWAY_HEALTH", "limit is 80 levels"]);
+
+    // Each YAML alias nests all that came before it.
+    let (open, close) = ("[".repeat(50), "]".repeat(50));
+    let aliases = (1..60).map(|n| format!("a{n}: &a{n} {open}*a{}{close}\n", n - 1));
+    let aliases = format!("a0: &a0 1\n{}", aliases.collect::<String>());
+    for deep in [aliases, format!("a: {}", "[".repeat(100_000))] {
+        lab.write("deep.yaml", format!("kind: KubeProxyConfiguration\n{deep}"));
+        lab.ringway("check --kubernetes node --replace-kube-proxy --config deep.yaml")
+            .finish()
+            .failure(2, &["not valid YAML"]);
+    }
+}
+
+#[apply(one_engine)]
 fn a_value_may_reach_its_limit_and_not_pass_it(lab: &Lab) {
     fn text(len: usize) -> String {
         "n".repeat(len)

@@ -154,12 +154,12 @@ fn a_dotted_name_is_told_to_take_quotes(lab: &Lab) {
 }
 
 #[track_caller]
-fn expect_warning(lab: &Lab, file: &str, words: &str) {
+pub(super) fn expect_warning(lab: &Lab, file: &str, words: &str) {
     let warnings = lab.check(file).failure(0, &[words]);
     assert_eq!(warnings.lines().count(), 1, "{warnings}");
 }
 
 #[track_caller]
-fn expect_silence(lab: &Lab, file: &str) {
+pub(super) fn expect_silence(lab: &Lab, file: &str) {
     assert_eq!(lab.check(file).failure(0, &[]), "", "for {file}");
 }

@@ -9,7 +9,8 @@ use serde_json::Value;
 use crate::config::parse::bare_ip;
 use crate::kubernetes::annotations::{Defaults, Rules};
 use crate::kubernetes::events::Warning;
-use crate::kubernetes::objects::{EDGE_CONDITION, Node, Service};
+use crate::kubernetes::objects::{EDGE_CONDITION, Node, Service, Slice};
+use crate::kubernetes::tenancy::Backends;
 use crate::kubernetes::watch::Kind;
 
 const CLASS: &str = "ringway/edge";
@@ -74,10 +75,15 @@ impl Record {
     pub(super) fn rules(
         &self,
         service: &Service,
+        slices: &[Slice],
         defaults: &Defaults,
     ) -> (Vec<Rules>, Vec<Warning>) {
         let mut warnings = Vec::new();
-        let rules = defaults.annotate(&service.ports, &service.annotations, &mut warnings);
+        let backends = Backends {
+            slices,
+            uses_node_ports: true,
+        };
+        let rules = defaults.annotate(service, &service.annotations, backends, &mut warnings);
         for Warning { message, .. } in warnings.iter_mut().filter(|_| self.proxy_is_borrowed) {
             for end in [' ', ','] {
                 *message = message.replace(
@@ -104,7 +110,7 @@ impl Entry {
             let message = "no address is given, since it has no TCP or UDP port".to_owned();
             return Some(Warning::new("UnsupportedProtocol", message));
         }
-        let (rules, warnings) = self.record.rules(&self.service, defaults);
+        let (rules, warnings) = self.record.rules(&self.service, &[], defaults);
         let can_take_header = ports.iter().zip(&rules).any(|(port, rules)| {
             port.protocol == Some(Protocol::Tcp) || rules.listener.send_proxy_udp.is_some()
         });

@@ -15,11 +15,9 @@ use crate::kubernetes::annotations::{Defaults, Rules};
 use crate::kubernetes::events::Warning;
 use crate::kubernetes::node::backends_anywhere;
 use crate::kubernetes::objects::{Port, Service, Slice};
+use crate::kubernetes::tenancy::NODE_HEALTH_PORT;
 use crate::kubernetes::translate::{self, Parts, restrict, source_ranges};
 use crate::net::IpVersion;
-
-/// Where kube-proxy, or Ringway in its place, says whether a node should get traffic.
-const NODE_HEALTH_PORT: u16 = 10256;
 
 static NODE_CHECK: LazyLock<Check> = LazyLock::new(|| Check {
     kind: Kind::Http,
@@ -55,7 +53,7 @@ impl Planner<'_> {
             return plan;
         }
         let rules;
-        (rules, plan.warnings) = record.rules(service, self.defaults);
+        (rules, plan.warnings) = record.rules(service, slices, self.defaults);
         let ranges = source_ranges(service, &mut plan.warnings);
         for (port, rules) in service.ports.iter().zip(&rules) {
             let Some(protocol) = translate::protocol(port, &mut plan.warnings) else {

@@ -17,6 +17,7 @@ use crate::desired::{Exception, Listen, Listener, Mode, Name, Pool};
 use crate::kubernetes::annotations::{Defaults, Rules};
 use crate::kubernetes::events::Warning;
 use crate::kubernetes::objects::{Port, Service, Slice};
+use crate::kubernetes::tenancy::Backends;
 use crate::kubernetes::translate::{self, Parts, restrict, source_ranges};
 use crate::net::IpVersion;
 
@@ -54,7 +55,13 @@ impl Planner<'_> {
             true => &[],
             false => &service.annotations[..],
         };
-        let rules = (self.defaults).annotate(&service.ports, annotations, &mut plan.warnings);
+        let backends = Backends {
+            slices,
+            uses_node_ports: false,
+        };
+        let rules = self
+            .defaults
+            .annotate(service, annotations, backends, &mut plan.warnings);
         let source_ranges = source_ranges(service, &mut plan.warnings);
         (plan.marks).extend(service.cluster_ips.iter().copied().map(Mark::ClusterIp));
         for (port, rules) in service.ports.iter().zip(&rules) {
