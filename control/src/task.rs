@@ -10,7 +10,7 @@ use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep, timeout_at};
 
-/// How long a job without a deadline of its own waits for a thread.
+/// How long a job waits for the system to grant a thread, and for its pool if it has no deadline.
 const START_TIMEOUT: Duration = Duration::from_secs(10);
 const SPAWN_RETRY_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -127,6 +127,7 @@ impl BlockingPool {
         };
         let (sender, result) = oneshot::channel();
         let job = job(permit, work, move |value| drop(sender.send(value)));
+        let deadline = deadline.min(Instant::now() + START_TIMEOUT);
         loop {
             match self.spawn(&job) {
                 Ok(_) => return Ok(result),

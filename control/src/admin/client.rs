@@ -37,13 +37,19 @@ pub(crate) fn connections(
     json: bool,
 ) -> Result<String, Failure> {
     let answer = call(sources, &Call::Connections(query))?;
-    if json {
-        return Ok(answer + "\n");
-    }
     let Connections {
         connections,
         truncated,
+        workers_stalled,
     } = parse(&answer)?;
+    if workers_stalled > 0 {
+        crate::log::caution(&format!(
+            "the list is incomplete: {workers_stalled} of the workers did not answer, and may be stalled"
+        ));
+    }
+    if json {
+        return Ok(answer + "\n");
+    }
     let mut table = Table::new([
         "LISTENER",
         "PROTOCOL",
@@ -68,7 +74,7 @@ pub(crate) fn connections(
             &size(connection.bytes_to_client),
         ]);
     }
-    if truncated {
+    if truncated && workers_stalled == 0 {
         crate::log::caution(
             "there are more; raise --limit, or narrow by --listener, --backend or --client",
         );

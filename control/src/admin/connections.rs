@@ -38,8 +38,11 @@ pub(crate) struct ConnectionsQuery {
 pub(super) struct Connections {
     /// Oldest first.
     pub(super) connections: Vec<Connection>,
-    /// Whether there are more than the limit.
+    /// Whether rows may be missing: there are more than the limit, or a worker is stalled.
     pub(super) truncated: bool,
+    /// How many workers did not answer in time.
+    #[serde(default)]
+    pub(super) workers_stalled: usize,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -108,11 +111,18 @@ pub(super) fn list(inventory: &Inventory, query: ConnectionsQuery) -> Result<Con
         let (query, in_use) = (query.clone(), in_use.clone());
         move |session: &Session| query.matches(session, &in_use)
     };
-    let sessions = inventory.plane.sessions(filter, limit + 1, WORKER_PATIENCE);
-    query.check_names(inventory, &in_use)?;
+    let (sessions, workers_stalled) =
+        inventory
+            .plane
+            .list_sessions(filter, limit + 1, WORKER_PATIENCE);
+    // A stalled worker may have the only sessions with a name.
+    if workers_stalled == 0 {
+        query.check_names(inventory, &in_use)?;
+    }
     Ok(Connections {
         connections: sessions.iter().take(limit).map(describe).collect(),
-        truncated: sessions.len() > limit,
+        truncated: sessions.len() > limit || workers_stalled > 0,
+        workers_stalled,
     })
 }
 

@@ -25,8 +25,8 @@ use tracing::{info, warn};
 use self::l2::Neighbourhood;
 use self::route::Routes;
 use crate::Failure;
-use crate::config::Config;
 use crate::config::parse::keywords;
+use crate::config::{Config, Settings};
 use crate::desired::Mode;
 use crate::handover::Tenure;
 use crate::inventory::{Inventory, PoolView};
@@ -80,20 +80,22 @@ enum Means {
 }
 
 impl Announcer {
-    /// Gets ready to announce, if `config` is the first to ask for that.
-    pub(crate) async fn prepare(
-        inventory: &Arc<Inventory>,
-        config: &Config,
-    ) -> Result<(), Failure> {
-        let settings = &config.settings;
+    /// The method that `config` asks for, if it is the first to ask for one.
+    pub(crate) fn method_to_start(&self, config: &Config) -> Option<Method> {
         let mut listeners = config.desired.listeners.values();
-        let method = match settings.kubernetes {
-            Some(_) => settings.announce,
+        let method = match config.settings.kubernetes {
+            Some(_) => config.settings.announce,
             None => listeners.find_map(|listener| listener.announce),
         };
-        let Some(method) = method.filter(|_| lock(&inventory.announcer.running).is_none()) else {
-            return Ok(());
-        };
+        method.filter(|_| lock(&self.running).is_none())
+    }
+
+    /// Gets ready to announce. [`stop`](Self::stop) takes that back.
+    pub(crate) async fn start(
+        inventory: &Arc<Inventory>,
+        settings: &Settings,
+        method: Method,
+    ) -> Result<(), Failure> {
         let means = match method {
             Method::L2 => Neighbourhood::open(settings.announce_interface.0.clone()).map(Means::L2),
             Method::Route => Routes::open(inventory, settings.announce_table)

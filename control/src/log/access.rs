@@ -1,65 +1,66 @@
 //! The access log. Workers queue finished sessions; a thread of its own formats and writes them.
 
-use std::os::fd::{AsFd, OwnedFd};
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
+use std::thread;
 use std::time::{Duration, Instant, SystemTime};
-use std::{fmt, io, thread};
 
 use ringway_lb::stats::Direction;
 use ringway_lb::tls::Facts;
 use ringway_lb::{Ending, Session, Side};
-use rustix::fs::{Mode, OFlags};
 use tracing::warn;
 
+use super::LogFile;
 use super::line::Line;
-use super::sink::write_lines;
+use super::output::{Lost, Output};
 use crate::config::parse::Keyword;
+use crate::task::BlockingPool;
 
 const MAX_QUEUED_BYTES: usize = 8 << 20;
 /// Between batches the writer sleeps, so that busy workers need not wake it for each line.
 const BATCH_GAP: Duration = Duration::from_millis(5);
 const MAX_BATCH_LINES: usize = 256;
+const MAX_BATCH_BYTES: usize = 256 << 10;
+/// A write to a file that has been replaced counts as hung after this long.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(1);
+/// All but one of them are hung.
+const MAX_WRITERS: usize = 8;
 
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Destination {
-    Stdout,
-    File(PathBuf),
-}
-
-impl Destination {
-    pub(crate) fn open(&self) -> io::Result<OwnedFd> {
-        // Without NONBLOCK, opening a FIFO would wait for its reader.
-        let flags =
-            OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        match self {
-            Self::Stdout => io::stdout().as_fd().try_clone_to_owned(),
-            Self::File(path) => Ok(rustix::fs::open(
-                path,
-                flags | OFlags::NOCTTY,
-                Mode::from(0o640),
-            )?),
-        }
-    }
-}
-
-impl fmt::Display for Destination {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Stdout => f.write_str("stdout"),
-            Self::File(path) => write!(f, "{}", path.display()),
-        }
-    }
-}
+/// `close` waits for a network mount.
+static CLOSES: BlockingPool = BlockingPool::new("log-close", 2);
 
 #[derive(Default)]
 pub(crate) struct AccessLog {
-    /// Set, and its thread started, with the first file.
-    queue: OnceLock<mpsc::Sender<Record>>,
+    /// Made with the first file.
+    queue: OnceLock<Queue>,
     queued_bytes: AtomicUsize,
-    file: Mutex<Option<Arc<OwnedFd>>>,
+    state: Mutex<State>,
     dropped: AtomicU64,
+}
+
+struct Queue {
+    sender: mpsc::Sender<Record>,
+    receiver: Mutex<mpsc::Receiver<Record>>,
+}
+
+#[derive(Default)]
+struct State {
+    output: Option<Arc<Output>>,
+    /// What the current writer is writing to, and since when.
+    writing: Option<(Arc<Output>, Instant)>,
+    /// The number of the current writer. An earlier one ends when its write returns.
+    generation: u64,
+    writers: usize,
+    /// The last attempt to start a writer failed, and that has been logged.
+    lacks_thread: bool,
+}
+
+#[derive(Default)]
+struct Batch {
+    text: String,
+    /// What its records counted for in the queue.
+    size: usize,
+    is_full: bool,
 }
 
 struct Record {
@@ -69,19 +70,44 @@ struct Record {
 }
 
 impl AccessLog {
-    pub(crate) fn write_to(self: &Arc<Self>, file: Option<OwnedFd>) {
-        if file.is_some() && self.queue.get().is_none() {
-            let (sender, records) = mpsc::channel();
-            let log = self.clone();
-            match thread::Builder::new()
-                .name("access-log".into())
-                .spawn(move || log.write(&records))
-            {
-                Ok(_) => drop(self.queue.set(sender)),
-                Err(error) => warn!("cannot start the access log: {error}"),
-            }
+    pub(crate) fn write_to(self: &Arc<Self>, file: Option<LogFile>) {
+        let output = file.map(|file| Arc::new(file.output));
+        let old = std::mem::replace(&mut self.state().output, output);
+        if old.is_some() {
+            tokio::spawn(CLOSES.run(move || drop(old)));
         }
-        *self.file.lock().unwrap_or_else(PoisonError::into_inner) = file.map(Arc::new);
+        self.ensure_writer();
+    }
+
+    /// Starts a writer if there is none, or if it hangs on a file that has been replaced.
+    pub(crate) fn ensure_writer(self: &Arc<Self>) {
+        let mut state = self.state();
+        let is_hung = |(output, since): &(Arc<Output>, Instant)| {
+            !state.is_current(output) && since.elapsed() > WRITE_TIMEOUT
+        };
+        let is_needed = state.writers == 0 || state.writing.as_ref().is_some_and(is_hung);
+        if state.output.is_none() || !is_needed || state.writers == MAX_WRITERS {
+            return;
+        }
+        self.queue.get_or_init(|| {
+            let (sender, receiver) = mpsc::channel();
+            let receiver = Mutex::new(receiver);
+            Queue { sender, receiver }
+        });
+        let log = self.clone();
+        let generation = state.generation + 1;
+        let thread = thread::Builder::new().name("access-log".into());
+        let started = thread.spawn(move || log.write(generation));
+        match &started {
+            Ok(_) => {
+                state.generation = generation;
+                state.writers += 1;
+                state.writing = None;
+            }
+            Err(_) if state.lacks_thread => {}
+            Err(error) => warn!("the access log waits for a thread: {error}"),
+        }
+        state.lacks_thread = started.is_err();
     }
 
     /// Takes no lock and never waits: a record that does not fit is dropped and counted.
@@ -97,7 +123,7 @@ impl AccessLog {
             && self
                 .queue
                 .get()
-                .is_some_and(|queue| queue.send(record).is_ok()))
+                .is_some_and(|queue| queue.sender.send(record).is_ok()))
         {
             self.queued_bytes.fetch_sub(size, Relaxed);
             self.dropped.fetch_add(1, Relaxed);
@@ -116,25 +142,12 @@ impl AccessLog {
         }
     }
 
-    fn write(&self, records: &mpsc::Receiver<Record>) {
+    fn write(&self, generation: u64) {
         let (mut failing, mut was_behind) = (false, false);
-        while let Ok(first) = records.recv() {
-            let (mut text, mut size, mut count) = (String::new(), 0, 0);
-            for record in [first]
-                .into_iter()
-                .chain(records.try_iter())
-                .take(MAX_BATCH_LINES)
-            {
-                record.format(&mut text);
-                size += record.size();
-                count += 1;
-            }
-            let file = self
-                .file
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .clone();
-            let lost = file.and_then(|file| write_lines(file.as_fd(), text.as_bytes()).err());
+        while self.state().generation == generation
+            && let Some(batch) = self.next_batch()
+        {
+            let lost = self.write_batch(batch.text.as_bytes(), generation).err();
             if let Some(lost) = &lost {
                 self.dropped.fetch_add(lost.lines, Relaxed);
                 if !failing {
@@ -145,14 +158,64 @@ impl AccessLog {
                 }
             }
             failing = lost.is_some();
-            was_behind |= self.queued_bytes.fetch_sub(size, Relaxed) > MAX_QUEUED_BYTES / 4;
-            if count < MAX_BATCH_LINES {
+            was_behind |= self.queued_bytes.fetch_sub(batch.size, Relaxed) > MAX_QUEUED_BYTES / 4;
+            if !batch.is_full {
                 if std::mem::take(&mut was_behind) {
                     ringway_lb::trim_heap();
                 }
                 thread::sleep(BATCH_GAP);
             }
         }
+        self.state().writers -= 1;
+    }
+
+    /// Waits for a record.
+    fn next_batch(&self) -> Option<Batch> {
+        let receiver = self.queue.get()?.receiver.lock();
+        let records = receiver.unwrap_or_else(PoisonError::into_inner);
+        let first = records.recv().ok()?;
+        let mut batch = Batch::default();
+        for (count, record) in (1..).zip([first].into_iter().chain(records.try_iter())) {
+            record.format(&mut batch.text);
+            batch.size += record.size();
+            batch.is_full = count == MAX_BATCH_LINES || batch.text.len() >= MAX_BATCH_BYTES;
+            if batch.is_full {
+                break;
+            }
+        }
+        Some(batch)
+    }
+
+    /// The lines that a replaced file has no room for go to the new one.
+    fn write_batch(&self, mut lines: &[u8], generation: u64) -> Result<(), Lost> {
+        while !lines.is_empty() {
+            let Some(output) = self.state().output.clone() else {
+                break;
+            };
+            self.note_write(generation, Some((output.clone(), Instant::now())));
+            let rest = output.write(lines, || self.state().is_current(&output));
+            self.note_write(generation, None);
+            lines = rest?;
+        }
+        Ok(())
+    }
+
+    fn note_write(&self, generation: u64, writing: Option<(Arc<Output>, Instant)>) {
+        let mut state = self.state();
+        if state.generation == generation {
+            state.writing = writing;
+        }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl State {
+    fn is_current(&self, output: &Arc<Output>) -> bool {
+        let current = self.output.as_ref();
+        current.is_some_and(|current| Arc::ptr_eq(current, output))
     }
 }
 

@@ -1,8 +1,11 @@
 //! The process log on stderr, and the access log. Writing to either never waits for a file.
 
 mod access;
+mod destination;
 mod line;
+mod output;
 mod sink;
+mod sys;
 
 use std::io::{self, Write};
 use std::os::fd::AsFd;
@@ -13,7 +16,8 @@ use std::time::{Duration, SystemTime};
 use tracing::subscriber::Interest;
 use tracing::{Event, Level, Metadata, Subscriber, span};
 
-pub(crate) use self::access::{AccessLog, Destination};
+pub(crate) use self::access::AccessLog;
+pub(crate) use self::destination::{Destination, LogFile};
 use self::line::Line;
 pub(crate) use self::line::{printable, steers_terminal};
 use self::sink::Sink;

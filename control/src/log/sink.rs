@@ -1,13 +1,12 @@
 //! A bounded queue in front of a file that may be slow, blocked or gone.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::Errno;
+use super::output::Output;
 
 const MAX_QUEUED_BYTES: usize = 1 << 20;
 
@@ -34,7 +33,7 @@ impl Sink {
         let writer = sink.clone();
         std::thread::Builder::new()
             .name("log".into())
-            .spawn(move || writer.write_to(&file))?;
+            .spawn(move || writer.write_to(&Output::new(file)))?;
         Ok(sink)
     }
 
@@ -58,7 +57,7 @@ impl Sink {
         self.dropped.load(Ordering::Relaxed)
     }
 
-    fn write_to(&self, file: &OwnedFd) {
+    fn write_to(&self, output: &Output) {
         loop {
             let mut queue = self.lock();
             queue.writing = false;
@@ -70,7 +69,7 @@ impl Sink {
             queue.writing = true;
             let lines = std::mem::take(&mut queue.lines);
             drop(queue);
-            if let Err(lost) = write_lines(file.as_fd(), &lines) {
+            if let Err(lost) = output.write(&lines, || true) {
                 self.dropped.fetch_add(lost.lines, Ordering::Relaxed);
             }
         }
@@ -79,37 +78,6 @@ impl Sink {
     fn lock(&self) -> MutexGuard<'_, Queue> {
         self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
-}
-
-pub(super) struct Lost {
-    pub(super) lines: u64,
-    pub(super) cause: io::Error,
-}
-
-/// Writes whole lines, waiting as long as it takes, also on a file that is set not to block.
-pub(super) fn write_lines(file: BorrowedFd<'_>, mut lines: &[u8]) -> Result<(), Lost> {
-    // A pipe keeps writes of this size whole, so two logs that share one never mix mid-line.
-    const PIPE_BUF: usize = 4096;
-    while !lines.is_empty() {
-        let window = &lines[..lines.len().min(PIPE_BUF)];
-        let end = window
-            .iter()
-            .rposition(|&byte| byte == b'\n')
-            .map_or(window.len(), |at| at + 1);
-        match rustix::io::write(file, &window[..end]) {
-            Ok(written) => lines = &lines[written..],
-            Err(Errno::INTR) => {}
-            Err(Errno::AGAIN) => drop(poll(&mut [PollFd::new(&file, PollFlags::OUT)], None)),
-            Err(errno) => {
-                let lines = lines.iter().filter(|&&byte| byte == b'\n').count() as u64;
-                return Err(Lost {
-                    lines,
-                    cause: errno.into(),
-                });
-            }
-        }
-    }
-    Ok(())
 }
 
 #[cfg(test)]

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::thread::{CapabilitySet, capabilities};
 
@@ -27,6 +28,8 @@ pub(crate) enum Error {
         program: &'static str,
         cause: String,
     },
+    #[error("{0} did not finish within {1:?} and was killed; see whether `{0}` works by hand")]
+    TimedOut(&'static str, Duration),
     #[error("the device {0} is gone")]
     NoDevice(Device),
     #[error("a device named {0} exists and is not ours; choose another `instance`")]

@@ -1,20 +1,11 @@
 //! Whose host state is whose. Each process that keeps any does so under a name of its own.
 
-use std::os::fd::OwnedFd;
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
-use std::{fmt, fs, io};
+use std::fmt;
 
-use super::{Device, Error};
-
-/// An abstract socket belongs to a network namespace, as host state does, and dies with its process.
-const LOCK_PREFIX: &str = "ringway/instance/";
+use super::Device;
 
 #[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub(crate) struct Instance(String);
-
-/// The right to change an instance's state.
-pub(crate) type Lock = OwnedFd;
 
 impl Instance {
     pub(crate) const FORM: &str = "is not a name of 1 to 11 lower-case letters, digits and `_`";
@@ -23,27 +14,6 @@ impl Instance {
         let is_plain = |byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_');
         let is_valid = (1..=11).contains(&name.len()) && name.bytes().all(is_plain);
         is_valid.then(|| Self(name.to_owned()))
-    }
-
-    /// Those that hold their lock, our own included.
-    pub(crate) fn running() -> Result<Vec<Self>, Error> {
-        const SOCKETS: &str = "/proc/thread-self/net/unix";
-        let sockets = fs::read(SOCKETS).map_err(|e| Error::system(format!("read {SOCKETS}"), e))?;
-        let sockets = String::from_utf8_lossy(&sockets);
-        let names = sockets.lines().filter_map(|line| line.split_once(" @"));
-        let names = names.filter_map(|(_, name)| name.strip_prefix(LOCK_PREFIX));
-        Ok(names.filter_map(Self::new).collect())
-    }
-
-    pub(super) fn lock(&self) -> Result<Lock, Error> {
-        let address = SocketAddr::from_abstract_name(format!("{LOCK_PREFIX}{self}"));
-        match address.and_then(|address| UnixDatagram::bind_addr(&address)) {
-            Ok(socket) => Ok(socket.into()),
-            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
-                Err(Error::Running(self.clone()))
-            }
-            Err(error) => Err(Error::system("take the instance's lock", error)),
-        }
     }
 
     pub(super) fn table(&self, part: &str) -> String {

@@ -1,23 +1,22 @@
 //! The owner's thread: makes the kernel match what is declared.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
 
 use tracing::{error, info, warn};
 
-use super::instance::Lock;
 use super::leftovers::Leftovers;
+use super::lock::{self, Lock};
 use super::owner::Parts;
 use super::script::Script;
 use super::{Capability, Error, Family, Instance, Routing, Set, State, nftables};
 
-/// A killed predecessor may not be quite gone.
-const LOCK_PATIENCE: Duration = Duration::from_secs(1);
-
 pub(super) struct Keeper {
     instance: Instance,
     hold: Option<(Arc<Lock>, Routing)>,
+    /// The abstract socket that earlier builds take for the lock, if we could get it.
+    legacy_lock: Option<Arc<OwnedFd>>,
     /// What the kernel has of each part. Without an entry that is not known.
     applied: Parts,
     failures: BTreeMap<&'static str, (Arc<State>, Error)>,
@@ -30,6 +29,7 @@ impl Keeper {
         Self {
             instance,
             hold: None,
+            legacy_lock: None,
             applied: Parts::new(),
             failures: BTreeMap::new(),
             may_have_leftovers: true,
@@ -37,9 +37,14 @@ impl Keeper {
     }
 
     pub(super) fn inherit(&mut self, lock: Option<Arc<Lock>>) {
-        if let Some(hold) = lock.and_then(|lock| Some((lock, Routing::open().ok()?))) {
-            self.hold = Some(hold);
+        let Some((mut lock, routing)) = lock.and_then(|lock| Some((lock, Routing::open().ok()?)))
+        else {
+            return;
+        };
+        if let Some(upgraded) = lock::upgrade_legacy(&self.instance, &lock) {
+            self.legacy_lock = Some(std::mem::replace(&mut lock, Arc::new(upgraded)));
         }
+        self.hold = Some((lock, routing));
     }
 
     pub(super) fn lock(&self) -> Weak<Lock> {
@@ -58,18 +63,33 @@ impl Keeper {
         failures.map(|(&name, (_, e))| (name, e.clone())).collect()
     }
 
+    pub(super) fn has_timed_out(&self) -> bool {
+        let mut failures = self.failures.values();
+        failures.any(|(_, error)| matches!(error, Error::TimedOut(..)))
+    }
+
     /// Applies the parts that have changed; in an `audit`, looks at the others too.
     pub(super) fn keep(&mut self, parts: &Parts, audit: bool, sweep: bool) {
         if audit && self.hold.is_some() {
             self.forget_missing_tables();
         }
+        let has_lost_parts = self.forget_removed(parts);
+        // A program that hangs costs one timeout in a pass, not one for each part.
+        let mut hang = None;
         for (&name, state) in parts {
             let failed = self.failures.get(name).map(|(state, _)| state);
             let tried = failed.or(self.applied.get(name));
             if !audit && tried.is_some_and(|tried| Arc::ptr_eq(tried, state)) {
                 continue;
             }
-            let result = self.apply(name, state, audit);
+            let is_in_place = self.applied.get(name).is_some_and(|old| old == state);
+            let result = match hang.clone().filter(|_| !is_in_place) {
+                Some(error) => Err(error),
+                None => self.apply(name, state, audit),
+            };
+            if let Err(error @ Error::TimedOut(..)) = &result {
+                hang = Some(error.clone());
+            }
             // Whoever makes an edit hears how it went; only the log can tell the rest.
             match (&result, self.failures.remove(name)) {
                 (Err(error), None) if sweep => error!(part = name, "host state: {error}"),
@@ -83,17 +103,38 @@ impl Keeper {
         if sweep && self.hold.is_some() && std::mem::take(&mut self.may_have_leftovers) {
             self.remove_all_but(parts);
         }
+        if has_lost_parts && parts.is_empty() && sweep {
+            self.release();
+        }
+        if self.hold.is_some() && self.legacy_lock.is_none() {
+            self.legacy_lock = lock::bind_legacy(&self.instance).map(Arc::new);
+        }
     }
 
     pub(super) fn withdraw(mut self) {
         if self.hold.is_some() {
             self.remove_all_but(&Parts::new());
             // Of two instances that end together, the second to let go sees that it is the last.
-            self.hold = None;
+            self.release();
             if let Err(error) = Leftovers::remove_unused_rules() {
                 warn!("routing rules are left behind: {error}; run `ringway cleanup`");
             }
         }
+    }
+
+    fn release(&mut self) {
+        self.legacy_lock = None;
+        self.hold = None;
+    }
+
+    /// Leaves the parts that are no longer declared to the sweep. Returns whether there are any.
+    fn forget_removed(&mut self, parts: &Parts) -> bool {
+        let known = self.applied.len() + self.failures.len();
+        self.applied.retain(|name, _| parts.contains_key(name));
+        self.failures.retain(|name, _| parts.contains_key(name));
+        let has_any = self.applied.len() + self.failures.len() < known;
+        self.may_have_leftovers |= has_any;
+        has_any
     }
 
     fn apply(&mut self, name: &'static str, new: &Arc<State>, audit: bool) -> Result<(), Error> {
@@ -108,7 +149,11 @@ impl Keeper {
         let present = if audit { &nothing } else { before };
 
         // What the tables' rules rely on comes before them, and goes after them.
+        let mut has_lost_hooks = false;
         for (device, tunnel) in &new.tunnels {
+            // The kernel may remove a chain together with the device that it is hooked to.
+            has_lost_hooks |=
+                audit && before.tunnels.contains_key(device) && routing.link(device)?.is_none();
             if present.tunnels.get(device) != Some(tunnel) {
                 routing.set_tunnel(device, tunnel, before.tunnels.get(device))?;
             }
@@ -120,13 +165,16 @@ impl Keeper {
             routing.add_rule(rule)?;
         }
         let table = self.instance.table(name);
-        let gently = match &old {
+        let gently = match old.as_ref().filter(|_| !has_lost_hooks) {
             Some(old) => Ok(script(&table, Some(old), new)),
             None => renewal(&table, new),
         };
-        // That fails if someone has meddled; the whole table then replaces what they left.
-        (gently.and_then(|script| nftables::apply(&script)))
-            .or_else(|_| nftables::apply(&script(&table, None, new)))?;
+        match gently.and_then(|script| nftables::apply(&script)) {
+            Ok(()) => {}
+            Err(error @ Error::TimedOut(..)) => return Err(error),
+            // That fails if someone has meddled; the whole table then replaces what they left.
+            Err(_) => nftables::apply(&script(&table, None, new))?,
+        }
         for route in before.routes.difference(&new.routes) {
             let key = |route: &super::Route| (route.table, route.destination);
             routing.remove_route(route, metric)?;
@@ -171,15 +219,7 @@ impl Keeper {
 
 fn take_hold(instance: &Instance) -> Result<(Arc<Lock>, Routing), Error> {
     Capability::NetAdmin.require()?;
-    let deadline = Instant::now() + LOCK_PATIENCE;
-    loop {
-        match instance.lock() {
-            Err(Error::Running(_)) if Instant::now() < deadline => {
-                std::thread::sleep(Duration::from_millis(10));
-            }
-            lock => return Ok((Arc::new(lock?), Routing::open()?)),
-        }
-    }
+    Ok((Arc::new(lock::acquire(instance)?), Routing::open()?))
 }
 
 /// Replaces tables whose contents are not known, and keeps what their dynamic sets have learnt.

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::fmt::Write;
 
+use super::lock::{self, Running};
 use super::owner::Parts;
 use super::routing::{Found, RouteKey};
 use super::script::Script;
@@ -21,17 +22,32 @@ pub(crate) struct Leftovers {
 pub(crate) fn cleanup(only: Option<&Instance>) -> Result<String, crate::Failure> {
     let needs = |error| crate::Failure::Running(format!("cleanup {error}"));
     Capability::NetAdmin.require().map_err(needs)?;
-    let running = Instance::running()?;
+    // The locks are read last, so that an instance that starts meanwhile is seen to run.
+    let mut found = Leftovers::find()?;
+    let running = Running::find()?;
     if let Some(instance) = only.filter(|instance| running.contains(instance)) {
         let refusal = format!("instance \"{instance}\" is running; stop it first");
         return Err(crate::Failure::Running(refusal));
     }
-    let mut found = Leftovers::of_the_dead()?;
+    let owners: Vec<Instance> = found.instances().into_iter().cloned().collect();
+    found.leave_out(&running);
     if let Some(instance) = only {
+        if !owners.contains(instance) {
+            let names: Vec<String> = owners.iter().map(Instance::to_string).collect();
+            // This is no error by itself, since an instance that has exited leaves nothing.
+            let hint = match &names[..] {
+                [] => String::new(),
+                names => format!("; these have some: {}", names.join(", ")),
+            };
+            crate::log::caution(&format!(
+                "instance \"{instance}\" has no table or device{hint}"
+            ));
+        }
         found.keep_only(instance);
     }
     // None of them may start meanwhile.
-    let locks = found.instances().into_iter().map(Instance::lock);
+    let lock = |instance| lock::acquire(instance).map(|held| (held, lock::bind_legacy(instance)));
+    let locks = found.instances().into_iter().map(lock);
     let _locks = locks.collect::<Result<Vec<_>, _>>()?;
 
     let mut report = String::new();
@@ -39,7 +55,8 @@ pub(crate) fn cleanup(only: Option<&Instance>) -> Result<String, crate::Failure>
         let _ = writeln!(report, "removed {line}");
     }
     found.remove()?;
-    for instance in running.iter().filter(|_| only.is_none()) {
+    let live = owners.iter().filter(|owner| running.contains(owner));
+    for instance in live.filter(|_| only.is_none()) {
         let _ = writeln!(report, "left instance \"{instance}\" alone: it is running");
     }
     if report.is_empty() {
@@ -51,14 +68,8 @@ pub(crate) fn cleanup(only: Option<&Instance>) -> Result<String, crate::Failure>
 impl Leftovers {
     /// What belongs to no running instance.
     pub(crate) fn of_the_dead() -> Result<Self, Error> {
-        let (mut found, running) = (Self::find()?, Instance::running()?);
-        found.tables.retain(|(owner, ..)| !running.contains(owner));
-        found.devices.retain(|(owner, _)| !running.contains(owner));
-        let metrics: Vec<u32> = running.iter().map(Instance::metric).collect();
-        found
-            .routes
-            .retain(|route| !metrics.contains(&route.what.metric));
-        found.rules.retain(|_| running.is_empty());
+        let mut found = Self::find()?;
+        found.leave_out(&Running::find()?);
         Ok(found)
     }
 
@@ -97,7 +108,7 @@ impl Leftovers {
 
     pub(super) fn remove_unused_rules() -> Result<(), Error> {
         let routing = Routing::open()?;
-        if !Instance::running()?.is_empty() {
+        if !Running::find()?.is_empty() {
             return Ok(());
         }
         (routing.our_rules()?.into_iter()).try_for_each(|rule| routing.remove(rule))
@@ -128,7 +139,7 @@ impl Leftovers {
         let routes: HashSet<_> = routes.map(|r| (r.table, r.destination)).collect();
         (self.routes)
             .retain(|Found { what, .. }| !routes.contains(&(what.table, what.destination)));
-        let is_alone = Instance::running()?.iter().all(|other| other == instance);
+        let is_alone = Running::find()?.is_only(instance);
         let is_wanted = |rule| states().any(|state| state.rules.contains(&rule));
         self.rules.retain(|rule| is_alone && !is_wanted(rule.what));
         Ok(())
@@ -144,6 +155,14 @@ impl Leftovers {
         (self.rules.into_iter()).try_for_each(|rule| routing.remove(rule))?;
         (self.routes.into_iter()).try_for_each(|route| routing.remove(route))?;
         (self.devices.iter()).try_for_each(|(_, link)| routing.remove_link(link.index))
+    }
+
+    fn leave_out(&mut self, running: &Running) {
+        self.tables.retain(|(owner, ..)| !running.contains(owner));
+        self.devices.retain(|(owner, _)| !running.contains(owner));
+        self.routes
+            .retain(|route| !running.has_metric(route.what.metric));
+        self.rules.retain(|_| running.is_empty());
     }
 
     fn instances(&self) -> BTreeSet<&Instance> {

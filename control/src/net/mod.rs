@@ -6,10 +6,13 @@ mod error;
 mod instance;
 mod keeper;
 mod leftovers;
+mod lock;
 mod netlink;
 pub(crate) mod nftables;
 mod notrack;
 mod owner;
+mod preparation;
+mod program;
 mod routing;
 mod script;
 mod state;
@@ -26,15 +29,14 @@ pub(crate) use self::error::{Capability, Error};
 pub(crate) use self::instance::Instance;
 pub(crate) use self::leftovers::{Leftovers, cleanup};
 pub(crate) use self::owner::{Owner, Part};
+pub(crate) use self::preparation::Preparation;
 pub(crate) use self::routing::{Link, Routing};
 pub(crate) use self::state::{
     Chain, Device, Element, Family, IpVersion, Literal, Mac, Route, Rule, Set, State, Table, Text,
     Tunnel, nft,
 };
-use crate::Failure;
-use crate::config::{Config, Settings};
-use crate::desired::{self, Change, Desired, Listen, Mode};
-use crate::handover::Estate;
+use crate::config::Settings;
+use crate::desired::{self, Change, Desired, Listen};
 use crate::host::LocalAddresses;
 
 /// The host state of the forwarding modes. Its settings are those that the process started with.
@@ -74,36 +76,6 @@ impl Network {
             local: Mutex::default(),
             owner,
         }
-    }
-
-    /// Puts in place what must be there before `config` is served. It then stays until we exit,
-    /// since connections outlive their listeners.
-    pub(crate) async fn prepare(&self, config: &Config, estate: &Estate) -> Result<(), Failure> {
-        let of_setting = |key, error: Error| {
-            Failure::Running(config.given.error(key, error.to_string()).to_string())
-        };
-        if let Some(part) = &self.notrack {
-            part.edit(|state| notrack::declare(state, self.marks));
-            part.applied().await.map_err(|e| of_setting("notrack", e))?;
-        }
-        let mut listeners = config.desired.listeners.iter();
-        if let Some((name, _)) = listeners.find(|(_, spec)| spec.mode == Mode::Transparent) {
-            let refuse = |error| of_mode(config, name, error);
-            Capability::NetAdmin.require().map_err(refuse)?;
-            self.allow_transparency();
-            self.transparent.applied().await.map_err(refuse)?;
-        }
-        let listeners = config.desired.listeners.iter();
-        for (name, spec) in listeners.filter(|(_, spec)| spec.mode == Mode::DirectReturn) {
-            if let Some(obstacle) = direct::obstacle(spec) {
-                return Err(of_mode(config, name, obstacle));
-            }
-            (self.direct.start(estate).await).map_err(|error| of_mode(config, name, error))?;
-        }
-        if config.settings.conntrack_tcp_be_liberal {
-            be_liberal().map_err(|error| of_setting("conntrack_tcp_be_liberal", error))?;
-        }
-        Ok(())
     }
 
     pub(crate) fn allow_transparency(&self) {
@@ -193,22 +165,4 @@ pub(crate) fn versions() -> impl Iterator<Item = IpVersion> {
 pub(crate) fn sysctl(path: &str) -> Option<u64> {
     let text = fs::read_to_string(format!("/proc/sys/{path}")).ok()?;
     text.trim().parse().ok()
-}
-
-fn be_liberal() -> Result<(), Error> {
-    const PATH: &str = "net/netfilter/nf_conntrack_tcp_be_liberal";
-    if sysctl(PATH) == Some(1) {
-        return Ok(());
-    }
-    Capability::NetAdmin.require()?;
-    fs::write(format!("/proc/sys/{PATH}"), "1").map_err(|error| {
-        let action =
-            format!("write /proc/sys/{PATH} (it must be writable, and nf_conntrack loaded)");
-        Error::system(action, error)
-    })
-}
-
-fn of_mode(config: &Config, listener: &str, cause: impl ToString) -> Failure {
-    let error = crate::config::Error::new(&config.listen_origins[listener], cause.to_string());
-    Failure::Running((error.within("mode").within(listener).within("listener")).to_string())
 }

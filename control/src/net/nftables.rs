@@ -2,15 +2,12 @@
 //! `nft` fetches every element of every set before it lists anything.
 
 use std::collections::HashMap;
-use std::io::{self, Write};
-use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::io;
 
 use netlink_packet_core::{NLM_F_DUMP, NlasIterator};
-use rustix::thread::{self, CapabilitySet};
 
 use super::netlink::Netlink;
+pub(crate) use super::program::{find, run};
 use super::{Error, Family};
 
 const GET_TABLES: u16 = 10 << 8 | 1;
@@ -32,49 +29,6 @@ pub(super) fn apply(script: &str) -> Result<(), Error> {
         return Ok(());
     }
     run("nft", &["-f", "-"], script).map(drop)
-}
-
-/// Runs one of netfilter's programs, and returns its output.
-pub(crate) fn run(program: &'static str, arguments: &[&str], input: &str) -> Result<String, Error> {
-    pass_on_capability();
-    let failed = |error| Error::system(format!("run {program}"), error);
-    let mut child = Command::new(find(program).ok_or(Error::NoProgram(program))?)
-        .args(arguments)
-        // Ctrl-C is for us: a drain still needs its rules.
-        .process_group(0)
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        .spawn()
-        .map_err(failed)?;
-    let stdin = child.stdin.take();
-    let output = std::thread::scope(|scope| {
-        // If it stops reading, its status says why.
-        scope.spawn(|| stdin.map(|mut stdin| stdin.write_all(input.as_bytes())));
-        child.wait_with_output()
-    });
-    let output = output.map_err(failed)?;
-    if output.status.success() {
-        return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
-    }
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    // Its first line is the cause, and its second the command, which can be very long.
-    let lines = complaint.lines().take(2);
-    let lines = lines.map(|line| line.chars().take(200).collect::<String>());
-    Err(Error::Refused {
-        program,
-        cause: lines.collect::<Vec<_>>().join(", in: "),
-    })
-}
-
-/// Also looks where a service's PATH may not.
-pub(crate) fn find(program: &str) -> Option<PathBuf> {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let folders = std::env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
-    folders
-        .filter(|folder| folder.is_absolute())
-        .map(|folder| folder.join(program))
-        .find(|path| path.is_file())
 }
 
 /// The host's tables, in the families that we use.
@@ -146,14 +100,4 @@ fn attribute(attributes: &[u8], kind: u16) -> Option<&[u8]> {
 
 fn text(value: &[u8]) -> String {
     String::from_utf8_lossy(value.strip_suffix(b"\0").unwrap_or(value)).into_owned()
-}
-
-/// A capability that came from `setcap` is lost at `exec` unless it is ambient. This concerns
-/// only the calling thread, and root needs none of it.
-fn pass_on_capability() {
-    if let Ok(mut sets) = thread::capabilities(None) {
-        sets.inheritable |= sets.permitted & CapabilitySet::NET_ADMIN;
-        let _ = thread::set_capabilities(None, sets);
-        let _ = thread::configure_capability_in_ambient_set(CapabilitySet::NET_ADMIN, true);
-    }
 }

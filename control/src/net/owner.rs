@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 
-use super::instance::Lock;
 use super::keeper::Keeper;
+use super::lock::Lock;
 use super::{Error, Instance, State};
 
 const AUDIT_INTERVAL: Duration = Duration::from_secs(2);
@@ -40,7 +40,10 @@ struct Shared {
 struct Orders {
     /// Grows with each order; 0 until the thread is needed.
     version: u64,
+    has_thread: bool,
     parts: Parts,
+    /// Has the next pass check everything against the kernel.
+    audit: bool,
     sweep: bool,
     withdraw: bool,
     is_suspended: bool,
@@ -86,6 +89,11 @@ impl Owner {
     /// that a restart opens no gap. A process that declares nothing touches nothing.
     pub(crate) fn sweep(&self) {
         self.order(|orders| orders.sweep = true);
+    }
+
+    /// Puts back now what someone has removed, and not only at the next regular audit.
+    pub(super) fn audit(&self) {
+        self.order(|orders| orders.audit = true);
     }
 
     /// Waits until the host has caught up with every order so far, as far as it can.
@@ -150,13 +158,21 @@ impl Owner {
 
     fn announce(&self, mut orders: MutexGuard<'_, Orders>) {
         orders.version += 1;
-        if orders.version == 1 {
+        if !orders.has_thread {
             let shared = self.0.clone();
             let thread = std::thread::Builder::new().name("host-state".into());
-            if let Err(error) = thread.spawn(move || shared.serve()) {
-                let error = Error::system("start a thread", error);
-                let failures = orders.parts.keys().map(|&name| (name, error.clone()));
-                self.0.finish(failures.collect());
+            match thread.spawn(move || shared.serve()) {
+                Ok(_) => orders.has_thread = true,
+                // The next order tries again.
+                Err(error) => {
+                    let error = Error::system("start a thread", error);
+                    let failures = orders.parts.keys().map(|&name| (name, error.clone()));
+                    self.0.progress.send_replace(Progress {
+                        version: orders.version,
+                        failures: failures.collect(),
+                        lock: Weak::new(),
+                    });
+                }
             }
         }
         self.0.ordered.notify_one();
@@ -171,6 +187,12 @@ impl Part {
             change(Arc::make_mut(orders.parts.entry(self.name).or_default()));
             self.owner.announce(orders);
         }
+    }
+
+    /// Takes back a part that was declared in vain. Without parts, the lock is released too.
+    pub(super) fn remove(&self) {
+        self.owner
+            .order(|orders| drop(orders.parts.remove(self.name)));
     }
 
     /// Waits for the edits so far. After an error, the owner keeps trying.
@@ -191,6 +213,7 @@ impl Shared {
                 .wait_timeout_while(self.orders(), patience, |orders| orders.version == version);
             let mut latest = waited.unwrap_or_else(PoisonError::into_inner).0;
             let (heritage, orders) = (latest.heritage.take(), latest.clone());
+            latest.audit = false;
             drop(latest);
             keeper.inherit(heritage);
             let is_confirmed = orders.probation.is_none();
@@ -199,15 +222,16 @@ impl Shared {
                     true => keeper.withdraw(),
                     false => drop(keeper),
                 }
-                return self.finish(BTreeMap::new());
+                return self.finish();
             }
-            let audit = Instant::now() >= next_audit;
+            let audit = orders.audit || Instant::now() >= next_audit;
             if orders.is_suspended || orders.probation.is_some_and(|is_revoked| is_revoked()) {
                 keeper.forget();
             } else {
                 keeper.keep(&orders.parts, audit, orders.sweep && is_confirmed);
             }
-            if audit {
+            // After a program has hung, an order must get its turn before the next attempt.
+            if audit || keeper.has_timed_out() {
                 next_audit = Instant::now() + AUDIT_INTERVAL;
             }
             version = orders.version;
@@ -220,11 +244,10 @@ impl Shared {
     }
 
     /// From now on no one waits.
-    fn finish(&self, failures: BTreeMap<&'static str, Error>) {
+    fn finish(&self) {
         self.progress.send_replace(Progress {
             version: u64::MAX,
-            failures,
-            lock: Weak::new(),
+            ..Progress::default()
         });
     }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::sync::Arc;
 
+use super::lock::MARKER_CHAIN;
 use super::nftables::Contents;
 use super::{Chain, Element, Family, Set, Table, Text};
 
@@ -34,7 +35,7 @@ impl Script {
             None => {
                 self.remove(family, name);
                 let _ = writeln!(self.0, "add table {table}");
-                self.difference(&table, &Table::default(), new);
+                self.fill(&table, new);
             }
         }
     }
@@ -53,7 +54,12 @@ impl Script {
         for (kind, name) in doomed {
             let _ = writeln!(self.0, "delete {kind} {table} {name}");
         }
-        self.difference(&table, &Table::default(), new);
+        self.fill(&table, new);
+    }
+
+    fn fill(&mut self, table: &str, new: &Table) {
+        let _ = writeln!(self.0, "add chain {table} {MARKER_CHAIN}");
+        self.difference(table, &Table::default(), new);
     }
 
     /// Nothing can be deleted while something refers to it, nor referred to before it is added.

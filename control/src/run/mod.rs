@@ -10,6 +10,7 @@ mod reload;
 mod renewal;
 mod reporter;
 mod signals;
+mod staging;
 mod start;
 mod succession;
 mod upgrade;
@@ -17,12 +18,11 @@ mod watchdog;
 
 use std::cell::{Cell, RefCell};
 use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{Mutex, mpsc};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, timeout_at};
 use tracing::{info, warn};
 
 use self::reload::Reloader;
@@ -190,34 +190,29 @@ impl Process {
 
     /// Waits until the workers and the host serve what was last committed.
     async fn settle(&self) -> Result<(), Failure> {
-        let settled = async {
+        let deadline = Instant::now() + SETTLE_PATIENCE;
+        let workers = async {
             while !self.reconciler.borrow().is_settled() {
                 sleep(Duration::from_millis(1)).await;
             }
-            let network = &self.inventory.network;
-            network.owner.caught_up().await;
-            let applied = network.direct.applied().await;
-            applied.map_err(|error| Failure::Running(format!("direct_return: {error}")))
         };
-        let late = format!(
-            "a worker has not taken up the change after {SETTLE_PATIENCE:?}; it is stalled"
-        );
-        timeout(SETTLE_PATIENCE, settled)
-            .await
-            .map_err(|_| Failure::Running(late))?
+        timeout_at(deadline, workers).await.map_err(|_| {
+            Failure::Running(format!(
+                "a worker has not taken up the change after {SETTLE_PATIENCE:?}; it is stalled"
+            ))
+        })?;
+        let network = &self.inventory.network;
+        let host = async {
+            network.owner.caught_up().await;
+            network.direct.applied().await
+        };
+        let applied = timeout_at(deadline, host).await.map_err(|_| {
+            Failure::Running(format!(
+                "the host has not taken up the change after {SETTLE_PATIENCE:?}; `nft` is slow or hangs"
+            ))
+        })?;
+        applied.map_err(|error| Failure::Running(format!("direct_return: {error}")))
     }
-}
-
-fn open_access_log(config: &Config) -> Result<Option<OwnedFd>, Error> {
-    let Some(destination) = &config.settings.access_log else {
-        return Ok(None);
-    };
-    let explain = |error| {
-        config
-            .given
-            .error("access_log", format!("cannot open {destination}: {error}"))
-    };
-    destination.open().map(Some).map_err(explain)
 }
 
 fn unbindable(config: &Config, Unbindable { listener, cause }: &Unbindable) -> Failure {

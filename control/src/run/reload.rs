@@ -1,22 +1,25 @@
 //! Reloads, one at a time and all or nothing, and the other orders that change the process.
 
+use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use ringway_lb::Protocol;
 use rustix::process::{Pid, kill_process};
 use tokio::signal::unix::Signal;
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 use tracing::{error, info, warn};
 
-use super::{Process, notify, open_access_log, report, unbindable, upgrade};
+use super::staging::Staging;
+use super::{Process, notify, report, unbindable, upgrade};
 use crate::admin::{Done, Order, Request};
-use crate::announce::Announcer;
 use crate::config::{self, Config, Error, Settings, Sources};
-use crate::desired::Change;
+use crate::desired::{Change, Listen, Listener};
+use crate::reconcile::Bound;
 use crate::task::BlockingPool;
 use crate::{Failure, files, log};
 
@@ -223,7 +226,7 @@ impl<'a> Reloader<'a> {
             Ok(warnings) => warnings,
             Err(failure) => {
                 error!("reload refused, and the old configuration serves on: {failure}");
-                self.reopen_access_log();
+                self.reopen_access_log().await;
                 let mut reloads = inventory.reloads();
                 reloads.refused += 1;
                 reloads.error = Some(failure.to_string());
@@ -235,7 +238,10 @@ impl<'a> Reloader<'a> {
         let mut reloads = inventory.reloads();
         reloads.applied += 1;
         reloads.error = None;
-        settled.inspect_err(|failure| error!("{failure}"))?;
+        let unsettled = |failure| Failure::Running(format!("the file is in force, but {failure}"));
+        settled
+            .map_err(unsettled)
+            .inspect_err(|failure| error!("{failure}"))?;
         let routes = inventory.routes();
         info!(
             listeners = routes.listeners.len(),
@@ -249,7 +255,7 @@ impl<'a> Reloader<'a> {
         Ok(Done { message, warnings })
     }
 
-    /// Does everything that can fail before it changes anything. Returns the warnings.
+    /// Applies all of the file or nothing. Returns the warnings.
     async fn apply(&self, reading: Reading) -> Result<Vec<String>, Failure> {
         let Process {
             inventory,
@@ -270,26 +276,21 @@ impl<'a> Reloader<'a> {
                 .error("kubernetes", "this change needs a restart"))
             .into());
         }
-        let access_log = open_access_log(&config)?;
-        inventory
-            .network
-            .prepare(&config, &inventory.estate)
-            .await?;
-        if config.settings.kubernetes.is_none() {
-            Announcer::prepare(inventory, &config).await?;
+        if Staging::check(inventory, &config)? {
+            self.try_new_ports(&config)?;
         }
-        let mut reconciler = reconciler.borrow_mut();
-        let change = match config.settings.kubernetes {
-            Some(_) => Change::default(),
-            None => reconciler.desired().change_to(&config.desired),
+        let mut staging = Staging::default();
+        let (change, bound) = match self.stage(&config, &mut staging).await {
+            Ok(staged) => staged,
+            Err(failure) => {
+                staging.roll_back(inventory).await;
+                return Err(failure);
+            }
         };
-        let bound = reconciler
-            .bind(&change)
-            .map_err(|error| unbindable(&config, &error))?;
 
         log::configure(config.settings.log_format, config.settings.log_level);
-        let report_sessions = access_log.is_some();
-        inventory.access_log.write_to(access_log);
+        let report_sessions = staging.commit(inventory);
+        let mut reconciler = reconciler.borrow_mut();
         reconciler.resolve_again();
         let notes = reconciler.commit(change, bound, report_sessions);
         let restart_needed = self.at_start.needing_restart(&config.settings);
@@ -305,18 +306,66 @@ impl<'a> Reloader<'a> {
         Ok(warnings)
     }
 
+    /// Binds last, because a new socket beside one that serves takes clients from it at once.
+    async fn stage(
+        &self,
+        config: &Config,
+        staging: &mut Staging,
+    ) -> Result<(Change, Bound), Failure> {
+        let inventory = &self.process.inventory;
+        // In a Kubernetes role, a change of `announce` needs a restart.
+        let may_start_announcer = config.settings.kubernetes.is_none();
+        staging
+            .prepare(inventory, config, may_start_announcer)
+            .await?;
+        if inventory.stopping.load(Relaxed) {
+            return Err(stopping());
+        }
+        let change = self.change_to(config);
+        let bound = self.process.reconciler.borrow().bind(&change);
+        Ok((change, bound.map_err(|error| unbindable(config, &error))?))
+    }
+
+    /// Finds a port that is taken before the host is touched. It leaves out the ports that we
+    /// serve on some address, where a trial would take clients.
+    fn try_new_ports(&self, config: &Config) -> Result<(), Failure> {
+        let reconciler = self.process.reconciler.borrow();
+        let listeners = reconciler.desired().listeners.values();
+        let served: HashSet<_> = listeners.flat_map(|listener| ports(listener)).collect();
+        let is_apart = |listener: &Listener| !ports(listener).any(|port| served.contains(&port));
+        let mut change = self.change_to(config);
+        change
+            .listeners
+            .retain(|(_, listener)| listener.as_deref().is_some_and(is_apart));
+        let bound = reconciler.bind(&change);
+        bound.map(drop).map_err(|error| unbindable(config, &error))
+    }
+
+    fn change_to(&self, config: &Config) -> Change {
+        let reconciler = self.process.reconciler.borrow();
+        match config.settings.kubernetes {
+            Some(_) => Change::default(),
+            None => reconciler.desired().change_to(&config.desired),
+        }
+    }
+
     /// Log rotation must not depend on the file being good.
-    fn reopen_access_log(&self) {
-        let Some(destination) = &self.process.settings.borrow().access_log else {
+    async fn reopen_access_log(&self) {
+        let Some(destination) = self.process.settings.borrow().access_log.clone() else {
             return;
         };
-        match destination.open() {
+        match destination.open().await {
             Ok(file) => self.process.inventory.access_log.write_to(Some(file)),
             Err(error) => {
                 warn!("cannot reopen {destination}, so the access log stays where it was: {error}")
             }
         }
     }
+}
+
+fn ports(listener: &Listener) -> impl Iterator<Item = (Protocol, u16)> {
+    let addresses = listener.sockets().iter().flat_map(Listen::addresses);
+    addresses.map(|address| (address.protocol, address.port))
 }
 
 fn digest(reading: &Reading) -> u64 {

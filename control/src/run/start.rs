@@ -12,9 +12,9 @@ use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
 use super::reporter::Reporter;
-use super::{Process, cannot_start, notify, open_access_log, report, unbindable};
+use super::staging::Staging;
+use super::{Process, cannot_start, notify, report, unbindable};
 use crate::admin::{self, Order};
-use crate::announce::Announcer;
 use crate::config::{Config, Error, Settings, Sources};
 use crate::inventory::Inventory;
 use crate::log::{self, AccessLog};
@@ -58,9 +58,11 @@ impl Process {
         orders: mpsc::Sender<Order>,
     ) -> Result<Vec<SocketAddr>, Failure> {
         let estate = &self.inventory.estate;
-        let access_log = open_access_log(&config)?;
-        self.inventory.network.prepare(&config, estate).await?;
-        Announcer::prepare(&self.inventory, &config).await?;
+        Staging::check(&self.inventory, &config)?;
+        let mut staging = Staging::default();
+        staging.prepare(&self.inventory, &config, true).await?;
+        // A failure to start needs no rollback, since the exit removes all host state.
+        let report_sessions = staging.commit(&self.inventory);
         let change = self
             .reconciler
             .borrow()
@@ -82,8 +84,6 @@ impl Process {
         let servers = http::Servers::bind(&config, estate)?;
         let admin = admin::Server::bind(&config, estate)?;
 
-        let report_sessions = access_log.is_some();
-        self.inventory.access_log.write_to(access_log);
         let notes = self
             .reconciler
             .borrow_mut()

@@ -1,4 +1,5 @@
-//! The control plane's one regular job: each second, look at the workers and the descriptor limit.
+//! The control plane's one regular job: each second, look at the workers, the descriptor limit and
+//! the access log.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -34,5 +35,6 @@ pub(super) async fn watch(process: &Process) {
             .count();
         inventory.workers_stalled.store(stalled, Relaxed);
         process.reconciler.borrow().budget_descriptors();
+        inventory.access_log.ensure_writer();
     }
 }

@@ -42,10 +42,17 @@ struct Shared {
     version: AtomicU64,
     begun: Once,
     queues: Box<[QueueStats]>,
-    descriptors: Mutex<Vec<Arc<OwnedFd>>>,
-    is_stopped: AtomicBool,
-    /// Readable once stopped.
-    stop: OwnedFd,
+    /// `None` once stopped.
+    device: Mutex<Option<Arc<Device>>>,
+}
+
+/// One incarnation of the TUN device. Its threads end with it.
+struct Device {
+    queues: Vec<Arc<OwnedFd>>,
+    /// Set when we let go of it, or someone has deleted it.
+    is_detached: AtomicBool,
+    /// Readable once detached.
+    wake: OwnedFd,
 }
 
 impl Forwarder {
@@ -56,28 +63,36 @@ impl Forwarder {
         const MAX_QUEUES: usize = 256;
         inherited.truncate(workers);
         let tuns = match inherited.is_empty() {
-            true => (0..workers.min(MAX_QUEUES))
-                .map(|index| sys::open_queue(device, index == 0))
-                .collect::<io::Result<_>>()?,
+            true => open_queues(device, workers.min(MAX_QUEUES))?,
             false => inherited,
         };
-        let queues = (tuns.into_iter()).map(|tun| Ok((Arc::new(tun), sys::open_sender()?)));
-        let queues = queues.collect::<io::Result<Vec<_>>>()?;
-        let shared = Arc::new(Shared {
+        let forwarder = Self(Arc::new(Shared {
             begun: Once::new(),
-            descriptors: Mutex::new(queues.iter().map(|(tun, _)| tun.clone()).collect()),
-            is_stopped: AtomicBool::new(false),
-            stop: eventfd(0, EventfdFlags::CLOEXEC)?,
+            device: Mutex::default(),
             directory: Mutex::default(),
             version: AtomicU64::new(0),
-            queues: queues.iter().map(|_| QueueStats::default()).collect(),
-        });
-        for (index, (tun, sender)) in queues.into_iter().enumerate() {
-            let shared = shared.clone();
-            let thread = std::thread::Builder::new().name(format!("packets-{index}"));
-            thread.spawn(move || serve(&shared, index, &tun, &sender))?;
+            queues: tuns.iter().map(|_| QueueStats::default()).collect(),
+        }));
+        let attached = forwarder.attach(tuns).inspect_err(|_| forwarder.stop())?;
+        *lock(&forwarder.0.device) = Some(attached);
+        Ok(forwarder)
+    }
+
+    /// Makes the device anew, and lets go of the old one. The new one is down.
+    pub fn remake(&self, device: &str) -> io::Result<()> {
+        if let Some(current) = &mut *lock(&self.0.device) {
+            current.detach();
+            *current = self.attach(open_queues(device, self.0.queues.len())?)?;
         }
-        Ok(Self(shared))
+        Ok(())
+    }
+
+    /// Whether the threads have lost their device.
+    pub fn is_detached(&self) -> bool {
+        let device = lock(&self.0.device);
+        device
+            .as_ref()
+            .is_none_or(|device| device.is_detached.load(Acquire))
     }
 
     pub fn publish(&self, directory: Directory) {
@@ -88,40 +103,76 @@ impl Forwarder {
 
     /// The device's queues, for a successor.
     pub fn descriptors(&self) -> Vec<Arc<OwnedFd>> {
-        lock(&self.0.descriptors).clone()
+        let device = lock(&self.0.device);
+        device
+            .as_ref()
+            .map_or_else(Vec::new, |device| device.queues.clone())
     }
 
     /// Ends the threads, and lets go of the device.
     pub fn stop(&self) {
-        lock(&self.0.descriptors).clear();
-        self.0.is_stopped.store(true, Release);
-        let _ = rustix::io::write(&self.0.stop, &1_u64.to_ne_bytes());
+        if let Some(device) = lock(&self.0.device).take() {
+            device.detach();
+        }
         self.0.begun.call_once(|| ());
     }
 
     pub fn is_stopped(&self) -> bool {
-        self.0.is_stopped.load(Acquire)
+        lock(&self.0.device).is_none()
     }
 
     pub fn queues(&self) -> &[QueueStats] {
         &self.0.queues
     }
+
+    /// Starts a thread for each queue.
+    fn attach(&self, tuns: Vec<OwnedFd>) -> io::Result<Arc<Device>> {
+        let device = Arc::new(Device {
+            queues: tuns.into_iter().map(Arc::new).collect(),
+            is_detached: AtomicBool::new(false),
+            wake: eventfd(0, EventfdFlags::CLOEXEC)?,
+        });
+        let start = |index| {
+            let (shared, device, sender) = (self.0.clone(), device.clone(), sys::open_sender()?);
+            let thread = std::thread::Builder::new().name(format!("packets-{index}"));
+            thread
+                .spawn(move || serve(&shared, &device, index, &sender))
+                .map(drop)
+        };
+        let started = (0..device.queues.len()).try_for_each(start);
+        started.inspect_err(|_| device.detach())?;
+        Ok(device)
+    }
 }
 
-fn serve(shared: &Shared, queue: usize, tun: &OwnedFd, sender: &OwnedFd) {
+impl Device {
+    fn detach(&self) {
+        self.is_detached.store(true, Release);
+        let _ = rustix::io::write(&self.wake, &1_u64.to_ne_bytes());
+    }
+}
+
+fn open_queues(device: &str, count: usize) -> io::Result<Vec<OwnedFd>> {
+    (0..count)
+        .map(|index| sys::open_queue(device, index == 0))
+        .collect()
+}
+
+fn serve(shared: &Shared, device: &Device, queue: usize, sender: &OwnedFd) {
+    let tun = &*device.queues[queue];
     let mut buffer = vec![0; ETHERNET_LEN + OFFLOAD_LEN + MAX_PACKET_LEN];
     let (mut version, mut directory) = (0, Arc::<Directory>::default());
     let mut fragments = Fragments::default();
     let stats = &shared.queues[queue];
     shared.begun.wait();
-    while !shared.is_stopped.load(Acquire) {
+    while !device.is_detached.load(Acquire) {
         // Room is left in front, so that the packet need not move.
         let frame = match rustix::io::read(tun, &mut buffer[ETHERNET_LEN..]) {
             Ok(len) if len > OFFLOAD_LEN => &mut buffer[..ETHERNET_LEN + len],
             // Someone has deleted the device.
-            Err(Errno::BADFD | Errno::FAULT) => return,
+            Err(Errno::BADFD | Errno::FAULT) => return device.detach(),
             Err(Errno::AGAIN) => {
-                let mut either = [tun, &shared.stop].map(|fd| PollFd::new(fd, PollFlags::IN));
+                let mut either = [tun, &device.wake].map(|fd| PollFd::new(fd, PollFlags::IN));
                 let _ = poll(&mut either, None);
                 continue;
             }

@@ -15,6 +15,8 @@ fn an_http_request_past_a_limit_gets_its_status(lab: &Lab) {
     let cookie = |len| format!("Cookie: {}\r\n", "c".repeat(len));
     for (headers, status) in [
         (cookie(60 * KIB), "200"),
+        (cookie(64 * KIB), "431"),
+        (cookie(100_000), "431"),
         (cookie(200 * KIB), "431"),
         ("A: b\r\n".repeat(100), "200"),
         ("A: b\r\n".repeat(101), "431"),

@@ -1,5 +1,7 @@
 //! Packets pass through to backends that hold the address, and replies go straight back.
 
+mod repair;
+
 use std::io::Write;
 
 use super::*;

@@ -4,7 +4,9 @@ mod bench;
 mod direct_return;
 mod doctor;
 mod host_state;
+mod lock;
 mod notrack;
+mod refusals;
 mod transparent;
 
 use std::net::{IpAddr, SocketAddr};

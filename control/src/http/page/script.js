@@ -24,7 +24,8 @@ const FOLDED_BACKENDS = 8;
 const POLL_MS = 1000;
 const MAX_POINTS = 120;
 /** @type {Record<string, string>} */
-const TONES = { serving: "good", up: "good", draining: "warn", stopping: "warn", ejected: "warn", checking: "quiet" };
+const TONES = { serving: "good", up: "good", draining: "warn", stopping: "warn", ejected: "warn", checking: "quiet",
+  removed: "quiet" };
 
 const byId = (/** @type {string} */ id) => /** @type {HTMLInputElement} */ (document.getElementById(id));
 /** The pools whose backends are all shown. @type {Set<string>} */
@@ -129,7 +130,7 @@ function card(listener, pools) {
 /** What a listener's card says of one of its pools. @param {Listener} listener @param {Pool} pool */
 function section(listener, pool) {
   const check = pool.health ? `${pool.health} check` : "no active check";
-  const all = pool.backends.length;
+  const all = pool.backends.filter((backend) => backend.state !== "removed").length;
   const tone = pool.backends_available === 0 ? "bad" : pool.backends_available < all ? "warn" : "good";
   const names = Object.entries(listener.sni ?? {}).filter(([, to]) => to === pool.name).map(([name]) => name);
   if (listener.sni && listener.pool === pool.name) names.push("other names");
@@ -138,7 +139,7 @@ function section(listener, pool) {
   about.append(element("span", tone, `${pool.backends_available} of ${all} available`));
   if (pool.connections_queued) about.append(element("span", "warn", ` · ${pool.connections_queued} queued`));
 
-  const isFolded = all > FOLDED_BACKENDS && !unfolded.has(pool.name);
+  const isFolded = pool.backends.length > FOLDED_BACKENDS && !unfolded.has(pool.name);
   const troubledFirst = () => [...pool.backends].sort((a, b) => Number(a.state === "up") - Number(b.state === "up"));
   const shown = isFolded ? troubledFirst().slice(0, FOLDED_BACKENDS) : pool.backends;
   const headings = ["Backend", "State", "Weight", "Open", "New/s", "Throughput", "", "Last failure"];
@@ -147,7 +148,7 @@ function section(listener, pool) {
     ...shown.map((backend) => row(pool, backend)));
 
   const body = [element("div", "rows", table),
-    ...(all > FOLDED_BACKENDS ? [element("div", "foot", foldButton(listener, pool, isFolded))] : []),
+    ...(pool.backends.length > FOLDED_BACKENDS ? [element("div", "foot", foldButton(listener, pool, isFolded))] : []),
     ...Object.entries(pool.unresolved).map(([name, why]) => element("div", "foot bad", `${name} does not resolve: ${why}`))];
   return { about, body };
 }

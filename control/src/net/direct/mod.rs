@@ -13,17 +13,17 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use ringway_lb::direct::{self, Directory, Forwarder, Hop};
-use ringway_lb::{Host, Listener, Pool};
+use ringway_lb::{Listener, Pool};
+use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout, timeout_at};
 use tracing::{info, warn};
 
 use self::fast_path::FastPath;
-use self::topology::Topology;
 pub(crate) use self::topology::tunnel_mac;
+use self::topology::{MIN_MTU, Topology};
 use super::{
-    Capability, Chain, Device, Element, Error, Family, IpVersion, Owner, Part, Route, Routing,
-    State, nft,
+    Chain, Device, Element, Error, Family, IpVersion, Owner, Part, Route, Routing, State, nft,
 };
 use crate::config::Settings;
 use crate::desired::{self, Encapsulation};
@@ -34,11 +34,23 @@ const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 /// At start, how long a predecessor's fast path may serve on while first checks are under way.
 const WARM_UP_PATIENCE: Duration = Duration::from_secs(3);
 const SUSPENSE: Duration = Duration::from_millis(20);
+const PART: &str = "direct";
+/// How long a refused reload waits for the kernel to remove the device.
+const REMOVAL_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Direct {
     options: Options,
     wanted: watch::Sender<(u64, Arc<[Service]>)>,
     shared: OnceLock<Arc<Shared>>,
+    /// Its thread never ends, so it is kept across refused reloads.
+    runtime: OnceLock<Handle>,
+}
+
+/// The device and its threads, before they serve.
+pub(super) struct Pending {
+    forwarder: Forwarder,
+    routing: Routing,
+    runtime: Handle,
 }
 
 /// A direct-return listener as it stands.
@@ -79,35 +91,41 @@ impl Direct {
             },
             wanted: watch::Sender::default(),
             shared: OnceLock::new(),
+            runtime: OnceLock::new(),
         }
     }
 
-    /// Makes the device and starts the threads, unless that is done.
-    pub(super) async fn start(&self, estate: &Estate) -> Result<(), Error> {
-        if self.shared.get().is_some() {
-            return Ok(());
-        }
-        Capability::NetAdmin.require()?;
-        Capability::NetRaw.require()?;
-        let part = self.options.owner.part("direct");
+    /// Makes the device, which is down. Follow with [`start`](Self::start) or, also after an error,
+    /// with [`abandon`](Self::abandon).
+    pub(super) async fn prepare(&self, estate: &Estate) -> Result<Pending, Error> {
         let queues = estate.take_all(Role::DirectQueue);
         if queues.is_empty() {
             // The instance must be ours before a device takes its name.
+            let part = self.options.owner.part(PART);
             part.edit(|state| _ = state.table(Family::Inet));
             part.applied().await?;
         }
-
+        let runtime = match self.runtime.get() {
+            Some(runtime) => runtime,
+            None => {
+                let runtime = crate::task::runtime_thread("direct")
+                    .map_err(|error| Error::system("start a thread", error))?;
+                self.runtime.get_or_init(|| runtime)
+            }
+        };
         let (routing, tun) = (Routing::open()?, self.options.tun());
-        let runtime = crate::task::runtime_thread("direct")
-            .map_err(|error| Error::system("start a thread", error))?;
         let forwarder = Forwarder::start(tun.as_str(), self.options.workers, queues);
-        let forwarder = forwarder.map_err(|error| match error.raw_os_error() {
-            Some(libc::EBUSY) => Error::DeviceTaken(tun.clone()),
-            _ => Error::system(format!("make {tun} with /dev/net/tun"), error),
-        })?;
+        Ok(Pending {
+            forwarder: forwarder.map_err(|error| cannot_make(&tun, error))?,
+            routing,
+            runtime: runtime.clone(),
+        })
+    }
+
+    pub(super) fn start(&self, pending: Pending) {
         let shared = self.shared.get_or_init(|| {
             Arc::new(Shared {
-                forwarder,
+                forwarder: pending.forwarder,
                 fast_packets: AtomicU64::new(0),
                 progress: watch::Sender::new((0, Ok(()))),
             })
@@ -117,11 +135,26 @@ impl Direct {
             options: self.options.clone(),
             shared: shared.clone(),
             topology: Topology::default(),
-            routing,
-            part,
+            routing: pending.routing,
+            part: self.options.owner.part(PART),
+            lacks_device: false,
         };
-        runtime.spawn(follower.follow(self.wanted.subscribe()));
-        Ok(())
+        pending
+            .runtime
+            .spawn(follower.follow(self.wanted.subscribe()));
+    }
+
+    pub(super) async fn abandon(&self, pending: Option<Pending>) {
+        if let Some(pending) = pending {
+            // The device goes when the last thread has closed its queue.
+            pending.forwarder.stop();
+            let deadline = Instant::now() + REMOVAL_TIMEOUT;
+            let is_there = || matches!(pending.routing.link(&self.options.tun()), Ok(Some(_)));
+            while is_there() && Instant::now() < deadline {
+                tokio::time::sleep(Duration::from_millis(2)).await;
+            }
+        }
+        self.options.owner.part(PART).remove();
     }
 
     /// `None` until some listener has needed it.
@@ -187,6 +220,8 @@ struct Follower {
     part: Part,
     topology: Topology,
     fast_path: FastPath,
+    /// The loss of the TUN device has been logged, and it has not been made again yet.
+    lacks_device: bool,
 }
 
 impl Follower {
@@ -225,16 +260,15 @@ impl Follower {
     }
 
     async fn apply(&mut self, services: &[Service], is_new: bool) -> Result<(), Error> {
-        let tun = self.options.tun();
-        let link = (self.routing.link(&tun)?).ok_or(Error::NoDevice(tun.clone()))?;
-        if !link.is_up {
-            self.routing.raise(&tun, link.mtu)?;
-        }
-        let mut outcome = Ok(());
+        // Without the device, the fast path must still follow the pools.
+        let device = self.repair_device();
+        let is_new = is_new || !matches!(device, Ok(false));
+        let has_device = device.is_ok();
+        let mut outcome = device.map(drop);
         if is_new {
             let state = self.host_state(services);
             self.part.edit(|old| *old = state);
-            outcome = self.part.applied().await;
+            outcome = outcome.and(self.part.applied().await);
         }
         let topology = self.topology.survey(&self.routing, &self.options, services);
         let topology = topology.await?;
@@ -244,13 +278,41 @@ impl Follower {
         self.report_changes(&topology);
         self.topology = topology;
 
-        // The kernel then tells clients of packets that would not fit.
-        self.routing.raise(&tun, self.topology.mtu)?;
+        if has_device {
+            // The kernel then tells clients of packets that would not fit.
+            outcome = outcome.and(self.routing.raise(&self.options.tun(), self.topology.mtu));
+        }
         self.shared.forwarder.publish(self.directory(services));
         if self.options.fast_path {
             self.fast_path.apply(services, &self.topology).await;
         }
         outcome
+    }
+
+    /// Makes the TUN device again if someone has deleted or renamed it, and brings it up. Returns
+    /// whether it was not as we left it.
+    fn repair_device(&mut self) -> Result<bool, Error> {
+        let tun = self.options.tun();
+        let forwarder = &self.shared.forwarder;
+        let mtu = match self.routing.link(&tun)? {
+            Some(link) if !forwarder.is_detached() && link.is_up => {
+                return Ok(link.mtu != self.topology.mtu);
+            }
+            Some(link) if !forwarder.is_detached() => link.mtu,
+            _ => {
+                if !std::mem::replace(&mut self.lacks_device, true) {
+                    warn!(device = %tun, "someone removed our device; making it again");
+                }
+                let made = forwarder.remake(tun.as_str());
+                made.map_err(|error| cannot_make(&tun, error))?;
+                self.lacks_device = false;
+                self.topology.mtu.max(MIN_MTU)
+            }
+        };
+        self.routing.raise(&tun, mtu)?;
+        // The kernel has removed the routes through it.
+        self.options.owner.audit();
+        Ok(true)
     }
 
     /// Routes our addresses into the TUN device, untracked, and makes the tunnels.
@@ -351,14 +413,21 @@ impl Follower {
     }
 }
 
+fn cannot_make(tun: &Device, error: std::io::Error) -> Error {
+    match error.raw_os_error() {
+        Some(libc::EBUSY) => Error::DeviceTaken(tun.clone()),
+        _ => Error::system(format!("make {tun} with /dev/net/tun"), error),
+    }
+}
+
 /// Why this host cannot take the packets of a direct-return listener, if it cannot.
 pub(crate) fn obstacle(listener: &desired::Listener) -> Option<String> {
     let local = crate::host::LocalAddresses::now();
-    listener.listen.iter().find_map(|listen| match listen.host {
-        Host::Ip(ip) if local.contains(ip) => Some(format!(
+    listener.listen.iter().find_map(|listen| match listen.host.ip()? {
+        ip if local.contains(ip) => Some(format!(
             "{ip} is an address of this host, which would answer for it; remove it, and route it here"
         )),
-        Host::Ip(ip) if !forwards(IpVersion::of(ip)) => {
+        ip if !forwards(IpVersion::of(ip)) => {
             let key = IpVersion::of(ip).pick("net.ipv4.ip_forward", "net.ipv6.conf.all.forwarding");
             Some(format!("needs forwarding; run `sysctl -w {key}=1`"))
         }

@@ -15,7 +15,7 @@ use crate::net::{Device, Error, IpVersion, Link, Mac, Routing, Tunnel};
 /// How long a change waits for a new backend to answer ARP or neighbour discovery.
 const FIRST_ANSWER_PATIENCE: Duration = Duration::from_millis(300);
 /// A device with less would lose IPv6.
-const MIN_MTU: u32 = 1280;
+pub(super) const MIN_MTU: u32 = 1280;
 
 type Backend = (IpAddr, Encapsulation);
 

@@ -1,0 +1,112 @@
+//! Where the access log goes, and how that is opened.
+
+use std::os::fd::{AsFd, OwnedFd, RawFd};
+use std::path::{Path, PathBuf};
+use std::{fmt, fs, io};
+
+use rustix::fs::{Mode, OFlags, fcntl_getfl};
+use rustix::io::Errno;
+
+use super::output::Output;
+use super::sys;
+use crate::files;
+use crate::task::BlockingPool;
+
+const MAX_SYMLINKS: usize = 8;
+
+static OPENS: BlockingPool = BlockingPool::new("log-open", 2);
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Destination {
+    Stdout,
+    File(PathBuf),
+}
+
+/// An open [`Destination`].
+pub(crate) struct LogFile {
+    pub(super) output: Output,
+    /// Set if opening it made the file.
+    created: Option<PathBuf>,
+}
+
+impl Destination {
+    pub(crate) async fn open(&self) -> io::Result<LogFile> {
+        match self {
+            Self::Stdout => Ok(LogFile::new(io::stdout().as_fd().try_clone_to_owned()?)),
+            Self::File(path) => {
+                let path = path.clone();
+                OPENS.run(move || files::access(&path, open)).await?
+            }
+        }
+    }
+}
+
+impl LogFile {
+    /// Closes it unused, and removes the file if it was made for this.
+    pub(crate) async fn discard(self) {
+        let remove = |path: &Path| match path.metadata()?.len() {
+            0 => fs::remove_file(path),
+            _ => Ok(()),
+        };
+        if let Some(path) = self.created {
+            let _ = OPENS.run(move || files::access(&path, remove)).await;
+        }
+    }
+
+    fn new(file: OwnedFd) -> Self {
+        Self {
+            output: Output::new(file),
+            created: None,
+        }
+    }
+}
+
+impl fmt::Display for Destination {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Stdout => f.write_str("stdout"),
+            Self::File(path) => write!(f, "{}", path.display()),
+        }
+    }
+}
+
+fn open(path: &Path) -> io::Result<LogFile> {
+    // Opening a descriptor's path fails for a socket, and for another user's pipe.
+    if let Some(number) = descriptor_behind(path) {
+        let file = sys::duplicate_inherited(number)?;
+        if fcntl_getfl(&file)?.intersects(OFlags::WRONLY | OFlags::RDWR) {
+            return Ok(LogFile::new(file));
+        }
+    }
+    // Without NONBLOCK, opening a FIFO would wait for its reader.
+    let flags =
+        OFlags::WRONLY | OFlags::APPEND | OFlags::NONBLOCK | OFlags::CLOEXEC | OFlags::NOCTTY;
+    let open = |more| rustix::fs::open(path, flags | more, Mode::from(0o640));
+    match open(OFlags::CREATE | OFlags::EXCL) {
+        Ok(file) => Ok(LogFile {
+            created: Some(path.to_owned()),
+            ..LogFile::new(file)
+        }),
+        Err(Errno::EXIST) => Ok(LogFile::new(open(OFlags::CREATE)?)),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+/// The descriptor that `path` names, or that it is a symbolic link to, as in many container images.
+fn descriptor_behind(path: &Path) -> Option<RawFd> {
+    let follow = |link: &PathBuf| Some(link.parent()?.join(link.read_link().ok()?));
+    std::iter::successors(Some(path.to_owned()), follow)
+        .take(MAX_SYMLINKS)
+        .find_map(|path| descriptor_named(&path))
+}
+
+fn descriptor_named(path: &Path) -> Option<RawFd> {
+    let is_in = |folder: &str| path.parent() == Some(Path::new(folder));
+    let descriptors = ["/dev/fd", "/proc/self/fd", "/proc/thread-self/fd"];
+    match path.file_name()?.to_str()? {
+        "stdout" if is_in("/dev") => Some(libc::STDOUT_FILENO),
+        "stderr" if is_in("/dev") => Some(libc::STDERR_FILENO),
+        number if descriptors.into_iter().any(is_in) => number.parse().ok(),
+        _ => None,
+    }
+}

@@ -1,0 +1,147 @@
+//! Writes whole lines to a file, a pipe or a socket that may be full, blocked or gone.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use memchr::{memchr, memchr_iter, memrchr};
+use rustix::event::PollFlags;
+use rustix::fs::{FileType, SeekFrom, fstat, ftruncate, seek};
+use rustix::io::{Errno, ioctl_fionread};
+use rustix::pipe::{PIPE_BUF, fcntl_getpipe_size};
+
+use crate::files::wait_for;
+
+/// How often a writer that waits for room asks whether it should go on.
+const RECHECK_INTERVAL: Duration = Duration::from_millis(100);
+/// `poll` cannot wait for more room in a pipe than one page, so a long line looks this often.
+const PIPE_POLL_INTERVAL: Duration = Duration::from_millis(2);
+
+pub(super) struct Output {
+    file: OwnedFd,
+    kind: FileType,
+    /// A failed write has left the start of a line that could not be taken back.
+    is_mid_line: AtomicBool,
+}
+
+pub(super) struct Lost {
+    pub(super) lines: u64,
+    pub(super) cause: io::Error,
+}
+
+impl Output {
+    pub(super) fn new(file: OwnedFd) -> Self {
+        let kind = fstat(&file).map(|stat| FileType::from_raw_mode(stat.st_mode));
+        Self {
+            kind: kind.unwrap_or(FileType::Unknown),
+            is_mid_line: AtomicBool::new(false),
+            file,
+        }
+    }
+
+    /// Waits for room as long as `is_wanted`. Returns the lines that it has then not begun.
+    pub(super) fn write<'a>(
+        &self,
+        mut lines: &'a [u8],
+        is_wanted: impl Fn() -> bool,
+    ) -> Result<&'a [u8], Lost> {
+        while !lines.is_empty() {
+            let (chunk, rest) = lines.split_at(chunk_len(lines));
+            if !self.wait_for_room(chunk.len()) {
+                if is_wanted() {
+                    continue;
+                }
+                break;
+            }
+            if let Err((written, cause)) = self.write_chunk(chunk) {
+                let line_start = memrchr(b'\n', &chunk[..written]).map_or(0, |at| at + 1);
+                self.take_back(written - line_start);
+                let lines = memchr_iter(b'\n', &lines[written..]).count() as u64;
+                return Err(Lost { lines, cause });
+            }
+            lines = rest;
+        }
+        Ok(lines)
+    }
+
+    /// Returns false if there is still none after a short while.
+    fn wait_for_room(&self, len: usize) -> bool {
+        if self.kind == FileType::RegularFile {
+            return true;
+        }
+        let deadline = Instant::now() + RECHECK_INTERVAL;
+        // After an error, the write says what is wrong.
+        while wait_for(&self.file, PollFlags::OUT, deadline).unwrap_or(true) {
+            if self.kind != FileType::Fifo || len <= PIPE_BUF || self.pipe_takes(len) {
+                return true;
+            }
+            if Instant::now() >= deadline {
+                break;
+            }
+            thread::sleep(PIPE_POLL_INTERVAL);
+        }
+        false
+    }
+
+    /// Whether a long line can be begun. A pipe keeps whatever part of it fits.
+    fn pipe_takes(&self, len: usize) -> bool {
+        let unread = ioctl_fionread(&self.file).unwrap_or(0) as usize;
+        let capacity = fcntl_getpipe_size(&self.file).unwrap_or(0);
+        // At worst, its pages are half empty, and those at the two ends emptier still.
+        let needed = 2 * unread + len + 3 * rustix::param::page_size();
+        let has_no_reader = || wait_for(&self.file, PollFlags::empty(), Instant::now());
+        unread == 0 || needed <= capacity || has_no_reader().unwrap_or(true)
+    }
+
+    /// An error comes with the number of bytes written before it.
+    fn write_chunk(&self, chunk: &[u8]) -> Result<(), (usize, io::Error)> {
+        if self.is_mid_line.load(Relaxed) {
+            self.write_all(b"\n").map_err(|(_, cause)| (0, cause))?;
+            self.is_mid_line.store(false, Relaxed);
+        }
+        self.write_all(chunk)
+    }
+
+    fn write_all(&self, bytes: &[u8]) -> Result<(), (usize, io::Error)> {
+        let mut written = 0;
+        while written < bytes.len() {
+            match rustix::io::write(&self.file, &bytes[written..]) {
+                Ok(0) => return Err((written, io::ErrorKind::WriteZero.into())),
+                Ok(more) => written += more,
+                Err(Errno::INTR) => {}
+                Err(Errno::AGAIN) => {
+                    let deadline = Instant::now() + RECHECK_INTERVAL;
+                    let _ = wait_for(&self.file, PollFlags::OUT, deadline);
+                }
+                Err(errno) => return Err((written, errno.into())),
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes the `len` bytes of a line that a full disk or a size limit has cut.
+    fn take_back(&self, len: usize) {
+        let truncate = || {
+            let end = seek(&self.file, SeekFrom::Current(0)).ok()?;
+            // Another writer's lines after ours must stay.
+            if fstat(&self.file).ok()?.st_size as u64 != end {
+                return None;
+            }
+            let start = end.checked_sub(len as u64)?;
+            ftruncate(&self.file, start).ok()?;
+            seek(&self.file, SeekFrom::Start(start)).ok()
+        };
+        if len > 0 && truncate().is_none() {
+            self.is_mid_line.store(true, Relaxed);
+        }
+    }
+}
+
+/// As many lines as a pipe keeps together, so that two logs on one do not mix; or one longer line.
+fn chunk_len(lines: &[u8]) -> usize {
+    let window = &lines[..lines.len().min(PIPE_BUF)];
+    let end = memrchr(b'\n', window).or_else(|| memchr(b'\n', lines));
+    end.map_or(lines.len(), |at| at + 1)
+}

@@ -1,0 +1,69 @@
+//! What a configuration needs besides its ports, set up so that a refusal leaves nothing behind.
+
+use std::sync::Arc;
+
+use crate::Failure;
+use crate::announce::Announcer;
+use crate::config::Config;
+use crate::inventory::Inventory;
+use crate::log::LogFile;
+use crate::net::Preparation;
+
+/// Must be committed or rolled back.
+#[derive(Default)]
+pub(super) struct Staging {
+    access_log: Option<LogFile>,
+    network: Preparation,
+    started_announcer: bool,
+}
+
+impl Staging {
+    /// Refuses what can be refused without a change. Returns whether the host would change.
+    pub(super) fn check(inventory: &Inventory, config: &Config) -> Result<bool, Failure> {
+        let is_new = inventory.network.check(config)?;
+        Ok(is_new || inventory.announcer.method_to_start(config).is_some())
+    }
+
+    /// After an error, it still holds the steps that were done.
+    pub(super) async fn prepare(
+        &mut self,
+        inventory: &Arc<Inventory>,
+        config: &Config,
+        may_start_announcer: bool,
+    ) -> Result<(), Failure> {
+        if let Some(destination) = &config.settings.access_log {
+            let explain = |error| {
+                let cause = format!("cannot open {destination}: {error}");
+                config.given.error("access_log", cause)
+            };
+            self.access_log = Some(destination.open().await.map_err(explain)?);
+        }
+        let network = &inventory.network;
+        network
+            .prepare(config, &inventory.estate, &mut self.network)
+            .await?;
+        if may_start_announcer && let Some(method) = inventory.announcer.method_to_start(config) {
+            Announcer::start(inventory, &config.settings, method).await?;
+            self.started_announcer = true;
+        }
+        Ok(())
+    }
+
+    /// Returns whether there is an access log.
+    pub(super) fn commit(self, inventory: &Inventory) -> bool {
+        let has_access_log = self.access_log.is_some();
+        inventory.access_log.write_to(self.access_log);
+        inventory.network.commit(self.network);
+        has_access_log
+    }
+
+    pub(super) async fn roll_back(self, inventory: &Inventory) {
+        if self.started_announcer {
+            inventory.announcer.stop();
+        }
+        inventory.network.roll_back(self.network).await;
+        if let Some(file) = self.access_log {
+            file.discard().await;
+        }
+    }
+}
