@@ -1,10 +1,10 @@
 //! Real servers, each run in the foreground from the test's folder.
 
 use std::fs;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
-use crate::{Conn, Lab, Process, eventually, skip};
+use crate::{Conn, Lab, Process, UdpServer, eventually, skip};
 
 /// Runs HAProxy in TCP mode with these sections, and waits for it on `addr`.
 pub fn haproxy(lab: &Lab, addr: SocketAddr, sections: &str) -> Process {
@@ -86,6 +86,73 @@ pub fn dnsmasq(lab: &Lab, addr: SocketAddr, options: &str) -> Process {
         ])
         .args(options.split_whitespace());
     listening(lab.spawn(&mut command), addr)
+}
+
+/// What a [`dns_server`] does with a query.
+#[derive(Clone)]
+pub enum Reply {
+    /// One record of the type asked for, with this data and a TTL of a second.
+    Record(Vec<u8>),
+    /// This RCODE, and no record.
+    Code(u8),
+    Truncated,
+    Silence,
+}
+
+impl Reply {
+    pub const SERVFAIL: Self = Self::Code(2);
+    pub const NXDOMAIN: Self = Self::Code(3);
+    pub const REFUSED: Self = Self::Code(5);
+
+    pub fn address(ip: impl Into<IpAddr>) -> Self {
+        Self::Record(match ip.into() {
+            IpAddr::V4(ip) => ip.octets().into(),
+            IpAddr::V6(ip) => ip.octets().into(),
+        })
+    }
+
+    pub fn service(target: &str, port: u16) -> Self {
+        let mut data = [0, 0, port].map(u16::to_be_bytes).concat();
+        for label in target.split('.').chain([""]) {
+            data.push(label.len() as u8);
+            data.extend(label.bytes());
+        }
+        Self::Record(data)
+    }
+}
+
+/// A DNS server over UDP, for what dnsmasq will not do. `reply` gets the name and the record type.
+pub fn dns_server(
+    addr: SocketAddr,
+    reply: impl Fn(&str, u16) -> Reply + Send + 'static,
+) -> UdpServer {
+    const HEADER_BYTES: usize = 12;
+    UdpServer::serve(addr, move |query| {
+        let mut labels = Vec::new();
+        let mut at = HEADER_BYTES;
+        while query[at] != 0 {
+            let end = at + 1 + usize::from(query[at]);
+            labels.push(String::from_utf8_lossy(&query[at + 1..end]));
+            at = end;
+        }
+        let record_type = [query[at + 1], query[at + 2]];
+        let mut response = query[..at + 5].to_vec();
+        // A response with recursion available, one question and no records.
+        response[2..HEADER_BYTES].copy_from_slice(&[0x81, 0x80, 0, 1, 0, 0, 0, 0, 0, 0]);
+        match reply(&labels.join("."), u16::from_be_bytes(record_type)) {
+            Reply::Record(data) => {
+                response[7] = 1;
+                response.extend([0xc0, HEADER_BYTES as u8]);
+                response.extend(record_type);
+                response.extend([0, 1, 0, 0, 0, 1, 0, data.len() as u8]);
+                response.extend(data);
+            }
+            Reply::Code(code) => response[3] |= code,
+            Reply::Truncated => response[2] |= 0x02,
+            Reply::Silence => return None,
+        }
+        Some(response)
+    })
 }
 
 /// Has every program that the test starts from now on ask the DNS server at the address returned.

@@ -1,21 +1,28 @@
 //! Follows backends that are given by DNS name or SRV name, asking again as TTLs run out.
+//!
+//! The C library makes every look-up, so a name means what it means to the host's other programs.
 
+mod calls;
+mod lookup;
+mod sources;
+mod sys;
 mod system;
 
-use std::collections::{HashMap, HashSet};
-use std::net::{IpAddr, UdpSocket};
-use std::sync::Arc;
+use std::net::{IpAddr, SocketAddr, SocketAddrV6, UdpSocket};
+use std::pin::pin;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use futures_util::future::join_all;
-use hickory_resolver::proto::rr::{RData, RecordType};
 use rustix::io::Errno;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use tracing::warn;
 
-use self::system::{Answer, LookupError, System};
+use self::calls::{LOCAL_THREADS, MAX_QUERIES_IN_FLIGHT};
+use self::lookup::{Answer, Lookup};
+use self::sources::Versions;
+use self::system::LookupError;
 use crate::host::wildcard_of;
 use crate::task::Task;
 
@@ -25,8 +32,11 @@ const MIN_TTL: Duration = Duration::from_secs(1);
 const MAX_TTL: Duration = Duration::from_secs(3600);
 /// After a failure we ask again in a second, then ever more slowly, up to this.
 const MAX_RETRY_GAP: Duration = Duration::from_secs(5);
-/// How long one family's answer waits for the other's, which some servers never give.
-const OTHER_FAMILY_PATIENCE: Duration = Duration::from_secs(1);
+/// How long a part of an answer waits for the rest. Some servers never answer for AAAA.
+const PARTIAL_ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
+/// A name with many SRV targets is put together less often, since that takes longer.
+const BATCH_DELAY_PER_QUESTION: Duration = Duration::from_micros(20);
+const FILE_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub(crate) enum Query {
@@ -38,8 +48,17 @@ pub(crate) enum Query {
 #[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub(crate) struct Record {
     pub(crate) ip: IpAddr,
+    /// The interface index of a link-local address, or 0.
+    pub(crate) zone: u32,
     pub(crate) host: Arc<str>,
     pub(crate) service: Option<Service>,
+}
+
+impl Record {
+    #[allow(dead_code)]
+    pub(crate) fn address(&self, port: u16) -> SocketAddr {
+        socket_address(self.ip, self.zone, port)
+    }
 }
 
 /// What an SRV record adds.
@@ -55,229 +74,176 @@ pub(crate) type Outcome = Result<Vec<Record>, String>;
 
 pub(crate) struct Resolver {
     runtime: Handle,
-    system: Arc<System>,
     refresh: Arc<Notify>,
+    /// It runs while any name is followed.
+    file_watcher: Weak<Task>,
 }
 
 impl Resolver {
     pub(crate) fn new(runtime: Handle) -> Self {
         Self {
             runtime,
-            system: Arc::default(),
             refresh: Arc::default(),
+            file_watcher: Weak::new(),
         }
     }
 
     /// Calls `changed` with the first outcome and each that differs, until the task is dropped.
-    pub(crate) fn follow(&self, query: Query, changed: impl Fn(Outcome) + Send + 'static) -> Task {
-        let (system, refresh) = (self.system.clone(), self.refresh.clone());
-        Task::spawn_on(&self.runtime, async move {
-            let mut known = Vec::new();
-            let mut failing_targets = HashSet::new();
-            let mut reported = None;
-            let mut retry_gap = MIN_TTL;
-            loop {
-                let refreshed = refresh.notified();
-                let (outcome, pause) =
-                    match Box::pin(resolve(&system, &query, &known, &mut failing_targets)).await {
-                        Ok(Answer { mut records, ttl }) => {
-                            records.sort();
-                            records.dedup();
-                            if records.len() > MAX_RECORDS && known.len() < MAX_RECORDS {
-                                let (Query::Host(name) | Query::Srv(name)) = &query;
-                                warn!(
-                                    name = &**name,
-                                    "over {MAX_RECORDS} addresses; the rest are left out"
-                                );
-                            }
-                            records.truncate(MAX_RECORDS);
-                            (known, retry_gap) = (records.clone(), MIN_TTL);
-                            (Ok(records), ttl.clamp(MIN_TTL, MAX_TTL))
-                        }
-                        Err(error) => {
-                            let pause = retry_gap;
-                            retry_gap = MAX_RETRY_GAP.min(retry_gap.mul_f32(1.5));
-                            (Err(error.to_string()), pause)
-                        }
-                    };
-                if reported.as_ref() != Some(&outcome) {
-                    changed(reported.insert(outcome).clone());
-                }
-                let _ = timeout(pause, refreshed).await;
-            }
-        })
+    pub(crate) fn follow(
+        &mut self,
+        query: Query,
+        changed: impl Fn(Outcome) + Send + 'static,
+    ) -> Task {
+        let file_watcher = self.file_watcher.upgrade().unwrap_or_else(|| {
+            let watching = watch_files(self.refresh.clone());
+            Arc::new(Task::spawn_on(&self.runtime, watching))
+        });
+        self.file_watcher = Arc::downgrade(&file_watcher);
+        let progress = Arc::default();
+        let follower = Follower {
+            query,
+            lookup: Lookup::new(&progress),
+            progress,
+            known: Vec::new(),
+            reported: None,
+            changed: Box::new(changed),
+            _file_watcher: file_watcher,
+        };
+        Task::spawn_on(&self.runtime, follower.run(self.refresh.clone()))
     }
 
     /// Asks for every name again now, whatever its TTL.
     pub(crate) fn refresh(&self) {
         self.refresh.notify_waiters();
     }
+
+    /// About how many sockets the look-ups of this many names need at once.
+    pub(crate) fn descriptors(names: usize) -> usize {
+        (4 * names).min(MAX_QUERIES_IN_FLIGHT)
+    }
 }
 
-/// Where only a part of the answer can be had, the rest is taken from `known`.
-async fn resolve(
-    system: &System,
-    query: &Query,
-    known: &[Record],
-    failing_targets: &mut HashSet<Arc<str>>,
-) -> Result<Answer<Record>, LookupError> {
-    let name = match query {
-        Query::Host(host) => return resolve_host(system, host, &[None], known).await,
-        Query::Srv(name) => name,
-    };
-    let answer = system.look_up(name, RecordType::SRV).await?;
-    let mut targets: HashMap<Arc<str>, Vec<Option<Service>>> = HashMap::new();
-    for data in answer.records.iter().take(MAX_RECORDS) {
-        if let RData::SRV(srv) = data
-            && !srv.target.is_root()
-            && srv.port != 0
-        {
-            let service = Service {
-                port: srv.port,
-                priority: srv.priority,
-                weight: srv.weight,
+struct Follower {
+    query: Query,
+    lookup: Lookup,
+    progress: Arc<Notify>,
+    /// The last good answer.
+    known: Vec<Record>,
+    reported: Option<Outcome>,
+    changed: Box<dyn Fn(Outcome) + Send>,
+    _file_watcher: Arc<Task>,
+}
+
+impl Follower {
+    /// Each round asks every question once. An answer that comes late is still used in its round.
+    async fn run(mut self, refresh: Arc<Notify>) {
+        let mut retry_gap = MIN_TTL;
+        loop {
+            let mut refreshed = pin!(refresh.notified());
+            let mut ttl = self.update().await;
+            let answered = Instant::now();
+            let is_refresh = loop {
+                tokio::select! {
+                    biased;
+                    () = self.progress.notified() => {}
+                    () = &mut refreshed => break true,
+                    () = sleep_until(answered + ttl.unwrap_or(retry_gap)) => break false,
+                }
+                ttl = self.update().await;
             };
-            targets
-                .entry(srv.target.to_lowercase().to_ascii().into())
-                .or_default()
-                .push(Some(service));
+            retry_gap = match ttl {
+                Some(_) => MIN_TTL,
+                None => MAX_RETRY_GAP.min(retry_gap.mul_f32(1.5)),
+            };
+            self.lookup.end_round(is_refresh);
         }
     }
-    let lookups =
-        (targets.iter()).map(|(host, services)| resolve_host(system, host, services, known));
-    let failed_before = std::mem::take(failing_targets);
-    let mut all = Answer {
-        records: Vec::new(),
-        ttl: answer.ttl,
-    };
-    for ((host, services), part) in targets.iter().zip(join_all(lookups).await) {
-        let part = part.unwrap_or_else(|reason| {
-            failing_targets.insert(host.clone());
-            if !failed_before.contains(host) {
-                warn!(name = &**name, host = &**host, %reason, "SRV target does not resolve");
-            }
-            let kept = known.iter().filter(|record| record.host == *host);
-            Answer {
-                records: records(host, kept.map(|record| record.ip), services),
-                ttl: MAX_RETRY_GAP,
-            }
-        });
-        all.records.extend(part.records);
-        all.ttl = all.ttl.min(part.ttl);
+
+    /// Waits for an outcome and reports it. Returns its TTL if it is an answer.
+    async fn update(&mut self) -> Option<Duration> {
+        let result = self.settle().await;
+        let ttl = result.as_ref().ok().map(|answer| answer.ttl);
+        let outcome = match result {
+            Ok(answer) => Ok(self.remember(answer.records)),
+            Err(error) => Err(error.to_string()),
+        };
+        if self.reported.as_ref() != Some(&outcome) {
+            (self.changed)(self.reported.insert(outcome).clone());
+        }
+        ttl.map(|ttl| ttl.clamp(MIN_TTL, MAX_TTL))
     }
-    if all.records.is_empty() {
-        Err(LookupError::NoTarget)
-    } else {
-        Ok(all)
+
+    async fn settle(&mut self) -> Result<Answer<Record>, LookupError> {
+        let mut deadline = None;
+        loop {
+            let result = self.lookup.resolve(&self.query, &self.known);
+            if !self.lookup.is_waiting() {
+                return result;
+            }
+            if result.is_ok() {
+                let deadline = *deadline.get_or_insert(Instant::now() + PARTIAL_ANSWER_TIMEOUT);
+                if Instant::now() >= deadline {
+                    return result;
+                }
+                let _ = timeout_at(deadline, self.progress.notified()).await;
+            } else {
+                self.progress.notified().await;
+            }
+            sleep(BATCH_DELAY_PER_QUESTION * self.lookup.questions() as u32).await;
+        }
+    }
+
+    fn remember(&mut self, mut records: Vec<Record>) -> Vec<Record> {
+        if records.len() > MAX_RECORDS && self.known.len() < MAX_RECORDS {
+            let (Query::Host(name) | Query::Srv(name)) = &self.query;
+            warn!(
+                name = &**name,
+                "over {MAX_RECORDS} addresses; the rest are left out"
+            );
+        }
+        records.sort();
+        records.dedup();
+        records.truncate(MAX_RECORDS);
+        self.known.clone_from(&records);
+        records
     }
 }
 
-async fn resolve_host(
-    system: &System,
-    host: &Arc<str>,
-    services: &[Option<Service>],
-    known: &[Record],
-) -> Result<Answer<Record>, LookupError> {
-    let (mut ips, mut ttl, mut failure) = (Vec::new(), MAX_TTL, LookupError::NoRecords);
-    let mut carried = Vec::new();
-    for (is_ipv4, answer) in [true, false]
-        .into_iter()
-        .zip(both_families(system, host).await)
-    {
-        match answer {
-            Ok(answer) => {
-                ips.extend(
-                    answer
-                        .records
-                        .iter()
-                        .filter_map(RData::ip_addr)
-                        .map(|ip| ip.to_canonical()),
-                );
-                ttl = ttl.min(answer.ttl);
+/// Has every name asked for again when a file that governs look-ups changes.
+async fn watch_files(refresh: Arc<Notify>) {
+    let mut last = None;
+    loop {
+        if let Ok(versions) = LOCAL_THREADS.run(Versions::current).await {
+            if last.is_some_and(|last| last != versions) {
+                refresh.notify_waiters();
             }
-            Err(LookupError::NoRecords) => {}
-            Err(error) => {
-                let same =
-                    |record: &&Record| record.host == *host && record.ip.is_ipv4() == is_ipv4;
-                carried.extend(known.iter().filter(same).map(|record| record.ip));
-                failure = error;
-            }
+            last = Some(versions);
         }
-    }
-    ips.retain(|ip| !ip.is_unspecified());
-    if ips.is_empty() {
-        return Err(failure);
-    }
-    if !carried.is_empty() {
-        ttl = ttl.min(MAX_RETRY_GAP);
-    }
-    ips.extend(carried);
-    Ok(Answer {
-        records: records(host, usable(ips), services),
-        ttl,
-    })
-}
-
-async fn both_families(system: &System, host: &str) -> [Result<Answer<RData>, LookupError>; 2] {
-    let mut v4 = std::pin::pin!(system.look_up(host, RecordType::A));
-    let mut v6 = std::pin::pin!(system.look_up(host, RecordType::AAAA));
-    let patience = |first: &Result<_, _>| {
-        if first.is_ok() {
-            OTHER_FAMILY_PATIENCE
-        } else {
-            MAX_TTL
-        }
-    };
-    let late = |_| Err(LookupError::Timeout);
-    tokio::select! {
-        first = &mut v4 => {
-            let second = timeout(patience(&first), v6).await.unwrap_or_else(late);
-            [first, second]
-        }
-        first = &mut v6 => [timeout(patience(&first), v4).await.unwrap_or_else(late), first],
+        sleep(FILE_CHECK_INTERVAL).await;
     }
 }
 
-/// Of an answer in both families, leaves out a family that this host cannot reach, and the `::1`
-/// of `localhost`, where few services listen.
-fn usable(mut ips: Vec<IpAddr>) -> Vec<IpAddr> {
-    let (v4, v6): (Vec<IpAddr>, Vec<IpAddr>) = ips.iter().partition(|ip| ip.is_ipv4());
-    if v4.is_empty() || v6.is_empty() {
-        return ips;
-    }
-    if ips.iter().all(IpAddr::is_loopback) || !v6.iter().any(has_route) {
-        ips = v4;
-    } else if !v4.iter().any(has_route) {
-        ips = v6;
-    }
-    ips
-}
-
-/// Connecting a UDP socket consults the routing table and sends nothing.
-fn has_route(ip: &IpAddr) -> bool {
-    let connected =
-        UdpSocket::bind((wildcard_of(*ip), 0)).and_then(|socket| socket.connect((*ip, 9)));
-    let errno = connected
-        .err()
-        .and_then(|error| Errno::from_io_error(&error));
+/// Whether this host has a route to `address`, and an address of its own to send from.
+pub(crate) fn has_route(address: SocketAddr) -> bool {
+    // Connecting a UDP socket consults the routing table and sends nothing.
+    let socket = UdpSocket::bind((wildcard_of(address.ip()), 0));
+    let error = socket.and_then(|socket| socket.connect(address)).err();
     !matches!(
-        errno,
-        Some(Errno::NETUNREACH | Errno::HOSTUNREACH | Errno::AFNOSUPPORT | Errno::ADDRNOTAVAIL)
+        error.and_then(|error| Errno::from_io_error(&error)),
+        Some(
+            Errno::NETUNREACH
+                | Errno::HOSTUNREACH
+                | Errno::AFNOSUPPORT
+                | Errno::ADDRNOTAVAIL
+                // A link-local address without a zone.
+                | Errno::INVAL
+        )
     )
 }
 
-fn records(
-    host: &Arc<str>,
-    ips: impl IntoIterator<Item = IpAddr>,
-    services: &[Option<Service>],
-) -> Vec<Record> {
-    let of = |ip| {
-        services.iter().map(move |&service| Record {
-            ip,
-            host: host.clone(),
-            service,
-        })
-    };
-    // One too many shows that some are left out.
-    ips.into_iter().flat_map(of).take(MAX_RECORDS + 1).collect()
+fn socket_address(ip: IpAddr, zone: u32, port: u16) -> SocketAddr {
+    match ip {
+        IpAddr::V4(_) => SocketAddr::new(ip, port),
+        IpAddr::V6(ip) => SocketAddrV6::new(ip, port, 0, zone).into(),
+    }
 }

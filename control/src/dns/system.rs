@@ -1,174 +1,203 @@
-//! Single look-ups by the host's rules: `/etc/hosts`, then the servers in `/etc/resolv.conf`.
+//! The questions that we put to the C library. Each one blocks until it has its answer.
 
-use std::os::unix::fs::MetadataExt;
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::ffi::CString;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
 
-use hickory_resolver::config::ResolveHosts;
-use hickory_resolver::net::NetError;
-use hickory_resolver::proto::op::Query;
-use hickory_resolver::proto::rr::{Name, RData, RecordType};
-use hickory_resolver::system_conf::parse_resolv_conf;
-use hickory_resolver::{Hosts, TokioResolver};
-use tokio::sync::Semaphore;
+use dns_lookup::{AddrInfoHints, LookupErrorKind, getaddrinfo};
+use hickory_resolver::proto::op::{Message, ResponseCode};
+use hickory_resolver::proto::rr::{DNSClass, Name, RData, RecordType};
+use rustix::io::Errno;
 
-const MAX_QUERIES_IN_FLIGHT: usize = 128;
-/// `/etc/hosts` has no TTL of its own.
-const HOSTS_TTL: Duration = Duration::from_secs(5);
+use super::sources::Sources;
+use super::sys::{self, SearchError};
 
-pub(super) struct Answer<T> {
-    pub(super) records: Vec<T>,
-    pub(super) ttl: Duration,
-}
-
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug, Eq, PartialEq, thiserror::Error)]
 pub(super) enum LookupError {
     #[error("no such name")]
     NoRecords,
     #[error("no SRV target has an address")]
     NoTarget,
+    #[error("the look-up has not ended")]
+    Pending,
     #[error("the DNS server does not answer")]
     Timeout,
+    #[error("the DNS server does not answer, or answers with an error")]
+    Temporary,
     #[error("/etc/resolv.conf names no nameserver, and none answers on this host; add one")]
     NoServer,
-    #[error("cannot use /etc/resolv.conf: {0}")]
-    Setup(String),
+    #[error("the DNS server answers with an error: {0}")]
+    Response(ResponseCode),
+    #[error("the DNS server's answer is malformed")]
+    Malformed,
     #[error("{0}")]
     Other(String),
 }
 
-pub(super) struct System {
-    current: Mutex<Option<Arc<Setup>>>,
-    in_flight: Semaphore,
+pub(super) trait Question: Clone + Eq + std::hash::Hash + Send + Sync + 'static {
+    type Answer: Clone + Send + 'static;
+
+    /// How many DNS queries it may have in flight.
+    fn queries(&self) -> u32;
+
+    fn ask(&self) -> Result<Self::Answer, LookupError>;
 }
 
-impl Default for System {
-    fn default() -> Self {
-        Self {
-            current: Mutex::default(),
-            in_flight: Semaphore::new(MAX_QUERIES_IN_FLIGHT),
-        }
+/// Asks for the host's name services, as their files now stand.
+#[derive(Clone, Eq, Hash, PartialEq)]
+pub(super) struct ReadSources;
+
+impl Question for ReadSources {
+    type Answer = Arc<Sources>;
+
+    fn queries(&self) -> u32 {
+        0
+    }
+
+    fn ask(&self) -> Result<Self::Answer, LookupError> {
+        Ok(Sources::current())
     }
 }
 
-impl System {
-    pub(super) async fn look_up(
-        &self,
-        name: &str,
-        kind: RecordType,
-    ) -> Result<Answer<RData>, LookupError> {
-        let name = Name::from_ascii(name).map_err(|error| LookupError::Other(error.to_string()))?;
-        let setup = self.setup();
-        let listed = |kind| {
-            setup
-                .hosts
-                .lookup_static_host(&Query::query(name.clone(), kind))
+/// Asks every name service for a host's addresses, as `getent ahosts` does.
+#[derive(Clone, Eq, Hash, PartialEq)]
+pub(super) struct GetAddrInfo {
+    pub(super) host: Arc<str>,
+    pub(super) is_in_hosts_file: bool,
+}
+
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub(super) struct Address {
+    pub(super) ip: IpAddr,
+    /// The interface index of a link-local address, or 0.
+    pub(super) zone: u32,
+}
+
+impl From<IpAddr> for Address {
+    fn from(ip: IpAddr) -> Self {
+        SocketAddr::new(ip, 0).into()
+    }
+}
+
+impl From<SocketAddr> for Address {
+    fn from(address: SocketAddr) -> Self {
+        let zone = match address {
+            SocketAddr::V6(address) if address.ip().is_unicast_link_local() => address.scope_id(),
+            _ => 0,
         };
-        let (lookup, max_ttl) = if let Some(lookup) = listed(kind) {
-            (lookup, HOSTS_TTL)
-        } else if kind.is_ip_addr() && listed(RecordType::A).or(listed(RecordType::AAAA)).is_some()
-        {
+        let ip = address.ip().to_canonical();
+        Self { ip, zone }
+    }
+}
+
+impl Question for GetAddrInfo {
+    type Answer = Arc<[Address]>;
+
+    fn queries(&self) -> u32 {
+        if self.is_in_hosts_file { 0 } else { 2 }
+    }
+
+    fn ask(&self) -> Result<Self::Answer, LookupError> {
+        let hints = AddrInfoHints {
+            socktype: libc::SOCK_STREAM,
+            ..AddrInfoHints::default()
+        };
+        let entries = getaddrinfo(Some(&self.host), None, Some(hints));
+        let entries = entries.map_err(|error| match error.kind() {
+            LookupErrorKind::NoName | LookupErrorKind::NoData => LookupError::NoRecords,
+            LookupErrorKind::Again => unless_no_server(LookupError::Temporary),
+            _ => LookupError::Other(error.to_string()),
+        })?;
+        let entries = entries.filter_map(Result::ok);
+        Ok(entries.map(|entry| entry.sockaddr.into()).collect())
+    }
+}
+
+/// Asks DNS for records of one type. Unlike `getaddrinfo`, this tells their TTL.
+#[derive(Clone, Eq, Hash, PartialEq)]
+pub(super) struct Search {
+    pub(super) name: Arc<str>,
+    pub(super) record_type: RecordType,
+}
+
+pub(super) struct RecordSet {
+    /// The name that had the records, with the search domain if one was added.
+    pub(super) full_name: Name,
+    pub(super) records: Vec<RData>,
+    /// The shortest among the records and the aliases that led to them.
+    pub(super) ttl: Duration,
+}
+
+impl Question for Search {
+    type Answer = Arc<RecordSet>;
+
+    fn queries(&self) -> u32 {
+        1
+    }
+
+    fn ask(&self) -> Result<Self::Answer, LookupError> {
+        let name = CString::new(&*self.name).map_err(|_| LookupError::NoRecords)?;
+        let message = sys::search(&name, self.record_type.into()).map_err(|error| match error {
+            SearchError::NotFound => LookupError::NoRecords,
+            SearchError::Response(code) => LookupError::Response(ResponseCode::from_low(code)),
+            SearchError::Io(error) => explain(&error),
+        })?;
+        let set = RecordSet::parse(&message, self.record_type).ok_or(LookupError::Malformed)?;
+        if set.records.is_empty() {
             return Err(LookupError::NoRecords);
-        } else {
-            let resolver = setup.resolver.as_ref().map_err(Clone::clone)?;
-            let _permit = self.in_flight.acquire().await;
-            let lookup = resolver.client.lookup(name, kind).await;
-            (
-                lookup.map_err(|error| resolver.explain(error))?,
-                Duration::MAX,
-            )
-        };
-        let records = lookup
-            .answers()
-            .iter()
-            .filter(|record| record.record_type() == kind);
-        Ok(Answer {
-            records: records.map(|record| record.data.clone()).collect(),
-            ttl: lookup
-                .valid_until()
-                .saturating_duration_since(Instant::now())
-                .min(max_ttl),
+        }
+        Ok(Arc::new(set))
+    }
+}
+
+impl RecordSet {
+    /// Follows aliases in the order given, and leaves out the records of any other name.
+    fn parse(message: &[u8], record_type: RecordType) -> Option<Self> {
+        let message = Message::from_vec(message).ok()?;
+        let full_name = message.queries.first()?.name().clone();
+        let mut owner = &full_name;
+        let mut records = Vec::new();
+        let mut ttl = u32::MAX;
+        for record in &message.answers {
+            if record.dns_class != DNSClass::IN || record.name != *owner {
+                continue;
+            }
+            match &record.data {
+                RData::CNAME(alias) => owner = &alias.0,
+                data if data.record_type() == record_type => records.push(data.clone()),
+                _ => continue,
+            }
+            ttl = ttl.min(record.ttl);
+        }
+        Some(Self {
+            full_name,
+            records,
+            ttl: Duration::from_secs(ttl.into()),
         })
     }
 
-    /// The two files, read again if either has changed.
-    fn setup(&self) -> Arc<Setup> {
-        let stamps = ["/etc/hosts", "/etc/resolv.conf"].map(|path| {
-            let file = std::fs::metadata(path).ok()?;
-            Some((file.ino(), file.len(), file.mtime(), file.mtime_nsec()))
-        });
-        let mut current = self.current.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(setup) = current.as_ref().filter(|setup| setup.stamps == stamps) {
-            return setup.clone();
-        }
-        let hosts = hosts();
-        let resolver = resolver().map_err(|error| LookupError::Setup(error.to_string()));
-        // A read that failed for want of a descriptor must be tried again.
-        let is_whole = resolver.is_ok() && (hosts.is_ok() || stamps[0].is_none());
-        let setup = Arc::new(Setup {
-            stamps,
-            hosts: hosts.unwrap_or_default(),
-            resolver,
-        });
-        *current = is_whole.then(|| setup.clone());
-        setup
+    pub(super) fn addresses(&self) -> impl Iterator<Item = Address> {
+        let ips = self.records.iter().filter_map(RData::ip_addr);
+        ips.map(Address::from)
     }
 }
 
-struct Setup {
-    stamps: [Option<(u64, u64, i64, i64)>; 2],
-    hosts: Hosts,
-    resolver: Result<Resolver, LookupError>,
-}
-
-struct Resolver {
-    client: TokioResolver,
-    /// No server is named, so this host's own is asked, as the C library would.
-    is_guess: bool,
-}
-
-impl Resolver {
-    fn explain(&self, error: NetError) -> LookupError {
-        match error {
-            error if error.is_no_records_found() => LookupError::NoRecords,
-            NetError::Dns(_) => LookupError::Other(error.to_string()),
-            _ if self.is_guess => LookupError::NoServer,
-            NetError::Timeout => LookupError::Timeout,
-            error => LookupError::Other(error.to_string()),
-        }
+fn explain(error: &io::Error) -> LookupError {
+    match Errno::from_io_error(error) {
+        None | Some(Errno::TIMEDOUT) => unless_no_server(LookupError::Timeout),
+        Some(Errno::CONNREFUSED) => unless_no_server(LookupError::Other(
+            "no DNS server of /etc/resolv.conf can be reached".into(),
+        )),
+        Some(_) => LookupError::Other(format!("cannot ask the DNS server: {error}")),
     }
 }
 
-/// A stray byte in a comment must not hide the other lines.
-fn hosts() -> std::io::Result<Hosts> {
-    let bytes = std::fs::read("/etc/hosts")?;
-    let mut hosts = Hosts::default();
-    hosts.read_hosts_conf(String::from_utf8_lossy(&bytes).as_bytes())?;
-    Ok(hosts)
-}
-
-fn resolver() -> Result<Resolver, NetError> {
-    let mut file = match std::fs::read("/etc/resolv.conf") {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Vec::new(),
-        read => read?,
-    };
-    let names_server = |line: &[u8]| line.trim_ascii_start().starts_with(b"nameserver");
-    let is_guess = !file.split(|&byte| byte == b'\n').any(names_server);
-    if is_guess {
-        file.extend(b"\nnameserver 127.0.0.1\n");
+/// Where no server is named, the C library has asked 127.0.0.1.
+fn unless_no_server(error: LookupError) -> LookupError {
+    if Sources::current().lacks_nameserver {
+        return LookupError::NoServer;
     }
-    let (config, mut options) = parse_resolv_conf(file)?;
-    // Each name is asked for just when its TTL ends, so a cache could only serve stale failures.
-    options.cache_size = 0;
-    options.positive_max_ttl = Some(super::MAX_TTL);
-    options.negative_max_ttl = Some(Duration::ZERO);
-    options.use_hosts_file = ResolveHosts::Never;
-    options.max_active_requests = MAX_QUERIES_IN_FLIGHT;
-    // A port picked at random could be one that a listener is about to bind.
-    options.os_port_selection = true;
-    let builder = TokioResolver::builder_with_config(config, Default::default());
-    Ok(Resolver {
-        client: builder.with_options(options).build()?,
-        is_guess,
-    })
+    error
 }

@@ -49,7 +49,9 @@ impl Names {
     }
 
     pub(super) fn memory(&self) -> Vec<NameMemory> {
-        let record = |Record { ip, host, service }: &Record| RecordMemory {
+        let record = |Record {
+                          ip, host, service, ..
+                      }: &Record| RecordMemory {
             ip: *ip,
             host: host.to_string(),
             service: service.map(|srv| [srv.port, srv.priority, srv.weight]),
@@ -68,6 +70,7 @@ impl Names {
     pub(super) fn inherit(&mut self, names: Vec<NameMemory>) {
         let record = |RecordMemory { ip, host, service }| Record {
             ip,
+            zone: 0,
             host: host.into(),
             service: service.map(|[port, priority, weight]| Service {
                 port,
@@ -162,7 +165,7 @@ impl Names {
 
     /// About how many sockets look-ups need at once.
     pub(super) fn descriptors(&self) -> usize {
-        (4 * self.followed.len()).min(128)
+        Resolver::descriptors(self.followed.len())
     }
 }
 
