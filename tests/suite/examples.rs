@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use ringway_tests::http::Endpoint;
-use ringway_tests::peers::{certificate, dnsmasq, nginx_http, redis};
+use ringway_tests::peers::{Reply, certificate, dns_server, dnsmasq, nginx_http, redis};
 use ringway_tests::*;
 
 fn folder() -> PathBuf {
@@ -167,8 +167,8 @@ fn redis_follows_a_real_failover(lab: &Lab) {
 fn dns_answers_over_udp_and_tcp_with_one_resolver_down(lab: &Lab) {
     let servers = servers(lab);
     servers.add_address("203.0.113.42");
-    let _dnsmasq =
-        servers.enter(|| dnsmasq(lab, server(42, 53), "--host-record=web.test,203.0.113.80"));
+    let records = "--host-record=web.test,203.0.113.80 --host-record=localhost,127.0.0.1";
+    let _dnsmasq = servers.enter(|| dnsmasq(lab, server(42, 53), records));
     let _ringway = example(lab, "dns.toml").start();
     for query in [
         "@127.0.0.1 +notcp",
@@ -178,6 +178,20 @@ fn dns_answers_over_udp_and_tcp_with_one_resolver_down(lab: &Lab) {
     ] {
         let answer = lab.run("dig", &format!("{query} +short +tries=1 +time=15 web.test"));
         assert_eq!(answer.success().trim(), "203.0.113.80");
+    }
+}
+
+#[apply(one_engine)]
+fn dns_takes_down_a_resolver_that_answers_with_an_error(lab: &Lab) {
+    let servers = servers(lab);
+    let (broken, working) = (server(41, 53), server(42, 53));
+    let _working = servers.enter(|| dns_server(working, |_, _| Reply::address([127, 0, 0, 1])));
+    for reply in [Reply::REFUSED, Reply::SERVFAIL] {
+        let _broken = servers.enter(|| dns_server(broken, move |_, _| reply.clone()));
+        let ringway = example(lab, "dns.toml").start();
+        ringway.expect_up(working);
+        ringway.expect_down(broken);
+        ringway.expect_log(&[&broken.to_string(), "the reply starts"]);
     }
 }
 

@@ -55,7 +55,7 @@ keys! {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Hash, PartialEq)]
 pub(crate) enum Kind {
     Tcp,
     Http,
@@ -151,10 +151,12 @@ impl Show for Check {
 }
 
 /// Sends some bytes, then waits for others. Either may be empty.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, Hash, PartialEq)]
 pub(crate) struct Step {
     pub(crate) send: Vec<u8>,
     pub(crate) expect: Vec<u8>,
+    /// The bits of `expect` that must match. A `?` in `expect_hex` clears four.
+    mask: Vec<u8>,
 }
 
 impl Step {
@@ -162,15 +164,38 @@ impl Step {
         const KEYS: [&str; 4] = ["send", "expect", "send_hex", "expect_hex"];
         let table = value.table()?;
         crate::config::keys::refuse_unknown(table, &KEYS)?;
-        let step = Self {
-            send: payload(table, "send")?,
-            expect: payload(table, "expect")?,
-        };
+        let (send, send_mask) = payload(table, "send")?;
+        if !is_exact(&send_mask) {
+            return Err(table.error("send_hex", "cannot hold a `?`; write the digit to send"));
+        }
+        let (expect, mask) = payload(table, "expect")?;
+        let step = Self { send, expect, mask };
         if step.send.is_empty() && step.expect.is_empty() {
             return Err(value.error("a step needs `send`, `expect` or both"));
         }
         Ok(step)
     }
+
+    /// The offset just past the first match of `expect` in `reply`.
+    pub(crate) fn end_of_match(&self, reply: &[u8]) -> Option<usize> {
+        let len = self.expect.len();
+        let start = if is_exact(&self.mask) {
+            memchr::memmem::find(reply, &self.expect)
+        } else {
+            reply.windows(len).position(|window| {
+                let bits = window
+                    .iter()
+                    .zip(&self.mask)
+                    .map(|(byte, mask)| byte & mask);
+                bits.eq(self.expect.iter().copied())
+            })
+        };
+        start.map(|start| start + len)
+    }
+}
+
+fn is_exact(mask: &[u8]) -> bool {
+    mask.iter().all(|&bits| bits == 0xff)
 }
 
 // A step may hold a password, so neither form of printing shows what is in it.
@@ -186,12 +211,18 @@ impl Show for Step {
     }
 }
 
-fn payload(step: &Table, key: &str) -> Result<Vec<u8>> {
+/// The bytes under `key` or its hexadecimal form, and the mask of the bits that are given.
+fn payload(step: &Table, key: &str) -> Result<(Vec<u8>, Vec<u8>)> {
     const MAX_KIB: usize = 16;
+    /// The search for a pattern takes time in proportion to its length.
+    const MAX_PATTERN_BYTES: usize = 64;
     let hex_key = format!("{key}_hex");
-    let bytes = match (step.get(key), step.get(&hex_key)) {
-        (None, None) => Vec::new(),
-        (Some(text), None) => text.exact_text().map_err(|error| error.within(key))?.into(),
+    let (bytes, mask) = match (step.get(key), step.get(&hex_key)) {
+        (None, None) => Default::default(),
+        (Some(text), None) => {
+            let text = text.exact_text().map_err(|error| error.within(key))?;
+            (text.into(), vec![0xff; text.len()])
+        }
         (None, Some(hex)) => from_hex(hex.text().map_err(|error| error.within(&hex_key))?)
             .ok_or_else(|| step.error(&hex_key, "must be pairs of hexadecimal digits"))?,
         (Some(_), Some(_)) => {
@@ -201,27 +232,36 @@ fn payload(step: &Table, key: &str) -> Result<Vec<u8>> {
     if bytes.len() > MAX_KIB << 10 {
         return Err(step.error(key, format!("is over the limit of {MAX_KIB} KiB")));
     }
-    Ok(bytes)
+    if bytes.len() > MAX_PATTERN_BYTES && !is_exact(&mask) {
+        let cause = format!("is over the limit of {MAX_PATTERN_BYTES} bytes for a text with `?`");
+        return Err(step.error(&hex_key, cause));
+    }
+    Ok((bytes, mask))
 }
 
-fn from_hex(text: &str) -> Option<Vec<u8>> {
+fn from_hex(text: &str) -> Option<(Vec<u8>, Vec<u8>)> {
     let digits = text
         .chars()
         .filter(|c| !c.is_whitespace())
-        .map(|c| c.to_digit(16));
-    let digits: Vec<u32> = digits.collect::<Option<_>>()?;
+        .map(|c| match c {
+            '?' => Some((0, 0)),
+            _ => Some((c.to_digit(16)? as u8, 0xf)),
+        });
+    let digits: Vec<(u8, u8)> = digits.collect::<Option<_>>()?;
     let (pairs, []) = digits.as_chunks() else {
         return None;
     };
     Some(
         pairs
             .iter()
-            .map(|[high, low]| (high << 4 | low) as u8)
+            .map(|[(high, high_mask), (low, low_mask)]| {
+                (high << 4 | low, high_mask << 4 | low_mask)
+            })
             .collect(),
     )
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Hash, PartialEq)]
 pub(crate) struct Statuses(pub(crate) RangeInclusive<u16>);
 
 impl Show for Statuses {

@@ -1,35 +1,42 @@
 //! Runs probes. Pools that check an address alike share one, as all of an edge's do for a node.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::hash::{BuildHasher, RandomState};
-use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use tokio::runtime::Handle;
-use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep_until};
+use tracing::warn;
 
 use super::probe::Failure;
+use super::queue::{PoolQueue, Queue};
 use super::{Findings, Health, Probe};
+use crate::desired::Check;
 use crate::task::Task;
 
-/// First probes start this far apart, so that a pool of thousands does not arrive as one burst.
-const FIRST_PROBE_GAP: Duration = Duration::from_micros(200);
+/// A first probe that we could not make is tried again this soon, then ever more slowly.
+const MIN_RETRY_GAP: Duration = Duration::from_millis(100);
+const MAX_RETRY_GAP: Duration = Duration::from_secs(5);
+const SHORTAGE_WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Starts probing tasks, and keeps their demand for descriptors bounded.
 pub(crate) struct Checker {
     runtime: Handle,
-    in_flight: Arc<Semaphore>,
-    permits: usize,
-    next_start: Instant,
-    running: HashMap<SocketAddr, Vec<Weak<Running>>>,
+    queue: Arc<Queue>,
+    /// The check of the pool that last started a probe, and its place in the queue.
+    last_pool: (Weak<Check>, Weak<PoolQueue>),
+    /// Each task has a clone, so the count of references counts them.
+    shortage_log: Arc<ShortageLog>,
+    /// By the hash of the probe.
+    running: HashMap<u64, Vec<Weak<Running>>>,
+    next_watcher_id: u64,
 }
 
 /// A backend's share in a probe, which runs until the last is dropped.
 pub(crate) struct Watch {
     running: Arc<Running>,
-    _watcher: Arc<Watcher>,
+    id: u64,
 }
 
 struct Running {
@@ -39,7 +46,8 @@ struct Running {
 
 struct Subject {
     probe: Probe,
-    watchers: Mutex<Vec<Weak<Watcher>>>,
+    /// By id, so the oldest comes first.
+    watchers: Mutex<BTreeMap<u64, Watcher>>,
 }
 
 struct Watcher {
@@ -49,20 +57,20 @@ struct Watcher {
 
 impl Checker {
     pub(crate) fn new(runtime: Handle, descriptor_limit: usize) -> Self {
-        let permits = (descriptor_limit / 4).clamp(4, 4096);
         Self {
             runtime,
-            in_flight: Arc::new(Semaphore::new(permits)),
-            permits,
-            next_start: Instant::now(),
+            queue: Arc::new(Queue::new((descriptor_limit / 4).clamp(4, 4096))),
+            last_pool: Default::default(),
+            shortage_log: Arc::default(),
             running: HashMap::new(),
+            next_watcher_id: 0,
         }
     }
 
     /// About how many sockets probes hold at once. Only a mass of silent backends makes it more.
     pub(crate) fn descriptors(&self) -> usize {
-        // Each task has a clone of the semaphore.
-        (Arc::strong_count(&self.in_flight) - 1).min(self.permits / 4)
+        let tasks = Arc::strong_count(&self.shortage_log) - 1;
+        tasks.min(self.queue.max_in_flight / 4)
     }
 
     /// Keeps `health` up to date, and calls `changed` whenever a probe changes its verdict. If the
@@ -74,44 +82,59 @@ impl Checker {
         changed: impl Fn() + Send + Sync + 'static,
     ) -> Watch {
         let changed = Box::new(changed);
-        let watcher = Arc::new(Watcher { health, changed });
-        let alike = self.running.get(&probe.address).into_iter().flatten();
+        let watcher = Watcher { health, changed };
+        let id = self.next_watcher_id;
+        self.next_watcher_id += 1;
+
+        let hash = self.running.hasher().hash_one(&probe);
+        let alike = self.running.get(&hash).into_iter().flatten();
         let mut alike = alike.filter_map(Weak::upgrade);
-        let running = match alike.find(|running| running.subject.is(&probe)) {
-            Some(running) => {
-                running.subject.admit(&watcher);
-                running
-            }
-            None => self.start(probe, &watcher),
-        };
-        Watch {
-            running,
-            _watcher: watcher,
+        if let Some(running) = alike.find(|running| running.subject.is(&probe)) {
+            running.subject.admit(id, watcher);
+            return Watch { running, id };
         }
+        let watchers = Mutex::new(BTreeMap::from([(id, watcher)]));
+        let running = self.start(hash, Arc::new(Subject { probe, watchers }));
+        Watch { running, id }
     }
 
-    fn start(&mut self, probe: Probe, watcher: &Arc<Watcher>) -> Arc<Running> {
-        self.next_start = Instant::now().max(self.next_start + FIRST_PROBE_GAP);
-        let (address, watchers) = (probe.address, Mutex::new(vec![Arc::downgrade(watcher)]));
-        let subject = Arc::new(Subject { probe, watchers });
-        let probing = (subject.clone()).probe_from(self.next_start, self.in_flight.clone());
+    fn start(&mut self, hash: u64, subject: Arc<Subject>) -> Arc<Running> {
+        let queue = self.queue_of(&subject.probe.check);
+        let probing = subject.clone().run(queue, self.shortage_log.clone());
         let _task = Task::spawn_on(&self.runtime, probing);
         let running = Arc::new(Running { subject, _task });
 
         if self.running.len() == self.running.capacity() {
-            (self.running).retain(|_, all| all.iter().any(|one| one.strong_count() > 0));
+            let is_live = |one: &Weak<Running>| one.strong_count() > 0;
+            self.running.retain(|_, all| all.iter().any(is_live));
             self.running.reserve(self.running.len());
         }
-        let neighbours = self.running.entry(address).or_default();
+        let neighbours = self.running.entry(hash).or_default();
         neighbours.retain(|other| other.strong_count() > 0);
         neighbours.push(Arc::downgrade(&running));
         running
+    }
+
+    /// A pool's backends share one `Check`, and are started one after another.
+    fn queue_of(&mut self, check: &Arc<Check>) -> Arc<PoolQueue> {
+        let (last_check, last_queue) = &self.last_pool;
+        let is_same_pool = last_check.as_ptr() == Arc::as_ptr(check);
+        let queue = last_queue.upgrade().filter(|_| is_same_pool);
+        let queue = queue.unwrap_or_else(|| Arc::new(PoolQueue::new(self.queue.clone())));
+        self.last_pool = (Arc::downgrade(check), Arc::downgrade(&queue));
+        queue
     }
 }
 
 impl Watch {
     pub(crate) fn is_of(&self, probe: &Probe) -> bool {
         self.running.subject.is(probe)
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        self.running.subject.watchers().remove(&self.id);
     }
 }
 
@@ -127,12 +150,9 @@ impl Subject {
         self.probe == *probe || bare(&self.probe) == bare(probe)
     }
 
-    fn admit(&self, newcomer: &Arc<Watcher>) {
+    fn admit(&self, id: u64, newcomer: Watcher) {
         let mut watchers = self.watchers();
-        if watchers.len() == watchers.capacity() {
-            watchers.retain(|watcher| watcher.strong_count() > 0);
-        }
-        let eldest = watchers.iter().find_map(Weak::upgrade);
+        let eldest = watchers.values().next();
         let known = eldest.map(|eldest| eldest.health.findings().clone());
         let mut findings = newcomer.health.findings();
         if let Some(known) = known.filter(|_| findings.up.is_none()) {
@@ -142,31 +162,48 @@ impl Subject {
                 ..known
             };
         }
-        watchers.push(Arc::downgrade(newcomer));
+        drop(findings);
+        watchers.insert(id, newcomer);
     }
 
-    async fn probe_from(self: Arc<Self>, mut due: Instant, in_flight: Arc<Semaphore>) {
-        let check = &self.probe.check;
-        let mut gap = first_gap(check.interval);
+    async fn run(self: Arc<Self>, queue: Arc<PoolQueue>, shortage_log: Arc<ShortageLog>) {
+        let interval = self.probe.check.interval;
+        let mut gap = first_gap(interval);
+        let mut retry_gap = MIN_RETRY_GAP;
+        // Boxed, so that a sleeping task holds neither its place in a queue nor a probe's buffers.
+        Box::pin(queue.wait_to_start(self.lacks_verdict())).await;
+        let mut due = Instant::now();
         loop {
-            sleep_until(due).await;
-            let permit = in_flight.acquire().await;
-            // Boxed, so that a sleeping task holds none of a probe's buffers.
+            let permit = Box::pin(queue.permit(self.lacks_verdict())).await;
             let result = Box::pin(self.probe.run()).await;
             drop(permit);
             self.report(&result);
-            due = Instant::now().max(due + gap);
-            gap = check.interval;
+            if let Err(failure @ Failure::Shortage(..)) = &result {
+                shortage_log.warn(&self.probe, failure);
+            }
+            if self.lacks_verdict() {
+                due = Instant::now() + retry_gap.min(interval);
+                retry_gap = MAX_RETRY_GAP.min(2 * retry_gap);
+            } else {
+                due = Instant::now().max(due + gap);
+                gap = interval;
+            }
+            sleep_until(due).await;
         }
     }
 
     fn report(&self, result: &Result<(), Failure>) {
         let check = &self.probe.check;
-        for watcher in self.watchers().iter().filter_map(Weak::upgrade) {
+        for watcher in self.watchers().values() {
             let mut findings = watcher.health.findings();
-            // Our own shortage says nothing about a backend that has been judged before.
-            if matches!(result, Err(Failure::Local(_))) && findings.up.is_some() {
-                continue;
+            match (result, findings.up) {
+                (Err(Failure::Shortage(..) | Failure::Local(_)), Some(_)) => continue,
+                // The status then tells why the backend has no verdict yet.
+                (Err(failure @ Failure::Shortage(..)), None) => {
+                    findings.last_failure = Some((SystemTime::now(), failure.to_string()));
+                    continue;
+                }
+                _ => {}
             }
             let result = result.as_ref().copied().map_err(Failure::to_string);
             if findings.record(result, check.rise, check.fall) {
@@ -175,8 +212,28 @@ impl Subject {
         }
     }
 
-    fn watchers(&self) -> MutexGuard<'_, Vec<Weak<Watcher>>> {
+    fn lacks_verdict(&self) -> bool {
+        let watchers = self.watchers();
+        let mut watchers = watchers.values();
+        watchers.any(|watcher| watcher.health.findings().up.is_none())
+    }
+
+    fn watchers(&self) -> MutexGuard<'_, BTreeMap<u64, Watcher>> {
         self.watchers.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// When we last warned of a probe that could not be made.
+#[derive(Default)]
+struct ShortageLog(Mutex<Option<Instant>>);
+
+impl ShortageLog {
+    fn warn(&self, probe: &Probe, reason: &Failure) {
+        let mut last = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if last.is_none_or(|last| last.elapsed() >= SHORTAGE_WARNING_INTERVAL) {
+            *last = Some(Instant::now());
+            warn!(address = %probe.address, %reason, "probe skipped; the backend keeps its state");
+        }
     }
 }
 
@@ -189,6 +246,33 @@ fn first_gap(interval: Duration) -> Duration {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::config::Table;
+    use crate::config::keys::Section;
+
+    #[test]
+    fn a_new_probe_is_compared_with_no_other_check_of_its_address() {
+        let runtime = crate::task::runtime().unwrap();
+        let mut checker = Checker::new(runtime.handle().clone(), 1024);
+        let plain = Check::parse(&Table::default()).unwrap();
+        let mut watch = |number: usize| {
+            let mut check = plain.clone();
+            check.host.0 = Some(format!("site{}.test", number % 2000));
+            let probe = Probe {
+                check: Arc::new(check),
+                address: ([127, 0, 0, 1], 80).into(),
+                name: None,
+                source: None,
+                mark: 0,
+                header: None,
+                tls: None,
+                server_name: None,
+            };
+            checker.watch(probe, Arc::new(Health::starting_at(None)), || {})
+        };
+        let _watches: Vec<_> = (0..4000).map(&mut watch).collect();
+        assert_eq!(checker.running.len(), 2000);
+        assert!(checker.running.values().all(|alike| alike.len() == 1));
+    }
 
     #[test]
     fn second_probes_fall_evenly_on_the_interval() {

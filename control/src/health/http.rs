@@ -32,20 +32,40 @@ pub(super) async fn exchange(
     loop {
         let ended = !read_more(stream, answer).await?;
         if let Some(verdict) = judge(check, answer, ended) {
-            return verdict.map_err(Failure::Backend);
+            return verdict.map_err(|Mismatch { reason, reply }| {
+                Failure::Backend(reason).with_reply(check, &reply)
+            });
         }
     }
 }
 
 /// What an unfinished answer lacks, if it has got as far as its body.
-pub(super) fn verdict_if_cut_short(check: &Check, answer: &[u8]) -> Option<String> {
+pub(super) fn verdict_if_cut_short(check: &Check, answer: &[u8]) -> Option<Mismatch> {
     end_of(b"\r\n\r\n", answer)?;
     judge(check, answer, true)?.err()
 }
 
+/// Why an answer fails.
+#[derive(Debug, PartialEq)]
+pub(super) struct Mismatch {
+    pub(super) reason: String,
+    /// The part that shows it. It is never a header, which may hold a cookie.
+    pub(super) reply: Vec<u8>,
+}
+
+pub(super) fn first_line(answer: &[u8]) -> &[u8] {
+    &answer[..end_of(b"\n", answer).unwrap_or(answer.len())]
+}
+
 /// Returns `None` while more of the answer could change the verdict.
-fn judge(check: &Check, mut answer: &[u8], ended: bool) -> Option<Result<(), String>> {
-    let fail = |reason: &str| Some(Err(reason.to_owned()));
+fn judge(check: &Check, mut answer: &[u8], ended: bool) -> Option<Result<(), Mismatch>> {
+    let fail_with = |reason: &str, reply: &[u8]| {
+        Some(Err(Mismatch {
+            reason: reason.to_owned(),
+            reply: reply.to_vec(),
+        }))
+    };
+    let fail = |reason: &str| fail_with(reason, &[]);
     let is_full = answer.len() >= MAX_ANSWER_BYTES;
     let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
     let (status, chunked, length) = loop {
@@ -60,11 +80,16 @@ fn judge(check: &Check, mut answer: &[u8], ended: bool) -> Option<Result<(), Str
             Ok(Partial) if is_full => return fail("the HTTP headers are over 64 KiB"),
             // Some scripts print a status line and close.
             Ok(Partial) if head.reason.is_some() => answer = &[],
-            Ok(Partial) => return fail("closed without an HTTP answer"),
+            Ok(Partial) => return fail_with("closed without an HTTP answer", first_line(answer)),
             Err(httparse::Error::TooManyHeaders) => {
                 return fail(&format!("the answer has over {MAX_HEADERS} HTTP headers"));
             }
-            Err(error) => return fail(&format!("the answer is not HTTP: {error}")),
+            Err(error) => {
+                return fail_with(
+                    &format!("the answer is not HTTP: {error}"),
+                    first_line(answer),
+                );
+            }
         }
         let header = |name: &str| {
             let header = head
@@ -95,8 +120,11 @@ fn judge(check: &Check, mut answer: &[u8], ended: bool) -> Option<Result<(), Str
     };
     match end_of(check.expect.as_bytes(), &body) {
         Some(_) => Some(Ok(())),
-        None if is_full => fail("the first 64 KiB of the answer lack the expected text"),
-        None if whole || ended => fail(&lacking(body.len(), "the expected text")),
+        None if is_full => fail_with(
+            "the first 64 KiB of the answer lack the expected text",
+            &body,
+        ),
+        None if whole || ended => fail_with(&lacking(body.len(), "the expected text"), &body),
         None => None,
     }
 }
@@ -161,7 +189,8 @@ mod tests {
         ] {
             let error = judge(&expecting("ready"), answer.as_bytes(), true)
                 .unwrap()
-                .unwrap_err();
+                .unwrap_err()
+                .reason;
             assert!(error.contains(reason), "{answer:?}: {error}");
         }
     }

@@ -1,8 +1,11 @@
 //! Active health checks: one task for each different probe, on a thread that forwards nothing.
 
 mod checker;
+mod excerpt;
 mod http;
 mod probe;
+mod queue;
+mod sys;
 mod tls;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -1,5 +1,6 @@
-//! One probe of one backend. No failure quotes an answer, since that may echo a password.
+//! One probe of one backend.
 
+use std::hash::{Hash, Hasher};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -7,14 +8,17 @@ use std::time::Duration;
 
 use ringway_lb::Protocol;
 use ringway_lb::proxy_header::{Addresses, Tlvs, Version, encode, encode_local};
+use ringway_lb::tls::explain;
 use rustix::io::Errno;
 use socket2::{Domain, Socket, Type};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, Interest};
 use tokio::net::{TcpSocket, TcpStream, UdpSocket};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::{http, tls};
+use super::excerpt::excerpt;
+use super::{http, sys, tls};
 use crate::desired::{Check, Kind};
+use crate::dns::has_route;
 use crate::tls::{Client, Loaded};
 
 /// The most that is read while waiting for one answer.
@@ -37,6 +41,10 @@ pub(crate) struct Probe {
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Failure {
+    /// We lack ports, descriptors or memory, which says nothing about the backend.
+    #[error("cannot probe: this host is short of {0}: {1}")]
+    Shortage(&'static str, io::Error),
+    /// This host is not set up to reach the backend, so clients could not reach it either.
     #[error("cannot probe: {0}")]
     Local(io::Error),
     #[error("{0}")]
@@ -45,13 +53,57 @@ pub(super) enum Failure {
 
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
+        if let Some(cause) = error.get_ref().and_then(|cause| cause.downcast_ref()) {
+            return Self::Backend(format!("TLS: {}", explain(cause)));
+        }
         match Errno::from_io_error(&error) {
-            Some(
-                Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS | Errno::ADDRNOTAVAIL,
-            ) => Self::Local(error),
+            Some(Errno::MFILE | Errno::NFILE) => Self::Shortage("descriptors", error),
+            Some(Errno::NOMEM | Errno::NOBUFS) => Self::Shortage("memory or buffers", error),
+            Some(Errno::NOSPC) => Self::Shortage("epoll watches", error),
+            // With no port left, `bind` gives the first and a UDP `connect` the second.
+            Some(Errno::ADDRINUSE | Errno::AGAIN) => Self::Shortage("ports", error),
+            Some(Errno::ADDRNOTAVAIL) => Self::Local(error),
             Some(_) => Self::Backend(error.kind().to_string()),
             None => Self::Backend(error.to_string()),
         }
+    }
+}
+
+impl Failure {
+    /// Adds the start of what the backend has sent, if anything.
+    pub(super) fn with_reply(self, check: &Check, reply: &[u8]) -> Self {
+        match (self, excerpt(check, reply)) {
+            (Self::Backend(reason), Some(text)) => {
+                Self::Backend(format!("{reason}; the reply starts {text}"))
+            }
+            (failure, _) => failure,
+        }
+    }
+}
+
+/// Probes that differ only in what the check knows of its pool's traffic hash alike.
+impl Hash for Probe {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let check = &*self.check;
+        (
+            self.address,
+            &self.name,
+            self.source,
+            self.mark,
+            &self.server_name,
+        )
+            .hash(state);
+        (
+            check.kind,
+            check.interval,
+            check.timeout,
+            check.rise,
+            check.fall,
+        )
+            .hash(state);
+        (&check.method, &check.path, &check.host.0, &check.status).hash(state);
+        (&check.expect, &check.steps, &check.ca).hash(state);
+        self.tls.as_deref().map(std::ptr::from_ref).hash(state);
     }
 }
 
@@ -70,8 +122,18 @@ impl Probe {
             return self.converse(clock, &host, &mut stream).await;
         };
         let handshake = tls::connect(client, &host, stream);
-        let mut stream = clock.limit("the TLS handshake", handshake).await?;
-        self.converse(clock, &host, &mut stream).await
+        let mut session = clock.limit("the TLS handshake", handshake).await?;
+        if !self.awaits_reply() && session.may_yet_be_refused() {
+            self.over_tcp(clock, &mut session.stream).await?;
+            let has_sent = !self.check.steps.is_empty();
+            return session.confirm(clock.deadline, has_sent).await;
+        }
+        self.converse(clock, &host, &mut session.stream).await
+    }
+
+    fn awaits_reply(&self) -> bool {
+        let mut steps = self.check.steps.iter();
+        self.check.kind != Kind::Tcp || steps.any(|step| !step.expect.is_empty())
     }
 
     async fn converse(
@@ -80,10 +142,14 @@ impl Probe {
         host: &str,
         stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
     ) -> Result<(), Failure> {
-        match self.check.kind {
-            Kind::Http | Kind::Https => self.over_http(clock, host, stream).await,
-            Kind::Tcp | Kind::Udp => self.over_tcp(clock, stream).await,
+        if self.check.kind != Kind::Tcp {
+            return self.over_http(clock, host, stream).await;
         }
+        self.over_tcp(clock, stream).await?;
+        if !self.check.steps.is_empty() || self.tls.is_some() {
+            close_politely(stream).await;
+        }
+        Ok(())
     }
 
     fn host(&self) -> String {
@@ -93,7 +159,8 @@ impl Probe {
         ) {
             (Some(host), _) => host.clone(),
             (None, Some(name)) => format!("{}:{}", name.trim_end_matches('.'), self.address.port()),
-            (None, None) => self.address.to_string(),
+            // Without the zone, which means nothing to the backend.
+            (None, None) => SocketAddr::new(self.address.ip(), self.address.port()).to_string(),
         }
     }
 
@@ -103,6 +170,7 @@ impl Probe {
             socket.set_mark(self.mark)?;
         }
         if let Some(source) = self.source {
+            sys::defer_port_choice(&socket)?;
             socket.bind(&SocketAddr::new(source, 0).into())?;
         }
         Ok(socket)
@@ -110,7 +178,15 @@ impl Probe {
 
     async fn connect(&self) -> Result<TcpStream, Failure> {
         let socket = TcpSocket::from_std_stream(self.socket(Type::STREAM)?.into());
-        let mut stream = socket.connect(self.address).await?;
+        let mut stream = socket.connect(self.address).await.map_err(|error| {
+            // The same error means that this host has no address to send from.
+            if error.kind() == io::ErrorKind::AddrNotAvailable
+                && (self.source.is_some() || has_route(self.address))
+            {
+                return Failure::Shortage("ports", error);
+            }
+            error.into()
+        })?;
         stream.set_nodelay(true)?;
         let addresses = Addresses {
             source: stream.local_addr()?,
@@ -145,8 +221,12 @@ impl Probe {
         let exchange = http::exchange(&self.check, host, stream, &mut answer);
         let result = clock.run(exchange).await.unwrap_or_else(|| {
             Err(match http::verdict_if_cut_short(&self.check, &answer) {
-                Some(reason) => clock.late_with(&reason),
-                None => clock.late_for("the HTTP answer"),
+                Some(mismatch) => clock
+                    .late_with(&mismatch.reason)
+                    .with_reply(&self.check, &mismatch.reply),
+                None => clock
+                    .late_for("the HTTP answer")
+                    .with_reply(&self.check, http::first_line(&answer)),
             })
         });
         close_politely(stream).await;
@@ -164,7 +244,7 @@ impl Probe {
             let exchange = async {
                 stream.write_all(&step.send).await?;
                 loop {
-                    if let Some(end) = end_of(&step.expect, &received) {
+                    if let Some(end) = step.end_of_match(&received) {
                         received.drain(..end);
                         return Ok(());
                     }
@@ -176,15 +256,13 @@ impl Probe {
                     }
                 }
             };
-            clock.run(exchange).await.unwrap_or_else(|| {
+            let result = clock.run(exchange).await.unwrap_or_else(|| {
                 Err(match received.len() {
                     0 => clock.late_for(&awaited),
                     len => clock.late_with(&lacking(len, &awaited)),
                 })
-            })?;
-        }
-        if !self.check.steps.is_empty() || self.tls.is_some() {
-            close_politely(stream).await;
+            });
+            result.map_err(|failure| failure.with_reply(&self.check, &received))?;
         }
         Ok(())
     }
@@ -206,8 +284,9 @@ impl Probe {
             }
             let awaited = format!("the text that step {number} expects");
             let answer = clock.limit(&awaited, receive(&socket)).await?;
-            if end_of(&step.expect, &answer).is_none() {
-                return Err(Failure::Backend(lacking(answer.len(), &awaited)));
+            if step.end_of_match(&answer).is_none() {
+                let failure = Failure::Backend(lacking(answer.len(), &awaited));
+                return Err(failure.with_reply(&self.check, &answer));
             }
         }
         if self

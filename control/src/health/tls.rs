@@ -1,8 +1,20 @@
 //! TLS for probes.
 
-use ringway_lb::tls::explain;
+use std::future::poll_fn;
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::Poll;
+use std::time::Duration;
+
+use rustls::client::ResolvesClientCert;
 use rustls::pki_types::ServerName;
+use rustls::sign::CertifiedKey;
+use rustls::{ClientConfig, ProtocolVersion, SignatureScheme};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
+use tokio::time::{Instant, timeout, timeout_at};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
@@ -10,18 +22,125 @@ use super::probe::Failure;
 use crate::config::parse::split_port;
 use crate::tls::Client;
 
+/// How long a server gets to show by itself that it has accepted our certificate.
+const ACCEPTANCE_TIMEOUT: Duration = Duration::from_millis(200);
+
+pub(super) struct Session {
+    pub(super) stream: TlsStream<TcpStream>,
+    was_asked_for_certificate: bool,
+}
+
 /// `host` may have a port.
 pub(super) async fn connect(
     client: &Client,
     host: &str,
     stream: TcpStream,
-) -> Result<TlsStream<TcpStream>, Failure> {
-    let failed = |cause: String| Failure::Backend(format!("TLS: {cause}"));
+) -> Result<Session, Failure> {
     let name = split_port(host).0.trim_matches(['[', ']']).to_owned();
-    let name = ServerName::try_from(name).map_err(|error| failed(error.to_string()))?;
-    let connector = TlsConnector::from(client.for_probes.clone());
-    connector.connect(name, stream).await.map_err(|error| {
-        let cause = error.get_ref().and_then(|cause| cause.downcast_ref());
-        failed(cause.map_or_else(|| error.to_string(), explain))
+    let name = ServerName::try_from(name);
+    let name = name.map_err(|error| Failure::Backend(format!("TLS: {error}")))?;
+    let mut config = ClientConfig::clone(&client.for_probes);
+    let resolver = Arc::new(RecordingResolver {
+        inner: config.client_auth_cert_resolver,
+        was_asked: AtomicBool::new(false),
+    });
+    config.client_auth_cert_resolver = resolver.clone();
+    let connector = TlsConnector::from(Arc::new(config));
+    let stream = connector.connect(name, stream).await;
+    let stream = stream.map_err(|error| {
+        let is_from_tls = is_from_tls(&error);
+        match Failure::from(error) {
+            Failure::Backend(cause) if !is_from_tls => Failure::Backend(format!("TLS: {cause}")),
+            failure => failure,
+        }
+    })?;
+    Ok(Session {
+        stream,
+        was_asked_for_certificate: resolver.was_asked.load(Relaxed),
     })
+}
+
+impl Session {
+    /// In TLS 1.3, our handshake ends before the server has seen our certificate.
+    pub(super) fn may_yet_be_refused(&self) -> bool {
+        let version = self.stream.get_ref().1.protocol_version();
+        self.was_asked_for_certificate && version == Some(ProtocolVersion::TLSv1_3)
+    }
+
+    /// Finds out whether the server accepts our certificate, and closes. A server that stays
+    /// silent until `deadline` passes. `has_sent` tells that we may have asked it to hang up.
+    pub(super) async fn confirm(
+        mut self,
+        deadline: Instant,
+        has_sent: bool,
+    ) -> Result<(), Failure> {
+        let sign = timeout_at(
+            deadline.min(Instant::now() + ACCEPTANCE_TIMEOUT),
+            self.sign_of_acceptance(),
+        );
+        let grace = match sign.await {
+            Ok(Ok(())) => Duration::from_millis(20),
+            Ok(Err(error)) if is_from_tls(&error) => return Err(error.into()),
+            Ok(Err(_)) if has_sent => return Ok(()),
+            Ok(Err(error)) => {
+                return Err(match error.into() {
+                    Failure::Backend(_) => Failure::Backend(
+                        "TLS: the peer asked for a client certificate, then hung up; \
+                         check `cert` and `key`"
+                            .into(),
+                    ),
+                    failure => failure,
+                });
+            }
+            Err(_) => deadline.saturating_duration_since(Instant::now()),
+        };
+        // The server reads our certificate before our close_notify, so an alert precedes its close.
+        let close = async {
+            let _ = self.stream.shutdown().await;
+            self.stream.read(&mut [0; 512]).await
+        };
+        match timeout(grace, close).await {
+            Ok(Err(error)) if is_from_tls(&error) => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Waits for data, a close_notify or a session ticket.
+    async fn sign_of_acceptance(&mut self) -> io::Result<()> {
+        poll_fn(|context| {
+            let mut room = [0; 512];
+            let read = Pin::new(&mut self.stream).poll_read(context, &mut ReadBuf::new(&mut room));
+            let has_ticket = self.stream.get_ref().1.tls13_tickets_received() > 0;
+            match read {
+                Poll::Ready(Err(error)) if is_from_tls(&error) => Poll::Ready(Err(error)),
+                _ if has_ticket => Poll::Ready(Ok(())),
+                read => read,
+            }
+        })
+        .await
+    }
+}
+
+fn is_from_tls(error: &io::Error) -> bool {
+    error
+        .get_ref()
+        .is_some_and(|cause| cause.is::<rustls::Error>())
+}
+
+/// Notes whether the server asks for our certificate, which rustls tells in no other way.
+#[derive(Debug)]
+struct RecordingResolver {
+    inner: Arc<dyn ResolvesClientCert>,
+    was_asked: AtomicBool,
+}
+
+impl ResolvesClientCert for RecordingResolver {
+    fn resolve(&self, issuers: &[&[u8]], schemes: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
+        self.was_asked.store(true, Relaxed);
+        self.inner.resolve(issuers, schemes)
+    }
+
+    fn has_certs(&self) -> bool {
+        self.inner.has_certs()
+    }
 }

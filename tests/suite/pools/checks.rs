@@ -1,5 +1,7 @@
 //! What each kind of probe sends, and what passes.
 
+mod verdicts;
+
 use std::io::{Read, Write};
 use std::net::SocketAddr;
 use std::thread;

@@ -1,0 +1,83 @@
+//! The order in which probes start. Pools take turns, so a large one does not hold up a small one.
+//!
+//! Waiting is done on Tokio's mutex and semaphore, which are fair, and which a cancelled task
+//! leaves without a trace.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{Mutex, Semaphore, SemaphorePermit};
+use tokio::time::{Instant, sleep_until};
+
+/// First probes start this far apart, so that a pool of thousands does not arrive as one burst.
+const FIRST_PROBE_GAP: Duration = Duration::from_micros(200);
+/// Timers are coarser than that gap, so this much lost time may be made up for.
+const MAX_CATCH_UP: Duration = Duration::from_millis(5);
+
+/// One `T` for backends without a verdict, whose clients may be waiting, and one for the rest.
+#[derive(Default)]
+struct Lanes<T> {
+    new: T,
+    judged: T,
+}
+
+impl<T> Lanes<T> {
+    fn get(&self, is_new: bool) -> &T {
+        if is_new { &self.new } else { &self.judged }
+    }
+}
+
+/// What all probes share.
+pub(super) struct Queue {
+    pub(super) max_in_flight: usize,
+    in_flight: Semaphore,
+    last_start: Lanes<Mutex<Option<Instant>>>,
+    permit_turn: Lanes<Mutex<()>>,
+}
+
+impl Queue {
+    pub(super) fn new(max_in_flight: usize) -> Self {
+        Self {
+            max_in_flight,
+            in_flight: Semaphore::new(max_in_flight),
+            last_start: Lanes::default(),
+            permit_turn: Lanes::default(),
+        }
+    }
+}
+
+/// Lets one probe of a pool at a time wait in each line of the shared queue.
+pub(super) struct PoolQueue {
+    shared: Arc<Queue>,
+    start_turn: Lanes<Mutex<()>>,
+    permit_turn: Lanes<Mutex<()>>,
+}
+
+impl PoolQueue {
+    pub(super) fn new(shared: Arc<Queue>) -> Self {
+        Self {
+            shared,
+            start_turn: Lanes::default(),
+            permit_turn: Lanes::default(),
+        }
+    }
+
+    /// Waits until a task may make its first probe.
+    pub(super) async fn wait_to_start(&self, is_new: bool) {
+        let _turn = self.start_turn.get(is_new).lock().await;
+        let mut last = self.shared.last_start.get(is_new).lock().await;
+        let now = Instant::now();
+        let start = last.map_or(now, |last| (last + FIRST_PROBE_GAP).max(now - MAX_CATCH_UP));
+        if start > now {
+            sleep_until(start).await;
+        }
+        *last = Some(start);
+    }
+
+    /// Waits until a probe may open its socket.
+    pub(super) async fn permit(&self, is_new: bool) -> Option<SemaphorePermit<'_>> {
+        let _pool_turn = self.permit_turn.get(is_new).lock().await;
+        let _lane_turn = self.shared.permit_turn.get(is_new).lock().await;
+        self.shared.in_flight.acquire().await.ok()
+    }
+}
