@@ -12,9 +12,7 @@ use tracing::warn;
 use super::calls::Calls;
 use super::sources::{Source, Sources};
 use super::system::{Address, GetAddrInfo, LookupError, ReadSources, RecordSet, Search};
-use super::{
-    MAX_RECORDS, MAX_RETRY_GAP, MAX_TTL, Query, Record, Service, has_route, socket_address,
-};
+use super::{MAX_RECORDS, MAX_RETRY_GAP, MAX_TTL, Query, Record, Service};
 
 /// For an answer that has no TTL, such as one from `/etc/hosts`.
 const DEFAULT_TTL: Duration = Duration::from_secs(5);
@@ -268,10 +266,9 @@ fn drop_unusable_family(addresses: &mut Vec<Address>) {
     if v4.is_empty() || v6.is_empty() {
         return;
     }
-    let is_routed = |one: &Address| has_route(socket_address(one.ip, one.zone, 9));
-    if addresses.iter().all(|one| one.ip.is_loopback()) || !v6.iter().any(is_routed) {
+    if addresses.iter().all(|one| one.ip.is_loopback()) || !v6.iter().any(Address::is_routed) {
         *addresses = v4;
-    } else if !v4.iter().any(is_routed) {
+    } else if !v4.iter().any(Address::is_routed) {
         *addresses = v6;
     }
 }

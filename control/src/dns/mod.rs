@@ -55,7 +55,6 @@ pub(crate) struct Record {
 }
 
 impl Record {
-    #[allow(dead_code)]
     pub(crate) fn address(&self, port: u16) -> SocketAddr {
         socket_address(self.ip, self.zone, port)
     }

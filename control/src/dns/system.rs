@@ -13,6 +13,7 @@ use rustix::io::Errno;
 
 use super::sources::Sources;
 use super::sys::{self, SearchError};
+use super::{has_route, socket_address};
 
 #[derive(Clone, Debug, Eq, PartialEq, thiserror::Error)]
 pub(super) enum LookupError {
@@ -75,6 +76,13 @@ pub(super) struct Address {
     pub(super) zone: u32,
 }
 
+impl Address {
+    pub(super) fn is_routed(&self) -> bool {
+        const ANY_PORT: u16 = 9;
+        has_route(socket_address(self.ip, self.zone, ANY_PORT))
+    }
+}
+
 impl From<IpAddr> for Address {
     fn from(ip: IpAddr) -> Self {
         SocketAddr::new(ip, 0).into()
@@ -100,7 +108,20 @@ impl Question for GetAddrInfo {
     }
 
     fn ask(&self) -> Result<Self::Answer, LookupError> {
+        let all = self.call(0)?;
+        if self.is_in_hosts_file || all.iter().any(Address::is_routed) {
+            return Ok(all);
+        }
+        // With `getent`'s flag, the search goes on to an answer in the family that this host has.
+        // It is not the first choice, since it ignores loopback addresses.
+        Ok(self.call(libc::AI_ADDRCONFIG).unwrap_or(all))
+    }
+}
+
+impl GetAddrInfo {
+    fn call(&self, flags: i32) -> Result<Arc<[Address]>, LookupError> {
         let hints = AddrInfoHints {
+            flags,
             socktype: libc::SOCK_STREAM,
             ..AddrInfoHints::default()
         };
@@ -200,4 +221,20 @@ fn unless_no_server(error: LookupError) -> LookupError {
         return LookupError::NoServer;
     }
     error
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_link_local_answer_keeps_its_zone() {
+        let question = GetAddrInfo {
+            host: "fe80::1%lo".into(),
+            is_in_hosts_file: false,
+        };
+        let address = question.ask().unwrap()[0];
+        let kept = socket_address(address.ip, address.zone, 80);
+        assert_eq!(kept.to_string(), "[fe80::1%1]:80");
+    }
 }

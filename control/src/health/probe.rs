@@ -2,7 +2,7 @@
 
 use std::hash::{Hash, Hasher};
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -30,7 +30,8 @@ pub(crate) struct Probe {
     pub(crate) address: SocketAddr,
     /// The DNS name that led to `address`.
     pub(crate) name: Option<Arc<str>>,
-    pub(crate) source: Option<IpAddr>,
+    /// With port 0.
+    pub(crate) source: Option<SocketAddr>,
     /// That of the traffic, or a full conntrack table would fail a backend that still serves.
     pub(crate) mark: u32,
     pub(crate) header: Option<Version>,
@@ -171,7 +172,7 @@ impl Probe {
         }
         if let Some(source) = self.source {
             sys::defer_port_choice(&socket)?;
-            socket.bind(&SocketAddr::new(source, 0).into())?;
+            socket.bind(&source.into())?;
         }
         Ok(socket)
     }

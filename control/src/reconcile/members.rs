@@ -47,26 +47,20 @@ pub(super) fn wanted<'a>(pool: &'a Pool, names: &Names) -> Vec<Wanted<'a>> {
             .first()
             .and_then(|record| record.service)
             .map(|service| service.priority);
-        all.extend(records.into_iter().map(
-            |&Record {
-                 ip,
-                 ref host,
-                 service,
-                 ..
-             }| {
-                let port = service.map(|service| service.port).or(port);
-                let address = SocketAddr::new(ip, port.unwrap_or(0));
-                Wanted {
-                    entry,
-                    label: format!("{label}/{}", Target::from(address)),
-                    address,
-                    // In SRV, weight 0 means seldom and not never.
-                    weight: service.map_or(weight, |service| service.weight.max(1).into()),
-                    backup: backup || service.map(|service| service.priority) != best,
-                    host: Some(host.clone()),
-                }
-            },
-        ));
+        all.extend(records.into_iter().map(|record| {
+            let service = record.service;
+            let port = service.map(|service| service.port).or(port);
+            let address = record.address(port.unwrap_or(0));
+            Wanted {
+                entry,
+                label: format!("{label}/{}", Target::from(address)),
+                address,
+                // In SRV, weight 0 means seldom and not never.
+                weight: service.map_or(weight, |service| service.weight.max(1).into()),
+                backup: backup || service.map(|service| service.priority) != best,
+                host: Some(record.host.clone()),
+            }
+        }));
     }
     let mut labels = HashSet::new();
     all.retain(|wanted| labels.insert(wanted.label.clone()));

@@ -166,6 +166,8 @@ fn the_search_list_ndots_and_their_variables_apply(lab: &Lab) {
         --cname=alias.two.test,db.test \
         --srv-host=_db._tcp.two.test,db.test,80 --local=/_tcp/";
     let _dns = dnsmasq(lab, addr(FIRST), records);
+    lab.host().add_address("fd00::6");
+    lab.host().add_address("10.0.9.1");
     for (name, variables, expected) in [
         ("db", &[][..], "127.0.1.1"),
         ("db", &[("LOCALDOMAIN", "two.test")], "127.0.1.2"),
@@ -178,6 +180,10 @@ fn the_search_list_ndots_and_their_variables_apply(lab: &Lab) {
         expect_like_getent_both_ways(lab, name, variables, expected);
     }
     expect_srv(lab, "_db._tcp", "127.0.1.3");
+
+    // A host that has only IPv4 searches on past a domain where the name has only IPv6.
+    lab.host().ip("address del fd00::6 dev lo");
+    expect_like_getent_both_ways(lab, "six", &[], "127.0.1.6");
 }
 
 #[apply(one_engine)]
