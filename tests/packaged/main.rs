@@ -30,6 +30,7 @@ fn the_unpacked_deb_forwards_without_root(lab: &Lab) {
         "bash-completion/completions/ringway",
         "fish/vendor_completions.d/ringway.fish",
         "zsh/vendor-completions/_ringway",
+        "ringway/sysctl/60-ringway.conf",
     ] {
         assert_ne!(lab.read(&format!("deb/usr/share/{file}")), "", "{file}");
     }
