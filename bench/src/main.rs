@@ -4,11 +4,13 @@ mod compare;
 mod endpoint;
 mod host;
 mod load;
+mod netns;
 mod payload;
 mod report;
 mod serve;
 mod soak;
 mod sys;
+mod tls;
 mod units;
 
 use std::process::ExitCode;

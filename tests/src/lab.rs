@@ -167,6 +167,14 @@ impl Lab {
         }
     }
 
+    pub fn needs_tun(&self) {
+        if let Err(error) = fs::File::options().write(true).open("/dev/net/tun") {
+            skip(&format!(
+                "needs /dev/net/tun ({error}): load the tun module, or give the container that device"
+            ));
+        }
+    }
+
     pub fn needs_descriptors(&self, count: u64) {
         if rustix::process::getrlimit(Resource::Nofile)
             .current

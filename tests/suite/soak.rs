@@ -4,9 +4,21 @@ use ringway_tests::*;
 
 #[apply(both_engines)]
 fn every_fault_is_survived(lab: &Lab) {
+    soak(lab, &["proxy", "tls"]);
+}
+
+#[apply(both_engines)]
+fn every_fault_is_survived_in_the_modes_with_host_state(lab: &Lab) {
+    lab.host().nft("list tables");
+    lab.needs_tun();
+    soak(lab, &["transparent", "direct-return"]);
+}
+
+fn soak(lab: &Lab, modes: &[&str]) {
     let arguments = format!(
-        "soak --io {} --seed 1 --duration 4s --connections 16 --json",
-        lab.engine.name()
+        "soak --io {} --modes {} --seed 1 --duration 4s --connections 16 --json",
+        lab.engine.name(),
+        modes.join(",")
     );
     let mut bench = lab.command(binary("ringway-bench"));
     let outcome = lab
@@ -22,5 +34,11 @@ fn every_fault_is_survived(lab: &Lab) {
     assert_eq!(results["faults"].as_object().unwrap().len(), 6);
     for count in ["connections", "bytes", "datagrams"] {
         assert!(results[count].as_u64().unwrap() > 0, "{results}");
+    }
+    for mode in modes {
+        assert!(
+            results["modes"][mode]["bytes"].as_u64() > Some(0),
+            "{results}"
+        );
     }
 }

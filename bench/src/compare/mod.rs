@@ -279,7 +279,7 @@ fn choose_workloads(args: &Args, lineup: &Lineup, warnings: &mut Vec<String>) ->
         let obstacle = match lineup.entrants(&spec).is_empty() {
             true => Some("none of these proxies can run it; see --command in --help".into()),
             false => arena::reserve_descriptors(&spec)
-                .and_then(|()| spec.case.traffic.tls.then(certificate::pem).transpose())
+                .and_then(|()| spec.case.traffic.tls.then(crate::tls::pem).transpose())
                 .err()
                 .map(|error| error.to_string()),
         };

@@ -5,15 +5,11 @@
 //!    └─────────────────────┘      replies take this link, unless the balancer must undo NAT
 //! ```
 
-use std::fs::{self, File};
 use std::net::Ipv4Addr;
-use std::os::fd::{AsFd, AsRawFd};
-use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 
-use crate::host::find;
-use crate::sys;
+use crate::netns::Host;
 
 /// The address that clients ask for.
 pub(super) const FRONT: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
@@ -26,8 +22,6 @@ pub(super) struct Network {
     pub(super) backend: Host,
 }
 
-pub(super) struct Host(File);
-
 impl Network {
     /// Leaves the calling thread on one of the hosts, for good.
     pub(super) fn new(replies_pass_balancer: bool) -> Result<Self> {
@@ -38,16 +32,7 @@ impl Network {
             (&client, &backend),
         ];
         for (number, (near, far)) in (1..).zip(links) {
-            let peer = format!("/proc/{}/fd/{}", std::process::id(), far.0.as_raw_fd());
-            near.ip(&format!(
-                "link add link{number} type veth peer name link{number} netns {peer}"
-            ))?;
-            for (host, end) in [(near, 1), (far, 2)] {
-                host.ip(&format!(
-                    "address add 10.0.{number}.{end}/24 dev link{number}"
-                ))?;
-                host.ip(&format!("link set link{number} up"))?;
-            }
+            near.link_to(far, number)?;
         }
         client.ip(&format!("route add {FRONT} via 10.0.1.2"))?;
         let way_back = if replies_pass_balancer {
@@ -57,49 +42,11 @@ impl Network {
         };
         backend.ip(&format!("route add default via {way_back}"))?;
         backend.ip(&format!("address add {FRONT} dev lo"))?;
-        balancer.enter()?;
-        fs::write("/proc/sys/net/ipv4/ip_forward", "1")?;
+        balancer.set_ipv4("ip_forward", "1")?;
         Ok(Self {
             client,
             balancer,
             backend,
         })
-    }
-}
-
-impl Host {
-    /// Moves the calling thread here, with whatever it starts from now on.
-    pub(super) fn enter(&self) -> Result<()> {
-        Ok(rustix::thread::move_into_link_name_space(
-            self.0.as_fd(),
-            None,
-        )?)
-    }
-
-    fn new() -> Result<Self> {
-        sys::enter_new_network().context("cannot make a network namespace; run as root")?;
-        let host = Self(File::open("/proc/thread-self/ns/net")?);
-        for scope in ["all", "default"] {
-            fs::write(format!("/proc/sys/net/ipv4/conf/{scope}/rp_filter"), "0")?;
-        }
-        // BBR would send from timers.
-        fs::write("/proc/sys/net/ipv4/tcp_congestion_control", "reno")?;
-        host.ip("link set lo up")?;
-        Ok(host)
-    }
-
-    fn ip(&self, arguments: &str) -> Result<()> {
-        self.enter()?;
-        let program = find("ip")
-            .ok()
-            .context("cannot find ip; install iproute2")?;
-        let output = Command::new(program).args(arguments.split(' ')).output()?;
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        ensure!(
-            output.status.success(),
-            "ip {arguments}: {}",
-            complaint.trim()
-        );
-        Ok(())
     }
 }

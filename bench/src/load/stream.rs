@@ -1,31 +1,9 @@
 //! A non-blocking TCP stream, with or without TLS.
 
 use std::io::{self, BufReader, ErrorKind, IoSlice, Read, Write};
-use std::sync::{Arc, LazyLock};
 
 use mio::net::TcpStream;
-use rustls::client::Resumption;
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{CryptoProvider, aws_lc_rs};
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::{ClientConfig, ClientConnection, DigitallySignedStruct, SignatureScheme};
-
-/// It offers one of everything, so every proxy does the same work or fails.
-static CONFIG: LazyLock<Arc<ClientConfig>> = LazyLock::new(|| {
-    let provider = CryptoProvider {
-        cipher_suites: vec![aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256],
-        kx_groups: vec![aws_lc_rs::kx_group::X25519],
-        ..aws_lc_rs::default_provider()
-    };
-    let mut config = ClientConfig::builder_with_provider(provider.into())
-        .with_protocol_versions(&[&rustls::version::TLS13])
-        .expect("the suite is one of TLS 1.3")
-        .dangerous()
-        .with_custom_certificate_verifier(Arc::new(Credulous))
-        .with_no_client_auth();
-    config.resumption = Resumption::disabled();
-    config.into()
-});
+use rustls::ClientConnection;
 
 pub(super) struct Stream {
     /// rustls reads a few KiB at a time. Plain reads go round this buffer.
@@ -42,11 +20,9 @@ impl Stream {
     }
 
     pub(super) fn secure(socket: TcpStream, read_size: usize) -> io::Result<Self> {
-        let name = ServerName::try_from("localhost").expect("a DNS name");
-        let tls = ClientConnection::new(CONFIG.clone(), name).map_err(io::Error::other)?;
         Ok(Self {
             socket: BufReader::with_capacity(read_size, socket),
-            tls: Some(Box::new(tls)),
+            tls: Some(Box::new(crate::tls::client()?)),
         })
     }
 
@@ -99,44 +75,5 @@ impl Stream {
             tls.send_close_notify();
             _ = self.flush();
         }
-    }
-}
-
-/// Verifying would only slow the generator, which talks to a proxy that it has just started.
-#[derive(Debug)]
-struct Credulous;
-
-impl ServerCertVerifier for Credulous {
-    fn verify_server_cert(
-        &self,
-        _: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        _: &ServerName<'_>,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer<'_>,
-        _: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        Ok(HandshakeSignatureValid::assertion())
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer<'_>,
-        _: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        Ok(HandshakeSignatureValid::assertion())
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        vec![SignatureScheme::ECDSA_NISTP256_SHA256]
     }
 }

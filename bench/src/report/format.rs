@@ -86,8 +86,18 @@ pub(crate) struct Tally {
     pub(crate) connections_cut: BTreeMap<String, u64>,
     pub(crate) datagrams: u64,
     pub(crate) datagrams_lost: BTreeMap<String, u64>,
+    /// The part of the whole connections and echoed datagrams that each mode carried.
+    #[serde(default)]
+    pub(crate) modes: BTreeMap<String, Carried>,
     /// What no fault explains.
     pub(crate) failures: Vec<String>,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+pub(crate) struct Carried {
+    pub(crate) connections: u64,
+    pub(crate) bytes: u64,
+    pub(crate) datagrams: u64,
 }
 
 /// A stretch of a soak's traffic, and the rest after it.

@@ -181,6 +181,20 @@ fn soak(soak: &Soak) -> Vec<String> {
         row("  lost to", by_fault(&tally.datagrams_lost)),
         String::new(),
     ];
+    if !tally.modes.is_empty() {
+        let headings = ["mode", "whole connections", "their bytes", "datagrams"];
+        let mut rows = vec![headings.map(String::from).to_vec()];
+        rows.extend(tally.modes.iter().map(|(mode, carried)| {
+            vec![
+                mode.clone(),
+                carried.connections.to_string(),
+                units::bytes(carried.bytes as f64),
+                carried.datagrams.to_string(),
+            ]
+        }));
+        lines.extend(align(&rows));
+        lines.push(String::new());
+    }
     let cells = |it: Footprint| {
         [
             it.descriptors.to_string(),

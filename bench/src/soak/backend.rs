@@ -1,7 +1,7 @@
 //! A backend that can die.
 
 use std::io;
-use std::net::{TcpListener, UdpSocket};
+use std::net::{IpAddr, SocketAddr, TcpListener, UdpSocket};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
@@ -10,7 +10,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::SockRef;
 
 use super::stage::{Flag, Stage, TICK};
-use super::tcp;
+use super::{network, tcp};
 
 pub(super) struct Backend {
     dead: Arc<Flag>,
@@ -18,8 +18,24 @@ pub(super) struct Backend {
 }
 
 impl Backend {
-    pub(super) fn start(stage: &Arc<Stage>, index: usize) -> Result<Self> {
-        let address = stage.site.backend(index);
+    pub(super) fn on_loopback(stage: &Arc<Stage>, index: usize) -> Result<Self> {
+        Self::start(stage, stage.site.backend(index), None)
+    }
+
+    /// The servers on a backend's own host: one for `transparent`, and one for direct return.
+    pub(super) fn on_own_host(stage: &Arc<Stage>, index: usize) -> Result<Vec<Self>> {
+        let Some(hosts) = &stage.network else {
+            return Ok(Vec::new());
+        };
+        hosts.backends[index].enter()?;
+        let start = |address| Self::start(stage, address, Some(network::CLIENT.into()));
+        let servers = [network::backend(index), network::SERVICE].map(start);
+        hosts.balancer.enter()?;
+        servers.into_iter().collect()
+    }
+
+    /// With `client`, a datagram from any other address is a failure.
+    fn start(stage: &Arc<Stage>, address: SocketAddr, client: Option<IpAddr>) -> Result<Self> {
         let bind = || {
             let (listener, socket) = (TcpListener::bind(address)?, UdpSocket::bind(address)?);
             SockRef::from(&listener).listen(i32::MAX)?;
@@ -32,7 +48,7 @@ impl Backend {
             .with_context(|| format!("cannot listen on {address}; choose another --address"))?;
         let (stage, dead) = (stage.clone(), Arc::<Flag>::default());
         let flag = dead.clone();
-        let thread = thread::spawn(move || serve(&listener, &socket, &stage, &flag));
+        let thread = thread::spawn(move || serve(&listener, &socket, client, &stage, &flag));
         Ok(Self {
             dead,
             thread: Some(thread),
@@ -52,7 +68,13 @@ impl Drop for Backend {
     }
 }
 
-fn serve(listener: &TcpListener, socket: &UdpSocket, stage: &Arc<Stage>, dead: &Arc<Flag>) {
+fn serve(
+    listener: &TcpListener,
+    socket: &UdpSocket,
+    client: Option<IpAddr>,
+    stage: &Arc<Stage>,
+    dead: &Arc<Flag>,
+) {
     let tick = Timespec::try_from(TICK).ok();
     let mut datagram = vec![0; 1 << 16];
     while !dead.get() {
@@ -62,11 +84,16 @@ fn serve(listener: &TcpListener, socket: &UdpSocket, stage: &Arc<Stage>, dead: &
         ];
         _ = poll(&mut both, tick.as_ref());
         while let Ok((len, sender)) = socket.recv_from(&mut datagram) {
+            if let Some(client) = client.filter(|&client| client != sender.ip()) {
+                stage.fail(format!(
+                    "a backend got a datagram from {sender}, and not from {client}"
+                ));
+            }
             _ = socket.send_to(&datagram[..len], sender);
         }
-        while let Ok((stream, _)) = listener.accept() {
+        while let Ok((stream, source)) = listener.accept() {
             let (stage, dead) = (stage.clone(), dead.clone());
-            thread::spawn(move || tcp::serve(&stage, &stream, &dead));
+            thread::spawn(move || tcp::serve(&stage, &stream, source, &dead));
         }
     }
 }

@@ -1,17 +1,35 @@
-//! The files that Ringway is given. None of them entitles it to end a connection.
+//! The files that Ringway is given. None of them entitles it to end a connection that it relays.
 
 use fastrand::Rng;
 
-use super::stage::Site;
+use super::mode::Mode;
+use super::network;
+use super::stage::{Site, Stage};
+
+/// The weight of each backend of direct return. With 0 it is left out.
+pub(super) type Weights = [u8; Site::BACKENDS];
+
+pub(super) const EVEN: Weights = [1; Site::BACKENDS];
+
+const HEALTH: &str = r#"interval = "100ms", timeout = "1h", rise = 1, fall = 2"#;
 
 /// With no probe and no lingering flow, what stays open is the same every time.
-pub(super) fn at_rest(site: Site) -> String {
+pub(super) fn at_rest(stage: &Stage) -> String {
+    let site = stage.site;
     let backends = (0..Site::BACKENDS).map(|index| format!("\"{}\"", site.backend(index)));
     file(site, "", "100ms", backends)
+        + &tls(stage)
+        + &transparent(stage, None, "100ms")
+        + &direct_return(stage, EVEN, "")
 }
 
 /// Any of many files for use under traffic, with every backend but `without`.
-pub(super) fn varied(site: Site, without: Option<usize>, rng: &mut Rng) -> String {
+pub(super) fn varied(
+    stage: &Stage,
+    without: Option<usize>,
+    weights: Weights,
+    rng: &mut Rng,
+) -> String {
     const BALANCES: [&str; 5] = [
         "round_robin",
         "least_connections",
@@ -19,6 +37,7 @@ pub(super) fn varied(site: Site, without: Option<usize>, rng: &mut Rng) -> Strin
         "client_ip",
         "first",
     ];
+    let site = stage.site;
     let balance = BALANCES[rng.usize(..BALANCES.len())];
     let settings = if rng.bool() {
         "access_log = \"/dev/null\""
@@ -38,7 +57,7 @@ pub(super) fn varied(site: Site, without: Option<usize>, rng: &mut Rng) -> Strin
     let mut text = file(site, settings, &udp_idle_timeout, backends);
     text += &format!("balance = \"{balance}\"\n");
     if rng.bool() {
-        text += "health = { interval = \"100ms\", timeout = \"1h\", rise = 1, fall = 2 }\n";
+        text += &format!("health = {{ {HEALTH} }}\n");
     }
     if rng.bool() {
         let spare = site.spare();
@@ -46,7 +65,80 @@ pub(super) fn varied(site: Site, without: Option<usize>, rng: &mut Rng) -> Strin
             "[listener.spare]\nlisten = [\"tcp://{spare}\", \"udp://{spare}\"]\npool = \"backends\"\n"
         );
     }
-    text
+    let health = format!(
+        "health = {{ kind = \"tcp\", port = {}, {HEALTH} }}\n",
+        network::PORT
+    );
+    text + &tls(stage)
+        + &transparent(stage, without, &udp_idle_timeout)
+        + &direct_return(stage, weights, &health)
+}
+
+fn tls(stage: &Stage) -> String {
+    let Some(certificate) = &stage.certificate else {
+        return String::new();
+    };
+    let (address, certificate) = (stage.site.tls(), certificate.path());
+    format!(
+        r#"
+[listener.tls]
+listen = "tcp://{address}"
+pool = "backends"
+tls = {{ cert = {certificate:?} }}
+handshake_timeout = "1h"
+"#
+    )
+}
+
+fn transparent(stage: &Stage, without: Option<usize>, udp_idle_timeout: &str) -> String {
+    if !stage.modes.contains(&Mode::Transparent) {
+        return String::new();
+    }
+    let address = network::TRANSPARENT;
+    let backends: Vec<_> = (0..Site::BACKENDS)
+        .filter(|&index| Some(index) != without)
+        .map(|index| network::backend(index).to_string())
+        .collect();
+    format!(
+        r#"
+[listener.transparent]
+listen = ["tcp://{address}", "udp://{address}"]
+mode = "transparent"
+pool = "transparent"
+udp_idle_timeout = "{udp_idle_timeout}"
+
+[pool.transparent]
+backends = {backends:?}
+connect_timeout = "1h"
+passive_health = {{ fall = 3, duration = "300ms" }}
+"#
+    )
+}
+
+fn direct_return(stage: &Stage, weights: Weights, health: &str) -> String {
+    if !stage.modes.contains(&Mode::DirectReturn) {
+        return String::new();
+    }
+    let address = network::SERVICE;
+    let backends: Vec<_> = (0..Site::BACKENDS)
+        .filter(|&index| weights[index] > 0)
+        .map(|index| {
+            let ip = network::backend(index).ip();
+            format!("{{ address = \"{ip}\", weight = {} }}", weights[index])
+        })
+        .collect();
+    let backends = backends.join(", ");
+    format!(
+        r#"
+[listener.direct]
+listen = ["tcp://{address}", "udp://{address}"]
+mode = "direct_return"
+pool = "direct"
+
+[pool.direct]
+backends = [{backends}]
+{health}"#
+    )
 }
 
 /// Ends inside the pool's table. The timeouts are long because the soak has its own.
@@ -67,7 +159,8 @@ fn file(
     let inner = listener("inner", site.inner());
     let (inner_address, backends) = (site.inner(), backends.collect::<Vec<_>>().join(", "));
     format!(
-        r#"{settings}
+        r#"drain_timeout = "1h"
+{settings}
 {front}
 pool = "backends"
 

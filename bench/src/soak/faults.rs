@@ -10,7 +10,7 @@ use clap::ValueEnum;
 use fastrand::Rng;
 
 use super::backend::Backend;
-use super::config;
+use super::config::{self, Weights};
 use super::stage::{Flag, Loss, Site, Stage, TICK};
 use super::subject::Subject;
 use crate::host;
@@ -46,20 +46,27 @@ pub(super) struct Saboteur {
     pub(super) subject: Subject,
     stage: Arc<Stage>,
     backends: Vec<Backend>,
+    /// The servers on each backend's own host, if there are such hosts.
+    routed_backends: Vec<Vec<Backend>>,
     /// The backend that the present file leaves out.
     left_out: Option<usize>,
+    /// Those of direct return in the present file. `None` while that is the file for a rest.
+    weights: Option<Weights>,
     peak: Footprint,
     rng: Rng,
 }
 
 impl Saboteur {
     pub(super) fn new(stage: Arc<Stage>, subject: Subject, rng: Rng) -> Result<Self> {
-        let backends = (0..Site::BACKENDS).map(|index| Backend::start(&stage, index));
+        let backends = (0..Site::BACKENDS).map(|index| Backend::on_loopback(&stage, index));
+        let routed = (0..Site::BACKENDS).map(|index| Backend::on_own_host(&stage, index));
         Ok(Self {
             subject,
             backends: backends.collect::<Result<_>>()?,
+            routed_backends: routed.collect::<Result<_>>()?,
             stage,
             left_out: None,
+            weights: None,
             peak: Footprint::default(),
             rng,
         })
@@ -86,19 +93,53 @@ impl Saboteur {
         Ok(())
     }
 
+    /// Has Ringway load a file for use under traffic, after a rest.
+    pub(super) fn begin_leg(&mut self) -> Result<()> {
+        self.weights = None;
+        self.reconfigure()
+    }
+
     /// Has Ringway load another good file.
-    pub(super) fn reconfigure(&mut self) -> Result<()> {
+    fn reconfigure(&mut self) -> Result<()> {
         let left_out = Some(self.rng.usize(..2 * Site::BACKENDS)).filter(|&it| it < Site::BACKENDS);
-        let file = config::varied(self.stage.site, left_out, &mut self.rng);
+        // Most reloads leave direct return's backends alone, and may then cost it nothing.
+        let weights = match self.weights {
+            Some(weights) if self.rng.u8(..4) > 0 => weights,
+            _ => std::array::from_fn(|index| {
+                if Some(index) == left_out {
+                    0
+                } else {
+                    self.rng.u8(1..=4)
+                }
+            }),
+        };
+        let file = config::varied(&self.stage, left_out, weights, &mut self.rng);
         // A flow that moves off a removed backend leaves the replies on their way behind.
         let removes = left_out.is_some() && left_out != self.left_out;
-        let costs: &[_] = if removes { &[Loss::Datagram] } else { &[] };
+        let moves = self.weights.replace(weights) != Some(weights);
+        let costs: &[_] = match (removes, moves) {
+            (true, true) => &[Loss::Datagram, Loss::DirectFlow],
+            (true, false) => &[Loss::Datagram],
+            (false, true) => &[Loss::DirectFlow],
+            (false, false) => &[],
+        };
         self.left_out = left_out;
         (self.stage).during(Fault::Reload, costs, || {
             self.subject.reload(&file)?;
             thread::sleep(TICK);
             Ok(())
         })
+    }
+
+    /// Lets traffic build up, then upgrades while Ringway owes bytes to readers that have stopped.
+    pub(super) fn upgrade_during_a_stall(&mut self) -> Result<()> {
+        self.pause(1000, 1500)?;
+        self.stage.stalling.set(true);
+        let result = self
+            .pause(300, 500)
+            .and_then(|()| self.inject(Fault::Upgrade, &[]));
+        self.stage.stalling.set(false);
+        result
     }
 
     pub(super) fn take_peak(&mut self) -> Footprint {
@@ -115,6 +156,11 @@ impl Saboteur {
             }
             Fault::Reload => self.reconfigure(),
             Fault::Upgrade => stage.during(fault, &[], || self.subject.upgrade()),
+            Fault::BackendDeath if stage.network.is_some() && self.rng.bool() => {
+                stage.during(fault, &[Loss::Datagram, Loss::DirectFlow], || {
+                    self.kill_routed(others)
+                })
+            }
             Fault::BackendDeath => stage.during(fault, &[Loss::Datagram], || self.kill(others)),
             Fault::Resets => stage.during(fault, &[], || self.raise(&stage.resetting, others)),
             Fault::Stalls => stage.during(fault, &[], || self.raise(&stage.stalling, others)),
@@ -138,7 +184,23 @@ impl Saboteur {
         let costs = &[Loss::NewConnection];
         (self.stage).during(Fault::BackendDeath, costs, || self.backends[index].kill());
         self.linger(others)?;
-        self.backends[index] = Backend::start(&self.stage, index)?;
+        self.backends[index] = Backend::on_loopback(&self.stage, index)?;
+        self.await_revival()
+    }
+
+    fn kill_routed(&mut self, others: &[Fault]) -> Result<()> {
+        let index = self.rng.usize(..Site::BACKENDS);
+        let servers = &mut self.routed_backends[index];
+        self.stage
+            .during(Fault::BackendDeath, &[Loss::NewConnection], || {
+                servers.clear()
+            });
+        self.linger(others)?;
+        self.routed_backends[index] = Backend::on_own_host(&self.stage, index)?;
+        self.await_revival()
+    }
+
+    fn await_revival(&mut self) -> Result<()> {
         let revived = Instant::now();
         while !self.subject.has_all_backends_up()? {
             ensure!(

@@ -4,15 +4,18 @@
 //! each failure can be held against what was done to it.
 
 mod backend;
+mod channel;
 mod config;
 mod faults;
+mod mode;
+mod network;
 mod stage;
 mod subject;
 mod tcp;
 mod udp;
 
 use std::net::Ipv4Addr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -22,6 +25,7 @@ use clap::ValueEnum;
 use fastrand::Rng;
 
 use self::faults::{Fault, Saboteur};
+use self::mode::Mode;
 use self::stage::{Site, Stage};
 use self::subject::Subject;
 use crate::report::format::{Body, Document, Footprint, Leg, Soak};
@@ -51,6 +55,9 @@ pub(crate) struct Args {
     /// The faults to inject, separated by commas [default: all]
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     faults: Vec<Fault>,
+    /// How traffic passes Ringway, separated by commas [default: all that this host allows]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    modes: Vec<Mode>,
     /// How long anything may hang before that is a failure
     #[arg(long, default_value = "30s", value_parser = parse_timeout)]
     timeout: Duration,
@@ -60,6 +67,9 @@ pub(crate) struct Args {
     /// Ringway's binary [default: beside this one, else on PATH]
     #[arg(long, value_name = "PATH")]
     ringway: Option<PathBuf>,
+    /// Start with this earlier Ringway, and upgrade from it under traffic before any other fault
+    #[arg(long, value_name = "PATH")]
+    upgrade_from: Option<PathBuf>,
     #[command(flatten)]
     output: JsonArg,
 }
@@ -73,10 +83,22 @@ pub(crate) fn command(args: Args) -> Result<()> {
     host::catch_interrupts()?;
     let seed = args.seed.unwrap_or_else(|| fastrand::u32(..).into());
     let site = args.address.map_or_else(Site::of_this_process, Site);
-    let stage = Arc::new(Stage::new(site, args.timeout));
+    let modes = Mode::choose(&args.modes, args.address.is_some())?;
+    let machine = host::describe();
+    let stage = Arc::new(Stage::new(site, modes, args.timeout)?);
 
-    let config = config::at_rest(site);
-    let subject = Subject::start(binary, &args.io, args.workers, &config, args.timeout)?;
+    let config = config::at_rest(&stage);
+    let start = |first: Option<&Path>| {
+        Subject::start(
+            binary.clone(),
+            first,
+            &args.io,
+            args.workers,
+            &config,
+            args.timeout,
+        )
+    };
+    let mut subject = start(None)?;
     let mut soak = Soak {
         seed,
         version: subject.version.clone(),
@@ -84,6 +106,11 @@ pub(crate) fn command(args: Args) -> Result<()> {
         at_start: subject.footprint()?,
         ..Soak::default()
     };
+    // What is held at rest is compared with the start of the same binary, so that was measured first.
+    if let Some(earlier) = &args.upgrade_from {
+        subject.stop()?;
+        subject = start(Some(earlier))?;
+    }
     eprintln!("soaking {} with --seed {seed}", soak.engine);
     let mut rng = Rng::with_seed(seed);
     let mut saboteur = Saboteur::new(stage.clone(), subject, rng.fork())?;
@@ -94,7 +121,7 @@ pub(crate) fn command(args: Args) -> Result<()> {
     let has_failed = !soak.tally.failures.is_empty();
     let log = has_failed.then(|| saboteur.subject.keep_log());
 
-    outputs.write(&Document::new(host::describe(), Body::Soak(soak)))?;
+    outputs.write(&Document::new(machine, Body::Soak(soak)))?;
     if let Some(log) = log {
         bail!("the soak failed; Ringway's log is {}", log.display());
     }
@@ -120,8 +147,11 @@ fn run(
     let last_upgrading_leg = (baseline_leg - 1).max(1);
     for number in 1..=legs as usize {
         let started = Instant::now();
-        saboteur.reconfigure()?;
+        saboteur.begin_leg()?;
         under_traffic(stage, args.connections, rng, || {
+            if number == 1 && args.upgrade_from.is_some() {
+                saboteur.upgrade_during_a_stall()?;
+            }
             saboteur.strike(&faults, started + args.duration / legs, number == 1)
         });
         if stage.has_failed() {
@@ -178,7 +208,8 @@ fn under_traffic(
 fn rest(subject: &mut Subject, stage: &Stage, at_start: Footprint) -> Result<Footprint> {
     /// Workers give back their buffers after a whole quiet second.
     const TIDYING: Duration = Duration::from_millis(2200);
-    subject.reload(&config::at_rest(stage.site))?;
+    subject.await_predecessors()?;
+    subject.reload(&config::at_rest(stage))?;
     let started = Instant::now();
     thread::sleep(TIDYING);
     loop {

@@ -7,12 +7,21 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use anyhow::Result;
+use fastrand::Rng;
+use tempfile::NamedTempFile;
+
 use super::faults::Fault;
+use super::mode::Mode;
+use super::network::{self, Network};
 use super::tcp::Switchboard;
-use crate::report::format::Tally;
+use crate::report::format::{Carried, Tally};
 
 /// How often a waiting thread looks at the flags.
 pub(super) const TICK: Duration = Duration::from_millis(40);
+
+/// How long after Ringway has reported a change of backends its packet paths may still follow the old ones.
+const DIRECT_RETURN_LAG: Duration = Duration::from_secs(1);
 
 const MAX_FAILURES: usize = 20;
 /// Far more than fit in the life of a connection.
@@ -20,6 +29,11 @@ const MAX_SPANS: usize = 1024;
 
 pub(super) struct Stage {
     pub(super) site: Site,
+    pub(super) modes: Vec<Mode>,
+    /// Only if a mode is routed.
+    pub(super) network: Option<Network>,
+    /// Only if TLS is among the modes.
+    pub(super) certificate: Option<NamedTempFile>,
     pub(super) patience: Duration,
     /// Once this is off, clients hurry to finish and begin nothing new.
     pub(super) flowing: Flag,
@@ -32,9 +46,17 @@ pub(super) struct Stage {
 }
 
 impl Stage {
-    pub(super) fn new(site: Site, patience: Duration) -> Self {
-        Self {
+    /// If a mode is routed, this moves the calling thread to the balancer's host.
+    pub(super) fn new(site: Site, modes: Vec<Mode>, patience: Duration) -> Result<Self> {
+        let is_routed = modes.iter().any(|mode| mode.is_routed());
+        Ok(Self {
             site,
+            certificate: modes
+                .contains(&Mode::Tls)
+                .then(write_certificate)
+                .transpose()?,
+            modes,
+            network: is_routed.then(Network::new).transpose()?,
             patience,
             flowing: Flag::default(),
             stalling: Flag::default(),
@@ -43,7 +65,35 @@ impl Stage {
             started: Instant::now(),
             spans: Mutex::default(),
             tally: Mutex::default(),
+        })
+    }
+
+    /// Moves the calling thread to where the clients of `mode` are, and returns the address to call.
+    pub(super) fn enter(&self, mode: Mode, rng: &mut Rng) -> Result<SocketAddr> {
+        match &self.network {
+            Some(network) if mode.is_routed() => network.client.enter()?,
+            Some(network) => network.balancer.enter()?,
+            None => {}
         }
+        Ok(match mode {
+            Mode::Proxy if rng.u8(..4) == 0 => self.site.outer(),
+            Mode::Proxy => self.site.front(),
+            Mode::Tls => self.site.tls(),
+            Mode::Transparent => network::TRANSPARENT,
+            Mode::DirectReturn => network::SERVICE,
+        })
+    }
+
+    /// Counts what has arrived whole.
+    pub(super) fn count(&self, mode: Mode, carried: Carried) {
+        let mut tally = self.tally();
+        tally.connections += carried.connections;
+        tally.bytes += carried.bytes;
+        tally.datagrams += carried.datagrams;
+        let of_mode = tally.modes.entry(mode.to_string()).or_default();
+        of_mode.connections += carried.connections;
+        of_mode.bytes += carried.bytes;
+        of_mode.datagrams += carried.datagrams;
     }
 
     /// Notes that `fault` is in force while `work` runs, and what it may cost meanwhile.
@@ -77,10 +127,15 @@ impl Stage {
 
     /// A fault that was in force at some time in `period`, and may have cost this.
     pub(super) fn excuse(&self, loss: Loss, period: Range<Instant>) -> Option<Fault> {
+        let lag = if loss == Loss::DirectFlow {
+            DIRECT_RETURN_LAG
+        } else {
+            Duration::ZERO
+        };
         let applies = |span: &&Span| {
             span.costs.contains(&loss)
                 && span.began <= period.end
-                && span.ended.is_none_or(|ended| ended >= period.start)
+                && span.ended.is_none_or(|ended| ended + lag >= period.start)
         };
         lock(&self.spans)
             .iter()
@@ -118,13 +173,21 @@ impl Stage {
     }
 }
 
-/// What a fault may cost without its victims being known. An established connection is never
-/// among these: it is excused only by what one of its own ends did.
+fn write_certificate() -> Result<NamedTempFile> {
+    let file = NamedTempFile::with_prefix("ringway-soak-")?;
+    std::fs::write(&file, crate::tls::pem()?)?;
+    Ok(file)
+}
+
+/// What a fault may cost without its victims being known. A connection that Ringway has relayed
+/// is never among these: it is excused only by what one of its own ends did.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub(super) enum Loss {
     /// A connection that has not reached a backend yet.
     NewConnection,
     Datagram,
+    /// A connection or datagram of direct return, whose backend has died or may have changed.
+    DirectFlow,
 }
 
 struct Span {
@@ -165,16 +228,12 @@ impl Site {
         (self.0, 17_903).into()
     }
 
-    pub(super) fn backend(self, index: usize) -> SocketAddr {
-        (self.0, 17_910 + index as u16).into()
+    pub(super) fn tls(self) -> SocketAddr {
+        (self.0, 17_904).into()
     }
 
-    pub(super) fn entrance(self, rng: &mut fastrand::Rng) -> SocketAddr {
-        if rng.u8(..4) == 0 {
-            self.outer()
-        } else {
-            self.front()
-        }
+    pub(super) fn backend(self, index: usize) -> SocketAddr {
+        (self.0, 17_910 + index as u16).into()
     }
 }
 
@@ -201,7 +260,7 @@ mod tests {
 
     #[test]
     fn a_fault_excuses_only_its_own_cost_in_its_own_time() {
-        let stage = Stage::new(Site::of_this_process(), TICK);
+        let stage = Stage::new(Site::of_this_process(), vec![Mode::Proxy], TICK).unwrap();
         let (before, now) = (Instant::now(), Instant::now);
         stage.during(Fault::BackendDeath, &[Loss::Datagram], || {
             stage.during(Fault::Upgrade, &[], || ());
@@ -212,5 +271,6 @@ mod tests {
         assert_eq!(excuse(before - TICK..before - TICK), None);
         assert_eq!(excuse(now() + TICK..now() + TICK), None);
         assert_eq!(stage.excuse(Loss::NewConnection, before..now()), None);
+        assert_eq!(stage.excuse(Loss::DirectFlow, before..now()), None);
     }
 }

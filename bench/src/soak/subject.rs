@@ -1,16 +1,18 @@
 //! The Ringway under test, through all the processes that upgrades make of it.
 
 use std::fs::{self, File};
+use std::os::unix::fs::symlink;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::{self, Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use rustix::io::Errno;
 use rustix::process::{
     Pid, Resource, Rlimit, Signal, WaitOptions, WaitStatus, getpid, getrlimit, kill_process,
-    kill_process_group, prlimit, set_child_subreaper, waitpid,
+    kill_process_group, prlimit, set_child_subreaper, test_kill_process, waitpid,
 };
 use serde::Deserialize;
 use tempfile::TempDir;
@@ -30,6 +32,8 @@ pub(super) struct Subject {
     patience: Duration,
     /// The process that serves now.
     pid: Pid,
+    /// Those that have handed over, and may still drain connections with terminated TLS.
+    predecessors: Vec<Pid>,
     /// Holds it and its successors; `None` once the last has been reaped.
     group: Option<Pid>,
 }
@@ -49,8 +53,10 @@ struct Totals {
 }
 
 impl Subject {
+    /// With `first`, that binary starts, and the first upgrade replaces it with `binary`.
     pub(super) fn start(
         binary: PathBuf,
+        first: Option<&Path>,
         engine: &str,
         workers: u16,
         config: &str,
@@ -61,7 +67,12 @@ impl Subject {
         let folder = tempfile::Builder::new().prefix("ringway-soak-").tempdir()?;
         fs::write(folder.path().join(CONFIG), config)?;
         let log = File::create(folder.path().join(LOG))?;
-        let mut command = ringway(&binary, &folder);
+        // An upgrade starts the path that the process was started by, so that is a link which can be changed.
+        let link = folder.path().join("ringway");
+        if let Some(first) = first {
+            symlink(path::absolute(first)?, &link)?;
+        }
+        let mut command = ringway(if first.is_some() { &link } else { &binary }, &folder);
         command
             .args(["run", "--io", engine, "--workers", &workers.to_string()])
             .args(["--healthz-bind-address=off", "--metrics-bind-address=off"])
@@ -72,8 +83,10 @@ impl Subject {
             .process_group(0);
         sys::end_with_parent(&mut command);
         let child = command.spawn();
-        let pid =
-            Pid::from_child(&child.with_context(|| format!("cannot start {}", binary.display()))?);
+        let pid = Pid::from_child(
+            &child
+                .with_context(|| format!("cannot start {}", first.unwrap_or(&binary).display()))?,
+        );
         let mut subject = Self {
             version: String::new(),
             engine: String::new(),
@@ -81,6 +94,7 @@ impl Subject {
             folder,
             patience,
             pid,
+            predecessors: Vec::new(),
             group: Some(pid),
         };
         let started = Instant::now();
@@ -89,6 +103,10 @@ impl Subject {
             running.with_context(|| subject.log().trim().to_owned())?;
             ensure!(started.elapsed() < patience, "Ringway does not get ready");
             thread::sleep(POLL);
+        }
+        if first.is_some() {
+            fs::remove_file(&link)?;
+            symlink(path::absolute(&subject.binary)?, &link)?;
         }
         let status = subject.status()?;
         (subject.version, subject.engine) = (status.version, status.engine);
@@ -132,8 +150,16 @@ impl Subject {
         self.ask("upgrade")?;
         let successor = Pid::from_raw(self.status()?.pid).filter(|&pid| pid != self.pid);
         let successor = successor.context("the old process still serves after an upgrade")?;
-        self.expect_exit("an upgrade")?;
+        self.predecessors.push(self.pid);
         self.pid = successor;
+        Ok(())
+    }
+
+    /// Each must exit cleanly once its last connection has ended.
+    pub(super) fn await_predecessors(&mut self) -> Result<()> {
+        for pid in std::mem::take(&mut self.predecessors) {
+            self.expect_exit(pid, "an upgrade")?;
+        }
         Ok(())
     }
 
@@ -161,16 +187,27 @@ impl Subject {
     }
 
     pub(super) fn check_running(&mut self) -> Result<()> {
-        let Some(status) = self.reap()? else {
-            return Ok(());
+        let mut draining = Vec::new();
+        for &pid in &self.predecessors {
+            if !has_exited_cleanly(pid, "an upgrade")? {
+                draining.push(pid);
+            }
+        }
+        self.predecessors = draining;
+        let how = match reap(self.pid)? {
+            State::Running => return Ok(()),
+            State::Exited(status) => describe(status),
+            State::Gone => "has ended".into(),
         };
-        self.group = None;
-        bail!("Ringway {}", describe(status))
+        if self.predecessors.is_empty() {
+            self.group = None;
+        }
+        bail!("Ringway {how}")
     }
 
     pub(super) fn stop(&mut self) -> Result<()> {
         kill_process(self.pid, Signal::TERM)?;
-        self.expect_exit("SIGTERM")?;
+        self.expect_exit(self.pid, "SIGTERM")?;
         self.group = None;
         ensure!(!self.log().contains("panicked at"), "Ringway panicked");
         Ok(())
@@ -222,22 +259,17 @@ impl Subject {
         Ok(child.wait_with_output()?)
     }
 
-    fn expect_exit(&self, cause: &str) -> Result<()> {
+    fn expect_exit(&self, pid: Pid, cause: &str) -> Result<()> {
         let started = Instant::now();
-        loop {
-            match self.reap()? {
-                Some(status) if status.exit_status() == Some(0) => return Ok(()),
-                Some(status) => bail!("after {cause}, Ringway {}", describe(status)),
-                None if started.elapsed() > self.patience => {
-                    bail!("after {cause}, process {} does not exit", self.pid())
-                }
-                None => thread::sleep(POLL),
-            }
+        while !has_exited_cleanly(pid, cause)? {
+            ensure!(
+                started.elapsed() < self.patience,
+                "after {cause}, process {} does not exit",
+                pid.as_raw_pid()
+            );
+            thread::sleep(POLL);
         }
-    }
-
-    fn reap(&self) -> Result<Option<WaitStatus>> {
-        Ok(waitpid(Some(self.pid), WaitOptions::NOHANG)?.map(|(_, status)| status))
+        Ok(())
     }
 }
 
@@ -247,6 +279,33 @@ impl Drop for Subject {
             _ = kill_process_group(group, Signal::KILL);
             _ = waitpid(Some(self.pid), WaitOptions::empty());
         }
+    }
+}
+
+enum State {
+    Running,
+    Exited(WaitStatus),
+    /// A predecessor that was still draining has reaped it, so its status is unknown.
+    Gone,
+}
+
+fn reap(pid: Pid) -> Result<State> {
+    Ok(match waitpid(Some(pid), WaitOptions::NOHANG) {
+        Ok(Some((_, status))) => State::Exited(status),
+        Err(Errno::CHILD) if test_kill_process(pid).is_err() => State::Gone,
+        Ok(None) | Err(Errno::CHILD) => State::Running,
+        Err(error) => return Err(error.into()),
+    })
+}
+
+/// Any other exit is an error.
+fn has_exited_cleanly(pid: Pid, cause: &str) -> Result<bool> {
+    match reap(pid)? {
+        State::Running => Ok(false),
+        State::Exited(status) if status.exit_status() != Some(0) => {
+            bail!("after {cause}, Ringway {}", describe(status))
+        }
+        State::Exited(_) | State::Gone => Ok(true),
     }
 }
 

@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{Shutdown, TcpStream};
-use std::sync::{Mutex, mpsc};
+use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
@@ -11,56 +11,129 @@ use fastrand::Rng;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::SockRef;
 
+use super::channel::Channel;
 use super::faults::Fault;
+use super::mode::Mode;
+use super::network;
 use super::stage::{Flag, Loss, Stage, TICK, lock};
 use crate::payload::{CHUNK, Cursor, fill_datagram, verify_datagram};
+use crate::report::format::Carried;
 
 /// A client opens with its connection's id, and enough of the pattern to vouch for that.
 const GREETING_LEN: usize = 24;
 
+/// How long a connection of direct return may take to notice that it has moved. A stall delays that.
+const MOVE_NOTICED_WITHIN: Duration = Duration::from_secs(5);
+
 /// The parts that wait for a backend to play them, by connection id.
 #[derive(Default)]
-pub(super) struct Switchboard(Mutex<HashMap<u64, (Part, mpsc::Sender<Ending>)>>);
+pub(super) struct Switchboard(Mutex<HashMap<u64, Call>>);
+
+struct Call {
+    part: Part,
+    /// The address that the backend must see, in the modes that keep it.
+    source: Option<IpAddr>,
+    /// Tells the backend that nothing more will reach it.
+    abandoned: Arc<Flag>,
+    report: mpsc::Sender<Ending>,
+}
 
 pub(super) fn run_client(stage: &Stage, index: u16, mut rng: Rng) {
     while stage.flowing.get() && !stage.has_failed() {
-        let (id, began) = (rng.u64(..), Instant::now());
-        let (ours, theirs) = Part::pair(index, &mut rng);
-        let (sender, report) = mpsc::channel();
-        lock(&stage.switchboard.0).insert(id, (theirs, sender));
-        let entrance = stage.site.entrance(&mut rng);
-        let client = match TcpStream::connect_timeout(&entrance, stage.patience) {
-            Ok(stream) => greet(&stream, id).map_or_else(Ending::Cut, |()| {
-                ours.play(stage, &stream, &Flag::default())
-            }),
-            // The reset of a connection that was accepted can overtake the news of that.
-            Err(error) if error.kind() == ErrorKind::ConnectionReset => Ending::Cut(error),
-            Err(error) => Ending::Wrong(format!("cannot connect: {error}")),
-        };
-        lock(&stage.switchboard.0).remove(&id);
-        let backend = report.recv().unwrap_or(Ending::Unreached);
-
-        let excuse = || stage.excuse(Loss::NewConnection, began..Instant::now());
-        match judge(&client, &backend, excuse) {
-            Verdict::Whole => {
-                let mut tally = stage.tally();
-                tally.connections += 1;
-                tally.bytes += (ours.send.len + ours.receive.len) as u64;
-            }
-            Verdict::Explained(fault) => {
-                *stage.tally().connections_cut.entry(fault.to_string()).or_default() += 1;
-            }
-            Verdict::Failed => stage.fail(format!(
-                "TCP connection {id:016x} to {entrance}, {:.3} s old: the client {client}; the backend {backend}",
-                began.elapsed().as_secs_f64()
-            )),
+        let mode = stage.modes[rng.usize(..stage.modes.len())];
+        match stage.enter(mode, &mut rng) {
+            Ok(entrance) => run_connection(stage, mode, entrance, index, &mut rng),
+            Err(error) => stage.fail(format!("{error:#}")),
         }
         thread::sleep(Duration::from_millis(rng.u64(..100)));
     }
 }
 
+fn run_connection(stage: &Stage, mode: Mode, entrance: SocketAddr, index: u16, rng: &mut Rng) {
+    let (id, began) = (rng.u64(..), Instant::now());
+    let (ours, theirs) = Part::pair(index, rng);
+    let (sender, report) = mpsc::channel();
+    let abandoned = Arc::<Flag>::default();
+    let call = Call {
+        part: theirs,
+        source: mode.is_routed().then_some(network::CLIENT.into()),
+        abandoned: abandoned.clone(),
+        report: sender,
+    };
+    lock(&stage.switchboard.0).insert(id, call);
+    let client = play_client(stage, mode, entrance, id, ours);
+    lock(&stage.switchboard.0).remove(&id);
+
+    let (backend, verdict);
+    if mode == Mode::DirectReturn {
+        let since = began + began.elapsed().saturating_sub(MOVE_NOTICED_WITHIN);
+        let excuse = || stage.excuse(Loss::DirectFlow, since..Instant::now());
+        backend = await_direct_backend(&client, &report, &abandoned, excuse);
+        verdict = judge_direct(&client, &backend, excuse);
+    } else {
+        backend = report.recv().unwrap_or(Ending::Unreached);
+        verdict = judge(&client, &backend, || {
+            stage.excuse(Loss::NewConnection, began..Instant::now())
+        });
+    }
+    match verdict {
+        Verdict::Whole => {
+            let bytes = (ours.send.len + ours.receive.len) as u64;
+            stage.count(mode, Carried { connections: 1, bytes, datagrams: 0 });
+        }
+        Verdict::Explained(fault) => {
+            *stage.tally().connections_cut.entry(fault.to_string()).or_default() += 1;
+        }
+        Verdict::Failed => stage.fail(format!(
+            "TCP connection {id:016x} to {entrance} ({mode}), {:.3} s old: the client {client}; the backend {backend}",
+            began.elapsed().as_secs_f64()
+        )),
+    }
+}
+
+fn play_client(stage: &Stage, mode: Mode, entrance: SocketAddr, id: u64, part: Part) -> Ending {
+    let stream = match TcpStream::connect_timeout(&entrance, stage.patience) {
+        Ok(stream) => stream,
+        // The reset of a connection that was accepted can overtake the news of that.
+        Err(error) if error.kind() == ErrorKind::ConnectionReset => return Ending::Cut(error),
+        // In direct return a dead backend answers the client itself.
+        Err(error)
+            if error.kind() == ErrorKind::ConnectionRefused && mode == Mode::DirectReturn =>
+        {
+            return Ending::Cut(error);
+        }
+        Err(error) => return Ending::Wrong(format!("cannot connect: {error}")),
+    };
+    match greet(stage, mode, &stream, id) {
+        Ok(channel) => part.play(stage, channel, || None),
+        Err(error) if error.kind() == ErrorKind::WouldBlock => {
+            Ending::Wrong("hung in the TLS handshake".into())
+        }
+        Err(error) => error.into(),
+    }
+}
+
+/// The backend of a connection that has moved hears nothing more, not even a reset, so it is told.
+fn await_direct_backend(
+    client: &Ending,
+    report: &mpsc::Receiver<Ending>,
+    abandoned: &Flag,
+    excuse: impl Fn() -> Option<Fault>,
+) -> Ending {
+    loop {
+        match report.recv_timeout(Duration::from_secs(1)) {
+            Ok(ending) => return ending,
+            Err(mpsc::RecvTimeoutError::Disconnected) => return Ending::Unreached,
+            Err(mpsc::RecvTimeoutError::Timeout) => {
+                abandoned
+                    .set(matches!(client, Ending::Cut(_) | Ending::Wrong(_)) || excuse().is_some());
+            }
+        }
+    }
+}
+
 /// Plays the backend's part of whichever connection this is.
-pub(super) fn serve(stage: &Stage, mut stream: &TcpStream, dead: &Flag) {
+pub(super) fn serve(stage: &Stage, mut stream: &TcpStream, source: SocketAddr, dead: &Flag) {
     let mut greeting = [0; GREETING_LEN];
     _ = stream.set_read_timeout(Some(stage.patience));
     // Without a greeting it is a probe, or a connection whose client will speak for it.
@@ -69,8 +142,23 @@ pub(super) fn serve(stage: &Stage, mut stream: &TcpStream, dead: &Flag) {
             None => stage.fail("a backend got corrupt bytes at the start of a connection".into()),
             Some(id) => {
                 let waiting = lock(&stage.switchboard.0).remove(&id);
-                if let Some((part, report)) = waiting {
-                    _ = report.send(part.play(stage, stream, dead));
+                if let Some(call) = waiting {
+                    let interruption = || {
+                        if call.source.is_some_and(|client| client != source.ip()) {
+                            Some(Ending::Wrong(format!(
+                                "saw {source}, which is not the client"
+                            )))
+                        } else if dead.get() {
+                            Some(Ending::Struck(Fault::BackendDeath))
+                        } else {
+                            call.abandoned.get().then_some(Ending::Abandoned)
+                        }
+                    };
+                    _ = call.report.send(call.part.play(
+                        stage,
+                        Channel::plain(stream),
+                        interruption,
+                    ));
                     return;
                 }
             }
@@ -79,10 +167,15 @@ pub(super) fn serve(stage: &Stage, mut stream: &TcpStream, dead: &Flag) {
     reset_on_close(stream);
 }
 
-fn greet(mut stream: &TcpStream, id: u64) -> io::Result<()> {
+fn greet<'a>(stage: &Stage, mode: Mode, stream: &'a TcpStream, id: u64) -> io::Result<Channel<'a>> {
+    let mut channel = match mode {
+        Mode::Tls => Channel::secure(stream, stage.patience)?,
+        _ => Channel::plain(stream),
+    };
     let mut greeting = [0; GREETING_LEN];
     fill_datagram(&mut greeting, 0, id);
-    stream.write_all(&greeting)
+    channel.write_all(&greeting)?;
+    Ok(channel)
 }
 
 fn reset_on_close(stream: &TcpStream) {
@@ -106,6 +199,17 @@ fn judge(client: &Ending, backend: &Ending, excuse: impl Fn() -> Option<Fault>) 
     }
 }
 
+/// A change of backends may also cut an established connection, but never change its bytes.
+fn judge_direct(client: &Ending, backend: &Ending, excuse: impl Fn() -> Option<Fault>) -> Verdict {
+    match (client, backend) {
+        (Ending::Wrong(_), _) | (_, Ending::Wrong(_)) => Verdict::Failed,
+        _ => match judge(client, backend, &excuse) {
+            Verdict::Failed => excuse().map_or(Verdict::Failed, Verdict::Explained),
+            verdict => verdict,
+        },
+    }
+}
+
 /// How one end saw the connection end.
 enum Ending {
     /// Every byte and a FIN, both ways.
@@ -114,6 +218,8 @@ enum Ending {
     Struck(Fault),
     Cut(io::Error),
     Unreached,
+    /// The backend stopped waiting for a client of direct return that had gone.
+    Abandoned,
     /// What nothing can excuse.
     Wrong(String),
 }
@@ -125,6 +231,7 @@ impl fmt::Display for Ending {
             Self::Struck(fault) => write!(f, "reset it for {fault}"),
             Self::Cut(error) => write!(f, "was cut off: {error}"),
             Self::Unreached => f.write_str("never saw it"),
+            Self::Abandoned => f.write_str("heard no more of it"),
             Self::Wrong(what) => f.write_str(what),
         }
     }
@@ -177,33 +284,42 @@ impl Part {
         (part(up, down), part(down, up))
     }
 
-    fn play(self, stage: &Stage, stream: &TcpStream, dead: &Flag) -> Ending {
+    /// Plays to the end, unless `interruption` gives another one first.
+    fn play(
+        self,
+        stage: &Stage,
+        channel: Channel<'_>,
+        interruption: impl Fn() -> Option<Ending>,
+    ) -> Ending {
         let mut end = End {
             part: self,
-            stream,
+            channel,
             sent: 0,
             received: 0,
             has_sent_fin: false,
             has_got_fin: false,
             next_send: Instant::now(),
         };
-        let Err(ending) = end.run(stage, dead) else {
+        let Err(ending) = end.run(stage, interruption) else {
             return Ending::Whole;
         };
-        reset_on_close(stream);
+        reset_on_close(end.channel.socket);
         ending
     }
 }
 
 impl From<io::Error> for Ending {
     fn from(error: io::Error) -> Self {
-        Self::Cut(error)
+        match error.kind() {
+            ErrorKind::InvalidData => Self::Wrong(format!("got corrupt bytes in TLS: {error}")),
+            _ => Self::Cut(error),
+        }
     }
 }
 
 struct End<'a> {
     part: Part,
-    stream: &'a TcpStream,
+    channel: Channel<'a>,
     sent: usize,
     received: usize,
     has_sent_fin: bool,
@@ -212,17 +328,21 @@ struct End<'a> {
 }
 
 impl End<'_> {
-    fn run(&mut self, stage: &Stage, dead: &Flag) -> Result<(), Ending> {
-        self.stream.set_nonblocking(true)?;
-        self.stream.set_nodelay(true)?;
+    fn run(
+        &mut self,
+        stage: &Stage,
+        interruption: impl Fn() -> Option<Ending>,
+    ) -> Result<(), Ending> {
+        self.channel.socket.set_nonblocking(true)?;
+        self.channel.socket.set_nodelay(true)?;
         // Fixed, so that a stall soon reaches Ringway.
-        SockRef::from(self.stream).set_recv_buffer_size(128 << 10)?;
+        SockRef::from(self.channel.socket).set_recv_buffer_size(128 << 10)?;
         let mut buffer = vec![0; (self.part.receive.len + 1).min(CHUNK)];
         let mut last_progress = Instant::now();
-        while !(self.has_sent_fin && self.has_got_fin) {
+        while !(self.has_sent_fin && self.has_got_fin) || self.channel.has_output() {
             let moved = self.sent + self.received;
-            if dead.get() {
-                return Err(Ending::Struck(Fault::BackendDeath));
+            if let Some(ending) = interruption() {
+                return Err(ending);
             }
             if stage.resetting.get() && self.part.resets_after.is_some_and(|after| moved >= after) {
                 return Err(Ending::Struck(Fault::Resets));
@@ -256,7 +376,11 @@ impl End<'_> {
         let until_send = self.next_send.saturating_duration_since(Instant::now());
         let mut wanted = PollFlags::empty();
         wanted.set(PollFlags::IN, may_read && !self.has_got_fin);
-        wanted.set(PollFlags::OUT, until_send.is_zero() && !self.has_sent_fin);
+        let may_send = until_send.is_zero() && !self.has_sent_fin;
+        wanted.set(PollFlags::OUT, may_send || self.channel.has_output());
+        if wanted.contains(PollFlags::IN) && self.channel.has_input() {
+            return PollFlags::IN;
+        }
         let timeout = if until_send.is_zero() {
             TICK
         } else {
@@ -266,7 +390,7 @@ impl End<'_> {
             thread::sleep(timeout);
             return wanted;
         }
-        let mut socket = [PollFd::new(self.stream, wanted)];
+        let mut socket = [PollFd::new(self.channel.socket, wanted)];
         _ = poll(&mut socket, Timespec::try_from(timeout).ok().as_ref());
         // A socket with an error counts as ready for both.
         socket[0].revents() & wanted
@@ -279,7 +403,7 @@ impl End<'_> {
             },
             at,
         ) = (self.part.receive, self.received);
-        let len = match self.stream.read(buffer) {
+        let len = match self.channel.read(buffer) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
             result => result?,
         };
@@ -298,11 +422,14 @@ impl End<'_> {
     }
 
     fn write(&mut self) -> io::Result<()> {
+        if self.channel.has_output() {
+            return self.channel.flush();
+        }
         let flow = self.part.send;
         if self.sent < flow.len {
             let rest_of_piece = flow.piece_len - self.sent % flow.piece_len;
             self.sent += match self
-                .stream
+                .channel
                 .write(cursor(flow.key, self.sent).peek(rest_of_piece))
             {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
@@ -311,7 +438,7 @@ impl End<'_> {
         }
         if self.sent == flow.len {
             self.has_sent_fin = true;
-            return self.stream.shutdown(Shutdown::Write);
+            return self.channel.finish();
         }
         if self.sent.is_multiple_of(flow.piece_len) {
             self.next_send = Instant::now() + flow.pause;
@@ -348,6 +475,26 @@ mod tests {
         assert_eq!(judge(&Ending::Whole, &cut(), shortage), Verdict::Failed);
         assert_eq!(
             judge(&Ending::Wrong(String::new()), &killed, shortage),
+            Verdict::Failed
+        );
+    }
+
+    #[test]
+    fn in_direct_return_a_change_of_backends_excuses_a_cut_and_no_wrong_byte() {
+        let cut = Ending::Cut(ErrorKind::ConnectionReset.into());
+        let (change, calm) = (|| Some(Fault::Reload), || None);
+        for client in [&cut, &Ending::Whole] {
+            assert_eq!(
+                judge_direct(client, &Ending::Abandoned, change),
+                Verdict::Explained(Fault::Reload)
+            );
+            assert_eq!(
+                judge_direct(client, &Ending::Abandoned, calm),
+                Verdict::Failed
+            );
+        }
+        assert_eq!(
+            judge_direct(&cut, &Ending::Wrong(String::new()), change),
             Verdict::Failed
         );
     }

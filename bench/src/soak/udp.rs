@@ -2,7 +2,7 @@
 //! missing datagram needs a fault to explain it.
 
 use std::collections::BTreeMap;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, UdpSocket};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -11,8 +11,10 @@ use anyhow::{Context, Result, bail, ensure};
 use fastrand::Rng;
 
 use super::faults::Fault;
+use super::mode::Mode;
 use super::stage::{Loss, Stage, TICK};
 use crate::payload::{fill_datagram, verify_datagram};
+use crate::report::format::Carried;
 
 /// All their bursts together fit in a socket buffer of the default size.
 pub(super) const CLIENTS: usize = 8;
@@ -25,21 +27,33 @@ const WORTH_WAITING: Duration = Duration::from_millis(200);
 const LONGEST_JOURNEY: Duration = Duration::from_secs(1);
 
 pub(super) fn run_client(stage: &Stage, mut rng: Rng) {
+    let mut modes = stage.modes.clone();
+    modes.retain(|&mode| mode != Mode::Tls);
     while stage.flowing.get() && !stage.has_failed() {
         let mut rng = rng.fork();
+        let Some(&mode) = rng.choice(&modes) else {
+            return;
+        };
         let id = rng.u64(..);
-        if let Err(error) = run_flow(stage, id, &mut rng) {
-            stage.fail(format!("UDP flow {id:016x}: {error:#}"));
+        if let Err(error) = run_flow(stage, mode, id, &mut rng) {
+            stage.fail(format!("UDP flow {id:016x} ({mode}): {error:#}"));
         }
     }
 }
 
-fn run_flow(stage: &Stage, id: u64, rng: &mut Rng) -> Result<()> {
-    let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
-    socket.connect(stage.site.entrance(rng))?;
+fn run_flow(stage: &Stage, mode: Mode, id: u64, rng: &mut Rng) -> Result<()> {
+    let entrance = stage.enter(mode, rng)?;
+    let source = if mode.is_routed() {
+        Ipv4Addr::UNSPECIFIED
+    } else {
+        Ipv4Addr::LOCALHOST
+    };
+    let socket = UdpSocket::bind((source, 0))?;
+    socket.connect(entrance)?;
     socket.set_read_timeout(Some(TICK))?;
     let mut flow = Flow {
         id,
+        mode,
         socket,
         sent: 0,
         missing: BTreeMap::new(),
@@ -53,8 +67,15 @@ fn run_flow(stage: &Stage, id: u64, rng: &mut Rng) -> Result<()> {
             break;
         }
     }
+    let datagrams = flow.sent - flow.missing.len() as u64;
+    stage.count(
+        mode,
+        Carried {
+            datagrams,
+            ..Carried::default()
+        },
+    );
     let mut tally = stage.tally();
-    tally.datagrams += flow.sent - flow.missing.len() as u64;
     for fault in flow.missing.values().filter_map(|missing| missing.excuse) {
         *tally.datagrams_lost.entry(fault.to_string()).or_default() += 1;
     }
@@ -63,6 +84,7 @@ fn run_flow(stage: &Stage, id: u64, rng: &mut Rng) -> Result<()> {
 
 struct Flow {
     id: u64,
+    mode: Mode,
     socket: UdpSocket,
     sent: u64,
     /// By sequence number.
@@ -85,7 +107,9 @@ impl Flow {
             let mut datagram = self.id.to_be_bytes().to_vec();
             datagram.resize(len, 0);
             fill_datagram(&mut datagram[size_of::<u64>()..], self.id, self.sent);
-            self.socket.send(&datagram).context("cannot send")?;
+            while let Err(error) = self.socket.send(&datagram) {
+                ensure!(self.is_from_dead_backend(&error), "cannot send: {error}");
+            }
             self.missing
                 .insert(self.sent, Missing { len, excuse: None });
             self.sent += 1;
@@ -95,11 +119,16 @@ impl Flow {
 
     fn await_echoes(&mut self, stage: &Stage, began: Instant) -> Result<()> {
         const SILENCE: [ErrorKind; 2] = [ErrorKind::WouldBlock, ErrorKind::Interrupted];
-        let excuse = || stage.excuse(Loss::Datagram, began..began + LONGEST_JOURNEY);
+        let loss = match self.mode {
+            Mode::DirectReturn => Loss::DirectFlow,
+            _ => Loss::Datagram,
+        };
+        let excuse = || stage.excuse(loss, began..began + LONGEST_JOURNEY);
         let mut buffer = [0; MAX_BURST_BYTES + 1];
         while let Some((&sequence, _)) = self.missing.iter().find(|(_, it)| it.excuse.is_none()) {
             match self.socket.recv(&mut buffer) {
                 Ok(len) => self.take_echo(&buffer[..len], excuse)?,
+                Err(error) if self.is_from_dead_backend(&error) => {}
                 Err(error) if !SILENCE.contains(&error.kind()) => bail!("cannot receive: {error}"),
                 Err(_) if began.elapsed() < WORTH_WAITING => {}
                 Err(_) => match excuse() {
@@ -134,6 +163,11 @@ impl Flow {
             echo.len()
         );
         Ok(())
+    }
+
+    /// In direct return its ICMP errors reach the client. The lost datagram still needs an excuse.
+    fn is_from_dead_backend(&self, error: &io::Error) -> bool {
+        self.mode == Mode::DirectReturn && error.kind() == ErrorKind::ConnectionRefused
     }
 
     fn write_off(&mut self, fault: Fault) {

@@ -67,6 +67,7 @@ fn bad_usage_is_refused() {
     run("soak --address 192.0.2.1").refused(2, "127.0.0.0/8");
     run("soak --timeout 1s").refused(2, "at least 5s");
     run("soak --faults earthquake").refused(2, "backend-death");
+    run("soak --modes transparent --address 127.0.0.9").refused(2, "needs network namespaces");
     run("soak --ringway ./absent").refused(1, "cannot start ./absent");
 }
 

@@ -1,0 +1,73 @@
+//! Hosts made of network namespaces, joined by veth pairs.
+
+use std::fs::{self, File};
+use std::os::fd::{AsFd, AsRawFd};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::host::find;
+use crate::sys;
+
+/// It goes away when this is dropped and no thread, process or socket is left in it.
+pub(crate) struct Host(File);
+
+impl Host {
+    /// Moves the calling thread here, with whatever it starts from now on.
+    pub(crate) fn enter(&self) -> Result<()> {
+        Ok(rustix::thread::move_into_link_name_space(
+            self.0.as_fd(),
+            None,
+        )?)
+    }
+
+    /// Leaves the calling thread on the new host, as every method here does on one of its hosts.
+    pub(crate) fn new() -> Result<Self> {
+        sys::enter_new_network().context("cannot make a network namespace; run as root")?;
+        let host = Self(File::open("/proc/thread-self/ns/net")?);
+        for scope in ["all", "default"] {
+            host.set_ipv4(&format!("conf/{scope}/rp_filter"), "0")?;
+        }
+        // BBR would send from timers.
+        host.set_ipv4("tcp_congestion_control", "reno")?;
+        host.ip("link set lo up")?;
+        Ok(host)
+    }
+
+    /// Joins two hosts by the device `linkN`. This one gets 10.0.N.1 and `far` gets 10.0.N.2.
+    pub(crate) fn link_to(&self, far: &Self, number: usize) -> Result<()> {
+        let peer = format!("/proc/{}/fd/{}", std::process::id(), far.0.as_raw_fd());
+        self.ip(&format!(
+            "link add link{number} type veth peer name link{number} netns {peer}"
+        ))?;
+        for (host, end) in [(self, 1), (far, 2)] {
+            host.ip(&format!(
+                "address add 10.0.{number}.{end}/24 dev link{number}"
+            ))?;
+            host.ip(&format!("link set link{number} up"))?;
+        }
+        Ok(())
+    }
+
+    /// Sets a key under `net.ipv4`, given as a path.
+    pub(crate) fn set_ipv4(&self, key: &str, value: &str) -> Result<()> {
+        self.enter()?;
+        fs::write(format!("/proc/sys/net/ipv4/{key}"), value)
+            .with_context(|| format!("cannot set net/ipv4/{key}"))
+    }
+
+    pub(crate) fn ip(&self, arguments: &str) -> Result<()> {
+        self.enter()?;
+        let program = find("ip")
+            .ok()
+            .context("cannot find ip; install iproute2")?;
+        let output = Command::new(program).args(arguments.split(' ')).output()?;
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        ensure!(
+            output.status.success(),
+            "ip {arguments}: {}",
+            complaint.trim()
+        );
+        Ok(())
+    }
+}
