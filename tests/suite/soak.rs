@@ -24,6 +24,10 @@ fn soak(lab: &Lab, modes: &[&str]) {
     let outcome = lab
         .spawn(bench.args(arguments.split(' ')))
         .finish_within(secs(150));
+    // A failed soak names the log, which is shown with the others if it lies beside them.
+    if let Some((_, log)) = outcome.stderr.split_once("log is ") {
+        std::fs::copy(log.trim(), lab.path("ringway.log")).unwrap();
+    }
     assert!(
         outcome.stdout.contains(r#""failures": []"#),
         "{}",

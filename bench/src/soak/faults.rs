@@ -11,6 +11,7 @@ use fastrand::Rng;
 
 use super::backend::Backend;
 use super::config::{self, Weights};
+use super::mode::Mode;
 use super::stage::{Flag, Loss, Site, Stage, TICK};
 use super::subject::Subject;
 use crate::host;
@@ -124,8 +125,17 @@ impl Saboteur {
             (false, false) => &[],
         };
         self.left_out = left_out;
-        (self.stage).during(Fault::Reload, costs, || {
+        self.stage.clone().during(Fault::Reload, costs, || {
             self.subject.reload(&file)?;
+            // While a backend is dead, its revival does this.
+            if moves
+                && self
+                    .routed_backends
+                    .iter()
+                    .all(|servers| !servers.is_empty())
+            {
+                self.await_direct_return()?;
+            }
             thread::sleep(TICK);
             Ok(())
         })
@@ -197,7 +207,24 @@ impl Saboteur {
             });
         self.linger(others)?;
         self.routed_backends[index] = Backend::on_own_host(&self.stage, index)?;
-        self.await_revival()
+        self.await_revival()?;
+        self.await_direct_return()
+    }
+
+    /// A backend joins only after its first check, and flows move until nftables has heard of that.
+    fn await_direct_return(&self) -> Result<()> {
+        if !self.stage.modes.contains(&Mode::DirectReturn) {
+            return Ok(());
+        }
+        let started = Instant::now();
+        while self.subject.awaits_a_check("direct")? {
+            ensure!(
+                started.elapsed() < self.stage.patience,
+                "a backend of direct return does not come up"
+            );
+            thread::sleep(TICK);
+        }
+        self.subject.settle_host_state()
     }
 
     fn await_revival(&mut self) -> Result<()> {

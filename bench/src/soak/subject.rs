@@ -44,6 +44,18 @@ struct Status {
     engine: String,
     pid: i32,
     totals: Totals,
+    pools: Vec<PoolStatus>,
+}
+
+#[derive(Deserialize)]
+struct PoolStatus {
+    name: String,
+    backends: Vec<BackendStatus>,
+}
+
+#[derive(Deserialize)]
+struct BackendStatus {
+    state: String,
 }
 
 #[derive(Deserialize)]
@@ -166,6 +178,21 @@ impl Subject {
     pub(super) fn has_all_backends_up(&self) -> Result<bool> {
         let totals = self.status()?.totals;
         Ok(totals.backends_available == totals.backends)
+    }
+
+    /// Whether some backend of this pool has yet to pass its check.
+    pub(super) fn awaits_a_check(&self, pool: &str) -> Result<bool> {
+        let pools = self.status()?.pools;
+        let mut backends = pools
+            .iter()
+            .filter(|it| it.name == pool)
+            .flat_map(|it| &it.backends);
+        Ok(backends.any(|backend| ["checking", "down"].contains(&&*backend.state)))
+    }
+
+    /// Returns once the host's rules agree with the status. A reload of the same file waits for that.
+    pub(super) fn settle_host_state(&self) -> Result<()> {
+        self.ask("reload").map(drop)
     }
 
     /// Returns once the main thread, and after it each worker, has dealt with what was due.

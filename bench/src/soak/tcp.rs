@@ -69,7 +69,16 @@ fn run_connection(stage: &Stage, mode: Mode, entrance: SocketAddr, index: u16, r
         let since = began + began.elapsed().saturating_sub(MOVE_NOTICED_WITHIN);
         let excuse = || stage.excuse(Loss::DirectFlow, since..Instant::now());
         backend = await_direct_backend(&client, &report, &abandoned, excuse);
-        verdict = judge_direct(&client, &backend, excuse);
+        verdict = match (&client, &backend) {
+            // The new backend sends no reset if an earlier connection has left it these ports in TIME_WAIT.
+            (Ending::Hung(_), _) | (_, Ending::Hung(_)) => {
+                let hung_since = began + began.elapsed().saturating_sub(stage.patience);
+                judge_direct(&client, &backend, || {
+                    stage.excuse(Loss::DirectFlow, began..hung_since)
+                })
+            }
+            _ => judge_direct(&client, &backend, excuse),
+        };
     } else {
         backend = report.recv().unwrap_or(Ending::Unreached);
         verdict = judge(&client, &backend, || {
@@ -125,8 +134,10 @@ fn await_direct_backend(
             Ok(ending) => return ending,
             Err(mpsc::RecvTimeoutError::Disconnected) => return Ending::Unreached,
             Err(mpsc::RecvTimeoutError::Timeout) => {
-                abandoned
-                    .set(matches!(client, Ending::Cut(_) | Ending::Wrong(_)) || excuse().is_some());
+                abandoned.set(
+                    matches!(client, Ending::Cut(_) | Ending::Hung(_) | Ending::Wrong(_))
+                        || excuse().is_some(),
+                );
             }
         }
     }
@@ -192,7 +203,9 @@ enum Verdict {
 fn judge(client: &Ending, backend: &Ending, excuse: impl Fn() -> Option<Fault>) -> Verdict {
     match (client, backend) {
         (Ending::Whole, Ending::Whole) => Verdict::Whole,
-        (Ending::Wrong(_), _) | (_, Ending::Wrong(_)) => Verdict::Failed,
+        (Ending::Wrong(_) | Ending::Hung(_), _) | (_, Ending::Wrong(_) | Ending::Hung(_)) => {
+            Verdict::Failed
+        }
         (Ending::Struck(fault), _) | (_, Ending::Struck(fault)) => Verdict::Explained(*fault),
         (Ending::Cut(_), Ending::Unreached) => excuse().map_or(Verdict::Failed, Verdict::Explained),
         _ => Verdict::Failed,
@@ -220,6 +233,8 @@ enum Ending {
     Unreached,
     /// The backend stopped waiting for a client of direct return that had gone.
     Abandoned,
+    /// It made no progress for the whole timeout.
+    Hung(String),
     /// What nothing can excuse.
     Wrong(String),
 }
@@ -232,7 +247,7 @@ impl fmt::Display for Ending {
             Self::Cut(error) => write!(f, "was cut off: {error}"),
             Self::Unreached => f.write_str("never saw it"),
             Self::Abandoned => f.write_str("heard no more of it"),
-            Self::Wrong(what) => f.write_str(what),
+            Self::Hung(what) | Self::Wrong(what) => f.write_str(what),
         }
     }
 }
@@ -362,7 +377,7 @@ impl End<'_> {
             if stalling || self.sent + self.received > moved {
                 last_progress = Instant::now();
             } else if last_progress.elapsed() > stage.patience {
-                return Err(Ending::Wrong(format!(
+                return Err(Ending::Hung(format!(
                     "hung, having sent {} bytes of {} and got {} of {}",
                     self.sent, self.part.send.len, self.received, self.part.receive.len
                 )));

@@ -132,7 +132,7 @@ fn it_reads_version_1_of_a_node(lab: &Lab) {
     let backend = Server::echo();
     let (ringway, _) = replay(
         lab,
-        &Service::tcp([&backend]).to_string(),
+        &format!("instance = 'node'\n{}", Service::tcp([&backend])),
         VERSION_1_OF_A_NODE,
     );
     ringway.expect_log(&["took over"]);
