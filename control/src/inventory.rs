@@ -1,16 +1,16 @@
 //! What the process is doing, shared with the threads that report on it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::time::{Instant, SystemTime};
 
-use ringway_lb::{ListenerState, Plane, Status};
+use ringway_lb::{ListenerState, Plane, PoolState, Status};
 
 use crate::announce::Announcer;
 use crate::desired::{self, Name};
-use crate::handover::{Doors, Estate, Rivals};
+use crate::handover::{Doors, Estate, Ledgers, Rivals};
 use crate::health::Health;
 use crate::kubernetes::Vitals;
 use crate::log::AccessLog;
@@ -23,6 +23,7 @@ pub(crate) struct Inventory {
     pub(crate) doors: Doors,
     pub(crate) estate: Estate,
     pub(crate) rivals: Rivals,
+    pub(crate) ledgers: Ledgers,
     pub(crate) access_log: Arc<AccessLog>,
     pub(crate) config_path: Option<PathBuf>,
     pub(crate) started: (Instant, SystemTime),
@@ -61,7 +62,18 @@ pub(crate) struct Reloads {
 pub(crate) struct Routes {
     pub(crate) listeners: BTreeMap<Name, Arc<ListenerView>>,
     pub(crate) pools: BTreeMap<Name, Arc<PoolView>>,
+    pub(crate) states: States,
 }
+
+/// The counts of listeners and pools by name. A name that is removed and comes back finds its own
+/// again, for as long as any connection refers to them.
+#[derive(Default)]
+pub(crate) struct States {
+    listeners: ByName<ListenerState>,
+    pools: ByName<PoolState>,
+}
+
+type ByName<T> = Mutex<HashMap<String, Weak<T>>>;
 
 pub(crate) struct ListenerView {
     pub(crate) spec: Arc<desired::Listener>,
@@ -84,6 +96,32 @@ pub(crate) struct BackendView {
     pub(crate) up: Option<bool>,
     pub(crate) weight: u32,
     pub(crate) drained: bool,
+}
+
+impl States {
+    pub(crate) fn listener(&self, name: &str, workers: usize) -> Arc<ListenerState> {
+        find_or_add(&self.listeners, name, || ListenerState::new(name, workers))
+    }
+
+    pub(crate) fn pool(&self, name: &str) -> Arc<PoolState> {
+        find_or_add(&self.pools, name, || PoolState::new(name))
+    }
+}
+
+fn find_or_add<T>(states: &ByName<T>, name: &str, new: impl FnOnce() -> Arc<T>) -> Arc<T> {
+    let mut states = states.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(state) = states.get(name).and_then(Weak::upgrade) {
+        return state;
+    }
+    if states.len() == states.capacity() {
+        states.retain(|_, state| state.strong_count() > 0);
+        // Room for as many again, so that pruning stays rare.
+        let len = states.len();
+        states.reserve(len);
+    }
+    let state = new();
+    states.insert(name.to_owned(), Arc::downgrade(&state));
+    state
 }
 
 impl PoolView {
@@ -117,6 +155,7 @@ impl Inventory {
             doors: Doors::default(),
             estate: Estate::default(),
             rivals: Rivals::default(),
+            ledgers: Ledgers::default(),
             access_log,
             config_path,
             started: (Instant::now(), SystemTime::now()),

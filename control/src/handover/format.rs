@@ -6,16 +6,23 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
-use ringway_lb::transit::{Address, Habits, Record};
+use ringway_lb::transit::{Address, BackendRecord, Habits, Record};
 use serde::{Deserialize, Serialize};
 
 pub(crate) const VERSION: u32 = 1;
+/// Counts the additions to [`VERSION`] that an earlier release could not read. A process sends only
+/// those of its peer's revision.
+///
+/// 1. [`Offer::Ports`], [`Answer::Unserved`], ledgers, and records of forwarded requests.
+pub(crate) const REVISION: u32 = 1;
 
 /// The successor's call on the admin socket.
 #[derive(Deserialize, Serialize)]
 pub(crate) struct Hello {
     /// Those that it can read.
     pub(crate) formats: Vec<u32>,
+    #[serde(default)]
+    pub(crate) revision: u32,
     pub(crate) release: String,
 }
 
@@ -36,6 +43,12 @@ pub(crate) enum Offer<R = Record> {
     Sessions(Vec<Session<R>>),
     /// By pool.
     Habits(BTreeMap<String, Habits>),
+    /// The predecessor reads these ports no more, and all their flows have come. `connections` is
+    /// as in `Commit`.
+    Ports {
+        addresses: Vec<Address>,
+        connections: u32,
+    },
     /// So many `connections` may still come, and new clients must leave room for them.
     Commit {
         connections: u32,
@@ -52,6 +65,10 @@ pub(crate) enum Answer {
     /// Each second, while the real answer takes time.
     Working,
     Ready,
+    /// Before `Taken`: so many flows of the batch end, because no listener takes their clients.
+    Unserved {
+        flows: usize,
+    },
     Taken,
     Refused {
         cause: String,
@@ -63,6 +80,8 @@ pub(crate) enum Answer {
 #[derive(Deserialize, Serialize)]
 pub(crate) struct Terms {
     pub(crate) format: u32,
+    #[serde(default)]
+    pub(crate) revision: u32,
     pub(crate) release: String,
     pub(crate) network_namespace: Option<u64>,
     /// About how many will come.
@@ -98,6 +117,26 @@ pub(crate) enum Role {
     AnnouncedRoutes,
     /// The stream to an earlier successor that hangs.
     Rival,
+    /// The file in which an older process counts its connections.
+    Ledger,
+    /// For each `Ledger`, in their order: a pipe that hangs up when that process has ended.
+    LedgerPipe,
+}
+
+/// How many of a process's connections count against a limit. It replaces any earlier line for it.
+#[derive(Deserialize, Serialize)]
+pub(crate) struct LedgerLine {
+    pub(crate) limit: LimitName,
+    pub(crate) count: u32,
+}
+
+#[derive(Clone, Deserialize, Eq, Hash, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum LimitName {
+    Listener(String),
+    /// A listener, and one of its clients.
+    Client(String, IpAddr),
+    Backend(BackendRecord),
 }
 
 /// What the control plane has found out or been told. Times are spans of microseconds.

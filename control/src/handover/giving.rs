@@ -1,19 +1,21 @@
 //! The predecessor's side. It blocks, so it runs on a thread of its own.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use ringway_lb::transit::{Habits, MAX_SOCKETS, Parcel, Places, Record};
-use ringway_lb::{ListenSocket, Protocol, Time};
+use ringway_lb::transit::{FlowSelection, Habits, MAX_SOCKETS, Parcel, Places, Record};
+use ringway_lb::{ListenAddress, ListenSocket, Protocol, Time};
 use rustix::event::{EventfdFlags, eventfd};
 use tokio::runtime::Handle;
 
 use super::format::{self, Answer, Hello, HostTerms, Memory, Offer, Role, Session, Terms};
+use super::ledger::{self, Ledger};
 use super::link::{Link, is_hang_up, nonsense};
 use super::{Rivals, Tally, Tenure};
 use crate::Failure;
@@ -25,6 +27,8 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const WORK_PATIENCE: Duration = Duration::from_secs(60);
 /// How long connections get to finish a handshake. After that they drain here.
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(30);
+/// How many ports are held at once.
+const PORTS_PER_BATCH: usize = 128;
 
 /// A process that has asked to take over.
 pub(crate) struct Successor {
@@ -44,6 +48,15 @@ struct Giving {
     inventory: Arc<Inventory>,
     runtime: Handle,
     link: Link,
+    /// The successor's.
+    revision: u32,
+    ledger: Option<Ledger>,
+    /// By pool, the affinity entries that the successor has been sent.
+    sent_affinity: HashMap<String, HashSet<(IpAddr, SocketAddr)>>,
+    /// The sockets of flows that have left, on which the workers still send.
+    forwarded: Vec<OwnedFd>,
+    /// How many flows of the offer under way the successor does not serve.
+    unserved: usize,
     /// Given up by the workers, and not acknowledged.
     in_transit: Vec<Parcel>,
     /// How many of those, from the last, the offer under way is about.
@@ -68,7 +81,9 @@ impl Successor {
 
     /// Why it cannot take over from this release, if it cannot.
     pub(crate) fn incompatibility(&self) -> Option<String> {
-        let Hello { formats, release } = &self.hello;
+        let Hello {
+            formats, release, ..
+        } = &self.hello;
         (!formats.contains(&format::VERSION)).then(|| {
             format!(
                 "ringway {} hands over in format {}, and ringway {release:.40} reads only {:?}; \
@@ -97,6 +112,11 @@ impl Successor {
             inventory,
             runtime,
             link,
+            revision: self.hello.revision,
+            ledger: None,
+            sent_affinity: HashMap::new(),
+            forwarded: Vec::new(),
+            unserved: 0,
             in_transit: Vec::new(),
             offered: 0,
             places: Vec::new(),
@@ -105,26 +125,40 @@ impl Successor {
             is_finished: false,
         };
         giving.inventory.plane.begin_contest();
-        let mut result = (giving.show_estate(bequest, &revocation)).and_then(|()| giving.give());
+        let mut ports = Vec::from_iter(bequest.ports.iter().map(|(_, socket)| socket.address()));
+        // A listener's addresses mostly share a port number, and so go together.
+        ports.sort_by_key(|address| (address.protocol == Protocol::Tcp, address.port));
+        let mut result =
+            (giving.show_estate(bequest, &revocation)).and_then(|()| giving.give(&ports));
         if let Err(error) = result {
             result = giving.revoke(&revocation, error);
         }
         let given = giving.given;
         if result.is_err() {
             giving.resume();
+        } else if let Some(ledger) = giving.ledger {
+            ledger.maintain(giving.inventory, giving.places);
         }
         (given, result)
     }
 }
 
 impl Giving {
-    fn show_estate(&self, bequest: Bequest, revocation: &OwnedFd) -> io::Result<()> {
+    fn show_estate(&mut self, bequest: Bequest, revocation: &OwnedFd) -> io::Result<()> {
         let Inventory { plane, network, .. } = &*self.inventory;
         let mut others = self.inventory.doors.sockets();
         let queues = (network.direct.running()).map(|direct| direct.forwarder.descriptors());
         others.extend((queues.into_iter().flatten()).map(|queue| (Role::DirectQueue, queue)));
         others.extend((self.inventory.announcer.device()).map(|tun| (Role::AnnouncedRoutes, tun)));
         others.extend((self.inventory.rivals.streams().into_iter()).map(|fd| (Role::Rival, fd)));
+        if self.revision >= 1 {
+            others.extend(self.inventory.ledgers.descriptors());
+            if let Ok((ledger, descriptors)) = Ledger::create().inspect_err(ledger::warn_of_failure)
+            {
+                self.ledger = Some(ledger);
+                others.extend(descriptors);
+            }
+        }
         let shards = (bequest.ports.iter())
             .flat_map(|(role, socket)| socket.descriptors().map(move |fd| (*role, fd)));
         let (roles, descriptors): (Vec<_>, Vec<_>) = shards
@@ -133,6 +167,7 @@ impl Giving {
 
         let terms = Terms {
             format: format::VERSION,
+            revision: format::REVISION,
             release: crate::VERSION.to_owned(),
             network_namespace: crate::host::network_namespace(),
             descriptors: descriptors.len() + 2 * plane.connections() + plane.flows(),
@@ -153,7 +188,7 @@ impl Giving {
         self.tell(&Offer::Memory(bequest.memory), &[])
     }
 
-    fn give(&mut self) -> io::Result<()> {
+    fn give(&mut self, ports: &[ListenAddress]) -> io::Result<()> {
         let inventory = self.inventory.clone();
         let (plane, owner) = (&inventory.plane, &inventory.network.owner);
         if !matches!(self.answer()?, Answer::Ready) {
@@ -166,14 +201,30 @@ impl Giving {
         let lock = Vec::from_iter(lock.iter().map(AsFd::as_fd));
         self.exchange(&Offer::Host { failing }, &lock)?;
         self.give_connections(false)?;
+        self.give_habits()?;
+        self.give_flows(FlowSelection::Any)?;
+        self.give_habits()?;
+        if self.revision >= 1 {
+            for addresses in ports.chunks(PORTS_PER_BATCH) {
+                self.give_ports(addresses)?;
+            }
+        }
 
+        // What is left are the ports that were added meanwhile, or all for an earlier revision.
         inventory.doors.set_tenure(Tenure::Standby);
+        self.give_flows(FlowSelection::Any)?;
         plane.hold(Protocol::Tcp);
-        self.exchange(&Offer::Habits(self.habits()), &[])?;
-        self.give_parcels(plane.release_flows())?;
+        plane.hold(Protocol::Udp);
+        self.give_flows(FlowSelection::Held)?;
+        if self.revision >= 1 {
+            self.give_flows(FlowSelection::Forwarded)?;
+        }
+        self.give_habits()?;
+        self.update_ledger()?;
         let connections = plane.connections() as u32;
         self.given.ports = true;
         self.exchange(&Offer::Commit { connections }, &[])?;
+        self.end_forwarding();
 
         let mut last_word = Instant::now();
         let deadline = last_word + HANDSHAKE_PATIENCE;
@@ -181,10 +232,12 @@ impl Giving {
             thread::sleep(Duration::from_millis(10));
             // This also finds out soon if the successor, who has the clients, is gone.
             if last_word.elapsed() > Duration::from_millis(100) {
+                self.update_ledger()?;
                 self.exchange(&Offer::Wait, &[])?;
                 last_word = Instant::now();
             }
         }
+        self.update_ledger()?;
         self.exchange(&Offer::End, &[])
     }
 
@@ -196,7 +249,11 @@ impl Giving {
             loop {
                 let batch = (self.inventory.plane).release_connections(worker, with_queued);
                 unready += batch.unready;
-                self.give_parcels(batch.parcels)?;
+                self.in_transit = batch.parcels;
+                if with_queued && !self.in_transit.is_empty() {
+                    self.update_ledger()?;
+                }
+                self.offer_parcels()?;
                 if batch.is_last {
                     break;
                 }
@@ -205,8 +262,72 @@ impl Giving {
         Ok(unready)
     }
 
-    fn give_parcels(&mut self, parcels: Vec<Parcel>) -> io::Result<()> {
-        self.in_transit = parcels;
+    fn give_flows(&mut self, selection: FlowSelection) -> io::Result<()> {
+        let inventory = self.inventory.clone();
+        // A port that is still read can gain flows faster than they leave.
+        let max_batches = match selection {
+            FlowSelection::Any => 2 * inventory.plane.flows() / MAX_SOCKETS + 1,
+            FlowSelection::Held | FlowSelection::Forwarded => usize::MAX,
+        };
+        for worker in 0..inventory.plane.workers().len() {
+            for _ in 0..max_batches {
+                let batch = inventory.plane.release_flows(worker, selection);
+                self.in_transit = batch.parcels;
+                self.offer_parcels()?;
+                if batch.is_last {
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// No process reads these ports from the hold until the acknowledgement.
+    fn give_ports(&mut self, addresses: &[ListenAddress]) -> io::Result<()> {
+        let has = |protocol| addresses.iter().any(|address| address.protocol == protocol);
+        if has(Protocol::Udp) {
+            self.give_flows(FlowSelection::Any)?;
+        }
+        self.inventory.plane.hold_ports(addresses);
+        if has(Protocol::Udp) {
+            self.give_flows(FlowSelection::Held)?;
+        }
+        self.update_ledger()?;
+        self.given.ports = true;
+        let offer = Offer::Ports {
+            addresses: addresses.iter().map(|&address| address.into()).collect(),
+            connections: self.inventory.plane.connections() as u32,
+        };
+        self.exchange(&offer, &[])
+    }
+
+    /// Sends each affinity entry only the first time.
+    fn give_habits(&mut self) -> io::Result<()> {
+        let mut pools = self.habits();
+        for (name, habits) in &mut pools {
+            habits.omit_known(self.sent_affinity.entry(name.clone()).or_default());
+        }
+        self.exchange(&Offer::Habits(pools), &[])
+    }
+
+    fn update_ledger(&mut self) -> io::Result<()> {
+        (self.ledger.iter_mut()).try_for_each(|ledger| ledger.update(&self.inventory.plane))
+    }
+
+    /// Makes the workers stop sending on the sockets of flows that have left, and closes those.
+    fn end_forwarding(&mut self) {
+        let plane = &self.inventory.plane;
+        for worker in 0..plane.workers().len() {
+            while !plane
+                .release_flows(worker, FlowSelection::Forwarded)
+                .is_last
+            {}
+        }
+        self.forwarded.clear();
+    }
+
+    /// Offers all that is in transit.
+    fn offer_parcels(&mut self) -> io::Result<()> {
         while !self.in_transit.is_empty() {
             let mut sockets = 0;
             let fitting = self.in_transit.iter().rev().take_while(|parcel| {
@@ -256,7 +377,15 @@ impl Giving {
         }
         let first = self.in_transit.len() - std::mem::take(&mut self.offered);
         self.given.count(&self.in_transit[first..]);
-        (self.places).extend(self.in_transit.drain(first..).map(|parcel| parcel.places));
+        let unserved = std::mem::take(&mut self.unserved).min(self.given.flows);
+        self.given.flows -= unserved;
+        self.given.unserved_flows += unserved;
+        for parcel in self.in_transit.drain(first..) {
+            if parcel.is_forwarded() {
+                self.forwarded.extend(parcel.sockets);
+            }
+            self.places.push(parcel.places);
+        }
         self.is_finished |= self.is_ending;
         Ok(())
     }
@@ -266,6 +395,10 @@ impl Giving {
         loop {
             let cause = match self.link.receive()?.message {
                 Answer::Working if Instant::now() < deadline => continue,
+                Answer::Unserved { flows } if self.unserved == 0 && flows > 0 => {
+                    self.unserved = flows;
+                    continue;
+                }
                 Answer::Working => format!("it is not ready after {WORK_PATIENCE:?}"),
                 Answer::Refused { cause } => format!("{cause:.2000}"),
                 Answer::Finished => {
@@ -290,6 +423,7 @@ impl Giving {
             }
         }
         (self.inventory.plane).adopt(std::mem::take(&mut self.in_transit));
+        self.end_forwarding();
         match self.is_finished {
             true => Ok(()),
             false if is_hang_up(&error) => Err(io::Error::other("it has ended")),

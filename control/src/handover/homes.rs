@@ -5,18 +5,17 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use ringway_lb::transit::{BackendRecord, Home, Parcel, Places, Record};
+use ringway_lb::transit::{BackendRecord, Home, Limit, Parcel, Places, Record};
 use ringway_lb::{Backend, ListenerState, PoolState};
 
-use super::format::Session;
+use super::format::{LimitName, Session};
 use super::link::nonsense;
-use crate::inventory::{PoolView, Routes};
+use crate::inventory::Routes;
 
 /// A listener or backend that this process lacks gets a stand-in, so that its connections carry on
 /// as they do when a reload removes it.
 pub(crate) struct Homes {
     workers: usize,
-    listeners: HashMap<String, Arc<ListenerState>>,
     pools: HashMap<String, PoolHome>,
 }
 
@@ -30,7 +29,6 @@ impl Homes {
     pub(crate) fn new(workers: usize) -> Self {
         Self {
             workers,
-            listeners: HashMap::new(),
             pools: HashMap::new(),
         }
     }
@@ -66,16 +64,19 @@ impl Homes {
         sessions.into_iter().map(unpack).collect()
     }
 
-    fn listener(&mut self, routes: &Routes, name: &str) -> Arc<ListenerState> {
-        if let Some(view) = routes.listeners.get(name) {
-            return view.state.clone();
+    pub(super) fn limit(&mut self, routes: &Routes, name: &LimitName) -> Limit {
+        match name {
+            LimitName::Listener(name) => Limit::Listener(self.listener(routes, name)),
+            LimitName::Client(name, client) => Limit::Client(self.listener(routes, name), *client),
+            LimitName::Backend(named) => {
+                let (pool, backend) = self.backend(routes, named);
+                Limit::Backend(pool, backend)
+            }
         }
-        let stand_in = || ListenerState::new(name, self.workers);
-        (self
-            .listeners
-            .entry(name.to_owned())
-            .or_insert_with(stand_in))
-        .clone()
+    }
+
+    fn listener(&self, routes: &Routes, name: &str) -> Arc<ListenerState> {
+        routes.states.listener(name, self.workers)
     }
 
     fn backend(
@@ -84,9 +85,14 @@ impl Homes {
         named: &BackendRecord,
     ) -> (Arc<PoolState>, Arc<Backend>) {
         let pool = (self.pools.entry(named.pool.clone()))
-            .or_insert_with_key(|name| PoolHome::new(name, routes.pools.get(&**name)));
-        let at_address = (pool.backends.entry(named.address))
-            .or_insert_with(|| vec![Backend::new(&named.name, named.address, self.workers)]);
+            .or_insert_with_key(|name| PoolHome::new(name, routes));
+        let at_address = pool.backends.entry(named.address).or_insert_with(|| {
+            let removed = &pool.state.removed;
+            let stand_in = (removed.take(&named.name, named.address))
+                .unwrap_or_else(|| Backend::new(&named.name, named.address, self.workers));
+            removed.insert(stand_in.clone());
+            vec![stand_in]
+        });
         let namesake = at_address.iter().find(|found| found.name == named.name);
         (
             pool.state.clone(),
@@ -96,14 +102,15 @@ impl Homes {
 }
 
 impl PoolHome {
-    fn new(name: &str, view: Option<&Arc<PoolView>>) -> Self {
+    fn new(name: &str, routes: &Routes) -> Self {
+        let view = routes.pools.get(name);
         let mut backends: HashMap<_, Vec<_>> = HashMap::new();
         for member in view.iter().flat_map(|view| view.serving.members()) {
             let backend = member.backend.clone();
             backends.entry(backend.address).or_default().push(backend);
         }
         Self {
-            state: view.map_or_else(|| PoolState::new(name), |view| view.serving.state().clone()),
+            state: routes.states.pool(name),
             backends,
         }
     }

@@ -104,6 +104,12 @@ impl Link {
         })
     }
 
+    /// Makes room for `count` descriptors now. Each doubling of the table would otherwise wait for
+    /// an RCU grace period while a batch is frozen.
+    pub(super) fn grow_descriptor_table(&self, count: usize) {
+        let _ = rustix::io::fcntl_dupfd_cloexec(&self.stream, count.try_into().unwrap_or(0));
+    }
+
     /// What has arrived can still be read. The peer's further writes fail.
     pub(super) fn stop_reading(&self) {
         let _ = self.stream.shutdown(Shutdown::Read);

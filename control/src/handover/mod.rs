@@ -7,15 +7,17 @@
 //!                            <── ready
 //! host                       ──>            keeps the host's rules from here on
 //! connections, in batches    ──>
-//! habits, UDP flows          ──>            (neither reads the ports)
-//! commit                     ──>            takes new clients, and opens its `doors`
+//! habits, flows in batches   ──>            relays their replies, while requests are forwarded
+//! ports, in batches          ──>            takes their clients (neither reads a batch meanwhile)
+//! forwarded requests, habits ──>
+//! commit                     ──>            serves all its ports, and opens its `doors`
 //! connections that were late ──>
 //! end                        ──>
 //! ```
 //!
 //! From `host` on, the successor acknowledges each step. If it does not, the predecessor takes
 //! back all but the connections that were acknowledged. `link` sees to it that the two agree on
-//! which those are.
+//! which those are. What cannot move is counted in a `ledger`.
 
 mod contest;
 mod doors;
@@ -23,6 +25,7 @@ mod estate;
 pub(crate) mod format;
 mod giving;
 mod homes;
+mod ledger;
 mod link;
 mod sys;
 mod taking;
@@ -35,6 +38,7 @@ pub(crate) use self::estate::Estate;
 pub(crate) use self::giving::{Bequest, Successor};
 #[cfg(fuzzing)]
 pub(crate) use self::homes::Homes;
+pub(crate) use self::ledger::Ledgers;
 pub(crate) use self::taking::{Predecessor, Step};
 
 /// How much has changed hands.
@@ -42,6 +46,8 @@ pub(crate) use self::taking::{Predecessor, Step};
 pub(crate) struct Tally {
     pub(crate) connections: usize,
     pub(crate) flows: usize,
+    /// Flows that ended, because no listener of the successor takes their clients.
+    pub(crate) unserved_flows: usize,
     /// The successor may have taken clients of its own.
     pub(crate) ports: bool,
 }
@@ -53,10 +59,8 @@ impl Tally {
 
     fn count(&mut self, parcels: &[ringway_lb::transit::Parcel]) {
         for parcel in parcels {
-            match parcel.record.is_flow() {
-                true => self.flows += 1,
-                false => self.connections += 1,
-            }
+            self.flows += usize::from(parcel.record.is_flow());
+            self.connections += usize::from(parcel.record.is_connection());
         }
     }
 }
@@ -66,6 +70,13 @@ impl fmt::Display for Tally {
         let ending = |count| if count == 1 { "" } else { "s" };
         let (connections, flows) = (self.connections, self.flows);
         let (c, u) = (ending(connections), ending(flows));
-        write!(f, "{connections} connection{c} and {flows} UDP flow{u}")
+        write!(f, "{connections} connection{c} and {flows} UDP flow{u}")?;
+        match self.unserved_flows {
+            0 => Ok(()),
+            ended => write!(
+                f,
+                " ({ended} more ended: no listener takes their clients now)"
+            ),
+        }
     }
 }

@@ -9,13 +9,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use ringway_lb::Time;
+use ringway_lb::transit::Parcel;
+use ringway_lb::{ListenAddress, Time};
 use tracing::info;
 
 use super::format::{self, Answer, Hello, HostTerms, Memory, Offer, Role, Terms};
 use super::homes::Homes;
 use super::link::{Frame, Link, is_hang_up, nonsense};
-use super::{Rivals, Successor, Tally};
+use super::{Ledgers, Rivals, Successor, Tally};
 use crate::admin::{Call, Verdict};
 use crate::inventory::Inventory;
 use crate::{Failure, host};
@@ -42,6 +43,8 @@ struct Progress {
     pulse: Option<mpsc::Sender<()>>,
     /// How many the predecessor's connections and flows had, when it told us.
     descriptors_to_come: usize,
+    /// The predecessor's.
+    revision: u32,
     is_committed: bool,
     /// We have said our last word.
     is_over: bool,
@@ -108,6 +111,7 @@ impl Predecessor {
                     (self.0.link).heed(revocation.ok_or_else(|| nonsense("incomplete terms"))?);
                     info!(release = terms.release, "taking over");
                     self.progress().descriptors_to_come = terms.descriptors;
+                    self.progress().revision = terms.revision;
                     has_terms = true;
                 }
                 Offer::Sockets(roles) if has_terms && roles.len() == descriptors.len() => {
@@ -133,10 +137,14 @@ impl Predecessor {
     }
 
     /// Says that we could serve, if there is room for what is to come.
-    pub(crate) fn say_ready(&self) -> Result<(), Failure> {
+    pub(crate) fn say_ready(&self, inventory: &Arc<Inventory>) -> Result<(), Failure> {
+        Ledgers::follow(inventory);
         let mut progress = self.progress();
         let open = std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count);
         check_room(open, progress.descriptors_to_come).map_err(cannot_take_over)?;
+        self.0
+            .link
+            .grow_descriptor_table(open + progress.descriptors_to_come);
         self.say(&mut progress, &Answer::Ready)
     }
 
@@ -161,11 +169,7 @@ impl Predecessor {
                 Offer::Sessions(sessions) => {
                     let (sockets, bytes) = (frame.descriptors, &frame.bytes);
                     let parcels = homes.parcels(&inventory.routes(), sessions, sockets, bytes);
-                    let parcels = parcels.map_err(cannot_take_over)?;
-                    let mut progress = self.progress();
-                    self.say(&mut progress, &Answer::Taken)?;
-                    progress.taken.count(&parcels);
-                    inventory.plane.adopt(parcels);
+                    self.adopt(inventory, parcels.map_err(cannot_take_over)?)?;
                 }
                 Offer::Habits(pools) => {
                     for (name, habits) in pools {
@@ -174,7 +178,18 @@ impl Predecessor {
                     }
                     self.acknowledge()?;
                 }
+                Offer::Ports {
+                    addresses,
+                    connections,
+                } => {
+                    inventory.plane.set_connections_elsewhere(connections);
+                    Ledgers::read(inventory);
+                    self.acknowledge()?;
+                    let addresses = addresses.into_iter().map(ListenAddress::from);
+                    inventory.plane.resume_ports(&Vec::from_iter(addresses));
+                }
                 Offer::Commit { connections } => {
+                    Ledgers::read(inventory);
                     inventory.plane.set_connections_elsewhere(connections);
                     self.acknowledge()?;
                     self.progress().is_committed = true;
@@ -208,6 +223,23 @@ impl Predecessor {
 
     pub(crate) fn taken(&self) -> Tally {
         self.progress().taken
+    }
+
+    fn adopt(&self, inventory: &Inventory, mut parcels: Vec<Parcel>) -> Result<(), Failure> {
+        let offered = parcels.len();
+        inventory.plane.retain_served(&mut parcels);
+        let flows = offered - parcels.len();
+        let mut progress = self.progress();
+        if flows > 0 && progress.revision >= 1 {
+            self.say(&mut progress, &Answer::Unserved { flows })?;
+        }
+        self.say(&mut progress, &Answer::Taken)?;
+        progress.taken.count(&parcels);
+        progress.taken.unserved_flows += flows;
+        // The ledger no longer has these connections, which must not count twice.
+        Ledgers::read(inventory);
+        inventory.plane.adopt(parcels);
+        Ok(())
     }
 
     /// Keeps saying so until the next answer.
@@ -274,6 +306,7 @@ fn greet(path: &Path) -> io::Result<(Link, Verdict)> {
     let link = Link::new(stream.into_std()?, PATIENCE)?;
     link.send_line(&Call::Takeover(Hello {
         formats: vec![format::VERSION],
+        revision: format::REVISION,
         release: crate::VERSION.to_owned(),
     }))?;
     let verdict = link.receive_line()?;

@@ -3,6 +3,7 @@
 //! Each step touches only the listeners and pools that changed.
 
 mod captors;
+mod descriptors;
 mod heritage;
 mod members;
 mod names;
@@ -13,18 +14,22 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::convert::Infallible;
 use std::io;
 use std::num::NonZeroU32;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use ringway_lb::tls::{Routes, Termination};
 use ringway_lb::{
-    BindError, Key, ListenAddress, ListenerState, PoolSettings, PoolState, Protocol, Snapshot,
+    BindError, Key, ListenAddress, ListenerState, PoolSettings, PoolState, Protocol, SmallBuffers,
+    Snapshot,
 };
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
+use tracing::warn;
 
 use self::captors::Captors;
+#[allow(unused_imports)]
+pub(crate) use self::descriptors::descriptor_warning;
 use self::names::Names;
 use self::pool::LivePool;
 use self::ports::Ports;
@@ -105,6 +110,7 @@ impl Reconciler {
     ) -> (Self, mpsc::UnboundedReceiver<Event>) {
         let (events, receiver) = mpsc::unbounded_channel();
         let workers = inventory.plane.workers().len();
+        probes.spawn(descriptors::warn_of_rationing(Arc::downgrade(&inventory)));
         let services = Services {
             workers,
             network: inventory.network.clone(),
@@ -203,6 +209,7 @@ impl Reconciler {
         self.stage(change, bound);
         self.snapshot.report_sessions = report_sessions;
         self.publish();
+        notes.extend(self.descriptor_warning());
         notes
     }
 
@@ -213,8 +220,14 @@ impl Reconciler {
             match (spec, self.pools.get_mut(name)) {
                 (Some(spec), Some(pool)) => pool.change(spec.clone(), &mut self.services),
                 (Some(spec), None) => {
-                    let pool =
-                        LivePool::new(name, spec.clone(), &mut self.snapshot, &mut self.services);
+                    let state = self.inventory.routes().states.pool(name);
+                    let pool = LivePool::new(
+                        name,
+                        spec.clone(),
+                        state,
+                        &mut self.snapshot,
+                        &mut self.services,
+                    );
                     self.pools.insert(name.clone(), pool);
                 }
                 (None, _) => removed_pools.extend(self.pools.remove(name)),
@@ -236,14 +249,7 @@ impl Reconciler {
                 None => {}
             }
             let view = spec.clone().map(|spec| {
-                let state = self
-                    .inventory
-                    .routes()
-                    .listeners
-                    .get(name)
-                    .map(|old| old.state.clone());
-                let state =
-                    state.unwrap_or_else(|| ListenerState::new(&**name, self.services.workers));
+                let state = (self.inventory.routes().states).listener(name, self.services.workers);
                 Arc::new(ListenerView { spec, state })
             });
             views.push((name.clone(), view));
@@ -259,6 +265,7 @@ impl Reconciler {
                 false => self.ports.claim(spec, rules),
             }
         }
+        warn_of_small_buffers(&change);
         self.ports.commit(bound, &mut self.snapshot);
         self.captors.commit(&mut self.snapshot);
         self.linger_ends = None;
@@ -370,26 +377,6 @@ impl Reconciler {
         });
         self.services.network.direct.publish(services.collect());
     }
-
-    /// Gives the workers what the descriptor limit leaves after everything else has had its share.
-    pub(crate) fn budget_descriptors(&self) {
-        /// Standard streams, logs, runtimes and the sockets of HTTP and admin.
-        const FIXED: usize = 24;
-        let limit = host::descriptor_limit();
-        let for_operators = (limit / 16).clamp(12, 256);
-        let for_workers = self.services.workers * ringway_lb::Plane::DESCRIPTORS_PER_WORKER;
-        // Under a small limit, pipes give way to connections.
-        let for_workers = for_workers.min(2 * self.services.workers + limit / 8);
-        let for_probes = self.services.checker.descriptors() + self.services.names.descriptors();
-        let for_sockets = self.ports.descriptors() + self.captors.descriptors() + self.reserved;
-        // A queue and a packet socket each, and the thread that looks after them.
-        let for_direct = (self.services.network.direct.running())
-            .map_or(0, |direct| 2 * direct.forwarder.queues().len() + 8);
-        let reserved = FIXED + for_direct + for_operators + for_workers + for_probes + for_sockets;
-        self.inventory
-            .plane
-            .set_descriptor_budget(limit.saturating_sub(reserved).max(8));
-    }
 }
 
 fn rules(
@@ -464,6 +451,20 @@ fn termination(spec: &desired::Listener) -> Option<Termination> {
     Termination::new(&Vec::from_iter(
         loaded.map(|server| server.identity.clone()),
     ))
+}
+
+/// Warns once, when the first UDP listener comes.
+fn warn_of_small_buffers(change: &Change) {
+    static CHECKED: Once = Once::new();
+    let listeners = change.listeners.iter().flat_map(|(_, listener)| listener);
+    let mut sockets = listeners.flat_map(|listener| listener.sockets());
+    if sockets.any(|listen| listen.protocol == Protocol::Udp) {
+        CHECKED.call_once(|| {
+            if let Some(small) = SmallBuffers::detect() {
+                warn!("{small}; {}", small.advice());
+            }
+        });
+    }
 }
 
 /// A standby rightly names addresses that it does not hold yet, but so does a typing mistake.

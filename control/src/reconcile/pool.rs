@@ -58,10 +58,10 @@ impl LivePool {
     pub(super) fn new(
         name: &Name,
         spec: Arc<desired::Pool>,
+        state: Arc<PoolState>,
         snapshot: &mut Snapshot,
         services: &mut Services,
     ) -> Self {
-        let state = PoolState::new(&**name);
         let empty = ringway_lb::Pool::new(state.clone(), spec.settings(true), Vec::new());
         let mut pool = Self {
             key: snapshot.pools.insert(empty),

@@ -117,7 +117,10 @@ impl Ports {
     ) -> Result<Bound, E> {
         let mut missing = Vec::new();
         for (name, listener) in &change.listeners {
-            for (listen, shards) in listener.iter().flat_map(|listener| self.shards(listener)) {
+            for (listen, shards) in listener
+                .iter()
+                .flat_map(|listener| shards(listener, self.workers))
+            {
                 let absent = listen
                     .addresses()
                     .filter(|&address| self.get(address).is_none())
@@ -163,7 +166,7 @@ impl Ports {
             let is_chosen = new.shards.0.is_some() || self.inherited.is_empty();
             (old.listeners.get(*name)).map_or(is_chosen, |old| old.shards != new.shards)
         });
-        let unmet = asked.filter(|(_, listener)| self.shards(listener).any(differs));
+        let unmet = asked.filter(|(_, listener)| shards(listener, self.workers).any(differs));
         unmet
             .map(|(name, _)| {
                 format!(
@@ -331,22 +334,23 @@ impl Ports {
             || (self.inherited.get(&group))
                 .is_some_and(|left| !overlapping(left, address).is_empty())
     }
+}
 
-    fn shards<'a>(
-        &self,
-        listener: &'a desired::Listener,
-    ) -> impl Iterator<Item = (&'a Listen, NonZeroUsize)> {
-        let bound = listener.sockets().iter().filter(|_| !listener.captured);
-        bound.map(|listen| {
-            let is_single_udp = listen.protocol == Protocol::Udp && listen.ports.len() == 1;
-            let default = if is_single_udp { self.workers } else { 1 };
-            let shards = listener.shards.0.map_or(default, |shards| shards as usize);
-            (
-                listen,
-                NonZeroUsize::new(shards).unwrap_or(NonZeroUsize::MIN),
-            )
-        })
-    }
+/// The addresses that a listener binds, each with the number of sockets for one port.
+pub(super) fn shards(
+    listener: &desired::Listener,
+    workers: usize,
+) -> impl Iterator<Item = (&Listen, NonZeroUsize)> {
+    let bound = listener.sockets().iter().filter(|_| !listener.captured);
+    bound.map(move |listen| {
+        let is_single_udp = listen.protocol == Protocol::Udp && listen.ports.len() == 1;
+        let default = if is_single_udp { workers } else { 1 };
+        let shards = listener.shards.0.map_or(default, |shards| shards as usize);
+        (
+            listen,
+            NonZeroUsize::new(shards).unwrap_or(NonZeroUsize::MIN),
+        )
+    })
 }
 
 impl Open {

@@ -1,23 +1,26 @@
 //! The main thread's part in a hand-over, on either side.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use ringway_lb::Protocol;
 use tokio::runtime::Handle;
-use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{error, info, warn};
 
 use super::signals::Stop;
 use super::{Process, cannot_start, notify};
-use crate::Failure;
+use crate::config::show::span;
 use crate::handover::format::Memory;
 use crate::handover::{Predecessor, Step, Successor, Tally, Tenure};
 use crate::reconcile::WARM_UP_PATIENCE;
+use crate::task::BlockingPool;
+use crate::{Failure, log};
 
 /// Shorter than the predecessor's patience with us, so that it hears the cause.
 const CLUSTER_PATIENCE: Duration = Duration::from_secs(55);
+
+static HAND_OVER: BlockingPool = BlockingPool::new("hand-over", 2);
 
 impl Process {
     /// Receives the predecessor's sockets, on which we then start up without serving.
@@ -47,11 +50,11 @@ impl Process {
             prepared = self.prepare_to_serve() => prepared?,
             () = stop.asked() => return Err(Failure::Running("stopped before taking over".into())),
         }
-        predecessor.say_ready()?;
+        predecessor.say_ready(&self.inventory)?;
         let (began, owner) = (Instant::now(), &self.inventory.network.owner);
         loop {
             let (link, inventory) = (predecessor.clone(), self.inventory.clone());
-            let step = spawn_blocking(move || link.next_step(&inventory)).await;
+            let step = HAND_OVER.run(move || link.next_step(&inventory)).await;
             match step.map_err(|error| Failure::Running(error.to_string()))?? {
                 Step::Host { lock, failing } => {
                     if lock.is_some() {
@@ -121,10 +124,12 @@ impl Process {
             ..Memory::default()
         });
         let runtime = Handle::current();
-        let giving = spawn_blocking(move || successor.give(inventory, runtime, bequest)).await;
+        let giving = HAND_OVER
+            .run(move || successor.give(inventory, runtime, bequest))
+            .await;
         let (given, result) = giving.unwrap_or_else(|error| (Tally::default(), Err(error.into())));
         let Err(cause) = result else {
-            info!(pid, "handed over {given}");
+            info!(pid, "handed over {given}{}", self.staying_behind());
             pid.inspect(|&pid| notify::succeeded_by(pid));
             self.heir.set(pid);
             return (given, Ok(()));
@@ -139,6 +144,23 @@ impl Process {
             format!("the new process has not taken over, and the old one serves on{rest}: {cause}");
         error!(pid, "{cause}");
         (given, Err(Failure::Running(cause)))
+    }
+
+    /// After a hand-over, a clause on the connections that could not move. Empty if there are none.
+    pub(super) fn staying_behind(&self) -> String {
+        let subject = match self.inventory.plane.connections() {
+            0 => return String::new(),
+            1 => "1 connection stays".to_owned(),
+            count => format!("{count} connections stay"),
+        };
+        let drain_timeout = self.settings.borrow().drain_timeout;
+        let end = SystemTime::now().checked_add(drain_timeout);
+        format!(
+            "; {subject} behind in the old process, pid {}, until {} at the latest (drain_timeout = {})",
+            std::process::id(),
+            log::timestamp(end.unwrap_or_else(SystemTime::now)),
+            span(drain_timeout),
+        )
     }
 
     /// Lets go of all that another process has too, and changes none of it.

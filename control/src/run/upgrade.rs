@@ -10,7 +10,6 @@ use std::time::Duration;
 
 use rustix::process::{Pid, WaitOptions, waitpid};
 use tokio::sync::mpsc;
-use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 use tracing::error;
 
@@ -18,12 +17,15 @@ use super::{Process, notify};
 use crate::Failure;
 use crate::admin::{Done, Order};
 use crate::handover::Successor;
+use crate::task::BlockingPool;
 
 const TAKEOVER: &str = "--takeover";
 /// For the new process to read its configuration.
 const CALL_PATIENCE: Duration = Duration::from_secs(20);
 /// For one that has failed to say why, and end.
 const EXIT_PATIENCE: Duration = Duration::from_secs(1);
+
+static CHECK_OUTPUT: BlockingPool = BlockingPool::new("upgrade-check", 2);
 
 /// Killed when dropped, unless it may be serving. If we are stopped before it has called, it would
 /// otherwise start in our place.
@@ -87,7 +89,10 @@ pub(super) async fn run(
         let _ = timeout(EXIT_PATIENCE, new.exit()).await;
     }
     result.map(|()| Done {
-        message: format!("upgraded to ringway {release:.40}, pid {pid}, with {given}"),
+        message: format!(
+            "upgraded to ringway {release:.40}, pid {pid}, with {given}{}",
+            process.staying_behind()
+        ),
         warnings: Vec::new(),
     })
 }
@@ -153,9 +158,12 @@ async fn complaint() -> Option<String> {
     let mut check = command("check");
     let mut check = Offspring::spawn(check.stdout(Stdio::null()).stderr(Stdio::piped())).ok()?;
     let stderr = check.child.stderr.take()?;
-    let reading = spawn_blocking(move || io::read_to_string(stderr.take(MAX_BYTES)));
-    let said = timeout(CALL_PATIENCE, reading).await;
-    let said = said.ok()?.ok()?.ok()?;
+    let read = move || io::read_to_string(stderr.take(MAX_BYTES));
+    let said = CHECK_OUTPUT
+        .run_within(CALL_PATIENCE, read)
+        .await
+        .ok()?
+        .ok()?;
     let (_, cause) = said.split_once("error: ")?;
     Some(cause.lines().next()?.to_owned())
 }

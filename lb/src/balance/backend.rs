@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use super::passive::{Failures, PassiveHealth, Step};
 use crate::stats::BackendStats;
@@ -16,6 +16,8 @@ pub struct Backend {
     pub address: SocketAddr,
     pub stats: BackendStats,
     pub(crate) id: BackendId,
+    /// Its connections that older processes still serve. They count towards its load and limit.
+    pub(crate) elsewhere: Arc<AtomicU32>,
     /// By [`Protocol`], since one may be dead while the other answers.
     passive: Arc<[Failures; 2]>,
 }
@@ -33,6 +35,7 @@ impl Backend {
             address,
             stats: BackendStats::new(workers),
             id: BackendId(NEXT_ID.fetch_add(1, Relaxed)),
+            elsewhere: Arc::default(),
             passive: Arc::default(),
         })
     }
@@ -48,6 +51,7 @@ impl Backend {
                 ..BackendStats::new(workers)
             },
             id: self.id,
+            elsewhere: self.elsewhere.clone(),
             passive: self.passive.clone(),
         })
     }

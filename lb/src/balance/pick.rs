@@ -103,6 +103,10 @@ impl Lease {
         }
     }
 
+    pub(crate) fn is_counted(&self) -> bool {
+        self.is_counted
+    }
+
     /// Stops counting towards the backend's load and limit.
     pub(crate) fn vacate(&mut self) {
         if std::mem::take(&mut self.is_counted) {
@@ -167,7 +171,8 @@ impl<'a> Search<'a> {
 
     fn least_loaded(&self) -> Option<Lease> {
         let load = |member: &Member| {
-            let active = f64::from(member.backend.stats.active.get());
+            let elsewhere = member.backend.elsewhere.load(Relaxed);
+            let active = f64::from(member.backend.stats.active.get()) + f64::from(elsewhere);
             (active + 1.0) / (f64::from(member.weight) * self.ramp(member))
         };
         // Ties go round, or an idle pool would always choose its first backend.
@@ -248,7 +253,7 @@ impl<'a> Search<'a> {
 
     fn lease(&self, member: &Member) -> Option<Lease> {
         let active = &member.backend.stats.active;
-        active.raise_below(member.max_connections).then(|| Lease {
+        active.raise_below(own_limit(member)).then(|| Lease {
             backend: member.backend.clone(),
             pool: self.pool.state.clone(),
             mark: member.mark,
@@ -265,7 +270,13 @@ impl<'a> Search<'a> {
 }
 
 fn has_room(member: &Member) -> bool {
-    (member.max_connections).is_none_or(|limit| member.backend.stats.active.get() < limit)
+    own_limit(member).is_none_or(|limit| member.backend.stats.active.get() < limit)
+}
+
+/// What older processes leave of the backend's limit.
+fn own_limit(member: &Member) -> Option<u32> {
+    let limit = member.max_connections?;
+    Some(limit.saturating_sub(member.backend.elsewhere.load(Relaxed)))
 }
 
 /// Spreads any arithmetic progression of numbers evenly over [0, 1).

@@ -3,6 +3,7 @@
 mod transit;
 
 use std::num::NonZeroUsize;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -96,6 +97,12 @@ impl Plane {
     /// also keeps up to [`Self::DESCRIPTORS_PER_WORKER`] for itself.
     pub fn set_descriptor_budget(&self, descriptors: usize) {
         self.shared.set_descriptor_budget(descriptors);
+    }
+
+    /// Whether a worker has begun to ration accepts since the last call, which it does near the
+    /// descriptor budget.
+    pub fn take_rationed(&self) -> bool {
+        self.shared.has_rationed.swap(false, Ordering::Relaxed)
     }
 
     /// A ring or epoll instance, a wake-up descriptor, and pipes while it carries streams.

@@ -3,24 +3,39 @@
 use std::os::fd::IntoRawFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc;
+use std::time::Duration;
 
 use super::Plane;
-use crate::Protocol;
 use crate::io::{Fd, sys};
-use crate::transit::{Batch, Parcel};
+use crate::transit::{Batch, FlowSelection, Limit, Parcel};
 use crate::worker::Command;
+use crate::{ListenAddress, Protocol};
 
 impl Plane {
     /// Waits until no worker takes anything from the ports of this protocol, present or future.
     /// Clients and datagrams then wait in the kernel, for whichever process reads next.
     pub fn hold(&self, protocol: Protocol) {
-        let (reply, replies) = mpsc::channel();
-        for mailbox in &self.shared.mailboxes {
-            let reply = reply.clone();
-            mailbox.post(Command::Hold { protocol, reply });
-        }
-        drop(reply);
+        self.ask_all(|reply| Command::Hold { protocol, reply })
+            .iter()
+            .for_each(drop);
+    }
+
+    /// As [`hold`](Self::hold), for the ports with these addresses.
+    pub fn hold_ports(&self, addresses: &[ListenAddress]) {
+        let sockets = self.shared.sockets(addresses);
+        let replies = self.ask_all(|reply| Command::HoldSockets {
+            sockets: sockets.clone(),
+            reply,
+        });
         replies.iter().for_each(drop);
+    }
+
+    /// Ends the hold of the ports with these addresses.
+    pub fn resume_ports(&self, addresses: &[ListenAddress]) {
+        let sockets = self.shared.sockets(addresses);
+        for mailbox in &self.shared.mailboxes {
+            mailbox.post(Command::ResumeSockets(sockets.clone()));
+        }
     }
 
     /// Ends every [`hold`](Self::hold).
@@ -46,25 +61,41 @@ impl Plane {
 
     /// Takes the next few connections out of a worker. Not for several threads at once.
     pub fn release_connections(&self, worker: usize, with_queued: bool) -> Batch {
-        let (reply, replies) = mpsc::channel();
-        self.shared.mailboxes[worker].post(Command::ReleaseConnections { with_queued, reply });
-        let batch = replies.recv().ok();
-        Batch {
-            is_last: batch.as_ref().is_none_or(|batch| batch.is_last),
-            unready: batch.as_ref().map_or(0, |batch| batch.unready),
-            parcels: own(batch.into_iter().flat_map(|batch| batch.parcels)),
+        self.release(worker, |reply| Command::ReleaseConnections {
+            with_queued,
+            reply,
+        })
+    }
+
+    /// Takes the next few flows out of a worker. Not for several threads at once.
+    pub fn release_flows(&self, worker: usize, selection: FlowSelection) -> Batch {
+        self.release(worker, |reply| Command::ReleaseFlows { selection, reply })
+    }
+
+    /// How many connections count against each limit. A limit comes once for each worker that has
+    /// any. `None` if a worker has not answered within `timeout`.
+    pub fn count_limits(&self, timeout: Duration) -> Option<Vec<(Limit, u32)>> {
+        let replies = self.ask_all(Command::CountLimits);
+        let mut counts = Vec::new();
+        for _ in &self.shared.mailboxes {
+            counts.extend(replies.recv_timeout(timeout).ok()?);
+        }
+        Some(counts)
+    }
+
+    /// Counts `after` connections of another process against a limit, in place of `before`.
+    pub fn recount_elsewhere(&self, limit: &Limit, before: u32, after: u32) {
+        limit.recount(before, after);
+        if let Limit::Backend(pool, _) = limit
+            && let Some(first) = pool.queue.first().filter(|_| after < before)
+        {
+            self.shared.mailboxes[first.worker].post(Command::Nudge(first.slot));
         }
     }
 
-    /// Holds the UDP ports, and takes every flow out of the workers.
-    pub fn release_flows(&self) -> Vec<Parcel> {
-        self.hold(Protocol::Udp);
-        let (reply, replies) = mpsc::channel();
-        for mailbox in &self.shared.mailboxes {
-            mailbox.post(Command::ReleaseFlows(reply.clone()));
-        }
-        drop(reply);
-        own(replies.iter().flatten())
+    /// Leaves out the flows whose clients no port would take, and which would so end on arrival.
+    pub fn retain_served(&self, parcels: &mut Vec<Parcel>) {
+        self.shared.retain_served(parcels);
     }
 
     /// Each must have the sockets that its record [asks for](crate::transit::Record::sockets), and
@@ -73,8 +104,29 @@ impl Plane {
         let disown = |parcel: Parcel| parcel.map_sockets(|socket| Fd(socket.into_raw_fd()));
         self.shared.deal_out(parcels.into_iter().map(disown));
     }
-}
 
-fn own(parcels: impl Iterator<Item = Parcel<Fd>>) -> Vec<Parcel> {
-    parcels.map(|parcel| parcel.map_sockets(sys::own)).collect()
+    fn ask_all<T>(&self, command: impl Fn(mpsc::Sender<T>) -> Command) -> mpsc::Receiver<T> {
+        let (reply, replies) = mpsc::channel();
+        for mailbox in &self.shared.mailboxes {
+            mailbox.post(command(reply.clone()));
+        }
+        replies
+    }
+
+    fn release(
+        &self,
+        worker: usize,
+        command: impl FnOnce(mpsc::Sender<Batch<Fd>>) -> Command,
+    ) -> Batch {
+        let (reply, replies) = mpsc::channel();
+        self.shared.mailboxes[worker].post(command(reply));
+        let batch = replies.recv().ok();
+        Batch {
+            is_last: batch.as_ref().is_none_or(|batch| batch.is_last),
+            unready: batch.as_ref().map_or(0, |batch| batch.unready),
+            parcels: (batch.into_iter().flat_map(|batch| batch.parcels))
+                .map(|parcel| parcel.map_sockets(sys::own))
+                .collect(),
+        }
+    }
 }

@@ -131,10 +131,13 @@ impl SimIo {
                 let result = kernel.write(fd, self.buffers.bytes(&buffer));
                 Some(Event::Sent { buffer, result })
             }
-            Op::Readable => kernel
-                .stream(fd)
-                .is_readable()
-                .then_some(Event::Ready { trouble: false }),
+            Op::Readable => {
+                let is_readable = match kernel.object(fd) {
+                    Object::Listener(queue) => !queue.is_empty(),
+                    _ => kernel.stream(fd).is_readable(),
+                };
+                is_readable.then_some(Event::Ready { trouble: false })
+            }
             Op::Connect | Op::Writable => {
                 let stream = kernel.stream(fd);
                 stream.is_writable().then_some(Event::Ready {

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use super::kernel::Kernel;
 use crate::Protocol;
 use crate::io::Fd;
-use crate::transit::{Batch, Kind, Parcel};
+use crate::transit::{Batch, FlowSelection, Kind, Parcel};
 use crate::worker::{Command, Shared};
 
 /// The control plane's side, one step at a time.
@@ -15,9 +15,9 @@ use crate::worker::{Command, Shared};
 pub(super) enum Courier {
     #[default]
     Idle,
-    Connections(Receiver<Batch<Fd>>),
+    Batch(Receiver<Batch<Fd>>),
     Holding(Receiver<()>),
-    Flows(Receiver<Vec<Parcel<Fd>>>, Vec<Parcel<Fd>>),
+    Flows(Receiver<Batch<Fd>>, Vec<Parcel<Fd>>),
     Carrying(Vec<Parcel<Fd>>),
 }
 
@@ -34,8 +34,13 @@ impl Courier {
             let (reply, batches) = mpsc::channel();
             let with_queued = rng.bool();
             let mailbox = &shared.mailboxes[rng.usize(..shared.mailboxes.len())];
-            mailbox.post(Command::ReleaseConnections { with_queued, reply });
-            *self = Self::Connections(batches);
+            mailbox.post(if rng.u8(..4) == 0 {
+                let selection = FlowSelection::Any;
+                Command::ReleaseFlows { selection, reply }
+            } else {
+                Command::ReleaseConnections { with_queued, reply }
+            });
+            *self = Self::Batch(batches);
             return;
         }
         let (reply, replies) = mpsc::channel();
@@ -50,21 +55,24 @@ impl Courier {
 
     pub(super) fn step(&mut self, shared: &Shared, kernel: &mut Kernel) {
         *self = match std::mem::take(self) {
-            Self::Connections(batches) => match batches.try_recv() {
+            Self::Batch(batches) => match batches.try_recv() {
                 Ok(batch) => Self::Carrying(batch.parcels),
-                Err(_) => Self::Connections(batches),
+                Err(_) => Self::Batch(batches),
             },
             Self::Holding(replies) if replies.try_recv() == Err(TryRecvError::Disconnected) => {
                 let (reply, replies) = mpsc::channel();
                 for mailbox in &shared.mailboxes {
-                    mailbox.post(Command::ReleaseFlows(reply.clone()));
+                    mailbox.post(Command::ReleaseFlows {
+                        selection: FlowSelection::Held,
+                        reply: reply.clone(),
+                    });
                 }
                 Self::Flows(replies, Vec::new())
             }
             Self::Flows(replies, mut parcels) => match replies.try_recv() {
                 Err(TryRecvError::Disconnected) => Self::Carrying(parcels),
                 more => {
-                    parcels.extend(more.into_iter().flatten());
+                    parcels.extend(more.into_iter().flat_map(|batch| batch.parcels));
                     Self::Flows(replies, parcels)
                 }
             },
@@ -83,7 +91,7 @@ fn carry(mut parcel: Parcel<Fd>, kernel: &mut Kernel) -> Parcel<Fd> {
     parcel.record = serde_json::from_str(&stored).unwrap();
     assert_eq!(parcel.record.sockets(), parcel.sockets.len());
     kernel.seen.insert(match &parcel.record.kind {
-        Kind::Flow(_) => "flow handed over",
+        Kind::Flow(_) | Kind::Requests(_) => "flow handed over",
         Kind::Connection(_) if parcel.home.backend.is_none() => "queued client handed over",
         Kind::Connection(state) if state.fault.is_some() => "reset handed over",
         Kind::Connection(state) if state.first_fin.is_some() => "half-close handed over",

@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 use std::num::NonZeroU32;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use dashmap::DashMap;
@@ -68,7 +69,10 @@ pub enum DatagramHeader {
 pub struct ListenerState {
     pub name: String,
     pub stats: ListenerStats,
-    per_client: DashMap<IpAddr, u32>,
+    /// Its connections that older processes still serve. They count towards its limit.
+    pub(crate) elsewhere: AtomicU32,
+    /// With the connections of older processes.
+    pub(crate) per_client: DashMap<IpAddr, u32>,
 }
 
 /// A connection's place within its listener's limits, given up on drop.
@@ -143,7 +147,8 @@ impl Listener {
     /// Counts a new connection, whose client may not be known yet.
     pub(crate) fn admit(&self) -> Result<Admission, Fault> {
         let active = &self.state.stats.connections_active;
-        if !active.raise_below(self.max_connections) {
+        let own_limit = |limit: u32| limit.saturating_sub(self.state.elsewhere.load(Relaxed));
+        if !active.raise_below(self.max_connections.map(own_limit)) {
             return Err(Fault::ListenerLimit);
         }
         Ok(Admission {
@@ -194,6 +199,7 @@ impl ListenerState {
         Arc::new(Self {
             name: name.into(),
             stats: ListenerStats::new(workers),
+            elsewhere: AtomicU32::new(0),
             // The default of four shards per core is too heavy for thousands of listeners.
             per_client: DashMap::with_shard_amount(4),
         })

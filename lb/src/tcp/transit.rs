@@ -9,7 +9,7 @@ use super::Connections;
 use super::connection::{Connection, Readiness};
 use crate::io::{Fd, Io};
 use crate::stats::Fault;
-use crate::transit::{Batch, MAX_SOCKETS, Parcel};
+use crate::transit::{Batch, Limit, MAX_SOCKETS, Parcel};
 use crate::worker::{Context, Front};
 use crate::{Backend, Listener, OnLoss, Pool};
 
@@ -65,6 +65,16 @@ impl Connections {
             freezing,
             reply,
         });
+    }
+
+    /// How many of the connections count against each limit.
+    #[expect(clippy::mutable_key_type, reason = "a limit is hashed by its address")]
+    pub(crate) fn count_limits(&self) -> Vec<(Limit, u32)> {
+        let mut counts = HashMap::default();
+        for limit in self.slots.iter().flat_map(|(_, found)| found.limits()) {
+            *counts.entry(limit).or_default() += 1;
+        }
+        counts.into_iter().collect()
     }
 
     pub(crate) fn adopt<'a, I: Io>(

@@ -4,11 +4,14 @@
 //! [`Parcel`]. The same [`adopt`](crate::Plane::adopt) serves a successor and, if that fails, the
 //! process that packed it.
 
+mod limit;
 mod record;
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::Duration;
 
+pub use self::limit::Limit;
 pub use self::record::{
     Address, BackendRecord, ClaimRecord, ConnectionRecord, EndRecord, FlowRecord, FrontRecord,
     Habits, Kind, Output, Record,
@@ -21,6 +24,9 @@ use crate::{Backend, ListenerState, PoolState};
 
 /// The most sockets in one [`Batch`]. Linux passes 253 in a message.
 pub const MAX_SOCKETS: usize = 250;
+
+/// A cancel can miss its operation, and the session or port is held until it is repeated.
+pub(crate) const CANCEL_INTERVAL: Duration = Duration::from_millis(5);
 
 pub struct Parcel<S = OwnedFd> {
     pub record: Record,
@@ -44,9 +50,21 @@ pub struct Home {
 pub struct Places {
     pub(crate) _admission: Option<Admission>,
     pub(crate) _lease: Option<Lease>,
+    pub(crate) is_forwarded: bool,
 }
 
-/// The next few of a worker's connections.
+/// Which of a worker's flows a [`Batch`] is taken from.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub enum FlowSelection {
+    /// Any. The worker [forwards](Parcel::is_forwarded) requests for those whose port it reads.
+    Any,
+    /// Those whose port is held.
+    Held,
+    /// Those that it forwards for. It stops, and reports their [`Kind::Requests`].
+    Forwarded,
+}
+
+/// The next few of a worker's connections or flows.
 pub struct Batch<S = OwnedFd> {
     pub parcels: Vec<Parcel<S>>,
     /// Whether the worker has now looked at them all. The next batch starts from the first again.
@@ -59,9 +77,17 @@ pub struct Batch<S = OwnedFd> {
 pub(crate) struct Arrival {
     pub(crate) parcel: Parcel<Fd>,
     pub(crate) front: Option<Fd>,
+    /// The flow's next datagram may reach another worker.
+    pub(crate) is_unplaced: bool,
 }
 
 impl<S> Parcel<S> {
+    /// Whether a worker still sends on its socket. If so, the socket must stay open until the
+    /// parcel is adopted again, or the last [`FlowSelection::Forwarded`] batch has been taken.
+    pub fn is_forwarded(&self) -> bool {
+        self.places.is_forwarded
+    }
+
     pub(crate) fn map_sockets<T>(self, change: impl FnMut(S) -> T) -> Parcel<T> {
         Parcel {
             sockets: self.sockets.into_iter().map(change).collect(),

@@ -4,6 +4,7 @@
 //! with a default, and none may be renamed or change its meaning. Times are spans of microseconds,
 //! since two containers need not share a clock.
 
+use std::collections::HashSet;
 use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
@@ -28,7 +29,7 @@ pub struct Record {
     pub(crate) kind: Kind,
 }
 
-#[derive(Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
 pub struct BackendRecord {
     pub pool: String,
     pub name: String,
@@ -36,7 +37,7 @@ pub struct BackendRecord {
 }
 
 /// One shard of a listening socket.
-#[derive(Debug, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub struct FrontRecord {
     pub(crate) address: Address,
     pub(crate) shard: usize,
@@ -66,6 +67,9 @@ pub struct ClaimRecord {
 pub enum Kind {
     Connection(ConnectionRecord),
     Flow(FlowRecord),
+    /// Not a session: the predecessor has forwarded so many requests on a flow since it gave it up.
+    /// The record's `bytes` are theirs.
+    Requests(u32),
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -113,6 +117,9 @@ pub struct FlowRecord {
     pub(crate) has_sent_header: bool,
     pub(crate) requests: u32,
     pub(crate) replies_owed: u64,
+    /// Whether its next datagram may reach another shard than its record names.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_unplaced: bool,
 }
 
 /// What a pool has learnt from its traffic. Backends go by their address.
@@ -140,7 +147,18 @@ pub(crate) struct Stay {
     pub(crate) left_us: u64,
 }
 
+impl Habits {
+    /// Leaves out the affinity entries that are in `known`, and adds the rest to it.
+    pub fn omit_known(&mut self, known: &mut HashSet<(IpAddr, SocketAddr)>) {
+        (self.affinity).retain(|stay| known.insert((stay.client, stay.backend)));
+    }
+}
+
 impl Record {
+    pub fn is_connection(&self) -> bool {
+        matches!(self.kind, Kind::Connection(_))
+    }
+
     pub fn is_flow(&self) -> bool {
         matches!(self.kind, Kind::Flow(_))
     }
@@ -150,6 +168,7 @@ impl Record {
         match self.kind {
             Kind::Connection(_) => 1 + usize::from(self.backend.is_some()),
             Kind::Flow(_) => 1,
+            Kind::Requests(_) => 0,
         }
     }
 }

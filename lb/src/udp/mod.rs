@@ -23,7 +23,7 @@ use self::flow::{Flow, FlowKey, Origin};
 use self::outbox::{Outbox, Payload};
 use self::source::SourceCheck;
 use self::table::{FlowTable, Slot};
-use self::transit::Departure;
+use self::transit::Transit;
 use crate::balance::Step;
 use crate::io::{Calls, Datagrams, Errno, Io, Op, Token, is_transient};
 use crate::proxy_header::{self, Decoded, Invalid, Tlvs, Version};
@@ -37,7 +37,7 @@ pub(crate) struct Flows {
     outbox: Outbox,
     /// Those with datagrams to send at the end of this turn.
     touched: Vec<u32>,
-    departure: Option<Departure>,
+    transit: Transit,
     sources: SourceCheck,
 }
 
@@ -135,7 +135,7 @@ impl Flows {
 
     /// The slot may have been freed or reused since, which does no harm.
     pub(crate) fn unpark<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) {
-        let may_start = |flow: &&mut Flow| flow.receiving.is_none() && self.departure.is_none();
+        let may_start = |flow: &&mut Flow| flow.receiving.is_none();
         let Some(flow) = self.table.get(slot).filter(may_start) else {
             return;
         };
@@ -219,6 +219,9 @@ impl Flows {
             self.table.find(&key)
         };
 
+        if found.is_none() && self.forward_for_successor(cx, &key, &payload) {
+            return Ok(());
+        }
         let mut slot = match found.filter(|&slot| self.keep(cx, slot, front, listener)) {
             Some(slot) => slot,
             None if !listener.permits(key.addresses().source.ip()) => return Err(Discard::Denied),

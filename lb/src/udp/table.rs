@@ -105,6 +105,11 @@ impl FlowTable {
         })
     }
 
+    /// The live flows, each listener's oldest first. Unlike `iter`, it passes over no free slots.
+    pub(super) fn slots_by_age(&self) -> impl Iterator<Item = u32> {
+        self.by_age.values().flatten().map(|&(_, slot)| slot)
+    }
+
     pub(super) fn live(&self) -> usize {
         self.live
     }

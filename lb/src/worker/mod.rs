@@ -6,6 +6,7 @@
 
 mod context;
 mod pacing;
+mod placement;
 mod ports;
 mod shared;
 mod timers;
@@ -17,8 +18,8 @@ use std::time::Duration;
 
 pub(crate) use context::{Context, DialError, RETRY_DELAY};
 use pacing::Pacing;
-pub(crate) use ports::Front;
-use ports::Ports;
+pub(crate) use placement::Endpoints;
+pub(crate) use ports::{Front, Ports};
 pub(crate) use shared::{Command, Shared};
 pub(crate) use timers::{Alarm, Owner, Timers};
 
@@ -133,6 +134,7 @@ impl<I: Io> Worker<I> {
             .max(self.alarms_held_until)
             .min(self.next_tick)
             .min(self.flows.deadline())
+            .min(self.ports.deadline())
     }
 
     fn dispatch(&mut self, Completion { token, event }: Completion) {
@@ -148,6 +150,9 @@ impl<I: Io> Worker<I> {
             }
             Event::Datagrams { result, more } => self.flows.handle_replies(cx, token, result, more),
             Event::Ready { .. } if token.op == Op::Wake => {}
+            Event::Ready { .. } if Ports::is_watch(token) => {
+                self.ports.handle_readable(cx, token.slot)
+            }
             event => self.connections.handle(cx, token, event),
         }
     }
@@ -157,9 +162,12 @@ impl<I: Io> Worker<I> {
         for _ in 0..ALARMS_PER_TURN {
             match cx.timers.pop_due(cx.now) {
                 Some(Owner::Connection(slot)) => self.connections.handle_alarm(cx, slot),
+                Some(Owner::Flow(slot)) if self.ports.holds_udp() => {
+                    self.flows.postpone_alarm(cx, slot)
+                }
                 Some(Owner::Flow(slot)) => self.flows.handle_alarm(cx, slot),
                 Some(Owner::Port(slot)) => self.ports.handle_alarm(cx, slot),
-                Some(Owner::Rationing) => self.ports.ration(cx, &mut self.connections),
+                Some(Owner::Rationing) => self.ports.handle_rationing_alarm(cx),
                 None => break,
             }
         }
@@ -169,7 +177,7 @@ impl<I: Io> Worker<I> {
         let cx = &mut self.cx;
         // Flows go first: they end only there, so none closes with a receive still unsubmitted.
         self.flows.advance(cx);
-        self.flows.see_off(cx, |fd| self.ports.name(fd));
+        self.flows.see_off(cx, &self.ports);
         let mut starved_ports = Vec::new();
         for _ in 0..cx.parked.len().min(cx.io.buffers().available()) {
             let token = cx.parked.pop_front().expect("counted above");
@@ -180,6 +188,10 @@ impl<I: Io> Worker<I> {
             }
         }
         self.ports.advance(cx, &mut self.connections);
+        // A claimed flow is in neither worker's table, so a hand-over would miss it.
+        if !self.flows.has_claims() {
+            self.ports.report_quiet();
+        }
         // They wait one turn more, or a flood could take every buffer on every turn.
         starved_ports
             .into_iter()
@@ -210,6 +222,7 @@ impl<I: Io> Worker<I> {
             let old = mem::replace(&mut cx.snapshot, latest.snapshot);
             self.ports.apply(cx, &old, &mut self.flows);
             self.connections.follow_pools(cx, &old);
+            mailbox.applied.store(latest.version, SeqCst);
             self.unsettled = true;
         }
         for command in mailbox.take_commands() {
@@ -238,11 +251,22 @@ impl<I: Io> Worker<I> {
                 ));
             }
             Command::Hold { protocol, reply } => self.ports.hold(protocol, reply),
+            Command::HoldSockets { sockets, reply } => self.ports.hold_sockets(&sockets, reply),
             Command::Resume => self.ports.resume(),
+            Command::ResumeSockets(sockets) => self.ports.resume_sockets(&sockets),
             Command::ReleaseConnections { with_queued, reply } => {
                 self.connections.release(cx, with_queued, reply)
             }
-            Command::ReleaseFlows(reply) => self.flows.release(reply),
+            Command::ReleaseFlows { selection, reply } => {
+                self.flows.release(cx, &self.ports, selection, reply)
+            }
+            Command::ClaimFlows {
+                endpoints,
+                worker,
+                front,
+            } => self.flows.transfer(endpoints, worker, front),
+            Command::EndClaim(endpoints) => self.end_claim(endpoints),
+            Command::CountLimits(reply) => drop(reply.send(self.connections.count_limits())),
             Command::Adopt(arrivals) => self.adopt(arrivals),
             Command::Stop => {
                 self.stopping = true;
@@ -253,15 +277,34 @@ impl<I: Io> Worker<I> {
     }
 
     fn adopt(&mut self, arrivals: Vec<Arrival>) {
-        let arrivals = arrivals
-            .into_iter()
-            .map(|Arrival { parcel, front }| (parcel, front.and_then(|fd| self.ports.find(fd))));
-        let (flows, connections): (Vec<_>, Vec<_>) =
-            arrivals.partition(|(parcel, _)| parcel.record.is_flow());
-        for (parcel, front) in flows {
-            self.flows.adopt(&mut self.cx, parcel, front);
+        let mut connections = Vec::new();
+        for arrival in arrivals {
+            let front = arrival.front.and_then(|fd| self.ports.find(fd));
+            if arrival.parcel.record.is_connection() {
+                connections.push((arrival.parcel, front));
+            } else {
+                (self.flows).adopt(&mut self.cx, arrival.parcel, front, arrival.is_unplaced);
+            }
         }
-        (self.connections).adopt(&mut self.cx, connections.into_iter());
+        if !connections.is_empty() {
+            (self.connections).adopt(&mut self.cx, connections.into_iter());
+        }
+        if self.stopping {
+            self.flows.end_all(&mut self.cx, Ending::Stopped);
+        }
+    }
+
+    /// Passes on the datagrams that have waited for their flow.
+    fn end_claim(&mut self, endpoints: Endpoints) {
+        let Some((fd, waiting)) = self.flows.end_claim(endpoints) else {
+            return;
+        };
+        for datagrams in waiting {
+            match self.ports.find(fd) {
+                Some(front) => self.flows.handle_requests(&mut self.cx, front, datagrams),
+                None => self.cx.io.buffers().release(datagrams.buffer),
+            }
+        }
     }
 
     fn tick(&mut self) {
@@ -273,7 +316,11 @@ impl<I: Io> Worker<I> {
             cx.exhausted(Resource::Completions);
         }
         if cx.shared.is_contested() {
-            self.ports.accept_anew(cx);
+            self.ports.accept_anew(cx.now);
+        }
+        self.flows.prune_unplaced(cx);
+        for endpoints in self.flows.overdue_claims(cx.now) {
+            cx.shared.mailboxes[cx.worker].post(Command::EndClaim(endpoints));
         }
         cx.io.tidy();
         cx.pipes.tidy(cx.io.calls());

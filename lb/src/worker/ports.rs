@@ -1,20 +1,23 @@
 //! The listening sockets that one worker serves.
 
+mod rationing;
 mod transit;
 
 use std::net::SocketAddr;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use slab::Slab;
 
-use super::{Alarm, Context, DialError, Owner, RETRY_DELAY};
+use self::rationing::Rationing;
+use self::transit::Renewal;
+use super::{Alarm, Context, Owner, RETRY_DELAY};
 use crate::io::{Calls, Datagrams, Errno, Fd, Io, Op, Result, Token};
-use crate::stats::Resource;
 use crate::tcp::Connections;
+use crate::transit::CANCEL_INTERVAL;
 use crate::udp::{Flows, OverflowMeter};
-use crate::{Key, Listener, Pool, Port, Protocol, Snapshot};
+use crate::{Key, ListenAddress, Listener, Pool, Port, Protocol, Snapshot, Time};
 
 /// The most accepts in flight on one socket.
 const MAX_LANES: u32 = 32;
@@ -22,9 +25,8 @@ const MAX_LANES: u32 = 32;
 /// Bounds the emptying of a removed port's queue, which new clients keep refilling.
 const MAX_LAST_ACCEPTS: usize = 65_536;
 
-const RATION_INTERVAL: Duration = Duration::from_millis(10);
-/// The most tries at an accept in one interval.
-const RATION_TRIES: usize = 256;
+/// How long a UDP socket that takes another's clients waits for a worker that is behind.
+const REHASH_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(crate) struct Ports {
@@ -33,19 +35,16 @@ pub(crate) struct Ports {
     touched: Vec<u32>,
     retiring: usize,
     turn: u64,
-    rationing: Option<Rationing>,
-    /// By [`Protocol`]: the sockets are left to another process.
+    rationing: Rationing,
+    /// By [`Protocol`]: new sockets are left to another process.
     held: [bool; 2],
-    /// Dropped once the held sockets have nothing in flight.
+    /// Every TCP socket is left to another process.
+    is_standby: bool,
+    /// The held sockets that may have operations in flight.
+    stopping: Vec<u32>,
+    /// Dropped once none has.
     awaiting_quiet: Vec<mpsc::Sender<()>>,
-}
-
-/// Near the descriptor budget no accept is left in flight: each would take a client whatever the
-/// budget says by then. The ports are asked in turn instead.
-#[derive(Default)]
-struct Rationing {
-    alarm: Alarm,
-    next_slot: usize,
+    renewal: Option<Renewal>,
 }
 
 /// One socket of a [`Port`].
@@ -56,6 +55,14 @@ pub(crate) struct Front {
     shared: bool,
     /// One bit for each accept, or the one receive, in flight.
     lanes: u32,
+    /// A wait for a client is in flight, in place of accepts.
+    is_watched: bool,
+    /// It has a client, and waits for its turn while accepts are rationed.
+    is_readable: bool,
+    /// It is left to another process.
+    is_held: bool,
+    /// It is not read until all workers have this snapshot version, or until this time.
+    starts_after: Option<(u64, Time)>,
     accepted_this_turn: u32,
     last_accepting_turn: u64,
     /// Waiting for its alarm or for a buffer.
@@ -87,8 +94,17 @@ impl Ports {
                 self.serve(cx, change.key, port, fd, shared);
             }
         }
+        let added = changes.iter().filter(|change| change.old.is_none());
+        let added = added.filter_map(|change| change.new);
+        self.expect_rehash(cx, old, added, flows);
         if lost_udp {
-            flows.follow_ports(cx, self.live());
+            // An unplaced flow may wait on a worker that reads no shard of its socket.
+            let unread = (new.ports.iter().filter(|_| flows.has_unplaced()))
+                .filter(|(_, port)| port.socket.shards_of(worker, workers).is_empty())
+                .map(|(key, port)| Front::new(key, port, port.socket.shards[0], false));
+            let unread = Vec::from_iter(unread);
+            let fronts = self.live().chain(&unread);
+            flows.follow_ports(cx, fronts.filter(|front| !front.is_tcp()));
         }
     }
 
@@ -121,15 +137,7 @@ impl Ports {
                 front.accepted_this_turn += 1;
                 connections.open(cx, front, fd, peer);
             }
-            Err(error @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS)) => {
-                if let DialError::Exhausted(resource) = error.into() {
-                    cx.exhausted(resource);
-                }
-                front.pause(cx, token.slot);
-            }
-            Err(Errno::CANCELED | Errno::CONNABORTED | Errno::AGAIN | Errno::INTR) => {}
-            // Probably that one client's trouble, but it must not make us spin if it is not.
-            Err(_) => front.pause(cx, token.slot),
+            Err(error) => front.handle_accept_error(cx, token.slot, error),
         }
     }
 
@@ -151,7 +159,9 @@ impl Ports {
                     cx.timers
                         .call_by(Owner::Port(token.slot), &mut front.alarm, at);
                 }
-                flows.handle_requests(cx, front, datagrams);
+                if let Some(datagrams) = flows.claim_flow(cx, front, datagrams) {
+                    flows.handle_requests(cx, front, datagrams);
+                }
             }
             Err(Errno::NOBUFS) => {
                 front.paused = true;
@@ -181,56 +191,22 @@ impl Ports {
         }
     }
 
-    /// Accepts as many waiting clients as there is room for.
-    pub(super) fn ration<I: Io>(&mut self, cx: &mut Context<I>, connections: &mut Connections) {
-        let mut rationing = self.rationing.take().expect("its alarm rang");
-        cx.timers.clear(Owner::Rationing, &mut rationing.alarm);
-        if !self.must_ration(cx) {
-            return self.touch_all();
-        }
-        let (mut tries, mut slots_left) = (0, self.slots.capacity());
-        while tries < RATION_TRIES && slots_left > 0 && cx.shared.room_for_connections() > 0 {
-            rationing.next_slot = (rationing.next_slot + 1) % self.slots.capacity();
-            slots_left -= 1;
-            let Some(front) = self
-                .slots
-                .get(rationing.next_slot)
-                .filter(|front| front.is_tcp())
-            else {
-                continue;
-            };
-            tries += 1;
-            if let Ok((fd, peer)) = cx.io.calls().accept_now(front.fd) {
-                connections.open(cx, front, fd, peer);
-                slots_left = self.slots.capacity();
-            }
-        }
-        self.keep_rationing(cx, rationing);
-    }
-
     /// Starts or cancels operations on the ports that this turn touched.
     pub(super) fn advance<I: Io>(&mut self, cx: &mut Context<I>, connections: &mut Connections) {
         self.turn += 1;
-        let takes_clients = |&slot: &u32| self.slots[slot as usize].is_tcp();
-        if self.rationing.is_none()
-            && self.touched.iter().any(takes_clients)
-            && self.must_ration(cx)
-        {
-            self.keep_rationing(cx, Rationing::default());
-            self.touch_all();
-        }
+        self.renew_accepts(cx);
+        self.ration(cx, connections);
         for slot in self.touched.drain(..) {
             let front = &mut self.slots[slot as usize];
             front.touched = false;
-            let is_held = self.held[front.protocol() as usize];
-            if front.retired_with.is_none() && is_held {
+            if front.retired_with.is_none() && front.is_held {
                 front.let_go(cx, slot);
-            } else if front.retired_with.is_none() && front.is_tcp() && self.rationing.is_some() {
-                front.cancel_lanes(cx, slot);
+            } else if front.takes_clients() && self.rationing.is_on {
+                front.watch(cx, slot);
             } else if front.retired_with.is_none() {
                 front.listen(cx, slot, self.turn);
             } else if front.let_go(cx, slot) {
-                if front.is_tcp() && !is_held {
+                if front.is_tcp() && !front.is_held {
                     front.accept_the_rest(cx, connections);
                 }
                 self.by_fd.remove(&front.fd);
@@ -238,23 +214,40 @@ impl Ports {
                 self.retiring -= 1;
             }
         }
-        self.report_quiet();
     }
 
-    fn must_ration<I: Io>(&self, cx: &Context<I>) -> bool {
-        !self.held[Protocol::Tcp as usize] && cx.shared.must_ration_accepts(self.slots.len())
-    }
-
-    fn keep_rationing<I: Io>(&mut self, cx: &mut Context<I>, mut rationing: Rationing) {
-        if cx.shared.room_for_connections() == 0 {
-            cx.exhausted(Resource::Descriptors);
+    /// Prepares for `added` UDP sockets to take clients from the wildcard ones of `old`.
+    fn expect_rehash<'a, I: Io>(
+        &mut self,
+        cx: &Context<I>,
+        old: &Snapshot,
+        added: impl Iterator<Item = &'a Arc<Port>>,
+        flows: &mut Flows,
+    ) {
+        let is_udp = |address: &ListenAddress| address.protocol == Protocol::Udp;
+        let mut added = Vec::from_iter(added.filter(|port| is_udp(&port.socket.address())));
+        if added.is_empty() {
+            return;
         }
-        cx.timers.call_by(
-            Owner::Rationing,
-            &mut rationing.alarm,
-            cx.now + RATION_INTERVAL,
+        let addresses = old.ports.iter().map(|(_, port)| port.socket.address());
+        let wildcards: HashSet<u16> = (addresses.filter(is_udp))
+            .filter(|address| address.local().ip().is_unspecified())
+            .map(|address| address.port)
+            .collect();
+        added.retain(|port| wildcards.contains(&port.socket.address().port));
+        if added.is_empty() {
+            return;
+        }
+        flows.expect_rehash(
+            cx,
+            &added.iter().map(|port| port.socket.address()).collect(),
         );
-        self.rationing = Some(rationing);
+        // Each worker must have listed its flows before another can miss one.
+        let shards = added.iter().flat_map(|port| &port.socket.shards);
+        for &slot in shards.filter_map(|fd| self.by_fd.get(fd)) {
+            let starts_after = (cx.snapshot_version, cx.now + REHASH_TIMEOUT);
+            self.slots[slot as usize].starts_after = Some(starts_after);
+        }
     }
 
     fn touch_all(&mut self) {
@@ -280,18 +273,9 @@ impl Ports {
     ) {
         let slot = *self.by_fd.entry(fd).or_insert_with(|| {
             let slot = self.slots.insert(Front {
-                key,
-                port: port.clone(),
-                fd,
-                shared,
-                lanes: 0,
-                accepted_this_turn: 0,
-                last_accepting_turn: 0,
-                paused: false,
-                touched: false,
-                alarm: Alarm::default(),
+                is_held: self.held[port.socket.address().protocol as usize],
                 overflow: OverflowMeter::starting_at(cx.io.calls().datagrams_dropped(fd)),
-                retired_with: None,
+                ..Front::new(key, port, fd, shared)
             });
             slot as u32
         });
@@ -332,6 +316,35 @@ impl Front {
         }
     }
 
+    fn new(key: Key<Port>, port: &Arc<Port>, fd: Fd, shared: bool) -> Self {
+        Self {
+            key,
+            port: port.clone(),
+            fd,
+            shared,
+            lanes: 0,
+            is_watched: false,
+            is_readable: false,
+            is_held: false,
+            starts_after: None,
+            accepted_this_turn: 0,
+            last_accepting_turn: 0,
+            paused: false,
+            touched: false,
+            alarm: Alarm::default(),
+            overflow: OverflowMeter::default(),
+            retired_with: None,
+        }
+    }
+
+    fn takes_clients(&self) -> bool {
+        self.is_tcp() && !self.is_held && self.retired_with.is_none()
+    }
+
+    fn has_operations(&self) -> bool {
+        self.lanes != 0 || self.is_watched
+    }
+
     fn protocol(&self) -> Protocol {
         self.port.socket.address().protocol
     }
@@ -346,8 +359,14 @@ impl Front {
 
     fn listen<I: Io>(&mut self, cx: &mut Context<I>, slot: u32, turn: u64) {
         let accepted = std::mem::take(&mut self.accepted_this_turn);
-        if self.paused {
+        if self.paused || self.is_watched {
             return;
+        }
+        self.starts_after.take_if(|&mut (version, deadline)| {
+            cx.shared.have_all_applied(version) || cx.now >= deadline
+        });
+        if self.starts_after.is_some() {
+            return self.pause_for(cx, slot, Duration::from_millis(1));
         }
         match self.protocol() {
             Protocol::Tcp => self.accept_more(cx, slot, accepted, turn),
@@ -401,9 +420,10 @@ impl Front {
 
     /// Returns true once the socket has nothing in flight, and wakes this worker no more.
     fn let_go<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) -> bool {
-        if self.lanes != 0 {
+        if self.has_operations() {
             self.cancel_lanes(cx, slot);
-            self.pause(cx, slot);
+            self.cancel_watch(cx, slot);
+            self.pause_for(cx, slot, CANCEL_INTERVAL);
             return false;
         }
         cx.timers.clear(Owner::Port(slot), &mut self.alarm);
@@ -434,8 +454,11 @@ impl Front {
     }
 
     fn pause<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) {
+        self.pause_for(cx, slot, RETRY_DELAY);
+    }
+
+    fn pause_for<I: Io>(&mut self, cx: &mut Context<I>, slot: u32, delay: Duration) {
         self.paused = true;
-        cx.timers
-            .call_by(Owner::Port(slot), &mut self.alarm, cx.now + RETRY_DELAY);
+        (cx.timers).call_by(Owner::Port(slot), &mut self.alarm, cx.now + delay);
     }
 }

@@ -1,20 +1,20 @@
 //! What the workers and the control plane have in common.
 
-use std::cell::LazyCell;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::Duration;
 
-use foldhash::HashMap;
 use rustix::event::{EventfdFlags, eventfd};
 
+use super::placement::{Endpoints, PortIndex, Unplaced};
 use crate::balance::Trails;
 use crate::io::Fd;
 use crate::stats::{Gauge, Resource, WorkerStats};
-use crate::transit::{Arrival, Batch, Parcel};
-use crate::{ListenAddress, Notice, Observer, Protocol, Session, Snapshot, Time};
+use crate::transit::{Arrival, Batch, FlowSelection, Limit, Parcel};
+use crate::udp::Flows;
+use crate::{ListenAddress, ListenSocket, Notice, Observer, Protocol, Session, Snapshot, Time};
 
 const NOTICE_INTERVAL: Duration = Duration::from_secs(10);
 const FLOW_CEILING_LIFE: Duration = Duration::from_secs(10);
@@ -33,6 +33,11 @@ pub(crate) struct Shared {
     /// Connections in the other process of a hand-over. Either may end up with all, so they count
     /// against the descriptors of both.
     pub(crate) connections_elsewhere: AtomicUsize,
+    pub(crate) unplaced: Unplaced,
+    /// Whether a worker has begun to ration accepts since this was last cleared.
+    pub(crate) has_rationed: AtomicBool,
+    /// Kept between batches, since making it takes as long as there are ports.
+    port_index: Mutex<PortIndex>,
     /// How many sessions have been dealt out, which says whose turn it is.
     dealt: AtomicUsize,
     descriptor_budget: AtomicUsize,
@@ -54,6 +59,8 @@ pub(crate) struct Mailbox {
     pub(crate) stats: WorkerStats,
     /// The version of the last snapshot that the worker has fully applied.
     pub(super) settled: AtomicU64,
+    /// The version of the last snapshot that it has begun to serve.
+    pub(super) applied: AtomicU64,
     commands: Mutex<Vec<Command>>,
     wake: OwnedFd,
 }
@@ -73,12 +80,30 @@ pub(crate) enum Command {
         protocol: Protocol,
         reply: mpsc::Sender<()>,
     },
+    /// As `Hold`, for some sockets.
+    HoldSockets {
+        sockets: Arc<[Arc<ListenSocket>]>,
+        reply: mpsc::Sender<()>,
+    },
     Resume,
+    ResumeSockets(Arc<[Arc<ListenSocket>]>),
     ReleaseConnections {
         with_queued: bool,
         reply: mpsc::Sender<Batch<Fd>>,
     },
-    ReleaseFlows(mpsc::Sender<Vec<Parcel<Fd>>>),
+    ReleaseFlows {
+        selection: FlowSelection,
+        reply: mpsc::Sender<Batch<Fd>>,
+    },
+    /// Another worker has got a datagram of an unplaced flow, on its socket `front`.
+    ClaimFlows {
+        endpoints: Endpoints,
+        worker: usize,
+        front: Fd,
+    },
+    /// The claimed flows that still exist have been sent.
+    EndClaim(Endpoints),
+    CountLimits(mpsc::Sender<Vec<(Limit, u32)>>),
     Adopt(Vec<Arrival>),
     Stop,
 }
@@ -94,6 +119,9 @@ impl Shared {
             flows: Gauge::default(),
             contests: AtomicUsize::new(0),
             connections_elsewhere: AtomicUsize::new(0),
+            unplaced: Unplaced::default(),
+            has_rationed: AtomicBool::new(false),
+            port_index: Mutex::default(),
             dealt: AtomicUsize::new(0),
             descriptor_budget: AtomicUsize::new(usize::MAX),
             trails: Arc::default(),
@@ -122,39 +150,73 @@ impl Shared {
         (self.mailboxes.iter()).all(|mailbox| mailbox.settled.load(SeqCst) == version)
     }
 
+    pub(crate) fn have_all_applied(&self, version: u64) -> bool {
+        (self.mailboxes.iter()).all(|mailbox| mailbox.applied.load(SeqCst) >= version)
+    }
+
     pub(crate) fn is_contested(&self) -> bool {
         self.contests.load(Relaxed) > 0
     }
 
     /// Gives each session to the worker that reads its port, or else to the next in turn.
     pub(crate) fn deal_out(&self, parcels: impl Iterator<Item = Parcel<Fd>>) {
-        let (snapshot, workers) = (self.latest().snapshot, self.mailboxes.len());
-        let sockets = LazyCell::new(|| -> HashMap<ListenAddress, _> {
-            let sockets = snapshot.ports.iter().map(|(_, port)| &port.socket);
-            sockets.map(|socket| (socket.address(), socket)).collect()
-        });
+        let (index, snapshot) = self.index_ports();
+        let workers = self.mailboxes.len();
         let mut hands: Vec<Vec<Arrival>> = (0..workers).map(|_| Vec::new()).collect();
         for parcel in parcels {
-            if !parcel.record.is_flow() {
+            let record = &parcel.record;
+            if record.is_connection() {
                 // Here already, so that no one takes the plane for empty while they are in the post.
                 self.connections.raise();
                 let one_fewer = |count: usize| count.checked_sub(1);
                 let _ = (self.connections_elsewhere).fetch_update(Relaxed, Relaxed, one_fewer);
             }
-            let reader = (parcel.record.front.as_ref()).and_then(|front| {
-                sockets
-                    .get(&front.address.into())?
-                    .reader_of(front.shard, workers)
-            });
+            let placement = index.place(&snapshot, record);
+            let reader = (placement.as_ref())
+                .and_then(|placed| placed.port.socket.reader_of(placed.shard, workers));
             let next = || self.dealt.fetch_add(1, Relaxed) % workers;
-            hands[reader.map_or_else(next, |(worker, _)| worker)].push(Arrival {
+            let worker = reader.map_or_else(next, |(worker, _)| worker);
+            let is_unplaced = placement.is_some_and(|placed| placed.is_unplaced);
+            if is_unplaced {
+                (self.unplaced).insert(Endpoints::new(record.peer, record.local), worker);
+            }
+            hands[worker].push(Arrival {
                 parcel,
                 front: reader.map(|(_, fd)| fd),
+                is_unplaced,
             });
         }
         for (mailbox, hand) in self.mailboxes.iter().zip(hands) {
-            mailbox.post(Command::Adopt(hand));
+            if !hand.is_empty() {
+                mailbox.post(Command::Adopt(hand));
+            }
         }
+    }
+
+    /// Leaves out the flows whose clients no port would take.
+    pub(crate) fn retain_served<S>(&self, parcels: &mut Vec<Parcel<S>>) {
+        let (index, snapshot) = self.index_ports();
+        parcels.retain(|Parcel { record, .. }| {
+            let placement = || index.place(&snapshot, record);
+            !record.is_flow()
+                || placement().is_some_and(|placed| Flows::is_welcome(record, placed.port))
+        });
+    }
+
+    /// Those of the addresses' sockets that are served.
+    pub(crate) fn sockets(&self, addresses: &[ListenAddress]) -> Arc<[Arc<ListenSocket>]> {
+        let (index, snapshot) = self.index_ports();
+        let ports = (addresses.iter()).filter_map(|&address| index.get(&snapshot, address));
+        ports.map(|port| port.socket.clone()).collect()
+    }
+
+    fn index_ports(&self) -> (MutexGuard<'_, PortIndex>, Arc<Snapshot>) {
+        let mut index = lock(&self.port_index);
+        let Published { version, snapshot } = self.latest();
+        if index.version != version {
+            *index = PortIndex::new(version, &snapshot);
+        }
+        (index, snapshot)
     }
 
     pub(crate) fn set_descriptor_budget(&self, descriptors: usize) {
@@ -232,11 +294,17 @@ impl Mailbox {
                 .iter()
                 .any(|c| matches!(c, Command::Nudge(s) if *s == slot)),
             Command::ShedFlows => commands.iter().any(|c| matches!(c, Command::ShedFlows)),
-            Command::List { .. } => commands.len() >= MAX_PENDING_COMMANDS,
+            Command::List { .. } | Command::CountLimits(_) => {
+                commands.len() >= MAX_PENDING_COMMANDS
+            }
             Command::Hold { .. }
+            | Command::HoldSockets { .. }
             | Command::Resume
+            | Command::ResumeSockets(_)
             | Command::ReleaseConnections { .. }
-            | Command::ReleaseFlows(_)
+            | Command::ReleaseFlows { .. }
+            | Command::ClaimFlows { .. }
+            | Command::EndClaim(_)
             | Command::Adopt(_)
             | Command::Stop => false,
         };
@@ -259,6 +327,7 @@ impl Mailbox {
         Ok(Self {
             stats: WorkerStats::default(),
             settled: AtomicU64::new(0),
+            applied: AtomicU64::new(0),
             commands: Mutex::default(),
             wake: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
         })

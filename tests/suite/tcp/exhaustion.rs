@@ -42,6 +42,43 @@ fn clients_on_many_ports_leave_the_reserve_alone(lab: &Lab) {
 }
 
 #[apply(both_engines)]
+fn near_the_limit_the_log_warns_and_a_crowd_on_one_of_many_ports_is_served(lab: &Lab) {
+    let backend = Server::echo();
+    let service = Service::tcp([&backend]).on("127.0.0.1:23000-23299");
+    let launch = lab.launch(service).limit(Resource::Nofile, 1024, 1024);
+    let ringway = launch.start();
+    let open = |port| {
+        let client = Conn::open((FRONT.ip(), port).into());
+        client.ping();
+        client
+    };
+    let _held = Vec::from_iter((0..215).map(|_| open(23_000)));
+    ringway.expect_log(&["accepts are rationed", "ulimit -n"]);
+
+    let connect = |_| Conn::open((FRONT.ip(), 23_299).into());
+    let crowd: Vec<_> = ringway.while_stopped(|| (0..30).map(connect).collect());
+    crowd.iter().for_each(Conn::ping);
+    let shortage = "ringway_resource_exhausted_total{resource=descriptors}";
+    assert_eq!(ringway.metric(shortage), 0);
+    ringway.expect_no_spin();
+}
+
+#[apply(one_engine)]
+fn ports_that_take_most_descriptors_get_a_warning(lab: &Lab) {
+    const WARNING: &str = "900 listening sockets leave room for only";
+    let on = |ports: &str| Service::tcp([unused()]).on(format!("127.0.0.1:{ports}"));
+    let start = |ports| (lab.launch(on(ports)).limit(Resource::Nofile, 1024, 1024)).start();
+    let mut crowded = start("23000-23899");
+    crowded.expect_log(&[WARNING, "1024", "ulimit -n"]);
+    crowded.kill();
+
+    let ringway = start("24000-24099");
+    assert!(!ringway.log().contains("listening sockets"));
+    ringway.reload(on("24000-24899"));
+    ringway.expect_log(&[WARNING]);
+}
+
+#[apply(both_engines)]
 fn service_resumes_when_the_descriptor_limit_is_raised(lab: &Lab) {
     let backend = Server::echo();
     let ringway = lab.start(Service::tcp([&backend]));

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Claim, Connection, Stage};
+use super::{Claim, Connection, Stage, resolve_local};
 use crate::balance::Lease;
 use crate::io::{Fd, Io};
 use crate::stats::Fault;
@@ -13,9 +13,10 @@ use crate::tcp::keepalive::Keepalive;
 use crate::tcp::relay::Relay;
 use crate::time::micros;
 use crate::transit::{
-    ClaimRecord, ConnectionRecord, FrontRecord, Home, Kind, Parcel, Places, Record,
+    CANCEL_INTERVAL, ClaimRecord, ConnectionRecord, FrontRecord, Home, Kind, Limit, Parcel, Places,
+    Record,
 };
-use crate::worker::{Alarm, Context, Front, Owner, RETRY_DELAY};
+use crate::worker::{Alarm, Context, Front, Owner};
 use crate::{Key, Listener, ListenerState, Protocol, Side};
 
 #[derive(Clone, Copy, Eq, PartialEq)]
@@ -40,6 +41,22 @@ impl Connection {
         }
     }
 
+    /// The limits that it counts against.
+    pub(in crate::tcp) fn limits(&self) -> impl Iterator<Item = Limit> {
+        let listener = || self.listener.state.clone();
+        let admission = self.admission.as_ref();
+        let client = self.claimed().map_or(self.peer, |claimed| claimed.source);
+        let lease = (self.lease.as_ref()).or_else(|| self.dialer.as_ref()?.lease());
+        let limits = [
+            admission.map(|_| Limit::Listener(listener())),
+            (admission.filter(|admission| admission.counts_for_client()))
+                .map(|_| Limit::Client(listener(), client.ip())),
+            (lease.filter(|lease| lease.is_counted()))
+                .map(|lease| Limit::Backend(lease.pool.clone(), lease.backend.clone())),
+        ];
+        limits.into_iter().flatten()
+    }
+
     pub(in crate::tcp) fn unsent_len(&self) -> usize {
         self.relay.unsent_len()
     }
@@ -50,7 +67,7 @@ impl Connection {
         let owner = Owner::Connection(slot);
         match is_quiet {
             true => cx.timers.clear(owner, &mut self.alarm),
-            false => (cx.timers).call_by(owner, &mut self.alarm, cx.now + RETRY_DELAY),
+            false => (cx.timers).call_by(owner, &mut self.alarm, cx.now + CANCEL_INTERVAL),
         }
         is_quiet
     }
@@ -60,6 +77,10 @@ impl Connection {
             dialer.wind_down(cx);
             dialer.front(&cx.snapshot)
         });
+        // A successor that listens on one address needs to know which the client asked for.
+        if front.is_some() {
+            self.local = resolve_local(&mut cx.io, self.local, self.relay.fd(Side::Client));
+        }
         let [
             (client, client_fd, to_client),
             (backend, backend_fd, to_backend),
@@ -105,6 +126,7 @@ impl Connection {
             places: Places {
                 _admission: self.admission,
                 _lease: self.lease,
+                is_forwarded: false,
             },
         }
     }

@@ -1,30 +1,75 @@
 //! The ports' part in a hand-over, when two processes have them.
 
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 use super::{Front, Ports};
-use crate::Protocol;
 use crate::io::{Fd, Io};
 use crate::transit::FrontRecord;
 use crate::worker::Context;
+use crate::{ListenSocket, Protocol, Time};
+
+/// Accepts are renewed a few ports at a time, so that thousands of ports hold up no connection.
+const RENEWALS_PER_STEP: usize = 64;
+const RENEWAL_STEP: Duration = Duration::from_millis(1);
+
+/// A pass over the TCP ports that cancels their accepts.
+pub(super) struct Renewal {
+    next_slot: usize,
+    due: Time,
+}
 
 impl Ports {
     pub(in crate::worker) fn hold(&mut self, protocol: Protocol, reply: mpsc::Sender<()>) {
         self.held[protocol as usize] = true;
+        self.is_standby |= protocol == Protocol::Tcp;
         self.awaiting_quiet.push(reply);
-        self.touch_all();
+        let slots = self.slots_where(|front| front.protocol() == protocol && !front.is_held);
+        self.set_held(slots, true);
+    }
+
+    pub(in crate::worker) fn hold_sockets(
+        &mut self,
+        sockets: &[Arc<ListenSocket>],
+        reply: mpsc::Sender<()>,
+    ) {
+        self.awaiting_quiet.push(reply);
+        self.set_held(self.slots_of(sockets), true);
     }
 
     pub(in crate::worker) fn resume(&mut self) {
         self.held = [false; 2];
-        self.touch_all();
+        self.is_standby = false;
+        self.set_held(self.slots_where(|front| front.is_held), false);
+    }
+
+    pub(in crate::worker) fn resume_sockets(&mut self, sockets: &[Arc<ListenSocket>]) {
+        self.is_standby = false;
+        self.set_held(self.slots_of(sockets), false);
+    }
+
+    /// Whether another process may read some UDP port.
+    pub(in crate::worker) fn holds_udp(&self) -> bool {
+        self.held[Protocol::Udp as usize]
+    }
+
+    /// Whether this worker has stopped reading the socket for a hand-over.
+    pub(crate) fn is_held(&self, fd: Fd) -> bool {
+        self.find(fd)
+            .map_or(self.holds_udp(), |front| front.is_held)
     }
 
     /// An accept that starts looks at the queue, where one in flight only waits to be woken.
-    pub(in crate::worker) fn accept_anew<I: Io>(&self, cx: &mut Context<I>) {
-        for (slot, front) in self.slots.iter().filter(|(_, front)| front.is_tcp()) {
-            front.cancel_lanes(cx, slot as u32);
-        }
+    pub(in crate::worker) fn accept_anew(&mut self, now: Time) {
+        self.renewal.get_or_insert(Renewal {
+            next_slot: 0,
+            due: now,
+        });
+    }
+
+    /// When [`advance`](Self::advance) has more to do, if no completion comes first.
+    pub(in crate::worker) fn deadline(&self) -> Time {
+        (self.renewal.as_ref()).map_or(Time::NEVER, |renewal| renewal.due)
     }
 
     pub(in crate::worker) fn find(&self, fd: Fd) -> Option<&Front> {
@@ -33,7 +78,7 @@ impl Ports {
     }
 
     /// What another process knows this socket by.
-    pub(in crate::worker) fn name(&self, fd: Fd) -> Option<FrontRecord> {
+    pub(crate) fn name(&self, fd: Fd) -> Option<FrontRecord> {
         let socket = &self.find(fd)?.port.socket;
         Some(FrontRecord {
             address: socket.address().into(),
@@ -41,10 +86,52 @@ impl Ports {
         })
     }
 
-    pub(super) fn report_quiet(&mut self) {
-        let is_busy = |front: &Front| self.held[front.protocol() as usize] && front.lanes != 0;
-        if !self.awaiting_quiet.is_empty() && !self.slots.iter().any(|(_, front)| is_busy(front)) {
+    /// Answers the holds, once their sockets have nothing in flight.
+    pub(in crate::worker) fn report_quiet(&mut self) {
+        let is_quiet = |slot: &mut u32| {
+            let front = self.slots.get(*slot as usize);
+            !front.is_some_and(|front| front.is_held && front.has_operations())
+        };
+        while self.stopping.pop_if(is_quiet).is_some() {}
+        if self.stopping.is_empty() {
             self.awaiting_quiet.clear();
         }
+    }
+
+    pub(super) fn renew_accepts<I: Io>(&mut self, cx: &mut Context<I>) {
+        let Some(renewal) = self.renewal.take_if(|renewal| renewal.due <= cx.now) else {
+            return;
+        };
+        let next_slot = renewal.next_slot + RENEWALS_PER_STEP;
+        for slot in renewal.next_slot..next_slot {
+            if let Some(front) = self.slots.get(slot).filter(|front| front.is_tcp()) {
+                front.cancel_lanes(cx, slot as u32);
+            }
+        }
+        self.renewal = (next_slot < self.slots.capacity()).then_some(Renewal {
+            next_slot,
+            due: cx.now + RENEWAL_STEP,
+        });
+    }
+
+    fn set_held(&mut self, slots: Vec<u32>, is_held: bool) {
+        for &slot in &slots {
+            self.touch(slot).is_held = is_held;
+        }
+        if is_held {
+            self.stopping.extend(slots);
+        }
+    }
+
+    fn slots_where(&self, test: impl Fn(&Front) -> bool) -> Vec<u32> {
+        let fronts = self.slots.iter().filter(|(_, front)| test(front));
+        fronts.map(|(slot, _)| slot as u32).collect()
+    }
+
+    fn slots_of(&self, sockets: &[Arc<ListenSocket>]) -> Vec<u32> {
+        let shards = sockets.iter().flat_map(|socket| &socket.shards);
+        shards
+            .filter_map(|fd| self.by_fd.get(fd).copied())
+            .collect()
     }
 }

@@ -1,0 +1,218 @@
+//! Counts the connections that stay in older processes against this one's limits.
+//!
+//! A process that hands over keeps a ledger: a file in memory to which it appends a
+//! [`LedgerLine`] whenever a count changes. It also holds the write end of a pipe, so readers see
+//! when it has ended. Each successor reads the file from the start, and passes both on to its own.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, PipeWriter, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use ringway_lb::Plane;
+use ringway_lb::transit::{BackendRecord, Limit, Places};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{MemfdFlags, memfd_create};
+use tracing::warn;
+
+use super::format::{LedgerLine, LimitName, Role};
+use super::homes::Homes;
+use crate::inventory::Inventory;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+const MAX_COUNT_INTERVAL: Duration = Duration::from_secs(1);
+const COUNT_TIMEOUT: Duration = Duration::from_secs(1);
+
+type Descriptors = Vec<(Role, Arc<OwnedFd>)>;
+
+/// This process's ledger.
+pub(super) struct Ledger {
+    file: File,
+    _alive: PipeWriter,
+    written: HashMap<LimitName, u32>,
+}
+
+/// The ledgers of the older processes that still run.
+#[derive(Default)]
+pub(crate) struct Ledgers(Mutex<Vec<Reader>>);
+
+struct Reader {
+    file: Arc<OwnedFd>,
+    alive: Arc<OwnedFd>,
+    offset: u64,
+    /// What is counted against each limit here.
+    counted: HashMap<LimitName, (Limit, u32)>,
+}
+
+impl Ledger {
+    /// Also returns the descriptors that a reader needs.
+    pub(super) fn create() -> io::Result<(Self, Descriptors)> {
+        let file = memfd_create("ringway-ledger", MemfdFlags::CLOEXEC)?;
+        let (pipe, alive) = io::pipe()?;
+        let for_reader = vec![
+            (Role::Ledger, Arc::new(file.try_clone()?)),
+            (Role::LedgerPipe, Arc::new(pipe.into())),
+        ];
+        let ledger = Self {
+            file: file.into(),
+            _alive: alive,
+            written: HashMap::new(),
+        };
+        Ok((ledger, for_reader))
+    }
+
+    /// Writes the counts that have changed. They stay as they are while a worker is stalled.
+    pub(super) fn update(&mut self, plane: &Plane) -> io::Result<()> {
+        let Some(by_worker) = plane.count_limits(COUNT_TIMEOUT) else {
+            return Ok(());
+        };
+        let mut counts: HashMap<LimitName, u32> = HashMap::new();
+        for (limit, count) in by_worker {
+            *counts.entry(name_of(&limit)).or_default() += count;
+        }
+        let ended = (self.written.keys()).filter(|name| !counts.contains_key(name));
+        let changed =
+            (counts.iter()).filter(|&(name, count)| self.written.get(name) != Some(count));
+        let mut lines = Vec::new();
+        for (name, &count) in changed.chain(ended.map(|name| (name, &0))) {
+            let limit = name.clone();
+            serde_json::to_writer(&mut lines, &LedgerLine { limit, count })?;
+            lines.push(b'\n');
+        }
+        self.written = counts;
+        self.file.write_all(&lines)
+    }
+
+    /// Keeps it up to date until the last connection has ended. The `places` of those that have
+    /// moved stay taken meanwhile, since a client that waits here could otherwise pass a limit.
+    pub(super) fn maintain(mut self, inventory: Arc<Inventory>, places: Vec<Places>) {
+        if inventory.plane.connections() == 0 {
+            return;
+        }
+        spawn(move || {
+            let _places = places;
+            while inventory.plane.connections() > 0 {
+                let began = Instant::now();
+                if let Err(error) = self.update(&inventory.plane) {
+                    return warn_of_failure(&error);
+                }
+                // Counting visits every connection, so it gets a twentieth of the workers' time.
+                thread::sleep((20 * began.elapsed()).clamp(POLL_INTERVAL, MAX_COUNT_INTERVAL));
+            }
+        });
+    }
+}
+
+impl Ledgers {
+    /// Takes the ledgers out of the estate and follows them. Call it once the listeners are known.
+    pub(super) fn follow(inventory: &Arc<Inventory>) {
+        let files = inventory.estate.take_all(Role::Ledger).into_iter();
+        let pipes = inventory.estate.take_all(Role::LedgerPipe);
+        let readers = files.zip(pipes).map(|(file, alive)| Reader {
+            file: Arc::new(file),
+            alive: Arc::new(alive),
+            offset: 0,
+            counted: HashMap::new(),
+        });
+        inventory.ledgers.lock().extend(readers);
+        let shared = inventory.clone();
+        let is_following = spawn(move || {
+            while !shared.ledgers.lock().is_empty() {
+                thread::sleep(POLL_INTERVAL);
+                Self::read(&shared);
+            }
+        });
+        if !is_following {
+            inventory.ledgers.lock().clear();
+        }
+    }
+
+    /// Takes up what has been written, and drops the counts of processes that have ended.
+    pub(super) fn read(inventory: &Inventory) {
+        let mut homes = Homes::new(inventory.plane.workers().len());
+        inventory.ledgers.lock().retain_mut(|reader| {
+            let lines = reader.new_lines().ok().filter(|_| reader.is_alive());
+            let Some(lines) = lines else {
+                for (limit, count) in reader.counted.values() {
+                    inventory.plane.recount_elsewhere(limit, *count, 0);
+                }
+                return false;
+            };
+            for line in lines {
+                reader.count(inventory, &mut homes, line);
+            }
+            true
+        });
+    }
+
+    pub(super) fn descriptors(&self) -> Descriptors {
+        let both = |reader: &Reader| {
+            [
+                (Role::Ledger, reader.file.clone()),
+                (Role::LedgerPipe, reader.alive.clone()),
+            ]
+        };
+        self.lock().iter().flat_map(both).collect()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Vec<Reader>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Reader {
+    fn is_alive(&self) -> bool {
+        let mut pipe = [PollFd::new(&self.alive, PollFlags::empty())];
+        poll(&mut pipe, Some(&Timespec::default())) != Ok(1)
+    }
+
+    fn new_lines(&mut self) -> io::Result<Vec<LedgerLine>> {
+        let len = rustix::fs::fstat(self.file.as_fd())?.st_size as u64;
+        let mut bytes = vec![0; len.saturating_sub(self.offset) as usize];
+        let read = rustix::io::pread(&*self.file, &mut bytes, self.offset)?;
+        bytes.truncate(read);
+        let lines = bytes.split_inclusive(|&byte| byte == b'\n');
+        let whole = lines.filter(|line| line.ends_with(b"\n"));
+        // A later release may count against limits that this one lacks.
+        let known = whole.filter_map(|line| {
+            self.offset += line.len() as u64;
+            serde_json::from_slice(line).ok()
+        });
+        Ok(known.collect())
+    }
+
+    fn count(&mut self, inventory: &Inventory, homes: &mut Homes, line: LedgerLine) {
+        // Listeners and backends keep their identity over reloads, so a name is looked up once.
+        let known = self.counted.remove(&line.limit);
+        let (limit, before) =
+            known.unwrap_or_else(|| (homes.limit(&inventory.routes(), &line.limit), 0));
+        (inventory.plane).recount_elsewhere(&limit, before, line.count);
+        if line.count > 0 {
+            self.counted.insert(line.limit, (limit, line.count));
+        }
+    }
+}
+
+fn name_of(limit: &Limit) -> LimitName {
+    match limit {
+        Limit::Listener(listener) => LimitName::Listener(listener.name.clone()),
+        Limit::Client(listener, client) => LimitName::Client(listener.name.clone(), *client),
+        Limit::Backend(pool, backend) => LimitName::Backend(BackendRecord {
+            pool: pool.name.clone(),
+            name: backend.name.clone(),
+            address: backend.address,
+        }),
+    }
+}
+
+fn spawn(work: impl FnOnce() + Send + 'static) -> bool {
+    let spawned = thread::Builder::new().name("ledger".into()).spawn(work);
+    spawned.inspect_err(warn_of_failure).is_ok()
+}
+
+pub(super) fn warn_of_failure(error: &io::Error) {
+    warn!("connections that stay in an old process will not count against limits: {error}");
+}

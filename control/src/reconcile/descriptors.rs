@@ -1,0 +1,92 @@
+//! Shares the descriptor limit between listening sockets, clients and everything else.
+
+use std::sync::Weak;
+use std::time::{Duration, Instant};
+
+use ringway_lb::Plane;
+use tracing::warn;
+
+use super::{Reconciler, ports};
+use crate::config::Config;
+use crate::host;
+use crate::inventory::Inventory;
+
+/// Standard streams, logs, runtimes and the sockets of HTTP and admin.
+const FIXED: usize = 24;
+/// With room for this many clients, the number of ports gets no warning.
+const AMPLE_CLIENTS: usize = 1000;
+const RATIONING_WARNING_INTERVAL: Duration = Duration::from_secs(60);
+
+impl Reconciler {
+    /// Gives the workers what the descriptor limit leaves after everything else has had its share.
+    pub(crate) fn budget_descriptors(&self) {
+        self.inventory.plane.set_descriptor_budget(self.budget());
+    }
+
+    pub(super) fn descriptor_warning(&self) -> Option<String> {
+        crowding(self.ports.descriptors(), self.budget())
+    }
+
+    fn budget(&self) -> usize {
+        let for_probes = self.services.checker.descriptors() + self.services.names.descriptors();
+        let for_sockets = self.ports.descriptors() + self.captors.descriptors() + self.reserved;
+        // A queue and a packet socket each, and the thread that looks after them.
+        let for_direct = (self.services.network.direct.running())
+            .map_or(0, |direct| 2 * direct.forwarder.queues().len() + 8);
+        budget(self.services.workers, for_direct + for_probes + for_sockets)
+    }
+}
+
+/// What a process with this one's descriptor limit would say of the configuration's ports.
+#[allow(dead_code)]
+pub(crate) fn descriptor_warning(config: &Config) -> Option<String> {
+    host::raise_descriptor_limit();
+    let workers = (config.settings.workers as usize).max(1);
+    let listeners = config.desired.listeners.values();
+    let sockets = listeners
+        .flat_map(|listener| ports::shards(listener, workers))
+        .map(|(listen, shards)| listen.ports.len() * shards.get())
+        .sum();
+    crowding(sockets, budget(workers, sockets))
+}
+
+/// Logs when the workers come near the descriptor budget, for as long as the process runs.
+pub(super) async fn warn_of_rationing(inventory: Weak<Inventory>) {
+    let mut next_warning = Instant::now();
+    loop {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        let Some(inventory) = inventory.upgrade() else {
+            return;
+        };
+        if Instant::now() >= next_warning && inventory.plane.take_rationed() {
+            next_warning = Instant::now() + RATIONING_WARNING_INTERVAL;
+            warn!(
+                limit = host::descriptor_limit(),
+                connections = inventory.plane.connections(),
+                flows = inventory.plane.flows(),
+                "few descriptors are left, so accepts are rationed; raise the limit (ulimit -n, or LimitNOFILE)"
+            );
+        }
+    }
+}
+
+/// The descriptors for connections and flows, if the configuration takes `configured` itself.
+fn budget(workers: usize, configured: usize) -> usize {
+    let limit = host::descriptor_limit();
+    let for_operators = (limit / 16).clamp(12, 256);
+    // Under a small limit, pipes give way to connections.
+    let for_workers = (workers * Plane::DESCRIPTORS_PER_WORKER).min(2 * workers + limit / 8);
+    let reserved = FIXED + for_operators + for_workers + configured;
+    limit.saturating_sub(reserved).max(8)
+}
+
+/// A warning if the listening sockets take more descriptors than they leave for clients.
+fn crowding(sockets: usize, budget: usize) -> Option<String> {
+    let (clients, limit) = (budget / 2, host::descriptor_limit());
+    (sockets > budget && clients < AMPLE_CLIENTS).then(|| {
+        format!(
+            "{sockets} listening sockets leave room for only {clients} connections under the limit \
+             of {limit} descriptors; raise it (ulimit -n, or LimitNOFILE) or listen on fewer ports"
+        )
+    })
+}

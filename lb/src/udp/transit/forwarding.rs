@@ -1,0 +1,128 @@
+//! Requests for flows that a successor has, from ports that this process still reads.
+//!
+//! Both processes have such a flow's socket. The successor reads the replies, and this process
+//! sends the requests, so the backend sees one source port throughout.
+
+use std::sync::Arc;
+
+use crate::Time;
+use crate::io::{Fd, Io};
+use crate::stats::Direction;
+use crate::transit::{Batch, FrontRecord, Home, Kind, MAX_SOCKETS, Parcel, Places, Record};
+use crate::udp::Flows;
+use crate::udp::flow::{Flow, FlowKey};
+use crate::udp::outbox::Payload;
+use crate::worker::Context;
+
+/// A flow that has been packed. Its counts start from zero, and its parcel owns its socket.
+pub(super) struct Forwarded {
+    flow: Flow,
+    front: Option<FrontRecord>,
+}
+
+impl Flows {
+    /// Sends a request on the socket of a flow that has left. Returns false if the request needs
+    /// a new flow.
+    pub(in crate::udp) fn forward_for_successor<I: Io>(
+        &mut self,
+        cx: &mut Context<I>,
+        key: &FlowKey,
+        payload: &Payload,
+    ) -> bool {
+        let Some(forwarded) = self.transit.forwarded.get_mut(key) else {
+            return false;
+        };
+        let flow = &mut forwarded.flow;
+        (self.outbox).push(&mut flow.lines[Direction::ToBackend], payload.clone());
+        if flow.flush(cx, &self.outbox, Direction::ToBackend).is_err() {
+            // The backend is gone, or the successor has ended the flow.
+            let fd = flow.fd;
+            self.stop_forwarding(cx, key, fd);
+            return false;
+        }
+        flow.requests = flow.requests.saturating_add(1);
+        flow.last_active = cx.now;
+        true
+    }
+
+    /// Whether two processes can serve the flow at once. Neither could count all its datagrams.
+    pub(super) fn can_forward(flow: &Flow) -> bool {
+        let listener = &flow.origin.listener;
+        flow.current && listener.udp_replies.is_none() && listener.udp_requests.is_none()
+    }
+
+    pub(super) fn start_forwarding<I: Io>(
+        &mut self,
+        cx: &Context<I>,
+        mut flow: Flow,
+        front: Option<FrontRecord>,
+    ) {
+        flow.requests = 0;
+        flow.bytes = [0; Direction::COUNT];
+        let key = flow.origin.key;
+        let forwarded = Box::new(Forwarded { flow, front });
+        // Its descriptor stays open, so it still counts against the budget.
+        if self.transit.forwarded.insert(key, forwarded).is_none() {
+            cx.shared.flows.raise();
+        }
+    }
+
+    pub(super) fn stop_forwarding<I: Io>(&mut self, cx: &Context<I>, key: &FlowKey, fd: Fd) {
+        let forwarded = &mut self.transit.forwarded;
+        if forwarded.get(key).is_some_and(|found| found.flow.fd == fd) {
+            forwarded.remove(key);
+            cx.shared.flows.lower();
+        }
+    }
+
+    /// Stops forwarding for the next few flows, and returns what was sent on them.
+    pub(super) fn end_forwarding<I: Io>(&mut self, cx: &Context<I>) -> Batch<Fd> {
+        let mut parcels = Vec::new();
+        let ended = self.transit.forwarded.extract_if(|_, _| true);
+        for (_, forwarded) in ended.take(MAX_SOCKETS) {
+            cx.shared.flows.lower();
+            if forwarded.flow.requests > 0 {
+                parcels.push(forwarded.report(cx.now));
+            }
+        }
+        let is_last = self.transit.forwarded.is_empty();
+        if is_last {
+            self.transit.forwarded.shrink_to_fit();
+        }
+        Batch {
+            parcels,
+            is_last,
+            unready: 0,
+        }
+    }
+
+    /// Adds what the predecessor sent on a flow after it gave it up.
+    pub(super) fn add_requests(&mut self, now: Time, key: &FlowKey, record: &Record, count: u32) {
+        let Some(slot) = self.table.find(key) else {
+            return;
+        };
+        let flow = self.table.flow(slot);
+        flow.requests = flow.requests.saturating_add(count);
+        let bytes = &mut flow.bytes[Direction::ToBackend];
+        *bytes = bytes.saturating_add(record.bytes[Direction::ToBackend]);
+        flow.last_active = flow.last_active.max(now.minus_micros(record.idle_us));
+    }
+}
+
+impl Forwarded {
+    fn report(self: Box<Self>, now: Time) -> Parcel<Fd> {
+        let Self { flow, front } = *self;
+        let home = Home {
+            listener: Arc::clone(&flow.origin.listener.state),
+            backend: None,
+        };
+        let kind = Kind::Requests(flow.requests);
+        Parcel {
+            record: super::record_of(&flow, &home, front, kind, now),
+            sockets: Vec::new(),
+            unsent: Default::default(),
+            home,
+            places: Places::default(),
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! Accepting near the descriptor budget.
+//!
+//! An accept in flight would take a client whatever the budget says by then. So the ports only wait
+//! to be readable, and those that are take turns at the room that is left. A quiet port costs nothing.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::{Front, Ports};
+use crate::io::{Calls, Errno, Io, Op, Token};
+use crate::stats::Resource;
+use crate::tcp::Connections;
+use crate::worker::{Alarm, Context, Owner};
+
+/// How often the budget is read again while nothing else happens.
+const INTERVAL: Duration = Duration::from_millis(10);
+const ACCEPTS_PER_TURN: usize = 64;
+/// Tells a port's [`Op::Readable`] from a connection's, whose lanes are its two sides.
+const WATCH_LANE: u8 = 2;
+
+#[derive(Default)]
+pub(super) struct Rationing {
+    pub(super) is_on: bool,
+    alarm: Alarm,
+    /// The ports that have clients waiting.
+    readable: VecDeque<u32>,
+}
+
+impl Ports {
+    pub(in crate::worker) fn is_watch(token: Token) -> bool {
+        token == watch_token(token.slot)
+    }
+
+    pub(in crate::worker) fn handle_readable<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) {
+        let is_rationing = self.rationing.is_on;
+        let front = self.touch(slot);
+        front.is_watched = false;
+        // epoll must register the socket anew for an accept.
+        cx.io.forget(front.fd);
+        if is_rationing && !std::mem::replace(&mut front.is_readable, true) {
+            self.rationing.readable.push_back(slot);
+        }
+    }
+
+    pub(in crate::worker) fn handle_rationing_alarm<I: Io>(&mut self, cx: &mut Context<I>) {
+        cx.timers.clear(Owner::Rationing, &mut self.rationing.alarm);
+        if self.must_ration(cx) {
+            if cx.shared.room_for_connections() == 0 {
+                cx.exhausted(Resource::Descriptors);
+            }
+            return;
+        }
+        // A quiet port goes on waiting to be readable, and accepts as usual once it is.
+        self.rationing.is_on = false;
+        while let Some(slot) = self.rationing.readable.pop_front() {
+            if self.slots.contains(slot as usize) {
+                self.touch(slot).is_readable = false;
+            }
+        }
+    }
+
+    /// Starts rationing if it is due, and accepts as many waiting clients as there is room for.
+    pub(super) fn ration<I: Io>(&mut self, cx: &mut Context<I>, connections: &mut Connections) {
+        if !self.rationing.is_on {
+            let takes_clients = |&slot: &u32| self.slots[slot as usize].takes_clients();
+            if !self.touched.iter().any(takes_clients) || !self.must_ration(cx) {
+                return;
+            }
+            self.rationing.is_on = true;
+            cx.shared.has_rationed.store(true, Relaxed);
+            self.touch_all();
+        }
+        for _ in 0..ACCEPTS_PER_TURN {
+            let has_room = cx.shared.room_for_connections() > 0;
+            let Some(slot) = self.rationing.readable.pop_front_if(|_| has_room) else {
+                break;
+            };
+            self.accept_one(cx, slot, connections);
+        }
+        let has_room = cx.shared.room_for_connections() > 0;
+        let mut next = cx.now;
+        if !has_room || self.rationing.readable.is_empty() {
+            next = next + INTERVAL;
+        }
+        (cx.timers).call_by(Owner::Rationing, &mut self.rationing.alarm, next);
+    }
+
+    fn accept_one<I: Io>(&mut self, cx: &mut Context<I>, slot: u32, connections: &mut Connections) {
+        // The slot may have been freed or reused since it was queued.
+        let front = self.slots.get(slot as usize);
+        if !front.is_some_and(|front| front.is_readable) {
+            return;
+        }
+        let front = self.touch(slot);
+        if !front.takes_clients() {
+            front.is_readable = false;
+            return;
+        }
+        match cx.io.calls().accept_now(front.fd) {
+            Ok((fd, peer)) => {
+                connections.open(cx, front, fd, peer);
+                self.rationing.readable.push_back(slot);
+            }
+            Err(error) => {
+                front.is_readable = false;
+                front.handle_accept_error(cx, slot, error);
+            }
+        }
+    }
+
+    fn must_ration<I: Io>(&self, cx: &Context<I>) -> bool {
+        !self.is_standby && cx.shared.must_ration_accepts(self.slots.len())
+    }
+}
+
+impl Front {
+    /// Replaces the accepts in flight with a wait for a client.
+    pub(super) fn watch<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) {
+        let must_wait = self.is_watched || self.is_readable || (self.paused && self.lanes == 0);
+        if !must_wait && self.let_go(cx, slot) {
+            self.is_watched = true;
+            cx.io.watch(watch_token(slot), self.fd);
+        }
+    }
+
+    pub(super) fn cancel_watch<I: Io>(&self, cx: &mut Context<I>, slot: u32) {
+        if self.is_watched {
+            cx.io.cancel(watch_token(slot), self.fd);
+        }
+    }
+
+    pub(super) fn handle_accept_error<I: Io>(
+        &mut self,
+        cx: &mut Context<I>,
+        slot: u32,
+        error: Errno,
+    ) {
+        match error {
+            Errno::CANCELED | Errno::CONNABORTED | Errno::AGAIN | Errno::INTR => return,
+            Errno::MFILE | Errno::NFILE => cx.exhausted(Resource::Descriptors),
+            Errno::NOMEM | Errno::NOBUFS => cx.exhausted(Resource::Memory),
+            // Probably that one client's trouble, but it must not make us spin if it is not.
+            _ => {}
+        }
+        self.pause(cx, slot);
+    }
+}
+
+fn watch_token(slot: u32) -> Token {
+    Token {
+        op: Op::Readable,
+        lane: WATCH_LANE,
+        slot,
+    }
+}
