@@ -88,7 +88,7 @@ mod tests {
             ("AUTH 'p@s!'\r\n", "-ERR bad `p@s!`", "-ERR bad `(hidden)`"),
             ("AUTH ab\r\n", "cable ab", "cable (hidden)"),
             ("key=hunter2&x", "no hunter2", "no (hidden)"),
-            ("AUTH correcthorse", "no correcthor", "no (hidden)"),
+            ("AUTH correcthorse", "no: <correcthor>", "no: <(hidden)>"),
             ("AUTH wrong\r\n", "-WRONGPASS no", "-WRONGPASS no"),
         ] {
             assert_eq!(quoted(sent, reply), format!("\"{expected}\""));
