@@ -1,6 +1,6 @@
 //! Listening sockets.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::num::NonZeroUsize;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::{fmt, io};
@@ -43,6 +43,8 @@ pub enum Host {
     Any,
     /// One address, which need not be on this host yet. `0.0.0.0` and `::` each cover one family.
     Ip(IpAddr),
+    /// A link-local address, and the index of its interface.
+    Scoped(Ipv6Addr, u32),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -56,6 +58,8 @@ pub enum BindError {
     NoIpv6(ListenAddress),
     #[error("no descriptor is left for {0}; raise the limit (ulimit -n, or LimitNOFILE)")]
     NoDescriptors(ListenAddress),
+    #[error("{0} is link-local, and needs the zone of an interface here, as in [fe80::1%eth0]")]
+    NoZone(ListenAddress),
     #[error("cannot bind {0}: {1}")]
     Other(ListenAddress, io::Error),
 }
@@ -192,14 +196,7 @@ impl ListenSocket {
 impl ListenAddress {
     /// Whether every client of `other` would reach this address too.
     pub fn covers(self, other: Self) -> bool {
-        let hosts = match (self.host, other.host) {
-            (Host::Any, _) => true,
-            (Host::Ip(_), Host::Any) => false,
-            (Host::Ip(ours), Host::Ip(theirs)) => {
-                ours == theirs || ours.is_unspecified() && ours.is_ipv4() == theirs.is_ipv4()
-            }
-        };
-        hosts && self.protocol == other.protocol && self.port == other.port
+        self.host.covers(other.host) && self.protocol == other.protocol && self.port == other.port
     }
 
     pub fn overlaps(self, other: Self) -> bool {
@@ -211,6 +208,7 @@ impl ListenAddress {
         match self.host {
             Host::Any => (Ipv6Addr::UNSPECIFIED, self.port).into(),
             Host::Ip(ip) => (ip, self.port).into(),
+            Host::Scoped(ip, scope_id) => SocketAddrV6::new(ip, self.port, 0, scope_id).into(),
         }
     }
 }
@@ -221,17 +219,37 @@ impl Host {
         match self {
             Self::Any => None,
             Self::Ip(ip) => Some(ip),
+            Self::Scoped(ip, _) => Some(ip.into()),
         }
     }
 
     /// The interface of a link-local address, or 0.
     pub fn scope_id(self) -> u32 {
-        0
+        match self {
+            Self::Scoped(_, scope_id) => scope_id,
+            Self::Any | Self::Ip(_) => 0,
+        }
     }
 
     /// `scope_id` counts only for a link-local address.
-    pub fn new(ip: IpAddr, _scope_id: u32) -> Self {
-        Self::Ip(ip)
+    pub fn new(ip: IpAddr, scope_id: u32) -> Self {
+        match ip {
+            IpAddr::V6(ip) if scope_id != 0 && ip.is_unicast_link_local() => {
+                Self::Scoped(ip, scope_id)
+            }
+            _ => Self::Ip(ip),
+        }
+    }
+
+    /// Whether every client of `other` would reach this host too.
+    pub fn covers(self, other: Self) -> bool {
+        match (self.ip(), other.ip()) {
+            (None, _) => true,
+            (Some(ours), Some(theirs)) if ours.is_unspecified() => {
+                ours.is_ipv4() == theirs.is_ipv4()
+            }
+            _ => self == other,
+        }
     }
 
     /// The address that `peer` reached at `local`. A wildcard UDP socket reports `local` without a
@@ -246,7 +264,10 @@ impl Host {
 
 impl BindError {
     fn new(address: ListenAddress, error: io::Error) -> Self {
+        let is_link_local =
+            matches!(address.host.ip(), Some(IpAddr::V6(ip)) if ip.is_unicast_link_local());
         match error.raw_os_error() {
+            Some(libc::EINVAL | libc::ENODEV) if is_link_local => Self::NoZone(address),
             Some(libc::EADDRINUSE) => Self::InUse(address),
             Some(libc::EACCES) => Self::Privileged(address),
             Some(libc::EAFNOSUPPORT) => Self::NoIpv6(address),
@@ -260,7 +281,7 @@ impl fmt::Display for ListenAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.host {
             Host::Any => write!(f, "{}://:{}", self.protocol, self.port),
-            Host::Ip(_) => write!(f, "{}://{}", self.protocol, self.local()),
+            Host::Ip(_) | Host::Scoped(..) => write!(f, "{}://{}", self.protocol, self.local()),
         }
     }
 }

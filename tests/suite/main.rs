@@ -89,4 +89,5 @@ mod settings {
     mod file;
     mod hints;
     mod precedence;
+    mod zones;
 }

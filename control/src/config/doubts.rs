@@ -7,6 +7,7 @@ use ringway_lb::Balance;
 
 use super::error::{Error, quote};
 use super::parse::port_number;
+use super::scoped_ip::ScopedIp;
 use super::value::{Data, Table, Value};
 use crate::desired::{Listener, Pool, Target};
 
@@ -52,6 +53,12 @@ fn is_no_path(text: &str) -> bool {
 }
 
 pub(super) fn of_listener(listener: &Listener, table: &Table, warn: &mut dyn FnMut(Error)) {
+    let unscoped = listener
+        .sockets()
+        .iter()
+        .filter(|listen| listen.host.scope_id() == 0);
+    let unscoped = unscoped.filter_map(|listen| listen.host.ip());
+    missing_zone(unscoped.map(ScopedIp::from), table, "listen", warn);
     if let Some(cause) = overruled_allow(listener) {
         warn(table.error("deny", cause));
     }
@@ -150,14 +157,32 @@ pub(super) fn of_pool(pool: &Pool, table: &Table, warn: &mut dyn FnMut(Error)) {
             "`backup` has no effect without a backend that is not one",
         ));
     }
-    for source in pool.sources() {
-        let differs = |target: &Target| matches!(target, Target::Ip(ip, _) if ip.is_ipv4() != source.is_ipv4());
+    for source in pool.source_addresses() {
+        let differs =
+            |target: &Target| matches!(*target, Target::Ip(address) if !source.can_reach(address));
         if backends().all(|backend| differs(&backend.address)) {
-            let cause = format!("{source} has no effect: no backend is of its family");
+            let zone = if source.has_zone() { " and zone" } else { "" };
+            let cause = format!("{source} has no effect: no backend is of its family{zone}");
             warn(table.error("source_address", cause));
         }
     }
+    let addresses = backends().filter_map(|backend| backend.address.socket_address());
+    missing_zone(addresses.map(ScopedIp::from), table, "backends", warn);
+    missing_zone(pool.source_addresses(), table, "source_address", warn);
     ports_without_brackets(table, "backends", warn);
+}
+
+fn missing_zone(
+    mut addresses: impl Iterator<Item = ScopedIp>,
+    table: &Table,
+    key: &str,
+    warn: &mut dyn FnMut(Error),
+) {
+    if let Some(ip) = addresses.find(|ip| ip.lacks_zone()) {
+        let cause =
+            format!("{ip} is link-local, and needs its interface as a zone, as in {ip}%eth0");
+        warn(table.error(key, cause));
+    }
 }
 
 /// `2001:db8::1:8080` is a sound address, but more often one with a port.

@@ -22,7 +22,8 @@ pub(super) fn expand(text: &str, brackets: bool, env: Environment<'_>) -> Result
         let (reference, after) = after.split_once('}').ok_or(MALFORMED)?;
         let value = look_up(reference, env)?;
         let is_host = after.starts_with(':') || out.ends_with("://");
-        if brackets && is_host && value.trim().parse::<Ipv6Addr>().is_ok() {
+        let without_zone = value.trim().split('%').next().unwrap_or_default();
+        if brackets && is_host && without_zone.parse::<Ipv6Addr>().is_ok() {
             out.extend(["[", value.trim(), "]"]);
         } else {
             out.push_str(&value);
@@ -91,6 +92,7 @@ mod tests {
         for (text, expanded) in [
             ("tcp://${V6}:80", "tcp://[fd00::1]:80"),
             ("${UNSET:-::1}:80", "[::1]:80"),
+            ("${UNSET:-fe80::1%eth0}:80", "[fe80::1%eth0]:80"),
             ("[${V6}]:80", "[fd00::1]:80"),
             ("${V6}/128", "fd00::1/128"),
         ] {

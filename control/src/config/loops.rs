@@ -1,44 +1,47 @@
 //! Refuses backends that lead back to their listener.
 
 use std::collections::{HashMap, HashSet};
-use std::net::IpAddr;
+use std::net::SocketAddr;
 
 use ringway_lb::{Host, ListenAddress, Protocol};
 
 use super::error::{Error, Result};
 use super::layers::Layers;
 use super::owners::Owners;
-use crate::desired::{Desired, Listener, Target};
+use super::scoped_ip::ScopedIp;
+use crate::desired::{Desired, Listener};
 use crate::host::{LocalAddresses, receivers};
 
 pub(super) fn check(desired: &Desired, owners: &Owners<'_>, layers: &Layers) -> Result<()> {
     let local = LocalAddresses::now();
     let listened: HashSet<Host> = owners.keys().map(|address| address.host).collect();
-    let is_near = |ip: IpAddr| local.contains(ip) || listened.contains(&Host::Ip(ip));
+    let host_of = |address: SocketAddr| Host::from(ScopedIp::from(address));
+    let is_near = |&address: &SocketAddr| {
+        local.contains(address.ip()) || listened.contains(&host_of(address))
+    };
     let near_backends = desired.pools.iter().map(|(name, pool)| {
-        let near = pool
+        let addresses = pool
             .backends
             .iter()
-            .filter_map(|backend| match backend.address {
-                Target::Ip(ip, port) if is_near(ip) => Some((ip, port)),
-                _ => None,
-            });
-        (&**name, near.collect())
+            .filter_map(|backend| backend.address.socket_address());
+        (&**name, addresses.filter(is_near).collect())
     });
-    let near_backends: HashMap<&str, Vec<(IpAddr, Option<u16>)>> = near_backends.collect();
+    let near_backends: HashMap<&str, Vec<SocketAddr>> = near_backends.collect();
 
     let next = |from: ListenAddress| {
         let pools = pools_of(&desired.listeners[owners[&from]], from.protocol);
         let backends = pools.flat_map(|pool| &near_backends[pool]);
         let local = &local;
-        backends.filter_map(move |&(ip, port)| {
+        backends.filter_map(move |&backend| {
+            let port = Some(backend.port()).filter(|&port| port != 0);
             let at = |host| ListenAddress {
                 host,
                 port: port.unwrap_or(from.port),
                 ..from
             };
-            let reach = if local.contains(ip) { 3 } else { 1 };
-            let hosts = receivers(ip);
+            let reach = if local.contains(backend.ip()) { 3 } else { 1 };
+            let mut hosts = receivers(backend.ip());
+            hosts[0] = host_of(backend);
             hosts
                 .into_iter()
                 .take(reach)

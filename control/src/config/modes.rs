@@ -1,6 +1,6 @@
 //! What the forwarding modes ask of a listener's other keys, and of its pool.
 
-use ringway_lb::{Balance, Host};
+use ringway_lb::Balance;
 
 use super::error::Result;
 use super::value::Table;
@@ -61,11 +61,10 @@ pub(super) fn check_pool(pool: &mut Pool, table: &Table, users: &[&Listener]) ->
 
 fn check_families(pool: &Pool, table: &Table, user: &Listener) -> Result<()> {
     let lacks_family = |listen: &&Listen| {
-        let Host::Ip(front) = listen.host else {
+        let Some(front) = listen.host.ip() else {
             return false;
         };
-        let differs =
-            |b: &Backend| matches!(b.address, Target::Ip(ip, _) if ip.is_ipv4() != front.is_ipv4());
+        let differs = |b: &Backend| matches!(b.address, Target::Ip(address) if address.is_ipv4() != front.is_ipv4());
         pool.backends.iter().all(differs) && user.accept_proxy_from.is_empty()
     };
     match user.listen.iter().find(lacks_family) {
@@ -94,7 +93,13 @@ fn check_direct(pool: &mut Pool, table: &Table, users: &[&Listener]) -> Result<(
     for backend in &pool.backends {
         let cause = match backend.address {
             _ if backend.max_connections.is_some() => format!("`max_connections` {NEEDS_STATE}"),
-            Target::Ip(_, port) | Target::Name(_, port) if port.is_none_or(keeps) => continue,
+            _ if backend.address.has_zone() => format!(
+                "{} is link-local, and `direct_return` finds backends by their routes; name another of its addresses",
+                backend.address
+            ),
+            Target::Ip(_) | Target::Name(..) if backend.address.port().is_none_or(keeps) => {
+                continue;
+            }
             _ => format!(
                 "{} names a port, and `direct_return` cannot change the client's; leave it out",
                 backend.address

@@ -7,6 +7,7 @@ use std::time::Duration;
 use ipnet::{IpNet, Ipv4Net};
 
 use super::error::{Error, Origin, Result, quote, suggest};
+use super::scoped_ip::ScopedIp;
 use super::value::Value;
 
 /// An enum that is written as one of a few words.
@@ -186,8 +187,8 @@ pub(crate) fn path(value: &Value) -> Result<PathBuf> {
     })
 }
 
-pub(crate) fn ip(value: &Value) -> Result<IpAddr> {
-    bare_ip(value.text()?).ok_or_else(|| value.invalid("is not an IP address"))
+pub(crate) fn ip(value: &Value) -> Result<ScopedIp> {
+    value.text()?.parse().map_err(|error| value.invalid(error))
 }
 
 /// An address with or without brackets. One that maps IPv4 into IPv6 becomes IPv4.
@@ -209,7 +210,14 @@ pub(crate) fn networks(value: &Value) -> Result<Vec<IpNet>> {
     value.list(|item| {
         let text = item.text()?;
         let network = bare_ip(text).map(IpNet::from).or_else(|| cidr(text));
-        network.ok_or_else(|| item.invalid("is not an address or a network such as 10.0.0.0/8"))
+        network.ok_or_else(|| {
+            item.invalid(if text.contains('%') {
+                "has a zone, and a network matches on every interface; leave the zone out, or give \
+                 every `listen` address that zone"
+            } else {
+                "is not an address or a network such as 10.0.0.0/8"
+            })
+        })
     })
 }
 

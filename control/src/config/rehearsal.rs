@@ -1,6 +1,5 @@
 //! What `ringway run` would meet as it starts, as far as `check` can tell without opening anything.
 
-use std::net::IpAddr;
 use std::path::Path;
 
 use ringway_lb::{Host, Protocol};
@@ -60,7 +59,7 @@ impl Config {
     fn clash(&self, bind: Bind) -> Option<String> {
         let hosts: Vec<Host> = match bind.hosts {
             Hosts::Any => vec![Host::Any],
-            Hosts::One(ip) => vec![Host::Ip(ip)],
+            Hosts::One(ip) => vec![ip.into()],
             Hosts::Within(network) => LocalAddresses::now()
                 .within(network)
                 .map(Host::Ip)
@@ -69,7 +68,9 @@ impl Config {
         let takes_it = |listen: &Listen| {
             listen.protocol == Protocol::Tcp
                 && listen.ports.contains(&bind.port)
-                && hosts.iter().any(|&host| overlap(host, listen.host))
+                && hosts
+                    .iter()
+                    .any(|&host| host.covers(listen.host) || listen.host.covers(host))
         };
         let mut listeners = self.desired.listeners.iter();
         let (name, _) = listeners.find(|(_, listener)| listener.sockets().iter().any(takes_it))?;
@@ -78,13 +79,5 @@ impl Config {
             "{bind} is taken by listener {} ({origin})",
             quote(name)
         ))
-    }
-}
-
-fn overlap(one: Host, other: Host) -> bool {
-    let covers = |a: IpAddr, b: IpAddr| a == b || a.is_unspecified() && a.is_ipv4() == b.is_ipv4();
-    match (one, other) {
-        (Host::Ip(a), Host::Ip(b)) => covers(a, b) || covers(b, a),
-        _ => true,
     }
 }

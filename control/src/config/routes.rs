@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use ringway_lb::Protocol;
 use ringway_lb::proxy_header::Version;
+use ringway_lb::{Host, Protocol};
 
 use super::doubts;
 use super::error::{Error, Result};
@@ -13,11 +13,12 @@ use super::layers::Layers;
 use super::loops;
 use super::modes;
 use super::owners;
+use super::parse::OFF;
 use super::tls;
-use super::value::Table;
-use super::{Settings, unused};
+use super::value::{Data, Table, Value};
+use super::{ScopedIp, Settings, unused};
 use crate::announce::Method;
-use crate::desired::{Desired, Kind, Listener, Pool};
+use crate::desired::{Desired, Kind, Listen, Listener, Pool};
 
 const NO_TCP: &str = "is for TCP, and there is only UDP here; use `send_proxy_udp` on the listener";
 
@@ -65,7 +66,7 @@ pub(super) fn build(
 }
 
 fn listener(table: &Table, layers: &Layers, warn: &mut dyn FnMut(Error)) -> Result<Listener> {
-    let listener = Listener::parse(table)?;
+    let listener = Listener::parse(without_own_zone(table).as_ref().unwrap_or(table))?;
     modes::check_listener(&listener, table)?;
     if table.get("pool").is_none() && listener.sni.0.is_empty() {
         return Err(Error::new(
@@ -91,6 +92,40 @@ fn listener(table: &Table, layers: &Layers, warn: &mut dyn FnMut(Error)) -> Resu
     unused::listener(&listener, table, layers, warn);
     doubts::of_listener(&listener, table, warn);
     Ok(listener)
+}
+
+/// A listener whose addresses share one zone has no clients from another, so there that zone adds
+/// nothing to a network. Returns its table with that zone taken out of the networks.
+fn without_own_zone(table: &Table) -> Option<Table> {
+    let listen = table.get("listen")?.list(Listen::parse).ok()?;
+    let mut zones = listen.iter().map(|listen| listen.host.scope_id());
+    let zone = zones
+        .next()
+        .filter(|&first| first != 0 && zones.all(|zone| zone == first))?;
+    let strip = |item: &Value| {
+        let text = item.text()?;
+        let (address, length) = text.split_at(text.find('/').unwrap_or(text.len()));
+        Ok(match ScopedIp::read(address, item)? {
+            Some(ip) if Host::from(ip).scope_id() == zone => {
+                Value::new(format!("{}{length}", ip.ip()), item.origin.clone())
+            }
+            _ => item.clone(),
+        })
+    };
+    let mut stripped = table.clone();
+    for (key, value) in &mut stripped.entries {
+        let has_networks = ["allow", "deny", "accept_proxy_from"]
+            .iter()
+            .any(|name| name.eq_ignore_ascii_case(key));
+        if has_networks
+            && !value.is(OFF)
+            && !value.is(&["all"])
+            && let Ok(items) = value.list(strip)
+        {
+            value.data = Data::List(items);
+        }
+    }
+    Some(stripped)
 }
 
 fn check_announce(listener: &Listener) -> std::result::Result<(), String> {

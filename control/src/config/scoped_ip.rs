@@ -5,11 +5,13 @@ use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::os::unix::net::UnixDatagram;
 use std::str::FromStr;
 
+use ringway_lb::Host;
 use rustix::net::netdevice;
 use serde::{Deserialize, Serialize};
 
 use super::error::quote;
 use super::parse::bare_ip;
+use super::value::Value;
 
 /// An IP address, with the index of its interface if it is link-local.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
@@ -30,8 +32,16 @@ pub(crate) enum ScopedIpError {
     Lookup(std::io::Error),
 }
 
-#[allow(dead_code)]
 impl ScopedIp {
+    /// Reads `text`, a part of `value`. `None` if it is no address; an error if its zone is wrong.
+    pub(crate) fn read(text: &str, value: &Value) -> super::Result<Option<Self>> {
+        match text.parse() {
+            Ok(ip) => Ok(Some(ip)),
+            Err(ScopedIpError::NotAnAddress) => Ok(None),
+            Err(error) => Err(value.invalid(error)),
+        }
+    }
+
     pub(crate) fn ip(self) -> IpAddr {
         self.ip
     }
@@ -47,6 +57,14 @@ impl ScopedIp {
 
     pub(crate) fn is_unspecified(self) -> bool {
         self.ip.is_unspecified()
+    }
+
+    /// As it is written before a port.
+    pub(crate) fn bracketed(self) -> String {
+        match self.ip {
+            IpAddr::V4(_) => self.to_string(),
+            IpAddr::V6(_) => format!("[{self}]"),
+        }
     }
 
     pub(crate) fn with_port(self, port: u16) -> SocketAddr {
@@ -117,16 +135,16 @@ impl From<SocketAddr> for ScopedIp {
     }
 }
 
-impl From<ScopedIp> for IpAddr {
-    fn from(scoped: ScopedIp) -> Self {
-        scoped.ip
-    }
-}
-
 /// With port 0, for `bind`.
 impl From<ScopedIp> for SocketAddr {
     fn from(scoped: ScopedIp) -> Self {
         scoped.with_port(0)
+    }
+}
+
+impl From<ScopedIp> for Host {
+    fn from(scoped: ScopedIp) -> Self {
+        Self::new(scoped.ip, scoped.scope_id)
     }
 }
 
@@ -154,7 +172,7 @@ pub(super) fn split_zone(text: &str) -> Option<(IpAddr, &str)> {
     (!zone.contains([':', '/', ']'])).then_some((ip, zone))
 }
 
-pub(super) fn takes_zone(ip: IpAddr) -> bool {
+fn takes_zone(ip: IpAddr) -> bool {
     matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
 }
 

@@ -1,7 +1,7 @@
 //! The settings of the process as a whole.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use super::cluster::{self, NodePortAddresses, or_unset};
 use super::keys::{Section, keys};
 use super::parse::{self, Auto, OFF, delay, keyword, keywords, or_off};
 use super::show::{Show, show_as, string};
-use super::{AddressPool, Result, Value};
+use super::{AddressPool, Result, ScopedIp, Value};
 use crate::announce::Method;
 use crate::kubernetes::Role;
 use crate::log::{Destination, Format};
@@ -173,7 +173,7 @@ pub(crate) struct Bind {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Hosts {
     Any,
-    One(IpAddr),
+    One(ScopedIp),
     /// This host's addresses in the network.
     Within(IpNet),
 }
@@ -182,7 +182,7 @@ impl Bind {
     /// The address to bind. It is the IPv6 wildcard unless `hosts` names one address.
     pub(crate) fn address(self) -> SocketAddr {
         match self.hosts {
-            Hosts::One(ip) => SocketAddr::new(ip, self.port),
+            Hosts::One(ip) => ip.with_port(self.port),
             Hosts::Any | Hosts::Within(_) => (Ipv6Addr::UNSPECIFIED, self.port).into(),
         }
     }
@@ -192,20 +192,18 @@ impl fmt::Display for Bind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.hosts {
             Hosts::Any => write!(f, ":{}", self.port),
-            Hosts::One(_) => write!(f, "{}", self.address()),
+            Hosts::One(ip) => write!(f, "{}:{}", ip.bracketed(), self.port),
             Hosts::Within(network) => write!(f, "{network}:{}", self.port),
         }
     }
 }
 
 pub(super) fn binds(default_port: u16) -> impl Fn(&Value) -> Result<Vec<Bind>> {
-    const FORMS: &str = "is not one of off, IP, IP:port, :port, CIDR or CIDR:port";
     move |value| {
         if value.is(OFF) {
             return Ok(Vec::new());
         }
-        let binds = value
-            .list(|item| bind(item.text()?, default_port).ok_or_else(|| item.invalid(FORMS)))?;
+        let binds = value.list(|item| bind(item, default_port))?;
         if binds.is_empty() {
             Err(value.error("is empty; write an address, or off"))
         } else {
@@ -214,28 +212,29 @@ pub(super) fn binds(default_port: u16) -> impl Fn(&Value) -> Result<Vec<Bind>> {
     }
 }
 
-fn bind(text: &str, default_port: u16) -> Option<Bind> {
-    let hosts = |text: &str| {
-        parse::bare_ip(text)
-            .map(Hosts::One)
-            .or_else(|| parse::cidr(text).map(Hosts::Within))
+fn bind(value: &Value, default_port: u16) -> Result<Bind> {
+    let invalid = || value.invalid("is not one of off, IP, IP:port, :port, CIDR or CIDR:port");
+    let hosts = |text: &str| -> Result<_> {
+        let one = ScopedIp::read(text, value)?.map(Hosts::One);
+        Ok(one.or_else(|| parse::cidr(text).map(Hosts::Within)))
     };
-    if let Some(hosts) = hosts(text) {
-        return Some(Bind {
+    let text = value.text()?;
+    if let Some(hosts) = hosts(text)? {
+        return Ok(Bind {
             hosts,
             port: default_port,
         });
     }
     // This also takes the bare IPv6 address that a shell makes of `$HOST_IP:10256`.
-    let (host, port) = text.rsplit_once(':')?;
+    let (host, port) = text.rsplit_once(':').ok_or_else(invalid)?;
     let hosts = if host.is_empty() {
         Hosts::Any
     } else {
-        hosts(host)?
+        hosts(host)?.ok_or_else(invalid)?
     };
-    Some(Bind {
+    Ok(Bind {
         hosts,
-        port: parse::port_number(port)?,
+        port: parse::port_number(port).ok_or_else(invalid)?,
     })
 }
 
@@ -303,6 +302,11 @@ fn destination(value: &Value) -> Result<Destination> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::config::Origin;
+
+    fn read(text: &str) -> Result<Bind> {
+        bind(&Value::new(text, Origin::Default), 7)
+    }
 
     #[test]
     fn bind_addresses_take_every_form() {
@@ -312,11 +316,13 @@ mod tests {
             ("::", "[::]:7"),
             ("[::1]:9", "[::1]:9"),
             ("fd00::1:10256", "[fd00::1]:10256"),
+            ("fe80::1%1", "[fe80::1%lo]:7"),
+            ("fe80::1%lo:9", "[fe80::1%lo]:9"),
             ("10.1.2.3/8", "10.0.0.0/8:7"),
             ("fd00::/64:9", "fd00::/64:9"),
             ("[fd00::/64]:9", "fd00::/64:9"),
         ] {
-            assert_eq!(bind(text, 7).unwrap().to_string(), shown);
+            assert_eq!(read(text).unwrap().to_string(), shown);
         }
         for text in [
             "9",
@@ -325,7 +331,7 @@ mod tests {
             "10.0.0.1:70000",
             "10.0.0.0/33",
         ] {
-            assert_eq!(bind(text, 7), None, "{text}");
+            assert!(read(text).is_err(), "{text}");
         }
     }
 }

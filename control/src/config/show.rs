@@ -1,13 +1,13 @@
 //! Writes effective values back as TOML, for `ringway check`.
 
 use std::fmt::Display;
-use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ipnet::IpNet;
 
+use super::ScopedIp;
 use super::keys::Section;
 use super::parse::Auto;
 use crate::log::steers_terminal;
@@ -60,7 +60,7 @@ macro_rules! show_as {
 pub(crate) use show_as;
 
 show_as!(ToString::to_string: bool, u16, u32);
-show_as!(string: String, IpAddr, IpNet);
+show_as!(string: String, ScopedIp, IpNet);
 
 impl Show for PathBuf {
     fn show(&self) -> String {

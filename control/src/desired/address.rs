@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 
 use ringway_lb::{Host, ListenAddress, Protocol};
 
-use crate::config::parse::{Keyword, bare_ip, keywords, port_number, split_port};
+use crate::config::parse::{Keyword, keywords, port_number, split_port};
 use crate::config::show::{show_as, string};
 use crate::config::{Result, ScopedIp, Value, quote, suggest};
 
@@ -45,7 +45,7 @@ impl Listen {
                 let hint = format!("write 127.0.0.1:{port}, [::1]:{port} or both");
                 return Err(value.invalid(format_args!("needs an IP address; {hint}")));
             }
-            _ => Host::Ip(bare_ip(host).ok_or_else(|| {
+            _ => Host::from(ScopedIp::read(host, value)?.ok_or_else(|| {
                 value.invalid("needs an IP address before the port, or nothing for every address")
             })?),
         };
@@ -79,8 +79,8 @@ impl Listen {
 impl fmt::Display for Listen {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}://", self.protocol.word())?;
-        if let Host::Ip(ip) = self.host {
-            write!(f, "{}", Bracketed(ip))?;
+        if let Some(first) = self.addresses().next().filter(|_| self.host != Host::Any) {
+            f.write_str(&ScopedIp::from(first.local()).bracketed())?;
         }
         match (self.ports.start(), self.ports.end()) {
             (first, last) if first == last => write!(f, ":{first}"),
@@ -92,7 +92,8 @@ impl fmt::Display for Listen {
 /// Where a backend is. Without a port, it is the one that the client used.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Target {
-    Ip(IpAddr, Option<u16>),
+    /// With port 0 for none.
+    Ip(SocketAddr),
     Name(String, Option<u16>),
     Srv(String),
 }
@@ -122,14 +123,16 @@ impl Target {
         }
         let (host, port_text) = split_port(text);
         let port = port_text.map(|text| port(value, text)).transpose()?;
-        match (bare_ip(host), dns_name(host)) {
+        match (ScopedIp::read(host, value)?, dns_name(host)) {
             (Some(ip), _) if ip.is_unspecified() => {
                 Err(value.invalid("is a wildcard; name one host, such as 127.0.0.1"))
             }
-            (Some(ip), _) => Ok(Self::Ip(ip, port)),
+            (Some(ip), _) => Ok(Self::Ip(ip.with_port(port.unwrap_or(0)))),
             (None, Some(name)) => Ok(Self::Name(name, port)),
             (None, None) => Err(value.invalid(match text.rsplit_once(':') {
-                Some((host, port)) if bare_ip(host).is_some() && port_number(port).is_some() => {
+                Some((host, port))
+                    if host.parse::<ScopedIp>().is_ok() && port_number(port).is_some() =>
+                {
                     format!("needs brackets round its IPv6 address; write [{host}]:{port}")
                 }
                 _ => "is not an address such as 10.0.0.1:80, [fd00::1]:80 or db.internal:5432"
@@ -139,10 +142,9 @@ impl Target {
     }
 
     /// `None` for a name. Port 0 stands for the one that the client used.
-    #[allow(dead_code)]
     pub(crate) fn socket_address(&self) -> Option<SocketAddr> {
         match *self {
-            Self::Ip(ip, port) => Some(SocketAddr::new(ip, port.unwrap_or(0))),
+            Self::Ip(address) => Some(address),
             Self::Name(..) | Self::Srv(_) => None,
         }
     }
@@ -150,9 +152,14 @@ impl Target {
     /// The port that was written.
     pub(crate) fn port(&self) -> Option<u16> {
         match *self {
-            Self::Ip(_, port) | Self::Name(_, port) => port,
+            Self::Ip(address) => Some(address.port()).filter(|&port| port != 0),
+            Self::Name(_, port) => port,
             Self::Srv(_) => None,
         }
+    }
+
+    pub(crate) fn has_zone(&self) -> bool {
+        matches!(*self, Self::Ip(address) if ScopedIp::from(address).has_zone())
     }
 
     pub(crate) fn lacks_port(&self) -> bool {
@@ -163,15 +170,17 @@ impl Target {
 /// Port 0 stands for the one that the client used.
 impl From<SocketAddr> for Target {
     fn from(address: SocketAddr) -> Self {
-        Self::Ip(address.ip(), Some(address.port()).filter(|&port| port != 0))
+        Self::Ip(address)
     }
 }
 
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Ip(ip, None) => write!(f, "{ip}"),
-            Self::Ip(ip, Some(port)) => write!(f, "{}:{port}", Bracketed(*ip)),
+            Self::Ip(address) => match (ScopedIp::from(*address), address.port()) {
+                (ip, 0) => write!(f, "{ip}"),
+                (ip, port) => write!(f, "{}:{port}", ip.bracketed()),
+            },
             Self::Name(name, None) => write!(f, "{name}"),
             Self::Name(name, Some(port)) => write!(f, "{name}:{port}"),
             Self::Srv(name) => write!(f, "srv://{name}"),
@@ -183,21 +192,14 @@ impl fmt::Display for Target {
 /// that it was found by. Either may come without the port.
 pub(crate) fn is_called(label: &str, address: SocketAddr, selector: &str) -> bool {
     let found_by = label.rsplit_once('/').map(|(entry, _)| entry);
+    let is_its_address = || {
+        let (host, port) = split_port(selector);
+        port.is_none_or(|port| port_number(port) == Some(address.port()))
+            && host.parse().is_ok_and(|ip: ScopedIp| ip.matches(address))
+    };
     label == selector
-        || selector.parse() == Ok(address)
-        || bare_ip(selector) == Some(address.ip())
+        || is_its_address()
         || found_by.is_some_and(|entry| entry == selector || split_port(entry).0 == selector)
-}
-
-struct Bracketed(IpAddr);
-
-impl fmt::Display for Bracketed {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0 {
-            IpAddr::V4(ip) => write!(f, "{ip}"),
-            IpAddr::V6(ip) => write!(f, "[{ip}]"),
-        }
-    }
 }
 
 /// Our form of Docker's `:53/udp`, nginx's `53 udp` and HAProxy's `udp@:53`.
@@ -275,6 +277,8 @@ mod tests {
         for (text, shown) in [
             (":80", "tcp://:80"),
             (" UDP://[::1]:53 ", "udp://[::1]:53"),
+            ("[FE80::1%1]:80", "tcp://[fe80::1%lo]:80"),
+            ("[::1%lo]:80", "tcp://[::1]:80"),
             ("udp://*:100-200", "udp://:100-200"),
             ("tcp://[::ffff:10.0.0.1]:80", "tcp://10.0.0.1:80"),
         ] {
@@ -300,6 +304,8 @@ mod tests {
         for (text, shown) in [
             ("10.0.0.1", "10.0.0.1"),
             ("[fd00::1]", "fd00::1"),
+            ("fe80::1%lo", "fe80::1%lo"),
+            ("[fe80::1%4000000]:80", "[fe80::1%4000000]:80"),
             ("[fd00::1]:80", "[fd00::1]:80"),
             ("DB.Internal.:5432", "db.internal.:5432"),
             ("SRV://_a._tcp.b", "srv://_a._tcp.b"),

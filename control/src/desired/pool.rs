@@ -1,7 +1,7 @@
 //! The keys of a pool and of its backends.
 
 use std::collections::HashSet;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -51,7 +51,7 @@ keys! {
         /// Encrypts TCP to the backends: off, true, or a table
         tls: Option<BackendTls> = "off" => or_off(BackendTls::read),
         /// The addresses to connect from, in turn
-        source_address("IP..."): Auto<Vec<IpAddr>> = "auto" => or_auto(|value| value.list(parse::ip)),
+        source_address("IP..."): Auto<Vec<ScopedIp>> = "auto" => or_auto(|value| value.list(parse::ip)),
         /// How direct_return reaches a backend: none (on the same link) or vxlan
         encapsulation("KIND"): Encapsulation = "none" => keyword,
         /// Leave its backends to conntrack in spite of `notrack`, as those behind NAT on this host need
@@ -140,16 +140,11 @@ impl Pool {
         }
     }
 
-    pub(crate) fn sources(&self) -> &[IpAddr] {
-        self.source_address.0.as_deref().unwrap_or_default()
-    }
-
     pub(crate) fn source_addresses(&self) -> impl Iterator<Item = ScopedIp> {
-        self.sources().iter().map(|&ip| ip.into())
+        self.source_address.0.iter().flatten().copied()
     }
 
     /// The first `source_address` that can reach `target`.
-    #[allow(dead_code)]
     pub(crate) fn source_for(&self, target: SocketAddr) -> Option<ScopedIp> {
         self.source_addresses()
             .find(|source| source.can_reach(target))
@@ -189,17 +184,18 @@ impl Backend {
             return Ok(Self::at(Target::parse(value)?));
         }
         let table = value.table()?;
-        let backend = Self::parse(table)?;
+        let mut backend = Self::parse(table)?;
         if matches!(backend.address, Target::Srv(_)) && table.get("weight").is_some() {
             return Err(table.error("weight", "comes from the SRV records; remove it"));
         }
+        backend.name.0 = backend.name.0.or_else(|| fixed_label(&backend.address));
         Ok(backend)
     }
 
     pub(crate) fn at(address: Target) -> Self {
         Self {
+            name: Auto(fixed_label(&address)),
             address,
-            name: Auto(None),
             weight: 1,
             backup: false,
             health_port: None,
@@ -230,6 +226,11 @@ impl Show for Passive {
     fn show(&self) -> String {
         show::table(self, &[])
     }
+}
+
+/// A zone is shown by the name of its interface, which may change. A label must not.
+fn fixed_label(address: &Target) -> Option<String> {
+    address.has_zone().then(|| address.to_string())
 }
 
 fn backends(value: &Value) -> Result<Vec<Backend>> {

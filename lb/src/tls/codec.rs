@@ -323,3 +323,6 @@ fn missing_from(start: &[u8]) -> usize {
 fn general(cause: &str) -> Error {
     rustls::Error::General(cause.to_owned()).into()
 }
+
+#[cfg(test)]
+mod tests;

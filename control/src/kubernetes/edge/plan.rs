@@ -96,7 +96,7 @@ impl Planner<'_> {
         let Some(node_port) = port.node_port else {
             // An endpoint in the address pool would lead back to us, round and round.
             let leads_back = |backend: &Backend| match backend.address {
-                Target::Ip(ip, _) => self.settings.address_pool.contains(ip),
+                Target::Ip(address) => self.settings.address_pool.contains(address.ip()),
                 _ => false,
             };
             pool.backends = backends_anywhere(port, version, slices);
