@@ -216,12 +216,6 @@ impl Codec {
 }
 
 impl Error {
-    /// Whether the peer ended the connection with a fatal alert.
-    #[allow(dead_code)]
-    pub(crate) fn is_alert(&self) -> bool {
-        matches!(self, Self::Protocol(rustls::Error::AlertReceived(_)))
-    }
-
     /// Whether we found the peer's certificate missing or wanting.
     pub(crate) fn concerns_certificate(&self) -> bool {
         use rustls::Error::{InvalidCertificate, NoCertificatesPresented};
