@@ -55,6 +55,15 @@ impl Worst {
     }
 }
 
+/// Stops the other threads, after a panic too.
+struct SetOnDrop<'a>([&'a AtomicBool; 2]);
+
+impl Drop for SetOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|flag| flag.store(true, Relaxed));
+    }
+}
+
 #[apply(both_engines)]
 fn connections(lab: &Lab) {
     measure(
@@ -187,6 +196,7 @@ fn measure(lab: &Lab, size: Size) {
 
     let (mut quiet, mut upgrading) = (Vec::new(), Vec::new());
     thread::scope(|scope| {
+        let _ended = SetOnDrop([&stop, &has_ended]);
         scope.spawn(|| repeat(&mut send_stamps));
         scope.spawn(|| repeat(&mut || new.time(|| Conn::open(fronts.next().unwrap()).ping())));
         scope.spawn(|| {
@@ -215,7 +225,6 @@ fn measure(lab: &Lab, size: Size) {
         }
         stop.store(true, Relaxed);
         thread::sleep(millis(500));
-        has_ended.store(true, Relaxed);
     });
     ringway.expect_metric(
         "ringway_connections_active{listener=main}",

@@ -180,6 +180,9 @@ pub(crate) struct NameMemory {
 #[derive(Deserialize, Serialize)]
 pub(crate) struct RecordMemory {
     pub(crate) ip: IpAddr,
+    /// The interface index of a link-local address.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) scope_id: Option<u32>,
     pub(crate) host: String,
     /// Port, priority and weight.
     pub(crate) service: Option<[u16; 3]>,

@@ -69,6 +69,8 @@ pub(crate) struct Reconciler {
     direct: BTreeMap<Name, Arc<ringway_lb::Listener>>,
     /// The pools to build anew at the next publication.
     stale: HashSet<Name>,
+    /// Pools with a new DNS answer. Their members are found once for all of them.
+    resolved: HashSet<Name>,
     warm_up: Option<WarmUp>,
     linger_ends: Option<Instant>,
     services: Services,
@@ -129,6 +131,7 @@ impl Reconciler {
             pools: HashMap::new(),
             direct: BTreeMap::new(),
             stale: HashSet::new(),
+            resolved: HashSet::new(),
             warm_up: None,
             linger_ends: None,
             services,
@@ -288,17 +291,18 @@ impl Reconciler {
                 }
             }
             Event::Resolved(query, outcome) => {
-                for name in self.services.names.record(&query, outcome) {
-                    if let Some(pool) = self.pools.get_mut(&name) {
-                        pool.find_members(&mut self.services);
-                    }
-                    self.stale.insert(name);
-                }
+                (self.resolved).extend(self.services.names.record(&query, outcome));
             }
         }
     }
 
     pub(crate) fn publish(&mut self) {
+        for name in std::mem::take(&mut self.resolved) {
+            if let Some(pool) = self.pools.get_mut(&name) {
+                pool.find_members(&mut self.services);
+            }
+            self.stale.insert(name);
+        }
         let views = std::mem::take(&mut self.stale).into_iter().map(|name| {
             let pool = self.pools.get_mut(&name);
             (

@@ -50,9 +50,13 @@ impl Names {
 
     pub(super) fn memory(&self) -> Vec<NameMemory> {
         let record = |Record {
-                          ip, host, service, ..
+                          ip,
+                          zone,
+                          host,
+                          service,
                       }: &Record| RecordMemory {
             ip: *ip,
+            scope_id: Some(*zone).filter(|&zone| zone != 0),
             host: host.to_string(),
             service: service.map(|srv| [srv.port, srv.priority, srv.weight]),
         };
@@ -68,9 +72,14 @@ impl Names {
     }
 
     pub(super) fn inherit(&mut self, names: Vec<NameMemory>) {
-        let record = |RecordMemory { ip, host, service }| Record {
+        let record = |RecordMemory {
+                          ip,
+                          scope_id,
+                          host,
+                          service,
+                      }| Record {
             ip,
-            zone: 0,
+            zone: scope_id.unwrap_or(0),
             host: host.into(),
             service: service.map(|[port, priority, weight]| Service {
                 port,
