@@ -124,7 +124,7 @@ impl Successor {
             is_ending: false,
             is_finished: false,
         };
-        giving.inventory.plane.begin_contest();
+        giving.inventory.plane.set_handing_over(true);
         let mut ports = Vec::from_iter(bequest.ports.iter().map(|(_, socket)| socket.address()));
         // A listener's addresses mostly share a port number, and so go together.
         ports.sort_by_key(|address| (address.protocol == Protocol::Tcp, address.port));
@@ -440,6 +440,6 @@ impl Giving {
         inventory.doors.set_tenure(Tenure::Serving);
         inventory.network.owner.resume(None);
         Rivals::watch(&inventory, link.into_stream());
-        inventory.plane.end_contest();
+        inventory.plane.set_handing_over(false);
     }
 }

@@ -53,6 +53,11 @@ impl Plane {
         self.shared.contests.fetch_sub(1, Relaxed);
     }
 
+    /// Says that a successor has copies of our sockets, so that a close must reach the peer anyway.
+    pub fn set_handing_over(&self, is_handing_over: bool) {
+        self.shared.is_handing_over.store(is_handing_over, Relaxed);
+    }
+
     /// Keeps descriptors free for so many connections of the other process. The number follows those
     /// that are released and adopted, so set it to 0 when the hand-over has ended.
     pub fn set_connections_elsewhere(&self, count: u32) {

@@ -315,7 +315,7 @@ impl<I: Io> Worker<I> {
         if cx.io.take_overflow() {
             cx.exhausted(Resource::Completions);
         }
-        if cx.shared.is_contested() {
+        if cx.shared.has_rivals() {
             self.ports.accept_anew(cx.now);
         }
         self.flows.prune_unplaced(cx);

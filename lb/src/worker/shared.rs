@@ -30,6 +30,8 @@ pub(crate) struct Shared {
     pub(crate) trails: Arc<Trails>,
     /// How many other processes may have copies of our sockets.
     pub(crate) contests: AtomicUsize,
+    /// A successor has copies of our sockets, and reads only those that we have stopped reading.
+    pub(crate) is_handing_over: AtomicBool,
     /// Connections in the other process of a hand-over. Either may end up with all, so they count
     /// against the descriptors of both.
     pub(crate) connections_elsewhere: AtomicUsize,
@@ -118,6 +120,7 @@ impl Shared {
             connections: Gauge::default(),
             flows: Gauge::default(),
             contests: AtomicUsize::new(0),
+            is_handing_over: AtomicBool::new(false),
             connections_elsewhere: AtomicUsize::new(0),
             unplaced: Unplaced::default(),
             has_rationed: AtomicBool::new(false),
@@ -155,6 +158,11 @@ impl Shared {
     }
 
     pub(crate) fn is_contested(&self) -> bool {
+        self.is_handing_over.load(Relaxed) || self.has_rivals()
+    }
+
+    /// Whether a process that may be stopped can have accepts in flight on our sockets.
+    pub(crate) fn has_rivals(&self) -> bool {
         self.contests.load(Relaxed) > 0
     }
 

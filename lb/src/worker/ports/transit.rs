@@ -10,7 +10,8 @@ use crate::worker::Context;
 use crate::{ListenSocket, Protocol, Time};
 
 /// Accepts are renewed a few ports at a time, so that thousands of ports hold up no connection.
-const RENEWALS_PER_STEP: usize = 64;
+/// A ring may deliver as few as 20 completions in a turn, and traffic would queue behind more.
+const RENEWALS_PER_STEP: usize = 16;
 const RENEWAL_STEP: Duration = Duration::from_millis(1);
 
 /// A pass over the TCP ports that cancels their accepts.
