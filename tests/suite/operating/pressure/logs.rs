@@ -42,6 +42,7 @@ fn logging_moves_on_from_a_fifo_whose_reader_hangs(lab: &Lab) {
     (0..10).for_each(|_| drop(ringway.admin("reload").success()));
     ringway.reload(logging_to("access.log", &backend));
     visit(1);
+    eventually("a line arrives", || !lab.read("access.log").is_empty());
 
     let mut piped = String::new();
     eventually("the FIFO is closed", || {
