@@ -123,5 +123,8 @@ fn check(args: RunArgs) -> Result<String, Failure> {
     {
         log::caution(&warning.to_string());
     }
+    if let Some(warning) = reconcile::descriptor_warning(&config) {
+        log::caution(&warning);
+    }
     Ok(report)
 }

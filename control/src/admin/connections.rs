@@ -139,7 +139,11 @@ fn check_listener(inventory: &Inventory, name: &str) -> Result<(), Failure> {
 fn check_backend(inventory: &Inventory, name: &str) -> Result<(), Failure> {
     let (_, pools) = inventory.list();
     let members = pools.iter().flat_map(|pool| pool.serving.members());
-    let backends = members.map(|member| &member.backend);
+    let removed = pools
+        .iter()
+        .flat_map(|pool| pool.serving.state().removed.in_use());
+    let removed = Vec::from_iter(removed);
+    let backends = members.map(|member| &member.backend).chain(&removed);
     // A DNS name is a backend even while it has no address.
     let mut entries = pools.iter().flat_map(|pool| &pool.spec.backends);
     let is_entry = |entry: &desired::Backend| {

@@ -38,7 +38,6 @@ impl Reconciler {
 }
 
 /// What a process with this one's descriptor limit would say of the configuration's ports.
-#[allow(dead_code)]
 pub(crate) fn descriptor_warning(config: &Config) -> Option<String> {
     host::raise_descriptor_limit();
     let workers = (config.settings.workers as usize).max(1);

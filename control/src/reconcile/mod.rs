@@ -28,7 +28,6 @@ use tokio::time::Instant;
 use tracing::warn;
 
 use self::captors::Captors;
-#[allow(unused_imports)]
 pub(crate) use self::descriptors::descriptor_warning;
 use self::names::Names;
 use self::pool::LivePool;

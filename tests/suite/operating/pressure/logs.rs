@@ -26,8 +26,10 @@ fn visit(tlv_len: usize) {
 #[track_caller]
 fn count_whole_lines(text: &str) -> usize {
     assert!(text.ends_with('\n'), "it ends with a part of a line");
-    let parse = |line| serde_json::from_str::<Value>(line).expect(line);
-    text.lines().map(parse).count()
+    for line in text.lines() {
+        serde_json::from_str::<Value>(line).expect(line);
+    }
+    text.lines().count()
 }
 
 #[apply(one_engine)]
