@@ -16,7 +16,8 @@ use crate::stats::WorkerStats;
 use crate::worker::{Command, Shared, Worker};
 use crate::{Observer, RingRefusal, Session, Snapshot};
 
-/// The running data plane. Only [`sessions`](Self::sessions), [`stop`](Self::stop) and the steps
+/// The running data plane. Only [`list_sessions`](Self::list_sessions), [`stop`](Self::stop) and
+/// the steps
 /// of a hand-over block.
 pub struct Plane {
     shared: Arc<Shared>,
@@ -119,17 +120,6 @@ impl Plane {
 
     pub fn workers(&self) -> impl ExactSizeIterator<Item = &WorkerStats> {
         self.shared.mailboxes.iter().map(|mailbox| &mailbox.stats)
-    }
-
-    /// The `limit` oldest sessions that pass `filter`, which runs on the workers. A worker that
-    /// has not answered within `patience` is left out.
-    pub fn sessions(
-        &self,
-        filter: impl Fn(&Session) -> bool + Send + Sync + 'static,
-        limit: usize,
-        patience: Duration,
-    ) -> Vec<Session> {
-        self.list_sessions(filter, limit, patience).0
     }
 
     /// The `limit` oldest sessions that pass `filter`, which runs on the workers, and the number of
