@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use hickory_resolver::proto::rr::{RData, RecordType};
+use hickory_proto::rr::{RData, RecordType};
 use tokio::sync::Notify;
 use tracing::warn;
 
