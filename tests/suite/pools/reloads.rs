@@ -172,3 +172,24 @@ fn a_renamed_backend_keeps_its_connections(lab: &Lab) {
     ringway.reload(limited.named("b"));
     limited.expect_full_until_down(&ringway, "b", &held);
 }
+
+#[apply(both_engines)]
+fn a_pool_that_leaves_and_returns_keeps_its_connections(lab: &Lab) {
+    let limited = Limited::new();
+    let (ringway, held) = limited.fill(lab);
+    ringway.reload(Service::tcp([&limited.spare]).named("other"));
+    ringway.reload(limited.named("a"));
+    assert_eq!(ringway.metric("ringway_connections_active"), 2);
+    limited.expect_full_until_down(&ringway, "a", &held);
+}
+
+#[apply(both_engines)]
+fn a_backend_that_leaves_in_an_upgrade_and_returns_keeps_its_connections(lab: &Lab) {
+    let limited = Limited::new();
+    let (mut old, held) = limited.fill(lab);
+    lab.write("ringway.toml", Service::tcp([&limited.spare]).to_string());
+    let ringway = lab.take_over(&mut old);
+    assert_eq!(ringway.backends()[1]["state"], "removed");
+    ringway.reload(limited.named("a"));
+    limited.expect_full_until_down(&ringway, "a", &held);
+}

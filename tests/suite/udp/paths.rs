@@ -103,3 +103,21 @@ fn clients_that_have_left_the_link_cost_a_live_one_no_reply(lab: &Lab) {
         assert_eq!(ringway.metric("ringway_backend_errors_total"), 0);
     }
 }
+
+#[apply(one_engine)]
+fn the_log_and_doctor_say_when_buffers_are_smaller_than_we_asked_for(lab: &Lab) {
+    let is_small = ["rmem_max", "wmem_max"].into_iter().any(|name| {
+        let limit = std::fs::read_to_string(format!("/proc/sys/net/core/{name}")).unwrap();
+        limit.trim().parse::<usize>().unwrap() < 8 * MIB
+    });
+    let launch = lab.launch(Service::udp([unused()]));
+    let ringway = launch.without(CapabilitySet::NET_ADMIN).start();
+    let doctor = lab.ringway("doctor").without(CapabilitySet::NET_ADMIN);
+    for text in [ringway.log(), doctor.finish().success()] {
+        assert_eq!(
+            text.contains("net.core.wmem_max=8388608"),
+            is_small,
+            "{text}"
+        );
+    }
+}
