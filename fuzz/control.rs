@@ -6,9 +6,9 @@ use ringway_lb::fuzz as lb;
 
 use crate::config::{Document, Origin, Sources, Value, parse};
 use crate::desired::{Listen, Target};
-use crate::handover::Homes;
-use crate::handover::format::Offer;
-use crate::inventory::Routes;
+use crate::handover::SessionResolver;
+use crate::handover::format::SenderMsg;
+use crate::inventory::Views;
 
 const TARGETS: &[(&str, fn(&[u8]))] = &[
     ("proxy", lb::proxy),
@@ -68,19 +68,20 @@ fn config(data: &[u8]) {
 /// What is read can be passed on unchanged, and each session gets its own sockets and bytes.
 fn handover(data: &[u8]) {
     static UNSENT: [u8; 1 << 19] = [0; _];
-    let Ok(offer) = serde_json::from_slice::<Offer>(data) else {
+    let Ok(offer) = serde_json::from_slice::<SenderMsg>(data) else {
         return;
     };
     let passed_on = serde_json::to_string(&offer).unwrap();
-    let again: Offer = serde_json::from_str(&passed_on).unwrap();
+    let again: SenderMsg = serde_json::from_str(&passed_on).unwrap();
     assert_eq!(serde_json::to_string(&again).unwrap(), passed_on);
 
-    let Offer::Sessions(sessions) = offer else {
+    let SenderMsg::Sessions(sessions) = offer else {
         return;
     };
     let owed = Vec::from_iter(sessions.iter().map(|session| session.unsent));
     let count = sessions.iter().map(|it| it.record.sockets()).sum();
-    let parcels = Homes::new(2).parcels(&Routes::default(), sessions, vec![(); count], &UNSENT);
+    let parcels =
+        SessionResolver::new(2).parcels(&Views::default(), sessions, vec![(); count], &UNSENT);
     for (parcel, owed) in parcels.iter().flatten().zip(owed) {
         assert_eq!(parcel.sockets.len(), parcel.record.sockets());
         assert_eq!(parcel.unsent.each_ref().map(Vec::len), owed);

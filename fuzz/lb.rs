@@ -1,10 +1,10 @@
 //! The data plane's targets. Built as a module of `ringway-lb`, whose parsers are private.
 
 use crate::Protocol;
+use crate::handover::Record;
 use crate::proxy_header::{self, Addresses, MAX_LEN, Tlvs, Version};
 use crate::tls::HelloReader;
 use crate::tls::x509::Certificate;
-use crate::transit::Record;
 
 #[path = "../lb/src/direct/packet.rs"]
 mod packet;

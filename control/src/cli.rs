@@ -60,7 +60,7 @@ impl Cli {
             Command::Run(args) | Command::Check(args) => args.repeated_flags = repeated_flags(),
             _ => {
                 for warning in repeated_flags() {
-                    crate::log::caution(&warning.to_string());
+                    crate::log::print_warning(&warning.to_string());
                 }
             }
         }

@@ -9,15 +9,16 @@ use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::config::{Document, Overrides, Sources, Table};
-use crate::{Failure, task};
+use crate::{CommandError, task};
 
 const ANY_PORT: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 0);
 /// The flaky backend works for this long, then fails for as long.
 const HALF_CYCLE: Duration = Duration::from_secs(6);
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
-pub(crate) fn run(settings: Table) -> Result<(), Failure> {
-    let failed = |error| Failure::Running(format!("cannot set up the demo on loopback: {error}"));
+pub(crate) fn run(settings: Table) -> Result<(), CommandError> {
+    let failed =
+        |error| CommandError::Runtime(format!("cannot set up the demo on loopback: {error}"));
     let runtime = task::runtime_thread("demo").map_err(failed)?;
     let (config, web, echo) = runtime.block_on(set_up()).map_err(failed)?;
     let overrides = Overrides {
@@ -100,11 +101,11 @@ async fn serve_web(listener: TcpListener, name: &'static str, is_flaky: bool) {
     let started = Instant::now();
     loop {
         let Ok((stream, _)) = listener.accept().await else {
-            sleep(PATIENCE).await;
+            sleep(TIMEOUT).await;
             continue;
         };
         let is_failing = is_flaky && started.elapsed().as_secs() / HALF_CYCLE.as_secs() % 2 == 1;
-        tokio::spawn(timeout(PATIENCE, answer(stream, name, is_failing)));
+        tokio::spawn(timeout(TIMEOUT, answer(stream, name, is_failing)));
     }
 }
 
@@ -133,7 +134,7 @@ async fn serve_echo(socket: UdpSocket) {
 async fn browse(web: SocketAddr) {
     let started = Instant::now();
     loop {
-        tokio::spawn(timeout(PATIENCE, async move {
+        tokio::spawn(timeout(TIMEOUT, async move {
             let mut stream = TcpStream::connect(web).await?;
             // Long enough for some connections to be open whenever one looks.
             sleep(Duration::from_millis(400)).await;
@@ -151,7 +152,7 @@ async fn ping(echo: SocketAddr) -> io::Result<()> {
         let socket = UdpSocket::bind(ANY_PORT).await?;
         for _ in 0..10 {
             socket.send_to(&[0; 512], echo).await?;
-            let _ = timeout(PATIENCE, socket.recv(&mut [0; 512])).await;
+            let _ = timeout(TIMEOUT, socket.recv(&mut [0; 512])).await;
             sleep(Duration::from_millis(40)).await;
         }
     }

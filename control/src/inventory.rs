@@ -6,23 +6,23 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::time::{Instant, SystemTime};
 
-use ringway_lb::{ListenerState, Plane, PoolState, Status};
+use ringway_lb::{DataPlane, ListenerState, PoolState, Status};
 
 use crate::announce::Announcer;
 use crate::desired::{self, Name};
-use crate::handover::{Doors, Estate, Ledgers, Rivals};
+use crate::handover::{ControlSockets, InheritedFds, Ledgers, StaleSuccessors};
 use crate::health::Health;
-use crate::kubernetes::Vitals;
+use crate::kubernetes::SyncStatus;
 use crate::log::AccessLog;
-use crate::net::Network;
+use crate::net::Modes;
 
-pub(crate) struct Inventory {
-    pub(crate) plane: Plane,
-    pub(crate) network: Arc<Network>,
+pub(crate) struct ProcessState {
+    pub(crate) plane: DataPlane,
+    pub(crate) network: Arc<Modes>,
     pub(crate) announcer: Announcer,
-    pub(crate) doors: Doors,
-    pub(crate) estate: Estate,
-    pub(crate) rivals: Rivals,
+    pub(crate) control_sockets: ControlSockets,
+    pub(crate) inherited_fds: InheritedFds,
+    pub(crate) stale_successors: StaleSuccessors,
     pub(crate) ledgers: Ledgers,
     pub(crate) access_log: Arc<AccessLog>,
     pub(crate) config_path: Option<PathBuf>,
@@ -32,21 +32,21 @@ pub(crate) struct Inventory {
     /// By a signal.
     pub(crate) stopping: AtomicBool,
     pub(crate) workers_stalled: AtomicUsize,
-    pub(crate) healthz: Answers,
-    pub(crate) livez: Answers,
+    pub(crate) healthz: ProbeCounters,
+    pub(crate) livez: ProbeCounters,
     /// Only in a Kubernetes role.
-    pub(crate) cluster: OnceLock<Arc<Vitals>>,
+    pub(crate) cluster: OnceLock<Arc<SyncStatus>>,
     /// Counts what the capturing sockets cannot put down to a listener.
     pub(crate) captured: OnceLock<Arc<ListenerView>>,
     reloads: Mutex<Reloads>,
-    routes: Mutex<Routes>,
+    views: Mutex<Views>,
 }
 
 /// How often a health route has answered 200, and how often 503.
 #[derive(Default)]
-pub(crate) struct Answers {
-    pub(crate) good: AtomicU64,
-    pub(crate) bad: AtomicU64,
+pub(crate) struct ProbeCounters {
+    pub(crate) ok: AtomicU64,
+    pub(crate) unavailable: AtomicU64,
 }
 
 #[derive(Clone, Default)]
@@ -59,7 +59,7 @@ pub(crate) struct Reloads {
 }
 
 #[derive(Default)]
-pub(crate) struct Routes {
+pub(crate) struct Views {
     pub(crate) listeners: BTreeMap<Name, Arc<ListenerView>>,
     pub(crate) pools: BTreeMap<Name, Arc<PoolView>>,
     pub(crate) states: States,
@@ -141,10 +141,10 @@ impl PoolView {
     }
 }
 
-impl Inventory {
+impl ProcessState {
     pub(crate) fn new(
-        plane: Plane,
-        network: Network,
+        plane: DataPlane,
+        network: Modes,
         access_log: Arc<AccessLog>,
         config_path: Option<PathBuf>,
     ) -> Self {
@@ -152,9 +152,9 @@ impl Inventory {
             plane,
             network: Arc::new(network),
             announcer: Announcer::default(),
-            doors: Doors::default(),
-            estate: Estate::default(),
-            rivals: Rivals::default(),
+            control_sockets: ControlSockets::default(),
+            inherited_fds: InheritedFds::default(),
+            stale_successors: StaleSuccessors::default(),
             ledgers: Ledgers::default(),
             access_log,
             config_path,
@@ -162,12 +162,12 @@ impl Inventory {
             drained: AtomicBool::default(),
             stopping: AtomicBool::default(),
             workers_stalled: AtomicUsize::default(),
-            healthz: Answers::default(),
-            livez: Answers::default(),
+            healthz: ProbeCounters::default(),
+            livez: ProbeCounters::default(),
             cluster: OnceLock::new(),
             captured: OnceLock::new(),
             reloads: Mutex::default(),
-            routes: Mutex::default(),
+            views: Mutex::default(),
         }
     }
 
@@ -183,16 +183,16 @@ impl Inventory {
         self.reloads.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn routes(&self) -> MutexGuard<'_, Routes> {
-        self.routes.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(crate) fn views(&self) -> MutexGuard<'_, Views> {
+        self.views.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The listeners and pools of one moment, by name, to be read at leisure.
     pub(crate) fn list(&self) -> (Vec<Arc<ListenerView>>, Vec<Arc<PoolView>>) {
-        let routes = self.routes();
+        let views = self.views();
         (
-            routes.listeners.values().cloned().collect(),
-            routes.pools.values().cloned().collect(),
+            views.listeners.values().cloned().collect(),
+            views.pools.values().cloned().collect(),
         )
     }
 }

@@ -47,15 +47,16 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// Why a command failed, which decides the exit status.
 #[derive(Debug, thiserror::Error, serde::Deserialize, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
-enum Failure {
+enum CommandError {
     #[error("{0}")]
-    Running(String),
+    #[serde(rename = "running")]
+    Runtime(String),
     /// Bad usage or configuration.
     #[error("{0}")]
     Usage(String),
 }
 
-impl From<config::Error> for Failure {
+impl From<config::Error> for CommandError {
     fn from(error: config::Error) -> Self {
         Self::Usage(error.to_string())
     }
@@ -69,12 +70,12 @@ fn main() -> ExitCode {
     log::flush();
     match result {
         Ok(()) => ExitCode::SUCCESS,
-        Err(Failure::Running(_)) => ExitCode::from(1),
-        Err(Failure::Usage(_)) => ExitCode::from(2),
+        Err(CommandError::Runtime(_)) => ExitCode::from(1),
+        Err(CommandError::Usage(_)) => ExitCode::from(2),
     }
 }
 
-fn execute(command: Command) -> Result<(), Failure> {
+fn execute(command: Command) -> Result<(), CommandError> {
     let output = match command {
         Command::Run(args) => {
             let takeover = args.takeover;
@@ -104,27 +105,26 @@ fn execute(command: Command) -> Result<(), Failure> {
     match io::stdout().write_all(output.as_bytes()) {
         // A reader such as `head` has seen enough.
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        written => {
-            written.map_err(|error| Failure::Running(format!("cannot write to stdout: {error}")))
-        }
+        written => written
+            .map_err(|error| CommandError::Runtime(format!("cannot write to stdout: {error}"))),
     }
 }
 
-fn check(args: RunArgs) -> Result<String, Failure> {
+fn check(args: RunArgs) -> Result<String, CommandError> {
     let (takeover, sources) = (args.takeover, Sources::from(args));
     let (config, report) = sources.explain(&sources.read()?)?;
-    let at_start = config.rehearse()?;
+    let at_start = config.preflight()?;
     if takeover {
         config.takeover_socket()?;
     }
-    for warning in [&config.warnings, &config.remarks, &at_start]
+    for warning in [&config.warnings, &config.startup_warnings, &at_start]
         .into_iter()
         .flatten()
     {
-        log::caution(&warning.to_string());
+        log::print_warning(&warning.to_string());
     }
     if let Some(warning) = reconcile::descriptor_warning(&config) {
-        log::caution(&warning);
+        log::print_warning(&warning);
     }
     Ok(report)
 }

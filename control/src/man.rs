@@ -8,7 +8,7 @@ use clap_mangen::Man;
 use clap_mangen::roff::{Roff, bold, roman};
 
 use crate::cli::Cli;
-use crate::{Failure, VERSION};
+use crate::{CommandError, VERSION};
 
 /// What `ringway.1` tells beyond its commands: each section's terms, and what they mean.
 const SECTIONS: &[(&str, &[(&str, &str)])] = &[
@@ -41,9 +41,9 @@ const SECTIONS: &[(&str, &[(&str, &str)])] = &[
 ];
 
 /// Writes `ringway.1`, and `ringway-COMMAND.1` for each command.
-pub(crate) fn write(folder: &Path) -> Result<(), Failure> {
+pub(crate) fn write(folder: &Path) -> Result<(), CommandError> {
     write_pages(folder).map_err(|error| {
-        Failure::Running(format!("cannot write into {}: {error}", folder.display()))
+        CommandError::Runtime(format!("cannot write into {}: {error}", folder.display()))
     })
 }
 

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
-use ringway_lb::stats::{BackendFault, Direction, Discard, Fault};
+use ringway_lb::stats::{BackendError, Direction, DropReason, TcpError};
 use ringway_lb::{Member, Time};
 use serde::{Deserialize, Serialize, Serializer};
 
 use crate::config::parse::Keyword;
 use crate::desired::Target;
-use crate::inventory::{BackendView, Inventory, ListenerView, PoolView};
+use crate::inventory::{BackendView, ListenerView, PoolView, ProcessState};
 use crate::log::timestamp;
 
 /// The lists are generic so that they can be made one item at a time as they are written.
@@ -126,7 +126,7 @@ pub(crate) struct Selection {
 }
 
 pub(crate) fn write(
-    inventory: &Inventory,
+    inventory: &ProcessState,
     selection: &Selection,
     out: &mut dyn io::Write,
 ) -> serde_json::Result<()> {
@@ -149,7 +149,7 @@ pub(crate) fn write(
         state: state.to_owned(),
         uptime_seconds: inventory.started.0.elapsed().as_millis() as f64 / 1e3,
         engine: inventory.plane.engine().to_string(),
-        engine_fallback_reason: inventory.plane.ring_refusal().map(ToString::to_string),
+        engine_fallback_reason: inventory.plane.uring_unavailable().map(ToString::to_string),
         workers: inventory.plane.workers().len(),
         workers_stalled: inventory.workers_stalled.load(Relaxed),
         config: Config {
@@ -239,9 +239,9 @@ fn totals(listeners: &[Arc<ListenerView>], pools: &[Arc<PoolView>]) -> Totals {
         totals.bytes_to_client += stats
             .traffic
             .sum(|t| &t.forwarded.bytes[Direction::ToClient]);
-        totals.connection_errors += stats.faults.iter().map(|count| count.get()).sum::<u64>();
-        totals.datagrams_dropped += Discard::ALL
-            .map(|cause| stats.traffic.sum(|t| &t.discards[cause]))
+        totals.connection_errors += stats.errors.iter().map(|count| count.get()).sum::<u64>();
+        totals.datagrams_dropped += DropReason::ALL
+            .map(|cause| stats.traffic.sum(|t| &t.drops[cause]))
             .iter()
             .sum::<u64>();
     }
@@ -266,10 +266,10 @@ fn listener(view: &ListenerView) -> Listener {
             .traffic
             .sum(|t| &t.forwarded.bytes[Direction::ToClient]),
         connection_errors: by_cause(
-            Fault::ALL.map(|cause| (cause.label(), stats.faults[cause].get())),
+            TcpError::ALL.map(|cause| (cause.label(), stats.errors[cause].get())),
         ),
         datagrams_dropped: by_cause(
-            Discard::ALL.map(|cause| (cause.label(), stats.traffic.sum(|t| &t.discards[cause]))),
+            DropReason::ALL.map(|cause| (cause.label(), stats.traffic.sum(|t| &t.drops[cause]))),
         ),
     }
 }
@@ -306,7 +306,7 @@ fn backend(member: &Member, view: &BackendView) -> Backend {
     let failure = view
         .health
         .as_ref()
-        .and_then(|health| health.findings().last_failure.clone());
+        .and_then(|health| health.state().last_failure.clone());
     Backend {
         state: state.to_owned(),
         drained: view.drained,
@@ -340,7 +340,7 @@ fn removed_backend(backend: &ringway_lb::Backend) -> Backend {
         connections_total: stats.connections.get(),
         bytes_to_backend: stats.traffic.sum(|t| &t.bytes[Direction::ToBackend]),
         bytes_to_client: stats.traffic.sum(|t| &t.bytes[Direction::ToClient]),
-        errors: by_cause(BackendFault::ALL.map(|cause| (cause.label(), stats.faults[cause].get()))),
+        errors: by_cause(BackendError::ALL.map(|cause| (cause.label(), stats.errors[cause].get()))),
         last_failure: None,
     }
 }

@@ -1,7 +1,7 @@
 //! Ringway's data plane. Internal: it has no stable API.
 //!
 //! The control plane binds [`ListenSocket`]s, describes what to do with them in a [`Snapshot`],
-//! and publishes that to the [`Plane`], whose worker threads forward the traffic. It reads the
+//! and publishes that to the [`DataPlane`], whose worker threads forward the traffic. It reads the
 //! results from the counters in [`stats`] and hears of events through an [`Observer`].
 //!
 //! Objects that must outlive a change ([`ListenSocket`], [`ListenerState`], [`PoolState`] and
@@ -13,6 +13,7 @@ pub mod direct;
 #[cfg(fuzzing)]
 #[path = "../../fuzz/lb.rs"]
 pub mod fuzz;
+pub mod handover;
 mod io;
 mod listen;
 mod plane;
@@ -25,7 +26,6 @@ pub mod stats;
 mod tcp;
 mod time;
 pub mod tls;
-pub mod transit;
 mod udp;
 mod worker;
 
@@ -35,12 +35,12 @@ pub use balance::{
     client_slot, flow_slot,
 };
 pub use io::sys::{SmallBuffers, trim_heap};
-pub use io::uring::RingRefusal;
+pub use io::uring::UringUnavailable;
 pub use listen::{BindError, Host, ListenAddress, ListenSocket, Protocol};
-pub use plane::{Engine, EngineChoice, Plane, StartError};
-pub use report::{Ending, Notice, Observer, Phase, Session, Side};
+pub use plane::{DataPlane, Engine, EngineChoice, StartError};
+pub use report::{CloseReason, Observer, Phase, Session, Side, WorkerEvent};
 pub use snapshot::{
-    DatagramHeader, Destinations, Exception, Key, Listener, ListenerState, Networks, Port,
-    Snapshot, Table,
+    DatagramHeader, Destinations, Key, Listener, ListenerState, Networks, Port, Snapshot,
+    SourceOverride, Table,
 };
 pub use time::Time;

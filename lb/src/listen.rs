@@ -13,7 +13,7 @@ use crate::io::{Fd, sys};
 /// A bound address: one socket, or several that the kernel spreads clients over.
 ///
 /// The address is released when the last `Arc` goes, which the workers hold until they have
-/// [settled](crate::Plane::is_settled) on a snapshot without it.
+/// [settled](crate::DataPlane::is_settled) on a snapshot without it.
 pub struct ListenSocket {
     address: ListenAddress,
     sockets: Vec<Socket>,

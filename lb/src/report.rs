@@ -7,24 +7,24 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::proxy_header::Tlvs;
-use crate::stats::{BackendFault, Direction, Fault, Resource};
-use crate::tls::Facts;
+use crate::stats::{BackendError, Direction, Resource, TcpError};
+use crate::tls::TlsInfo;
 use crate::{Backend, ListenerState, PoolState, Protocol};
 
 /// Called on the workers' threads, so it must never block: hand the news to a bounded queue.
 pub trait Observer: Send + Sync {
-    fn notice(&self, notice: Notice);
+    fn notice(&self, notice: WorkerEvent);
 
     /// Called only while [`Snapshot::report_sessions`](crate::Snapshot) is set.
-    fn session_ended(&self, session: Session, ending: Ending);
+    fn session_ended(&self, session: Session, ending: CloseReason);
 }
 
-pub enum Notice {
+pub enum WorkerEvent {
     /// Passive health has taken a backend out of use.
     Ejected {
         pool: Arc<PoolState>,
         backend: Arc<Backend>,
-        cause: BackendFault,
+        cause: BackendError,
         duration: Duration,
     },
     /// TLS with a backend failed, where the last attempt had not.
@@ -48,7 +48,7 @@ pub struct Session {
     /// Who really sent us the packets.
     pub peer: SocketAddr,
     pub tlvs: Tlvs,
-    pub tls: Option<Box<Facts>>,
+    pub tls: Option<Box<TlsInfo>>,
     /// The last one that was tried, and the address that it was dialled at.
     pub backend: Option<(Arc<PoolState>, Arc<Backend>, SocketAddr)>,
     pub phase: Phase,
@@ -70,11 +70,11 @@ pub enum Phase {
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Ending {
+pub enum CloseReason {
     /// TCP: an orderly close, begun by this side.
     Closed(Side),
-    /// TCP: see [`Fault::side`] for who did it.
-    Failed(Fault),
+    /// TCP: see [`TcpError::side`] for who did it.
+    Failed(TcpError),
     /// UDP: quiet for `udp_idle_timeout`.
     Expired,
     /// UDP: every request has had its `udp_replies`.
@@ -113,7 +113,7 @@ impl Session {
     }
 }
 
-impl Fault {
+impl TcpError {
     /// The peer that ended the connection, or `None` if we did.
     pub fn side(self) -> Option<Side> {
         match self {

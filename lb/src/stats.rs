@@ -49,7 +49,7 @@ labels! {
 
 labels! {
     /// Why a TCP connection did not end with a FIN from each side.
-    Fault {
+    TcpError {
         Denied = "denied",
         ListenerLimit = "listener_limit",
         ClientLimit = "client_limit",
@@ -94,7 +94,7 @@ labels! {
 
 labels! {
     /// Why a datagram was not forwarded.
-    Discard {
+    DropReason {
         Denied = "denied",
         ProxyMissing = "proxy_missing",
         ProxyMalformed = "proxy_malformed",
@@ -112,7 +112,7 @@ labels! {
 }
 
 labels! {
-    BackendFault {
+    BackendError {
         Refused = "refused",
         Timeout = "timeout",
         Unreachable = "unreachable",
@@ -147,7 +147,7 @@ labels! {
 
 labels! {
     /// Why a packet that came to a direct-return address belongs to no listener.
-    Stray {
+    UnmatchedPacket {
         Malformed = "malformed",
         NoListener = "no_listener",
         /// Listeners share its address, and its first fragment has not been seen.
@@ -159,7 +159,7 @@ pub struct ListenerStats {
     /// Every TCP connection accepted, refused ones too.
     pub connections: Counter,
     pub connections_active: Gauge,
-    pub faults: [Counter; Fault::COUNT],
+    pub errors: [Counter; TcpError::COUNT],
     pub handshakes: [Counter; Handshake::COUNT],
     pub flows: Counter,
     pub flows_active: Gauge,
@@ -172,7 +172,7 @@ pub struct BackendStats {
     pub connections: Counter,
     /// Includes connections that are still being dialled. A renamed backend shares it.
     pub active: Arc<Gauge>,
-    pub faults: [Counter; BackendFault::COUNT],
+    pub errors: [Counter; BackendError::COUNT],
     pub ejections: Counter,
     pub connect_time: Histogram,
     pub traffic: PerWorker<Traffic>,
@@ -181,26 +181,26 @@ pub struct BackendStats {
 #[derive(Default)]
 #[repr(align(64))]
 pub struct WorkerStats {
-    pub connections: Tally,
-    pub exhausted: [Tally; Resource::COUNT],
+    pub connections: LocalCounter,
+    pub exhausted: [LocalCounter; Resource::COUNT],
     /// Grows at least once a second, unless the worker is wedged.
-    pub heartbeats: Tally,
+    pub heartbeats: LocalCounter,
 }
 
 /// Payload, without PROXY headers.
 #[derive(Default)]
 #[repr(align(64))]
 pub struct Traffic {
-    pub bytes: [Tally; Direction::COUNT],
-    pub datagrams: [Tally; Direction::COUNT],
+    pub bytes: [LocalCounter; Direction::COUNT],
+    pub datagrams: [LocalCounter; Direction::COUNT],
 }
 
 #[derive(Default)]
 pub struct ListenerTraffic {
     pub forwarded: Traffic,
-    pub spliced_bytes: Tally,
-    pub segmented_datagrams: Tally,
-    pub discards: [Tally; Discard::COUNT],
+    pub spliced_bytes: LocalCounter,
+    pub segmented_datagrams: LocalCounter,
+    pub drops: [LocalCounter; DropReason::COUNT],
 }
 
 /// One `T` for each worker, made when that worker first needs it.
@@ -216,7 +216,7 @@ pub struct Counter(AtomicU64);
 
 /// A count with one writer, which spares it a locked instruction.
 #[derive(Default)]
-pub struct Tally(AtomicU64);
+pub struct LocalCounter(AtomicU64);
 
 #[derive(Default)]
 pub struct Gauge(AtomicU32);
@@ -241,7 +241,7 @@ impl ListenerStats {
         Self {
             connections: Counter::default(),
             connections_active: Gauge::default(),
-            faults: Fault::ALL.map(|_| Counter::default()),
+            errors: TcpError::ALL.map(|_| Counter::default()),
             handshakes: Default::default(),
             flows: Counter::default(),
             flows_active: Gauge::default(),
@@ -261,7 +261,7 @@ impl BackendStats {
         Self {
             connections: Counter::default(),
             active: Arc::default(),
-            faults: Default::default(),
+            errors: Default::default(),
             ejections: Counter::default(),
             connect_time: Histogram::default(),
             traffic: PerWorker::new(workers),
@@ -279,7 +279,7 @@ impl Traffic {
 
 impl<T: Default> PerWorker<T> {
     /// Adds up one count over all workers.
-    pub fn sum(&self, count: impl Fn(&T) -> &Tally) -> u64 {
+    pub fn sum(&self, count: impl Fn(&T) -> &LocalCounter) -> u64 {
         let workers = self.workers.iter().filter_map(OnceLock::get);
         let shards = (workers.map(|shard| &**shard)).chain(self.direct.get().into_iter().flatten());
         shards.map(|shard| count(shard).get()).sum()
@@ -316,7 +316,7 @@ impl Counter {
     }
 }
 
-impl Tally {
+impl LocalCounter {
     pub fn get(&self) -> u64 {
         self.0.load(Relaxed)
     }

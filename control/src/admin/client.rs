@@ -11,19 +11,19 @@ use serde::de::DeserializeOwned;
 
 use super::connections::Connections;
 use super::table::{Table, size, span};
-use super::{Call, ConnectionsQuery, Done, Request, Verdict};
-use crate::Failure;
+use super::{AdminRequest, CommandResult, ConnectionsQuery, ReplyStatus, Request};
+use crate::CommandError;
 use crate::cli::DrainArgs;
 use crate::config::Sources;
 use crate::log::printable;
 use crate::status::{self, Status};
 
 /// An upgrade can take this long.
-const PATIENCE: Duration = Duration::from_secs(180);
+const TIMEOUT: Duration = Duration::from_secs(180);
 const MAX_ANSWER_BYTES: u64 = 1 << 30;
 
-pub(crate) fn status(sources: &Sources, json: bool) -> Result<String, Failure> {
-    let answer = call(sources, &Call::Status)?;
+pub(crate) fn status(sources: &Sources, json: bool) -> Result<String, CommandError> {
+    let answer = call(sources, &AdminRequest::Status)?;
     if json {
         return Ok(answer + "\n");
     }
@@ -35,15 +35,15 @@ pub(crate) fn connections(
     sources: &Sources,
     query: ConnectionsQuery,
     json: bool,
-) -> Result<String, Failure> {
-    let answer = call(sources, &Call::Connections(query))?;
+) -> Result<String, CommandError> {
+    let answer = call(sources, &AdminRequest::Connections(query))?;
     let Connections {
         connections,
         truncated,
         workers_stalled,
     } = parse(&answer)?;
     if workers_stalled > 0 {
-        crate::log::caution(&format!(
+        crate::log::print_warning(&format!(
             "the list is incomplete: {workers_stalled} of the workers did not answer, and may be stalled"
         ));
     }
@@ -75,22 +75,22 @@ pub(crate) fn connections(
         ]);
     }
     if truncated && workers_stalled == 0 {
-        crate::log::caution(
+        crate::log::print_warning(
             "there are more; raise --limit, or narrow by --listener, --backend or --client",
         );
     }
     Ok(table.render())
 }
 
-pub(crate) fn reload(sources: &Sources) -> Result<String, Failure> {
+pub(crate) fn reload(sources: &Sources) -> Result<String, CommandError> {
     change(sources, Request::Reload)
 }
 
-pub(crate) fn upgrade(sources: &Sources) -> Result<String, Failure> {
+pub(crate) fn upgrade(sources: &Sources) -> Result<String, CommandError> {
     change(sources, Request::Upgrade)
 }
 
-pub(crate) fn drain(args: DrainArgs, drained: bool) -> Result<String, Failure> {
+pub(crate) fn drain(args: DrainArgs, drained: bool) -> Result<String, CommandError> {
     change(
         &args.process.into(),
         Request::Drain {
@@ -100,17 +100,20 @@ pub(crate) fn drain(args: DrainArgs, drained: bool) -> Result<String, Failure> {
     )
 }
 
-fn change(sources: &Sources, request: Request) -> Result<String, Failure> {
-    let Done { message, warnings } = parse(&call(sources, &Call::Change(request))?)?;
+fn change(sources: &Sources, request: Request) -> Result<String, CommandError> {
+    let CommandResult { message, warnings } =
+        parse(&call(sources, &AdminRequest::Change(request))?)?;
     warnings
         .iter()
-        .for_each(|warning| crate::log::caution(warning));
+        .for_each(|warning| crate::log::print_warning(warning));
     Ok(format!("{}\n", printable(&message)))
 }
 
-fn call(sources: &Sources, call: &Call) -> Result<String, Failure> {
+fn call(sources: &Sources, call: &AdminRequest) -> Result<String, CommandError> {
     let off = || {
-        Failure::Usage("admin_socket is off; name the process's socket with --admin-socket".into())
+        CommandError::Usage(
+            "admin_socket is off; name the process's socket with --admin-socket".into(),
+        )
     };
     let path = sources.admin_socket()?.ok_or_else(off)?;
     let reply = exchange(&path, call).map_err(|error| {
@@ -121,28 +124,28 @@ fn call(sources: &Sources, call: &Call) -> Result<String, Failure> {
             io::ErrorKind::PermissionDenied => "only the socket's owner and root may use it",
             _ => "it did not answer",
         };
-        Failure::Running(format!(
+        CommandError::Runtime(format!(
             "cannot reach ringway at {}: {error}; {advice}",
             path.display()
         ))
     })?;
     let (verdict, answer) = reply.split_once('\n').unwrap_or_default();
-    parse::<Verdict>(verdict)??;
+    parse::<ReplyStatus>(verdict)??;
     // A process that ends while it answers leaves a part, which must not pass for the whole.
     parse::<serde::de::IgnoredAny>(answer)?;
     Ok(answer.to_owned())
 }
 
-fn exchange(path: &Path, call: &Call) -> io::Result<String> {
+fn exchange(path: &Path, call: &AdminRequest) -> io::Result<String> {
     let mut stream = UnixStream::connect(path)?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
     stream.write_all(format!("{}\n", serde_json::to_string(call)?).as_bytes())?;
     io::read_to_string(stream.take(MAX_ANSWER_BYTES))
 }
 
-fn parse<T: DeserializeOwned>(json: &str) -> Result<T, Failure> {
+fn parse<T: DeserializeOwned>(json: &str) -> Result<T, CommandError> {
     serde_json::from_str(json).map_err(|error| {
-        Failure::Running(format!("the answer is cut short or not ringway's: {error}"))
+        CommandError::Runtime(format!("the answer is cut short or not ringway's: {error}"))
     })
 }
 

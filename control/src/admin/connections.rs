@@ -9,14 +9,14 @@ use ringway_lb::stats::Direction;
 use ringway_lb::{Phase, Session};
 use serde::{Deserialize, Serialize};
 
-use crate::Failure;
+use crate::CommandError;
 use crate::config::parse::split_port;
 use crate::config::{ScopedIp, quote, suggest};
-use crate::desired::{self, is_called};
-use crate::inventory::Inventory;
+use crate::desired::{self, matches_selector};
+use crate::inventory::ProcessState;
 
 const MAX_LIMIT: u32 = 100_000;
-const WORKER_PATIENCE: Duration = Duration::from_secs(3);
+const WORKER_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args, Clone, Deserialize, Serialize)]
 pub(crate) struct ConnectionsQuery {
@@ -73,7 +73,9 @@ impl ConnectionsQuery {
     fn matches(&self, session: &Session, in_use: &NamesInUse) -> bool {
         let is_backend = |name: &String| {
             let backend = session.backend.as_ref();
-            backend.is_some_and(|(_, backend, address)| is_called(&backend.name, *address, name))
+            backend.is_some_and(|(_, backend, address)| {
+                matches_selector(&backend.name, *address, name)
+            })
         };
         let is_listener = |name: &String| *name == session.listener.name;
         let has_listener = self.listener.as_ref().is_none_or(is_listener);
@@ -89,7 +91,11 @@ impl ConnectionsQuery {
     }
 
     /// An empty list for a mistyped name would read as "drained".
-    fn check_names(&self, inventory: &Inventory, in_use: &NamesInUse) -> Result<(), Failure> {
+    fn check_names(
+        &self,
+        inventory: &ProcessState,
+        in_use: &NamesInUse,
+    ) -> Result<(), CommandError> {
         if let Some(name) = &self.listener
             && !in_use.listener.load(Relaxed)
         {
@@ -104,7 +110,10 @@ impl ConnectionsQuery {
     }
 }
 
-pub(super) fn list(inventory: &Inventory, query: ConnectionsQuery) -> Result<Connections, Failure> {
+pub(super) fn list(
+    inventory: &ProcessState,
+    query: ConnectionsQuery,
+) -> Result<Connections, CommandError> {
     let limit = query.limit.min(MAX_LIMIT) as usize;
     let in_use = Arc::new(NamesInUse::default());
     let filter = {
@@ -114,7 +123,7 @@ pub(super) fn list(inventory: &Inventory, query: ConnectionsQuery) -> Result<Con
     let (sessions, workers_stalled) =
         inventory
             .plane
-            .list_sessions(filter, limit + 1, WORKER_PATIENCE);
+            .list_sessions(filter, limit + 1, WORKER_TIMEOUT);
     // A stalled worker may have the only sessions with a name.
     if workers_stalled == 0 {
         query.check_names(inventory, &in_use)?;
@@ -126,7 +135,7 @@ pub(super) fn list(inventory: &Inventory, query: ConnectionsQuery) -> Result<Con
     })
 }
 
-fn check_listener(inventory: &Inventory, name: &str) -> Result<(), Failure> {
+fn check_listener(inventory: &ProcessState, name: &str) -> Result<(), CommandError> {
     let (listeners, _) = inventory.list();
     let views = listeners.iter().chain(inventory.captured.get());
     let names = views.map(|view| view.state.name.as_str());
@@ -136,7 +145,7 @@ fn check_listener(inventory: &Inventory, name: &str) -> Result<(), Failure> {
     Err(unknown("listener", name, names))
 }
 
-fn check_backend(inventory: &Inventory, name: &str) -> Result<(), Failure> {
+fn check_backend(inventory: &ProcessState, name: &str) -> Result<(), CommandError> {
     let (_, pools) = inventory.list();
     let members = pools.iter().flat_map(|pool| pool.serving.members());
     let removed = pools
@@ -151,7 +160,7 @@ fn check_backend(inventory: &Inventory, name: &str) -> Result<(), Failure> {
         entry.label() == name || address == name || split_port(&address).0 == name
     };
     let mut resolved = backends.clone();
-    if resolved.any(|backend| is_called(&backend.name, backend.address, name))
+    if resolved.any(|backend| matches_selector(&backend.name, backend.address, name))
         || entries.any(is_entry)
     {
         return Ok(());
@@ -160,9 +169,9 @@ fn check_backend(inventory: &Inventory, name: &str) -> Result<(), Failure> {
     Err(unknown("backend", name, names))
 }
 
-fn unknown<'a>(kind: &str, name: &str, known: impl Iterator<Item = &'a str>) -> Failure {
+fn unknown<'a>(kind: &str, name: &str, known: impl Iterator<Item = &'a str>) -> CommandError {
     let hint = suggest(name, BTreeSet::from_iter(known));
-    Failure::Usage(format!("there is no {kind} {}; {hint}", quote(name)))
+    CommandError::Usage(format!("there is no {kind} {}; {hint}", quote(name)))
 }
 
 fn describe(session: &Session) -> Connection {

@@ -1,4 +1,4 @@
-//! The admin socket. A client sends one line of JSON, a [`Call`]. It gets a line with the verdict,
+//! The admin socket. A client sends one line of JSON, a [`AdminRequest`]. It gets a line with the verdict,
 //! then the answer in JSON up to the end of the stream.
 //!
 //! During an upgrade a new binary talks to an old process, so these types may only grow.
@@ -13,13 +13,13 @@ use tokio::sync::oneshot;
 
 pub(crate) use self::connections::ConnectionsQuery;
 pub(crate) use self::server::{MAX_CLIENTS, Server, SocketFile};
-use crate::Failure;
-use crate::handover::Successor;
+use crate::CommandError;
+use crate::handover::TakeoverRequest;
 use crate::handover::format::Hello;
 
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Call {
+pub(crate) enum AdminRequest {
     Status,
     Connections(ConnectionsQuery),
     /// The stream goes on as [`crate::handover`] says.
@@ -28,7 +28,7 @@ pub(crate) enum Call {
     Change(Request),
 }
 
-pub(crate) type Verdict = Result<(), Failure>;
+pub(crate) type ReplyStatus = Result<(), CommandError>;
 
 /// A call that changes the process.
 #[derive(Deserialize, Serialize)]
@@ -44,13 +44,16 @@ pub(crate) enum Request {
 }
 
 /// A call on its way to the main thread.
-pub(crate) enum Order {
-    Change(Request, oneshot::Sender<Result<Done, Failure>>),
-    HandOver(Successor),
+pub(crate) enum ControlMsg {
+    Change(
+        Request,
+        oneshot::Sender<Result<CommandResult, CommandError>>,
+    ),
+    HandOver(TakeoverRequest),
 }
 
 #[derive(Deserialize, Serialize)]
-pub(crate) struct Done {
+pub(crate) struct CommandResult {
     pub(crate) message: String,
     pub(crate) warnings: Vec<String>,
 }

@@ -15,22 +15,22 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::{Call, Order, Request, Verdict, connections};
+use super::{AdminRequest, ControlMsg, ReplyStatus, Request, connections};
 use crate::config::Config;
-use crate::handover::format::{Hello, Role};
-use crate::handover::{Door, Estate, Successor, Tenure};
-use crate::inventory::Inventory;
+use crate::handover::format::{FdKind, Hello};
+use crate::handover::{GatedListener, InheritedFds, TakeoverRequest, Tenure};
+use crate::inventory::ProcessState;
 use crate::status::{self, Selection};
 use crate::task::BlockingPool;
-use crate::{Failure, files};
+use crate::{CommandError, files};
 
 /// Further clients wait in the socket's backlog.
 pub(crate) const MAX_CLIENTS: usize = 16;
 const MAX_CALL_BYTES: u64 = 16 << 10;
 /// Making an answer of this size leaves enough free heap behind to be worth returning.
 const LARGE_ANSWER_BYTES: usize = 256 << 10;
-const CALL_PATIENCE: Duration = Duration::from_secs(5);
-const WRITE_PATIENCE: Duration = Duration::from_secs(30);
+const CALL_TIMEOUT: Duration = Duration::from_secs(5);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
 /// A client that has not read its answer after this long stops counting against [`MAX_CLIENTS`].
 const PROMPT_READ_TIMEOUT: Duration = Duration::from_millis(250);
 /// Each holds its answer in memory. One more pushes out the oldest.
@@ -52,25 +52,28 @@ pub(crate) struct SocketFile {
 
 impl Server {
     /// A path that was asked for must bind. The default one may be another instance's.
-    pub(crate) fn bind(config: &Config, estate: &Estate) -> Result<Option<Self>, Failure> {
+    pub(crate) fn bind(
+        config: &Config,
+        inherited_fds: &InheritedFds,
+    ) -> Result<Option<Self>, CommandError> {
         const KEY: &str = "admin_socket";
         let Some(path) = &config.settings.admin_socket else {
             return Ok(None);
         };
-        if let Some(socket) = estate.take(Role::Admin).map(Socket::from) {
+        if let Some(socket) = inherited_fds.take(FdKind::Admin).map(Socket::from) {
             let (path, inode) = (path.clone(), None);
             let file = SocketFile { path, inode };
             return Ok(Some(Self { socket, file }));
         }
         let explain = |cause| {
             config
-                .given
+                .explicit
                 .error(KEY, format!("cannot use {}: {cause}", path.display()))
         };
         match Self::bind_at(path).map_err(explain) {
             Ok(server) => Ok(Some(server)),
-            Err(error) if config.given.get(KEY).is_some() => {
-                Err(Failure::Running(error.to_string()))
+            Err(error) if config.explicit.get(KEY).is_some() => {
+                Err(CommandError::Runtime(error.to_string()))
             }
             Err(error) => {
                 warn!("{error}; going on without it");
@@ -82,11 +85,11 @@ impl Server {
     pub(crate) fn start(
         self,
         runtime: &Handle,
-        inventory: Arc<Inventory>,
-        orders: mpsc::Sender<Order>,
+        inventory: Arc<ProcessState>,
+        orders: mpsc::Sender<ControlMsg>,
     ) -> SocketFile {
         info!("admin socket at {}", self.file.path.display());
-        let door = inventory.doors.open(Role::Admin, self.socket);
+        let door = inventory.control_sockets.open(FdKind::Admin, self.socket);
         let desk = Desk {
             inventory,
             orders,
@@ -156,7 +159,7 @@ impl Drop for SocketFile {
     }
 }
 
-async fn serve(mut door: Door, desk: Desk) {
+async fn serve(mut door: GatedListener, desk: Desk) {
     let seats = Arc::new(Semaphore::new(MAX_CLIENTS));
     while let Ok(seat) = seats.clone().acquire_owned().await {
         let Some(client) = door.accept().await else {
@@ -178,8 +181,8 @@ async fn serve(mut door: Door, desk: Desk) {
 
 #[derive(Clone)]
 struct Desk {
-    inventory: Arc<Inventory>,
-    orders: mpsc::Sender<Order>,
+    inventory: Arc<ProcessState>,
+    orders: mpsc::Sender<ControlMsg>,
     slow_readers: Arc<SlowReaders>,
 }
 
@@ -199,7 +202,7 @@ impl SlowReaders {
         let _place = self.places.acquire().await;
         drop(seat);
         tokio::select! {
-            _ = timeout(WRITE_PATIENCE, write) => {}
+            _ = timeout(WRITE_TIMEOUT, write) => {}
             () = self.eviction.notified() => {}
         }
     }
@@ -208,8 +211,8 @@ impl SlowReaders {
 impl Desk {
     async fn attend(self, mut stream: UnixStream, seat: OwnedSemaphorePermit) {
         let answer = match read_call(&mut stream).await {
-            Ok(Call::Takeover(hello)) => return self.admit_successor(stream, hello).await,
-            Ok(Call::Status) => {
+            Ok(AdminRequest::Takeover(hello)) => return self.admit_successor(stream, hello).await,
+            Ok(AdminRequest::Status) => {
                 self.report(|inventory| {
                     let mut out = Vec::new();
                     status::write(inventory, &Selection::default(), &mut out).map_err(failed)?;
@@ -217,16 +220,16 @@ impl Desk {
                 })
                 .await
             }
-            Ok(Call::Connections(query)) => {
+            Ok(AdminRequest::Connections(query)) => {
                 self.report(|inventory| {
                     serde_json::to_vec(&connections::list(inventory, query)?).map_err(failed)
                 })
                 .await
             }
-            Ok(Call::Change(request)) => self.order(request).await,
+            Ok(AdminRequest::Change(request)) => self.order(request).await,
             Err(failure) => Err(failure),
         };
-        let (verdict, answer): (Verdict, _) = match answer {
+        let (verdict, answer): (ReplyStatus, _) = match answer {
             Ok(answer) => (Ok(()), answer),
             Err(failure) => (Err(failure), Vec::new()),
         };
@@ -250,17 +253,17 @@ impl Desk {
 
     async fn report(
         &self,
-        write: impl FnOnce(&Inventory) -> Result<Vec<u8>, Failure> + Send + 'static,
-    ) -> Result<Vec<u8>, Failure> {
+        write: impl FnOnce(&ProcessState) -> Result<Vec<u8>, CommandError> + Send + 'static,
+    ) -> Result<Vec<u8>, CommandError> {
         let inventory = self.inventory.clone();
         let report = REPORTS.run(move || write(&inventory));
         report.await.map_err(failed)?
     }
 
-    async fn order(&self, request: Request) -> Result<Vec<u8>, Failure> {
+    async fn order(&self, request: Request) -> Result<Vec<u8>, CommandError> {
         let (reply, done) = oneshot::channel();
-        let _ = self.orders.send(Order::Change(request, reply)).await;
-        let cut_off = |_| match self.inventory.doors.tenure() {
+        let _ = self.orders.send(ControlMsg::Change(request, reply)).await;
+        let cut_off = |_| match self.inventory.control_sockets.tenure() {
             Tenure::Serving => failed("the process is shutting down"),
             _ => failed("another process has just taken over; ask again"),
         };
@@ -273,15 +276,15 @@ impl Desk {
         };
         let pid = peer.pid().and_then(|pid| u32::try_from(pid).ok());
         let pid = pid.filter(|&pid| pid > 0);
-        let successor = Successor { stream, hello, pid };
+        let successor = TakeoverRequest { stream, hello, pid };
         match peer.uid() == rustix::process::geteuid().as_raw() {
-            true => drop(self.orders.send(Order::HandOver(successor)).await),
-            false => successor.refuse(Successor::NOT_THE_OWNER.to_owned()),
+            true => drop(self.orders.send(ControlMsg::HandOver(successor)).await),
+            false => successor.refuse(TakeoverRequest::NOT_THE_OWNER.to_owned()),
         }
     }
 }
 
-async fn read_call(stream: &mut UnixStream) -> Result<Call, Failure> {
+async fn read_call(stream: &mut UnixStream) -> Result<AdminRequest, CommandError> {
     // The file's mode says the same, but an administrator or a volume driver may widen it.
     let owner = rustix::process::geteuid().as_raw();
     let is_owner = stream
@@ -289,31 +292,31 @@ async fn read_call(stream: &mut UnixStream) -> Result<Call, Failure> {
         .is_ok_and(|peer| [owner, 0].contains(&peer.uid()));
     let mut line = Vec::new();
     let mut reader = BufReader::new(stream.take(MAX_CALL_BYTES));
-    let read = timeout(CALL_PATIENCE, reader.read_until(b'\n', &mut line)).await;
+    let read = timeout(CALL_TIMEOUT, reader.read_until(b'\n', &mut line)).await;
     if !is_owner {
         return Err(failed(
             "permission denied: only the socket's owner and root may use it",
         ));
     }
     if read.is_err() {
-        return Err(Failure::Usage(format!(
-            "no request came within {CALL_PATIENCE:?}"
+        return Err(CommandError::Usage(format!(
+            "no request came within {CALL_TIMEOUT:?}"
         )));
     }
     if line.len() as u64 == MAX_CALL_BYTES && !line.ends_with(b"\n") {
         let limit = MAX_CALL_BYTES >> 10;
-        return Err(Failure::Usage(format!(
+        return Err(CommandError::Usage(format!(
             "the request is over the limit of {limit} KiB"
         )));
     }
     serde_json::from_slice(&line).map_err(|_| {
-        Failure::Usage(format!(
+        CommandError::Usage(format!(
             "not a request that ringway {} knows",
             crate::VERSION
         ))
     })
 }
 
-fn failed(cause: impl std::fmt::Display) -> Failure {
-    Failure::Running(cause.to_string())
+fn failed(cause: impl std::fmt::Display) -> CommandError {
+    CommandError::Runtime(cause.to_string())
 }

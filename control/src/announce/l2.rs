@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 use super::Offers;
 use super::seat::{Ability, LIFETIME, Seat};
 use super::wire::{Message, Wire};
-use crate::net::{Address, Capability, Error, IpVersion, Link, Mac, Routing};
+use crate::net::{Address, Capability, Error, IpVersion, Link, Mac, Rtnetlink};
 
 const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct Neighbourhood {
-    routing: Routing,
+    routing: Rtnetlink,
     /// `announce_interface`.
     interface: Option<String>,
     links: Vec<Link>,
@@ -44,7 +44,7 @@ impl Neighbourhood {
     pub(super) fn open(interface: Option<String>) -> Result<Self, Error> {
         Capability::NetAdmin.require()?;
         Capability::NetRaw.require()?;
-        let routing = Routing::open()?;
+        let routing = Rtnetlink::open()?;
         let links = routing.links()?;
         let is_absent =
             |name: &&String| !(links.iter()).any(|l| l.name == **name && l.mac.is_some());
@@ -123,11 +123,11 @@ impl Neighbourhood {
         };
         let word = post.seat.poll(ability, now);
         if word.is_some() && post.seat.is_occupied() {
-            let held = self.routing.hold_address(device, ip, Some(LIFETIME));
+            let held = self.routing.add_address(device, ip, Some(LIFETIME));
             post.is_present = held.is_ok();
             held?;
         } else if !post.seat.is_occupied() && std::mem::take(&mut post.is_present) {
-            self.routing.release_address(device, ip)?;
+            self.routing.remove_address(device, ip)?;
         }
         word.map_or(Ok(()), |word| {
             wire.send(Message {

@@ -24,12 +24,12 @@ use tracing::{info, warn};
 
 use self::l2::Neighbourhood;
 use self::route::Routes;
-use crate::Failure;
+use crate::CommandError;
 use crate::config::parse::keywords;
 use crate::config::{Config, Settings};
 use crate::desired::Mode;
 use crate::handover::Tenure;
-use crate::inventory::{Inventory, PoolView};
+use crate::inventory::{PoolView, ProcessState};
 use crate::net::Error;
 
 const TICK: Duration = Duration::from_millis(100);
@@ -92,17 +92,17 @@ impl Announcer {
 
     /// Gets ready to announce. [`stop`](Self::stop) takes that back.
     pub(crate) async fn start(
-        inventory: &Arc<Inventory>,
+        inventory: &Arc<ProcessState>,
         settings: &Settings,
         method: Method,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), CommandError> {
         let means = match method {
             Method::L2 => Neighbourhood::open(settings.announce_interface.0.clone()).map(Means::L2),
             Method::Route => Routes::open(inventory, settings.announce_table)
                 .await
                 .map(Means::Route),
         };
-        let refuse = |error: Error| Failure::Running(format!("announce: {error}"));
+        let refuse = |error: Error| CommandError::Runtime(format!("announce: {error}"));
         let (means, shared) = (means.map_err(refuse)?, inventory.clone());
         let (running, stopped) = mpsc::channel();
         let thread = thread::Builder::new().name("announce".into());
@@ -141,8 +141,8 @@ impl Announcer {
     }
 }
 
-fn announce(inventory: &Inventory, mut means: Means, stopped: &mpsc::Receiver<()>) {
-    let is_serving = || inventory.doors.tenure() == Tenure::Serving;
+fn announce(inventory: &ProcessState, mut means: Means, stopped: &mpsc::Receiver<()>) {
+    let is_serving = || inventory.control_sockets.tenure() == Tenure::Serving;
     // A predecessor goes on until it has retired, or a successor that hangs would cost an address.
     let (mut last_trouble, mut has_served) = (None, false);
     loop {
@@ -153,7 +153,7 @@ fn announce(inventory: &Inventory, mut means: Means, stopped: &mpsc::Receiver<()
             break;
         }
         has_served |= is_serving();
-        let has_retired = inventory.doors.tenure() == Tenure::Retired;
+        let has_retired = inventory.control_sockets.tenure() == Tenure::Retired;
         if !inventory.announcer.has_begun.load(Relaxed) || !has_served || has_retired {
             continue;
         }
@@ -189,13 +189,13 @@ fn announce(inventory: &Inventory, mut means: Means, stopped: &mpsc::Receiver<()
 }
 
 /// An address with several listeners is worth announcing while any of them has a backend.
-fn offers(inventory: &Inventory) -> Offers {
+fn offers(inventory: &ProcessState) -> Offers {
     let is_live = inventory.is_live();
     // Connections that have gone to a successor still need their address.
-    let is_handing_over = inventory.network.owner.is_suspended();
+    let is_handing_over = inventory.network.host_state.is_suspended();
     let unfit = (inventory.is_draining().then_some("draining"))
         .or((!is_live).then_some("a worker is stalled"));
-    let (routes, mut offers) = (inventory.routes(), Offers::new());
+    let (routes, mut offers) = (inventory.views(), Offers::new());
     let views = routes.listeners.values();
     for view in views.filter(|view| view.spec.announce.is_some()) {
         let (listener, stats) = (&view.spec, &view.state.stats);

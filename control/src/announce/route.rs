@@ -13,19 +13,19 @@ use std::time::{Duration, Instant};
 use ringway_lb::direct::open_queue;
 
 use super::Offers;
-use crate::handover::format::Role;
-use crate::inventory::Inventory;
-use crate::net::{Capability, Device, Error, Part, Route, Routing};
+use crate::handover::format::FdKind;
+use crate::inventory::ProcessState;
+use crate::net::{Capability, Device, Error, Feature, Route, Rtnetlink};
 
 /// A killed predecessor's device takes a moment to go.
-const DEVICE_PATIENCE: Duration = Duration::from_secs(2);
+const DEVICE_TIMEOUT: Duration = Duration::from_secs(2);
 /// How soon the device and its addresses are put back if someone has removed them.
 const REPAIR: Duration = Duration::from_secs(2);
 const MTU: u32 = 1500;
 
 pub(super) struct Routes {
-    routing: Routing,
-    part: Part,
+    routing: Rtnetlink,
+    feature: Feature,
     table: u32,
     device: Device,
     index: u32,
@@ -37,13 +37,13 @@ pub(super) struct Routes {
 }
 
 impl Routes {
-    pub(super) async fn open(inventory: &Inventory, table: u32) -> Result<Self, Error> {
+    pub(super) async fn open(inventory: &ProcessState, table: u32) -> Result<Self, Error> {
         let network = &inventory.network;
         Capability::NetAdmin.require()?;
-        let instance = network.owner.instance();
-        let (routing, device) = (Routing::open()?, instance.device('a'));
-        let deadline = Instant::now() + DEVICE_PATIENCE;
-        let inherited = inventory.estate.take(Role::AnnouncedRoutes);
+        let instance = network.host_state.instance();
+        let (routing, device) = (Rtnetlink::open()?, instance.device('a'));
+        let deadline = Instant::now() + DEVICE_TIMEOUT;
+        let inherited = inventory.inherited_fds.take(FdKind::AnnouncedRoutes);
         let inherited = inherited.zip(routing.link(&device)?);
         let is_inherited = inherited.is_some();
         let (tun, index) = loop {
@@ -60,7 +60,7 @@ impl Routes {
         };
         let mut routes = Self {
             routing,
-            part: network.owner.part("announce"),
+            feature: network.host_state.feature("announce"),
             table,
             device,
             index,
@@ -88,7 +88,7 @@ impl Routes {
         let mut result = self.repair();
         for (&ip, _) in offers.iter().filter(|(_, offer)| offer.is_local) {
             if !self.addresses.contains(&ip) {
-                let added = self.routing.hold_address(self.index, ip, None);
+                let added = self.routing.add_address(self.index, ip, None);
                 self.addresses.extend(added.is_ok().then_some(ip));
                 result = result.and(added);
             }
@@ -104,7 +104,7 @@ impl Routes {
 
         let is_unwanted = |ip: &IpAddr| !offers.get(ip).is_some_and(|offer| offer.is_local);
         for ip in self.addresses.extract_if(.., is_unwanted) {
-            result = result.and(self.routing.release_address(self.index, ip));
+            result = result.and(self.routing.remove_address(self.index, ip));
         }
         result
     }
@@ -115,7 +115,7 @@ impl Routes {
             destination: ip.into(),
             device: Some(self.device.clone()),
         };
-        (self.part).edit(|state| state.routes = addresses.iter().map(route).collect());
+        (self.feature).edit(|state| state.routes = addresses.iter().map(route).collect());
         self.published = addresses;
     }
 
@@ -143,7 +143,7 @@ impl Routes {
     }
 }
 
-fn make(routing: &Routing, device: &Device) -> Result<(Arc<OwnedFd>, u32), Error> {
+fn make(routing: &Rtnetlink, device: &Device) -> Result<(Arc<OwnedFd>, u32), Error> {
     let tun = open_queue(device.as_str(), true).map_err(|error| match error.kind() {
         ErrorKind::ResourceBusy => Error::DeviceTaken(device.clone()),
         _ => Error::system(format!("make {device} through /dev/net/tun"), error),

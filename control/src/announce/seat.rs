@@ -38,11 +38,11 @@ pub(super) struct Seat {
     own: Mac,
     /// Added to each wait. It differs by address too, which spreads them over the balancers.
     skew: Duration,
-    state: State,
+    state: Ruleset,
 }
 
 #[derive(Clone, Copy)]
-enum State {
+enum Ruleset {
     Waiting {
         until: Instant,
         holder: Option<Mac>,
@@ -62,35 +62,35 @@ impl Seat {
         (ip, own.0).hash(&mut hasher);
         let skew = Duration::from_millis(hasher.finish() % MAX_SKEW_MILLIS);
         let (until, holder) = (now + FIRST_WAIT + skew, None);
-        let state = State::Waiting { until, holder };
+        let state = Ruleset::Waiting { until, holder };
         Self { own, skew, state }
     }
 
     /// The address is still on the device, so no other balancer has taken it. A claim is due.
     pub(super) fn inherit(&mut self, now: Instant) {
         let (claimed, rival) = (now.checked_sub(CLAIM_INTERVAL).unwrap_or(now), None);
-        self.state = State::Holding { claimed, rival };
+        self.state = Ruleset::Holding { claimed, rival };
     }
 
     pub(super) fn is_held(&self) -> bool {
-        matches!(self.state, State::Holding { .. })
+        matches!(self.state, Ruleset::Holding { .. })
     }
 
     /// Whether the address belongs on our device.
     pub(super) fn is_occupied(&self) -> bool {
-        !matches!(self.state, State::Waiting { .. })
+        !matches!(self.state, Ruleset::Waiting { .. })
     }
 
     pub(super) fn hear(&mut self, word: Word, from: Mac, now: Instant) {
         match (word, &mut self.state) {
             _ if from == self.own => {}
-            (Word::Claim, State::Waiting { .. } | State::Leaving { .. }) => {
+            (Word::Claim, Ruleset::Waiting { .. } | Ruleset::Leaving { .. }) => {
                 self.wait(now + SILENCE, Some(from))
             }
-            (Word::Claim, State::Holding { rival, .. }) => {
+            (Word::Claim, Ruleset::Holding { rival, .. }) => {
                 *rival = Some(rival.map_or(from, |other| other.min(from)));
             }
-            (Word::Farewell, State::Waiting { holder, .. }) if *holder == Some(from) => {
+            (Word::Farewell, Ruleset::Waiting { holder, .. }) if *holder == Some(from) => {
                 self.wait(now, None);
             }
             (Word::Farewell, _) => {}
@@ -100,13 +100,13 @@ impl Seat {
     /// What to say now. If the seat [is occupied](Self::is_occupied), the address is renewed first.
     pub(super) fn poll(&mut self, ability: Ability, now: Instant) -> Option<Word> {
         let (renewed, rival) = match &mut self.state {
-            State::Waiting { until, .. } if ability != Ability::Serve => {
+            Ruleset::Waiting { until, .. } if ability != Ability::Serve => {
                 *until = (*until).max(now + HEAD_START + self.skew);
                 return None;
             }
-            State::Waiting { until, .. } => return (now >= *until).then(|| self.claim(now)),
-            State::Holding { claimed, rival } => (*claimed, *rival),
-            State::Leaving { renewed } => (*renewed, None),
+            Ruleset::Waiting { until, .. } => return (now >= *until).then(|| self.claim(now)),
+            Ruleset::Holding { claimed, rival } => (*claimed, *rival),
+            Ruleset::Leaving { renewed } => (*renewed, None),
         };
         let is_due = now >= renewed + CLAIM_INTERVAL;
         match ability {
@@ -123,7 +123,7 @@ impl Seat {
                 (is_due || rival.is_some() || !self.is_held()).then(|| self.claim(now))
             }
             Ability::Finish => (is_due || self.is_held()).then(|| {
-                self.state = State::Leaving { renewed: now };
+                self.state = Ruleset::Leaving { renewed: now };
                 Word::Farewell
             }),
             Ability::None => {
@@ -135,13 +135,13 @@ impl Seat {
 
     fn claim(&mut self, now: Instant) -> Word {
         let (claimed, rival) = (now, None);
-        self.state = State::Holding { claimed, rival };
+        self.state = Ruleset::Holding { claimed, rival };
         Word::Claim
     }
 
     fn wait(&mut self, until: Instant, holder: Option<Mac>) {
         let until = until + self.skew;
-        self.state = State::Waiting { until, holder };
+        self.state = Ruleset::Waiting { until, holder };
     }
 }
 

@@ -168,7 +168,11 @@ pub(super) fn refuse_unless_replacing(
 }
 
 /// What an operator who comes from kube-proxy should hear once.
-pub(super) fn remarks(given: &Table, overrides: &Overrides, file: Option<&Reading>) -> Vec<Error> {
+pub(super) fn startup_warnings(
+    given: &Table,
+    overrides: &Overrides,
+    file: Option<&Reading>,
+) -> Vec<Error> {
     let name_all = |origin, kind, names: &[String]| {
         let cause = format!(
             "these {kind} of kube-proxy mean nothing to Ringway: {}",

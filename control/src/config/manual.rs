@@ -46,8 +46,11 @@ fn compare<S: Section>(page: &'static str, heading: &str, required: &[(&str, &st
     let rows = rows(page, heading);
     let documented = BTreeSet::from_iter(rows.iter().map(|row| row.key));
     let declared = BTreeSet::from_iter(S::KEYS.iter().map(|key| key.name));
-    let strays = Vec::from_iter(documented.symmetric_difference(&declared));
-    assert!(strays.is_empty(), "{heading}: on one side only: {strays:?}");
+    let unmatched = Vec::from_iter(documented.symmetric_difference(&declared));
+    assert!(
+        unmatched.is_empty(),
+        "{heading}: on one side only: {unmatched:?}"
+    );
 
     for key in S::KEYS {
         let row = rows.iter().find(|row| row.key == key.name).unwrap();

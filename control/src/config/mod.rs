@@ -68,14 +68,14 @@ pub(crate) enum Document {
 pub(crate) struct Config {
     pub(crate) settings: Settings,
     /// The settings that were not left to their defaults, as written.
-    pub(crate) given: Table,
+    pub(crate) explicit: Table,
     pub(crate) desired: Desired,
     /// Where each listener's addresses were written.
     pub(crate) listen_origins: HashMap<Name, Origin>,
     /// What is allowed but may not be meant.
     pub(crate) warnings: Vec<Error>,
     /// Like warnings, but not worth repeating at a reload.
-    pub(crate) remarks: Vec<Error>,
+    pub(crate) startup_warnings: Vec<Error>,
     /// In a Kubernetes role, the keys of a Service without annotations.
     pub(crate) service_defaults: Option<Defaults>,
     pub(crate) file_is_empty: bool,
@@ -113,17 +113,17 @@ impl Sources {
     /// Reads no more than it must, so that a mistake elsewhere does not cut a command off from the
     /// process that it wants to tell about it.
     pub(crate) fn admin_socket(&self) -> Result<Option<PathBuf>> {
-        let mut given = Table::default();
+        let mut explicit = Table::default();
         let file = match self.overrides.settings.get("admin_socket") {
             Some(_) => Table::default(),
             None => self.parse(&self.read()?)?.0,
         };
         for key in ["admin_socket", "kubernetes"] {
             if let Some(value) = self.overrides.settings.get(key).or(file.get(key)) {
-                given.set(key, value.clone());
+                explicit.set(key, value.clone());
             }
         }
-        cluster::admin_socket_to_call(given)
+        cluster::admin_socket_to_call(explicit)
     }
 
     /// The document as a whole.
@@ -155,9 +155,9 @@ impl Sources {
         let layers = Layers::new(file, &self.overrides)?;
         let mut warnings = Vec::new();
         let settings = cluster::settings(&layers.settings)?;
-        let mut remarks =
-            kube_proxy::remarks(&layers.settings, &self.overrides, kube_proxy.as_ref());
-        remarks.extend(self.overrides.repeated_flags.iter().cloned());
+        let mut startup_warnings =
+            kube_proxy::startup_warnings(&layers.settings, &self.overrides, kube_proxy.as_ref());
+        startup_warnings.extend(self.overrides.repeated_flags.iter().cloned());
         doubts::of_settings(&layers.settings, &mut |warning| warnings.push(warning));
         let desired = routes::build(&layers, &settings, &mut warnings)?;
         let service_defaults = settings.kubernetes.map(|_| Defaults::new(&self.overrides));
@@ -183,11 +183,11 @@ impl Sources {
         let listen_origins = desired.listeners.keys().map(origin).collect();
         Ok(Config {
             settings,
-            given: layers.settings,
+            explicit: layers.settings,
             desired,
             listen_origins,
             warnings,
-            remarks,
+            startup_warnings,
             service_defaults,
             file_is_empty,
         })

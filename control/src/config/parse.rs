@@ -114,7 +114,7 @@ pub(crate) fn port(value: &Value) -> Result<u16> {
 }
 
 /// A duration that may be zero.
-pub(crate) fn delay(value: &Value) -> Result<Duration> {
+pub(crate) fn duration(value: &Value) -> Result<Duration> {
     const MAX_DAYS: u64 = 30;
     let text = value.text()?.to_ascii_lowercase();
     if text == "0" {
@@ -154,7 +154,7 @@ pub(crate) fn timeout(value: &Value) -> Result<Duration> {
 }
 
 pub(crate) fn between(min: Duration, max: Duration) -> impl Fn(&Value) -> Result<Duration> {
-    move |value| match delay(value)? {
+    move |value| match duration(value)? {
         short if short < min => {
             Err(value.invalid(format_args!("is too short; the least is {min:?}")))
         }
@@ -264,7 +264,11 @@ mod tests {
             ("1d", 86_400_000),
             ("0", 0),
         ] {
-            assert_eq!(delay(&value(text)).unwrap().as_millis(), millis, "{text}");
+            assert_eq!(
+                duration(&value(text)).unwrap().as_millis(),
+                millis,
+                "{text}"
+            );
         }
     }
 

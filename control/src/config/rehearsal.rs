@@ -12,7 +12,7 @@ use crate::log::Destination;
 
 impl Config {
     /// Returns the warnings.
-    pub(crate) fn rehearse(&self) -> Result<Vec<Error>> {
+    pub(crate) fn preflight(&self) -> Result<Vec<Error>> {
         self.check_access_log()?;
         let mut warnings = Vec::new();
         for (key, binds) in [
@@ -22,11 +22,11 @@ impl Config {
             let Some(clash) = binds.iter().find_map(|&bind| self.clash(bind)) else {
                 continue;
             };
-            if self.given.get(key).is_some() {
-                return Err(self.given.error(key, format!("{clash}; change one")));
+            if self.explicit.get(key).is_some() {
+                return Err(self.explicit.error(key, format!("{clash}; change one")));
             }
             let cause = format!("{clash}, and will not be served; choose another address");
-            warnings.push(self.given.error(key, cause));
+            warnings.push(self.explicit.error(key, cause));
         }
         Ok(warnings)
     }
@@ -35,7 +35,7 @@ impl Config {
     pub(crate) fn takeover_socket(&self) -> Result<&Path> {
         let cause = "is off, and --takeover needs it; name the running process's socket";
         (self.settings.admin_socket.as_deref())
-            .ok_or_else(|| self.given.error("admin_socket", cause))
+            .ok_or_else(|| self.explicit.error("admin_socket", cause))
     }
 
     fn check_access_log(&self) -> Result<()> {
@@ -53,7 +53,7 @@ impl Config {
             None if path.is_dir() => format!("{} is a folder; name a file in it", path.display()),
             None => return Ok(()),
         };
-        Err(self.given.error("access_log", cause))
+        Err(self.explicit.error("access_log", cause))
     }
 
     fn clash(&self, bind: Bind) -> Option<String> {

@@ -31,7 +31,11 @@ pub(super) fn explain(desired: &Desired, layers: &Layers, report: &mut String) {
         listener.explain(&layers.listeners[&**name], &omit, report);
     }
     for (name, pool) in &desired.pools {
-        let mut omit: Vec<&str> = pool.idle_keys().into_iter().map(|(key, _)| key).collect();
+        let mut omit: Vec<&str> = pool
+            .ineffective_keys()
+            .into_iter()
+            .map(|(key, _)| key)
+            .collect();
         if direct_pools.contains(&**name) {
             omit.extend(all_but::<Pool>(DIRECT_POOL_KEYS));
         } else {

@@ -12,7 +12,7 @@ use tracing::Level;
 
 use super::cluster::{self, NodePortAddresses, or_unset};
 use super::keys::{Section, keys};
-use super::parse::{self, Auto, OFF, delay, keyword, keywords, or_off};
+use super::parse::{self, Auto, OFF, duration, keyword, keywords, or_off};
 use super::show::{Show, show_as, string};
 use super::{AddressPool, Result, ScopedIp, Value};
 use crate::announce::Method;
@@ -34,9 +34,9 @@ keys! {
         /// admin.sock in $RUNTIME_DIRECTORY, else in /run/ringway (root) or $XDG_RUNTIME_DIR/ringway
         admin_socket("PATH"): Option<PathBuf> = "auto" => or_off(admin_socket),
         /// After SIGTERM, how long to keep accepting while /healthz fails
-        drain_delay("DURATION"): Duration = "0s" => delay,
+        drain_delay("DURATION"): Duration = "0s" => duration,
         /// After that, how long to wait for connections to end
-        drain_timeout("DURATION"): Duration = "25s" => delay,
+        drain_timeout("DURATION"): Duration = "25s" => duration,
         /// What to do once another process has taken over: exit, or wait for SIGTERM
         after_takeover("ACTION"): AfterTakeover = "exit" => keyword,
         /// Reload when the file has changed and then stayed the same for a second

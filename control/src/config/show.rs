@@ -10,7 +10,7 @@ use ipnet::IpNet;
 use super::ScopedIp;
 use super::keys::Section;
 use super::parse::Auto;
-use crate::log::steers_terminal;
+use crate::log::is_terminal_control;
 
 pub(crate) trait Show {
     fn show(&self) -> String;
@@ -21,7 +21,7 @@ pub(crate) fn string(text: impl Display) -> String {
     let quoted = serde_json::Value::from(text.to_string()).to_string();
     // It leaves some of these alone.
     let escape = |c| {
-        if steers_terminal(c) {
+        if is_terminal_control(c) {
             format!("\\u{:04x}", u32::from(c))
         } else {
             c.to_string()
@@ -31,7 +31,7 @@ pub(crate) fn string(text: impl Display) -> String {
 }
 
 /// A duration as it would be written in the file.
-pub(crate) fn span(duration: Duration) -> String {
+pub(crate) fn format_duration(duration: Duration) -> String {
     let signed = jiff::SignedDuration::try_from(duration).unwrap_or(jiff::SignedDuration::MAX);
     format!("{signed:#}")
 }
@@ -70,7 +70,7 @@ impl Show for PathBuf {
 
 impl Show for Duration {
     fn show(&self) -> String {
-        string(span(*self))
+        string(format_duration(*self))
     }
 }
 

@@ -137,7 +137,7 @@ pub(super) fn pool(
             idle.extend(Pool::keys_of(protocol).iter().map(|&key| (key, lacks)));
         }
     }
-    idle.extend(pool.idle_keys());
+    idle.extend(pool.ineffective_keys());
     let mut backends = pool.backends.iter();
     if backends.all(|backend| backend.max_connections.is_none()) {
         idle.push(("queue_timeout", "`max_connections` on a backend"));

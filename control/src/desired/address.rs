@@ -190,7 +190,7 @@ impl fmt::Display for Target {
 
 /// Whether an operator's `selector` means this backend: by its label, its address, or the DNS name
 /// that it was found by. Either may come without the port.
-pub(crate) fn is_called(label: &str, address: SocketAddr, selector: &str) -> bool {
+pub(crate) fn matches_selector(label: &str, address: SocketAddr, selector: &str) -> bool {
     let found_by = label.rsplit_once('/').map(|(entry, _)| entry);
     let is_its_address = || {
         let (host, port) = split_port(selector);

@@ -70,19 +70,19 @@ keys! {
         /// Its addresses are not bound: the host's rules bring their clients to a shared socket.
         captured: bool,
         /// Those that see our address even in transparent mode.
-        opaque_backends: Vec<IpNet>,
+        masquerade_backends: Vec<IpNet>,
         /// The first that has the peer counts.
-        exceptions: Vec<Exception>,
+        source_overrides: Vec<SourceOverride>,
     }
 }
 
 /// Peers that a listener treats otherwise.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Exception {
+pub(crate) struct SourceOverride {
     pub(crate) peers: Arc<Networks>,
     pub(crate) pool: Name,
     pub(crate) mode: Mode,
-    pub(crate) opaque_backends: Vec<IpNet>,
+    pub(crate) masquerade_backends: Vec<IpNet>,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]

@@ -10,9 +10,9 @@ mod tls;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-pub(crate) use self::address::{Listen, Target, is_called};
+pub(crate) use self::address::{Listen, Target, matches_selector};
 pub(crate) use self::check::{Check, Kind};
-pub(crate) use self::listener::{Exception, Listener, Mode};
+pub(crate) use self::listener::{Listener, Mode, SourceOverride};
 pub(crate) use self::pool::{Backend, Encapsulation, Pool};
 pub(crate) use self::tls::{BackendTls, Certificate, Credentials, Sni};
 

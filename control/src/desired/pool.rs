@@ -11,7 +11,7 @@ use ringway_lb::{Balance, OnAllDown, OnLoss, PassiveHealth, PoolSettings, Protoc
 use super::{BackendTls, Check, Target};
 use crate::config::keys::{Section, keys};
 use crate::config::parse::{
-    self, Auto, delay, keyword, keywords, limit, number, or_auto, or_off, timeout,
+    self, Auto, duration, keyword, keywords, limit, number, or_auto, or_off, timeout,
 };
 use crate::config::show::{self, Show};
 use crate::config::{Result, ScopedIp, Value, quote};
@@ -29,9 +29,9 @@ keys! {
         /// How many other backends are tried after a failure to connect
         retries("N"): u32 = "2" => number(0, 100),
         /// The time over which a backend that has just come up gains its full share
-        slow_start("DURATION"): Duration = "0s" => delay,
+        slow_start("DURATION"): Duration = "0s" => duration,
         /// How long a client waits while every backend is at its limit
-        queue_timeout("DURATION"): Duration = "5s" => delay,
+        queue_timeout("DURATION"): Duration = "5s" => duration,
         /// What happens to the connections of a removed backend: drain or close
         on_backend_removed("ACTION"): OnLoss = "drain" => keyword,
         /// What happens to the connections of a backend that fails its check: drain or close
@@ -114,7 +114,7 @@ const FIRST: Balance = Balance::First { failback: true };
 
 impl Pool {
     /// The keys that mean nothing given the others, each with what it lacks.
-    pub(crate) fn idle_keys(&self) -> Vec<(&'static str, &'static str)> {
+    pub(crate) fn ineffective_keys(&self) -> Vec<(&'static str, &'static str)> {
         let mut idle = Vec::new();
         if self.balance != FIRST {
             idle.push(("failback", "balance = \"first\""));

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use ringway_lb::tls::Encryption;
+use ringway_lb::tls::BackendTlsConfig;
 use rustls::pki_types::ServerName;
 
 use crate::config::keys::{Section, keys};
@@ -140,9 +140,9 @@ impl BackendTls {
         loaded(tls, table)
     }
 
-    pub(super) fn encryption(&self) -> Encryption {
+    pub(super) fn encryption(&self) -> BackendTlsConfig {
         let client = self.loaded.as_ref().expect("loaded when it was read");
-        Encryption {
+        BackendTlsConfig {
             configs: client.for_traffic.clone(),
             server_name: self
                 .server_name

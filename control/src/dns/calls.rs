@@ -46,7 +46,7 @@ enum State<Q: Question> {
     Running,
     /// It counts as failed, though its answer may yet come.
     Overdue,
-    Done(Reply<Q>),
+    CommandResult(Reply<Q>),
 }
 
 impl<Q: Question> Calls<Q> {
@@ -68,7 +68,7 @@ impl<Q: Question> Calls<Q> {
         match &*lock(&entry.state) {
             State::Running => Err(LookupError::Pending),
             State::Overdue => Err(LookupError::Timeout),
-            State::Done(reply) => reply.clone(),
+            State::CommandResult(reply) => reply.clone(),
         }
     }
 
@@ -90,10 +90,10 @@ impl<Q: Question> Calls<Q> {
                 State::Running => return was_used,
                 State::Overdue if !restart => return was_used,
                 State::Overdue
-                | State::Done(Err(LookupError::Timeout | LookupError::Temporary)) => {
+                | State::CommandResult(Err(LookupError::Timeout | LookupError::Temporary)) => {
                     self.slow.insert(question.clone());
                 }
-                State::Done(_) => {}
+                State::CommandResult(_) => {}
             }
             false
         });
@@ -111,7 +111,7 @@ impl<Q: Question> Entry<Q> {
         };
         let _task = Task::spawn(async move {
             let reply = first_reply(&question, is_slow, || set(State::Overdue)).await;
-            set(State::Done(reply));
+            set(State::CommandResult(reply));
         });
         Self {
             state,

@@ -9,13 +9,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ringway_lb::{
-    Ending, Engine, EngineChoice, Notice, Observer, Plane, Session, SmallBuffers, StartError,
+    CloseReason, DataPlane, Engine, EngineChoice, Observer, Session, SmallBuffers, StartError,
+    WorkerEvent,
 };
 use rustix::process::{Resource, getrlimit};
 
 use self::firewall::Firewall;
 use crate::log::printable;
-use crate::net::{Capability, Leftovers, sysctl};
+use crate::net::{Capability, TaggedObjects, sysctl};
 
 struct Finding {
     topic: &'static str,
@@ -77,11 +78,11 @@ impl Finding {
 fn io_uring() -> Finding {
     struct Deaf;
     impl Observer for Deaf {
-        fn notice(&self, _: Notice) {}
-        fn session_ended(&self, _: Session, _: Ending) {}
+        fn notice(&self, _: WorkerEvent) {}
+        fn session_ended(&self, _: Session, _: CloseReason) {}
     }
     let ring = EngineChoice::Only(Engine::IoUring);
-    match Plane::start(NonZeroUsize::MIN, ring, Arc::new(Deaf)) {
+    match DataPlane::start(NonZeroUsize::MIN, ring, Arc::new(Deaf)) {
         Ok(plane) => {
             plane.stop(Duration::from_secs(1));
             Finding::new("io_uring", "available")
@@ -225,7 +226,7 @@ fn kube_proxy(firewall: Option<&Firewall>) -> Finding {
 }
 
 fn leftovers() -> Option<Finding> {
-    let left = Leftovers::of_the_dead().ok()?.describe();
+    let left = TaggedObjects::orphaned().ok()?.describe();
     let fact = format!("a Ringway that was killed has left {}", some_of(&left));
     (!left.is_empty())
         .then(|| Finding::new("host state", fact).fix("start it again, or run `ringway cleanup`"))

@@ -1,4 +1,4 @@
-//! What two processes say to each other in a hand-over, beside [`ringway_lb::transit`]'s records.
+//! What two processes say to each other in a hand-over, beside [`ringway_lb::handover`]'s records.
 //!
 //! Every later release must take over from this one. A field may be added with a default. Anything
 //! else needs a new [`VERSION`], and the old one must still be read.
@@ -6,14 +6,14 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
-use ringway_lb::transit::{Address, BackendRecord, Habits, Record};
+use ringway_lb::handover::{Address, BackendRecord, BalancerState, Record};
 use serde::{Deserialize, Serialize};
 
 pub(crate) const VERSION: u32 = 1;
 /// Counts the additions to [`VERSION`] that an earlier release could not read. A process sends only
 /// those of its peer's revision.
 ///
-/// 1. [`Offer::Ports`], [`Answer::Unserved`], ledgers, and records of forwarded requests.
+/// 1. [`SenderMsg::Ports`], [`ReceiverMsg::Unserved`], ledgers, and records of forwarded requests.
 pub(crate) const REVISION: u32 = 1;
 
 /// The successor's call on the admin socket.
@@ -29,12 +29,14 @@ pub(crate) struct Hello {
 /// From the predecessor, in this order.
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Offer<R = Record> {
+pub(crate) enum SenderMsg<R = Record> {
     /// With the descriptor that revokes the hand-over.
-    Terms(Terms),
+    #[serde(rename = "terms")]
+    Header(Header),
     /// With a descriptor for each. The shards of a socket come in their order.
-    Sockets(Vec<Role>),
-    Memory(Memory),
+    Sockets(Vec<FdKind>),
+    #[serde(rename = "memory")]
+    ControlState(ControlState),
     /// With the instance's lock, if there is host state. The `failing` parts are not in place.
     Host {
         failing: Vec<String>,
@@ -42,7 +44,8 @@ pub(crate) enum Offer<R = Record> {
     /// With the sockets and then the unsent bytes of each, one after another.
     Sessions(Vec<Session<R>>),
     /// By pool.
-    Habits(BTreeMap<String, Habits>),
+    #[serde(rename = "habits")]
+    BalancerState(BTreeMap<String, BalancerState>),
     /// The predecessor reads these ports no more, and all their flows have come. `connections` is
     /// as in `Commit`.
     Ports {
@@ -61,15 +64,17 @@ pub(crate) enum Offer<R = Record> {
 /// From the successor.
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Answer {
+pub(crate) enum ReceiverMsg {
     /// Each second, while the real answer takes time.
-    Working,
+    #[serde(rename = "working")]
+    Heartbeat,
     Ready,
-    /// Before `Taken`: so many flows of the batch end, because no listener takes their clients.
+    /// Before `Ack`: so many flows of the batch end, because no listener takes their clients.
     Unserved {
         flows: usize,
     },
-    Taken,
+    #[serde(rename = "taken")]
+    Ack,
     Refused {
         cause: String,
     },
@@ -78,7 +83,7 @@ pub(crate) enum Answer {
 }
 
 #[derive(Deserialize, Serialize)]
-pub(crate) struct Terms {
+pub(crate) struct Header {
     pub(crate) format: u32,
     #[serde(default)]
     pub(crate) revision: u32,
@@ -87,12 +92,12 @@ pub(crate) struct Terms {
     /// About how many will come.
     pub(crate) descriptors: usize,
     /// Only if there is host state.
-    pub(crate) host: Option<HostTerms>,
+    pub(crate) host: Option<HostParams>,
 }
 
 /// The settings that live connections and the host's rules have in common.
 #[derive(Deserialize, Serialize)]
-pub(crate) struct HostTerms {
+pub(crate) struct HostParams {
     pub(crate) instance: String,
     pub(crate) mark_bits: u32,
     pub(crate) route_table: u32,
@@ -101,10 +106,11 @@ pub(crate) struct HostTerms {
 /// What a descriptor is for.
 #[derive(Clone, Copy, Deserialize, Eq, Hash, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Role {
+pub(crate) enum FdKind {
     Listener(Address),
     /// The socket for captured addresses, with port 0.
-    Captor(Address),
+    #[serde(rename = "captor")]
+    Tproxy(Address),
     /// With the address as it was asked for.
     Http {
         address: SocketAddr,
@@ -116,7 +122,8 @@ pub(crate) enum Role {
     /// The TUN device that announced routes lead to.
     AnnouncedRoutes,
     /// The stream to an earlier successor that hangs.
-    Rival,
+    #[serde(rename = "rival")]
+    StaleSuccessor,
     /// The file in which an older process counts its connections.
     Ledger,
     /// For each `Ledger`, in their order: a pipe that hangs up when that process has ended.
@@ -141,24 +148,24 @@ pub(crate) enum LimitName {
 
 /// What the control plane has found out or been told. Times are spans of microseconds.
 #[derive(Default, Deserialize, Serialize)]
-pub(crate) struct Memory {
+pub(crate) struct ControlState {
     pub(crate) is_drained: bool,
     /// Some connections may need the rules of transparent mode, even if no listener does.
     pub(crate) was_transparent: bool,
     pub(crate) announced: Vec<IpAddr>,
-    pub(crate) pools: BTreeMap<String, PoolMemory>,
-    pub(crate) names: Vec<NameMemory>,
+    pub(crate) pools: BTreeMap<String, SavedPool>,
+    pub(crate) names: Vec<SavedName>,
 }
 
 #[derive(Deserialize, Serialize)]
-pub(crate) struct PoolMemory {
+pub(crate) struct SavedPool {
     pub(crate) drained_entries: Vec<String>,
     pub(crate) drained_addresses: Vec<(String, SocketAddr)>,
-    pub(crate) backends: BTreeMap<SocketAddr, Vec<BackendMemory>>,
+    pub(crate) backends: BTreeMap<SocketAddr, Vec<SavedBackend>>,
 }
 
 #[derive(Deserialize, Serialize)]
-pub(crate) struct BackendMemory {
+pub(crate) struct SavedBackend {
     pub(crate) name: String,
     /// `None` before its first probe has ended.
     pub(crate) up: Option<bool>,
@@ -171,14 +178,14 @@ pub(crate) struct BackendMemory {
 
 /// The last good answer for a DNS name.
 #[derive(Deserialize, Serialize)]
-pub(crate) struct NameMemory {
+pub(crate) struct SavedName {
     pub(crate) name: String,
     pub(crate) is_srv: bool,
-    pub(crate) records: Vec<RecordMemory>,
+    pub(crate) records: Vec<SavedRecord>,
 }
 
 #[derive(Deserialize, Serialize)]
-pub(crate) struct RecordMemory {
+pub(crate) struct SavedRecord {
     pub(crate) ip: IpAddr,
     /// The interface index of a link-local address.
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -9,29 +9,33 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use ringway_lb::transit::{FlowSelection, Habits, MAX_SOCKETS, Parcel, Places, Record};
+use ringway_lb::handover::{
+    BalancerState, DetachedSession, FlowSelection, HeldSlots, MAX_SOCKETS, Record,
+};
 use ringway_lb::{ListenAddress, ListenSocket, Protocol, Time};
 use rustix::event::{EventfdFlags, eventfd};
 use tokio::runtime::Handle;
 
-use super::format::{self, Answer, Hello, HostTerms, Memory, Offer, Role, Session, Terms};
+use super::format::{
+    self, ControlState, FdKind, Header, Hello, HostParams, ReceiverMsg, SenderMsg, Session,
+};
 use super::ledger::{self, Ledger};
 use super::link::{Link, is_hang_up, nonsense};
-use super::{Rivals, Tally, Tenure};
-use crate::Failure;
-use crate::inventory::Inventory;
+use super::{StaleSuccessors, Tenure, Transferred};
+use crate::CommandError;
+use crate::inventory::ProcessState;
 
 /// How long a successor may be silent. The connections of one batch are frozen meanwhile.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// How long it may say that it is working.
-const WORK_PATIENCE: Duration = Duration::from_secs(60);
+const WORK_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long connections get to finish a handshake. After that they drain here.
-const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(30);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
 /// How many ports are held at once.
 const PORTS_PER_BATCH: usize = 128;
 
 /// A process that has asked to take over.
-pub(crate) struct Successor {
+pub(crate) struct TakeoverRequest {
     pub(crate) stream: UnixStream,
     pub(crate) hello: Hello,
     /// `None` if it is in another PID namespace.
@@ -39,13 +43,13 @@ pub(crate) struct Successor {
 }
 
 /// What only the main thread can provide.
-pub(crate) struct Bequest {
-    pub(crate) ports: Vec<(Role, Arc<ListenSocket>)>,
-    pub(crate) memory: Memory,
+pub(crate) struct HandoverPayload {
+    pub(crate) ports: Vec<(FdKind, Arc<ListenSocket>)>,
+    pub(crate) memory: ControlState,
 }
 
 struct Giving {
-    inventory: Arc<Inventory>,
+    inventory: Arc<ProcessState>,
     runtime: Handle,
     link: Link,
     /// The successor's.
@@ -58,24 +62,24 @@ struct Giving {
     /// How many flows of the offer under way the successor does not serve.
     unserved: usize,
     /// Given up by the workers, and not acknowledged.
-    in_transit: Vec<Parcel>,
+    in_transit: Vec<DetachedSession>,
     /// How many of those, from the last, the offer under way is about.
     offered: usize,
     /// Until the commit we take new clients, and must count those that have left.
-    places: Vec<Places>,
-    given: Tally,
+    places: Vec<HeldSlots>,
+    given: Transferred,
     is_ending: bool,
     /// The successor serves for good.
     is_finished: bool,
 }
 
-impl Successor {
+impl TakeoverRequest {
     pub(crate) const NOT_THE_OWNER: &str =
         "permission denied: only the socket's owner may take over; run as the same user";
 
     pub(crate) fn refuse(self, cause: String) {
-        if let Ok(link) = Link::new(self.stream, PATIENCE) {
-            let _ = link.send_line(&Err::<(), _>(Failure::Running(cause)));
+        if let Ok(link) = Link::new(self.stream, TIMEOUT) {
+            let _ = link.send_line(&Err::<(), _>(CommandError::Runtime(cause)));
         }
     }
 
@@ -98,15 +102,15 @@ impl Successor {
     /// Returns what has gone, and whether that was all. After an error this process serves as before.
     pub(crate) fn give(
         self,
-        inventory: Arc<Inventory>,
+        inventory: Arc<ProcessState>,
         runtime: Handle,
-        bequest: Bequest,
-    ) -> (Tally, io::Result<()>) {
-        let prepared = Link::new(self.stream, PATIENCE)
+        handover_payload: HandoverPayload,
+    ) -> (Transferred, io::Result<()>) {
+        let prepared = Link::new(self.stream, TIMEOUT)
             .and_then(|link| Ok((link, eventfd(0, EventfdFlags::CLOEXEC)?)));
         let (link, revocation) = match prepared {
             Ok(prepared) => prepared,
-            Err(error) => return (Tally::default(), Err(error)),
+            Err(error) => return (Transferred::default(), Err(error)),
         };
         let mut giving = Giving {
             inventory,
@@ -120,16 +124,21 @@ impl Successor {
             in_transit: Vec::new(),
             offered: 0,
             places: Vec::new(),
-            given: Tally::default(),
+            given: Transferred::default(),
             is_ending: false,
             is_finished: false,
         };
         giving.inventory.plane.set_handing_over(true);
-        let mut ports = Vec::from_iter(bequest.ports.iter().map(|(_, socket)| socket.address()));
+        let mut ports = Vec::from_iter(
+            handover_payload
+                .ports
+                .iter()
+                .map(|(_, socket)| socket.address()),
+        );
         // A listener's addresses mostly share a port number, and so go together.
         ports.sort_by_key(|address| (address.protocol == Protocol::Tcp, address.port));
         let mut result =
-            (giving.show_estate(bequest, &revocation)).and_then(|()| giving.give(&ports));
+            (giving.show_estate(handover_payload, &revocation)).and_then(|()| giving.give(&ports));
         if let Err(error) = result {
             result = giving.revoke(&revocation, error);
         }
@@ -144,13 +153,21 @@ impl Successor {
 }
 
 impl Giving {
-    fn show_estate(&mut self, bequest: Bequest, revocation: &OwnedFd) -> io::Result<()> {
-        let Inventory { plane, network, .. } = &*self.inventory;
-        let mut others = self.inventory.doors.sockets();
+    fn show_estate(
+        &mut self,
+        handover_payload: HandoverPayload,
+        revocation: &OwnedFd,
+    ) -> io::Result<()> {
+        let ProcessState { plane, network, .. } = &*self.inventory;
+        let mut others = self.inventory.control_sockets.sockets();
         let queues = (network.direct.running()).map(|direct| direct.forwarder.descriptors());
-        others.extend((queues.into_iter().flatten()).map(|queue| (Role::DirectQueue, queue)));
-        others.extend((self.inventory.announcer.device()).map(|tun| (Role::AnnouncedRoutes, tun)));
-        others.extend((self.inventory.rivals.streams().into_iter()).map(|fd| (Role::Rival, fd)));
+        others.extend((queues.into_iter().flatten()).map(|queue| (FdKind::DirectQueue, queue)));
+        others
+            .extend((self.inventory.announcer.device()).map(|tun| (FdKind::AnnouncedRoutes, tun)));
+        others.extend(
+            (self.inventory.stale_successors.streams().into_iter())
+                .map(|fd| (FdKind::StaleSuccessor, fd)),
+        );
         if self.revision >= 1 {
             others.extend(self.inventory.ledgers.descriptors());
             if let Ok((ledger, descriptors)) = Ledger::create().inspect_err(ledger::warn_of_failure)
@@ -159,39 +176,39 @@ impl Giving {
                 others.extend(descriptors);
             }
         }
-        let shards = (bequest.ports.iter())
+        let shards = (handover_payload.ports.iter())
             .flat_map(|(role, socket)| socket.descriptors().map(move |fd| (*role, fd)));
         let (roles, descriptors): (Vec<_>, Vec<_>) = shards
             .chain(others.iter().map(|(role, fd)| (*role, fd.as_fd())))
             .unzip();
 
-        let terms = Terms {
+        let terms = Header {
             format: format::VERSION,
             revision: format::REVISION,
             release: crate::VERSION.to_owned(),
             network_namespace: crate::host::network_namespace(),
             descriptors: descriptors.len() + 2 * plane.connections() + plane.flows(),
-            host: network.owner.lock().map(|_| HostTerms {
-                instance: network.owner.instance().to_string(),
+            host: network.host_state.lock().map(|_| HostParams {
+                instance: network.host_state.instance().to_string(),
                 mark_bits: network.marks.bits(),
                 route_table: network.route_table,
             }),
         };
-        self.link.send_line(&Ok::<(), Failure>(()))?;
-        self.tell(&Offer::Terms(terms), &[revocation.as_fd()])?;
+        self.link.send_line(&Ok::<(), CommandError>(()))?;
+        self.tell(&SenderMsg::Header(terms), &[revocation.as_fd()])?;
         for (roles, descriptors) in roles
             .chunks(MAX_SOCKETS)
             .zip(descriptors.chunks(MAX_SOCKETS))
         {
-            self.tell(&Offer::Sockets(roles.to_vec()), descriptors)?;
+            self.tell(&SenderMsg::Sockets(roles.to_vec()), descriptors)?;
         }
-        self.tell(&Offer::Memory(bequest.memory), &[])
+        self.tell(&SenderMsg::ControlState(handover_payload.memory), &[])
     }
 
     fn give(&mut self, ports: &[ListenAddress]) -> io::Result<()> {
         let inventory = self.inventory.clone();
-        let (plane, owner) = (&inventory.plane, &inventory.network.owner);
-        if !matches!(self.answer()?, Answer::Ready) {
+        let (plane, owner) = (&inventory.plane, &inventory.network.host_state);
+        if !matches!(self.answer()?, ReceiverMsg::Ready) {
             return Err(nonsense("an answer out of turn"));
         }
         owner.suspend();
@@ -199,7 +216,7 @@ impl Giving {
         let failing = Vec::from_iter(owner.failures().keys().map(|&part| part.to_owned()));
         let lock = owner.lock();
         let lock = Vec::from_iter(lock.iter().map(AsFd::as_fd));
-        self.exchange(&Offer::Host { failing }, &lock)?;
+        self.exchange(&SenderMsg::Host { failing }, &lock)?;
         self.give_connections(false)?;
         self.give_habits()?;
         self.give_flows(FlowSelection::Any)?;
@@ -211,7 +228,7 @@ impl Giving {
         }
 
         // What is left are the ports that were added meanwhile, or all for an earlier revision.
-        inventory.doors.set_tenure(Tenure::Standby);
+        inventory.control_sockets.set_tenure(Tenure::Standby);
         self.give_flows(FlowSelection::Any)?;
         plane.hold(Protocol::Tcp);
         plane.hold(Protocol::Udp);
@@ -223,22 +240,22 @@ impl Giving {
         self.update_ledger()?;
         let connections = plane.connections() as u32;
         self.given.ports = true;
-        self.exchange(&Offer::Commit { connections }, &[])?;
+        self.exchange(&SenderMsg::Commit { connections }, &[])?;
         self.end_forwarding();
 
         let mut last_word = Instant::now();
-        let deadline = last_word + HANDSHAKE_PATIENCE;
+        let deadline = last_word + HANDSHAKE_TIMEOUT;
         while self.give_connections(true)? > 0 && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(10));
             // This also finds out soon if the successor, who has the clients, is gone.
             if last_word.elapsed() > Duration::from_millis(100) {
                 self.update_ledger()?;
-                self.exchange(&Offer::Wait, &[])?;
+                self.exchange(&SenderMsg::Wait, &[])?;
                 last_word = Instant::now();
             }
         }
         self.update_ledger()?;
-        self.exchange(&Offer::End, &[])
+        self.exchange(&SenderMsg::End, &[])
     }
 
     /// Goes through all workers once. Returns how many connections can only go later.
@@ -294,7 +311,7 @@ impl Giving {
         }
         self.update_ledger()?;
         self.given.ports = true;
-        let offer = Offer::Ports {
+        let offer = SenderMsg::Ports {
             addresses: addresses.iter().map(|&address| address.into()).collect(),
             connections: self.inventory.plane.connections() as u32,
         };
@@ -307,7 +324,7 @@ impl Giving {
         for (name, habits) in &mut pools {
             habits.omit_known(self.sent_affinity.entry(name.clone()).or_default());
         }
-        self.exchange(&Offer::Habits(pools), &[])
+        self.exchange(&SenderMsg::BalancerState(pools), &[])
     }
 
     fn update_ledger(&mut self) -> io::Result<()> {
@@ -343,7 +360,7 @@ impl Giving {
             let sockets = parcels.iter().flat_map(|parcel| &parcel.sockets);
             let unsent = parcels.iter().flat_map(|parcel| &parcel.unsent);
             self.link.send(
-                &Offer::Sessions(sessions.collect()),
+                &SenderMsg::Sessions(sessions.collect()),
                 &Vec::from_iter(sockets.map(AsFd::as_fd)),
                 &Vec::from_iter(unsent.map(Vec::as_slice)),
             )?;
@@ -352,27 +369,32 @@ impl Giving {
         Ok(())
     }
 
-    fn habits(&self) -> BTreeMap<String, Habits> {
+    fn habits(&self) -> BTreeMap<String, BalancerState> {
         let (pools, now) = (self.inventory.list().1, Time::now());
         (pools.into_iter())
-            .map(move |pool| (pool.serving.state().name.clone(), pool.serving.habits(now)))
-            .filter(|(_, habits)| *habits != Habits::default())
+            .map(move |pool| {
+                (
+                    pool.serving.state().name.clone(),
+                    pool.serving.export_state(now),
+                )
+            })
+            .filter(|(_, habits)| *habits != BalancerState::default())
             .collect()
     }
 
-    fn tell(&self, offer: &Offer<Record>, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+    fn tell(&self, offer: &SenderMsg<Record>, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
         self.link.send(offer, descriptors, &[])
     }
 
-    fn exchange(&mut self, offer: &Offer, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+    fn exchange(&mut self, offer: &SenderMsg, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
         self.tell(offer, descriptors)?;
         // An end that is acknowledged late is an end all the same.
-        self.is_ending = matches!(offer, Offer::End);
+        self.is_ending = matches!(offer, SenderMsg::End);
         self.acknowledgement()
     }
 
     fn acknowledgement(&mut self) -> io::Result<()> {
-        if !matches!(self.answer()?, Answer::Taken) {
+        if !matches!(self.answer()?, ReceiverMsg::Ack) {
             return Err(nonsense("an answer out of turn"));
         }
         let first = self.in_transit.len() - std::mem::take(&mut self.offered);
@@ -390,18 +412,18 @@ impl Giving {
         Ok(())
     }
 
-    fn answer(&mut self) -> io::Result<Answer> {
-        let deadline = Instant::now() + WORK_PATIENCE;
+    fn answer(&mut self) -> io::Result<ReceiverMsg> {
+        let deadline = Instant::now() + WORK_TIMEOUT;
         loop {
             let cause = match self.link.receive()?.message {
-                Answer::Working if Instant::now() < deadline => continue,
-                Answer::Unserved { flows } if self.unserved == 0 && flows > 0 => {
+                ReceiverMsg::Heartbeat if Instant::now() < deadline => continue,
+                ReceiverMsg::Unserved { flows } if self.unserved == 0 && flows > 0 => {
                     self.unserved = flows;
                     continue;
                 }
-                Answer::Working => format!("it is not ready after {WORK_PATIENCE:?}"),
-                Answer::Refused { cause } => format!("{cause:.2000}"),
-                Answer::Finished => {
+                ReceiverMsg::Heartbeat => format!("it is not ready after {WORK_TIMEOUT:?}"),
+                ReceiverMsg::Refused { cause } => format!("{cause:.2000}"),
+                ReceiverMsg::Finished => {
                     self.is_finished = true;
                     String::new()
                 }
@@ -437,9 +459,9 @@ impl Giving {
         } = self;
         inventory.plane.set_connections_elsewhere(0);
         inventory.plane.resume();
-        inventory.doors.set_tenure(Tenure::Serving);
-        inventory.network.owner.resume(None);
-        Rivals::watch(&inventory, link.into_stream());
+        inventory.control_sockets.set_tenure(Tenure::Serving);
+        inventory.network.host_state.resume(None);
+        StaleSuccessors::watch(&inventory, link.into_stream());
         inventory.plane.set_handing_over(false);
     }
 }

@@ -5,16 +5,16 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use ringway_lb::transit::{BackendRecord, Home, Limit, Parcel, Places, Record};
+use ringway_lb::handover::{BackendRecord, Binding, DetachedSession, HeldSlots, Limit, Record};
 use ringway_lb::{Backend, ListenerState, PoolState};
 
 use super::format::{LimitName, Session};
 use super::link::nonsense;
-use crate::inventory::Routes;
+use crate::inventory::Views;
 
 /// A listener or backend that this process lacks gets a stand-in, so that its connections carry on
 /// as they do when a reload removes it.
-pub(crate) struct Homes {
+pub(crate) struct SessionResolver {
     workers: usize,
     pools: HashMap<String, PoolHome>,
 }
@@ -25,7 +25,7 @@ struct PoolHome {
     backends: HashMap<SocketAddr, Vec<Arc<Backend>>>,
 }
 
-impl Homes {
+impl SessionResolver {
     pub(crate) fn new(workers: usize) -> Self {
         Self {
             workers,
@@ -35,11 +35,11 @@ impl Homes {
 
     pub(crate) fn parcels<S>(
         &mut self,
-        routes: &Routes,
+        routes: &Views,
         sessions: Vec<Session<Record>>,
         sockets: Vec<S>,
         mut bytes: &[u8],
-    ) -> io::Result<Vec<Parcel<S>>> {
+    ) -> io::Result<Vec<DetachedSession<S>>> {
         let needed = sessions.iter().map(|session| session.record.sockets());
         if needed.sum::<usize>() != sockets.len() {
             return Err(nonsense("connections without their sockets"));
@@ -50,21 +50,21 @@ impl Homes {
             part.ok_or_else(|| nonsense("connections without their unsent bytes"))
         };
         let unpack = |Session { record, unsent }: Session<Record>| {
-            Ok(Parcel {
+            Ok(DetachedSession {
                 sockets: sockets.by_ref().take(record.sockets()).collect(),
                 unsent: [next_bytes(unsent[0])?, next_bytes(unsent[1])?],
-                home: Home {
+                home: Binding {
                     listener: self.listener(routes, &record.listener),
                     backend: (record.backend.as_ref()).map(|named| self.backend(routes, named)),
                 },
-                places: Places::default(),
+                places: HeldSlots::default(),
                 record,
             })
         };
         sessions.into_iter().map(unpack).collect()
     }
 
-    pub(super) fn limit(&mut self, routes: &Routes, name: &LimitName) -> Limit {
+    pub(super) fn limit(&mut self, routes: &Views, name: &LimitName) -> Limit {
         match name {
             LimitName::Listener(name) => Limit::Listener(self.listener(routes, name)),
             LimitName::Client(name, client) => Limit::Client(self.listener(routes, name), *client),
@@ -75,15 +75,11 @@ impl Homes {
         }
     }
 
-    fn listener(&self, routes: &Routes, name: &str) -> Arc<ListenerState> {
+    fn listener(&self, routes: &Views, name: &str) -> Arc<ListenerState> {
         routes.states.listener(name, self.workers)
     }
 
-    fn backend(
-        &mut self,
-        routes: &Routes,
-        named: &BackendRecord,
-    ) -> (Arc<PoolState>, Arc<Backend>) {
+    fn backend(&mut self, routes: &Views, named: &BackendRecord) -> (Arc<PoolState>, Arc<Backend>) {
         let pool = (self.pools.entry(named.pool.clone()))
             .or_insert_with_key(|name| PoolHome::new(name, routes));
         let at_address = pool.backends.entry(named.address).or_insert_with(|| {
@@ -102,7 +98,7 @@ impl Homes {
 }
 
 impl PoolHome {
-    fn new(name: &str, routes: &Routes) -> Self {
+    fn new(name: &str, routes: &Views) -> Self {
         let view = routes.pools.get(name);
         let mut backends: HashMap<_, Vec<_>> = HashMap::new();
         for member in view.iter().flat_map(|view| view.serving.members()) {

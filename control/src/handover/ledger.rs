@@ -12,21 +12,21 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use ringway_lb::Plane;
-use ringway_lb::transit::{BackendRecord, Limit, Places};
+use ringway_lb::DataPlane;
+use ringway_lb::handover::{BackendRecord, HeldSlots, Limit};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, memfd_create};
 use tracing::warn;
 
-use super::format::{LedgerLine, LimitName, Role};
-use super::homes::Homes;
-use crate::inventory::Inventory;
+use super::format::{FdKind, LedgerLine, LimitName};
+use super::homes::SessionResolver;
+use crate::inventory::ProcessState;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 const MAX_COUNT_INTERVAL: Duration = Duration::from_secs(1);
 const COUNT_TIMEOUT: Duration = Duration::from_secs(1);
 
-type Descriptors = Vec<(Role, Arc<OwnedFd>)>;
+type Descriptors = Vec<(FdKind, Arc<OwnedFd>)>;
 
 /// This process's ledger.
 pub(super) struct Ledger {
@@ -53,8 +53,8 @@ impl Ledger {
         let file = memfd_create("ringway-ledger", MemfdFlags::CLOEXEC)?;
         let (pipe, alive) = io::pipe()?;
         let for_reader = vec![
-            (Role::Ledger, Arc::new(file.try_clone()?)),
-            (Role::LedgerPipe, Arc::new(pipe.into())),
+            (FdKind::Ledger, Arc::new(file.try_clone()?)),
+            (FdKind::LedgerPipe, Arc::new(pipe.into())),
         ];
         let ledger = Self {
             file: file.into(),
@@ -65,7 +65,7 @@ impl Ledger {
     }
 
     /// Writes the counts that have changed. They stay as they are while a worker is stalled.
-    pub(super) fn update(&mut self, plane: &Plane) -> io::Result<()> {
+    pub(super) fn update(&mut self, plane: &DataPlane) -> io::Result<()> {
         let Some(by_worker) = plane.count_limits(COUNT_TIMEOUT) else {
             return Ok(());
         };
@@ -88,7 +88,7 @@ impl Ledger {
 
     /// Keeps it up to date until the last connection has ended. The `places` of those that have
     /// moved stay taken meanwhile, since a client that waits here could otherwise pass a limit.
-    pub(super) fn maintain(mut self, inventory: Arc<Inventory>, places: Vec<Places>) {
+    pub(super) fn maintain(mut self, inventory: Arc<ProcessState>, places: Vec<HeldSlots>) {
         if inventory.plane.connections() == 0 {
             return;
         }
@@ -108,9 +108,9 @@ impl Ledger {
 
 impl Ledgers {
     /// Takes the ledgers out of the estate and follows them. Call it once the listeners are known.
-    pub(super) fn follow(inventory: &Arc<Inventory>) {
-        let files = inventory.estate.take_all(Role::Ledger).into_iter();
-        let pipes = inventory.estate.take_all(Role::LedgerPipe);
+    pub(super) fn follow(inventory: &Arc<ProcessState>) {
+        let files = inventory.inherited_fds.take_all(FdKind::Ledger).into_iter();
+        let pipes = inventory.inherited_fds.take_all(FdKind::LedgerPipe);
         let readers = files.zip(pipes).map(|(file, alive)| Reader {
             file: Arc::new(file),
             alive: Arc::new(alive),
@@ -131,8 +131,8 @@ impl Ledgers {
     }
 
     /// Takes up what has been written, and drops the counts of processes that have ended.
-    pub(super) fn read(inventory: &Inventory) {
-        let mut homes = Homes::new(inventory.plane.workers().len());
+    pub(super) fn read(inventory: &ProcessState) {
+        let mut homes = SessionResolver::new(inventory.plane.workers().len());
         inventory.ledgers.lock().retain_mut(|reader| {
             let lines = reader.new_lines().ok().filter(|_| reader.is_alive());
             let Some(lines) = lines else {
@@ -151,8 +151,8 @@ impl Ledgers {
     pub(super) fn descriptors(&self) -> Descriptors {
         let both = |reader: &Reader| {
             [
-                (Role::Ledger, reader.file.clone()),
-                (Role::LedgerPipe, reader.alive.clone()),
+                (FdKind::Ledger, reader.file.clone()),
+                (FdKind::LedgerPipe, reader.alive.clone()),
             ]
         };
         self.lock().iter().flat_map(both).collect()
@@ -184,11 +184,11 @@ impl Reader {
         Ok(known.collect())
     }
 
-    fn count(&mut self, inventory: &Inventory, homes: &mut Homes, line: LedgerLine) {
+    fn count(&mut self, inventory: &ProcessState, homes: &mut SessionResolver, line: LedgerLine) {
         // Listeners and backends keep their identity over reloads, so a name is looked up once.
         let known = self.counted.remove(&line.limit);
         let (limit, before) =
-            known.unwrap_or_else(|| (homes.limit(&inventory.routes(), &line.limit), 0));
+            known.unwrap_or_else(|| (homes.limit(&inventory.views(), &line.limit), 0));
         (inventory.plane).recount_elsewhere(&limit, before, line.count);
         if line.count > 0 {
             self.counted.insert(line.limit, (limit, line.count));

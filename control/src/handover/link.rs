@@ -12,7 +12,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use ringway_lb::transit::MAX_SOCKETS;
+use ringway_lb::handover::MAX_SOCKETS;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{

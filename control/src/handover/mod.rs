@@ -3,14 +3,14 @@
 //! ```text
 //! predecessor (`giving`)                    successor (`taking`)
 //!                            <── hello
-//! terms, sockets, memory     ──>            starts up on the `estate`, and serves nothing
+//! terms, sockets, memory     ──>            starts up on the `inherited_fds`, and serves nothing
 //!                            <── ready
 //! host                       ──>            keeps the host's rules from here on
 //! connections, in batches    ──>
 //! habits, flows in batches   ──>            relays their replies, while requests are forwarded
 //! ports, in batches          ──>            takes their clients (neither reads a batch meanwhile)
 //! forwarded requests, habits ──>
-//! commit                     ──>            serves all its ports, and opens its `doors`
+//! commit                     ──>            serves all its ports, and opens its `control_sockets`
 //! connections that were late ──>
 //! end                        ──>
 //! ```
@@ -20,11 +20,11 @@
 //! which those are. What cannot move is counted in a `ledger`.
 
 mod contest;
-mod doors;
-mod estate;
+mod control_sockets;
 pub(crate) mod format;
 mod giving;
 mod homes;
+mod inherited_fds;
 mod ledger;
 mod link;
 mod sys;
@@ -32,18 +32,18 @@ mod taking;
 
 use std::fmt;
 
-pub(crate) use self::contest::Rivals;
-pub(crate) use self::doors::{Door, Doors, Tenure, Visit};
-pub(crate) use self::estate::Estate;
-pub(crate) use self::giving::{Bequest, Successor};
+pub(crate) use self::contest::StaleSuccessors;
+pub(crate) use self::control_sockets::{ControlSockets, GatedListener, RequestGuard, Tenure};
+pub(crate) use self::giving::{HandoverPayload, TakeoverRequest};
 #[cfg(fuzzing)]
-pub(crate) use self::homes::Homes;
+pub(crate) use self::homes::SessionResolver;
+pub(crate) use self::inherited_fds::InheritedFds;
 pub(crate) use self::ledger::Ledgers;
-pub(crate) use self::taking::{Predecessor, Step};
+pub(crate) use self::taking::{Receiver, Step};
 
 /// How much has changed hands.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Tally {
+pub(crate) struct Transferred {
     pub(crate) connections: usize,
     pub(crate) flows: usize,
     /// Flows that ended, because no listener of the successor takes their clients.
@@ -52,12 +52,12 @@ pub(crate) struct Tally {
     pub(crate) ports: bool,
 }
 
-impl Tally {
+impl Transferred {
     pub(crate) fn is_empty(self) -> bool {
         self.connections + self.flows == 0
     }
 
-    fn count(&mut self, parcels: &[ringway_lb::transit::Parcel]) {
+    fn count(&mut self, parcels: &[ringway_lb::handover::DetachedSession]) {
         for parcel in parcels {
             self.flows += usize::from(parcel.record.is_flow());
             self.connections += usize::from(parcel.record.is_connection());
@@ -65,7 +65,7 @@ impl Tally {
     }
 }
 
-impl fmt::Display for Tally {
+impl fmt::Display for Transferred {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let ending = |count| if count == 1 { "" } else { "s" };
         let (connections, flows) = (self.connections, self.flows);

@@ -9,27 +9,29 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use ringway_lb::transit::Parcel;
+use ringway_lb::handover::DetachedSession;
 use ringway_lb::{ListenAddress, Time};
 use tracing::info;
 
-use super::format::{self, Answer, Hello, HostTerms, Memory, Offer, Role, Terms};
-use super::homes::Homes;
+use super::format::{
+    self, ControlState, FdKind, Header, Hello, HostParams, ReceiverMsg, SenderMsg,
+};
+use super::homes::SessionResolver;
 use super::link::{Frame, Link, is_hang_up, nonsense};
-use super::{Ledgers, Rivals, Successor, Tally};
-use crate::admin::{Call, Verdict};
-use crate::inventory::Inventory;
-use crate::{Failure, host};
+use super::{Ledgers, StaleSuccessors, TakeoverRequest, Transferred};
+use crate::admin::{AdminRequest, ReplyStatus};
+use crate::inventory::ProcessState;
+use crate::{CommandError, host};
 
 /// It may be in the middle of another hand-over.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const PULSE: Duration = Duration::from_secs(1);
 /// For the host's rules, and for clients that come while we get ready.
 const SPARE_DESCRIPTORS: usize = 8;
 
 /// The process that we take over from.
 #[derive(Clone)]
-pub(crate) struct Predecessor(Arc<Shared>);
+pub(crate) struct Receiver(Arc<Shared>);
 
 struct Shared {
     link: Link,
@@ -48,12 +50,12 @@ struct Progress {
     is_committed: bool,
     /// We have said our last word.
     is_over: bool,
-    taken: Tally,
+    taken: Transferred,
 }
 
 /// What the main thread must do next.
 pub(crate) enum Step {
-    /// Take charge of the host, and then [acknowledge](Predecessor::acknowledge).
+    /// Take charge of the host, and then [acknowledge](Receiver::acknowledge).
     Host {
         lock: Option<OwnedFd>,
         failing: Vec<String>,
@@ -62,13 +64,13 @@ pub(crate) enum Step {
     Commit,
     End,
     /// The predecessor has died or gone silent, and what is not done must be done without it.
-    Alone,
+    PeerGone,
 }
 
-impl Predecessor {
+impl Receiver {
     /// Asks the process on this admin socket to hand over. `None` if there is none.
-    pub(crate) fn call(path: &Path) -> Result<Option<Self>, Failure> {
-        let deadline = Instant::now() + PATIENCE;
+    pub(crate) fn call(path: &Path) -> Result<Option<Self>, CommandError> {
+        let deadline = Instant::now() + TIMEOUT;
         loop {
             let advice = match greet(path) {
                 Ok((link, Ok(()))) => {
@@ -83,11 +85,11 @@ impl Predecessor {
                 }
                 Err(error) => match error.kind() {
                     ErrorKind::NotFound | ErrorKind::ConnectionRefused => return Ok(None),
-                    ErrorKind::PermissionDenied => Successor::NOT_THE_OWNER.to_owned(),
+                    ErrorKind::PermissionDenied => TakeoverRequest::NOT_THE_OWNER.to_owned(),
                     _ => error.to_string(),
                 },
             };
-            return Err(Failure::Running(format!(
+            return Err(CommandError::Runtime(format!(
                 "cannot take over from the process at {}: {advice}",
                 path.display()
             )));
@@ -95,17 +97,17 @@ impl Predecessor {
     }
 
     /// Fills the inventory's estate. `None` if the predecessor has died meanwhile.
-    pub(crate) fn receive_estate(
+    pub(crate) fn receive_fds(
         &self,
-        inventory: &Arc<Inventory>,
-    ) -> Result<Option<Memory>, Failure> {
+        inventory: &Arc<ProcessState>,
+    ) -> Result<Option<ControlState>, CommandError> {
         self.say_working()?;
         let mut has_terms = false;
         let mut receive = || loop {
-            let frame: Frame<Offer> = self.0.link.receive()?;
+            let frame: Frame<SenderMsg> = self.0.link.receive()?;
             let mut descriptors = frame.descriptors.into_iter();
             match frame.message {
-                Offer::Terms(terms) if !has_terms => {
+                SenderMsg::Header(terms) if !has_terms => {
                     accept(&terms, inventory).map_err(io::Error::other)?;
                     let revocation = descriptors.next();
                     (self.0.link).heed(revocation.ok_or_else(|| nonsense("incomplete terms"))?);
@@ -114,30 +116,35 @@ impl Predecessor {
                     self.progress().revision = terms.revision;
                     has_terms = true;
                 }
-                Offer::Sockets(roles) if has_terms && roles.len() == descriptors.len() => {
+                SenderMsg::Sockets(roles) if has_terms && roles.len() == descriptors.len() => {
                     let to_come = &mut self.progress().descriptors_to_come;
                     *to_come = to_come.saturating_sub(roles.len());
-                    inventory.estate.add(roles.into_iter().zip(descriptors));
+                    inventory
+                        .inherited_fds
+                        .add(roles.into_iter().zip(descriptors));
                 }
-                Offer::Memory(memory) if has_terms => return Ok(memory),
+                SenderMsg::ControlState(memory) if has_terms => return Ok(memory),
                 _ => return Err(nonsense("an offer out of turn")),
             }
         };
         match receive() {
             Ok(memory) => {
-                let rivals = inventory.estate.take_all(Role::Rival).into_iter();
-                rivals.for_each(|stream| Rivals::watch(inventory, stream));
+                let stale_successors = inventory
+                    .inherited_fds
+                    .take_all(FdKind::StaleSuccessor)
+                    .into_iter();
+                stale_successors.for_each(|stream| StaleSuccessors::watch(inventory, stream));
                 Ok(Some(memory))
             }
             Err(error) => {
-                inventory.estate.clear();
+                inventory.inherited_fds.clear();
                 self.unless_dead(error).map(|()| None)
             }
         }
     }
 
     /// Says that we could serve, if there is room for what is to come.
-    pub(crate) fn say_ready(&self, inventory: &Arc<Inventory>) -> Result<(), Failure> {
+    pub(crate) fn say_ready(&self, inventory: &Arc<ProcessState>) -> Result<(), CommandError> {
         Ledgers::follow(inventory);
         let mut progress = self.progress();
         let open = std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count);
@@ -145,40 +152,40 @@ impl Predecessor {
         self.0
             .link
             .grow_descriptor_table(open + progress.descriptors_to_come);
-        self.say(&mut progress, &Answer::Ready)
+        self.say(&mut progress, &ReceiverMsg::Ready)
     }
 
-    pub(crate) fn acknowledge(&self) -> Result<(), Failure> {
-        self.say(&mut self.progress(), &Answer::Taken)
+    pub(crate) fn acknowledge(&self) -> Result<(), CommandError> {
+        self.say(&mut self.progress(), &ReceiverMsg::Ack)
     }
 
     /// Adopts what comes until there is something for the main thread to do.
-    pub(crate) fn next_step(&self, inventory: &Inventory) -> Result<Step, Failure> {
-        let mut homes = Homes::new(inventory.plane.workers().len());
+    pub(crate) fn next_step(&self, inventory: &ProcessState) -> Result<Step, CommandError> {
+        let mut homes = SessionResolver::new(inventory.plane.workers().len());
         loop {
-            let frame: Frame<Offer> = match self.0.link.receive() {
+            let frame: Frame<SenderMsg> = match self.0.link.receive() {
                 Ok(frame) => frame,
-                Err(error) => return self.go_on_alone(error).map(|()| Step::Alone),
+                Err(error) => return self.go_on_alone(error).map(|()| Step::PeerGone),
             };
             match frame.message {
-                Offer::Host { failing } => {
+                SenderMsg::Host { failing } => {
                     self.say_working()?;
                     let lock = frame.descriptors.into_iter().next();
                     return Ok(Step::Host { lock, failing });
                 }
-                Offer::Sessions(sessions) => {
+                SenderMsg::Sessions(sessions) => {
                     let (sockets, bytes) = (frame.descriptors, &frame.bytes);
-                    let parcels = homes.parcels(&inventory.routes(), sessions, sockets, bytes);
+                    let parcels = homes.parcels(&inventory.views(), sessions, sockets, bytes);
                     self.adopt(inventory, parcels.map_err(cannot_take_over)?)?;
                 }
-                Offer::Habits(pools) => {
+                SenderMsg::BalancerState(pools) => {
                     for (name, habits) in pools {
-                        let pool = inventory.routes().pools.get(&*name).cloned();
-                        pool.inspect(|pool| pool.serving.adopt_habits(&habits, Time::now()));
+                        let pool = inventory.views().pools.get(&*name).cloned();
+                        pool.inspect(|pool| pool.serving.import_state(&habits, Time::now()));
                     }
                     self.acknowledge()?;
                 }
-                Offer::Ports {
+                SenderMsg::Ports {
                     addresses,
                     connections,
                 } => {
@@ -188,16 +195,16 @@ impl Predecessor {
                     let addresses = addresses.into_iter().map(ListenAddress::from);
                     inventory.plane.resume_ports(&Vec::from_iter(addresses));
                 }
-                Offer::Commit { connections } => {
+                SenderMsg::Commit { connections } => {
                     Ledgers::read(inventory);
                     inventory.plane.set_connections_elsewhere(connections);
                     self.acknowledge()?;
                     self.progress().is_committed = true;
                     return Ok(Step::Commit);
                 }
-                Offer::Wait => self.acknowledge()?,
-                Offer::End => return self.acknowledge().map(|()| Step::End),
-                Offer::Terms(_) | Offer::Sockets(_) | Offer::Memory(_) => {
+                SenderMsg::Wait => self.acknowledge()?,
+                SenderMsg::End => return self.acknowledge().map(|()| Step::End),
+                SenderMsg::Header(_) | SenderMsg::Sockets(_) | SenderMsg::ControlState(_) => {
                     return Err(cannot_take_over(nonsense("an offer out of turn")));
                 }
             }
@@ -205,9 +212,9 @@ impl Predecessor {
     }
 
     /// Tells it why we will not serve. Nothing is acknowledged after this.
-    pub(crate) fn refuse(&self, failure: &Failure) {
+    pub(crate) fn refuse(&self, failure: &CommandError) {
         let (cause, mut progress) = (failure.to_string(), self.progress());
-        let _ = self.say(&mut progress, &Answer::Refused { cause });
+        let _ = self.say(&mut progress, &ReceiverMsg::Refused { cause });
         progress.is_over = true;
     }
 
@@ -221,19 +228,23 @@ impl Predecessor {
         self.0.link.is_revoked()
     }
 
-    pub(crate) fn taken(&self) -> Tally {
+    pub(crate) fn taken(&self) -> Transferred {
         self.progress().taken
     }
 
-    fn adopt(&self, inventory: &Inventory, mut parcels: Vec<Parcel>) -> Result<(), Failure> {
+    fn adopt(
+        &self,
+        inventory: &ProcessState,
+        mut parcels: Vec<DetachedSession>,
+    ) -> Result<(), CommandError> {
         let offered = parcels.len();
         inventory.plane.retain_served(&mut parcels);
         let flows = offered - parcels.len();
         let mut progress = self.progress();
         if flows > 0 && progress.revision >= 1 {
-            self.say(&mut progress, &Answer::Unserved { flows })?;
+            self.say(&mut progress, &ReceiverMsg::Unserved { flows })?;
         }
-        self.say(&mut progress, &Answer::Taken)?;
+        self.say(&mut progress, &ReceiverMsg::Ack)?;
         progress.taken.count(&parcels);
         progress.taken.unserved_flows += flows;
         // The ledger no longer has these connections, which must not count twice.
@@ -243,7 +254,7 @@ impl Predecessor {
     }
 
     /// Keeps saying so until the next answer.
-    fn say_working(&self) -> Result<(), Failure> {
+    fn say_working(&self) -> Result<(), CommandError> {
         let (pulse, stopped) = mpsc::channel();
         let shared = Arc::downgrade(&self.0);
         let beat = move || {
@@ -253,7 +264,7 @@ impl Predecessor {
                 };
                 let progress = this.progress();
                 if progress.pulse.is_some() {
-                    let _ = this.0.link.send(&Answer::Working, &[], &[]);
+                    let _ = this.0.link.send(&ReceiverMsg::Heartbeat, &[], &[]);
                 }
             }
         };
@@ -263,7 +274,7 @@ impl Predecessor {
     }
 
     /// An answer to the dead counts as given: what it offered is ours.
-    fn say(&self, progress: &mut Progress, answer: &Answer) -> Result<(), Failure> {
+    fn say(&self, progress: &mut Progress, answer: &ReceiverMsg) -> Result<(), CommandError> {
         progress.pulse = None;
         if progress.is_over {
             return Err(cannot_take_over("we have refused"));
@@ -271,15 +282,15 @@ impl Predecessor {
         (self.0.link.send(answer, &[], &[])).or_else(|error| self.unless_dead(error))
     }
 
-    fn go_on_alone(&self, error: io::Error) -> Result<(), Failure> {
+    fn go_on_alone(&self, error: io::Error) -> Result<(), CommandError> {
         let mut progress = self.progress();
         match error.kind() == ErrorKind::TimedOut && progress.is_committed {
-            true => self.say(&mut progress, &Answer::Finished),
+            true => self.say(&mut progress, &ReceiverMsg::Finished),
             false => self.unless_dead(error),
         }
     }
 
-    fn unless_dead(&self, error: io::Error) -> Result<(), Failure> {
+    fn unless_dead(&self, error: io::Error) -> Result<(), CommandError> {
         if self.has_revoked() {
             return Err(cannot_take_over("it has given up on us, and serves on"));
         }
@@ -294,7 +305,7 @@ impl Predecessor {
     }
 }
 
-fn greet(path: &Path) -> io::Result<(Link, Verdict)> {
+fn greet(path: &Path) -> io::Result<(Link, ReplyStatus)> {
     let stream = UnixStream::connect(path)?;
     // rustix cannot read the credentials of a peer in another PID namespace, whose id is 0.
     stream.set_nonblocking(true)?;
@@ -303,8 +314,8 @@ fn greet(path: &Path) -> io::Result<(Link, Verdict)> {
     if stream.peer_cred()?.uid() != rustix::process::geteuid().as_raw() {
         return Err(ErrorKind::PermissionDenied.into());
     }
-    let link = Link::new(stream.into_std()?, PATIENCE)?;
-    link.send_line(&Call::Takeover(Hello {
+    let link = Link::new(stream.into_std()?, TIMEOUT)?;
+    link.send_line(&AdminRequest::Takeover(Hello {
         formats: vec![format::VERSION],
         revision: format::REVISION,
         release: crate::VERSION.to_owned(),
@@ -313,7 +324,7 @@ fn greet(path: &Path) -> io::Result<(Link, Verdict)> {
     Ok((link, verdict))
 }
 
-fn accept(terms: &Terms, inventory: &Inventory) -> Result<(), String> {
+fn accept(terms: &Header, inventory: &ProcessState) -> Result<(), String> {
     if terms.format != format::VERSION {
         return Err(format!(
             "it hands over in format {}, which ringway {} cannot read; restart in place of taking over",
@@ -329,13 +340,16 @@ fn accept(terms: &Terms, inventory: &Inventory) -> Result<(), String> {
     let (Some(theirs), ours) = (&terms.host, &inventory.network) else {
         return Ok(());
     };
-    let HostTerms {
+    let HostParams {
         instance,
         mark_bits,
         route_table,
     } = theirs;
     let agreements = [
-        ("instance", *instance == ours.owner.instance().to_string()),
+        (
+            "instance",
+            *instance == ours.host_state.instance().to_string(),
+        ),
         ("mark_bits", *mark_bits == ours.marks.bits()),
         ("route_table", *route_table == ours.route_table),
     ];
@@ -358,8 +372,8 @@ fn check_room(open: usize, to_come: usize) -> Result<(), String> {
     }
 }
 
-fn cannot_take_over(cause: impl std::fmt::Display) -> Failure {
-    Failure::Running(format!(
+fn cannot_take_over(cause: impl std::fmt::Display) -> CommandError {
+    CommandError::Runtime(format!(
         "cannot take over from the running process: {cause}"
     ))
 }

@@ -9,9 +9,9 @@ use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep_until};
 use tracing::warn;
 
-use super::probe::Failure;
+use super::probe::ProbeError;
 use super::queue::{PoolQueue, Queue};
-use super::{Findings, Health, Probe};
+use super::{Health, Probe, ProbeState};
 use crate::desired::Check;
 use crate::task::Task;
 
@@ -34,7 +34,7 @@ pub(crate) struct Checker {
 }
 
 /// A backend's share in a probe, which runs until the last is dropped.
-pub(crate) struct Watch {
+pub(crate) struct Subscription {
     running: Arc<Running>,
     id: u64,
 }
@@ -80,7 +80,7 @@ impl Checker {
         probe: Probe,
         health: Arc<Health>,
         changed: impl Fn() + Send + Sync + 'static,
-    ) -> Watch {
+    ) -> Subscription {
         let changed = Box::new(changed);
         let watcher = Watcher { health, changed };
         let id = self.next_watcher_id;
@@ -91,11 +91,11 @@ impl Checker {
         let mut alike = alike.filter_map(Weak::upgrade);
         if let Some(running) = alike.find(|running| running.subject.is(&probe)) {
             running.subject.admit(id, watcher);
-            return Watch { running, id };
+            return Subscription { running, id };
         }
         let watchers = Mutex::new(BTreeMap::from([(id, watcher)]));
         let running = self.start(hash, Arc::new(Subject { probe, watchers }));
-        Watch { running, id }
+        Subscription { running, id }
     }
 
     fn start(&mut self, hash: u64, subject: Arc<Subject>) -> Arc<Running> {
@@ -126,13 +126,13 @@ impl Checker {
     }
 }
 
-impl Watch {
+impl Subscription {
     pub(crate) fn is_of(&self, probe: &Probe) -> bool {
         self.running.subject.is(probe)
     }
 }
 
-impl Drop for Watch {
+impl Drop for Subscription {
     fn drop(&mut self) {
         self.running.subject.watchers().remove(&self.id);
     }
@@ -153,16 +153,16 @@ impl Subject {
     fn admit(&self, id: u64, newcomer: Watcher) {
         let mut watchers = self.watchers();
         let eldest = watchers.values().next();
-        let known = eldest.map(|eldest| eldest.health.findings().clone());
-        let mut findings = newcomer.health.findings();
-        if let Some(known) = known.filter(|_| findings.up.is_none()) {
-            *findings = Findings {
+        let known = eldest.map(|eldest| eldest.health.state().clone());
+        let mut state = newcomer.health.state();
+        if let Some(known) = known.filter(|_| state.up.is_none()) {
+            *state = ProbeState {
                 passed: 0,
                 failed: 0,
                 ..known
             };
         }
-        drop(findings);
+        drop(state);
         watchers.insert(id, newcomer);
     }
 
@@ -178,7 +178,7 @@ impl Subject {
             let result = Box::pin(self.probe.run()).await;
             drop(permit);
             self.report(&result);
-            if let Err(failure @ Failure::Shortage(..)) = &result {
+            if let Err(failure @ ProbeError::Shortage(..)) = &result {
                 shortage_log.warn(&self.probe, failure);
             }
             if self.lacks_verdict() {
@@ -192,21 +192,21 @@ impl Subject {
         }
     }
 
-    fn report(&self, result: &Result<(), Failure>) {
+    fn report(&self, result: &Result<(), ProbeError>) {
         let check = &self.probe.check;
         for watcher in self.watchers().values() {
-            let mut findings = watcher.health.findings();
-            match (result, findings.up) {
-                (Err(Failure::Shortage(..) | Failure::Local(_)), Some(_)) => continue,
+            let mut state = watcher.health.state();
+            match (result, state.up) {
+                (Err(ProbeError::Shortage(..) | ProbeError::Local(_)), Some(_)) => continue,
                 // The status then tells why the backend has no verdict yet.
-                (Err(failure @ Failure::Shortage(..)), None) => {
-                    findings.last_failure = Some((SystemTime::now(), failure.to_string()));
+                (Err(failure @ ProbeError::Shortage(..)), None) => {
+                    state.last_failure = Some((SystemTime::now(), failure.to_string()));
                     continue;
                 }
                 _ => {}
             }
-            let result = result.as_ref().copied().map_err(Failure::to_string);
-            if findings.record(result, check.rise, check.fall) {
+            let result = result.as_ref().copied().map_err(ProbeError::to_string);
+            if state.record(result, check.rise, check.fall) {
                 (watcher.changed)();
             }
         }
@@ -215,7 +215,7 @@ impl Subject {
     fn lacks_verdict(&self) -> bool {
         let watchers = self.watchers();
         let mut watchers = watchers.values();
-        watchers.any(|watcher| watcher.health.findings().up.is_none())
+        watchers.any(|watcher| watcher.health.state().up.is_none())
     }
 
     fn watchers(&self) -> MutexGuard<'_, BTreeMap<u64, Watcher>> {
@@ -228,7 +228,7 @@ impl Subject {
 struct ShortageLog(Mutex<Option<Instant>>);
 
 impl ShortageLog {
-    fn warn(&self, probe: &Probe, reason: &Failure) {
+    fn warn(&self, probe: &Probe, reason: &ProbeError) {
         let mut last = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if last.is_none_or(|last| last.elapsed() >= SHORTAGE_WARNING_INTERVAL) {
             *last = Some(Instant::now());

@@ -5,7 +5,7 @@
 use httparse::Status::{Complete, Partial};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
-use super::probe::{Failure, MAX_ANSWER_BYTES, end_of, lacking, read_more};
+use super::probe::{MAX_ANSWER_BYTES, ProbeError, end_of, lacking, read_more};
 use crate::desired::Check;
 
 const MAX_HEADERS: usize = 128;
@@ -15,7 +15,7 @@ pub(super) async fn exchange(
     host: &str,
     stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
     answer: &mut Vec<u8>,
-) -> Result<(), Failure> {
+) -> Result<(), ProbeError> {
     let Check { method, path, .. } = check;
     let length = if ["POST", "PUT"].contains(&&**method) {
         "Content-Length: 0\r\n"
@@ -33,7 +33,7 @@ pub(super) async fn exchange(
         let ended = !read_more(stream, answer).await?;
         if let Some(verdict) = judge(check, answer, ended) {
             return verdict.map_err(|Mismatch { reason, reply }| {
-                Failure::Backend(reason).with_reply(check, &reply)
+                ProbeError::Backend(reason).with_reply(check, &reply)
             });
         }
     }

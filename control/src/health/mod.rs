@@ -11,15 +11,15 @@ mod tls;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::SystemTime;
 
-pub(crate) use self::checker::{Checker, Watch};
+pub(crate) use self::checker::{Checker, Subscription};
 pub(crate) use self::probe::Probe;
 
 /// What the probes of one backend have found. It outlives a change of the check's settings.
 #[derive(Debug)]
-pub(crate) struct Health(Mutex<Findings>);
+pub(crate) struct Health(Mutex<ProbeState>);
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Findings {
+pub(crate) struct ProbeState {
     /// `None` until the first probe has ended.
     pub(crate) up: Option<bool>,
     pub(crate) passed: u64,
@@ -32,18 +32,18 @@ pub(crate) struct Findings {
 impl Health {
     /// A backend that was serving before it had a check starts as up.
     pub(crate) fn starting_at(up: Option<bool>) -> Self {
-        Self(Mutex::new(Findings {
+        Self(Mutex::new(ProbeState {
             up,
-            ..Findings::default()
+            ..ProbeState::default()
         }))
     }
 
-    pub(crate) fn findings(&self) -> MutexGuard<'_, Findings> {
+    pub(crate) fn state(&self) -> MutexGuard<'_, ProbeState> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Findings {
+impl ProbeState {
     /// Returns whether the verdict changed.
     fn record(&mut self, result: Result<(), String>, rise: u32, fall: u32) -> bool {
         let passed = result.is_ok();
@@ -73,9 +73,9 @@ mod tests {
 
     #[test]
     fn the_first_probe_decides_and_later_ones_need_a_streak() {
-        let mut findings = Findings::default();
+        let mut state = ProbeState::default();
         let verdicts = "+--+---+-++".chars().map(|probe| {
-            findings.record(
+            state.record(
                 if probe == '+' {
                     Ok(())
                 } else {
@@ -84,7 +84,7 @@ mod tests {
                 2,
                 3,
             );
-            if findings.up == Some(true) { 'U' } else { 'd' }
+            if state.up == Some(true) { 'U' } else { 'd' }
         });
         assert_eq!(verdicts.collect::<String>(), "UUUUUUddddU");
     }

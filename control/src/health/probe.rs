@@ -41,7 +41,7 @@ pub(crate) struct Probe {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Failure {
+pub(super) enum ProbeError {
     /// We lack ports, descriptors or memory, which says nothing about the backend.
     #[error("cannot probe: this host is short of {0}: {1}")]
     Shortage(&'static str, io::Error),
@@ -52,7 +52,7 @@ pub(super) enum Failure {
     Backend(String),
 }
 
-impl From<io::Error> for Failure {
+impl From<io::Error> for ProbeError {
     fn from(error: io::Error) -> Self {
         if let Some(cause) = error.get_ref().and_then(|cause| cause.downcast_ref()) {
             return Self::Backend(format!("TLS: {}", explain(cause)));
@@ -70,7 +70,7 @@ impl From<io::Error> for Failure {
     }
 }
 
-impl Failure {
+impl ProbeError {
     /// Adds the start of what the backend has sent, if anything.
     pub(super) fn with_reply(self, check: &Check, reply: &[u8]) -> Self {
         match (self, excerpt(check, reply)) {
@@ -109,7 +109,7 @@ impl Hash for Probe {
 }
 
 impl Probe {
-    pub(super) async fn run(&self) -> Result<(), Failure> {
+    pub(super) async fn run(&self) -> Result<(), ProbeError> {
         let clock = Clock {
             deadline: Instant::now() + self.check.timeout,
             allowed: self.check.timeout,
@@ -142,7 +142,7 @@ impl Probe {
         clock: Clock,
         host: &str,
         stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
-    ) -> Result<(), Failure> {
+    ) -> Result<(), ProbeError> {
         if self.check.kind != Kind::Tcp {
             return self.over_http(clock, host, stream).await;
         }
@@ -177,14 +177,14 @@ impl Probe {
         Ok(socket)
     }
 
-    async fn connect(&self) -> Result<TcpStream, Failure> {
+    async fn connect(&self) -> Result<TcpStream, ProbeError> {
         let socket = TcpSocket::from_std_stream(self.socket(Type::STREAM)?.into());
         let mut stream = socket.connect(self.address).await.map_err(|error| {
             // The same error means that this host has no address to send from.
             if error.kind() == io::ErrorKind::AddrNotAvailable
                 && (self.source.is_some() || has_route(self.address))
             {
-                return Failure::Shortage("ports", error);
+                return ProbeError::Shortage("ports", error);
             }
             error.into()
         })?;
@@ -217,7 +217,7 @@ impl Probe {
         clock: Clock,
         host: &str,
         stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
-    ) -> Result<(), Failure> {
+    ) -> Result<(), ProbeError> {
         let mut answer = Vec::new();
         let exchange = http::exchange(&self.check, host, stream, &mut answer);
         let result = clock.run(exchange).await.unwrap_or_else(|| {
@@ -238,7 +238,7 @@ impl Probe {
         &self,
         clock: Clock,
         stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
-    ) -> Result<(), Failure> {
+    ) -> Result<(), ProbeError> {
         let mut received = Vec::new();
         for (step, number) in self.check.steps.iter().zip(1..) {
             let awaited = format!("the text that step {number} expects");
@@ -250,7 +250,7 @@ impl Probe {
                         return Ok(());
                     }
                     if !read_more(stream, &mut received).await? {
-                        return Err(Failure::Backend(match received.len() {
+                        return Err(ProbeError::Backend(match received.len() {
                             0 => format!("the answer ended without {awaited}"),
                             len => lacking(len, &awaited),
                         }));
@@ -268,7 +268,7 @@ impl Probe {
         Ok(())
     }
 
-    async fn over_udp(&self, clock: Clock) -> Result<(), Failure> {
+    async fn over_udp(&self, clock: Clock) -> Result<(), ProbeError> {
         let socket = UdpSocket::from_std(self.socket(Type::DGRAM)?.into())?;
         socket.connect(self.address).await?;
         self.refuse_self(socket.local_addr()?)?;
@@ -286,7 +286,7 @@ impl Probe {
             let awaited = format!("the text that step {number} expects");
             let answer = clock.limit(&awaited, receive(&socket)).await?;
             if step.end_of_match(&answer).is_none() {
-                let failure = Failure::Backend(lacking(answer.len(), &awaited));
+                let failure = ProbeError::Backend(lacking(answer.len(), &awaited));
                 return Err(failure.with_reply(&self.check, &answer));
             }
         }
@@ -316,8 +316,8 @@ impl Clock {
     async fn limit<T>(
         self,
         awaited: &str,
-        work: impl Future<Output = Result<T, Failure>>,
-    ) -> Result<T, Failure> {
+        work: impl Future<Output = Result<T, ProbeError>>,
+    ) -> Result<T, ProbeError> {
         let result = self.run(work).await;
         result.unwrap_or_else(|| Err(self.late_for(awaited)))
     }
@@ -327,15 +327,15 @@ impl Clock {
         timeout_at(self.deadline, work).await.ok()
     }
 
-    fn late_for(self, awaited: &str) -> Failure {
-        Failure::Backend(format!(
+    fn late_for(self, awaited: &str) -> ProbeError {
+        ProbeError::Backend(format!(
             "timed out after {:?} waiting for {awaited}",
             self.allowed
         ))
     }
 
-    fn late_with(self, reason: &str) -> Failure {
-        Failure::Backend(format!("{reason}, and timed out after {:?}", self.allowed))
+    fn late_with(self, reason: &str) -> ProbeError {
+        ProbeError::Backend(format!("{reason}, and timed out after {:?}", self.allowed))
     }
 }
 
@@ -363,7 +363,7 @@ pub(super) fn end_of(needle: &[u8], haystack: &[u8]) -> Option<usize> {
     memchr::memmem::find(haystack, needle).map(|start| start + needle.len())
 }
 
-async fn receive(socket: &UdpSocket) -> Result<Vec<u8>, Failure> {
+async fn receive(socket: &UdpSocket) -> Result<Vec<u8>, ProbeError> {
     loop {
         socket.ready(Interest::READABLE | Interest::ERROR).await?;
         if let Some(error) = socket.take_error()? {

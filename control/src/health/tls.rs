@@ -18,7 +18,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use super::probe::Failure;
+use super::probe::ProbeError;
 use crate::config::parse::split_port;
 use crate::tls::Client;
 
@@ -35,10 +35,10 @@ pub(super) async fn connect(
     client: &Client,
     host: &str,
     stream: TcpStream,
-) -> Result<Session, Failure> {
+) -> Result<Session, ProbeError> {
     let name = split_port(host).0.trim_matches(['[', ']']).to_owned();
     let name = ServerName::try_from(name);
-    let name = name.map_err(|error| Failure::Backend(format!("TLS: {error}")))?;
+    let name = name.map_err(|error| ProbeError::Backend(format!("TLS: {error}")))?;
     let mut config = ClientConfig::clone(&client.for_probes);
     let resolver = Arc::new(RecordingResolver {
         inner: config.client_auth_cert_resolver,
@@ -49,8 +49,10 @@ pub(super) async fn connect(
     let stream = connector.connect(name, stream).await;
     let stream = stream.map_err(|error| {
         let is_from_tls = is_from_tls(&error);
-        match Failure::from(error) {
-            Failure::Backend(cause) if !is_from_tls => Failure::Backend(format!("TLS: {cause}")),
+        match ProbeError::from(error) {
+            ProbeError::Backend(cause) if !is_from_tls => {
+                ProbeError::Backend(format!("TLS: {cause}"))
+            }
             failure => failure,
         }
     })?;
@@ -73,7 +75,7 @@ impl Session {
         mut self,
         deadline: Instant,
         has_sent: bool,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), ProbeError> {
         let sign = timeout_at(
             deadline.min(Instant::now() + ACCEPTANCE_TIMEOUT),
             self.sign_of_acceptance(),
@@ -84,7 +86,7 @@ impl Session {
             Ok(Err(_)) if has_sent => return Ok(()),
             Ok(Err(error)) => {
                 return Err(match error.into() {
-                    Failure::Backend(_) => Failure::Backend(
+                    ProbeError::Backend(_) => ProbeError::Backend(
                         "TLS: the peer asked for a client certificate, then hung up; \
                          check `cert` and `key`"
                             .into(),

@@ -9,17 +9,17 @@ use tokio::runtime::Handle;
 use tracing::{info, warn};
 
 use super::routes::{Purpose, Roles};
-use crate::Failure;
+use crate::CommandError;
 use crate::config::{Bind, Config, Hosts};
-use crate::handover::Estate;
-use crate::handover::format::Role;
+use crate::handover::InheritedFds;
+use crate::handover::format::FdKind;
 use crate::host::LocalAddresses;
-use crate::inventory::Inventory;
+use crate::inventory::ProcessState;
 
 /// Sockets that are bound and not served yet.
 pub(crate) struct Servers<'a> {
     bound: Vec<Server>,
-    estate: &'a Estate,
+    inherited_fds: &'a InheritedFds,
 }
 
 struct Server {
@@ -35,9 +35,15 @@ struct Server {
 impl<'a> Servers<'a> {
     /// An address that was asked for must bind. Outside Kubernetes, a default one may be another
     /// instance's.
-    pub(crate) fn bind(config: &Config, estate: &'a Estate) -> Result<Self, Failure> {
+    pub(crate) fn bind(
+        config: &Config,
+        inherited_fds: &'a InheritedFds,
+    ) -> Result<Self, CommandError> {
         let bound = Vec::new();
-        let mut servers = Self { bound, estate };
+        let mut servers = Self {
+            bound,
+            inherited_fds,
+        };
         let mut settings = [
             (
                 "healthz_bind_address",
@@ -51,7 +57,7 @@ impl<'a> Servers<'a> {
             ),
         ];
         // So that a default never takes the port of one that was asked for.
-        settings.sort_by_key(|(key, ..)| config.given.get(key).is_none());
+        settings.sort_by_key(|(key, ..)| config.explicit.get(key).is_none());
         for (key, binds, roles) in settings {
             // As in kube-proxy, where either family's wildcard stands for both.
             let widen = |&bind: &Bind| match bind.hosts {
@@ -71,9 +77,9 @@ impl<'a> Servers<'a> {
             if config.settings.replace_kube_proxy && cause.contains("in use") {
                 cause += " (is kube-proxy still running?)";
             }
-            let error = config.given.error(key, cause);
-            if config.given.get(key).is_some() || config.settings.kubernetes.is_some() {
-                return Err(Failure::Running(error.to_string()));
+            let error = config.explicit.error(key, cause);
+            if config.explicit.get(key).is_some() || config.settings.kubernetes.is_some() {
+                return Err(CommandError::Runtime(error.to_string()));
             }
             warn!("{error}; going on without it");
         }
@@ -81,7 +87,7 @@ impl<'a> Servers<'a> {
     }
 
     /// Returns the addresses of the status page.
-    pub(crate) fn start(self, runtime: &Handle, inventory: &Arc<Inventory>) -> Vec<SocketAddr> {
+    pub(crate) fn start(self, runtime: &Handle, inventory: &Arc<ProcessState>) -> Vec<SocketAddr> {
         let mut pages = Vec::new();
         for Server {
             socket,
@@ -98,11 +104,11 @@ impl<'a> Servers<'a> {
                 info!("status page and /metrics at http://{address}/");
                 pages.push(address);
             }
-            let role = Role::Http {
+            let role = FdKind::Http {
                 address: asked,
                 dual_stack,
             };
-            let door = inventory.doors.open(role, socket);
+            let door = inventory.control_sockets.open(role, socket);
             runtime.spawn(super::serve(
                 door,
                 Purpose::Process(roles),
@@ -163,7 +169,7 @@ impl<'a> Servers<'a> {
                 return Ok(());
             }
         }
-        let socket = match listen(address, dual_stack, self.estate) {
+        let socket = match listen(address, dual_stack, self.inherited_fds) {
             Err(error) if dual_stack && error.raw_os_error() == Some(libc::EAFNOSUPPORT) => {
                 return self.add(
                     SocketAddr::new([0u8; 4].into(), address.port()),
@@ -184,12 +190,16 @@ impl<'a> Servers<'a> {
     }
 }
 
-pub(super) fn listen(address: SocketAddr, dual_stack: bool, estate: &Estate) -> io::Result<Socket> {
-    let role = Role::Http {
+pub(super) fn listen(
+    address: SocketAddr,
+    dual_stack: bool,
+    inherited_fds: &InheritedFds,
+) -> io::Result<Socket> {
+    let role = FdKind::Http {
         address,
         dual_stack,
     };
-    if let Some(inherited) = estate.take(role) {
+    if let Some(inherited) = inherited_fds.take(role) {
         return Ok(inherited.into());
     }
     let socket = Socket::new(
@@ -201,7 +211,7 @@ pub(super) fn listen(address: SocketAddr, dual_stack: bool, estate: &Estate) -> 
         socket.set_only_v6(!dual_stack)?;
     }
     socket.set_reuse_address(true)?;
-    let join = address.port() != 0 && estate.share_http_port(address.port());
+    let join = address.port() != 0 && inherited_fds.share_http_port(address.port());
     socket.set_reuse_port(join)?;
     socket.bind(&address.into())?;
     socket.listen(1024)?;

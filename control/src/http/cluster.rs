@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 
 use super::body::Body;
 use super::routes::ok;
-use crate::inventory::Inventory;
-use crate::kubernetes::Readings;
+use crate::inventory::ProcessState;
+use crate::kubernetes::SyncSnapshot;
 
 /// What a Service's health-check port tells.
 pub(crate) struct ServiceHealth {
@@ -20,14 +20,14 @@ pub(crate) struct ServiceHealth {
 }
 
 /// Why `/livez` fails, if the cluster gives a reason.
-pub(super) fn deadness(readings: &Readings) -> Option<&'static str> {
+pub(super) fn deadness(readings: &SyncSnapshot) -> Option<&'static str> {
     readings
         .is_stale()
         .then_some("a change has waited over a minute")
 }
 
 /// Likewise for `/healthz`.
-pub(super) fn unfitness(readings: &Readings) -> Option<&'static str> {
+pub(super) fn unfitness(readings: &SyncSnapshot) -> Option<&'static str> {
     deadness(readings)
         .or(readings
             .last_updated
@@ -39,7 +39,7 @@ pub(super) fn unfitness(readings: &Readings) -> Option<&'static str> {
 }
 
 pub(super) fn of_process(
-    readings: &Readings,
+    readings: &SyncSnapshot,
     is_healthz: bool,
     trouble: Option<&str>,
 ) -> Response<Body> {
@@ -63,8 +63,9 @@ pub(super) fn of_process(
     answer(trouble.is_none(), &body)
 }
 
-pub(super) fn of_service(service: &ServiceHealth, inventory: &Inventory) -> Response<Body> {
-    let is_stale = (inventory.cluster.get()).is_some_and(|vitals| vitals.read().is_stale());
+pub(super) fn of_service(service: &ServiceHealth, inventory: &ProcessState) -> Response<Body> {
+    let is_stale =
+        (inventory.cluster.get()).is_some_and(|sync_status| sync_status.read().is_stale());
     // Under a local policy a load balancer asks nothing else, so it must hear of a drain here.
     let is_healthy = !is_stale && inventory.is_live() && !inventory.is_draining();
     let count = service.local_endpoints.load(Relaxed);

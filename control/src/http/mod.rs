@@ -22,9 +22,9 @@ use tokio::time::{sleep, timeout};
 pub(crate) use self::bind::Servers;
 pub(crate) use self::cluster::ServiceHealth;
 use self::routes::Purpose;
-use crate::handover::format::Role;
-use crate::handover::{Door, Visit};
-use crate::inventory::Inventory;
+use crate::handover::format::FdKind;
+use crate::handover::{GatedListener, RequestGuard};
+use crate::inventory::ProcessState;
 use crate::task::Task;
 
 /// For each address. One more pushes out the oldest, so idle clients cannot lock a prober out.
@@ -32,7 +32,7 @@ const MAX_CONNECTIONS: usize = 64;
 const FAILURES_BEFORE_EVICTING: u64 = 10;
 /// A browser behind a single sign-on proxy can bring tens of kilobytes of cookies.
 const MAX_REQUEST_BYTES: usize = 64 << 10;
-const REQUEST_PATIENCE: Duration = Duration::from_secs(5);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 /// A connection takes new requests for this long, and has as long again to read its last answer.
 const CONNECTION_LIFE: Duration = Duration::from_secs(30);
 
@@ -40,19 +40,19 @@ const CONNECTION_LIFE: Duration = Duration::from_secs(30);
 pub(crate) fn serve_service_health(
     address: SocketAddr,
     health: Arc<ServiceHealth>,
-    inventory: Arc<Inventory>,
+    inventory: Arc<ProcessState>,
 ) -> std::io::Result<impl Future<Output = ()> + use<>> {
     let dual_stack = false;
-    let role = Role::Http {
+    let role = FdKind::Http {
         address,
         dual_stack,
     };
-    let socket = bind::listen(address, dual_stack, &inventory.estate)?;
-    let door = inventory.doors.open(role, socket);
+    let socket = bind::listen(address, dual_stack, &inventory.inherited_fds)?;
+    let door = inventory.control_sockets.open(role, socket);
     Ok(serve(door, Purpose::Service(health), inventory))
 }
 
-async fn serve(mut door: Door, purpose: Purpose, inventory: Arc<Inventory>) {
+async fn serve(mut door: GatedListener, purpose: Purpose, inventory: Arc<ProcessState>) {
     let mut connections: VecDeque<Task> = VecDeque::new();
     let mut failures = 0_u64;
     while let Some(accepted) = door.accept().await {
@@ -81,7 +81,11 @@ async fn serve(mut door: Door, purpose: Purpose, inventory: Arc<Inventory>) {
     door.close().await;
 }
 
-async fn answer((socket, _visit): (OwnedFd, Visit), purpose: Purpose, inventory: Arc<Inventory>) {
+async fn answer(
+    (socket, _visit): (OwnedFd, RequestGuard),
+    purpose: Purpose,
+    inventory: Arc<ProcessState>,
+) {
     let Ok(stream) = TcpStream::from_std(socket.into()) else {
         return;
     };
@@ -92,7 +96,7 @@ async fn answer((socket, _visit): (OwnedFd, Visit), purpose: Purpose, inventory:
     });
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())
-        .header_read_timeout(REQUEST_PATIENCE)
+        .header_read_timeout(REQUEST_TIMEOUT)
         .max_buf_size(MAX_REQUEST_BYTES)
         .max_header_size(MAX_REQUEST_BYTES)
         .half_close(true)

@@ -10,7 +10,7 @@ use hyper::{Method, Request, Response, StatusCode};
 use super::body::Body;
 use super::cluster::{self, ServiceHealth};
 use super::metrics;
-use crate::inventory::Inventory;
+use crate::inventory::ProcessState;
 use crate::status::{self, Selection};
 use crate::task::BlockingError;
 
@@ -61,7 +61,7 @@ impl Roles {
 pub(super) async fn respond(
     request: &Request<Incoming>,
     purpose: &Purpose,
-    inventory: Arc<Inventory>,
+    inventory: Arc<ProcessState>,
 ) -> Response<Body> {
     // HAProxy probes with OPTIONS unless told otherwise.
     if ![Method::GET, Method::HEAD, Method::OPTIONS].contains(request.method()) {
@@ -99,8 +99,11 @@ pub(super) async fn respond(
     }
 }
 
-fn verdict(inventory: &Inventory, is_healthz: bool) -> Response<Body> {
-    let readings = inventory.cluster.get().map(|vitals| vitals.read());
+fn verdict(inventory: &ProcessState, is_healthz: bool) -> Response<Body> {
+    let readings = inventory
+        .cluster
+        .get()
+        .map(|sync_status| sync_status.read());
     let stalled = (!inventory.is_live()).then_some("a worker is stalled");
     let (answers, trouble) = if is_healthz {
         let draining = inventory.is_draining().then_some("draining");
@@ -111,8 +114,8 @@ fn verdict(inventory: &Inventory, is_healthz: bool) -> Response<Body> {
         (&inventory.livez, stalled.or(dead))
     };
     let (count, status) = match trouble {
-        None => (&answers.good, StatusCode::OK),
-        Some(_) => (&answers.bad, StatusCode::SERVICE_UNAVAILABLE),
+        None => (&answers.ok, StatusCode::OK),
+        Some(_) => (&answers.unavailable, StatusCode::SERVICE_UNAVAILABLE),
     };
     count.fetch_add(1, Relaxed);
     match readings {

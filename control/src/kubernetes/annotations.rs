@@ -203,7 +203,7 @@ impl Rules {
             }
             "on_backend_down" | "on_all_down" if backends_are_nodes => None,
             _ => {
-                let mut idle = self.pool.idle_keys().into_iter();
+                let mut idle = self.pool.ineffective_keys().into_iter();
                 idle.find_map(|(idle, lacks)| (idle == key).then_some(lacks))
             }
         }

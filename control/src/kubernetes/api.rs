@@ -14,8 +14,8 @@ use serde::Deserialize;
 use tokio::time::timeout;
 
 /// For an answer to begin, and again for it to end unless it is a watch.
-const PATIENCE: Duration = Duration::from_secs(60);
-const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(60);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// etcd keeps an object to 1.5 MiB, and a page is 500 objects that are far smaller in practice.
 const MAX_ANSWER_BYTES: usize = 256 << 20;
 
@@ -68,7 +68,7 @@ impl Api {
             })?,
         };
         config.cluster_url = server.unwrap_or(config.cluster_url);
-        config.connect_timeout = Some(CONNECT_PATIENCE);
+        config.connect_timeout = Some(CONNECT_TIMEOUT);
         config.default_retry = false;
         let agent = concat!("ringway/", env!("CARGO_PKG_VERSION"));
         config
@@ -119,7 +119,7 @@ impl Api {
             .header(CONTENT_TYPE, content_type)
             .body(Body::from(body))
             .map_err(|error| ApiError::unreachable(&error))?;
-        let response = timeout(PATIENCE, self.client.send(request))
+        let response = timeout(TIMEOUT, self.client.send(request))
             .await
             .map_err(|_| ApiError::silence())?
             .map_err(|error| ApiError::unreachable(&error))?;
@@ -160,7 +160,7 @@ impl From<Status> for ApiError {
 }
 
 async fn whole(body: Body) -> Result<Bytes, ApiError> {
-    match timeout(PATIENCE, Limited::new(body, MAX_ANSWER_BYTES).collect()).await {
+    match timeout(TIMEOUT, Limited::new(body, MAX_ANSWER_BYTES).collect()).await {
         Ok(Ok(collected)) => Ok(collected.to_bytes()),
         Ok(Err(error)) => Err(ApiError::unreachable(&*error)),
         Err(_) => Err(ApiError::silence()),

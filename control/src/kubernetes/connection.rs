@@ -9,11 +9,11 @@ use tokio::time::timeout;
 
 use super::api::Api;
 use super::events::Recorder;
-use super::vitals::Vitals;
+use super::sync_status::SyncStatus;
 use super::watch::{self, Kind, Selector, Update};
 use crate::config::Config;
-use crate::inventory::Inventory;
-use crate::{Failure, task};
+use crate::inventory::ProcessState;
+use crate::{CommandError, task};
 
 /// How many updates may wait for a role.
 pub(super) const QUEUE: usize = 1024;
@@ -22,16 +22,19 @@ const CREDENTIALS_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) struct Connection {
     pub(super) api: Api,
-    pub(super) vitals: Arc<Vitals>,
+    pub(super) sync_status: Arc<SyncStatus>,
     pub(super) runtime: Handle,
 }
 
 impl Connection {
     /// Reads the credentials, and asks for nothing yet.
-    pub(super) async fn open(config: &Config, inventory: &Inventory) -> Result<Self, Failure> {
+    pub(super) async fn open(
+        config: &Config,
+        inventory: &ProcessState,
+    ) -> Result<Self, CommandError> {
         let runtime = task::runtime_thread("kubernetes")
             .and_then(|runtime| task::reserve_blocking_thread(&runtime).map(|()| runtime))
-            .map_err(|error| Failure::Running(format!("cannot start a thread: {error}")))?;
+            .map_err(|error| CommandError::Runtime(format!("cannot start a thread: {error}")))?;
         let settings = &config.settings;
         let (file, server) = (settings.kubeconfig.0.clone(), settings.api_server.0.clone());
         let api = runtime.spawn(async move { Api::new(file.as_deref(), server).await });
@@ -40,12 +43,12 @@ impl Connection {
         );
         let api = timeout(CREDENTIALS_TIMEOUT, api)
             .await
-            .map_err(|_| config.given.error("kubeconfig", no_answer))?
-            .map_err(|error| Failure::Running(error.to_string()))?
-            .map_err(|cause| config.given.error("kubeconfig", cause))?;
+            .map_err(|_| config.explicit.error("kubeconfig", no_answer))?
+            .map_err(|error| CommandError::Runtime(error.to_string()))?
+            .map_err(|cause| config.explicit.error("kubeconfig", cause))?;
         Ok(Self {
             api,
-            vitals: inventory.cluster.get_or_init(Arc::default).clone(),
+            sync_status: inventory.cluster.get_or_init(Arc::default).clone(),
             runtime,
         })
     }
@@ -57,11 +60,12 @@ impl Connection {
         updates: &mpsc::Sender<M>,
         wrap: fn(Update<T>) -> M,
     ) {
-        let (api, vitals, updates) = (self.api.clone(), self.vitals.clone(), updates.clone());
+        let (api, sync_status, updates) =
+            (self.api.clone(), self.sync_status.clone(), updates.clone());
         self.runtime.spawn(async move {
             tokio::select! {
                 () = updates.closed() => {}
-                never = watch::follow(api, vitals, selector, &updates, wrap) => never,
+                never = watch::follow(api, sync_status, selector, &updates, wrap) => never,
             }
         });
     }
@@ -69,6 +73,6 @@ impl Connection {
     /// `host` is shown as the Events' source.
     pub(super) fn recorder(&self, host: &str) -> Recorder {
         let _entered = self.runtime.enter();
-        Recorder::start(self.api.clone(), host.to_owned(), self.vitals.clone())
+        Recorder::start(self.api.clone(), host.to_owned(), self.sync_status.clone())
     }
 }

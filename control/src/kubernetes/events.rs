@@ -15,7 +15,7 @@ use tracing::warn;
 
 use super::api::{Api, ApiError};
 use super::objects::{Id, Service};
-use super::vitals::Vitals;
+use super::sync_status::SyncStatus;
 
 /// The API server drops an Event after an hour, so one that still holds is offered again.
 const RENEWAL: Duration = Duration::from_mins(10);
@@ -38,7 +38,7 @@ pub(crate) struct Recorder(Arc<Shared>);
 struct Shared {
     standing: Mutex<BTreeMap<Id, Standing>>,
     news: Notify,
-    vitals: Arc<Vitals>,
+    sync_status: Arc<SyncStatus>,
 }
 
 struct Standing {
@@ -56,11 +56,11 @@ impl Warning {
 
 impl Recorder {
     /// Sends from a task of the calling runtime. `host` is shown as the Events' source.
-    pub(crate) fn start(api: Api, host: String, vitals: Arc<Vitals>) -> Self {
+    pub(crate) fn start(api: Api, host: String, sync_status: Arc<SyncStatus>) -> Self {
         let recorder = Self(Arc::new(Shared {
             standing: Mutex::default(),
             news: Notify::new(),
-            vitals,
+            sync_status,
         }));
         tokio::spawn(recorder.clone().send_forever(api, host));
         recorder
@@ -82,7 +82,7 @@ impl Recorder {
             standing.insert(warning, due.copied().unwrap_or_else(Instant::now));
         }
         if !standing.is_empty() {
-            self.0.vitals.lock().warnings += standing.len();
+            self.0.sync_status.lock().warnings += standing.len();
             let (uid, warnings) = (service.uid.clone(), standing);
             (self.standing()).insert(service.id.clone(), Standing { uid, warnings });
             self.0.news.notify_one();
@@ -95,7 +95,7 @@ impl Recorder {
 
     fn remove(&self, service: &Id) -> Option<Standing> {
         let old = self.standing().remove(service)?;
-        self.0.vitals.lock().warnings -= old.warnings.len();
+        self.0.sync_status.lock().warnings -= old.warnings.len();
         Some(old)
     }
 
@@ -113,14 +113,14 @@ impl Recorder {
                             ..
                         },
                     ) => {
-                        self.0.vitals.note_api_error();
+                        self.0.sync_status.note_api_error();
                         let cause = error.to_string();
                         if last_refusal.replace(cause.clone()).as_ref() != Some(&cause) {
                             warn!(service = %id, cause, "cannot record an Event");
                         }
                     }
                     Err(_) => {
-                        self.0.vitals.note_api_error();
+                        self.0.sync_status.note_api_error();
                         sleep(RETRY).await;
                         break;
                     }

@@ -12,13 +12,13 @@ pub(crate) mod edge;
 mod events;
 pub(crate) mod node;
 mod objects;
+mod sync_status;
 mod tenancy;
 mod translate;
-mod vitals;
 mod watch;
 mod wire;
 
-pub(crate) use self::vitals::{Readings, Vitals};
+pub(crate) use self::sync_status::{SyncSnapshot, SyncStatus};
 use crate::config::parse::keywords;
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::objects::{Port, Service, Slice};
-use crate::config::show::span;
+use crate::config::show::format_duration;
 use crate::config::{Data, Value};
 use crate::desired::Pool;
 
@@ -74,11 +74,11 @@ pub(super) fn raise_period(key: &str, pool: &Pool, value: &mut Value) -> Option<
         return None;
     };
     (period < MIN_PERIOD).then(|| {
-        let least = span(MIN_PERIOD);
+        let least = format_duration(MIN_PERIOD);
         table.set(field, Value::new(&least, table.origin.clone()));
         format!(
             "its `{field}` of {} is raised to {least}, the least for a Service",
-            span(period)
+            format_duration(period)
         )
     })
 }

@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use tracing::{info, warn};
 
 use super::api::{Api, ApiError, Status};
-use super::vitals::Vitals;
+use super::sync_status::SyncStatus;
 
 const PAGE: &str = "500";
 /// The server ends each watch after this long, so one that outlives it has lost its server.
@@ -45,21 +45,21 @@ pub(crate) enum Selector {
 
 pub(super) async fn follow<T: Kind, M>(
     api: Api,
-    vitals: Arc<Vitals>,
+    sync_status: Arc<SyncStatus>,
     selector: Selector,
     updates: &mpsc::Sender<M>,
     wrap: fn(Update<T>) -> M,
 ) -> ! {
     let mut link = Link {
         api,
-        vitals: vitals.clone(),
+        sync_status: sync_status.clone(),
         path: T::PATH,
         selector,
         pause: FIRST_PAUSE,
         trouble: None,
     };
     let deliver = |update| {
-        vitals.note_received();
+        sync_status.note_received();
         updates.send(wrap(update))
     };
     loop {
@@ -76,7 +76,7 @@ pub(crate) async fn list<T: Kind>(api: &Api) -> Result<Vec<T>, ApiError> {
 
 struct Link {
     api: Api,
-    vitals: Arc<Vitals>,
+    sync_status: Arc<SyncStatus>,
     path: &'static str,
     selector: Selector,
     pause: Duration,
@@ -158,7 +158,7 @@ impl Link {
         );
         let body = self.api.open(&url).await?;
         if self.trouble.take().is_some() {
-            self.vitals.note_watch(true);
+            self.sync_status.note_watch(true);
             info!(resource = self.resource(), "the API server answers again");
         }
         Ok(Lines {
@@ -173,10 +173,10 @@ impl Link {
     async fn recover(&mut self, error: ApiError, began: Instant) {
         // The server has merely forgotten the version that we had reached.
         if !error.is(StatusCode::GONE) {
-            self.vitals.note_api_error();
+            self.sync_status.note_api_error();
             let cause = error.to_string();
             if self.trouble.is_none() {
-                self.vitals.note_watch(false);
+                self.sync_status.note_watch(false);
             }
             if self.trouble.as_ref() != Some(&cause) {
                 let (resource, server) = (self.resource(), &self.api.server);

@@ -6,8 +6,8 @@ use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
 use ringway_lb::stats::Direction;
-use ringway_lb::tls::Facts;
-use ringway_lb::{Ending, Session, Side};
+use ringway_lb::tls::TlsInfo;
+use ringway_lb::{CloseReason, Session, Side};
 use tracing::warn;
 
 use super::LogFile;
@@ -66,7 +66,7 @@ struct Batch {
 struct Record {
     time: SystemTime,
     session: Session,
-    ending: Ending,
+    ending: CloseReason,
 }
 
 impl AccessLog {
@@ -111,7 +111,7 @@ impl AccessLog {
     }
 
     /// Takes no lock and never waits: a record that does not fit is dropped and counted.
-    pub(crate) fn push(&self, session: Session, ending: Ending) {
+    pub(crate) fn push(&self, session: Session, ending: CloseReason) {
         let record = Record {
             time: SystemTime::now(),
             session,
@@ -255,13 +255,13 @@ impl Record {
             format_args!("{:.3}", session.age.as_secs_f64()),
         );
         let (side, reason) = match self.ending {
-            Ending::Closed(side) => (Some(side), "closed"),
-            Ending::Failed(fault) => (fault.side(), fault.label()),
-            Ending::Expired => (None, "idle_timeout"),
-            Ending::Answered => (None, "answered"),
-            Ending::Evicted => (None, "evicted"),
-            Ending::Moved => (None, "moved"),
-            Ending::Stopped => (None, "stopped"),
+            CloseReason::Closed(side) => (Some(side), "closed"),
+            CloseReason::Failed(fault) => (fault.side(), fault.label()),
+            CloseReason::Expired => (None, "idle_timeout"),
+            CloseReason::Answered => (None, "answered"),
+            CloseReason::Evicted => (None, "evicted"),
+            CloseReason::Moved => (None, "moved"),
+            CloseReason::Stopped => (None, "stopped"),
         };
         line.text(
             "closed_by",
@@ -287,8 +287,8 @@ impl Record {
     }
 }
 
-fn format_tls(facts: &Facts, line: &mut Line<'_>) {
-    let agreed = facts.agreement.as_ref();
+fn format_tls(facts: &TlsInfo, line: &mut Line<'_>) {
+    let agreed = facts.negotiated.as_ref();
     let alpn = agreed.and_then(|agreed| str::from_utf8(agreed.alpn.as_deref()?).ok());
     for (field, value) in [
         ("server_name", facts.server_name.as_deref()),

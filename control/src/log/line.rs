@@ -85,12 +85,12 @@ impl Visit for Line<'_> {
 
 /// Escapes the characters that would break a line or steer a terminal.
 pub(crate) fn printable(text: &str) -> Cow<'_, str> {
-    if !text.contains(steers_terminal) {
+    if !text.contains(is_terminal_control) {
         return text.into();
     }
     let mut out = String::with_capacity(text.len());
     for c in text.chars() {
-        if steers_terminal(c) {
+        if is_terminal_control(c) {
             out.extend(c.escape_default())
         } else {
             out.push(c)
@@ -100,7 +100,7 @@ pub(crate) fn printable(text: &str) -> Cow<'_, str> {
 }
 
 /// Controls, line separators, and the marks that turn text round.
-pub(crate) fn steers_terminal(c: char) -> bool {
+pub(crate) fn is_terminal_control(c: char) -> bool {
     c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 

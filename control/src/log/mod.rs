@@ -19,7 +19,7 @@ use tracing::{Event, Level, Metadata, Subscriber, span};
 pub(crate) use self::access::AccessLog;
 pub(crate) use self::destination::{Destination, LogFile};
 use self::line::Line;
-pub(crate) use self::line::{printable, steers_terminal};
+pub(crate) use self::line::{is_terminal_control, printable};
 use self::sink::Sink;
 use crate::config::parse::keywords;
 
@@ -65,7 +65,7 @@ pub(crate) fn fatal(message: &str) {
 }
 
 /// A warning from a command that keeps no log.
-pub(crate) fn caution(message: &str) {
+pub(crate) fn print_warning(message: &str) {
     let _ = writeln!(io::stderr(), "warning: {}", printable(message));
 }
 

@@ -9,7 +9,7 @@ use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::address::{AddressAttribute, AddressFlags, AddressMessage, CacheInfo};
 
 use super::routing::family;
-use super::{Error, IpVersion, Routing};
+use super::{Error, IpVersion, Rtnetlink};
 
 pub(crate) struct Address {
     pub(crate) device: u32,
@@ -19,7 +19,7 @@ pub(crate) struct Address {
     pub(crate) lifetime: Duration,
 }
 
-impl Routing {
+impl Rtnetlink {
     pub(crate) fn addresses(&self) -> Result<Vec<Address>, Error> {
         let read = |message| {
             let Message::NewAddress(AddressMessage {
@@ -50,7 +50,7 @@ impl Routing {
     }
 
     /// Adds a lone address, or renews it. The host does not choose it as a source.
-    pub(crate) fn hold_address(
+    pub(crate) fn add_address(
         &self,
         device: u32,
         ip: IpAddr,
@@ -73,7 +73,7 @@ impl Routing {
     }
 
     /// Succeeds too if the address or its device is gone.
-    pub(crate) fn release_address(&self, device: u32, ip: IpAddr) -> Result<(), Error> {
+    pub(crate) fn remove_address(&self, device: u32, ip: IpAddr) -> Result<(), Error> {
         let message = Message::DelAddress(lone_address(device, ip));
         match self.change(&format!("remove the address {ip}"), message, 0) {
             Err(Error::System(_, cause)) if cause.raw_os_error() == Some(libc::EADDRNOTAVAIL) => {

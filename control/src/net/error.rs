@@ -55,9 +55,9 @@ impl Error {
     }
 }
 
-impl From<Error> for crate::Failure {
+impl From<Error> for crate::CommandError {
     fn from(error: Error) -> Self {
-        Self::Running(error.to_string())
+        Self::Runtime(error.to_string())
     }
 }
 

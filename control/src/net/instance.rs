@@ -16,13 +16,13 @@ impl Instance {
         is_valid.then(|| Self(name.to_owned()))
     }
 
-    pub(super) fn table(&self, part: &str) -> String {
-        format!("ringway-{self}-{part}")
+    pub(super) fn table(&self, feature: &str) -> String {
+        format!("ringway-{self}-{feature}")
     }
 
     pub(crate) fn of_table(name: &str) -> Option<Self> {
-        let (instance, part) = name.strip_prefix("ringway-")?.split_once('-')?;
-        Self::new(instance).filter(|_| Self::new(part).is_some())
+        let (instance, feature) = name.strip_prefix("ringway-")?.split_once('-')?;
+        Self::new(instance).filter(|_| Self::new(feature).is_some())
     }
 
     /// `kind` is a letter or digit that tells the instance's devices apart.

@@ -6,20 +6,20 @@ use std::sync::{Arc, Weak};
 
 use tracing::{error, info, warn};
 
-use super::leftovers::Leftovers;
+use super::host_state::Features;
+use super::leftovers::TaggedObjects;
 use super::lock::{self, Lock};
-use super::owner::Parts;
 use super::script::Script;
-use super::{Capability, Error, Family, Instance, Routing, Set, State, nftables};
+use super::{Capability, Error, Family, Instance, Rtnetlink, Ruleset, Set, nftables};
 
 pub(super) struct Keeper {
     instance: Instance,
-    hold: Option<(Arc<Lock>, Routing)>,
+    hold: Option<(Arc<Lock>, Rtnetlink)>,
     /// The abstract socket that earlier builds take for the lock, if we could get it.
     legacy_lock: Option<Arc<OwnedFd>>,
     /// What the kernel has of each part. Without an entry that is not known.
-    applied: Parts,
-    failures: BTreeMap<&'static str, (Arc<State>, Error)>,
+    applied: Features,
+    failures: BTreeMap<&'static str, (Arc<Ruleset>, Error)>,
     /// Whether the kernel may have something of ours that no part wants.
     may_have_leftovers: bool,
 }
@@ -30,14 +30,14 @@ impl Keeper {
             instance,
             hold: None,
             legacy_lock: None,
-            applied: Parts::new(),
+            applied: Features::new(),
             failures: BTreeMap::new(),
             may_have_leftovers: true,
         }
     }
 
     pub(super) fn inherit(&mut self, lock: Option<Arc<Lock>>) {
-        let Some((mut lock, routing)) = lock.and_then(|lock| Some((lock, Routing::open().ok()?)))
+        let Some((mut lock, routing)) = lock.and_then(|lock| Some((lock, Rtnetlink::open().ok()?)))
         else {
             return;
         };
@@ -69,14 +69,14 @@ impl Keeper {
     }
 
     /// Applies the parts that have changed; in an `audit`, looks at the others too.
-    pub(super) fn keep(&mut self, parts: &Parts, audit: bool, sweep: bool) {
+    pub(super) fn keep(&mut self, features: &Features, audit: bool, sweep: bool) {
         if audit && self.hold.is_some() {
             self.forget_missing_tables();
         }
-        let has_lost_parts = self.forget_removed(parts);
+        let has_lost_parts = self.forget_removed(features);
         // A program that hangs costs one timeout in a pass, not one for each part.
         let mut hang = None;
-        for (&name, state) in parts {
+        for (&name, state) in features {
             let failed = self.failures.get(name).map(|(state, _)| state);
             let tried = failed.or(self.applied.get(name));
             if !audit && tried.is_some_and(|tried| Arc::ptr_eq(tried, state)) {
@@ -92,8 +92,8 @@ impl Keeper {
             }
             // Whoever makes an edit hears how it went; only the log can tell the rest.
             match (&result, self.failures.remove(name)) {
-                (Err(error), None) if sweep => error!(part = name, "host state: {error}"),
-                (Ok(()), Some(_)) => info!(part = name, "host state is in place again"),
+                (Err(error), None) if sweep => error!(feature = name, "host state: {error}"),
+                (Ok(()), Some(_)) => info!(feature = name, "host state is in place again"),
                 _ => {}
             }
             if let Err(error) = result {
@@ -101,9 +101,9 @@ impl Keeper {
             }
         }
         if sweep && self.hold.is_some() && std::mem::take(&mut self.may_have_leftovers) {
-            self.remove_all_but(parts);
+            self.remove_all_but(features);
         }
-        if has_lost_parts && parts.is_empty() && sweep {
+        if has_lost_parts && features.is_empty() && sweep {
             self.release();
         }
         if self.hold.is_some() && self.legacy_lock.is_none() {
@@ -113,10 +113,10 @@ impl Keeper {
 
     pub(super) fn withdraw(mut self) {
         if self.hold.is_some() {
-            self.remove_all_but(&Parts::new());
+            self.remove_all_but(&Features::new());
             // Of two instances that end together, the second to let go sees that it is the last.
             self.release();
-            if let Err(error) = Leftovers::remove_unused_rules() {
+            if let Err(error) = TaggedObjects::remove_unused_rules() {
                 warn!("routing rules are left behind: {error}; run `ringway cleanup`");
             }
         }
@@ -128,23 +128,23 @@ impl Keeper {
     }
 
     /// Leaves the parts that are no longer declared to the sweep. Returns whether there are any.
-    fn forget_removed(&mut self, parts: &Parts) -> bool {
+    fn forget_removed(&mut self, features: &Features) -> bool {
         let known = self.applied.len() + self.failures.len();
-        self.applied.retain(|name, _| parts.contains_key(name));
-        self.failures.retain(|name, _| parts.contains_key(name));
+        self.applied.retain(|name, _| features.contains_key(name));
+        self.failures.retain(|name, _| features.contains_key(name));
         let has_any = self.applied.len() + self.failures.len() < known;
         self.may_have_leftovers |= has_any;
         has_any
     }
 
-    fn apply(&mut self, name: &'static str, new: &Arc<State>, audit: bool) -> Result<(), Error> {
+    fn apply(&mut self, name: &'static str, new: &Arc<Ruleset>, audit: bool) -> Result<(), Error> {
         let (_, routing) = match &mut self.hold {
             Some(hold) => hold,
-            None if **new == State::default() => return Ok(()),
+            None if **new == Ruleset::default() => return Ok(()),
             None => self.hold.insert(take_hold(&self.instance)?),
         };
         let old = self.applied.remove(name);
-        let (nothing, metric) = (State::default(), self.instance.metric());
+        let (nothing, metric) = (Ruleset::default(), self.instance.metric());
         let before = old.as_deref().unwrap_or(&nothing);
         let present = if audit { &nothing } else { before };
 
@@ -205,10 +205,10 @@ impl Keeper {
         });
     }
 
-    fn remove_all_but(&self, parts: &Parts) {
-        let removed = Leftovers::find().and_then(|mut found| {
+    fn remove_all_but(&self, features: &Features) {
+        let removed = TaggedObjects::find().and_then(|mut found| {
             found.keep_only(&self.instance);
-            found.spare(&self.instance, parts)?;
+            found.spare(&self.instance, features)?;
             found.remove()
         });
         if let Err(error) = removed {
@@ -217,13 +217,13 @@ impl Keeper {
     }
 }
 
-fn take_hold(instance: &Instance) -> Result<(Arc<Lock>, Routing), Error> {
+fn take_hold(instance: &Instance) -> Result<(Arc<Lock>, Rtnetlink), Error> {
     Capability::NetAdmin.require()?;
-    Ok((Arc::new(lock::acquire(instance)?), Routing::open()?))
+    Ok((Arc::new(lock::acquire(instance)?), Rtnetlink::open()?))
 }
 
 /// Replaces tables whose contents are not known, and keeps what their dynamic sets have learnt.
-fn renewal(name: &str, new: &State) -> Result<String, Error> {
+fn renewal(name: &str, new: &Ruleset) -> Result<String, Error> {
     let mut script = Script::default();
     for (&family, table) in &new.tables {
         match table.sets.values().any(Set::is_dynamic) {
@@ -234,7 +234,7 @@ fn renewal(name: &str, new: &State) -> Result<String, Error> {
     Ok(script.0)
 }
 
-fn script(name: &str, old: Option<&State>, new: &State) -> String {
+fn script(name: &str, old: Option<&Ruleset>, new: &Ruleset) -> String {
     let mut script = Script::default();
     for (&family, table) in &new.tables {
         script.change(

@@ -3,14 +3,14 @@
 use std::collections::{BTreeSet, HashSet};
 use std::fmt::Write;
 
+use super::host_state::Features;
 use super::lock::{self, Running};
-use super::owner::Parts;
 use super::routing::{Found, RouteKey};
 use super::script::Script;
-use super::{Capability, Error, Family, Instance, Link, Routing, Rule, nftables};
+use super::{Capability, Error, Family, Instance, Link, Rtnetlink, Rule, nftables};
 
-pub(crate) struct Leftovers {
-    routing: Routing,
+pub(crate) struct TaggedObjects {
+    routing: Rtnetlink,
     tables: Vec<(Instance, Family, String)>,
     devices: Vec<(Instance, Link)>,
     routes: Vec<Found<RouteKey>>,
@@ -19,15 +19,15 @@ pub(crate) struct Leftovers {
 }
 
 /// `ringway cleanup`: removes the state of one instance, or of all that do not run.
-pub(crate) fn cleanup(only: Option<&Instance>) -> Result<String, crate::Failure> {
-    let needs = |error| crate::Failure::Running(format!("cleanup {error}"));
+pub(crate) fn cleanup(only: Option<&Instance>) -> Result<String, crate::CommandError> {
+    let needs = |error| crate::CommandError::Runtime(format!("cleanup {error}"));
     Capability::NetAdmin.require().map_err(needs)?;
     // The locks are read last, so that an instance that starts meanwhile is seen to run.
-    let mut found = Leftovers::find()?;
+    let mut found = TaggedObjects::find()?;
     let running = Running::find()?;
     if let Some(instance) = only.filter(|instance| running.contains(instance)) {
         let refusal = format!("instance \"{instance}\" is running; stop it first");
-        return Err(crate::Failure::Running(refusal));
+        return Err(crate::CommandError::Runtime(refusal));
     }
     let owners: Vec<Instance> = found.instances().into_iter().cloned().collect();
     found.leave_out(&running);
@@ -39,7 +39,7 @@ pub(crate) fn cleanup(only: Option<&Instance>) -> Result<String, crate::Failure>
                 [] => String::new(),
                 names => format!("; these have some: {}", names.join(", ")),
             };
-            crate::log::caution(&format!(
+            crate::log::print_warning(&format!(
                 "instance \"{instance}\" has no table or device{hint}"
             ));
         }
@@ -65,9 +65,9 @@ pub(crate) fn cleanup(only: Option<&Instance>) -> Result<String, crate::Failure>
     Ok(report)
 }
 
-impl Leftovers {
+impl TaggedObjects {
     /// What belongs to no running instance.
-    pub(crate) fn of_the_dead() -> Result<Self, Error> {
+    pub(crate) fn orphaned() -> Result<Self, Error> {
         let mut found = Self::find()?;
         found.leave_out(&Running::find()?);
         Ok(found)
@@ -90,7 +90,7 @@ impl Leftovers {
     }
 
     pub(super) fn find() -> Result<Self, Error> {
-        let routing = Routing::open()?;
+        let routing = Rtnetlink::open()?;
         let tables = nftables::tables()?.into_iter();
         let links = routing.links()?.into_iter().filter(|link| link.is_ours);
         Ok(Self {
@@ -107,7 +107,7 @@ impl Leftovers {
     }
 
     pub(super) fn remove_unused_rules() -> Result<(), Error> {
-        let routing = Routing::open()?;
+        let routing = Rtnetlink::open()?;
         if !Running::find()?.is_empty() {
             return Ok(());
         }
@@ -122,12 +122,12 @@ impl Leftovers {
     }
 
     /// Leaves out what a running instance still wants.
-    pub(super) fn spare(&mut self, instance: &Instance, parts: &Parts) -> Result<(), Error> {
-        let states = || parts.values();
+    pub(super) fn spare(&mut self, instance: &Instance, features: &Features) -> Result<(), Error> {
+        let states = || features.values();
         self.tables.retain(|(_, family, name)| {
-            let mut parts = parts.iter();
-            !parts.any(|(part, state)| {
-                instance.table(part) == *name && state.tables.contains_key(family)
+            let mut features = features.iter();
+            !features.any(|(feature, state)| {
+                instance.table(feature) == *name && state.tables.contains_key(family)
             })
         });
         // A TUN device goes by itself, when its descriptors are closed.

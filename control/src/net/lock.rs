@@ -19,7 +19,7 @@ use std::{fs, thread};
 use rustix::net::netlink::{NETFILTER, SocketAddrNetlink};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with, sockopt};
 
-use super::{Error, Instance, Routing, nftables};
+use super::{Error, Instance, Rtnetlink, nftables};
 
 /// An empty chain in each of our tables, which says that its owner holds the netlink lock.
 pub(super) const MARKER_CHAIN: &str = "netlink_lock";
@@ -152,7 +152,7 @@ fn legacy_claims() -> Result<BTreeSet<Instance>, Error> {
 }
 
 fn instances_with_legacy_state() -> Result<BTreeSet<Instance>, Error> {
-    let links = Routing::open()?.links()?.into_iter();
+    let links = Rtnetlink::open()?.links()?.into_iter();
     let devices = links.filter(|link| link.is_ours);
     let mut found: BTreeSet<_> = devices
         .filter_map(|link| Instance::of_device(&link.name))

@@ -1,8 +1,9 @@
-//! The host's network: what the opt-in modes add to it, and the one [`Owner`] of all that.
+//! The host's network: what the opt-in modes add to it, and the one [`HostState`] of all that.
 
 mod addresses;
 pub(crate) mod direct;
 mod error;
+mod host_state;
 mod instance;
 mod keeper;
 mod leftovers;
@@ -10,7 +11,6 @@ mod lock;
 mod netlink;
 pub(crate) mod nftables;
 mod notrack;
-mod owner;
 mod preparation;
 mod program;
 mod routing;
@@ -26,28 +26,28 @@ use std::time::{Duration, Instant};
 
 pub(crate) use self::addresses::Address;
 pub(crate) use self::error::{Capability, Error};
+pub(crate) use self::host_state::{Feature, HostState};
 pub(crate) use self::instance::Instance;
-pub(crate) use self::leftovers::{Leftovers, cleanup};
-pub(crate) use self::owner::{Owner, Part};
+pub(crate) use self::leftovers::{TaggedObjects, cleanup};
 pub(crate) use self::preparation::Preparation;
-pub(crate) use self::routing::{Link, Routing};
+pub(crate) use self::routing::{Link, Rtnetlink};
 pub(crate) use self::state::{
-    Chain, Device, Element, Family, IpVersion, Literal, Mac, Route, Rule, Set, State, Table, Text,
-    Tunnel, nft,
+    Chain, Device, Element, Family, IpVersion, Literal, Mac, NftExpr, Route, Rule, Ruleset, Set,
+    Table, Tunnel, nft,
 };
 use crate::config::Settings;
 use crate::desired::{self, Change, Desired, Listen};
 use crate::host::LocalAddresses;
 
 /// The host state of the forwarding modes. Its settings are those that the process started with.
-pub(crate) struct Network {
-    pub(crate) owner: Owner,
+pub(crate) struct Modes {
+    pub(crate) host_state: HostState,
     pub(crate) marks: Marks,
     pub(crate) route_table: u32,
     pub(crate) direct: direct::Direct,
     /// `None` unless `notrack` is on.
-    notrack: Option<Part>,
-    transparent: Part,
+    notrack: Option<Feature>,
+    transparent: Feature,
     was_transparent: AtomicBool,
     local: Mutex<Option<(Instant, LocalAddresses)>>,
 }
@@ -63,18 +63,18 @@ pub(crate) struct Marks {
     pub(crate) divert: u32,
 }
 
-impl Network {
+impl Modes {
     pub(crate) fn new(settings: &Settings) -> Self {
-        let owner = Owner::new(settings.instance.clone());
+        let host_state = HostState::new(settings.instance.clone());
         Self {
             marks: settings.mark_bits,
             route_table: settings.route_table,
-            notrack: settings.notrack.then(|| owner.part("notrack")),
-            transparent: owner.part("transparent"),
+            notrack: settings.notrack.then(|| host_state.feature("notrack")),
+            transparent: host_state.feature("transparent"),
             was_transparent: AtomicBool::default(),
-            direct: direct::Direct::new(&owner, settings),
+            direct: direct::Direct::new(&host_state, settings),
             local: Mutex::default(),
-            owner,
+            host_state,
         }
     }
 
@@ -89,7 +89,7 @@ impl Network {
 
     /// Follows a change of listeners.
     pub(crate) fn follow(&self, change: &Change, old: &Desired) {
-        let Some(part) = self
+        let Some(feature) = self
             .notrack
             .as_ref()
             .filter(|_| !change.listeners.is_empty())
@@ -99,7 +99,7 @@ impl Network {
         let before = (change.listeners.iter()).filter_map(|(name, _)| old.listeners.get(name));
         let after = (change.listeners.iter()).filter_map(|(_, new)| new.as_ref());
         let steps = (before.map(|spec| (spec, false))).chain(after.map(|spec| (spec, true)));
-        part.edit(|state| {
+        feature.edit(|state| {
             for (spec, is_listening) in steps {
                 for address in spec.sockets().iter().flat_map(Listen::addresses) {
                     notrack::set_listening(state, address, is_listening);
@@ -109,7 +109,7 @@ impl Network {
     }
 
     /// The mark for listening sockets; 0 for none.
-    pub(crate) fn front_mark(&self) -> u32 {
+    pub(crate) fn listener_mark(&self) -> u32 {
         self.notrack.as_ref().map_or(0, |_| self.marks.untracked)
     }
 
@@ -117,7 +117,7 @@ impl Network {
     ///
     /// An address of this host gets none: it may need NAT, as a NodePort does, and its replies
     /// meet conntrack before any rule could tell that they are for us.
-    pub(crate) fn back_mark(&self, pool: &desired::Pool, backend: IpAddr) -> u32 {
+    pub(crate) fn backend_mark(&self, pool: &desired::Pool, backend: IpAddr) -> u32 {
         if pool.untracked {
             return self.marks.untracked;
         }

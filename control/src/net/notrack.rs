@@ -6,11 +6,11 @@
 
 use ringway_lb::ListenAddress;
 
-use super::{Chain, Element, Family, IpVersion, Marks, State, Text, nft};
+use super::{Chain, Element, Family, IpVersion, Marks, NftExpr, Ruleset, nft};
 
 const PORTS: &str = "type inet_proto . inet_service";
 
-pub(super) fn declare(state: &mut State, marks: Marks) {
+pub(super) fn declare(state: &mut Ruleset, marks: Marks) {
     let table = state.table(Family::Inet);
     let (mut arriving, mut leaving) = (Vec::new(), Vec::new());
     for version in IpVersion::BOTH {
@@ -62,7 +62,7 @@ pub(super) fn declare(state: &mut State, marks: Marks) {
     }
 }
 
-pub(super) fn set_listening(state: &mut State, address: ListenAddress, is_listening: bool) {
+pub(super) fn set_listening(state: &mut Ruleset, address: ListenAddress, is_listening: bool) {
     let ListenAddress {
         protocol,
         host,
@@ -87,10 +87,10 @@ pub(super) fn set_listening(state: &mut State, address: ListenAddress, is_listen
 const SOCKETS_V4: &str = "type ipv4_addr . inet_proto . inet_service";
 const SOCKETS_V6: &str = "type ipv6_addr . inet_proto . inet_service";
 
-fn sockets(version: IpVersion) -> Text {
+fn sockets(version: IpVersion) -> NftExpr {
     nft!("{}_sockets", version)
 }
 
-fn ports(version: IpVersion) -> Text {
+fn ports(version: IpVersion) -> NftExpr {
     nft!("{}_ports", version)
 }

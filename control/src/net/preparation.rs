@@ -4,15 +4,15 @@
 use std::fs;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Capability, Error, Network, direct, notrack, sysctl};
-use crate::Failure;
+use super::{Capability, Error, Modes, direct, notrack, sysctl};
+use crate::CommandError;
 use crate::config::Config;
 use crate::desired::{Listener, Mode, Name};
-use crate::handover::Estate;
+use crate::handover::InheritedFds;
 
 const BE_LIBERAL: &str = "net/netfilter/nf_conntrack_tcp_be_liberal";
 
-/// What [`Network::prepare`] has added. It must be committed or rolled back.
+/// What [`Modes::prepare`] has added. It must be committed or rolled back.
 #[derive(Default)]
 pub(crate) struct Preparation {
     added_transparent: bool,
@@ -21,10 +21,10 @@ pub(crate) struct Preparation {
     set_be_liberal: bool,
 }
 
-impl Network {
+impl Modes {
     /// Finds what would stop [`prepare`](Self::prepare), as far as that shows without a change.
     /// Returns whether `config` needs something that the host does not have yet.
-    pub(crate) fn check(&self, config: &Config) -> Result<bool, Failure> {
+    pub(crate) fn check(&self, config: &Config) -> Result<bool, CommandError> {
         let mut is_new = false;
         if let Some((name, _)) = in_mode(config, Mode::Transparent).next() {
             let refuse = |error| of_mode(config, name, error);
@@ -48,15 +48,18 @@ impl Network {
     pub(crate) async fn prepare(
         &self,
         config: &Config,
-        estate: &Estate,
+        inherited_fds: &InheritedFds,
         added: &mut Preparation,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), CommandError> {
         let of_setting = |key, error: Error| {
-            Failure::Running(config.given.error(key, error.to_string()).to_string())
+            CommandError::Runtime(config.explicit.error(key, error.to_string()).to_string())
         };
-        if let Some(part) = &self.notrack {
-            part.edit(|state| notrack::declare(state, self.marks));
-            part.applied().await.map_err(|e| of_setting("notrack", e))?;
+        if let Some(feature) = &self.notrack {
+            feature.edit(|state| notrack::declare(state, self.marks));
+            feature
+                .applied()
+                .await
+                .map_err(|e| of_setting("notrack", e))?;
         }
         if let Some((name, _)) = in_mode(config, Mode::Transparent).next() {
             added.added_transparent = !self.was_transparent();
@@ -68,7 +71,7 @@ impl Network {
             && self.direct.running().is_none()
         {
             added.added_direct = true;
-            let pending = self.direct.prepare(estate).await;
+            let pending = self.direct.prepare(inherited_fds).await;
             added.direct = Some(pending.map_err(|error| of_mode(config, name, error))?);
         }
         if lacks_be_liberal(config) {
@@ -97,7 +100,7 @@ impl Network {
             self.transparent.remove();
         }
         if added.added_direct || added.added_transparent {
-            self.owner.caught_up().await;
+            self.host_state.caught_up().await;
         }
     }
 }
@@ -120,7 +123,7 @@ fn set_be_liberal(value: &str) -> Result<(), Error> {
     })
 }
 
-fn of_mode(config: &Config, listener: &str, cause: impl ToString) -> Failure {
+fn of_mode(config: &Config, listener: &str, cause: impl ToString) -> CommandError {
     let error = crate::config::Error::new(&config.listen_origins[listener], cause.to_string());
-    Failure::Running((error.within("mode").within(listener).within("listener")).to_string())
+    CommandError::Runtime((error.within("mode").within(listener).within("listener")).to_string())
 }

@@ -28,7 +28,7 @@ const QUEUE_LEN: u32 = 4096;
 const LOOPBACK: u32 = 1;
 const NEW: u16 = NLM_F_CREATE | NLM_F_EXCL;
 
-pub(crate) struct Routing(Netlink);
+pub(crate) struct Rtnetlink(Netlink);
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Link {
@@ -70,7 +70,7 @@ pub(super) struct RouteKey {
     pub(super) metric: u32,
 }
 
-impl Routing {
+impl Rtnetlink {
     pub(crate) fn open() -> Result<Self, Error> {
         let netlink = Netlink::open(netlink_sys::protocols::NETLINK_ROUTE);
         netlink

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::lock::MARKER_CHAIN;
 use super::nftables::Contents;
-use super::{Chain, Element, Family, Set, Table, Text};
+use super::{Chain, Element, Family, NftExpr, Set, Table};
 
 /// Commands for one transaction.
 #[derive(Default)]
@@ -68,7 +68,7 @@ impl Script {
             self.0.push_str(&text);
             self.0.push('\n');
         };
-        let is_kept = |name: &Text, chain: &Chain, other: &Table| {
+        let is_kept = |name: &NftExpr, chain: &Chain, other: &Table| {
             (other.chains.get(name)).is_some_and(|twin| {
                 (&twin.hook, twin.generation) == (&chain.hook, chain.generation)
             })
@@ -143,8 +143,8 @@ fn changed<'a, K: Ord, V: PartialEq>(
 fn lacking<'a>(
     ours: &'a Set,
     theirs: Option<&'a Set>,
-) -> impl Iterator<Item = (&'a Element, &'a Option<Text>)> {
-    static NONE: BTreeMap<Element, Option<Text>> = BTreeMap::new();
+) -> impl Iterator<Item = (&'a Element, &'a Option<NftExpr>)> {
+    static NONE: BTreeMap<Element, Option<NftExpr>> = BTreeMap::new();
     match theirs {
         Some(theirs) if Arc::ptr_eq(&ours.elements, &theirs.elements) => changed(&NONE, &NONE),
         Some(theirs) => changed(&ours.elements, &theirs.elements),

@@ -1,4 +1,4 @@
-//! What a feature wants the host to have. Plain data: [`Owner`](super::Owner) makes it so.
+//! What a feature wants the host to have. Plain data: [`HostState`](super::HostState) makes it so.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use ringway_lb::Protocol;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct State {
+pub(crate) struct Ruleset {
     /// All of them change in one transaction.
     pub(crate) tables: BTreeMap<Family, Table>,
     pub(crate) rules: BTreeSet<Rule>,
@@ -26,17 +26,17 @@ pub(crate) enum Family {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Table {
-    pub(crate) chains: BTreeMap<Text, Chain>,
-    pub(crate) sets: BTreeMap<Text, Set>,
+    pub(crate) chains: BTreeMap<NftExpr, Chain>,
+    pub(crate) sets: BTreeMap<NftExpr, Set>,
     /// Each keeps its count for as long as it is listed.
-    pub(crate) counters: BTreeSet<Text>,
+    pub(crate) counters: BTreeSet<NftExpr>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Chain {
     /// As in `type filter hook prerouting priority raw`; `None` for a chain that is jumped to.
-    pub(crate) hook: Option<Text>,
-    pub(crate) rules: Vec<Text>,
+    pub(crate) hook: Option<NftExpr>,
+    pub(crate) rules: Vec<NftExpr>,
     /// A change makes the chain anew, which puts it ahead of older hooks of the same priority.
     pub(crate) generation: u64,
 }
@@ -47,7 +47,7 @@ pub(crate) struct Set {
     /// As in `type ipv4_addr; flags interval`.
     pub(super) definition: &'static str,
     /// Shared between versions until it changes, so that comparing those is free.
-    pub(super) elements: Arc<BTreeMap<Element, Option<Text>>>,
+    pub(super) elements: Arc<BTreeMap<Element, Option<NftExpr>>>,
 }
 
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
@@ -55,7 +55,7 @@ pub(crate) enum Element {
     Number(u32),
     Address(IpAddr),
     /// The networks of one set must not overlap.
-    Network(IpNet),
+    Modes(IpNet),
     Port(Protocol, u16),
     Socket(IpAddr, Protocol, u16),
 }
@@ -106,9 +106,9 @@ pub(crate) struct Device(String);
 
 /// A piece of nftables syntax. It comes from [`nft!`], so it holds no outside text.
 #[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub(crate) struct Text(Arc<str>);
+pub(crate) struct NftExpr(Arc<str>);
 
-/// A value that may stand in a [`Text`].
+/// A value that may stand in a [`NftExpr`].
 pub(crate) trait Literal {
     fn literal(&self) -> String;
 }
@@ -117,14 +117,14 @@ pub(crate) trait Literal {
 macro_rules! nft {
     ($format:literal $(, $value:expr)* $(,)?) => {
         // Through `concat!`, the format cannot capture a variable unchecked.
-        $crate::net::Text::trusted(format!(
+        $crate::net::NftExpr::trusted(format!(
             concat!($format) $(, $crate::net::Literal::literal(&$value))*
         ))
     };
 }
 pub(crate) use nft;
 
-impl State {
+impl Ruleset {
     pub(crate) fn table(&mut self, family: Family) -> &mut Table {
         self.tables.entry(family).or_default()
     }
@@ -132,7 +132,7 @@ impl State {
 
 impl Table {
     /// The set of this name, which is made if there is none.
-    pub(crate) fn set(&mut self, name: Text, definition: &'static str) -> &mut Set {
+    pub(crate) fn set(&mut self, name: NftExpr, definition: &'static str) -> &mut Set {
         self.sets
             .entry(name)
             .or_insert_with(|| Set::new(definition))
@@ -140,14 +140,14 @@ impl Table {
 }
 
 impl Chain {
-    pub(crate) fn hooked(hook: Text, rules: Vec<Text>) -> Self {
+    pub(crate) fn hooked(hook: NftExpr, rules: Vec<NftExpr>) -> Self {
         Self {
             hook: Some(hook),
             ..Self::plain(rules)
         }
     }
 
-    pub(crate) fn plain(rules: Vec<Text>) -> Self {
+    pub(crate) fn plain(rules: Vec<NftExpr>) -> Self {
         Self {
             rules,
             ..Self::default()
@@ -173,7 +173,7 @@ impl Set {
     }
 
     /// For a map, whose definition ends in `: verdict`.
-    pub(crate) fn send_to(&mut self, element: Element, chain: Text) {
+    pub(crate) fn send_to(&mut self, element: Element, chain: NftExpr) {
         Arc::make_mut(&mut self.elements).insert(element, Some(chain));
     }
 
@@ -218,7 +218,7 @@ impl Device {
     }
 }
 
-impl Text {
+impl NftExpr {
     /// For [`nft!`] alone.
     pub(crate) fn trusted(text: String) -> Self {
         Self(text.into())
@@ -234,7 +234,7 @@ macro_rules! literals {
         }
     )+};
 }
-literals!(u16, u32, u64, usize, IpAddr, IpNet, Mac, Protocol, Text);
+literals!(u16, u32, u64, usize, IpAddr, IpNet, Mac, Protocol, NftExpr);
 literals!(&'static str);
 
 impl Literal for Device {
@@ -250,7 +250,7 @@ impl Literal for IpVersion {
     }
 }
 
-impl fmt::Display for Text {
+impl fmt::Display for NftExpr {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
     }
@@ -288,7 +288,7 @@ impl fmt::Display for Element {
         match *self {
             Self::Number(number) => number.fmt(f),
             Self::Address(ip) => ip.fmt(f),
-            Self::Network(network) => network.fmt(f),
+            Self::Modes(network) => network.fmt(f),
             Self::Port(protocol, port) => write!(f, "{} . {port}", number(protocol)),
             Self::Socket(ip, protocol, port) => write!(f, "{ip} . {} . {port}", number(protocol)),
         }

@@ -1,8 +1,8 @@
 //! Brings the replies for a client's address to the socket that we dialled from it.
 
-use super::{Chain, Family, IpVersion, Marks, Route, Rule, State, nft};
+use super::{Chain, Family, IpVersion, Marks, Route, Rule, Ruleset, nft};
 
-pub(crate) fn declare(state: &mut State, marks: Marks, route_table: u32) {
+pub(crate) fn declare(state: &mut Ruleset, marks: Marks, route_table: u32) {
     deliver_marked(state, marks, route_table);
     let chains = &mut state.table(Family::Inet).chains;
     // Of any protocol, so that ICMP errors arrive too.
@@ -19,7 +19,7 @@ pub(crate) fn declare(state: &mut State, marks: Marks, route_table: u32) {
 }
 
 /// Adds the rules and routes that deliver to this host whatever bears [`Marks::deliver`].
-pub(crate) fn deliver_marked(state: &mut State, marks: Marks, route_table: u32) {
+pub(crate) fn deliver_marked(state: &mut Ruleset, marks: Marks, route_table: u32) {
     for version in super::versions() {
         let rule = Rule {
             version,

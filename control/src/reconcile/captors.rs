@@ -8,8 +8,8 @@ use std::sync::Arc;
 use ringway_lb::{Host, Key, ListenAddress, ListenSocket, Port, Protocol, Snapshot};
 
 use crate::desired::{self, Listen};
-use crate::handover::Estate;
-use crate::handover::format::Role;
+use crate::handover::InheritedFds;
+use crate::handover::format::FdKind;
 use crate::net;
 
 type Rules = Arc<ringway_lb::Listener>;
@@ -31,7 +31,7 @@ impl Captors {
         protocol: Protocol,
         (workers, mark): (usize, u32),
         unclaimed: &Rules,
-        estate: &Estate,
+        inherited_fds: &InheritedFds,
         snapshot: &mut Snapshot,
     ) -> io::Result<Vec<ListenAddress>> {
         let shards = NonZeroUsize::new(workers).filter(|_| protocol == Protocol::Udp);
@@ -42,7 +42,7 @@ impl Captors {
                 host: Host::Ip(ip),
                 port: 0,
             };
-            let inherited = estate.take_all(Role::Captor(address.into()));
+            let inherited = inherited_fds.take_all(FdKind::Tproxy(address.into()));
             let socket = match inherited.is_empty() {
                 true => ListenSocket::bind(address, shards.unwrap_or(NonZeroUsize::MIN), false)
                     .map_err(io::Error::other),
@@ -86,13 +86,13 @@ impl Captors {
         }
     }
 
-    pub(super) fn sockets(&self) -> impl Iterator<Item = (Role, Arc<ListenSocket>)> {
+    pub(super) fn sockets(&self) -> impl Iterator<Item = (FdKind, Arc<ListenSocket>)> {
         self.0.iter().map(|Captor { port, .. }| {
             let address = ListenAddress {
                 port: 0,
                 ..port.socket.address()
             };
-            (Role::Captor(address.into()), port.socket.clone())
+            (FdKind::Tproxy(address.into()), port.socket.clone())
         })
     }
 

@@ -3,13 +3,13 @@
 use std::sync::Weak;
 use std::time::{Duration, Instant};
 
-use ringway_lb::Plane;
+use ringway_lb::DataPlane;
 use tracing::warn;
 
 use super::{Reconciler, ports};
 use crate::config::Config;
 use crate::host;
-use crate::inventory::Inventory;
+use crate::inventory::ProcessState;
 
 /// Standard streams, logs, runtimes and the sockets of HTTP and admin.
 const FIXED: usize = 24;
@@ -50,7 +50,7 @@ pub(crate) fn descriptor_warning(config: &Config) -> Option<String> {
 }
 
 /// Logs when the workers come near the descriptor budget, for as long as the process runs.
-pub(super) async fn warn_of_rationing(inventory: Weak<Inventory>) {
+pub(super) async fn warn_of_rationing(inventory: Weak<ProcessState>) {
     let mut next_warning = Instant::now();
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;
@@ -74,7 +74,7 @@ fn budget(workers: usize, configured: usize) -> usize {
     let limit = host::descriptor_limit();
     let for_operators = (limit / 16).clamp(12, 256);
     // Under a small limit, pipes give way to connections.
-    let for_workers = (workers * Plane::DESCRIPTORS_PER_WORKER).min(2 * workers + limit / 8);
+    let for_workers = (workers * DataPlane::DESCRIPTORS_PER_WORKER).min(2 * workers + limit / 8);
     let reserved = FIXED + for_operators + for_workers + configured;
     limit.saturating_sub(reserved).max(8)
 }

@@ -6,18 +6,19 @@ use std::io;
 use ringway_lb::Protocol;
 
 use super::Reconciler;
-use crate::handover::Bequest;
-use crate::handover::format::{Memory, NameMemory, PoolMemory, Role};
+use crate::handover::HandoverPayload;
+use crate::handover::format::{ControlState, FdKind, SavedName, SavedPool};
 
 impl Reconciler {
     /// Fills in the pools and the names of `memory`.
-    pub(crate) fn bequest(&self, memory: Memory) -> Bequest {
+    pub(crate) fn handover_payload(&self, memory: ControlState) -> HandoverPayload {
         let listeners = self.ports.sockets();
-        let listeners = listeners.map(|(address, socket)| (Role::Listener(address.into()), socket));
+        let listeners =
+            listeners.map(|(address, socket)| (FdKind::Listener(address.into()), socket));
         let pools = self.pools.iter();
-        Bequest {
+        HandoverPayload {
             ports: listeners.chain(self.captors.sockets()).collect(),
-            memory: Memory {
+            memory: ControlState {
                 pools: (pools.map(|(name, pool)| (name.to_string(), pool.memory()))).collect(),
                 names: self.services.names.memory(),
                 ..memory
@@ -28,12 +29,12 @@ impl Reconciler {
     /// Call before the first change.
     pub(crate) fn inherit(
         &mut self,
-        pools: BTreeMap<String, PoolMemory>,
-        names: Vec<NameMemory>,
+        pools: BTreeMap<String, SavedPool>,
+        names: Vec<SavedName>,
     ) -> io::Result<()> {
         self.services.heritage = pools;
         self.services.names.inherit(names);
-        self.ports.inherit(&self.inventory.estate)
+        self.ports.inherit(&self.inventory.inherited_fds)
     }
 
     /// Whether some pool has yet to hear of its first probes or look-ups.
@@ -48,7 +49,7 @@ impl Reconciler {
     }
 
     /// Lets go of what was inherited and is not in use.
-    pub(crate) fn settle_inheritance(&mut self) {
+    pub(crate) fn drop_unused_inherited(&mut self) {
         self.services.heritage = BTreeMap::new();
         self.services.names.inherit(Vec::new());
         self.ports.forget_inherited();

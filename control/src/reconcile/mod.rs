@@ -32,18 +32,18 @@ pub(crate) use self::descriptors::descriptor_warning;
 use self::names::Names;
 use self::pool::LivePool;
 use self::ports::Ports;
-pub(crate) use self::ports::{Bound, Unbindable};
+pub(crate) use self::ports::{ListenerBindError, PreparedSockets};
 use crate::config::{quote, suggest};
 use crate::desired::{self, Change, Desired, Name, update};
 use crate::dns::{Outcome, Query};
-use crate::handover::format::PoolMemory;
+use crate::handover::format::SavedPool;
 use crate::health::Checker;
 use crate::host;
-use crate::inventory::{Inventory, ListenerView};
-use crate::net::{Network, direct};
+use crate::inventory::{ListenerView, ProcessState};
+use crate::net::{Modes, direct};
 
 /// How long a change may wait for new backends' first look-ups and probes.
-pub(crate) const WARM_UP_PATIENCE: Duration = Duration::from_secs(1);
+pub(crate) const WARM_UP_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a wildcard socket outlives its replacement by one address.
 const LINGER: Duration = Duration::from_millis(500);
 
@@ -56,7 +56,7 @@ pub(crate) enum Event {
 }
 
 pub(crate) struct Reconciler {
-    inventory: Arc<Inventory>,
+    inventory: Arc<ProcessState>,
     desired: Desired,
     snapshot: Snapshot,
     ports: Ports,
@@ -85,11 +85,11 @@ struct WarmUp {
 /// What a pool needs to find and check its backends.
 struct Services {
     workers: usize,
-    network: Arc<Network>,
+    network: Arc<Modes>,
     checker: Checker,
     names: Names,
     /// What a predecessor knew of each pool, until we take new clients.
-    heritage: BTreeMap<String, PoolMemory>,
+    heritage: BTreeMap<String, SavedPool>,
     events: mpsc::UnboundedSender<Event>,
 }
 
@@ -106,7 +106,7 @@ impl Services {
 impl Reconciler {
     /// Probes and look-ups run on `probes`. Pass what comes out of the channel to [`Self::handle`].
     pub(crate) fn new(
-        inventory: Arc<Inventory>,
+        inventory: Arc<ProcessState>,
         probes: Handle,
     ) -> (Self, mpsc::UnboundedReceiver<Event>) {
         let (events, receiver) = mpsc::unbounded_channel();
@@ -121,7 +121,7 @@ impl Reconciler {
             events,
         };
         let reconciler = Self {
-            ports: Ports::new(workers, inventory.network.front_mark()),
+            ports: Ports::new(workers, inventory.network.listener_mark()),
             inventory,
             captors: Captors::default(),
             reserved: 0,
@@ -143,13 +143,13 @@ impl Reconciler {
     }
 
     /// The half of a change that can fail. Dropping the result leaves everything as it was.
-    pub(crate) fn bind(&self, change: &Change) -> Result<Bound, Unbindable> {
+    pub(crate) fn bind(&self, change: &Change) -> Result<PreparedSockets, ListenerBindError> {
         self.ports.bind(change, |_, error| Err(error))
     }
 
     /// For a source whose parts have different authors, so that none may hold up another: it waits
     /// for no backend, and leaves out the addresses that it returns until their listener is restated.
-    pub(crate) fn apply_what_can_be(&mut self, change: Change) -> Vec<(ListenAddress, BindError)> {
+    pub(crate) fn apply_best_effort(&mut self, change: Change) -> Vec<(ListenAddress, BindError)> {
         let mut failures = Vec::new();
         let Ok(bound) = self.ports.bind(&change, |address, error| {
             failures.push((address, error.cause));
@@ -184,7 +184,7 @@ impl Reconciler {
             protocol,
             (workers, mark),
             &Arc::new(unclaimed),
-            &self.inventory.estate,
+            &self.inventory.inherited_fds,
             &mut self.snapshot,
         )
     }
@@ -197,14 +197,14 @@ impl Reconciler {
     pub(crate) fn commit(
         &mut self,
         change: Change,
-        bound: Bound,
+        bound: PreparedSockets,
         report_sessions: bool,
     ) -> Vec<String> {
         let mut notes = self.ports.notes(&change, &self.desired);
         notes.extend(absent_addresses(&change));
         if !self.desired.listeners.is_empty() && self.warm_up.is_none() {
             let pools = change.pools.iter().map(|(name, _)| name.clone()).collect();
-            let ends = Instant::now() + WARM_UP_PATIENCE;
+            let ends = Instant::now() + WARM_UP_TIMEOUT;
             self.warm_up = Some(WarmUp { pools, ends });
             self.services.wake_at(ends, None);
         }
@@ -216,13 +216,13 @@ impl Reconciler {
     }
 
     /// Puts a change into the snapshot.
-    fn stage(&mut self, change: Change, bound: Bound) {
+    fn stage(&mut self, change: Change, bound: PreparedSockets) {
         let mut removed_pools = Vec::new();
         for (name, spec) in &change.pools {
             match (spec, self.pools.get_mut(name)) {
                 (Some(spec), Some(pool)) => pool.change(spec.clone(), &mut self.services),
                 (Some(spec), None) => {
-                    let state = self.inventory.routes().states.pool(name);
+                    let state = self.inventory.views().states.pool(name);
                     let pool = LivePool::new(
                         name,
                         spec.clone(),
@@ -251,7 +251,7 @@ impl Reconciler {
                 None => {}
             }
             let view = spec.clone().map(|spec| {
-                let state = (self.inventory.routes().states).listener(name, self.services.workers);
+                let state = (self.inventory.views().states).listener(name, self.services.workers);
                 Arc::new(ListenerView { spec, state })
             });
             views.push((name.clone(), view));
@@ -271,7 +271,7 @@ impl Reconciler {
         self.ports.commit(bound, &mut self.snapshot);
         self.captors.commit(&mut self.snapshot);
         self.linger_ends = None;
-        update(&mut self.inventory.routes().listeners, views);
+        update(&mut self.inventory.views().listeners, views);
         self.services.network.follow(&change, &self.desired);
         self.desired.apply(change);
     }
@@ -310,7 +310,7 @@ impl Reconciler {
             )
         });
         let views = views.collect();
-        update(&mut self.inventory.routes().pools, views);
+        update(&mut self.inventory.views().pools, views);
         self.budget_descriptors();
         if let Some(WarmUp { pools, ends }) = &mut self.warm_up {
             let is_cold = |name: &Name| {
@@ -393,8 +393,8 @@ fn rules(
         sni: routes(spec, &key_of).map(Arc::new),
         tls: termination(spec).map(Arc::new),
         transparent: spec.mode == desired::Mode::Transparent,
-        opaque_backends: spec.opaque_backends.iter().copied().collect(),
-        exceptions: Vec::new(),
+        masquerade_backends: spec.masquerade_backends.iter().copied().collect(),
+        source_overrides: Vec::new(),
         send_proxy: spec.send_proxy,
         send_proxy_udp: spec.send_proxy_udp,
         accept_proxy_from: spec.accept_proxy_from.iter().copied().collect(),
@@ -415,21 +415,25 @@ fn rules(
         udp_replies: spec.udp_replies,
         udp_requests: spec.udp_requests.and_then(NonZeroU32::new),
     };
-    let exceptions = spec
-        .exceptions
-        .iter()
-        .map(|exception| ringway_lb::Exception {
-            peers: exception.peers.clone(),
-            listener: Arc::new(ringway_lb::Listener {
-                pool: key_of(&exception.pool),
-                transparent: exception.mode == desired::Mode::Transparent,
-                opaque_backends: exception.opaque_backends.iter().copied().collect(),
-                ..usual.clone()
-            }),
-        });
-    let exceptions = exceptions.collect();
+    let source_overrides =
+        spec.source_overrides
+            .iter()
+            .map(|source_override| ringway_lb::SourceOverride {
+                peers: source_override.peers.clone(),
+                listener: Arc::new(ringway_lb::Listener {
+                    pool: key_of(&source_override.pool),
+                    transparent: source_override.mode == desired::Mode::Transparent,
+                    masquerade_backends: source_override
+                        .masquerade_backends
+                        .iter()
+                        .copied()
+                        .collect(),
+                    ..usual.clone()
+                }),
+            });
+    let source_overrides = source_overrides.collect();
     Arc::new(ringway_lb::Listener {
-        exceptions,
+        source_overrides,
         ..usual
     })
 }

@@ -9,7 +9,7 @@ use tracing::{info, warn};
 use super::Event;
 use crate::desired::{Name, Target};
 use crate::dns::{Outcome, Query, Record, Resolver, Service};
-use crate::handover::format::{NameMemory, RecordMemory};
+use crate::handover::format::{SavedName, SavedRecord};
 use crate::task::Task;
 
 pub(super) struct Names {
@@ -48,13 +48,13 @@ impl Names {
         }
     }
 
-    pub(super) fn memory(&self) -> Vec<NameMemory> {
+    pub(super) fn memory(&self) -> Vec<SavedName> {
         let record = |Record {
                           ip,
                           zone,
                           host,
                           service,
-                      }: &Record| RecordMemory {
+                      }: &Record| SavedRecord {
             ip: *ip,
             scope_id: Some(*zone).filter(|&zone| zone != 0),
             host: host.to_string(),
@@ -62,7 +62,7 @@ impl Names {
         };
         let name = |(query, followed): (&Query, &Followed)| {
             let (Query::Host(name) | Query::Srv(name)) = query;
-            NameMemory {
+            SavedName {
                 name: name.to_string(),
                 is_srv: matches!(query, Query::Srv(_)),
                 records: followed.records.iter().map(record).collect(),
@@ -71,8 +71,8 @@ impl Names {
         self.followed.iter().map(name).collect()
     }
 
-    pub(super) fn inherit(&mut self, names: Vec<NameMemory>) {
-        let record = |RecordMemory {
+    pub(super) fn inherit(&mut self, names: Vec<SavedName>) {
+        let record = |SavedRecord {
                           ip,
                           scope_id,
                           host,
@@ -87,7 +87,7 @@ impl Names {
                 weight,
             }),
         };
-        let answer = |memory: NameMemory| {
+        let answer = |memory: SavedName| {
             let query = match memory.is_srv {
                 true => Query::Srv(memory.name.into()),
                 false => Query::Host(memory.name.into()),

@@ -13,14 +13,14 @@ use super::members::{self, Wanted};
 use super::{Event, Services};
 use crate::config::parse::split_port;
 use crate::config::{quote, suggest};
-use crate::desired::{self, Name, is_called};
-use crate::handover::format::{BackendMemory, PoolMemory};
-use crate::health::{Health, Watch};
+use crate::desired::{self, Name, matches_selector};
+use crate::handover::format::{SavedBackend, SavedPool};
+use crate::health::{Health, Subscription};
 use crate::inventory::{BackendView, PoolView};
 
 /// While nothing serves yet, backends that have passed wait this long for the other first probes.
 /// Otherwise the quickest would get the first clients, even if it is only a backup.
-const FIRST_ROUND_PATIENCE: Duration = Duration::from_secs(1);
+const FIRST_ROUND_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) struct LivePool {
     pub(super) key: Key<ringway_lb::Pool>,
@@ -51,7 +51,7 @@ struct Member {
 
 struct Checked {
     health: Arc<Health>,
-    watch: Watch,
+    watch: Subscription,
 }
 
 impl LivePool {
@@ -83,13 +83,13 @@ impl LivePool {
         pool
     }
 
-    pub(super) fn memory(&self) -> PoolMemory {
+    pub(super) fn memory(&self) -> SavedPool {
         let mut backends: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for member in &self.members {
             let address = member.serving.backend.address;
             backends.entry(address).or_default().push(member.memory());
         }
-        PoolMemory {
+        SavedPool {
             drained_entries: self.drained_entries.iter().cloned().collect(),
             drained_addresses: self.drained_addresses.iter().cloned().collect(),
             backends,
@@ -167,7 +167,7 @@ impl LivePool {
         for member in &mut self.members {
             let backend = &member.serving.backend;
             let by_entry = entries.contains(&member.entry_label);
-            if by_entry || is_called(&backend.name, backend.address, selector) {
+            if by_entry || matches_selector(&backend.name, backend.address, selector) {
                 if drained && !by_entry {
                     self.drained_addresses
                         .insert((member.entry_label.clone(), backend.address));
@@ -180,7 +180,7 @@ impl LivePool {
         self.drained_addresses.retain(|(entry, address)| {
             drained
                 || !(entries.contains(entry)
-                    || is_called(&format!("{entry}/{address}"), *address, selector))
+                    || matches_selector(&format!("{entry}/{address}"), *address, selector))
         });
         if names.is_empty() && entries.is_empty() && self.drained_addresses.len() == remembered {
             let hint = suggest(
@@ -220,7 +220,7 @@ impl LivePool {
         } else if self.first_round_ends.is_none() {
             let end = *self
                 .first_round_ends
-                .insert(Instant::now() + FIRST_ROUND_PATIENCE);
+                .insert(Instant::now() + FIRST_ROUND_TIMEOUT);
             services.wake_at(end, Some(self.name.clone()));
         }
         let is_held = self
@@ -345,7 +345,9 @@ impl LivePool {
         member.serving.backup = wanted.backup;
         member.serving.host = wanted.host.clone();
         member.serving.max_connections = wanted.entry.max_connections;
-        member.serving.mark = services.network.back_mark(&self.spec, wanted.address.ip());
+        member.serving.mark = services
+            .network
+            .backend_mark(&self.spec, wanted.address.ip());
         let probe = wanted.probe(&self.spec, member.serving.mark);
         member.check = match (probe, member.check.take()) {
             (None, _) => None,
@@ -353,7 +355,7 @@ impl LivePool {
             (Some(probe), old) => {
                 let fresh = || {
                     let health = Health::starting_at(member.up);
-                    health.findings().last_failure = last_failure;
+                    health.state().last_failure = last_failure;
                     Arc::new(health)
                 };
                 let health = old.map_or_else(fresh, |old| old.health);
@@ -385,22 +387,22 @@ impl Member {
             self.up = Some(true);
             return;
         };
-        let findings = check.health.findings();
+        let state = check.health.state();
         let backend = self.serving.backend.name.as_str();
-        match (self.up, findings.up, &findings.last_failure) {
+        match (self.up, state.up, &state.last_failure) {
             (old, new, _) if old == new => {}
             (_, Some(false), Some((_, reason))) => warn!(pool, backend, reason, "backend is down"),
             (Some(false), ..) => info!(pool, backend, "backend is up"),
             _ => debug!(pool, backend, "backend passed its first check"),
         }
-        self.up = findings.up;
+        self.up = state.up;
     }
 
-    fn memory(&self) -> BackendMemory {
+    fn memory(&self) -> SavedBackend {
         let micros = |span: Duration| span.as_micros() as u64;
         let failure =
-            (self.check.as_ref()).and_then(|check| check.health.findings().last_failure.clone());
-        BackendMemory {
+            (self.check.as_ref()).and_then(|check| check.health.state().last_failure.clone());
+        SavedBackend {
             name: self.serving.backend.name.clone(),
             up: self.up,
             drained: self.drained,

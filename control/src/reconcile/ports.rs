@@ -10,7 +10,7 @@ use ringway_lb::{BindError, Host, Key, ListenAddress, ListenSocket, Port, Protoc
 
 use crate::config::quote;
 use crate::desired::{self, Change, Desired, Listen, Name};
-use crate::handover::Estate;
+use crate::handover::InheritedFds;
 use crate::host;
 
 type Rules = Arc<ringway_lb::Listener>;
@@ -42,9 +42,9 @@ struct Open {
 
 /// Sockets that are bound for a change, and not served yet.
 #[derive(Default)]
-pub(crate) struct Bound(HashMap<ListenAddress, Arc<ListenSocket>>);
+pub(crate) struct PreparedSockets(HashMap<ListenAddress, Arc<ListenSocket>>);
 
-pub(crate) struct Unbindable {
+pub(crate) struct ListenerBindError {
     pub(crate) listener: Name,
     pub(crate) cause: BindError,
 }
@@ -63,8 +63,8 @@ impl Ports {
         }
     }
 
-    pub(super) fn inherit(&mut self, estate: &Estate) -> io::Result<()> {
-        for (address, shards) in estate.take_listeners() {
+    pub(super) fn inherit(&mut self, inherited_fds: &InheritedFds) -> io::Result<()> {
+        for (address, shards) in inherited_fds.take_listeners() {
             let socket = Arc::new(ListenSocket::inherit(address, shards)?);
             let group = self.inherited.entry(group_of(address)).or_default();
             group.insert(address.host, socket);
@@ -113,8 +113,8 @@ impl Ports {
     pub(super) fn bind<E>(
         &self,
         change: &Change,
-        mut failed: impl FnMut(ListenAddress, Unbindable) -> Result<(), E>,
-    ) -> Result<Bound, E> {
+        mut failed: impl FnMut(ListenAddress, ListenerBindError) -> Result<(), E>,
+    ) -> Result<PreparedSockets, E> {
         let mut missing = Vec::new();
         for (name, listener) in &change.listeners {
             for (listen, shards) in listener
@@ -130,7 +130,7 @@ impl Ports {
         }
         // A socket beside one that serves takes clients from it, who are lost if a later bind fails.
         missing.sort_by_cached_key(|&(address, ..)| self.overlaps(address));
-        let mut bound = Bound::default();
+        let mut bound = PreparedSockets::default();
         let mut fresh: HashMap<Group, HashMap<Host, ()>> = HashMap::new();
         for (address, shards, name) in missing {
             let siblings = fresh.entry(group_of(address)).or_default();
@@ -142,7 +142,7 @@ impl Ports {
                 }
                 Err(cause) => {
                     let listener = name.clone();
-                    failed(address, Unbindable { listener, cause })?;
+                    failed(address, ListenerBindError { listener, cause })?;
                 }
             }
         }
@@ -190,7 +190,7 @@ impl Ports {
     }
 
     /// Puts the claims into the snapshot.
-    pub(super) fn commit(&mut self, mut bound: Bound, snapshot: &mut Snapshot) {
+    pub(super) fn commit(&mut self, mut bound: PreparedSockets, snapshot: &mut Snapshot) {
         let mut touched = HashSet::new();
         for (address, rules) in std::mem::take(&mut self.claims) {
             touched.insert(group_of(address));

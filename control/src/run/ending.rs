@@ -7,8 +7,8 @@ use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use super::signals::Stop;
-use super::{Process, SETTLE_PATIENCE, notify};
-use crate::config::show::span;
+use super::{Process, SETTLE_TIMEOUT, notify};
+use crate::config::show::format_duration;
 use crate::config::{AfterTakeover, Settings};
 use crate::handover::Tenure;
 
@@ -27,8 +27,8 @@ impl Process {
             notify::stopping();
             info!(
                 connections = self.inventory.plane.connections(),
-                drain_delay = %span(drain_delay),
-                drain_timeout = %span(drain_timeout),
+                drain_delay = %format_duration(drain_delay),
+                drain_timeout = %format_duration(drain_timeout),
                 "draining"
             );
             sleep(drain_delay).await;
@@ -48,7 +48,7 @@ impl Process {
         let connections = self.inventory.plane.connections();
         let drain_timeout = self.settings.borrow().drain_timeout;
         if connections > 0 {
-            info!(connections, drain_timeout = %span(drain_timeout), "draining what cannot move");
+            info!(connections, drain_timeout = %format_duration(drain_timeout), "draining what cannot move");
         }
         let stopped = async {
             if !self.inventory.stopping.load(Relaxed) {
@@ -72,12 +72,12 @@ impl Process {
     }
 
     pub(super) fn has_retired(&self) -> bool {
-        self.inventory.doors.tenure() == Tenure::Retired
+        self.inventory.control_sockets.tenure() == Tenure::Retired
     }
 
     pub(super) async fn withdraw_host_state(&self) {
-        let withdrawn = self.inventory.network.owner.withdraw();
-        if timeout(SETTLE_PATIENCE, withdrawn).await.is_err() {
+        let withdrawn = self.inventory.network.host_state.withdraw();
+        if timeout(SETTLE_TIMEOUT, withdrawn).await.is_err() {
             warn!("host state may be left behind; run `ringway cleanup`");
         }
     }

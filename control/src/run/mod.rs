@@ -29,21 +29,21 @@ use self::reload::Reloader;
 use self::signals::Stop;
 use self::start::start_plane;
 use crate::config::{Config, Error, Settings, Sources};
-use crate::handover::Predecessor;
-use crate::inventory::Inventory;
+use crate::handover::Receiver;
+use crate::inventory::ProcessState;
 use crate::kubernetes::edge::EdgeRole;
 use crate::kubernetes::node::NodeRole;
-use crate::reconcile::{Event, Reconciler, Unbindable};
-use crate::{Failure, admin, host, task};
+use crate::reconcile::{Event, ListenerBindError, Reconciler};
+use crate::{CommandError, admin, host, task};
 
-const SETTLE_PATIENCE: Duration = Duration::from_secs(10);
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Serves until told to stop. `ready` is given the addresses of the status page.
 pub(crate) fn run(
     sources: Sources,
     takeover: bool,
     ready: impl FnOnce(&[SocketAddr]),
-) -> Result<(), Failure> {
+) -> Result<(), CommandError> {
     host::raise_descriptor_limit();
     let runtime = task::runtime().map_err(cannot_start)?;
     let result = runtime.block_on(serve(sources, takeover, ready));
@@ -56,12 +56,12 @@ async fn serve(
     sources: Sources,
     takeover: bool,
     ready: impl FnOnce(&[SocketAddr]),
-) -> Result<(), Failure> {
+) -> Result<(), CommandError> {
     let hangups = signals::hangups().map_err(cannot_start)?;
     let document = sources.read()?;
     let config = sources.load(&document)?;
     let predecessor = match takeover {
-        true => Predecessor::call(config.takeover_socket()?)?,
+        true => Receiver::call(config.takeover_socket()?)?,
         false => None,
     };
     let mut stop = Stop::listen().map_err(cannot_start)?;
@@ -110,13 +110,13 @@ async fn serve(
 
 /// What the main thread's jobs share.
 struct Process {
-    inventory: Arc<Inventory>,
+    inventory: Arc<ProcessState>,
     reconciler: RefCell<Reconciler>,
     /// As last loaded.
     settings: RefCell<Settings>,
     socket_file: RefCell<Option<admin::SocketFile>>,
     /// Until we have taken over from it.
-    predecessor: RefCell<Option<Predecessor>>,
+    predecessor: RefCell<Option<Receiver>>,
     /// The process that has taken over from us, if we can see it.
     heir: Cell<Option<u32>>,
     is_ready: Cell<bool>,
@@ -132,7 +132,7 @@ impl Process {
         mut reloader: Reloader<'_>,
         stop: &mut Stop,
         ready: impl FnOnce(&[SocketAddr]),
-    ) -> Result<(), Failure> {
+    ) -> Result<(), CommandError> {
         let Self {
             inventory,
             reconciler,
@@ -189,35 +189,38 @@ impl Process {
     }
 
     /// Waits until the workers and the host serve what was last committed.
-    async fn settle(&self) -> Result<(), Failure> {
-        let deadline = Instant::now() + SETTLE_PATIENCE;
+    async fn settle(&self) -> Result<(), CommandError> {
+        let deadline = Instant::now() + SETTLE_TIMEOUT;
         let workers = async {
             while !self.reconciler.borrow().is_settled() {
                 sleep(Duration::from_millis(1)).await;
             }
         };
         timeout_at(deadline, workers).await.map_err(|_| {
-            Failure::Running(format!(
-                "a worker has not taken up the change after {SETTLE_PATIENCE:?}; it is stalled"
+            CommandError::Runtime(format!(
+                "a worker has not taken up the change after {SETTLE_TIMEOUT:?}; it is stalled"
             ))
         })?;
         let network = &self.inventory.network;
         let host = async {
-            network.owner.caught_up().await;
+            network.host_state.caught_up().await;
             network.direct.applied().await
         };
         let applied = timeout_at(deadline, host).await.map_err(|_| {
-            Failure::Running(format!(
-                "the host has not taken up the change after {SETTLE_PATIENCE:?}; `nft` is slow or hangs"
+            CommandError::Runtime(format!(
+                "the host has not taken up the change after {SETTLE_TIMEOUT:?}; `nft` is slow or hangs"
             ))
         })?;
-        applied.map_err(|error| Failure::Running(format!("direct_return: {error}")))
+        applied.map_err(|error| CommandError::Runtime(format!("direct_return: {error}")))
     }
 }
 
-fn unbindable(config: &Config, Unbindable { listener, cause }: &Unbindable) -> Failure {
+fn unbindable(
+    config: &Config,
+    ListenerBindError { listener, cause }: &ListenerBindError,
+) -> CommandError {
     let error = Error::new(&config.listen_origins[listener], cause.to_string());
-    Failure::Running(error.within(listener).within("listener").to_string())
+    CommandError::Runtime(error.within(listener).within("listener").to_string())
 }
 
 /// Logs warnings about a configuration, of which a generated one can have thousands.
@@ -234,6 +237,6 @@ fn report(warnings: impl IntoIterator<Item = String>) {
     }
 }
 
-fn cannot_start(error: std::io::Error) -> Failure {
-    Failure::Running(format!("cannot start: {error}"))
+fn cannot_start(error: std::io::Error) -> CommandError {
+    CommandError::Runtime(format!("cannot start: {error}"))
 }

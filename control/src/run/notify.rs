@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustix::time::{ClockId, clock_gettime};
 use tracing::warn;
 
-use crate::inventory::Inventory;
+use crate::inventory::ProcessState;
 
 /// Names the one process that must feed the watchdog, so a successor must not inherit it.
 pub(super) const WATCHDOG_PID: &str = "WATCHDOG_PID";
@@ -34,7 +34,7 @@ pub(super) fn succeeded_by(pid: u32) {
 }
 
 /// Falls silent while a worker is stalled, so that systemd restarts us.
-pub(super) async fn feed_watchdog(inventory: &Inventory) -> ! {
+pub(super) async fn feed_watchdog(inventory: &ProcessState) -> ! {
     let number = |name| env::var(name).ok()?.parse::<u64>().ok();
     let is_ours = number(WATCHDOG_PID).is_none_or(|pid| pid == u64::from(std::process::id()));
     let Some(micros) = number("WATCHDOG_USEC").filter(|&micros| micros > 0 && is_ours) else {

@@ -16,12 +16,12 @@ use tracing::{error, info, warn};
 
 use super::staging::Staging;
 use super::{Process, notify, report, unbindable, upgrade};
-use crate::admin::{Done, Order, Request};
+use crate::admin::{CommandResult, ControlMsg, Request};
 use crate::config::{self, Config, Error, Settings, Sources};
 use crate::desired::{Change, Listen, Listener};
-use crate::reconcile::Bound;
+use crate::reconcile::PreparedSockets;
 use crate::task::BlockingPool;
-use crate::{Failure, files, log};
+use crate::{CommandError, files, log};
 
 const POLL_GAP: Duration = Duration::from_millis(500);
 /// Each file has its own, shorter deadline. This one is for what a library reads by itself.
@@ -61,7 +61,7 @@ impl<'a> Reloader<'a> {
     }
 
     /// Returns once another process has taken over.
-    pub(super) async fn serve(&mut self, mut orders: mpsc::Receiver<Order>) {
+    pub(super) async fn serve(&mut self, mut orders: mpsc::Receiver<ControlMsg>) {
         // The file's digest at the last poll, and for how many polls it has stood.
         let (mut seen, mut polls) = (self.tried, 0_u32);
         let mut poll = std::pin::pin!(sleep(POLL_GAP));
@@ -107,10 +107,14 @@ impl<'a> Reloader<'a> {
         }
     }
 
-    async fn obey(&mut self, order: Order, orders: &mut mpsc::Receiver<Order>) -> ControlFlow<()> {
+    async fn obey(
+        &mut self,
+        order: ControlMsg,
+        orders: &mut mpsc::Receiver<ControlMsg>,
+    ) -> ControlFlow<()> {
         let has_handed_over = match order {
-            Order::HandOver(successor) => self.process.hand_over(successor).await.1.is_ok(),
-            Order::Change(request, reply) => {
+            ControlMsg::HandOver(successor) => self.process.hand_over(successor).await.1.is_ok(),
+            ControlMsg::Change(request, reply) => {
                 let is_upgrade = matches!(request, Request::Upgrade);
                 let result = match request {
                     Request::Reload => {
@@ -131,7 +135,10 @@ impl<'a> Reloader<'a> {
         }
     }
 
-    async fn upgrade(&mut self, orders: &mut mpsc::Receiver<Order>) -> Result<Done, Failure> {
+    async fn upgrade(
+        &mut self,
+        orders: &mut mpsc::Receiver<ControlMsg>,
+    ) -> Result<CommandResult, CommandError> {
         if self.process.inventory.stopping.load(Relaxed) {
             return Err(stopping());
         }
@@ -139,7 +146,7 @@ impl<'a> Reloader<'a> {
         let named = self.with_sources(Sources::admin_socket).await;
         if named.is_ok_and(|path| path != self.at_start.admin_socket) {
             let cause = "cannot upgrade: admin_socket has changed; change it back, or restart";
-            return Err(Failure::Usage(cause.to_owned()));
+            return Err(CommandError::Usage(cause.to_owned()));
         }
         upgrade::run(self.process, orders).await
     }
@@ -148,7 +155,7 @@ impl<'a> Reloader<'a> {
         &self,
         backend: Option<(String, String)>,
         drained: bool,
-    ) -> Result<Done, Failure> {
+    ) -> Result<CommandResult, CommandError> {
         let message = match backend {
             Some((pool, backend)) => {
                 let names = self
@@ -156,7 +163,7 @@ impl<'a> Reloader<'a> {
                     .reconciler
                     .borrow_mut()
                     .drain(&pool, &backend, drained);
-                let names = names.map_err(Failure::Usage)?.join(", ");
+                let names = names.map_err(CommandError::Usage)?.join(", ");
                 self.process.settle().await?;
                 format!(
                     "{} {names} in pool {pool}",
@@ -175,7 +182,7 @@ impl<'a> Reloader<'a> {
             }
         };
         info!("{message}");
-        Ok(Done {
+        Ok(CommandResult {
             message,
             warnings: Vec::new(),
         })
@@ -200,7 +207,7 @@ impl<'a> Reloader<'a> {
         })?
     }
 
-    async fn reload(&mut self, reading: Reading) -> Result<Done, Failure> {
+    async fn reload(&mut self, reading: Reading) -> Result<CommandResult, CommandError> {
         self.tried = digest(&reading);
         if self.process.inventory.stopping.load(Relaxed) {
             warn!("no reload, since the process is shutting down");
@@ -217,7 +224,7 @@ impl<'a> Reloader<'a> {
         result
     }
 
-    async fn apply_and_settle(&self, reading: Reading) -> Result<Done, Failure> {
+    async fn apply_and_settle(&self, reading: Reading) -> Result<CommandResult, CommandError> {
         let inventory = &self.process.inventory;
         let applied = self.apply(reading).await;
         // Parsing a large file takes many times its size.
@@ -238,11 +245,12 @@ impl<'a> Reloader<'a> {
         let mut reloads = inventory.reloads();
         reloads.applied += 1;
         reloads.error = None;
-        let unsettled = |failure| Failure::Running(format!("the file is in force, but {failure}"));
+        let unsettled =
+            |failure| CommandError::Runtime(format!("the file is in force, but {failure}"));
         settled
             .map_err(unsettled)
             .inspect_err(|failure| error!("{failure}"))?;
-        let routes = inventory.routes();
+        let routes = inventory.views();
         info!(
             listeners = routes.listeners.len(),
             pools = routes.pools.len(),
@@ -252,11 +260,11 @@ impl<'a> Reloader<'a> {
             Some(path) => format!("reloaded {}", path.display()),
             None => "reloaded; the process was started without a file".to_owned(),
         };
-        Ok(Done { message, warnings })
+        Ok(CommandResult { message, warnings })
     }
 
     /// Applies all of the file or nothing. Returns the warnings.
-    async fn apply(&self, reading: Reading) -> Result<Vec<String>, Failure> {
+    async fn apply(&self, reading: Reading) -> Result<Vec<String>, CommandError> {
         let Process {
             inventory,
             reconciler,
@@ -272,7 +280,7 @@ impl<'a> Reloader<'a> {
         }
         if config.settings.kubernetes != self.at_start.kubernetes {
             return Err((config
-                .given
+                .explicit
                 .error("kubernetes", "this change needs a restart"))
             .into());
         }
@@ -296,7 +304,7 @@ impl<'a> Reloader<'a> {
         let restart_needed = self.at_start.needing_restart(&config.settings);
         let unapplied = restart_needed
             .iter()
-            .map(|key| config.given.error(key, "this change needs a restart"));
+            .map(|key| config.explicit.error(key, "this change needs a restart"));
         let warnings = unapplied
             .chain(config.warnings.iter().cloned())
             .map(|warning| warning.to_string());
@@ -311,7 +319,7 @@ impl<'a> Reloader<'a> {
         &self,
         config: &Config,
         staging: &mut Staging,
-    ) -> Result<(Change, Bound), Failure> {
+    ) -> Result<(Change, PreparedSockets), CommandError> {
         let inventory = &self.process.inventory;
         // In a Kubernetes role, a change of `announce` needs a restart.
         let may_start_announcer = config.settings.kubernetes.is_none();
@@ -328,7 +336,7 @@ impl<'a> Reloader<'a> {
 
     /// Finds a port that is taken before the host is touched. It leaves out the ports that we
     /// serve on some address, where a trial would take clients.
-    fn try_new_ports(&self, config: &Config) -> Result<(), Failure> {
+    fn try_new_ports(&self, config: &Config) -> Result<(), CommandError> {
         let reconciler = self.process.reconciler.borrow();
         let listeners = reconciler.desired().listeners.values();
         let served: HashSet<_> = listeners.flat_map(|listener| ports(listener)).collect();
@@ -374,6 +382,6 @@ fn digest(reading: &Reading) -> u64 {
     hasher.finish()
 }
 
-fn stopping() -> Failure {
-    Failure::Running("the process is shutting down".to_owned())
+fn stopping() -> CommandError {
+    CommandError::Runtime("the process is shutting down".to_owned())
 }

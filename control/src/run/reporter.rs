@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ringway_lb::stats::Resource;
-use ringway_lb::{Ending, Notice, Observer, Session};
+use ringway_lb::{CloseReason, Observer, Session, WorkerEvent};
 use tracing::warn;
 
 use crate::log::AccessLog;
@@ -11,9 +11,9 @@ use crate::log::AccessLog;
 pub(super) struct Reporter(pub(super) Arc<AccessLog>);
 
 impl Observer for Reporter {
-    fn notice(&self, notice: Notice) {
+    fn notice(&self, notice: WorkerEvent) {
         match notice {
-            Notice::Ejected {
+            WorkerEvent::Ejected {
                 pool,
                 backend,
                 cause,
@@ -27,7 +27,7 @@ impl Observer for Reporter {
                     "backend ejected"
                 );
             }
-            Notice::HandshakeFailed {
+            WorkerEvent::HandshakeFailed {
                 pool,
                 backend,
                 reason,
@@ -39,7 +39,7 @@ impl Observer for Reporter {
                     "TLS handshake with backend failed"
                 );
             }
-            Notice::Exhausted(resource) => {
+            WorkerEvent::Exhausted(resource) => {
                 let advice = match resource {
                     Resource::Descriptors => {
                         "new clients wait; raise the limit (ulimit -n, or LimitNOFILE)"
@@ -54,7 +54,7 @@ impl Observer for Reporter {
         }
     }
 
-    fn session_ended(&self, session: Session, ending: Ending) {
+    fn session_ended(&self, session: Session, ending: CloseReason) {
         self.0.push(session, ending);
     }
 }

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use crate::Failure;
+use crate::CommandError;
 use crate::announce::Announcer;
 use crate::config::Config;
-use crate::inventory::Inventory;
+use crate::inventory::ProcessState;
 use crate::log::LogFile;
 use crate::net::Preparation;
 
@@ -19,7 +19,7 @@ pub(super) struct Staging {
 
 impl Staging {
     /// Refuses what can be refused without a change. Returns whether the host would change.
-    pub(super) fn check(inventory: &Inventory, config: &Config) -> Result<bool, Failure> {
+    pub(super) fn check(inventory: &ProcessState, config: &Config) -> Result<bool, CommandError> {
         let is_new = inventory.network.check(config)?;
         Ok(is_new || inventory.announcer.method_to_start(config).is_some())
     }
@@ -27,20 +27,20 @@ impl Staging {
     /// After an error, it still holds the steps that were done.
     pub(super) async fn prepare(
         &mut self,
-        inventory: &Arc<Inventory>,
+        inventory: &Arc<ProcessState>,
         config: &Config,
         may_start_announcer: bool,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), CommandError> {
         if let Some(destination) = &config.settings.access_log {
             let explain = |error| {
                 let cause = format!("cannot open {destination}: {error}");
-                config.given.error("access_log", cause)
+                config.explicit.error("access_log", cause)
             };
             self.access_log = Some(destination.open().await.map_err(explain)?);
         }
         let network = &inventory.network;
         network
-            .prepare(config, &inventory.estate, &mut self.network)
+            .prepare(config, &inventory.inherited_fds, &mut self.network)
             .await?;
         if may_start_announcer && let Some(method) = inventory.announcer.method_to_start(config) {
             Announcer::start(inventory, &config.settings, method).await?;
@@ -50,14 +50,14 @@ impl Staging {
     }
 
     /// Returns whether there is an access log.
-    pub(super) fn commit(self, inventory: &Inventory) -> bool {
+    pub(super) fn commit(self, inventory: &ProcessState) -> bool {
         let has_access_log = self.access_log.is_some();
         inventory.access_log.write_to(self.access_log);
         inventory.network.commit(self.network);
         has_access_log
     }
 
-    pub(super) async fn roll_back(self, inventory: &Inventory) {
+    pub(super) async fn roll_back(self, inventory: &ProcessState) {
         if self.started_announcer {
             inventory.announcer.stop();
         }

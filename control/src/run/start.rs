@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringway_lb::{BindError, Plane};
+use ringway_lb::{BindError, DataPlane};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
@@ -14,36 +14,36 @@ use tracing::{info, warn};
 use super::reporter::Reporter;
 use super::staging::Staging;
 use super::{Process, cannot_start, notify, report, unbindable};
-use crate::admin::{self, Order};
+use crate::admin::{self, ControlMsg};
 use crate::config::{Config, Error, Settings, Sources};
-use crate::inventory::Inventory;
+use crate::inventory::ProcessState;
 use crate::log::{self, AccessLog};
-use crate::net::Network;
-use crate::reconcile::Unbindable;
-use crate::{Failure, host, http};
+use crate::net::Modes;
+use crate::reconcile::ListenerBindError;
+use crate::{CommandError, host, http};
 
 /// A killed predecessor's rings keep its ports for some milliseconds.
-const BIND_PATIENCE: Duration = Duration::from_secs(1);
+const BIND_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) fn start_plane(
     settings: &Settings,
     sources: &Sources,
-) -> Result<Arc<Inventory>, Failure> {
+) -> Result<Arc<ProcessState>, CommandError> {
     let access_log = Arc::new(AccessLog::default());
     let workers = NonZeroUsize::new(settings.workers as usize).unwrap_or(NonZeroUsize::MIN);
     // Before any other thread, the log's included, while the descriptor table grows quickly.
-    let plane = Plane::start(workers, settings.io, Arc::new(Reporter(access_log.clone())));
+    let plane = DataPlane::start(workers, settings.io, Arc::new(Reporter(access_log.clone())));
     log::configure(settings.log_format, settings.log_level);
     log::start().map_err(cannot_start)?;
-    let plane = plane.map_err(|error| Failure::Running(error.to_string()))?;
-    if let Some(refusal) = plane.ring_refusal() {
+    let plane = plane.map_err(|error| CommandError::Runtime(error.to_string()))?;
+    if let Some(refusal) = plane.uring_unavailable() {
         warn!("using epoll, because io_uring is not available: {refusal}");
     }
     let (version, descriptor_limit) = (crate::VERSION, host::descriptor_limit());
     info!(version, engine = %plane.engine(), workers, descriptor_limit, "starting");
-    Ok(Arc::new(Inventory::new(
+    Ok(Arc::new(ProcessState::new(
         plane,
-        Network::new(settings),
+        Modes::new(settings),
         access_log,
         sources.path().cloned(),
     )))
@@ -55,9 +55,9 @@ impl Process {
         &self,
         config: Config,
         http: &Handle,
-        orders: mpsc::Sender<Order>,
-    ) -> Result<Vec<SocketAddr>, Failure> {
-        let estate = &self.inventory.estate;
+        orders: mpsc::Sender<ControlMsg>,
+    ) -> Result<Vec<SocketAddr>, CommandError> {
+        let inherited_fds = &self.inventory.inherited_fds;
         Staging::check(&self.inventory, &config)?;
         let mut staging = Staging::default();
         staging.prepare(&self.inventory, &config, true).await?;
@@ -68,11 +68,11 @@ impl Process {
             .borrow()
             .desired()
             .change_to(&config.desired);
-        let deadline = Instant::now() + BIND_PATIENCE;
+        let deadline = Instant::now() + BIND_TIMEOUT;
         let bound = loop {
             let result = self.reconciler.borrow().bind(&change);
             match result {
-                Err(Unbindable {
+                Err(ListenerBindError {
                     cause: BindError::InUse(_),
                     ..
                 }) if Instant::now() < deadline => {
@@ -81,20 +81,20 @@ impl Process {
                 result => break result.map_err(|error| unbindable(&config, &error))?,
             }
         };
-        let servers = http::Servers::bind(&config, estate)?;
-        let admin = admin::Server::bind(&config, estate)?;
+        let servers = http::Servers::bind(&config, inherited_fds)?;
+        let admin = admin::Server::bind(&config, inherited_fds)?;
 
         let notes = self
             .reconciler
             .borrow_mut()
             .commit(change, bound, report_sessions);
-        let warnings = config.warnings.iter().chain(&config.remarks);
+        let warnings = config.warnings.iter().chain(&config.startup_warnings);
         report(warnings.map(Error::to_string).chain(notes));
         // A role has yet to hear what it must serve, and does the rest itself.
         if config.settings.kubernetes.is_none() {
             // Direct return first declares what it adopts.
             self.settle().await?;
-            self.inventory.network.owner.sweep();
+            self.inventory.network.host_state.sweep();
             self.inventory.announcer.begin();
         }
         self.settle().await?;
@@ -109,8 +109,8 @@ impl Process {
 
     /// At once, outside a Kubernetes role.
     pub(super) async fn knows_the_cluster(&self) {
-        let vitals = self.inventory.cluster.get();
-        while vitals.is_some_and(|vitals| vitals.read().last_updated.is_none()) {
+        let sync_status = self.inventory.cluster.get();
+        while sync_status.is_some_and(|sync_status| sync_status.read().last_updated.is_none()) {
             sleep(Duration::from_millis(5)).await;
         }
     }
@@ -118,9 +118,9 @@ impl Process {
     pub(super) async fn announce_readiness(&self, also: impl FnOnce()) -> ! {
         self.knows_the_cluster().await;
         match self.inventory.cluster.get() {
-            Some(vitals) => info!(services = vitals.read().services, "ready"),
+            Some(sync_status) => info!(services = sync_status.read().services, "ready"),
             None => {
-                let routes = self.inventory.routes();
+                let routes = self.inventory.views();
                 let (listeners, pools) = (routes.listeners.len(), routes.pools.len());
                 info!(listeners, pools, "ready");
             }

@@ -10,27 +10,27 @@ use tracing::{error, info, warn};
 
 use super::signals::Stop;
 use super::{Process, cannot_start, notify};
-use crate::config::show::span;
-use crate::handover::format::Memory;
-use crate::handover::{Predecessor, Step, Successor, Tally, Tenure};
-use crate::reconcile::WARM_UP_PATIENCE;
+use crate::config::show::format_duration;
+use crate::handover::format::ControlState;
+use crate::handover::{Receiver, Step, TakeoverRequest, Tenure, Transferred};
+use crate::reconcile::WARM_UP_TIMEOUT;
 use crate::task::BlockingPool;
-use crate::{Failure, log};
+use crate::{CommandError, log};
 
 /// Shorter than the predecessor's patience with us, so that it hears the cause.
-const CLUSTER_PATIENCE: Duration = Duration::from_secs(55);
+const CLUSTER_TIMEOUT: Duration = Duration::from_secs(55);
 
 static HAND_OVER: BlockingPool = BlockingPool::new("hand-over", 2);
 
 impl Process {
     /// Receives the predecessor's sockets, on which we then start up without serving.
-    pub(super) fn inherit(&self, predecessor: &Predecessor) -> Result<(), Failure> {
+    pub(super) fn inherit(&self, predecessor: &Receiver) -> Result<(), CommandError> {
         let inventory = &self.inventory;
-        inventory.doors.set_tenure(Tenure::Standby);
-        inventory.network.owner.suspend();
+        inventory.control_sockets.set_tenure(Tenure::Standby);
+        inventory.network.host_state.suspend();
         inventory.plane.hold(Protocol::Tcp);
         inventory.plane.hold(Protocol::Udp);
-        let memory = predecessor.receive_estate(inventory)?.unwrap_or_default();
+        let memory = predecessor.receive_fds(inventory)?.unwrap_or_default();
         inventory.drained.store(memory.is_drained, Relaxed);
         inventory.announcer.inherit(&memory.announced);
         if memory.was_transparent {
@@ -43,23 +43,23 @@ impl Process {
     /// After an error, call [`give_up`](Self::give_up).
     pub(super) async fn take_over(
         &self,
-        predecessor: &Predecessor,
+        predecessor: &Receiver,
         stop: &mut Stop,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), CommandError> {
         tokio::select! {
             prepared = self.prepare_to_serve() => prepared?,
-            () = stop.asked() => return Err(Failure::Running("stopped before taking over".into())),
+            () = stop.asked() => return Err(CommandError::Runtime("stopped before taking over".into())),
         }
         predecessor.say_ready(&self.inventory)?;
-        let (began, owner) = (Instant::now(), &self.inventory.network.owner);
+        let (began, owner) = (Instant::now(), &self.inventory.network.host_state);
         loop {
             let (link, inventory) = (predecessor.clone(), self.inventory.clone());
             let step = HAND_OVER.run(move || link.next_step(&inventory)).await;
-            match step.map_err(|error| Failure::Running(error.to_string()))?? {
+            match step.map_err(|error| CommandError::Runtime(error.to_string()))?? {
                 Step::Host { lock, failing } => {
                     if lock.is_some() {
                         let predecessor = predecessor.clone();
-                        owner.put_on_probation(move || predecessor.has_revoked());
+                        owner.set_provisional(move || predecessor.has_revoked());
                     }
                     owner.resume(lock);
                     self.settle_host(&failing).await?;
@@ -67,7 +67,7 @@ impl Process {
                 }
                 Step::Commit => self.take_clients(),
                 Step::End => break,
-                Step::Alone => {
+                Step::PeerGone => {
                     warn!("the old process is gone, with the connections that it still had");
                     if owner.is_suspended() {
                         owner.resume(None);
@@ -86,7 +86,12 @@ impl Process {
     }
 
     /// Leaves all to the predecessor but the connections that have come, and serves those out.
-    pub(super) async fn give_up(&self, predecessor: &Predecessor, why: &Failure, stop: &mut Stop) {
+    pub(super) async fn give_up(
+        &self,
+        predecessor: &Receiver,
+        why: &CommandError,
+        stop: &mut Stop,
+    ) {
         predecessor.refuse(why);
         self.step_down().await;
         predecessor.hang_up();
@@ -104,30 +109,34 @@ impl Process {
     }
 
     /// Returns what has gone, and whether that was all. If so, call [`step_down`](Self::step_down).
-    pub(super) async fn hand_over(&self, successor: Successor) -> (Tally, Result<(), Failure>) {
+    pub(super) async fn hand_over(
+        &self,
+        successor: TakeoverRequest,
+    ) -> (Transferred, Result<(), CommandError>) {
         let _handing_over = self.handing_over.lock().await;
         let (inventory, pid) = (self.inventory.clone(), successor.pid);
         let stall = (!inventory.is_live()).then(|| "a worker is stalled; restart it".to_owned());
         if let Some(cause) = successor.incompatibility().or(stall) {
             error!(pid, "takeover refused: {cause}");
             successor.refuse(cause.clone());
-            return (Tally::default(), Err(Failure::Running(cause)));
+            return (Transferred::default(), Err(CommandError::Runtime(cause)));
         }
         info!(pid, "handing over");
         // If we are made to stop midway, the successor carries on with it.
         self.own_socket_file(false);
         let announced = inventory.announcer.addresses().into_iter();
-        let bequest = self.reconciler.borrow().bequest(Memory {
+        let handover_payload = self.reconciler.borrow().handover_payload(ControlState {
             is_drained: inventory.drained.load(Relaxed),
             was_transparent: inventory.network.was_transparent(),
             announced: announced.filter_map(|(ip, is)| is.then_some(ip)).collect(),
-            ..Memory::default()
+            ..ControlState::default()
         });
         let runtime = Handle::current();
         let giving = HAND_OVER
-            .run(move || successor.give(inventory, runtime, bequest))
+            .run(move || successor.give(inventory, runtime, handover_payload))
             .await;
-        let (given, result) = giving.unwrap_or_else(|error| (Tally::default(), Err(error.into())));
+        let (given, result) =
+            giving.unwrap_or_else(|error| (Transferred::default(), Err(error.into())));
         let Err(cause) = result else {
             info!(pid, "handed over {given}{}", self.staying_behind());
             pid.inspect(|&pid| notify::succeeded_by(pid));
@@ -143,7 +152,7 @@ impl Process {
         let cause =
             format!("the new process has not taken over, and the old one serves on{rest}: {cause}");
         error!(pid, "{cause}");
-        (given, Err(Failure::Running(cause)))
+        (given, Err(CommandError::Runtime(cause)))
     }
 
     /// After a hand-over, a clause on the connections that could not move. Empty if there are none.
@@ -159,30 +168,30 @@ impl Process {
             "; {subject} behind in the old process, pid {}, until {} at the latest (drain_timeout = {})",
             std::process::id(),
             log::timestamp(end.unwrap_or_else(SystemTime::now)),
-            span(drain_timeout),
+            format_duration(drain_timeout),
         )
     }
 
     /// Lets go of all that another process has too, and changes none of it.
     pub(super) async fn step_down(&self) {
         let inventory = &self.inventory;
-        inventory.doors.set_tenure(Tenure::Retired);
+        inventory.control_sockets.set_tenure(Tenure::Retired);
         self.reconciler.borrow_mut().step_down();
-        inventory.estate.clear();
+        inventory.inherited_fds.clear();
         inventory.announcer.stop();
         if let Some(direct) = inventory.network.direct.running() {
             direct.forwarder.stop();
         }
         self.withdraw_host_state().await;
         let _ = self.settle().await;
-        inventory.doors.emptied().await;
+        inventory.control_sockets.emptied().await;
     }
 
-    async fn prepare_to_serve(&self) -> Result<(), Failure> {
-        let late = format!("the API server has not answered for {CLUSTER_PATIENCE:?}");
-        (timeout(CLUSTER_PATIENCE, self.knows_the_cluster()).await)
-            .map_err(|_| Failure::Running(late))?;
-        let deadline = Instant::now() + WARM_UP_PATIENCE;
+    async fn prepare_to_serve(&self) -> Result<(), CommandError> {
+        let late = format!("the API server has not answered for {CLUSTER_TIMEOUT:?}");
+        (timeout(CLUSTER_TIMEOUT, self.knows_the_cluster()).await)
+            .map_err(|_| CommandError::Runtime(late))?;
+        let deadline = Instant::now() + WARM_UP_TIMEOUT;
         while self.reconciler.borrow().is_starting() && Instant::now() < deadline {
             sleep(Duration::from_millis(5)).await;
         }
@@ -191,11 +200,13 @@ impl Process {
     }
 
     /// What the predecessor could not put in place either is no reason to stay with it.
-    async fn settle_host(&self, failing: &[String]) -> Result<(), Failure> {
+    async fn settle_host(&self, failing: &[String]) -> Result<(), CommandError> {
         self.settle().await?;
-        let mut failures = self.inventory.network.owner.failures().into_iter();
+        let mut failures = self.inventory.network.host_state.failures().into_iter();
         match failures.find(|(part, _)| !failing.iter().any(|known| known == part)) {
-            Some((part, error)) => Err(Failure::Running(format!("host state ({part}): {error}"))),
+            Some((part, error)) => Err(CommandError::Runtime(format!(
+                "host state ({part}): {error}"
+            ))),
             None => Ok(()),
         }
     }
@@ -209,8 +220,8 @@ impl Process {
     fn take_clients(&self) {
         let inventory = &self.inventory;
         inventory.plane.resume();
-        inventory.doors.set_tenure(Tenure::Serving);
-        self.reconciler.borrow_mut().settle_inheritance();
-        inventory.estate.clear();
+        inventory.control_sockets.set_tenure(Tenure::Serving);
+        self.reconciler.borrow_mut().drop_unused_inherited();
+        inventory.inherited_fds.clear();
     }
 }

@@ -14,16 +14,16 @@ use tokio::time::{sleep, timeout};
 use tracing::error;
 
 use super::{Process, notify};
-use crate::Failure;
-use crate::admin::{Done, Order};
-use crate::handover::Successor;
+use crate::CommandError;
+use crate::admin::{CommandResult, ControlMsg};
+use crate::handover::TakeoverRequest;
 use crate::task::BlockingPool;
 
 const TAKEOVER: &str = "--takeover";
 /// For the new process to read its configuration.
-const CALL_PATIENCE: Duration = Duration::from_secs(20);
+const CALL_TIMEOUT: Duration = Duration::from_secs(20);
 /// For one that has failed to say why, and end.
-const EXIT_PATIENCE: Duration = Duration::from_secs(1);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 
 static CHECK_OUTPUT: BlockingPool = BlockingPool::new("upgrade-check", 2);
 
@@ -67,15 +67,15 @@ impl Drop for Offspring {
 /// After `Ok`, the process has handed over.
 pub(super) async fn run(
     process: &Process,
-    orders: &mut mpsc::Receiver<Order>,
-) -> Result<Done, Failure> {
-    let log = |failure: &Failure| error!("{failure}");
+    orders: &mut mpsc::Receiver<ControlMsg>,
+) -> Result<CommandResult, CommandError> {
+    let log = |failure: &CommandError| error!("{failure}");
     let mut new = start().inspect_err(log)?;
     let called = tokio::select! {
         successor = next_successor(orders) => Ok(successor),
         status = new.exit() => Err(diagnose(status).await),
-        () = sleep(CALL_PATIENCE) => Err(Failure::Running(format!(
-            "the new process has not asked to take over within {CALL_PATIENCE:?}, and the old one serves on"
+        () = sleep(CALL_TIMEOUT) => Err(CommandError::Runtime(format!(
+            "the new process has not asked to take over within {CALL_TIMEOUT:?}, and the old one serves on"
         ))),
     };
     let successor = called.inspect_err(log)?;
@@ -86,9 +86,9 @@ pub(super) async fn run(
     let (given, result) = process.hand_over(successor).await;
     if result.is_err() && given.is_empty() && !given.ports {
         new.may_serve = false;
-        let _ = timeout(EXIT_PATIENCE, new.exit()).await;
+        let _ = timeout(EXIT_TIMEOUT, new.exit()).await;
     }
-    result.map(|()| Done {
+    result.map(|()| CommandResult {
         message: format!(
             "upgraded to ringway {release:.40}, pid {pid}, with {given}{}",
             process.staying_behind()
@@ -97,8 +97,8 @@ pub(super) async fn run(
     })
 }
 
-fn start() -> Result<Offspring, Failure> {
-    let refuse = |cause: &str| Failure::Running(format!("cannot upgrade: {cause}"));
+fn start() -> Result<Offspring, CommandError> {
+    let refuse = |cause: &str| CommandError::Runtime(format!("cannot upgrade: {cause}"));
     if std::env::args_os().nth(1).is_none_or(|word| word != "run") {
         return Err(refuse("it was not started by `ringway run`"));
     }
@@ -127,13 +127,13 @@ fn command(verb: &str) -> Command {
     command
 }
 
-async fn next_successor(orders: &mut mpsc::Receiver<Order>) -> Successor {
+async fn next_successor(orders: &mut mpsc::Receiver<ControlMsg>) -> TakeoverRequest {
     loop {
         match orders.recv().await {
-            Some(Order::HandOver(successor)) => return successor,
-            Some(Order::Change(_, reply)) => {
+            Some(ControlMsg::HandOver(successor)) => return successor,
+            Some(ControlMsg::Change(_, reply)) => {
                 let busy = "an upgrade is under way; ask again".to_owned();
-                let _ = reply.send(Err(Failure::Running(busy)));
+                let _ = reply.send(Err(CommandError::Runtime(busy)));
             }
             None => std::future::pending().await,
         }
@@ -141,14 +141,14 @@ async fn next_successor(orders: &mut mpsc::Receiver<Order>) -> Successor {
 }
 
 /// The new process has told only the log why it ended, so its `check` is asked.
-async fn diagnose(status: io::Result<ExitStatus>) -> Failure {
+async fn diagnose(status: io::Result<ExitStatus>) -> CommandError {
     let lead = "the new process has ended, and the old one serves on";
     let is_usage = (status.as_ref()).is_ok_and(|status| status.code() == Some(2));
     match if is_usage { complaint().await } else { None } {
-        Some(complaint) => Failure::Usage(format!("{lead}: {complaint}")),
+        Some(complaint) => CommandError::Usage(format!("{lead}: {complaint}")),
         None => {
             let status = status.map_or_else(|error| error.to_string(), |status| status.to_string());
-            Failure::Running(format!("{lead}: {status}; the log has its words"))
+            CommandError::Runtime(format!("{lead}: {status}; the log has its words"))
         }
     }
 }
@@ -160,7 +160,7 @@ async fn complaint() -> Option<String> {
     let stderr = check.child.stderr.take()?;
     let read = move || io::read_to_string(stderr.take(MAX_BYTES));
     let said = CHECK_OUTPUT
-        .run_within(CALL_PATIENCE, read)
+        .run_within(CALL_TIMEOUT, read)
         .await
         .ok()?
         .ok()?;

@@ -4,16 +4,16 @@ use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{BackendId, Pool};
-use crate::transit::{Ejection, Habits, Stay};
+use crate::handover::{BalancerState, Ejection, Stay};
 use crate::{Protocol, Time};
 
 impl Pool {
-    pub fn habits(&self, now: Time) -> Habits {
+    pub fn export_state(&self, now: Time) -> BalancerState {
         let address_of = |id| Some(self.member(id)?.backend.address);
-        let mut habits = Habits {
+        let mut habits = BalancerState {
             turn: self.state.turn.load(Relaxed),
             incumbent: address_of(BackendId(self.state.current.load(Relaxed))),
-            ..Habits::default()
+            ..BalancerState::default()
         };
         for backend in self.members.iter().map(|member| &member.backend) {
             for protocol in [Protocol::Tcp, Protocol::Udp] {
@@ -42,7 +42,7 @@ impl Pool {
     }
 
     /// Leaves out what concerns a backend or a feature that this pool lacks.
-    pub fn adopt_habits(&self, habits: &Habits, now: Time) {
+    pub fn import_state(&self, habits: &BalancerState, now: Time) {
         let backends = self.members.iter().rev().map(|member| &member.backend);
         let backends: HashMap<_, _> = backends.map(|found| (found.address, found)).collect();
         self.state.turn.store(habits.turn, Relaxed);

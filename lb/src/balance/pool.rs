@@ -11,7 +11,7 @@ use super::{Affinity, Backend, BackendId, MAGLEV_SLOTS, PassiveHealth, RemovedBa
 use crate::Time;
 use crate::listen::scope_id;
 use crate::proxy_header::Version;
-use crate::tls::Encryption;
+use crate::tls::BackendTlsConfig;
 
 /// Immutable: build a new one when its members, their health or its settings change.
 pub struct Pool {
@@ -62,7 +62,7 @@ pub struct PoolSettings {
     /// Used in turn, each for the backends of its family. With none of a family, the kernel chooses.
     pub source_addresses: Vec<SocketAddr>,
     /// For TCP.
-    pub tls: Option<Encryption>,
+    pub tls: Option<BackendTlsConfig>,
     /// The first checks or name look-ups are still under way. Until some backend is up, clients
     /// wait instead of being refused.
     pub starting: bool,

@@ -7,31 +7,31 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::packet::{self, Kind, Packet};
-use crate::stats::{Discard, Stray};
+use crate::stats::{DropReason, UnmatchedPacket};
 use crate::{Backend, Balance, Listener, Pool, Protocol, client_slot, flow_slot};
 
 /// The direct-return listeners at one moment, by address.
 #[derive(Default)]
-pub struct Directory(HashMap<IpAddr, Vec<Front>>);
+pub struct VipTable(HashMap<IpAddr, Vec<Front>>);
 
 pub struct Service {
     /// Of its rules, only `allow` and `deny` apply.
     pub listener: Arc<Listener>,
     pub pool: Arc<Pool>,
     /// One for each of the pool's members, in their order.
-    pub hops: Vec<Hop>,
+    pub hops: Vec<DsrBackend>,
 }
 
-pub struct Hop {
+pub struct DsrBackend {
     pub backend: Arc<Backend>,
     /// `None` while this host cannot reach it. Its packets are then dropped and not given to
     /// another, since the other balancers would disagree.
-    pub wire: Option<Wire>,
+    pub wire: Option<L2NextHop>,
 }
 
 /// How to address a frame.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub struct Wire {
+pub struct L2NextHop {
     /// The interface's index.
     pub device: u32,
     pub source: [u8; 6],
@@ -45,15 +45,15 @@ struct Front {
 }
 
 pub(super) enum Verdict<'a> {
-    For(&'a Service, Result<Chosen<'a>, Discard>),
-    Stray(Stray),
+    For(&'a Service, Result<Chosen<'a>, DropReason>),
+    UnmatchedPacket(UnmatchedPacket),
     /// The kernel's own announcements on the device.
     Ignore,
 }
 
 pub(super) struct Chosen<'a> {
-    pub(super) hop: &'a Hop,
-    pub(super) wire: &'a Wire,
+    pub(super) hop: &'a DsrBackend,
+    pub(super) wire: &'a L2NextHop,
 }
 
 /// The ports of the latest fragmented datagrams. They matter only where listeners share an address
@@ -63,7 +63,7 @@ pub(super) struct Fragments(Box<[Option<(Datagram, u16)>]>);
 /// Its source, destination and identifier.
 type Datagram = (IpAddr, IpAddr, u32);
 
-impl Directory {
+impl VipTable {
     pub fn add(
         &mut self,
         address: IpAddr,
@@ -84,18 +84,25 @@ impl Directory {
 
     pub(super) fn judge(&self, bytes: &[u8], fragments: &mut Fragments) -> Verdict<'_> {
         let Some(packet) = packet::parse(bytes) else {
-            return Verdict::Stray(Stray::Malformed);
+            return Verdict::UnmatchedPacket(UnmatchedPacket::Malformed);
         };
         let service = match self.service(&packet, fragments) {
             Ok(service) => service,
             Err(_) if packet.front.is_multicast() => return Verdict::Ignore,
-            Err(cause) => return Verdict::Stray(cause),
+            Err(cause) => return Verdict::UnmatchedPacket(cause),
         };
         Verdict::For(service, service.choose(&packet))
     }
 
-    fn service(&self, packet: &Packet, fragments: &mut Fragments) -> Result<&Service, Stray> {
-        let fronts = self.0.get(&packet.front).ok_or(Stray::NoListener)?;
+    fn service(
+        &self,
+        packet: &Packet,
+        fragments: &mut Fragments,
+    ) -> Result<&Service, UnmatchedPacket> {
+        let fronts = self
+            .0
+            .get(&packet.front)
+            .ok_or(UnmatchedPacket::NoListener)?;
         let at = |protocol, port| {
             let key = (protocol, port);
             let after = fronts.partition_point(|f| (f.protocol, *f.ports.start()) <= key);
@@ -111,7 +118,7 @@ impl Directory {
                     (None, Some(one))
                         if candidates.any(|f| !Arc::ptr_eq(&f.service, &one.service)) =>
                     {
-                        return Err(Stray::Fragment);
+                        return Err(UnmatchedPacket::Fragment);
                     }
                     (None, only) => only,
                 }
@@ -119,14 +126,16 @@ impl Directory {
             Kind::Ping => fronts.first(),
             Kind::Other => None,
         };
-        front.map(|front| &*front.service).ok_or(Stray::NoListener)
+        front
+            .map(|front| &*front.service)
+            .ok_or(UnmatchedPacket::NoListener)
     }
 }
 
 impl Service {
-    fn choose(&self, packet: &Packet) -> Result<Chosen<'_>, Discard> {
+    fn choose(&self, packet: &Packet) -> Result<Chosen<'_>, DropReason> {
         if !self.listener.permits(packet.client) {
-            return Err(Discard::Denied);
+            return Err(DropReason::Denied);
         }
         let slot = match packet.kind {
             Kind::Flow {
@@ -139,8 +148,8 @@ impl Service {
         };
         let owner = self.pool.maglev_owner(slot);
         let hop = owner.and_then(|owner| self.hops.get(owner as usize));
-        let hop = hop.ok_or(Discard::NoBackend)?;
-        let wire = hop.wire.as_ref().ok_or(Discard::Unreachable)?;
+        let hop = hop.ok_or(DropReason::NoBackend)?;
+        let wire = hop.wire.as_ref().ok_or(DropReason::Unreachable)?;
         Ok(Chosen { hop, wire })
     }
 }

@@ -1,6 +1,6 @@
 //! Direct return: packets from a TUN device, given a backend's Ethernet address and sent on.
 //!
-//! Nothing is remembered about a flow, so any balancer with the same [`Directory`] chooses alike.
+//! Nothing is remembered about a flow, so any balancer with the same [`VipTable`] chooses alike.
 //! Each queue of the device has a thread that reads and sends, since a ring gains nothing here.
 
 mod directory;
@@ -18,9 +18,9 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::io::Errno;
 
 use self::directory::{Chosen, Fragments, Verdict};
-pub use self::directory::{Directory, Hop, Service, Wire};
+pub use self::directory::{DsrBackend, L2NextHop, Service, VipTable};
 pub use self::sys::open_queue;
-use crate::stats::{Discard, Stray, Tally};
+use crate::stats::{DropReason, LocalCounter, UnmatchedPacket};
 
 /// `struct virtio_net_hdr`, which says what checksums and segmentation are still to be done.
 const OFFLOAD_LEN: usize = 10;
@@ -33,12 +33,12 @@ pub struct Forwarder(Arc<Shared>);
 #[derive(Default)]
 #[repr(align(64))]
 pub struct QueueStats {
-    pub forwarded: Tally,
-    pub strays: [Tally; Stray::COUNT],
+    pub forwarded: LocalCounter,
+    pub unmatched: [LocalCounter; UnmatchedPacket::COUNT],
 }
 
 struct Shared {
-    directory: Mutex<Arc<Directory>>,
+    directory: Mutex<Arc<VipTable>>,
     version: AtomicU64,
     begun: Once,
     queues: Box<[QueueStats]>,
@@ -95,7 +95,7 @@ impl Forwarder {
             .is_none_or(|device| device.is_detached.load(Acquire))
     }
 
-    pub fn publish(&self, directory: Directory) {
+    pub fn publish(&self, directory: VipTable) {
         *lock(&self.0.directory) = Arc::new(directory);
         self.0.version.fetch_add(1, Release);
         self.0.begun.call_once(|| ());
@@ -161,7 +161,7 @@ fn open_queues(device: &str, count: usize) -> io::Result<Vec<OwnedFd>> {
 fn serve(shared: &Shared, device: &Device, queue: usize, sender: &OwnedFd) {
     let tun = &*device.queues[queue];
     let mut buffer = vec![0; ETHERNET_LEN + OFFLOAD_LEN + MAX_PACKET_LEN];
-    let (mut version, mut directory) = (0, Arc::<Directory>::default());
+    let (mut version, mut directory) = (0, Arc::<VipTable>::default());
     let mut fragments = Fragments::default();
     let stats = &shared.queues[queue];
     shared.begun.wait();
@@ -186,8 +186,8 @@ fn serve(shared: &Shared, device: &Device, queue: usize, sender: &OwnedFd) {
         let len = packet.len() as u64;
         let (service, outcome) = match directory.judge(packet, &mut fragments) {
             Verdict::Ignore => continue,
-            Verdict::Stray(cause) => {
-                stats.strays[cause].add(1);
+            Verdict::UnmatchedPacket(cause) => {
+                stats.unmatched[cause].add(1);
                 continue;
             }
             Verdict::For(service, chosen) => (service, chosen),
@@ -204,7 +204,7 @@ fn serve(shared: &Shared, device: &Device, queue: usize, sender: &OwnedFd) {
                     .of_queue(queue)
                     .add_packets(1, len);
             }
-            Err(cause) => traffic.discards[cause].add(1),
+            Err(cause) => traffic.drops[cause].add(1),
         }
     }
 }
@@ -213,18 +213,18 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn send(sender: &OwnedFd, frame: &mut [u8], chosen: &Chosen<'_>) -> Result<(), Discard> {
+fn send(sender: &OwnedFd, frame: &mut [u8], chosen: &Chosen<'_>) -> Result<(), DropReason> {
     let ether_type = add_ethernet_header(frame, chosen.wire);
     match sys::send(sender, chosen.wire.device, ether_type, frame) {
         Ok(()) => Ok(()),
-        Err(Errno::MSGSIZE) => Err(Discard::TooBig),
-        Err(Errno::AGAIN | Errno::NOBUFS | Errno::NOMEM) => Err(Discard::SendOverflow),
-        Err(_) => Err(Discard::Unreachable),
+        Err(Errno::MSGSIZE) => Err(DropReason::TooBig),
+        Err(Errno::AGAIN | Errno::NOBUFS | Errno::NOMEM) => Err(DropReason::SendOverflow),
+        Err(_) => Err(DropReason::Unreachable),
     }
 }
 
 /// Turns room, offload header and packet into offload header, Ethernet header and packet.
-fn add_ethernet_header(frame: &mut [u8], wire: &Wire) -> u16 {
+fn add_ethernet_header(frame: &mut [u8], wire: &L2NextHop) -> u16 {
     frame.copy_within(ETHERNET_LEN..ETHERNET_LEN + OFFLOAD_LEN, 0);
     // `hdr_len` and `csum_start` count from the start of the frame, and are 0 if unused.
     for at in [2, 6] {

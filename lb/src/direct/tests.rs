@@ -50,14 +50,14 @@ fn too_big(router: &str, front: &str, reply: &[u8]) -> Vec<u8> {
 }
 
 /// A UDP listener on each port, with eight backends whose devices are numbered from it.
-fn directory(ports: &[u16]) -> Directory {
-    let mut directory = Directory::default();
+fn directory(ports: &[u16]) -> VipTable {
+    let mut directory = VipTable::default();
     for &port in ports {
         let backend = |n| Backend::new("", ([10, 1, 0, n], 0).into(), 1);
         let members: Vec<_> = (0..8).map(|n| Member::new(backend(n))).collect();
-        let hop = |(member, device): (&Member, u32)| Hop {
+        let hop = |(member, device): (&Member, u32)| DsrBackend {
             backend: member.backend.clone(),
-            wire: Some(Wire {
+            wire: Some(L2NextHop {
                 device,
                 source: [0; 6],
                 destination: [0; 6],
@@ -87,11 +87,15 @@ fn directory(ports: &[u16]) -> Directory {
     directory
 }
 
-fn device(directory: &Directory, fragments: &mut Fragments, packet: &[u8]) -> Result<u32, Stray> {
+fn device(
+    directory: &VipTable,
+    fragments: &mut Fragments,
+    packet: &[u8],
+) -> Result<u32, UnmatchedPacket> {
     match directory.judge(packet, fragments) {
         Verdict::For(_, chosen) => Ok(chosen.unwrap().wire.device),
-        Verdict::Stray(cause) => Err(cause),
-        Verdict::Ignore => Err(Stray::NoListener),
+        Verdict::UnmatchedPacket(cause) => Err(cause),
+        Verdict::Ignore => Err(UnmatchedPacket::NoListener),
     }
 }
 
@@ -118,7 +122,10 @@ fn fragments_stay_together_and_reach_their_own_listener() {
         let (one, two) = (directory(&[100]), directory(&[200, 100]));
         let alone = device(&one, &mut Fragments::default(), &later).unwrap();
         let fragments = &mut Fragments::default();
-        assert_eq!(device(&two, fragments, &later), Err(Stray::Fragment));
+        assert_eq!(
+            device(&two, fragments, &later),
+            Err(UnmatchedPacket::Fragment)
+        );
         for (from, to) in (5000..5020).zip([100, 200].into_iter().cycle()) {
             let expected = Ok(alone - 100 + u32::from(to));
             assert_eq!(device(&two, fragments, &first(from, to)), expected);
@@ -126,7 +133,7 @@ fn fragments_stay_together_and_reach_their_own_listener() {
         }
         assert_eq!(
             device(&two, fragments, &first(1, 150)),
-            Err(Stray::NoListener)
+            Err(UnmatchedPacket::NoListener)
         );
     }
 }
@@ -143,7 +150,7 @@ fn any_bytes_get_a_verdict() {
             for len in 0..whole.len() {
                 assert_eq!(
                     device(&directory, fragments, &whole[..len]),
-                    Err(Stray::Malformed)
+                    Err(UnmatchedPacket::Malformed)
                 );
             }
             for _ in 0..50_000 {

@@ -1,6 +1,6 @@
 //! The worker threads, as the control plane sees them.
 
-mod transit;
+mod handover;
 
 use std::num::NonZeroUsize;
 use std::sync::atomic::Ordering;
@@ -14,16 +14,16 @@ use crate::io::uring::Uring;
 use crate::io::{Io, sys};
 use crate::stats::WorkerStats;
 use crate::worker::{Command, Shared, Worker};
-use crate::{Observer, RingRefusal, Session, Snapshot};
+use crate::{Observer, Session, Snapshot, UringUnavailable};
 
 /// The running data plane. Only [`list_sessions`](Self::list_sessions), [`stop`](Self::stop) and
 /// the steps
 /// of a hand-over block.
-pub struct Plane {
+pub struct DataPlane {
     shared: Arc<Shared>,
     threads: Vec<JoinHandle<()>>,
     engine: Engine,
-    refusal: Option<RingRefusal>,
+    refusal: Option<UringUnavailable>,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -42,12 +42,12 @@ pub enum EngineChoice {
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
     #[error("io_uring is not available: {0}")]
-    Ring(RingRefusal),
+    Ring(UringUnavailable),
     #[error("cannot start a worker: {0}")]
     Worker(#[from] io::Error),
 }
 
-impl Plane {
+impl DataPlane {
     /// Starts threads named `worker-N`, which serve nothing until a snapshot is published.
     ///
     /// Raise the descriptor limit first, and call this before starting other threads: growing the
@@ -77,7 +77,7 @@ impl Plane {
     }
 
     /// Why [`EngineChoice::Auto`] fell back to epoll.
-    pub fn ring_refusal(&self) -> Option<&RingRefusal> {
+    pub fn uring_unavailable(&self) -> Option<&UringUnavailable> {
         self.refusal.as_ref()
     }
 

@@ -7,10 +7,10 @@
 
 mod datagram;
 mod engine;
+mod handover;
 mod kernel;
 mod scenario;
 mod stream;
-mod transit;
 
 use scenario::Scenario;
 

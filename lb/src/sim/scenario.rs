@@ -12,12 +12,12 @@ use fastrand::Rng;
 
 use super::datagram::{DatagramSocket, Ledger};
 use super::engine::SimIo;
+use super::handover::Courier;
 use super::kernel::{Kernel, Object};
 use super::stream::{Link, Stream};
-use super::transit::Courier;
 use crate::io::Fd;
 use crate::proxy_header::{self, Addresses, Tlvs, Version};
-use crate::stats::{Counter, Direction, Discard};
+use crate::stats::{Counter, Direction, DropReason};
 use crate::worker::{Command, Shared, Worker};
 use crate::*;
 
@@ -27,7 +27,7 @@ const TCP_PORT: SocketAddr = SocketAddr::new(
     80,
 );
 /// Far more steps than any run needs.
-const PATIENCE: usize = 200_000;
+const TIMEOUT: usize = 200_000;
 
 pub(super) struct Scenario {
     kernel: Rc<RefCell<Kernel>>,
@@ -190,7 +190,7 @@ impl Scenario {
     }
 
     fn step_until(&mut self, goal: &str, reached: impl Fn(&Self) -> bool) {
-        for _ in 0..PATIENCE {
+        for _ in 0..TIMEOUT {
             if reached(self) {
                 return;
             }
@@ -206,11 +206,11 @@ impl Scenario {
             .iter()
             .all(|stream| stream.link == Link::Closed);
         let stats = &self.listener.state.stats;
-        let discards: u64 = Discard::ALL
+        let drops: u64 = DropReason::ALL
             .iter()
-            .map(|&cause| stats.traffic.sum(|t| &t.discards[cause]))
+            .map(|&cause| stats.traffic.sum(|t| &t.drops[cause]))
             .sum();
-        let accounted = kernel.ledger.requests_forwarded + discards;
+        let accounted = kernel.ledger.requests_forwarded + drops;
         assert!(
             accounted <= kernel.ledger.requests_sent,
             "a request was counted twice"
@@ -354,9 +354,9 @@ impl Scenario {
 }
 
 impl Observer for Ended {
-    fn notice(&self, _: Notice) {}
+    fn notice(&self, _: WorkerEvent) {}
 
-    fn session_ended(&self, _: Session, _: Ending) {
+    fn session_ended(&self, _: Session, _: CloseReason) {
         self.0.add(1);
     }
 }

@@ -11,8 +11,8 @@ use dashmap::DashMap;
 use super::{Key, Networks};
 use crate::Pool;
 use crate::proxy_header::Version;
-use crate::stats::{Fault, ListenerStats, ListenerTraffic};
-use crate::tls::{Facts, Routes, Termination};
+use crate::stats::{ListenerStats, ListenerTraffic, TcpError};
+use crate::tls::{Routes, Termination, TlsInfo};
 
 /// What to do with the clients of one or more ports. A live TCP connection keeps the rules that it
 /// was accepted under.
@@ -26,9 +26,9 @@ pub struct Listener {
     /// Dial from the client's address, and so only backends of its family. Needs CAP_NET_ADMIN.
     pub transparent: bool,
     /// Backends whose reply to a client's address would not pass us. They see ours all the same.
-    pub opaque_backends: Networks,
+    pub masquerade_backends: Networks,
     /// The first that has the peer replaces these rules.
-    pub exceptions: Vec<Exception>,
+    pub source_overrides: Vec<SourceOverride>,
     /// For TCP.
     pub send_proxy: Option<Version>,
     pub send_proxy_udp: Option<DatagramHeader>,
@@ -53,7 +53,7 @@ pub struct Listener {
 
 /// Other rules for some peers. They share the listener's state, and have no exceptions themselves.
 #[derive(Clone)]
-pub struct Exception {
+pub struct SourceOverride {
     pub peers: Arc<Networks>,
     pub listener: Arc<Listener>,
 }
@@ -90,8 +90,8 @@ impl Listener {
             sni: None,
             tls: None,
             transparent: false,
-            opaque_backends: Networks::default(),
-            exceptions: Vec::new(),
+            masquerade_backends: Networks::default(),
+            source_overrides: Vec::new(),
             send_proxy: None,
             send_proxy_udp: None,
             accept_proxy_from: Networks::default(),
@@ -135,8 +135,8 @@ impl Listener {
 
     /// The pool for a TCP client, who may have been greeted under earlier rules. `None` if these
     /// have no route for it, or expect other bytes than it will send.
-    pub(crate) fn pool_for(&self, greeted: Option<&Facts>) -> Option<Key<Pool>> {
-        let is_terminated = greeted.is_some_and(|facts| facts.agreement.is_some());
+    pub(crate) fn pool_for(&self, greeted: Option<&TlsInfo>) -> Option<Key<Pool>> {
+        let is_terminated = greeted.is_some_and(|facts| facts.negotiated.is_some());
         match &self.sni {
             _ if is_terminated != self.tls.is_some() => None,
             Some(routes) => routes.get(greeted?.server_name.as_deref()),
@@ -145,11 +145,11 @@ impl Listener {
     }
 
     /// Counts a new connection, whose client may not be known yet.
-    pub(crate) fn admit(&self) -> Result<Admission, Fault> {
+    pub(crate) fn admit(&self) -> Result<Admission, TcpError> {
         let active = &self.state.stats.connections_active;
         let own_limit = |limit: u32| limit.saturating_sub(self.state.elsewhere.load(Relaxed));
         if !active.raise_below(self.max_connections.map(own_limit)) {
-            return Err(Fault::ListenerLimit);
+            return Err(TcpError::ListenerLimit);
         }
         Ok(Admission {
             state: self.state.clone(),
@@ -174,9 +174,9 @@ impl Listener {
         &self,
         admission: &mut Admission,
         client: IpAddr,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), TcpError> {
         if !self.permits(client) {
-            return Err(Fault::Denied);
+            return Err(TcpError::Denied);
         }
         let Some(limit) = self.max_connections_per_client else {
             return Ok(());
@@ -188,7 +188,7 @@ impl Listener {
         if *count > limit {
             drop(count);
             admission.release_client();
-            return Err(Fault::ClientLimit);
+            return Err(TcpError::ClientLimit);
         }
         Ok(())
     }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 pub use destinations::Destinations;
 pub(crate) use listener::Admission;
-pub use listener::{DatagramHeader, Exception, Listener, ListenerState};
+pub use listener::{DatagramHeader, Listener, ListenerState, SourceOverride};
 pub use networks::Networks;
 pub use table::{Key, Table};
 
@@ -52,7 +52,8 @@ impl Port {
     /// The rules for a peer that asked for `local`.
     pub(crate) fn listener_for(&self, peer: IpAddr, local: SocketAddr) -> &Arc<Listener> {
         let listener = self.destinations.get(local).unwrap_or(&self.listener);
-        let exception = (listener.exceptions.iter()).find(|found| found.peers.contains(peer));
-        exception.map_or(listener, |exception| &exception.listener)
+        let source_override =
+            (listener.source_overrides.iter()).find(|found| found.peers.contains(peer));
+        source_override.map_or(listener, |source_override| &source_override.listener)
     }
 }

@@ -1,13 +1,13 @@
 //! The life of one TCP connection, from accept to close.
 
+mod handover;
 mod passive;
 mod reload;
-mod transit;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-pub(super) use self::transit::Readiness;
+pub(super) use self::handover::Readiness;
 use super::dialer::{Attempt, Caller, Dialer};
 use super::greeting::Greeting;
 use super::keepalive::Keepalive;
@@ -17,10 +17,10 @@ use crate::balance::{BackendId, Lease};
 use crate::io::{Calls, Event, Fd, Io, Op, Token};
 use crate::proxy_header::{self, Addresses, Invalid, Tlvs};
 use crate::snapshot::Admission;
-use crate::stats::{Direction, Fault};
-use crate::tls::Facts;
+use crate::stats::{Direction, TcpError};
+use crate::tls::TlsInfo;
 use crate::worker::{Alarm, Context, Front, Owner, RETRY_DELAY};
-use crate::{Ending, Listener, Phase, Protocol, Session, Side, Time};
+use crate::{CloseReason, Listener, Phase, Protocol, Session, Side, Time};
 
 pub(super) struct Connection {
     relay: Relay,
@@ -53,7 +53,7 @@ enum Stage {
     Dialing,
     Relaying,
     /// Waiting for operations to finish, so that the sockets can be closed.
-    Closing(Ending),
+    Closing(CloseReason),
 }
 
 /// What a PROXY header said.
@@ -148,14 +148,14 @@ impl Connection {
     }
 
     /// Resets both sides, unless the connection is ending already.
-    pub(super) fn abort(&mut self, fault: Fault) {
+    pub(super) fn abort(&mut self, fault: TcpError) {
         if !matches!(self.stage, Stage::Closing(_)) {
-            self.stage = Stage::Closing(Ending::Failed(fault));
+            self.stage = Stage::Closing(CloseReason::Failed(fault));
         }
     }
 
     /// Acts on what has happened. Returns how it ended, once it is ready to be [closed](Self::close).
-    pub(super) fn advance<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) -> Option<Ending> {
+    pub(super) fn advance<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) -> Option<CloseReason> {
         if let Err(ending) = self.step(cx) {
             self.stage = Stage::Closing(ending);
             let dialer_is_quiet = self
@@ -173,9 +173,9 @@ impl Connection {
         None
     }
 
-    pub(super) fn close<I: Io>(mut self, cx: &mut Context<I>, ending: Ending) {
-        if let Ending::Failed(fault) = ending {
-            self.listener.state.stats.faults[fault].add(1);
+    pub(super) fn close<I: Io>(mut self, cx: &mut Context<I>, ending: CloseReason) {
+        if let CloseReason::Failed(fault) = ending {
+            self.listener.state.stats.errors[fault].add(1);
         }
         self.judge_backend(cx, ending);
         cx.report(ending, |cx| self.session(cx));
@@ -189,11 +189,11 @@ impl Connection {
             .filter_map(|side| self.relay.fd(side))
         {
             // The kernel can still deliver a complete stream that we have stopped waiting for.
-            let has_failed = matches!(ending, Ending::Failed(_)) && !self.relay.is_lingering();
+            let has_failed = matches!(ending, CloseReason::Failed(_)) && !self.relay.is_lingering();
             if has_failed {
                 cx.io.calls().reset_on_close(fd);
             }
-            if cx.shared.is_contested() {
+            if cx.shared.are_fds_shared() {
                 cx.io.forget(fd);
                 cx.io.calls().hang_up(fd, has_failed);
             }
@@ -203,7 +203,7 @@ impl Connection {
 
     /// Lets go of a backend that is lost: an established connection is reset, while a client that
     /// has yet to get through is given another.
-    pub(super) fn lose_backend(&mut self, fault: Fault) {
+    pub(super) fn lose_backend(&mut self, fault: TcpError) {
         match &mut self.dialer {
             Some(dialer) => dialer.disown_attempt(),
             None => self.abort(fault),
@@ -268,11 +268,11 @@ impl Connection {
         }
     }
 
-    fn admit(&mut self) -> Result<(), Fault> {
+    fn admit(&mut self) -> Result<(), TcpError> {
         let owes_header = self.listener.accept_proxy_from.contains(self.peer.ip());
         // A denied client must not take a place, even for a moment.
         if !owes_header && !self.listener.permits(self.peer.ip()) {
-            return Err(Fault::Denied);
+            return Err(TcpError::Denied);
         }
         self.admission = Some(self.listener.admit()?);
         if owes_header {
@@ -282,7 +282,7 @@ impl Connection {
         }
     }
 
-    fn admit_client(&mut self) -> Result<(), Fault> {
+    fn admit_client(&mut self) -> Result<(), TcpError> {
         let client = self.claimed().map_or(self.peer, |claimed| claimed.source);
         let admission = self.admission.as_mut().expect("admitted on accept");
         self.listener.admit_client(admission, client.ip())?;
@@ -293,7 +293,7 @@ impl Connection {
         Ok(())
     }
 
-    fn step<I: Io>(&mut self, cx: &mut Context<I>) -> Result<(), Ending> {
+    fn step<I: Io>(&mut self, cx: &mut Context<I>) -> Result<(), CloseReason> {
         if self.stage == Stage::Handshake {
             self.read_header(cx)?;
         }
@@ -303,7 +303,7 @@ impl Connection {
         };
         match self.stage {
             Stage::Closing(ending) => return Err(ending),
-            Stage::Dialing => self.dial(cx).map_err(Ending::Failed)?,
+            Stage::Dialing => self.dial(cx).map_err(CloseReason::Failed)?,
             Stage::Handshake | Stage::Greeting | Stage::Relaying => {}
         }
         self.relay.advance(cx, reads_ahead);
@@ -325,7 +325,7 @@ impl Connection {
         Ok(())
     }
 
-    fn read_header<I: Io>(&mut self, cx: &mut Context<I>) -> Result<(), Ending> {
+    fn read_header<I: Io>(&mut self, cx: &mut Context<I>) -> Result<(), CloseReason> {
         let mut outcome = Ok(None);
         self.relay.consume_early_bytes(cx, |bytes| {
             let decoded = proxy_header::decode(bytes);
@@ -344,43 +344,43 @@ impl Connection {
         let fault = match outcome {
             Ok(Some(claim)) => {
                 self.claim = Some(Box::new(claim));
-                return self.admit_client().map_err(Ending::Failed);
+                return self.admit_client().map_err(CloseReason::Failed);
             }
             // A port scan, or someone's health check.
             Ok(None) if has_ended && !self.relay.has_unsent(Side::Backend) => {
-                return Err(Ending::Closed(Side::Client));
+                return Err(CloseReason::Closed(Side::Client));
             }
-            Ok(None) if has_ended => Fault::ProxyMalformed,
+            Ok(None) if has_ended => TcpError::ProxyMalformed,
             Ok(None) if cx.now >= self.opened + self.listener.handshake_timeout => {
-                Fault::ProxyTimeout
+                TcpError::ProxyTimeout
             }
             Ok(None) => return Ok(()),
-            Err(Invalid::Missing) => Fault::ProxyMissing,
-            Err(Invalid::Malformed) => Fault::ProxyMalformed,
-            Err(Invalid::TooLong) => Fault::ProxyTooLong,
-            Err(Invalid::Checksum) => Fault::ProxyChecksum,
+            Err(Invalid::Missing) => TcpError::ProxyMissing,
+            Err(Invalid::Malformed) => TcpError::ProxyMalformed,
+            Err(Invalid::TooLong) => TcpError::ProxyTooLong,
+            Err(Invalid::Checksum) => TcpError::ProxyChecksum,
         };
-        Err(Ending::Failed(fault))
+        Err(CloseReason::Failed(fault))
     }
 
     /// Returns whether more is needed from the client.
-    fn greet<I: Io>(&mut self, cx: &mut Context<I>) -> Result<bool, Ending> {
+    fn greet<I: Io>(&mut self, cx: &mut Context<I>) -> Result<bool, CloseReason> {
         let greeting = self.greeting.as_mut().expect("made on admission");
         if !greeting.advance(cx, &mut self.relay, &self.listener)? {
             return match cx.now < self.opened + self.listener.handshake_timeout {
                 true => Ok(!greeting.place.is_waiting),
-                false => Err(Ending::Failed(Fault::TlsTimeout)),
+                false => Err(CloseReason::Failed(TcpError::TlsTimeout)),
             };
         }
         let pool = self.listener.pool_for(Some(&greeting.facts));
         let (dialer, pool) =
-            (self.dialer.as_mut().zip(pool)).ok_or(Ending::Failed(Fault::NoBackend))?;
-        dialer.route_to(pool).map_err(Ending::Failed)?;
+            (self.dialer.as_mut().zip(pool)).ok_or(CloseReason::Failed(TcpError::NoBackend))?;
+        dialer.route_to(pool).map_err(CloseReason::Failed)?;
         self.stage = Stage::Dialing;
         Ok(false)
     }
 
-    fn dial<I: Io>(&mut self, cx: &mut Context<I>) -> Result<(), Fault> {
+    fn dial<I: Io>(&mut self, cx: &mut Context<I>) -> Result<(), TcpError> {
         // What a client sent before its reset is still delivered.
         if let Some(fault) = self
             .relay
@@ -401,7 +401,7 @@ impl Connection {
             client,
             peer: self.peer,
             posing_as: self.listener.poses_as(client.ip()),
-            opaque_backends: &self.listener.opaque_backends,
+            masquerade_backends: &self.listener.masquerade_backends,
             destination_port: self
                 .claimed()
                 .map_or(local, |claimed| claimed.destination)
@@ -411,7 +411,7 @@ impl Connection {
         };
         self.dialer
             .as_mut()
-            .ok_or(Fault::NoBackend)?
+            .ok_or(TcpError::NoBackend)?
             .advance(cx, &caller)
     }
 
@@ -435,7 +435,7 @@ impl Connection {
         });
         let dialer = self.dialer.as_mut().expect("only a dialer connects");
         if let Some(attempt) =
-            dialer.secure(cx, attempt, &mut header, greeted.and_then(Facts::alpn))
+            dialer.secure(cx, attempt, &mut header, greeted.and_then(TlsInfo::alpn))
         {
             self.attach(cx, attempt, header);
             if let Some(error) = error {
@@ -472,7 +472,7 @@ impl Connection {
         of_stage.min(self.listener.keepalive.map_or(Time::NEVER, of_keepalive))
     }
 
-    fn tls_facts(&self) -> Option<Box<Facts>> {
+    fn tls_facts(&self) -> Option<Box<TlsInfo>> {
         let mut facts = self
             .greeting
             .as_ref()

@@ -10,7 +10,7 @@ use std::time::Duration;
 use self::secure::Handshake;
 use crate::balance::{BackendId, Hop, Lease, Refusal, Request, Step, Ticket, Waiter};
 use crate::io::{Calls, Errno, Fd, Io, Op, Token};
-use crate::stats::{BackendFault, Fault, Resource};
+use crate::stats::{BackendError, Resource, TcpError};
 use crate::worker::{Context, DialError, Front, RETRY_DELAY};
 use crate::{
     Backend, Key, ListenAddress, Networks, Pool, Port, Protocol, Side, Snapshot, Table, Time,
@@ -36,7 +36,7 @@ pub(super) struct Dialer {
     /// Backends that have failed this client.
     tried: Vec<BackendId>,
     pub(super) last_tried: Option<Arc<Backend>>,
-    last_fault: Fault,
+    last_fault: TcpError,
     state: State,
 }
 
@@ -77,7 +77,7 @@ pub(super) struct Caller<'a, F> {
     pub(super) client: SocketAddr,
     pub(super) peer: SocketAddr,
     pub(super) posing_as: Option<IpAddr>,
-    pub(super) opaque_backends: &'a Networks,
+    pub(super) masquerade_backends: &'a Networks,
     pub(super) destination_port: u16,
     /// Where the client reached us; its IP is unspecified on a wildcard port.
     pub(super) local: SocketAddr,
@@ -107,7 +107,7 @@ impl Dialer {
             local_port: 0,
             tried: Vec::new(),
             last_tried: None,
-            last_fault: Fault::NoBackend,
+            last_fault: TcpError::NoBackend,
             state: State::Ready,
         }
     }
@@ -117,7 +117,7 @@ impl Dialer {
         &mut self,
         cx: &mut Context<I>,
         caller: &Caller<'_, impl Fn(&mut I) -> SocketAddr>,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), TcpError> {
         if let State::Connecting { attempt, given_up } = &mut self.state {
             if cx.now >= attempt.began + self.pool.settings.connect_timeout {
                 given_up.get_or_insert(GivenUp::TimedOut);
@@ -153,9 +153,9 @@ impl Dialer {
                 && target.port() == caller.local.port()
                 && target == (caller.local_address)(&mut cx.io);
             let posing_as =
-                (caller.posing_as).filter(|_| !caller.opaque_backends.contains(target.ip()));
+                (caller.posing_as).filter(|_| !caller.masquerade_backends.contains(target.ip()));
             let result = match is_loop {
-                true => Err(DialError::Backend(BackendFault::Loop)),
+                true => Err(DialError::Backend(BackendError::Loop)),
                 false => cx.dial(arrival, &self.pool, &mut lease, target, posing_as),
             };
             match result {
@@ -206,7 +206,7 @@ impl Dialer {
         };
         let blame = match (error, given_up) {
             (_, Some(GivenUp::Disowned)) => None,
-            (None, Some(GivenUp::TimedOut)) if trouble => Some(BackendFault::Timeout),
+            (None, Some(GivenUp::TimedOut)) if trouble => Some(BackendError::Timeout),
             // The wait itself failed or was cancelled.
             (None, None) if trouble => None,
             // After a reset it did connect, and what it sent first can still be read.
@@ -301,13 +301,13 @@ impl Dialer {
         })
     }
 
-    fn queue<I: Io>(&mut self, cx: &mut Context<I>) -> Result<(), Fault> {
+    fn queue<I: Io>(&mut self, cx: &mut Context<I>) -> Result<(), TcpError> {
         match &mut self.state {
             State::Queued { ticket, since } if Arc::ptr_eq(&ticket.pool, &self.pool.state) => {
                 if self.pool.is_starting() {
                     *since = cx.now;
                 } else if cx.now >= *since + self.pool.settings.queue_timeout {
-                    return Err(Fault::QueueTimeout);
+                    return Err(TcpError::QueueTimeout);
                 }
             }
             _ => {
@@ -326,10 +326,10 @@ impl Dialer {
         Ok(())
     }
 
-    fn starve<I: Io>(&mut self, cx: &mut Context<I>) -> Result<(), Fault> {
+    fn starve<I: Io>(&mut self, cx: &mut Context<I>) -> Result<(), TcpError> {
         match self.state {
             State::Starved { since } if cx.now >= since + self.pool.settings.connect_timeout => {
-                return Err(Fault::OutOfResources);
+                return Err(TcpError::OutOfResources);
             }
             State::Starved { .. } => {}
             _ => self.enter(cx, State::Starved { since: cx.now }),
@@ -346,12 +346,12 @@ impl Dialer {
     }
 
     /// Uses up an attempt on this backend.
-    fn pass_over<I: Io>(&mut self, cx: &mut Context<I>, lease: Lease, blame: Option<BackendFault>) {
+    fn pass_over<I: Io>(&mut self, cx: &mut Context<I>, lease: Lease, blame: Option<BackendError>) {
         if let Some(cause) = blame {
             cx.blame(&self.pool, &lease, self.local_port, Step::Connect, cause);
         }
-        if blame == Some(BackendFault::Loop) {
-            self.last_fault = Fault::Loop;
+        if blame == Some(BackendError::Loop) {
+            self.last_fault = TcpError::Loop;
         }
         self.tried.push(lease.backend.id);
         cx.release(lease);

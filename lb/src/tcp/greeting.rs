@@ -6,17 +6,17 @@
 use super::backlog::{Place, Progress};
 use super::relay::Relay;
 use crate::io::Io;
-use crate::stats::{Fault, Handshake};
-use crate::tls::{self, Codec, Facts, Hello, HelloReader, Invalid, Opened};
+use crate::stats::{Handshake, TcpError};
+use crate::tls::{self, Codec, Hello, HelloReader, Invalid, Opened, TlsInfo};
 use crate::worker::Context;
-use crate::{Ending, Listener, Side};
+use crate::{CloseReason, Listener, Side};
 
 /// A fatal `unrecognized_name` alert.
 const UNKNOWN_NAME: [u8; 7] = [21, 3, 3, 0, 2, 2, 112];
 
 #[derive(Default)]
 pub(super) struct Greeting {
-    pub(super) facts: Facts,
+    pub(super) facts: TlsInfo,
     pub(super) place: Place,
     state: State,
 }
@@ -31,9 +31,9 @@ impl Greeting {
     /// For a client whose hello another process has read.
     pub(super) fn done(server_name: Option<Box<str>>) -> Self {
         Self {
-            facts: Facts {
+            facts: TlsInfo {
                 server_name,
-                ..Facts::default()
+                ..TlsInfo::default()
             },
             place: Place::default(),
             state: State::Done,
@@ -46,15 +46,15 @@ impl Greeting {
         cx: &mut Context<I>,
         relay: &mut Relay,
         listener: &Listener,
-    ) -> Result<bool, Ending> {
+    ) -> Result<bool, CloseReason> {
         let has_spoken = relay.has_unsent(Side::Backend);
         if matches!(self.state, State::Hello(_)) && !has_spoken && relay.has_ended(Side::Client) {
             // A port scan, or someone's health check.
-            return Err(Ending::Closed(Side::Client));
+            return Err(CloseReason::Closed(Side::Client));
         }
         self.read_hello(cx, relay, listener)
             .and_then(|()| self.shake_hands(cx, relay, listener))
-            .map_err(Ending::Failed)?;
+            .map_err(CloseReason::Failed)?;
         Ok(matches!(self.state, State::Done))
     }
 
@@ -63,7 +63,7 @@ impl Greeting {
         cx: &mut Context<I>,
         relay: &mut Relay,
         listener: &Listener,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), TcpError> {
         let State::Hello(reader) = &mut self.state else {
             return Ok(());
         };
@@ -77,14 +77,14 @@ impl Greeting {
             Ok(Some(hello)) => hello,
             Ok(None) if !relay.has_ended(Side::Client) => return Ok(()),
             Err(Invalid::NotTls) if listener.tls.is_none() && takes(None) => Hello::default(),
-            Err(Invalid::NotTls) => return Err(Fault::TlsMissing),
-            Ok(None) | Err(Invalid::Malformed) => return Err(Fault::TlsMalformed),
-            Err(Invalid::TooLong) => return Err(Fault::TlsTooLong),
+            Err(Invalid::NotTls) => return Err(TcpError::TlsMissing),
+            Ok(None) | Err(Invalid::Malformed) => return Err(TcpError::TlsMalformed),
+            Err(Invalid::TooLong) => return Err(TcpError::TlsTooLong),
         };
         self.facts.server_name.clone_from(&hello.name);
         if !takes(hello.name.as_deref()) {
             relay.send_records(cx, Side::Client, &UNKNOWN_NAME);
-            return Err(Fault::TlsUnknownName);
+            return Err(TcpError::TlsUnknownName);
         }
         self.state = match &listener.tls {
             Some(termination) => {
@@ -101,14 +101,14 @@ impl Greeting {
         cx: &mut Context<I>,
         relay: &mut Relay,
         listener: &Listener,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), TcpError> {
         let State::Handshake(codec, progress) = &mut self.state else {
             return Ok(());
         };
         let has_news = relay.has_unsent(Side::Backend);
         // One that left before our first flight is not worth a signature.
         if relay.has_ended(Side::Client) && (!has_news || matches!(progress, Progress::New)) {
-            return Err(relay.fault.unwrap_or(Fault::TlsHandshake));
+            return Err(relay.fault.unwrap_or(TcpError::TlsHandshake));
         }
         if !has_news || !cx.backlog.admits(relay.slot(), &mut self.place, *progress) {
             return Ok(());
@@ -121,13 +121,13 @@ impl Greeting {
             let has_left = codec.peer_has_closed() || relay.has_ended(Side::Client);
             result.map_err(|error| self.fail(&error))?;
             return if has_left {
-                Err(Fault::TlsHandshake)
+                Err(TcpError::TlsHandshake)
             } else {
                 Ok(())
             };
         }
-        let agreement = self.facts.agreement.insert(codec.agreement());
-        let kind = if agreement.resumed {
+        let negotiated = self.facts.negotiated.insert(codec.negotiated());
+        let kind = if negotiated.resumed {
             Handshake::Resumed
         } else {
             Handshake::Full
@@ -139,11 +139,11 @@ impl Greeting {
         Ok(())
     }
 
-    fn fail(&mut self, error: &tls::Error) -> Fault {
+    fn fail(&mut self, error: &tls::Error) -> TcpError {
         self.facts.error = Some(error.to_string().into());
         match error.concerns_certificate() {
-            true => Fault::TlsClientCertificate,
-            false => Fault::TlsHandshake,
+            true => TcpError::TlsClientCertificate,
+            false => TcpError::TlsHandshake,
         }
     }
 }

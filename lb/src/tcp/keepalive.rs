@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::relay::Relay;
 use crate::io::{Calls, Io, Probing};
-use crate::stats::Fault;
+use crate::stats::TcpError;
 use crate::worker::Context;
 use crate::{Side, Time};
 
@@ -61,7 +61,7 @@ impl Keepalive {
         cx: &mut Context<I>,
         relay: &Relay,
         quiet: Duration,
-    ) -> Option<Fault> {
+    ) -> Option<TcpError> {
         if cx.now < self.deadline(relay, quiet) {
             return None;
         }
@@ -84,9 +84,9 @@ impl Keepalive {
             (client, backend);
         self.had_bytes_in_flight = client_is_owed || backend_is_owed;
         if client_is_gone && (backend_is_gone || !backend_is_owed) {
-            Some(Fault::ClientVanished)
+            Some(TcpError::ClientVanished)
         } else {
-            (backend_is_gone && !client_is_owed).then_some(Fault::BackendVanished)
+            (backend_is_gone && !client_is_owed).then_some(TcpError::BackendVanished)
         }
     }
 }

@@ -5,12 +5,12 @@ mod backoff;
 mod connection;
 mod dialer;
 mod greeting;
+mod handover;
 mod keepalive;
 mod pace;
 mod pipes;
 mod relay;
 mod securing;
-mod transit;
 mod unsent;
 mod watchdog;
 
@@ -24,10 +24,10 @@ pub(crate) use pipes::{MAX_PIPES, Pipes};
 use slab::Slab;
 
 use self::connection::Connection;
-use self::transit::Departure;
+use self::handover::Departure;
 use crate::balance::BackendId;
 use crate::io::{Calls, Event, Fd, Io, Token};
-use crate::stats::Fault;
+use crate::stats::TcpError;
 use crate::worker::{Context, Front};
 use crate::{OnLoss, Pool, Session, Snapshot, Status};
 
@@ -98,10 +98,10 @@ impl Connections {
             let (old, new) = (change.old.map(Arc::as_ref), change.new.map(Arc::as_ref));
             if let Some(old) = old {
                 cx.nudge(&old.state);
-                lost.extend(removed_backends(old, new).map(|id| (id, Fault::BackendRemoved)));
+                lost.extend(removed_backends(old, new).map(|id| (id, TcpError::BackendRemoved)));
             }
             if let Some(new) = new {
-                lost.extend(failed_backends(old, new).map(|id| (id, Fault::BackendDown)));
+                lost.extend(failed_backends(old, new).map(|id| (id, TcpError::BackendDown)));
             }
         }
         if lost.is_empty() {
@@ -113,7 +113,7 @@ impl Connections {
         });
     }
 
-    pub(crate) fn abort_all(&mut self, fault: Fault) {
+    pub(crate) fn abort_all(&mut self, fault: TcpError) {
         self.for_each(|connection| {
             connection.abort(fault);
             true

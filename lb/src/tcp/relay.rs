@@ -2,8 +2,8 @@
 //!
 //! Call the `handle_` methods as completions come, then [`Relay::advance`] once per turn.
 
+mod handover;
 mod secure;
-mod transit;
 
 use std::mem;
 use std::sync::Arc;
@@ -12,9 +12,9 @@ use self::secure::Codecs;
 use super::backoff::SenderBackoff;
 use super::pace::Pace;
 use super::unsent::Unsent;
+use crate::handover::Output;
 use crate::io::{Buffer, Calls, Errno, Fd, Io, Op, RECEIVE_ALLOWANCE, Result, Token, is_transient};
-use crate::stats::{Direction, Fault, ListenerTraffic, Resource, Traffic};
-use crate::transit::Output;
+use crate::stats::{Direction, ListenerTraffic, Resource, TcpError, Traffic};
 use crate::worker::Context;
 use crate::{Side, Time};
 
@@ -38,7 +38,7 @@ pub(super) struct Relay {
     /// Both streams and both FINs are with the kernel, which has yet to deliver them.
     has_lingered: bool,
     /// The first error on either socket.
-    pub(super) fault: Option<Fault>,
+    pub(super) fault: Option<TcpError>,
     /// Bytes have been thrown away because their receiver was gone.
     pub(super) spoke_in_vain: bool,
     listener_traffic: Arc<ListenerTraffic>,
@@ -236,10 +236,10 @@ impl Relay {
         end.aborted |= error != Errno::PIPE && !is_whole;
         let reset = matches!(error, Errno::CONNRESET | Errno::PIPE);
         self.fault.get_or_insert(match (side, reset) {
-            (Side::Client, true) => Fault::ClientReset,
-            (Side::Client, false) => Fault::ClientVanished,
-            (Side::Backend, true) => Fault::BackendReset,
-            (Side::Backend, false) => Fault::BackendVanished,
+            (Side::Client, true) => TcpError::ClientReset,
+            (Side::Client, false) => TcpError::ClientVanished,
+            (Side::Backend, true) => TcpError::BackendReset,
+            (Side::Backend, false) => TcpError::BackendVanished,
         });
     }
 

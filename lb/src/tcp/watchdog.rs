@@ -4,18 +4,18 @@ use std::time::Duration;
 
 use super::relay::Relay;
 use crate::io::{Calls, Io};
-use crate::stats::Fault;
+use crate::stats::TcpError;
 use crate::worker::Context;
-use crate::{Ending, Listener, Side, Time};
+use crate::{CloseReason, Listener, Side, Time};
 
 /// How often a half-closed or stalled connection is looked at.
 const POLL: Duration = Duration::from_secs(1);
 
 /// How long a peer that writes on, to a receiver that is gone, may put off reading its last bytes.
-const WRITER_PATIENCE: Duration = Duration::from_secs(5);
+const WRITER_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The end that the sockets' own state calls for, if any.
-pub(super) fn verdict<I: Io>(cx: &mut Context<I>, relay: &mut Relay) -> Option<Ending> {
+pub(super) fn verdict<I: Io>(cx: &mut Context<I>, relay: &mut Relay) -> Option<CloseReason> {
     let Some(fault) = relay.fault else {
         let done = Side::BOTH.iter().all(|&side| relay.is_drained(side));
         let closed_by = relay.first_fin.filter(|_| done)?;
@@ -27,7 +27,7 @@ pub(super) fn verdict<I: Io>(cx: &mut Context<I>, relay: &mut Relay) -> Option<E
             relay.linger(cx);
             return None;
         }
-        return Some(Ending::Closed(closed_by));
+        return Some(CloseReason::Closed(closed_by));
     };
     // A reset discards whatever has not been acknowledged, so it waits for the last bytes.
     let owed = |side: Side| {
@@ -36,7 +36,7 @@ pub(super) fn verdict<I: Io>(cx: &mut Context<I>, relay: &mut Relay) -> Option<E
             && (!relay.is_drained(side.other())
                 || in_kernel.any(|fd| cx.io.calls().has_unacknowledged(fd)))
     };
-    (!Side::BOTH.into_iter().any(owed)).then_some(Ending::Failed(fault))
+    (!Side::BOTH.into_iter().any(owed)).then_some(CloseReason::Failed(fault))
 }
 
 /// The timeout that has run out, if any. Call when the alarm rings.
@@ -44,7 +44,7 @@ pub(super) fn timeout<I: Io>(
     cx: &mut Context<I>,
     relay: &mut Relay,
     listener: &Listener,
-) -> Option<Fault> {
+) -> Option<TcpError> {
     relay.check_unread_sockets(cx);
     let now = cx.now;
     let overdue = |relay: &Relay, span: Duration| now >= relay.silent_since() + span;
@@ -65,7 +65,7 @@ pub(super) fn timeout<I: Io>(
     // Waiting for a reader is not silence.
     expired
         .map(|(_, fault)| fault)
-        .find(|&fault| fault != Fault::HalfCloseTimeout || !undelivered)
+        .find(|&fault| fault != TcpError::HalfCloseTimeout || !undelivered)
 }
 
 /// When to look again.
@@ -80,20 +80,27 @@ pub(super) fn deadline(now: Time, relay: &Relay, listener: &Listener) -> Time {
     };
     let expiries =
         limits(relay, listener).map(|(span, fault)| (relay.silent_since() + span, fault));
-    let waived = |&(at, fault): &(Time, Fault)| at <= now && fault == Fault::HalfCloseTimeout;
+    let waived = |&(at, fault): &(Time, TcpError)| at <= now && fault == TcpError::HalfCloseTimeout;
     expiries
         .filter(|expiry| !waived(expiry))
         .fold(poll, |next, (at, _)| next.min(at))
 }
 
 /// The spans of quiet that end the connection in its present state.
-fn limits(relay: &Relay, listener: &Listener) -> impl Iterator<Item = (Duration, Fault)> + use<> {
-    let idle = listener.idle_timeout.map(|span| (span, Fault::IdleTimeout));
+fn limits(
+    relay: &Relay,
+    listener: &Listener,
+) -> impl Iterator<Item = (Duration, TcpError)> + use<> {
+    let idle = listener
+        .idle_timeout
+        .map(|span| (span, TcpError::IdleTimeout));
     let patience = listener.half_close_timeout;
     let closing = match relay.fault {
-        Some(fault) if relay.spoke_in_vain => Some((patience.min(WRITER_PATIENCE), fault)),
+        Some(fault) if relay.spoke_in_vain => Some((patience.min(WRITER_TIMEOUT), fault)),
         Some(fault) => Some((patience, fault)),
-        None => relay.first_fin.map(|_| (patience, Fault::HalfCloseTimeout)),
+        None => relay
+            .first_fin
+            .map(|_| (patience, TcpError::HalfCloseTimeout)),
     };
     [idle, closing].into_iter().flatten()
 }

@@ -10,7 +10,7 @@ use rustls::server::UnbufferedServerConnection;
 use rustls::unbuffered::{ConnectionState, EncodeError, EncryptError, UnbufferedStatus};
 use rustls::{AlertDescription, CertificateError, CommonState, HandshakeKind};
 
-use super::{Agreement, Encryption, Hello, Identity, invalid_name};
+use super::{BackendTlsConfig, Hello, Identity, Negotiated, invalid_name};
 
 const RECORD_HEADER_LEN: usize = 5;
 /// Twice the longest handshake message that rustls takes, for the records that it comes in.
@@ -72,7 +72,7 @@ impl Codec {
 
     /// Its hello is the reply to [opening](Self::open) no bytes.
     pub(crate) fn client(
-        encryption: &Encryption,
+        encryption: &BackendTlsConfig,
         name: ServerName<'static>,
         alpn: Option<&[u8]>,
     ) -> Result<Box<Self>, Error> {
@@ -152,8 +152,8 @@ impl Codec {
         self.peer_has_closed
     }
 
-    pub(crate) fn agreement(&self) -> Agreement {
-        Agreement::of(self.state())
+    pub(crate) fn negotiated(&self) -> Negotiated {
+        Negotiated::of(self.state())
     }
 
     fn new(role: Role) -> Box<Self> {

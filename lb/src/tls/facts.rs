@@ -17,18 +17,18 @@ const CERTIFICATE_IN_CONNECTION: u8 = 2;
 const CERTIFICATE_IN_SESSION: u8 = 4;
 
 #[derive(Clone, Debug, Default)]
-pub struct Facts {
+pub struct TlsInfo {
     /// The name that the client asked for.
     pub server_name: Option<Box<str>>,
     /// Once we have finished a handshake with the client.
-    pub agreement: Option<Agreement>,
+    pub negotiated: Option<Negotiated>,
     /// Why TLS failed, on either side.
     pub error: Option<Box<str>>,
 }
 
 /// Versions and ciphers are spelt as OpenSSL does, which is what readers of the TLVs expect.
 #[derive(Clone, Debug)]
-pub struct Agreement {
+pub struct Negotiated {
     pub version: &'static str,
     pub cipher: &'static str,
     pub alpn: Option<Box<[u8]>>,
@@ -38,14 +38,14 @@ pub struct Agreement {
     pub common_name: Option<Box<str>>,
 }
 
-impl Facts {
+impl TlsInfo {
     pub(crate) fn alpn(&self) -> Option<&[u8]> {
-        self.agreement.as_ref()?.alpn.as_deref()
+        self.negotiated.as_ref()?.alpn.as_deref()
     }
 
     /// `claimed` with our own account of TLS in place of its sender's. `None` if we only routed.
     pub(crate) fn tlvs(&self, claimed: &Tlvs) -> Option<Tlvs> {
-        let ssl = self.agreement.as_ref()?.ssl_tlv();
+        let ssl = self.negotiated.as_ref()?.ssl_tlv();
         Some(claimed.replacing(&[
             (ALPN, self.alpn()),
             (AUTHORITY, self.server_name.as_deref().map(str::as_bytes)),
@@ -54,7 +54,7 @@ impl Facts {
     }
 }
 
-impl Agreement {
+impl Negotiated {
     pub(super) fn of(state: &CommonState) -> Self {
         let leaf = state.peer_certificates().and_then(<[_]>::first);
         let common_name = leaf.and_then(|leaf| Certificate::parse(leaf)?.common_name());

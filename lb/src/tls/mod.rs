@@ -17,7 +17,7 @@ use std::time::SystemTime;
 
 pub use codec::explain;
 pub(crate) use codec::{Codec, Error, Opened, Scratch};
-pub use facts::{Agreement, Facts};
+pub use facts::{Negotiated, TlsInfo};
 pub(crate) use hello::{Hello, HelloReader, Invalid};
 pub use names::Names;
 use rustls::pki_types::ServerName;
@@ -54,7 +54,7 @@ pub struct Identity {
 
 /// How a pool's backends are spoken to.
 #[derive(Clone)]
-pub struct Encryption {
+pub struct BackendTlsConfig {
     pub configs: Arc<dyn ClientConfigs>,
     /// `None` expects each backend's own DNS name, or else its address.
     pub server_name: Option<ServerName<'static>>,
@@ -132,7 +132,7 @@ impl Identity {
     }
 }
 
-impl Encryption {
+impl BackendTlsConfig {
     /// The name that a backend's certificate must have.
     pub fn name_of(&self, host: Option<&str>, ip: IpAddr) -> ServerName<'static> {
         let of_host = || ServerName::try_from(host?.trim_end_matches('.').to_owned()).ok();
@@ -141,15 +141,15 @@ impl Encryption {
     }
 }
 
-impl PartialEq for Encryption {
+impl PartialEq for BackendTlsConfig {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.configs, &other.configs) && self.server_name == other.server_name
     }
 }
 
-impl Eq for Encryption {}
+impl Eq for BackendTlsConfig {}
 
-impl fmt::Debug for Encryption {
+impl fmt::Debug for BackendTlsConfig {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Encryption")
             .field(&self.server_name)

@@ -10,7 +10,7 @@ use super::{OverflowMeter, wire};
 use crate::balance::{Lease, Step};
 use crate::io::{Calls, Errno, Fd, Io, Message, Op, is_transient};
 use crate::proxy_header::{self, Addresses, Tlvs, Version};
-use crate::stats::{Direction, Discard, ListenerTraffic, Traffic};
+use crate::stats::{Direction, DropReason, ListenerTraffic, Traffic};
 use crate::worker::{Alarm, Context, DialError, Front};
 use crate::{DatagramHeader, Listener, Phase, Port, Protocol, Session, Time};
 
@@ -231,24 +231,24 @@ impl Flow {
                 }
                 // It may be an earlier datagram's "fragmentation needed".
                 Err(Errno::MSGSIZE) if !std::mem::replace(&mut retried, true) => continue,
-                Err(Errno::MSGSIZE) => Some(Discard::TooBig),
-                Err(error) if is_transient(error) => Some(Discard::SendOverflow),
+                Err(Errno::MSGSIZE) => Some(DropReason::TooBig),
+                Err(error) if is_transient(error) => Some(DropReason::SendOverflow),
                 Err(error) if direction == Direction::ToBackend => return Err(error),
-                Err(_) => Some(Discard::Unreachable),
+                Err(_) => Some(DropReason::Unreachable),
             };
             retried = false;
             outbox.pop(&mut self.lines[direction], run.count);
             match discard {
-                Some(cause) => self.traffic.discards[cause].add(run.count as u64),
+                Some(cause) => self.traffic.drops[cause].add(run.count as u64),
                 None => self.count_sent(direction, &run),
             }
         }
         Ok(())
     }
 
-    pub(super) fn discard_requests(&mut self, outbox: &Outbox, cause: Discard) {
+    pub(super) fn discard_requests(&mut self, outbox: &Outbox, cause: DropReason) {
         let line = std::mem::take(&mut self.lines[Direction::ToBackend]);
-        self.traffic.discards[cause].add(outbox.iter(line).count() as u64);
+        self.traffic.drops[cause].add(outbox.iter(line).count() as u64);
     }
 
     pub(super) fn session(&self, now: Time) -> Session {

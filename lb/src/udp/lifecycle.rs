@@ -9,9 +9,9 @@ use super::flow::{Flow, Origin};
 use super::table::{ListenerId, Slot};
 use crate::balance::{BackendId, Hop, Lease, Request, Step};
 use crate::io::{Calls, Errno, Fd, Io, Op, Token};
-use crate::stats::{BackendFault, Direction, Discard, Resource};
+use crate::stats::{BackendError, Direction, DropReason, Resource};
 use crate::worker::{Command, Context, DialError, Front, Owner, RETRY_DELAY};
-use crate::{Ending, Host, ListenAddress, Listener, Pool, Protocol};
+use crate::{CloseReason, Host, ListenAddress, Listener, Pool, Protocol};
 
 /// How many flows one new client may evict in search of a port or a descriptor.
 const MAX_EVICTIONS: usize = 4;
@@ -50,12 +50,12 @@ impl Flows {
                 .max_by_key(|front| front.fd == origin.front);
             match home {
                 Some(front) if origin.is_welcome_at(&front.port) => self.rehome(cx, slot, front),
-                _ => self.end(cx, slot, Ending::Stopped),
+                _ => self.end(cx, slot, CloseReason::Stopped),
             }
         }
     }
 
-    pub(crate) fn end_all<I: Io>(&mut self, cx: &mut Context<I>, ending: Ending) {
+    pub(crate) fn end_all<I: Io>(&mut self, cx: &mut Context<I>, ending: CloseReason) {
         for slot in self.live_slots() {
             self.end(cx, slot, ending);
         }
@@ -86,12 +86,12 @@ impl Flows {
         &mut self,
         cx: &mut Context<I>,
         origin: Origin,
-    ) -> Result<u32, Discard> {
+    ) -> Result<u32, DropReason> {
         let pool = cx
             .snapshot
             .pools
             .get(origin.listener.pool)
-            .ok_or(Discard::NoBackend)?
+            .ok_or(DropReason::NoBackend)?
             .clone();
         let others_must_shed = self.make_room(cx, &origin.listener);
         let (fd, lease) = self.dial(cx, &pool, &origin)?;
@@ -154,15 +154,15 @@ impl Flows {
         if !successor.current {
             successor.lease.vacate();
         }
-        self.end(cx, slot, Ending::Moved);
+        self.end(cx, slot, CloseReason::Moved);
         self.insert(cx, successor)
     }
 
-    pub(super) fn end<I: Io>(&mut self, cx: &mut Context<I>, slot: u32, ending: Ending) {
+    pub(super) fn end<I: Io>(&mut self, cx: &mut Context<I>, slot: u32, ending: CloseReason) {
         let mut flow = self.table.remove(slot);
         for direction in Direction::ALL {
             if flow.flush(cx, &self.outbox, direction).is_err() {
-                flow.discard_requests(&self.outbox, Discard::Unreachable);
+                flow.discard_requests(&self.outbox, DropReason::Unreachable);
             }
         }
         flow.overflow.count(cx.io.calls(), flow.fd, &flow.traffic);
@@ -251,15 +251,15 @@ impl Flows {
         cx: &mut Context<I>,
         pool: &Pool,
         origin: &Origin,
-    ) -> Result<(Fd, Lease), Discard> {
+    ) -> Result<(Fd, Lease), DropReason> {
         let mut tried = Vec::new();
         for _ in 0..MAX_EVICTIONS {
             match dial_once(cx, pool, origin, &mut tried) {
-                Err(Discard::OutOfResources) if self.evict_any(cx) => self.shed(cx),
+                Err(DropReason::OutOfResources) if self.evict_any(cx) => self.shed(cx),
                 result => return result,
             }
         }
-        Err(Discard::OutOfResources)
+        Err(DropReason::OutOfResources)
     }
 
     fn has_share_of_all<I: Io>(&self, cx: &Context<I>) -> bool {
@@ -282,7 +282,7 @@ impl Flows {
             .stats
             .flows_evicted
             .add(1);
-        self.end(cx, slot, Ending::Evicted);
+        self.end(cx, slot, CloseReason::Evicted);
     }
 
     pub(super) fn live_slots(&self) -> Vec<u32> {
@@ -303,10 +303,10 @@ fn dial_once<I: Io>(
     pool: &Pool,
     origin: &Origin,
     tried: &mut Vec<BackendId>,
-) -> Result<(Fd, Lease), Discard> {
+) -> Result<(Fd, Lease), DropReason> {
     let (local, addresses) = (origin.key.local, origin.key.addresses());
     let posing_as = origin.listener.poses_as(addresses.source.ip());
-    let mut discard = Discard::NoBackend;
+    let mut discard = DropReason::NoBackend;
     for _ in 0..=pool.settings.retries {
         let request = Request {
             protocol: Protocol::Udp,
@@ -327,13 +327,13 @@ fn dial_once<I: Io>(
                     ask_others_to_shed(cx);
                 }
                 cx.release(lease);
-                return Err(Discard::OutOfResources);
+                return Err(DropReason::OutOfResources);
             }
         };
-        discard = if cause == BackendFault::Loop {
-            Discard::Loop
+        discard = if cause == BackendError::Loop {
+            DropReason::Loop
         } else {
-            Discard::Unreachable
+            DropReason::Unreachable
         };
         tried.push(lease.backend.id);
         cx.blame(pool, &lease, local.port(), Step::Answer, cause);
@@ -353,7 +353,7 @@ fn connect<I: Io>(
     let target = lease.backend.target(key.local.port());
     // What we dial is never captured.
     if target == key.local && origin.replier.is_none() {
-        return Err(DialError::Backend(BackendFault::Loop));
+        return Err(DialError::Backend(BackendError::Loop));
     }
     let arrival = Hop {
         protocol: Protocol::Udp,
@@ -361,6 +361,6 @@ fn connect<I: Io>(
         to_port: key.local.port(),
     };
     let posing_as = listener.poses_as(key.addresses().source.ip());
-    let posing_as = posing_as.filter(|_| !listener.opaque_backends.contains(target.ip()));
+    let posing_as = posing_as.filter(|_| !listener.masquerade_backends.contains(target.ip()));
     cx.dial(arrival, pool, lease, target, posing_as)
 }

@@ -5,12 +5,12 @@
 //! ever queued, and a send that fails can be repeated, split or given to another backend in order.
 
 mod flow;
+mod handover;
 mod lifecycle;
 mod outbox;
 mod overflow;
 mod source;
 mod table;
-mod transit;
 mod wire;
 
 use std::mem;
@@ -20,16 +20,16 @@ use std::sync::Arc;
 pub(crate) use overflow::OverflowMeter;
 
 use self::flow::{Flow, FlowKey, Origin};
+use self::handover::Transit;
 use self::outbox::{Outbox, Payload};
 use self::source::SourceCheck;
 use self::table::{FlowTable, Slot};
-use self::transit::Transit;
 use crate::balance::Step;
 use crate::io::{Calls, Datagrams, Errno, Io, Op, Token, is_transient};
 use crate::proxy_header::{self, Decoded, Invalid, Tlvs, Version};
-use crate::stats::{Direction, Discard};
+use crate::stats::{Direction, DropReason};
 use crate::worker::{Context, Front, Owner};
-use crate::{Ending, Listener, Protocol, Session, Time};
+use crate::{CloseReason, Listener, Protocol, Session, Time};
 
 #[derive(Default)]
 pub(crate) struct Flows {
@@ -37,7 +37,7 @@ pub(crate) struct Flows {
     outbox: Outbox,
     /// Those with datagrams to send at the end of this turn.
     touched: Vec<u32>,
-    transit: Transit,
+    handover: Transit,
     sources: SourceCheck,
 }
 
@@ -62,7 +62,7 @@ impl Flows {
         };
         for payload in payloads {
             if let Err(cause) = self.handle_request(cx, front, listener, key, payload) {
-                listener.traffic(cx.worker).discards[cause].add(1);
+                listener.traffic(cx.worker).drops[cause].add(1);
             }
         }
     }
@@ -125,7 +125,7 @@ impl Flows {
         };
         let expiry = flow.expiry();
         if cx.now >= expiry {
-            return self.end(cx, slot, Ending::Expired);
+            return self.end(cx, slot, CloseReason::Expired);
         }
         flow.overflow.count(cx.io.calls(), flow.fd, &flow.traffic);
         cx.timers.clear(Owner::Flow(slot), &mut flow.alarm);
@@ -175,7 +175,7 @@ impl Flows {
             {
                 self.end_answered(cx, slot);
             } else if !flow.may_stay(cx) {
-                self.end(cx, slot, Ending::Moved);
+                self.end(cx, slot, CloseReason::Moved);
             }
         }
         self.touched = touched;
@@ -202,7 +202,7 @@ impl Flows {
         listener: &Arc<Listener>,
         mut key: FlowKey,
         mut payload: Payload,
-    ) -> Result<(), Discard> {
+    ) -> Result<(), DropReason> {
         let mut new_tlvs = None;
         let found = if listener.accept_proxy_from.contains(key.peer.ip()) {
             let header = decode_header(self.outbox.bytes(cx.io.buffers(), &payload))?;
@@ -224,7 +224,9 @@ impl Flows {
         }
         let mut slot = match found.filter(|&slot| self.keep(cx, slot, front, listener)) {
             Some(slot) => slot,
-            None if !listener.permits(key.addresses().source.ip()) => return Err(Discard::Denied),
+            None if !listener.permits(key.addresses().source.ip()) => {
+                return Err(DropReason::Denied);
+            }
             None => self.begin(cx, Origin::at(front, key))?,
         };
         if let Some(tlvs) = new_tlvs {
@@ -260,14 +262,14 @@ impl Flows {
         let origin = &self.table.flow(slot).origin;
         if origin.front != front.fd || !Arc::ptr_eq(&origin.listener, listener) {
             if !origin.is_welcome_at(&front.port) {
-                self.end(cx, slot, Ending::Stopped);
+                self.end(cx, slot, CloseReason::Stopped);
                 return false;
             }
             self.rehome(cx, slot, front);
         }
         let stays = self.table.flow(slot).may_stay(cx);
         if !stays {
-            self.end(cx, slot, Ending::Moved);
+            self.end(cx, slot, CloseReason::Moved);
         }
         stays
     }
@@ -288,7 +290,7 @@ impl Flows {
             if stranded {
                 self.table
                     .flow(slot)
-                    .discard_requests(&self.outbox, Discard::Unreachable);
+                    .discard_requests(&self.outbox, DropReason::Unreachable);
                 break;
             }
             let successor = if !mem::replace(&mut has_reopened, true)
@@ -316,7 +318,7 @@ impl Flows {
         {
             flow.blame_backend(cx, error);
         }
-        self.end(cx, slot, Ending::Answered);
+        self.end(cx, slot, CloseReason::Answered);
     }
 
     fn touch(&mut self, slot: u32, now: Time) {
@@ -328,13 +330,13 @@ impl Flows {
     }
 }
 
-fn decode_header(datagram: &[u8]) -> Result<Decoded<'_>, Discard> {
+fn decode_header(datagram: &[u8]) -> Result<Decoded<'_>, DropReason> {
     match proxy_header::decode(datagram) {
         Ok(Some(header)) if header.version == Version::V2 => Ok(header),
-        Ok(None) if datagram.is_empty() => Err(Discard::ProxyMissing),
-        Ok(_) | Err(Invalid::Malformed) => Err(Discard::ProxyMalformed),
-        Err(Invalid::Missing) => Err(Discard::ProxyMissing),
-        Err(Invalid::TooLong) => Err(Discard::ProxyTooLong),
-        Err(Invalid::Checksum) => Err(Discard::ProxyChecksum),
+        Ok(None) if datagram.is_empty() => Err(DropReason::ProxyMissing),
+        Ok(_) | Err(Invalid::Malformed) => Err(DropReason::ProxyMalformed),
+        Err(Invalid::Missing) => Err(DropReason::ProxyMissing),
+        Err(Invalid::TooLong) => Err(DropReason::ProxyTooLong),
+        Err(Invalid::Checksum) => Err(DropReason::ProxyChecksum),
     }
 }

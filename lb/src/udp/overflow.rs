@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::Time;
 use crate::io::{Calls, Datagrams, Fd};
-use crate::stats::{Discard, ListenerTraffic};
+use crate::stats::{DropReason, ListenerTraffic};
 
 /// Less than any socket buffer holds, in the kernel's reckoning of a datagram's size.
 const SUSPICIOUS_VOLUME: usize = 32 * 1024;
@@ -36,7 +36,7 @@ impl OverflowMeter {
             return;
         }
         let dropped = calls.datagrams_dropped(fd);
-        traffic.discards[Discard::ReceiveOverflow].add(dropped.wrapping_sub(self.counted).into());
+        traffic.drops[DropReason::ReceiveOverflow].add(dropped.wrapping_sub(self.counted).into());
         *self = Self::starting_at(dropped);
     }
 }

@@ -9,10 +9,10 @@ use std::time::Duration;
 use super::{Command, Shared, Timers};
 use crate::balance::{Hop, Lease, MAX_HOPS, PortShortages, Step};
 use crate::io::{Calls, Errno, Fd, Io, Source, Token};
-use crate::stats::{BackendFault, Resource, WorkerStats};
+use crate::stats::{BackendError, Resource, WorkerStats};
 use crate::tcp::{Backlog, Pipes};
 use crate::tls::Scratch;
-use crate::{Ending, Notice, Pool, PoolState, Protocol, Session, Snapshot, Time};
+use crate::{CloseReason, Pool, PoolState, Protocol, Session, Snapshot, Time, WorkerEvent};
 
 /// How long to wait before asking again for a resource that ran out, or for a cancel.
 pub(crate) const RETRY_DELAY: Duration = Duration::from_millis(50);
@@ -42,7 +42,7 @@ pub(crate) struct Context<I> {
 pub(crate) enum DialError {
     /// Our own shortage, for which no backend is blamed.
     Exhausted(Resource),
-    Backend(BackendFault),
+    Backend(BackendError),
 }
 
 impl<I: Io> Context<I> {
@@ -137,16 +137,16 @@ impl<I: Io> Context<I> {
         lease: &Lease,
         port: u16,
         step: Step,
-        cause: BackendFault,
+        cause: BackendError,
     ) {
         let passive = pool.settings.passive_health;
-        lease.backend.stats.faults[cause].add(1);
+        lease.backend.stats.errors[cause].add(1);
         if lease
             .backend
             .record_failure(lease.protocol, port, step, passive, self.now)
             && let Some(passive) = passive
         {
-            self.shared.observer.notice(Notice::Ejected {
+            self.shared.observer.notice(WorkerEvent::Ejected {
                 pool: lease.pool.clone(),
                 backend: lease.backend.clone(),
                 cause,
@@ -159,7 +159,7 @@ impl<I: Io> Context<I> {
     /// is not flooded.
     pub(crate) fn report_tls_failure(&self, lease: &Lease, port: u16, reason: &dyn Display) {
         if !lease.backend.failed_lately(Protocol::Tcp, port) {
-            self.shared.observer.notice(Notice::HandshakeFailed {
+            self.shared.observer.notice(WorkerEvent::HandshakeFailed {
                 pool: lease.pool.clone(),
                 backend: lease.backend.clone(),
                 reason: reason.to_string(),
@@ -181,7 +181,11 @@ impl<I: Io> Context<I> {
         }
     }
 
-    pub(crate) fn report(&mut self, ending: Ending, session: impl FnOnce(&mut Self) -> Session) {
+    pub(crate) fn report(
+        &mut self,
+        ending: CloseReason,
+        session: impl FnOnce(&mut Self) -> Session,
+    ) {
         if self.snapshot.report_sessions {
             let session = session(self);
             self.shared.observer.session_ended(session, ending);
@@ -218,18 +222,18 @@ impl<I: Io> Context<I> {
         lease: &mut Lease,
         fd: Fd,
         target: SocketAddr,
-    ) -> Result<(), BackendFault> {
+    ) -> Result<(), BackendError> {
         let is_local = |from: &SocketAddr| from.ip() == target.ip() || target.ip().is_loopback();
         let Some(from) = self.io.calls().local_address(fd).ok().filter(is_local) else {
             return Ok(());
         };
         // A port that nobody holds can be given to this very socket, which then hears itself.
         if from == target {
-            return Err(BackendFault::Refused);
+            return Err(BackendError::Refused);
         }
         let hops = self.shared.trails.hops_before(arrival) + 1;
         if hops > MAX_HOPS {
-            return Err(BackendFault::Loop);
+            return Err(BackendError::Loop);
         }
         let departure = Hop {
             from,
@@ -249,9 +253,9 @@ impl From<Errno> for DialError {
             Errno::ADDRNOTAVAIL | Errno::ADDRINUSE | Errno::AGAIN => {
                 Self::Exhausted(Resource::Ports)
             }
-            Errno::CONNREFUSED => Self::Backend(BackendFault::Refused),
-            Errno::TIMEDOUT => Self::Backend(BackendFault::Timeout),
-            _ => Self::Backend(BackendFault::Unreachable),
+            Errno::CONNREFUSED => Self::Backend(BackendError::Refused),
+            Errno::TIMEDOUT => Self::Backend(BackendError::Timeout),
+            _ => Self::Backend(BackendError::Unreachable),
         }
     }
 }

@@ -23,12 +23,12 @@ pub(crate) use ports::{Front, Ports};
 pub(crate) use shared::{Command, Shared};
 pub(crate) use timers::{Alarm, Owner, Timers};
 
+use crate::handover::Arrival;
 use crate::io::{Calls, Completion, Event, Io, Op, Token, sys};
-use crate::stats::{Fault, Resource};
+use crate::stats::{Resource, TcpError};
 use crate::tcp::Connections;
-use crate::transit::Arrival;
 use crate::udp::Flows;
-use crate::{Ending, Session, Time};
+use crate::{CloseReason, Session, Time};
 
 const TICK: Duration = Duration::from_secs(1);
 
@@ -197,7 +197,7 @@ impl<I: Io> Worker<I> {
             .into_iter()
             .for_each(|slot| self.ports.unpark(slot));
         if self.stopping {
-            self.connections.abort_all(Fault::Shutdown);
+            self.connections.abort_all(TcpError::Shutdown);
         }
         self.connections.advance(cx);
 
@@ -271,7 +271,7 @@ impl<I: Io> Worker<I> {
             Command::Stop => {
                 self.stopping = true;
                 self.ports.retire_all(&cx.snapshot);
-                self.flows.end_all(cx, Ending::Stopped);
+                self.flows.end_all(cx, CloseReason::Stopped);
             }
         }
     }
@@ -290,7 +290,7 @@ impl<I: Io> Worker<I> {
             (self.connections).adopt(&mut self.cx, connections.into_iter());
         }
         if self.stopping {
-            self.flows.end_all(&mut self.cx, Ending::Stopped);
+            self.flows.end_all(&mut self.cx, CloseReason::Stopped);
         }
     }
 

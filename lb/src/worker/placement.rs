@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use dashmap::DashMap;
 use foldhash::HashMap;
 
-use crate::transit::{Kind, Record};
+use crate::handover::{Kind, Record};
 use crate::{Host, Key, ListenAddress, Port, Protocol, Snapshot};
 
 /// A client's address and the one that it sends to.

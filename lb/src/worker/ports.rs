@@ -1,7 +1,7 @@
 //! The listening sockets that one worker serves.
 
+mod handover;
 mod rationing;
-mod transit;
 
 use std::net::SocketAddr;
 use std::sync::{Arc, mpsc};
@@ -10,12 +10,12 @@ use std::time::Duration;
 use foldhash::{HashMap, HashSet};
 use slab::Slab;
 
+use self::handover::Renewal;
 use self::rationing::Rationing;
-use self::transit::Renewal;
 use super::{Alarm, Context, Owner, RETRY_DELAY};
+use crate::handover::CANCEL_INTERVAL;
 use crate::io::{Calls, Datagrams, Errno, Fd, Io, Op, Result, Token};
 use crate::tcp::Connections;
-use crate::transit::CANCEL_INTERVAL;
 use crate::udp::{Flows, OverflowMeter};
 use crate::{Key, ListenAddress, Listener, Pool, Port, Protocol, Snapshot, Time};
 

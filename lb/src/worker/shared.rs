@@ -10,11 +10,13 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use super::placement::{Endpoints, PortIndex, Unplaced};
 use crate::balance::Trails;
+use crate::handover::{Arrival, Batch, DetachedSession, FlowSelection, Limit};
 use crate::io::Fd;
 use crate::stats::{Gauge, Resource, WorkerStats};
-use crate::transit::{Arrival, Batch, FlowSelection, Limit, Parcel};
 use crate::udp::Flows;
-use crate::{ListenAddress, ListenSocket, Notice, Observer, Protocol, Session, Snapshot, Time};
+use crate::{
+    ListenAddress, ListenSocket, Observer, Protocol, Session, Snapshot, Time, WorkerEvent,
+};
 
 const NOTICE_INTERVAL: Duration = Duration::from_secs(10);
 const FLOW_CEILING_LIFE: Duration = Duration::from_secs(10);
@@ -29,7 +31,7 @@ pub(crate) struct Shared {
     pub(crate) flows: Gauge,
     pub(crate) trails: Arc<Trails>,
     /// How many other processes may have copies of our sockets.
-    pub(crate) contests: AtomicUsize,
+    pub(crate) fd_sharers: AtomicUsize,
     /// A successor has copies of our sockets, and reads only those that we have stopped reading.
     pub(crate) is_handing_over: AtomicBool,
     /// Connections in the other process of a hand-over. Either may end up with all, so they count
@@ -119,7 +121,7 @@ impl Shared {
             observer,
             connections: Gauge::default(),
             flows: Gauge::default(),
-            contests: AtomicUsize::new(0),
+            fd_sharers: AtomicUsize::new(0),
             is_handing_over: AtomicBool::new(false),
             connections_elsewhere: AtomicUsize::new(0),
             unplaced: Unplaced::default(),
@@ -157,17 +159,17 @@ impl Shared {
         (self.mailboxes.iter()).all(|mailbox| mailbox.applied.load(SeqCst) >= version)
     }
 
-    pub(crate) fn is_contested(&self) -> bool {
+    pub(crate) fn are_fds_shared(&self) -> bool {
         self.is_handing_over.load(Relaxed) || self.has_rivals()
     }
 
     /// Whether a process that may be stopped can have accepts in flight on our sockets.
     pub(crate) fn has_rivals(&self) -> bool {
-        self.contests.load(Relaxed) > 0
+        self.fd_sharers.load(Relaxed) > 0
     }
 
     /// Gives each session to the worker that reads its port, or else to the next in turn.
-    pub(crate) fn deal_out(&self, parcels: impl Iterator<Item = Parcel<Fd>>) {
+    pub(crate) fn deal_out(&self, parcels: impl Iterator<Item = DetachedSession<Fd>>) {
         let (index, snapshot) = self.index_ports();
         let workers = self.mailboxes.len();
         let mut hands: Vec<Vec<Arrival>> = (0..workers).map(|_| Vec::new()).collect();
@@ -202,9 +204,9 @@ impl Shared {
     }
 
     /// Leaves out the flows whose clients no port would take.
-    pub(crate) fn retain_served<S>(&self, parcels: &mut Vec<Parcel<S>>) {
+    pub(crate) fn retain_served<S>(&self, parcels: &mut Vec<DetachedSession<S>>) {
         let (index, snapshot) = self.index_ports();
-        parcels.retain(|Parcel { record, .. }| {
+        parcels.retain(|DetachedSession { record, .. }| {
             let placement = || index.place(&snapshot, record);
             !record.is_flow()
                 || placement().is_some_and(|placed| Flows::is_welcome(record, placed.port))
@@ -289,7 +291,7 @@ impl Shared {
             .fetch_update(Relaxed, Relaxed, due)
             .is_ok()
         {
-            self.observer.notice(Notice::Exhausted(resource));
+            self.observer.notice(WorkerEvent::Exhausted(resource));
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 
-use ringway_lb::stats::{BackendFault, Discard, Fault, Handshake, Resource, Stray};
+use ringway_lb::stats::{BackendError, DropReason, Handshake, Resource, TcpError, UnmatchedPacket};
 use ringway_tests::*;
 
 use super::assert_same;
@@ -58,16 +58,20 @@ fn the_page_has_just_the_values_that_labels_take() {
             values.iter().map(|&it| it.into()).collect(),
         );
     };
-    compare("TCP", causes_of("TCP"), &Fault::ALL.map(Fault::label));
-    compare("UDP", causes_of("UDP"), &Discard::ALL.map(Discard::label));
+    compare("TCP", causes_of("TCP"), &TcpError::ALL.map(TcpError::label));
+    compare(
+        "UDP",
+        causes_of("UDP"),
+        &DropReason::ALL.map(DropReason::label),
+    );
     for (name, values) in [
         (
             "backend_errors_total",
-            &BackendFault::ALL.map(BackendFault::label)[..],
+            &BackendError::ALL.map(BackendError::label)[..],
         ),
         (
             "direct_packets_dropped_total",
-            &Stray::ALL.map(Stray::label),
+            &UnmatchedPacket::ALL.map(UnmatchedPacket::label),
         ),
         (
             "resource_exhausted_total",

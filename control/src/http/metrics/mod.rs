@@ -14,14 +14,16 @@ pub(super) use prometheus_client::encoding::prometheus_text::CONTENT_TYPE;
 use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, prometheus_text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
-use ringway_lb::stats::{BackendFault, Direction, Discard, Fault, Histogram, Resource, Stray};
+use ringway_lb::stats::{
+    BackendError, Direction, DropReason, Histogram, Resource, TcpError, UnmatchedPacket,
+};
 use ringway_lb::{Backend, Protocol, Time};
 
 use self::family::{Families, Text};
-use crate::inventory::{BackendView, Inventory, ListenerView, PoolView};
-use crate::kubernetes::Readings;
+use crate::inventory::{BackendView, ListenerView, PoolView, ProcessState};
+use crate::kubernetes::SyncSnapshot;
 
-pub(super) fn write(inventory: Arc<Inventory>, out: &mut dyn io::Write) -> io::Result<()> {
+pub(super) fn write(inventory: Arc<ProcessState>, out: &mut dyn io::Write) -> io::Result<()> {
     let mut registry = Registry::default();
     registry
         .sub_registry_with_prefix("ringway")
@@ -29,7 +31,7 @@ pub(super) fn write(inventory: Arc<Inventory>, out: &mut dyn io::Write) -> io::R
     prometheus_text::encode(&mut Text(out), &registry).map_err(io::Error::other)
 }
 
-struct Scrape(Arc<Inventory>);
+struct Scrape(Arc<ProcessState>);
 
 impl Collector for Scrape {
     fn encode(&self, encoder: DescriptorEncoder<'_>) -> fmt::Result {
@@ -37,8 +39,8 @@ impl Collector for Scrape {
         let (mut listeners, pools) = self.0.list();
         listeners.extend(self.0.captured.get().cloned());
         process(&mut out, &self.0)?;
-        if let Some(vitals) = self.0.cluster.get() {
-            of_cluster(&mut out, &vitals.read(), &pools)?;
+        if let Some(sync_status) = self.0.cluster.get() {
+            of_cluster(&mut out, &sync_status.read(), &pools)?;
         }
         of_announcements(&mut out, &self.0)?;
         of_listeners(&mut out, &listeners)?;
@@ -49,7 +51,7 @@ impl Collector for Scrape {
     }
 }
 
-fn process(out: &mut Families<'_>, inventory: &Inventory) -> fmt::Result {
+fn process(out: &mut Families<'_>, inventory: &ProcessState) -> fmt::Result {
     let plane = &inventory.plane;
     let reloads = inventory.reloads().clone();
     let engine = plane.engine().to_string();
@@ -110,8 +112,8 @@ fn process(out: &mut Families<'_>, inventory: &Inventory) -> fmt::Result {
         ("livez_total", &inventory.livez),
     ] {
         let mut family = out.family(name, "Answers of this route, by HTTP status")?;
-        family.add(&[("code", "200")], answers.good.load(Relaxed))?;
-        family.add(&[("code", "503")], answers.bad.load(Relaxed))?;
+        family.add(&[("code", "200")], answers.ok.load(Relaxed))?;
+        family.add(&[("code", "503")], answers.unavailable.load(Relaxed))?;
     }
     let mut family = out.family(
         "worker_connections_total",
@@ -133,7 +135,7 @@ fn process(out: &mut Families<'_>, inventory: &Inventory) -> fmt::Result {
     })
 }
 
-fn of_announcements(out: &mut Families<'_>, inventory: &Inventory) -> fmt::Result {
+fn of_announcements(out: &mut Families<'_>, inventory: &ProcessState) -> fmt::Result {
     let addresses = inventory.announcer.addresses();
     if addresses.is_empty() {
         return Ok(());
@@ -146,7 +148,11 @@ fn of_announcements(out: &mut Families<'_>, inventory: &Inventory) -> fmt::Resul
         .try_for_each(|(ip, is_ours)| family.add(&[("address", &ip.to_string())], is_ours.into()))
 }
 
-fn of_cluster(out: &mut Families<'_>, readings: &Readings, pools: &[Arc<PoolView>]) -> fmt::Result {
+fn of_cluster(
+    out: &mut Families<'_>,
+    readings: &SyncSnapshot,
+    pools: &[Arc<PoolView>],
+) -> fmt::Result {
     if let Some(is_leader) = readings.is_leader {
         out.family(
             "kubernetes_leader",
@@ -284,28 +290,28 @@ fn of_listeners(out: &mut Families<'_>, listeners: &[Arc<ListenerView>]) -> fmt:
         "connection_errors_total",
         "TCP connections that did not end in an orderly close",
     )?;
-    for ((_, listener, stats), cause) in pairs(each(), Fault::ALL) {
+    for ((_, listener, stats), cause) in pairs(each(), TcpError::ALL) {
         family.add_if(
             false,
             &[listener, ("cause", cause.label())],
-            stats.faults[cause].get(),
+            stats.errors[cause].get(),
         )?;
     }
     let mut family = out.family(
         "datagrams_dropped_total",
         "Datagrams that were not forwarded",
     )?;
-    for ((_, listener, stats), cause) in pairs(each(), Discard::ALL) {
+    for ((_, listener, stats), cause) in pairs(each(), DropReason::ALL) {
         family.add_if(
             false,
             &[listener, ("cause", cause.label())],
-            stats.traffic.sum(|t| &t.discards[cause]),
+            stats.traffic.sum(|t| &t.drops[cause]),
         )?;
     }
     Ok(())
 }
 
-fn of_direct_return(out: &mut Families<'_>, inventory: &Inventory) -> fmt::Result {
+fn of_direct_return(out: &mut Families<'_>, inventory: &ProcessState) -> fmt::Result {
     let Some(direct) = inventory.network.direct.running() else {
         return Ok(());
     };
@@ -318,8 +324,8 @@ fn of_direct_return(out: &mut Families<'_>, inventory: &Inventory) -> fmt::Resul
     )?;
     let help = "Packets for a direct-return address that belong to no listener";
     let mut family = out.family("direct_packets_dropped_total", help)?;
-    Stray::ALL.into_iter().try_for_each(|cause| {
-        let count = queues().map(|queue| queue.strays[cause].get()).sum();
+    UnmatchedPacket::ALL.into_iter().try_for_each(|cause| {
+        let count = queues().map(|queue| queue.unmatched[cause].get()).sum();
         family.add_if(false, &[("cause", cause.label())], count)
     })
 }
@@ -418,20 +424,20 @@ fn of_backends(out: &mut Families<'_>, pools: &[Arc<PoolView>]) -> fmt::Result {
         family.add_if(false, &[pool, name, ("direction", way.label())], count)?;
     }
     let mut family = out.family("backend_errors_total", "Failures of a backend")?;
-    for (([pool, name], backend, _), cause) in pairs(each(), BackendFault::ALL) {
+    for (([pool, name], backend, _), cause) in pairs(each(), BackendError::ALL) {
         family.add_if(
             false,
             &[pool, name, ("cause", cause.label())],
-            backend.stats.faults[cause].get(),
+            backend.stats.errors[cause].get(),
         )?;
     }
     let mut family = out.family("backend_checks_total", "Active probes, by result")?;
     for ([pool, name], _, view) in each() {
-        let Some(findings) = view.health.as_ref().map(|health| health.findings().clone()) else {
+        let Some(state) = view.health.as_ref().map(|health| health.state().clone()) else {
             continue;
         };
-        family.add(&[pool, name, ("result", "pass")], findings.passed)?;
-        family.add(&[pool, name, ("result", "fail")], findings.failed)?;
+        family.add(&[pool, name, ("result", "pass")], state.passed)?;
+        family.add(&[pool, name, ("result", "fail")], state.failed)?;
     }
     let help = "Time taken to connect to a backend";
     let mut family =

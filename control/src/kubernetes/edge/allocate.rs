@@ -3,15 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 
-use super::objects::Entry;
+use super::objects::LbService;
 use crate::config::parse::bare_ip;
 use crate::config::{AddressPool, quote};
 use crate::kubernetes::annotations::Defaults;
 use crate::kubernetes::events::Warning;
 use crate::kubernetes::objects::Id;
 
-/// Addresses that some writer may be about to put in a status, by [`promise_key`].
-pub(super) type Promises = BTreeMap<String, BTreeSet<IpAddr>>;
+/// Addresses that some writer may be about to put in a status, by [`reservation_key`].
+pub(super) type Reservations = BTreeMap<String, BTreeSet<IpAddr>>;
 
 pub(super) struct Allocator {
     pub(super) pool: AddressPool,
@@ -20,14 +20,14 @@ pub(super) struct Allocator {
 }
 
 pub(super) struct Grant<'a> {
-    pub(super) entry: &'a Entry,
+    pub(super) entry: &'a LbService,
     /// In the order of the Service's families.
     pub(super) addresses: Vec<IpAddr>,
     pub(super) warnings: Vec<Warning>,
 }
 
 /// A status is only written over the version that was read, so a promise ends with that version.
-pub(super) fn promise_key(entry: &Entry) -> String {
+pub(super) fn reservation_key(entry: &LbService) -> String {
     format!("{}@{}", entry.service.uid, entry.record.version)
 }
 
@@ -35,12 +35,12 @@ impl Allocator {
     /// `entries` are all that there are. `reserved` addresses are given to no one anew.
     pub(super) fn allocate<'a>(
         &self,
-        entries: &'a [Entry],
-        promises: &Promises,
+        entries: &'a [LbService],
+        promises: &Reservations,
         reserved: &HashSet<IpAddr>,
     ) -> Vec<Grant<'a>> {
-        let is_ours = |entry: &&Entry| entry.record.is_ours(self.claim_classless);
-        let mut ours: Vec<&Entry> = entries.iter().filter(is_ours).collect();
+        let is_ours = |entry: &&LbService| entry.record.is_ours(self.claim_classless);
+        let mut ours: Vec<&LbService> = entries.iter().filter(is_ours).collect();
         ours.sort_by_key(|entry| (entry.service.created, &entry.service.id));
 
         // An address that is being given up stays taken until a later list shows it free.
@@ -48,7 +48,7 @@ impl Allocator {
         let statuses = (ours.iter().copied().chain(entries))
             .flat_map(|entry| entry.record.addresses.iter().map(move |ip| (ip, entry)));
         let others = entries.iter().flat_map(|entry| {
-            let promised = promises.get(&promise_key(entry)).into_iter().flatten();
+            let promised = promises.get(&reservation_key(entry)).into_iter().flatten();
             promised
                 .chain(&entry.service.external_ips)
                 .map(move |ip| (ip, entry))
@@ -81,8 +81,8 @@ struct Ledger<'a, 'b> {
 
 impl<'a> Ledger<'a, '_> {
     /// A mistake keeps a new Service from getting an address, but never costs one its address.
-    fn grant(&mut self, entry: &'a Entry, defaults: &Defaults) -> Grant<'a> {
-        let Entry { service, record } = entry;
+    fn grant(&mut self, entry: &'a LbService, defaults: &Defaults) -> Grant<'a> {
+        let LbService { service, record } = entry;
         let is_kept = |ip: &IpAddr| self.pool.contains(*ip) && self.owners[ip] == &service.id;
         let kept: Vec<IpAddr> = record.addresses.iter().copied().filter(is_kept).collect();
         let mut warnings =
@@ -109,7 +109,7 @@ impl<'a> Ledger<'a, '_> {
         }
     }
 
-    fn request(&self, entry: &Entry, kept: &[IpAddr]) -> Result<Option<IpAddr>, Warning> {
+    fn request(&self, entry: &LbService, kept: &[IpAddr]) -> Result<Option<IpAddr>, Warning> {
         let Some(text) = &entry.record.request else {
             return Ok(None);
         };
@@ -179,7 +179,7 @@ mod tests {
             });
             from_value(object).unwrap()
         };
-        let entries: Vec<Entry> = services.iter().map(entry).collect();
+        let entries: Vec<LbService> = services.iter().map(entry).collect();
         let promises =
             (promised.iter()).map(|&(key, last)| (key.to_owned(), ip(last).into_iter().collect()));
         let allocator = Allocator {

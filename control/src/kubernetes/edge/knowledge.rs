@@ -2,28 +2,28 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::objects::{Entry, Machine, Record};
+use super::objects::{EdgeNode, LbFields, LbService};
 use crate::kubernetes::catalog::Catalog;
 use crate::kubernetes::objects::{Id, Service, Slice};
 use crate::kubernetes::watch::Update;
 
 pub(super) enum News {
-    Services(Box<Update<Entry>>),
+    Services(Box<Update<LbService>>),
     Slices(Update<Slice>),
-    Nodes(Update<Machine>),
+    Nodes(Update<EdgeNode>),
 }
 
 #[derive(Default)]
 pub(super) struct Knowledge {
     pub(super) catalog: Catalog,
     /// One for each Service of the catalog.
-    pub(super) records: HashMap<Id, Record>,
+    pub(super) records: HashMap<Id, LbFields>,
     /// `None` until their list has arrived.
-    pub(super) machines: Option<BTreeMap<String, Machine>>,
+    pub(super) machines: Option<BTreeMap<String, EdgeNode>>,
     /// Set by each change that may concern who has which address.
     pub(super) needs_writer: bool,
     /// The Services, ours or not, that have or want an address.
-    rivals: HashSet<Id>,
+    stale_successors: HashSet<Id>,
 }
 
 impl Knowledge {
@@ -35,11 +35,11 @@ impl Knowledge {
         }
     }
 
-    fn update_services(&mut self, update: Update<Entry>, claim_classless: bool) {
+    fn update_services(&mut self, update: Update<LbService>, claim_classless: bool) {
         let update = match update {
             Update::Listed(entries) => {
                 self.records.clear();
-                self.rivals.clear();
+                self.stale_successors.clear();
                 self.needs_writer = true;
                 self.catalog.touch_all();
                 Update::Listed(
@@ -50,7 +50,7 @@ impl Knowledge {
                 )
             }
             Update::Changed(entry) => Update::Changed(self.note(entry, claim_classless)),
-            Update::Deleted(Entry { service, .. }) => {
+            Update::Deleted(LbService { service, .. }) => {
                 self.forget(&service.id);
                 Update::Deleted(service)
             }
@@ -59,11 +59,11 @@ impl Knowledge {
     }
 
     /// Keeps the record, and leaves the rest for the catalog.
-    fn note(&mut self, entry: Entry, claim_classless: bool) -> Service {
+    fn note(&mut self, entry: LbService, claim_classless: bool) -> Service {
         let id = &entry.service.id;
         self.forget(id);
         if entry.concerns_addresses() {
-            self.rivals.insert(id.clone());
+            self.stale_successors.insert(id.clone());
             self.needs_writer = true;
         }
         if entry.record.is_ours(claim_classless) {
@@ -75,12 +75,12 @@ impl Knowledge {
 
     fn forget(&mut self, id: &Id) {
         self.records.remove(id);
-        self.needs_writer |= self.rivals.remove(id);
+        self.needs_writer |= self.stale_successors.remove(id);
     }
 
     /// Most updates of a Node change nothing that we read.
-    fn update_machines(&mut self, update: Update<Machine>) {
-        let named = |machine: Machine| (machine.node.name.clone(), machine);
+    fn update_machines(&mut self, update: Update<EdgeNode>) {
+        let named = |machine: EdgeNode| (machine.node.name.clone(), machine);
         let known = self.machines.get_or_insert_default();
         let differs = match update {
             Update::Listed(all) => {

@@ -10,7 +10,7 @@ use hyper::{Method, StatusCode};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::allocate::Promises;
+use super::allocate::Reservations;
 use crate::kubernetes::api::{Api, ApiError};
 
 const NAME: &str = "ringway-edge";
@@ -69,13 +69,13 @@ impl Lease {
         Ok(())
     }
 
-    pub(super) fn promises(&self) -> Promises {
+    pub(super) fn promises(&self) -> Reservations {
         let text = self.object["metadata"]["annotations"][PROMISES].as_str();
         serde_json::from_str(text.unwrap_or_default()).unwrap_or_default()
     }
 
     /// They may be acted on if the Lease [`is_held`](Self::is_held) afterwards.
-    pub(super) async fn promise(&mut self, promises: &Promises) -> Result<(), ApiError> {
+    pub(super) async fn promise(&mut self, promises: &Reservations) -> Result<(), ApiError> {
         let mut object = self.object.clone();
         object["metadata"]["annotations"][PROMISES] = json!(promises).to_string().into();
         self.write(object).await

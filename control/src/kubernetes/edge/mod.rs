@@ -25,17 +25,17 @@ use self::knowledge::{Knowledge, News};
 use self::lease::Lease;
 use self::plan::Planner;
 use self::serving::Serving;
-use self::writer::{Findings, Writer};
+use self::writer::{Writer, WriterInput};
 use super::Role;
 use super::annotations::Defaults;
 use super::connection::{Connection, QUEUE};
 use super::events::Recorder;
 use super::objects::NOT_HEADLESS;
-use super::vitals::Vitals;
+use super::sync_status::SyncStatus;
 use super::watch::Selector;
-use crate::Failure;
+use crate::CommandError;
 use crate::config::{Config, Settings};
-use crate::inventory::Inventory;
+use crate::inventory::ProcessState;
 use crate::reconcile::Reconciler;
 
 /// How often a port that was taken is tried again.
@@ -45,17 +45,17 @@ pub(crate) struct EdgeRole {
     settings: Settings,
     defaults: Defaults,
     recorder: Recorder,
-    vitals: Arc<Vitals>,
+    sync_status: Arc<SyncStatus>,
     news: mpsc::Receiver<News>,
-    prompter: watch::Sender<Findings>,
+    prompter: watch::Sender<WriterInput>,
 }
 
 impl EdgeRole {
     /// Begins to follow the cluster, if this is the role that was asked for.
     pub(crate) async fn start(
         config: &Config,
-        inventory: &Inventory,
-    ) -> Result<Option<Self>, Failure> {
+        inventory: &ProcessState,
+    ) -> Result<Option<Self>, CommandError> {
         let settings = config.settings.clone();
         let (Some(Role::Edge), Some(defaults)) =
             (settings.kubernetes, config.service_defaults.clone())
@@ -63,7 +63,9 @@ impl EdgeRole {
             return Ok(None);
         };
         let connection = Connection::open(config, inventory).await?;
-        let Connection { api, vitals, .. } = &connection;
+        let Connection {
+            api, sync_status, ..
+        } = &connection;
         info!(server = %api.server, lease_namespace = api.namespace, "following the cluster");
         let (updates, news) = mpsc::channel(QUEUE);
         let slices = Selector::Labels(NOT_HEADLESS.to_owned());
@@ -71,7 +73,7 @@ impl EdgeRole {
         connection.follow(slices, &updates, News::Slices);
         connection.follow(Selector::All, &updates, News::Nodes);
 
-        vitals.lock().is_leader = Some(false);
+        sync_status.lock().is_leader = Some(false);
         let writer = Writer {
             api: api.clone(),
             lease: Lease::new(api.clone(), &settings.node_name),
@@ -82,10 +84,10 @@ impl EdgeRole {
             },
             // Its own, since each recorder is told all of a Service's warnings at once.
             recorder: connection.recorder(&settings.node_name),
-            vitals: vitals.clone(),
+            sync_status: sync_status.clone(),
         };
-        let (prompter, prompt) = watch::channel(Findings::default());
-        let serving = inventory.doors.until_serving();
+        let (prompter, prompt) = watch::channel(WriterInput::default());
+        let serving = inventory.control_sockets.until_serving();
         connection.runtime.spawn(async move {
             // A predecessor has the same name in the Lease.
             serving.await;
@@ -93,7 +95,7 @@ impl EdgeRole {
         });
         Ok(Some(Self {
             recorder: connection.recorder(&settings.node_name),
-            vitals: connection.vitals,
+            sync_status: connection.sync_status,
             settings,
             defaults,
             news,
@@ -105,7 +107,7 @@ impl EdgeRole {
     pub(crate) async fn serve(
         mut self,
         reconciler: &RefCell<Reconciler>,
-        inventory: &Inventory,
+        inventory: &ProcessState,
     ) -> ! {
         let (mut known, mut serving) = (Knowledge::default(), Serving::new(self.recorder));
         let (mut batch, mut unapplied, mut next_retry) = (Vec::new(), 0, Instant::now());
@@ -148,19 +150,21 @@ impl EdgeRole {
                     .flat_map(|node| &node.primary_addresses)
                     .copied()
                     .collect();
-                self.prompter.send_replace(Findings { reserved, unbound });
+                self.prompter
+                    .send_replace(WriterInput { reserved, unbound });
             }
-            self.vitals.lock().services = known.catalog.len();
+            self.sync_status.lock().services = known.catalog.len();
 
-            let is_first = self.vitals.read().last_updated.is_none();
+            let is_first = self.sync_status.read().last_updated.is_none();
             while is_first && !inventory.plane.is_settled() {
                 sleep(Duration::from_millis(1)).await;
             }
             if unapplied > 0 {
-                self.vitals.note_applied(std::mem::take(&mut unapplied));
+                self.sync_status
+                    .note_applied(std::mem::take(&mut unapplied));
             }
             if is_first {
-                inventory.network.owner.sweep();
+                inventory.network.host_state.sweep();
                 inventory.announcer.begin();
             }
         }

@@ -21,14 +21,14 @@ const SEND_PROXY: &str = "ringway/send-proxy";
 
 #[derive(Deserialize)]
 #[serde(try_from = "Value")]
-pub(super) struct Entry {
+pub(super) struct LbService {
     pub(super) service: Service,
-    pub(super) record: Record,
+    pub(super) record: LbFields,
 }
 
 /// What a Service asks of a load balancer, and what it has been given.
 #[derive(Debug, PartialEq)]
-pub(super) struct Record {
+pub(super) struct LbFields {
     pub(super) version: String,
     /// `None` unless its type is LoadBalancer; empty if it names no class.
     class: Option<String>,
@@ -42,20 +42,20 @@ pub(super) struct Record {
 
 #[derive(Clone, Deserialize, PartialEq)]
 #[serde(try_from = "Value")]
-pub(super) struct Machine {
+pub(super) struct EdgeNode {
     pub(super) node: Node,
     pub(super) is_excluded: bool,
 }
 
-impl Kind for Entry {
+impl Kind for LbService {
     const PATH: &str = Service::PATH;
 }
 
-impl Kind for Machine {
+impl Kind for EdgeNode {
     const PATH: &str = Node::PATH;
 }
 
-impl Record {
+impl LbFields {
     pub(super) fn is_ours(&self, claim_classless: bool) -> bool {
         (self.class.as_deref())
             .is_some_and(|class| class == CLASS || class.is_empty() && claim_classless)
@@ -96,7 +96,7 @@ impl Record {
     }
 }
 
-impl Entry {
+impl LbService {
     /// Whether a change of it can change what the writer must do.
     pub(super) fn concerns_addresses(&self) -> bool {
         let Self { service, record } = self;
@@ -123,7 +123,7 @@ impl Entry {
     }
 }
 
-impl TryFrom<Value> for Entry {
+impl TryFrom<Value> for LbService {
     type Error = serde_json::Error;
 
     fn try_from(mut object: Value) -> Result<Self, Self::Error> {
@@ -158,7 +158,7 @@ impl TryFrom<Value> for Entry {
             .as_array()
             .into_iter()
             .flatten();
-        let record = Record {
+        let record = LbFields {
             version: text(&metadata["resourceVersion"]),
             class: (spec["type"] == "LoadBalancer").then(|| text(&spec["loadBalancerClass"])),
             request: Some(text(&spec["loadBalancerIP"])).filter(|ip| !ip.is_empty()),
@@ -172,7 +172,7 @@ impl TryFrom<Value> for Entry {
     }
 }
 
-impl TryFrom<Value> for Machine {
+impl TryFrom<Value> for EdgeNode {
     type Error = serde_json::Error;
 
     fn try_from(object: Value) -> Result<Self, Self::Error> {

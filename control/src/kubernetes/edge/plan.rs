@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock};
 
 use ringway_lb::Host;
 
-use super::objects::{Machine, Record};
+use super::objects::{EdgeNode, LbFields};
 use crate::config::keys::Section;
 use crate::config::parse::Auto;
 use crate::config::{Settings, Table};
@@ -36,7 +36,7 @@ pub(super) struct Plan {
 pub(super) struct Planner<'a> {
     pub(super) settings: &'a Settings,
     pub(super) defaults: &'a Defaults,
-    pub(super) machines: &'a BTreeMap<String, Machine>,
+    pub(super) machines: &'a BTreeMap<String, EdgeNode>,
 }
 
 impl Planner<'_> {
@@ -44,7 +44,7 @@ impl Planner<'_> {
     pub(super) fn plan(
         &self,
         service: &Service,
-        record: &Record,
+        record: &LbFields,
         slices: &[Slice],
         addresses: &[IpAddr],
     ) -> Plan {
@@ -110,7 +110,7 @@ impl Planner<'_> {
             .machines
             .values()
             .filter(|machine| !machine.is_excluded);
-        let backends = usable.filter_map(|Machine { node, .. }| {
+        let backends = usable.filter_map(|EdgeNode { node, .. }| {
             let ip = (node.primary_addresses.iter()).find(|&&ip| IpVersion::of(ip) == version)?;
             let share = (shares.as_ref())
                 .map_or(1, |shares| shares.get(&*node.name).map_or(0, BTreeSet::len));

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use ringway_lb::ListenAddress;
 
-use super::objects::Record;
+use super::objects::LbFields;
 use super::plan::Planner;
 use crate::desired::Change;
 use crate::kubernetes::catalog::Catalog;
@@ -52,7 +52,7 @@ impl Serving {
     pub(super) fn update(
         &mut self,
         catalog: &mut Catalog,
-        records: &HashMap<Id, Record>,
+        records: &HashMap<Id, LbFields>,
         planner: &Planner<'_>,
         reconciler: &mut Reconciler,
     ) {
@@ -94,7 +94,7 @@ impl Serving {
             }
         }
 
-        let failures = reconciler.apply_what_can_be(change);
+        let failures = reconciler.apply_best_effort(change);
         for (service, mut served, mut warnings, is_retry) in reports {
             let own = (failures.iter())
                 .filter(|(address, _)| served.addresses.contains(&address.local().ip()));
@@ -113,7 +113,7 @@ impl Serving {
     }
 
     /// Only addresses of the pool are served, so that a status cannot make us take any other.
-    fn take(&mut self, id: &Id, record: &Record, planner: &Planner<'_>) -> Vec<IpAddr> {
+    fn take(&mut self, id: &Id, record: &LbFields, planner: &Planner<'_>) -> Vec<IpAddr> {
         let pool = &planner.settings.address_pool;
         let first = |is_ipv6| {
             (record.addresses.iter()).find(|&&ip| ip.is_ipv6() == is_ipv6 && pool.contains(ip))

@@ -14,13 +14,13 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
-use super::allocate::{Allocator, Promises, promise_key};
+use super::allocate::{Allocator, Reservations, reservation_key};
 use super::lease::Lease;
-use super::objects::Entry;
+use super::objects::LbService;
 use crate::kubernetes::api::{Api, ApiError};
 use crate::kubernetes::events::Recorder;
 use crate::kubernetes::objects::{EDGE_CONDITION, Id, Port};
-use crate::kubernetes::vitals::Vitals;
+use crate::kubernetes::sync_status::SyncStatus;
 use crate::kubernetes::watch::list;
 
 const POLL: Duration = Duration::from_secs(1);
@@ -28,11 +28,11 @@ const POLL: Duration = Duration::from_secs(1);
 const MAX_WRITES_PER_ROUND: usize = 200;
 
 /// It is also marked as changed when a Service may need the writer.
-pub(super) type Prompt = watch::Receiver<Findings>;
+pub(super) type Prompt = watch::Receiver<WriterInput>;
 
 /// What the writer learns from the part of its replica that forwards.
 #[derive(Clone, Default)]
-pub(super) struct Findings {
+pub(super) struct WriterInput {
     /// The Nodes' addresses.
     pub(super) reserved: HashSet<IpAddr>,
     pub(super) unbound: HashSet<ListenAddress>,
@@ -43,7 +43,7 @@ pub(super) struct Writer {
     pub(super) lease: Lease,
     pub(super) allocator: Allocator,
     pub(super) recorder: Recorder,
-    pub(super) vitals: Arc<Vitals>,
+    pub(super) sync_status: Arc<SyncStatus>,
 }
 
 impl Writer {
@@ -64,7 +64,7 @@ impl Writer {
 
             let trouble = result.err().map(|error| error.to_string());
             if let Some(cause) = &trouble {
-                self.vitals.note_api_error();
+                self.sync_status.note_api_error();
                 if last_trouble != trouble {
                     warn!(cause, "cannot give addresses to Services; trying on");
                 }
@@ -84,7 +84,7 @@ impl Writer {
 
     fn note_office(&self, warned: &mut HashSet<Id>) {
         let is_held = self.lease.is_held();
-        let was_held = self.vitals.lock().is_leader.replace(is_held) == Some(true);
+        let was_held = self.sync_status.lock().is_leader.replace(is_held) == Some(true);
         match (was_held, is_held) {
             (false, true) => info!("this replica now gives out addresses"),
             (true, false) => info!("this replica no longer gives out addresses"),
@@ -98,12 +98,12 @@ impl Writer {
     /// Returns whether all is written.
     async fn round(
         &mut self,
-        findings: &Findings,
+        findings: &WriterInput,
         warned: &mut HashSet<Id>,
     ) -> Result<bool, ApiError> {
-        let entries: Vec<Entry> = list(&self.api).await?;
+        let entries: Vec<LbService> = list(&self.api).await?;
         let mut promises = self.lease.promises();
-        let versions: HashSet<String> = entries.iter().map(promise_key).collect();
+        let versions: HashSet<String> = entries.iter().map(reservation_key).collect();
         promises.retain(|key, _| versions.contains(key));
 
         let mut writes = self.decide(&entries, &promises, findings, warned);
@@ -114,7 +114,7 @@ impl Writer {
         }
         for (entry, addresses, _) in &writes {
             promises
-                .entry(promise_key(entry))
+                .entry(reservation_key(entry))
                 .or_default()
                 .extend(addresses);
         }
@@ -142,11 +142,11 @@ impl Writer {
     /// Records the warnings, and returns each status that must change.
     fn decide<'a>(
         &self,
-        entries: &'a [Entry],
-        promises: &Promises,
-        Findings { reserved, unbound }: &Findings,
+        entries: &'a [LbService],
+        promises: &Reservations,
+        WriterInput { reserved, unbound }: &WriterInput,
         warned: &mut HashSet<Id>,
-    ) -> Vec<(&'a Entry, Vec<IpAddr>, Value)> {
+    ) -> Vec<(&'a LbService, Vec<IpAddr>, Value)> {
         let (mut writes, mut formerly_warned) = (Vec::new(), std::mem::take(warned));
         for grant in self.allocator.allocate(entries, promises, reserved) {
             let service = &grant.entry.service;
@@ -172,7 +172,7 @@ impl Writer {
             claim_classless,
             ..
         } = &self.allocator;
-        let has_left = |Entry { record, .. }: &&Entry| {
+        let has_left = |LbService { record, .. }: &&LbService| {
             record.claim().is_some() && !record.is_ours(*claim_classless)
         };
         for entry in entries.iter().filter(has_left) {
@@ -186,7 +186,7 @@ impl Writer {
         writes
     }
 
-    async fn write(&self, entry: &Entry, status: Value) -> Result<(), ApiError> {
+    async fn write(&self, entry: &LbService, status: Value) -> Result<(), ApiError> {
         let (namespace, name) = entry.service.id.parts();
         let path = format!("/api/v1/namespaces/{namespace}/services/{name}/status");
         let patch =
@@ -197,7 +197,7 @@ impl Writer {
 
 /// As a merge patch, in which null removes.
 fn status(
-    Entry { service, record }: &Entry,
+    LbService { service, record }: &LbService,
     addresses: &[IpAddr],
     unbound: &HashSet<ListenAddress>,
 ) -> Value {

@@ -8,11 +8,11 @@ use std::time::Duration;
 
 use ringway_lb::{ListenAddress, Protocol};
 
-use super::fronts::Front;
-use super::plan::Mark;
+use super::fronts::Frontend;
+use super::plan::SetEntry;
 use super::survey::Bridge;
 use crate::net::{
-    self, Chain, Element, Family, IpVersion, Marks, Network, Part, Rule, State, Text, nft,
+    self, Chain, Element, Family, Feature, IpVersion, Marks, Modes, NftExpr, Rule, Ruleset, nft,
 };
 
 /// What this host sends to itself passes no hook where a socket could be looked up before it is
@@ -23,9 +23,9 @@ pub(super) const LOOPED_LIFE: Duration = Duration::from_mins(3);
 
 #[derive(Clone)]
 pub(super) struct Capture {
-    services: Part,
+    services: Feature,
     /// Apart, so that a kernel without nftables for bridges loses only this.
-    bridges: Part,
+    bridges: Feature,
     marks: Marks,
     route_table: u32,
     sockets: Vec<ListenAddress>,
@@ -33,10 +33,10 @@ pub(super) struct Capture {
 
 impl Capture {
     /// Changes nothing yet, so that what a dead predecessor left guards its addresses meanwhile.
-    pub(super) fn new(network: &Network, sockets: Vec<ListenAddress>) -> Self {
+    pub(super) fn new(network: &Modes, sockets: Vec<ListenAddress>) -> Self {
         Self {
-            services: network.owner.part("services"),
-            bridges: network.owner.part("bridges"),
+            services: network.host_state.feature("services"),
+            bridges: network.host_state.feature("bridges"),
             marks: network.marks,
             route_table: network.route_table,
             sockets,
@@ -46,8 +46,8 @@ impl Capture {
     /// The first call brings the rules too.
     pub(super) fn change<'a>(
         &self,
-        gone: impl Iterator<Item = &'a Mark>,
-        come: impl Iterator<Item = &'a Mark>,
+        gone: impl Iterator<Item = &'a SetEntry>,
+        come: impl Iterator<Item = &'a SetEntry>,
     ) {
         self.services.edit(|state| {
             if state.tables.is_empty() {
@@ -117,7 +117,7 @@ impl Capture {
         self.services.applied().await
     }
 
-    fn declare(&self, state: &mut State) {
+    fn declare(&self, state: &mut Ruleset) {
         net::transparent::deliver_marked(state, self.marks, self.route_table);
         state.rules.extend(net::versions().map(|version| Rule {
             version,
@@ -169,7 +169,7 @@ impl Capture {
         (table.chains).extend(chains.map(|(name, chain)| (nft!("{}", name), chain)));
     }
 
-    fn prerouting(&self) -> Vec<Text> {
+    fn prerouting(&self) -> Vec<NftExpr> {
         let ours = has(self.marks.untracked);
         let take = nft!(
             "notrack meta mark set meta mark | {} accept",
@@ -196,13 +196,13 @@ impl Capture {
         rules
     }
 
-    fn output(&self) -> Vec<Text> {
+    fn output(&self) -> Vec<NftExpr> {
         let ours = has(self.marks.untracked);
         let divert = nft!(
             "notrack meta mark set meta mark | {} accept",
             self.marks.divert
         );
-        let remember = |version, key: &Text| {
+        let remember = |version, key: &NftExpr| {
             let (set, life) = (set(version, "looped"), LOOPED_LIFE.as_secs());
             nft!("update @{} {{ {} timeout {}s }}", set, *key, life)
         };
@@ -245,7 +245,7 @@ impl Capture {
         rules
     }
 
-    fn input(&self) -> Vec<Text> {
+    fn input(&self) -> Vec<NftExpr> {
         let Marks {
             untracked,
             deliver,
@@ -270,7 +270,7 @@ impl Capture {
         rules
     }
 
-    fn tproxy(&self) -> impl Iterator<Item = Text> {
+    fn tproxy(&self) -> impl Iterator<Item = NftExpr> {
         self.sockets.iter().map(|socket| {
             let ip = socket.local().ip();
             let version = IpVersion::of(ip);
@@ -305,7 +305,7 @@ const PORTED: &str = "meta l4proto { 6, 17 }";
 const OPENINGS: [&str; 2] = ["tcp flags & (syn | ack) == syn", "meta l4proto 17"];
 
 /// Nothing for a Service is passed on: it was captured, or there is no one to take it.
-fn forward() -> Vec<Text> {
+fn forward() -> Vec<NftExpr> {
     let rules = IpVersion::BOTH.map(|version| {
         [
             nft!(
@@ -320,24 +320,24 @@ fn forward() -> Vec<Text> {
     rules.concat()
 }
 
-fn element(mark: Mark) -> (Text, Element) {
-    let socket = |name, Front { protocol, address }| {
+fn element(mark: SetEntry) -> (NftExpr, Element) {
+    let socket = |name, Frontend { protocol, address }| {
         let element = Element::Socket(address.ip(), protocol, address.port());
         (set(IpVersion::of(address.ip()), name), element)
     };
     match mark {
-        Mark::ClusterIp(ip) => (set(IpVersion::of(ip), "cluster_ips"), Element::Address(ip)),
-        Mark::Captured(front) => socket("captured", front),
-        Mark::Bound(front) => socket("bound", front),
-        Mark::Closed(front) => socket("closed", front),
+        SetEntry::ClusterIp(ip) => (set(IpVersion::of(ip), "cluster_ips"), Element::Address(ip)),
+        SetEntry::Captured(front) => socket("captured", front),
+        SetEntry::Bound(front) => socket("bound", front),
+        SetEntry::Closed(front) => socket("closed", front),
     }
 }
 
-fn set(version: IpVersion, name: &'static str) -> Text {
+fn set(version: IpVersion, name: &'static str) -> NftExpr {
     nft!("{}_{}", version, name)
 }
 
-fn to(version: IpVersion, name: &'static str) -> Text {
+fn to(version: IpVersion, name: &'static str) -> NftExpr {
     nft!(
         "{} daddr . meta l4proto . th dport @{}",
         version,
@@ -345,12 +345,12 @@ fn to(version: IpVersion, name: &'static str) -> Text {
     )
 }
 
-fn has(bit: u32) -> Text {
+fn has(bit: u32) -> NftExpr {
     nft!("mark & {} == {}", bit, bit)
 }
 
 /// A packet's key in `looped`.
-fn flow(version: IpVersion) -> Text {
+fn flow(version: IpVersion) -> NftExpr {
     nft!(
         "{} saddr . th sport . {} daddr . th dport . meta l4proto",
         version,
@@ -359,7 +359,7 @@ fn flow(version: IpVersion) -> Text {
 }
 
 /// The key of the packet that answers it.
-fn answer(version: IpVersion) -> Text {
+fn answer(version: IpVersion) -> NftExpr {
     nft!(
         "{} daddr . th dport . {} saddr . th sport . meta l4proto",
         version,
@@ -367,6 +367,6 @@ fn answer(version: IpVersion) -> Text {
     )
 }
 
-fn forget(version: IpVersion, key: &Text) -> Text {
+fn forget(version: IpVersion, key: &NftExpr) -> NftExpr {
     nft!("delete @{} {{ {} }}", set(version, "looped"), *key)
 }

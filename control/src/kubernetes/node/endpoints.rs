@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
-use super::site::Site;
+use super::site::NodeInfo;
 use crate::desired::Backend;
 use crate::kubernetes::objects::{Endpoint, Port, Slice};
 use crate::net::IpVersion;
 
 /// One port's endpoints of one family, each address once.
 pub(super) struct Endpoints<'a> {
-    site: &'a Site,
+    site: &'a NodeInfo,
     all: BTreeMap<SocketAddr, &'a Endpoint>,
 }
 
@@ -23,11 +23,16 @@ pub(super) enum Scope {
 
 /// For a balancer that is on no node and in no zone.
 pub(crate) fn backends_anywhere(port: &Port, version: IpVersion, slices: &[Slice]) -> Vec<Backend> {
-    Endpoints::of(port, version, slices, &Site::default()).backends(Scope::All)
+    Endpoints::of(port, version, slices, &NodeInfo::default()).backends(Scope::All)
 }
 
 impl<'a> Endpoints<'a> {
-    pub(super) fn of(port: &Port, version: IpVersion, slices: &'a [Slice], site: &'a Site) -> Self {
+    pub(super) fn of(
+        port: &Port,
+        version: IpVersion,
+        slices: &'a [Slice],
+        site: &'a NodeInfo,
+    ) -> Self {
         let mut all = BTreeMap::new();
         for slice in slices {
             let is_same = |own: &&Port| own.name == port.name && own.protocol == port.protocol;
@@ -111,7 +116,7 @@ enum Hint<'a> {
 
 impl<'a> Hint<'a> {
     /// The first that every ready endpoint bears, and by which one of them names us.
-    fn to_follow(ready: &[&Endpoint], site: &'a Site) -> Option<Self> {
+    fn to_follow(ready: &[&Endpoint], site: &'a NodeInfo) -> Option<Self> {
         let hints = [
             Some(Self::Node(&site.name)),
             site.zone.as_ref().map(Self::Zone),
@@ -138,6 +143,6 @@ impl<'a> Hint<'a> {
     }
 }
 
-fn is_local(endpoint: &Endpoint, site: &Site) -> bool {
+fn is_local(endpoint: &Endpoint, site: &NodeInfo) -> bool {
     endpoint.node.as_deref() == Some(&site.name)
 }

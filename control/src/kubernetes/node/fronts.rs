@@ -6,13 +6,13 @@ use std::net::{IpAddr, SocketAddr};
 
 use ringway_lb::Protocol;
 
-use super::site::Site;
+use super::site::NodeInfo;
 use crate::kubernetes::objects::{Id, Port, Service};
 
 /// A way to reach a Service. The cluster hands out the first two, so they cannot be taken away by
 /// whoever writes an address into a Service or its status.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub(super) enum Way {
+pub(super) enum FrontendKind {
     ClusterIp,
     NodePort,
     LoadBalancer,
@@ -20,7 +20,7 @@ pub(super) enum Way {
 }
 
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
-pub(super) struct Front {
+pub(super) struct Frontend {
     pub(super) protocol: Protocol,
     pub(super) address: SocketAddr,
 }
@@ -28,19 +28,19 @@ pub(super) struct Front {
 #[derive(Default)]
 pub(super) struct Claims {
     /// The best claim first.
-    by_front: HashMap<Front, Vec<Claim>>,
-    by_service: HashMap<Id, Box<[Front]>>,
+    by_front: HashMap<Frontend, Vec<Claim>>,
+    by_service: HashMap<Id, Box<[Frontend]>>,
 }
 
 /// Ordered so that every node comes to the same result, whatever it heard first.
 #[derive(Clone, Eq, Ord, PartialEq, PartialOrd)]
 pub(super) struct Claim {
-    pub(super) way: Way,
+    pub(super) way: FrontendKind,
     created: i64,
     pub(super) service: Id,
 }
 
-impl Way {
+impl FrontendKind {
     pub(super) const ALL: [Self; 4] = [
         Self::ClusterIp,
         Self::NodePort,
@@ -49,7 +49,12 @@ impl Way {
     ];
 
     /// A port's addresses of this kind, in the families that the Service has.
-    pub(super) fn fronts(self, service: &Service, port: &Port, site: &Site) -> BTreeSet<Front> {
+    pub(super) fn fronts(
+        self,
+        service: &Service,
+        port: &Port,
+        site: &NodeInfo,
+    ) -> BTreeSet<Frontend> {
         let (ips, number) = match self {
             Self::ClusterIp => (&service.cluster_ips, Some(port.number)),
             Self::NodePort => (&site.node_port_addresses, port.node_port),
@@ -59,7 +64,7 @@ impl Way {
         let has_family =
             |ip: &&IpAddr| (service.cluster_ips.iter()).any(|own| own.is_ipv4() == ip.is_ipv4());
         let front = |&ip: &IpAddr| {
-            Some(Front {
+            Some(Frontend {
                 protocol: port.protocol?,
                 address: SocketAddr::new(ip, number?),
             })
@@ -79,28 +84,35 @@ impl Way {
 }
 
 impl Claims {
-    pub(super) fn winner(&self, front: Front) -> Option<&Claim> {
+    pub(super) fn winner(&self, front: Frontend) -> Option<&Claim> {
         self.by_front.get(&front)?.first()
     }
 
     /// Replaces a Service's claims. Returns the Services that share an address with it, or did.
-    pub(super) fn restate(&mut self, id: &Id, service: Option<&Service>, site: &Site) -> Vec<Id> {
-        let mut rivals = Vec::new();
+    pub(super) fn restate(
+        &mut self,
+        id: &Id,
+        service: Option<&Service>,
+        site: &NodeInfo,
+    ) -> Vec<Id> {
+        let mut stale_successors = Vec::new();
         for front in self.by_service.remove(id).unwrap_or_default() {
             let Some(claims) = self.by_front.get_mut(&front) else {
                 continue;
             };
             claims.retain(|claim| claim.service != *id);
-            rivals.extend(claims.iter().map(|claim| claim.service.clone()));
+            stale_successors.extend(claims.iter().map(|claim| claim.service.clone()));
             if claims.is_empty() {
                 self.by_front.remove(&front);
             }
         }
         let Some(service) = service else {
-            return rivals;
+            return stale_successors;
         };
         let mut fronts = Vec::new();
-        for (port, way) in (service.ports.iter()).flat_map(|port| Way::ALL.map(|way| (port, way))) {
+        for (port, way) in
+            (service.ports.iter()).flat_map(|port| FrontendKind::ALL.map(|way| (port, way)))
+        {
             for front in way.fronts(service, port, site) {
                 let claim = Claim {
                     way,
@@ -108,18 +120,18 @@ impl Claims {
                     service: id.clone(),
                 };
                 let claims = self.by_front.entry(front).or_default();
-                rivals.extend(claims.iter().map(|claim| claim.service.clone()));
+                stale_successors.extend(claims.iter().map(|claim| claim.service.clone()));
                 claims.reserve_exact(1);
                 claims.insert(claims.partition_point(|other| *other < claim), claim);
                 fronts.push(front);
             }
         }
         self.by_service.insert(id.clone(), fronts.into());
-        rivals
+        stale_successors
     }
 }
 
-impl fmt::Display for Front {
+impl fmt::Display for Frontend {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}://{}", self.protocol, self.address)
     }

@@ -8,15 +8,15 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use tokio::runtime::Handle;
 
-use super::site::Site;
+use super::site::NodeInfo;
 use crate::http::{self, ServiceHealth};
-use crate::inventory::Inventory;
+use crate::inventory::ProcessState;
 use crate::kubernetes::objects::{Id, Service};
 use crate::task::Task;
 
 pub(super) struct HealthPorts {
     runtime: Handle,
-    inventory: Arc<Inventory>,
+    inventory: Arc<ProcessState>,
     open: HashMap<Id, HashMap<SocketAddr, Open>>,
 }
 
@@ -26,7 +26,7 @@ struct Open {
 }
 
 impl HealthPorts {
-    pub(super) fn new(runtime: Handle, inventory: Arc<Inventory>) -> Self {
+    pub(super) fn new(runtime: Handle, inventory: Arc<ProcessState>) -> Self {
         Self {
             runtime,
             inventory,
@@ -47,7 +47,7 @@ impl HealthPorts {
         &mut self,
         service: &Service,
         ready_here: &BTreeSet<IpAddr>,
-        site: &Site,
+        site: &NodeInfo,
     ) -> Vec<(SocketAddr, io::Error)> {
         let mut old = self.open.remove(&service.id).unwrap_or_default();
         let (mut open, mut failures) = (HashMap::new(), Vec::new());

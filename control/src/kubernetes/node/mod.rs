@@ -28,18 +28,18 @@ use tracing::{info, warn};
 use self::capture::Capture;
 pub(super) use self::endpoints::backends_anywhere;
 use self::serving::Serving;
-use self::site::{Powers, Site};
-use self::survey::{Changes, Survey};
+use self::site::{NodeInfo, Privileges};
+use self::survey::{Changes, HostScan};
 use super::annotations::Defaults;
 use super::catalog::Catalog;
 use super::connection::QUEUE;
 use super::events::Recorder;
 use super::objects::{Node, PROXY_NAME, Service, Slice};
-use super::vitals::Vitals;
+use super::sync_status::SyncStatus;
 use super::watch::Update;
-use crate::Failure;
+use crate::CommandError;
 use crate::config::Settings;
-use crate::inventory::Inventory;
+use crate::inventory::ProcessState;
 use crate::reconcile::Reconciler;
 
 /// For what no one announces: a sysctl that has changed, a port that has come free.
@@ -48,10 +48,10 @@ const POLL: Duration = Duration::from_secs(3);
 pub(crate) struct NodeRole {
     settings: Settings,
     defaults: Defaults,
-    powers: Powers,
+    privileges: Privileges,
     capture: Option<Capture>,
     recorder: Recorder,
-    vitals: Arc<Vitals>,
+    sync_status: Arc<SyncStatus>,
     news: mpsc::Receiver<News>,
     changes: Changes,
 }
@@ -68,7 +68,7 @@ struct Knowledge {
     catalog: Catalog,
     /// `None` until its list has arrived.
     node: Option<Node>,
-    survey: Survey,
+    survey: HostScan,
     site_may_differ: bool,
     bridges_differ: bool,
 }
@@ -85,11 +85,14 @@ impl NodeRole {
     pub(crate) async fn serve(
         self,
         reconciler: &RefCell<Reconciler>,
-        inventory: &Arc<Inventory>,
+        inventory: &Arc<ProcessState>,
         http: Handle,
-    ) -> Result<Infallible, Failure> {
-        let (handed, capture, vitals) =
-            (Handed::default(), self.capture.clone(), self.vitals.clone());
+    ) -> Result<Infallible, CommandError> {
+        let (handed, capture, sync_status) = (
+            Handed::default(),
+            self.capture.clone(),
+            self.sync_status.clone(),
+        );
         let serving = Serving::new(
             self.recorder.clone(),
             capture.clone(),
@@ -98,7 +101,7 @@ impl NodeRole {
         );
         tokio::select! {
             never = self.follow(serving, reconciler, &handed) => never,
-            result = confirm(&handed, capture.as_ref(), &vitals, inventory) => result,
+            result = confirm(&handed, capture.as_ref(), &sync_status, inventory) => result,
         }
     }
 
@@ -108,7 +111,7 @@ impl NodeRole {
         reconciler: &RefCell<Reconciler>,
         handed: &Handed,
     ) -> ! {
-        let (mut known, mut site) = (Knowledge::default(), Site::default());
+        let (mut known, mut site) = (Knowledge::default(), NodeInfo::default());
         let (mut batch, mut unhanded) = (Vec::new(), 0);
         let mut next_poll = Instant::now();
         loop {
@@ -130,7 +133,8 @@ impl NodeRole {
                 continue;
             };
             if std::mem::take(&mut known.site_may_differ) {
-                let next = Site::new(&self.settings, node, &known.survey, self.powers.clone());
+                let next =
+                    NodeInfo::new(&self.settings, node, &known.survey, self.privileges.clone());
                 if next != site {
                     next.announce_change_from(&site);
                     known.catalog.touch_all();
@@ -150,11 +154,11 @@ impl NodeRole {
             {
                 capture.set_bridges(&known.survey.bridges);
             }
-            self.vitals.lock().services = known.catalog.len();
+            self.sync_status.lock().services = known.catalog.len();
             if let Some(soon) = serving.next_try() {
                 next_poll = next_poll.min(soon);
                 // At a restart, our ports are the old process's for a moment more.
-                if self.vitals.read().last_updated.is_none() {
+                if self.sync_status.read().last_updated.is_none() {
                     continue;
                 }
             }
@@ -188,7 +192,7 @@ impl NodeRole {
                     (true, false) => info!("the node is no longer being deleted"),
                     _ => {}
                 }
-                self.vitals.lock().node_is_leaving = node.is_leaving;
+                self.sync_status.lock().node_is_leaving = node.is_leaving;
                 (known.node, known.site_may_differ) = (Some(node), true);
             }
         }
@@ -217,7 +221,7 @@ impl NodeRole {
 
 impl Knowledge {
     fn survey_host(&mut self) {
-        if let Some(survey) = Survey::take().filter(|survey| *survey != self.survey) {
+        if let Some(survey) = HostScan::take().filter(|survey| *survey != self.survey) {
             self.bridges_differ |= survey.bridges != self.survey.bridges;
             (self.survey, self.site_may_differ) = (survey, true);
         }
@@ -229,28 +233,29 @@ impl Knowledge {
 async fn confirm(
     handed: &Handed,
     capture: Option<&Capture>,
-    vitals: &Vitals,
-    inventory: &Inventory,
-) -> Result<Infallible, Failure> {
+    sync_status: &SyncStatus,
+    inventory: &ProcessState,
+) -> Result<Infallible, CommandError> {
     let applied = async || match capture {
         Some(capture) => capture.applied().await,
         None => Ok(()),
     };
     handed.more.notified().await;
     let updates = handed.updates.take();
-    (applied().await)
-        .map_err(|error| Failure::Running(format!("cannot capture Service addresses: {error}")))?;
-    inventory.network.owner.sweep();
+    (applied().await).map_err(|error| {
+        CommandError::Runtime(format!("cannot capture Service addresses: {error}"))
+    })?;
+    inventory.network.host_state.sweep();
     while !inventory.plane.is_settled() {
         sleep(Duration::from_millis(1)).await;
     }
-    vitals.note_applied(updates);
+    sync_status.note_applied(updates);
     loop {
         handed.more.notified().await;
         let updates = handed.updates.take();
         while applied().await.is_err() {
             sleep(Duration::from_secs(1)).await;
         }
-        vitals.note_applied(updates);
+        sync_status.note_applied(updates);
     }
 }

@@ -10,10 +10,10 @@ use ringway_lb::{Host, Networks, Protocol};
 
 use super::capture::LOOPED_LIFE;
 use super::endpoints::{Endpoints, Scope};
-use super::fronts::{Claims, Front, Way};
-use super::site::Site;
+use super::fronts::{Claims, Frontend, FrontendKind};
+use super::site::NodeInfo;
 use crate::config::parse::Auto;
-use crate::desired::{Exception, Listen, Listener, Mode, Name, Pool};
+use crate::desired::{Listen, Listener, Mode, Name, Pool, SourceOverride};
 use crate::kubernetes::annotations::{Defaults, Rules};
 use crate::kubernetes::events::Warning;
 use crate::kubernetes::objects::{Port, Service, Slice};
@@ -25,7 +25,7 @@ use crate::net::IpVersion;
 #[derive(Default)]
 pub(super) struct Plan {
     pub(super) parts: Parts,
-    pub(super) marks: BTreeSet<Mark>,
+    pub(super) marks: BTreeSet<SetEntry>,
     /// This node's ready addresses, for the health-check port.
     pub(super) ready_here: BTreeSet<IpAddr>,
     pub(super) warnings: Vec<Warning>,
@@ -33,17 +33,17 @@ pub(super) struct Plan {
 
 /// What the host's rules must know of an address.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub(super) enum Mark {
+pub(super) enum SetEntry {
     /// Whatever no listener takes is refused.
     ClusterIp(IpAddr),
-    Captured(Front),
-    Bound(Front),
+    Captured(Frontend),
+    Bound(Frontend),
     /// New clients are refused before their handshake.
-    Closed(Front),
+    Closed(Frontend),
 }
 
 pub(super) struct Planner<'a> {
-    pub(super) site: &'a Site,
+    pub(super) site: &'a NodeInfo,
     pub(super) defaults: &'a Defaults,
     pub(super) claims: &'a Claims,
 }
@@ -63,7 +63,7 @@ impl Planner<'_> {
             .defaults
             .annotate(service, annotations, backends, &mut plan.warnings);
         let source_ranges = source_ranges(service, &mut plan.warnings);
-        (plan.marks).extend(service.cluster_ips.iter().copied().map(Mark::ClusterIp));
+        (plan.marks).extend(service.cluster_ips.iter().copied().map(SetEntry::ClusterIp));
         for (port, rules) in service.ports.iter().zip(&rules) {
             let Some(protocol) = translate::protocol(port, &mut plan.warnings) else {
                 continue;
@@ -72,7 +72,7 @@ impl Planner<'_> {
                 let mut endpoints =
                     Endpoints::of(port, IpVersion::of(cluster_ip), slices, self.site);
                 for address in
-                    endpoints.remove(|address| self.is_bound(Front { protocol, address }))
+                    endpoints.remove(|address| self.is_bound(Frontend { protocol, address }))
                 {
                     let message = format!(
                         "the endpoint {address} is left out on {}, where it is itself a Service's port",
@@ -90,11 +90,11 @@ impl Planner<'_> {
                     endpoints,
                 };
                 plan.ready_here.extend(lane.endpoints.ready_here());
-                for way in Way::ALL {
+                for way in FrontendKind::ALL {
                     let fronts = self.fronts(&lane, way, &mut plan);
                     let ranges = source_ranges
                         .as_deref()
-                        .filter(|_| way == Way::LoadBalancer);
+                        .filter(|_| way == FrontendKind::LoadBalancer);
                     lane.serve(way, &fronts, ranges, &mut plan);
                 }
             }
@@ -103,15 +103,19 @@ impl Planner<'_> {
     }
 
     /// Whether dialling this would lead back to us, and so perhaps round and round.
-    fn is_bound(&self, front: Front) -> bool {
-        let can_capture = self.site.powers.lack_to_capture(front.protocol).is_none();
+    fn is_bound(&self, front: Frontend) -> bool {
+        let can_capture = self
+            .site
+            .privileges
+            .missing_for_tproxy(front.protocol)
+            .is_none();
         self.site.host.contains(front.address.ip())
             && (self.claims.winner(front))
-                .is_some_and(|claim| claim.way == Way::NodePort || !can_capture)
+                .is_some_and(|claim| claim.way == FrontendKind::NodePort || !can_capture)
     }
 
     /// The addresses that the lane can have. For each of the others there is a warning.
-    fn fronts(&self, lane: &Lane<'_>, way: Way, plan: &mut Plan) -> Vec<Front> {
+    fn fronts(&self, lane: &Lane<'_>, way: FrontendKind, plan: &mut Plan) -> Vec<Frontend> {
         let mut fronts = Vec::new();
         for front in way.fronts(lane.service, lane.port, self.site) {
             let winner = self.claims.winner(front);
@@ -120,8 +124,9 @@ impl Planner<'_> {
             else {
                 continue;
             };
-            let can_bind = way == Way::NodePort || self.site.host.contains(front.address.ip());
-            let lack = self.site.powers.lack_to_capture(front.protocol);
+            let can_bind =
+                way == FrontendKind::NodePort || self.site.host.contains(front.address.ip());
+            let lack = self.site.privileges.missing_for_tproxy(front.protocol);
             if winner.service != lane.service.id {
                 let message = format!(
                     "{front} is not served, since the Service {} has it",
@@ -129,7 +134,7 @@ impl Planner<'_> {
                 );
                 plan.warnings.push(Warning::new("PortUnavailable", message));
             } else if let Some(lack) = lack.filter(|_| !can_bind) {
-                let which = if self.site.powers.has_rules() {
+                let which = if self.site.privileges.has_rules() {
                     "UDP"
                 } else {
                     "this Service"
@@ -150,7 +155,7 @@ impl Planner<'_> {
 
 /// One port of a Service in one family.
 struct Lane<'a> {
-    site: &'a Site,
+    site: &'a NodeInfo,
     service: &'a Service,
     port: &'a Port,
     protocol: Protocol,
@@ -167,14 +172,24 @@ enum Source {
 }
 
 impl Lane<'_> {
-    fn serve(&self, way: Way, fronts: &[Front], ranges: Option<&[IpNet]>, plan: &mut Plan) {
+    fn serve(
+        &self,
+        way: FrontendKind,
+        fronts: &[Frontend],
+        ranges: Option<&[IpNet]>,
+        plan: &mut Plan,
+    ) {
         if fronts.is_empty() {
             return;
         }
         let mut listener = self.rules.listener.clone();
         listener.listen = fronts.iter().map(|&front| front.into()).collect();
-        listener.captured =
-            way != Way::NodePort && self.site.powers.lack_to_capture(self.protocol).is_none();
+        listener.captured = way != FrontendKind::NodePort
+            && self
+                .site
+                .privileges
+                .missing_for_tproxy(self.protocol)
+                .is_none();
         // One worker owns each UDP port, which spares descriptors.
         listener.shards = Auto(Some(1));
         restrict(&mut listener, ranges);
@@ -184,19 +199,19 @@ impl Lane<'_> {
             && (plan.parts.pools[&widest].backends.iter()).any(|backend| backend.weight > 0);
         for &front in fronts {
             if !is_open {
-                plan.marks.insert(Mark::Closed(front));
+                plan.marks.insert(SetEntry::Closed(front));
             }
             if !listener.captured {
-                plan.marks.insert(Mark::Bound(front));
+                plan.marks.insert(SetEntry::Bound(front));
             } else if is_open {
-                plan.marks.insert(Mark::Captured(front));
+                plan.marks.insert(SetEntry::Captured(front));
             }
         }
         (plan.parts.listeners).insert(self.name(way.suffix()), listener);
     }
 
     /// Gives each kind of caller its endpoints and source. Returns the pool with the most endpoints.
-    fn route(&self, way: Way, listener: &mut Listener, plan: &mut Plan) -> Name {
+    fn route(&self, way: FrontendKind, listener: &mut Listener, plan: &mut Plan) -> Name {
         let (site, service) = (self.site, self.service);
         let kept = if self.may_keep_sources() {
             Source::Caller
@@ -205,7 +220,7 @@ impl Lane<'_> {
         };
         // The choices for strangers, and the choices for pods.
         let (outside, inside) = match way {
-            Way::ClusterIp => {
+            FrontendKind::ClusterIp => {
                 let scope = if service.internal_is_local {
                     Scope::Local
                 } else {
@@ -229,11 +244,11 @@ impl Lane<'_> {
         };
         let widest = self.pool(inside.0, plan);
         let mut except = |peers: Arc<Networks>, source, neighbours: Option<IpNet>| {
-            listener.exceptions.push(Exception {
+            listener.source_overrides.push(SourceOverride {
                 peers,
                 pool: widest.clone(),
                 mode: mode(source),
-                opaque_backends: self.opaque(source).chain(neighbours).collect(),
+                masquerade_backends: self.opaque(source).chain(neighbours).collect(),
             });
         };
         if inside.0 != outside.0 {
@@ -254,16 +269,16 @@ impl Lane<'_> {
         if inside != outside {
             except(site.pods.clone(), inside.1, None);
         }
-        listener.exceptions.shrink_to_fit();
+        listener.source_overrides.shrink_to_fit();
         listener.pool = self.pool(outside.0, plan).to_string();
         listener.mode = mode(outside.1);
-        listener.opaque_backends = self.opaque(outside.1).collect();
+        listener.masquerade_backends = self.opaque(outside.1).collect();
         widest
     }
 
     /// Whoever may send a PROXY header could otherwise have us dial from any address at all.
     fn may_keep_sources(&self) -> bool {
-        self.site.powers.has_rules() && self.rules.listener.accept_proxy_from.is_empty()
+        self.site.privileges.has_rules() && self.rules.listener.accept_proxy_from.is_empty()
     }
 
     /// The endpoints whose reply to a caller's address would not find us.
@@ -291,7 +306,7 @@ impl Lane<'_> {
             .or_insert_with(|| Pool {
                 backends: self.endpoints.backends(scope),
                 affinity: self.service.affinity,
-                untracked: self.site.powers.has_rules(),
+                untracked: self.site.privileges.has_rules(),
                 ..self.rules.pool.clone()
             });
         name
@@ -307,8 +322,8 @@ impl Lane<'_> {
     }
 }
 
-impl From<Front> for Listen {
-    fn from(Front { protocol, address }: Front) -> Self {
+impl From<Frontend> for Listen {
+    fn from(Frontend { protocol, address }: Frontend) -> Self {
         Self {
             protocol,
             host: Host::Ip(address.ip()),

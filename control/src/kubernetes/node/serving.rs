@@ -8,12 +8,12 @@ use tokio::runtime::Handle;
 use tokio::time::Instant;
 
 use super::capture::Capture;
-use super::fronts::{Claims, Front};
+use super::fronts::{Claims, Frontend};
 use super::health_ports::HealthPorts;
-use super::plan::{Mark, Plan, Planner};
-use super::site::Site;
+use super::plan::{Plan, Planner, SetEntry};
+use super::site::NodeInfo;
 use crate::desired::Change;
-use crate::inventory::Inventory;
+use crate::inventory::ProcessState;
 use crate::kubernetes::annotations::Defaults;
 use crate::kubernetes::catalog::Catalog;
 use crate::kubernetes::events::{Recorder, Warning};
@@ -44,7 +44,7 @@ pub(super) struct Serving {
 #[derive(Default)]
 struct Served {
     names: Names,
-    marks: Box<[Mark]>,
+    marks: Box<[SetEntry]>,
 }
 
 impl Serving {
@@ -52,7 +52,7 @@ impl Serving {
         recorder: Recorder,
         capture: Option<Capture>,
         http: Handle,
-        inventory: Arc<Inventory>,
+        inventory: Arc<ProcessState>,
     ) -> Self {
         Self {
             recorder,
@@ -78,7 +78,7 @@ impl Serving {
     pub(super) fn update(
         &mut self,
         catalog: &mut Catalog,
-        site: &Site,
+        site: &NodeInfo,
         defaults: &Defaults,
         reconciler: &mut Reconciler,
     ) {
@@ -88,8 +88,8 @@ impl Serving {
             return;
         }
         let restate = |id| self.claims.restate(id, catalog.service(id), site);
-        let rivals: Vec<Id> = changed.iter().flat_map(restate).collect();
-        changed.extend(rivals);
+        let stale_successors: Vec<Id> = changed.iter().flat_map(restate).collect();
+        changed.extend(stale_successors);
 
         let (mut change, mut gone, mut plans) = (Change::default(), BTreeSet::new(), Vec::new());
         for id in &changed {
@@ -117,11 +117,11 @@ impl Serving {
         }
 
         let failures = reconciler
-            .apply_what_can_be(change)
+            .apply_best_effort(change)
             .into_iter()
             .map(|(address, error)| {
                 let (protocol, address) = (address.protocol, address.local());
-                (Front { protocol, address }, error.to_string())
+                (Frontend { protocol, address }, error.to_string())
             });
         let (failures, mut come) = (failures.collect(), BTreeSet::new());
         for (service, plan, names) in plans {
@@ -145,18 +145,18 @@ impl Serving {
         &mut self,
         service: &Service,
         mut plan: Plan,
-        failures: &HashMap<Front, String>,
-        site: &Site,
-    ) -> Box<[Mark]> {
+        failures: &HashMap<Frontend, String>,
+        site: &NodeInfo,
+    ) -> Box<[SetEntry]> {
         let mut causes = Vec::new();
         // Our rules must leave alone a port that another program has.
         plan.marks.retain(|mark| match mark {
-            Mark::Bound(front) => failures
+            SetEntry::Bound(front) => failures
                 .get(front)
                 .inspect(|&cause| causes.push(cause.clone()))
                 .is_none(),
-            Mark::Closed(front) => !failures.contains_key(front),
-            Mark::ClusterIp(_) | Mark::Captured(_) => true,
+            SetEntry::Closed(front) => !failures.contains_key(front),
+            SetEntry::ClusterIp(_) | SetEntry::Captured(_) => true,
         });
         for (address, error) in self.health_ports.set(service, &plan.ready_here, site) {
             causes.push(format!(

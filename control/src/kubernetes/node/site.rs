@@ -7,12 +7,12 @@ use ipnet::IpNet;
 use ringway_lb::{Networks, Protocol};
 use tracing::{info, warn};
 
-use super::survey::Survey;
+use super::survey::HostScan;
 use crate::config::Settings;
 use crate::kubernetes::objects::Node;
 
 #[derive(Default, PartialEq)]
-pub(super) struct Site {
+pub(super) struct NodeInfo {
     pub(super) name: String,
     pub(super) zone: Option<String>,
     pub(super) node_port_addresses: Vec<IpAddr>,
@@ -25,12 +25,12 @@ pub(super) struct Site {
     /// The subnets of the bridges that pass frames between pods unseen by our rules.
     pub(super) blind_links: Vec<IpNet>,
     pub(super) masquerade_all: bool,
-    pub(super) powers: Powers,
+    pub(super) privileges: Privileges,
 }
 
 /// What the process's privileges allow.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(super) enum Powers {
+pub(super) enum Privileges {
     #[default]
     All,
     /// Without raw sockets, nothing can answer UDP from an address that it has not bound.
@@ -39,8 +39,13 @@ pub(super) enum Powers {
     BindOnly(&'static str),
 }
 
-impl Site {
-    pub(super) fn new(settings: &Settings, node: &Node, survey: &Survey, powers: Powers) -> Self {
+impl NodeInfo {
+    pub(super) fn new(
+        settings: &Settings,
+        node: &Node,
+        survey: &HostScan,
+        privileges: Privileges,
+    ) -> Self {
         let listed = |ip: &&IpAddr| {
             (settings.nodeport_addresses.networks.iter()).any(|net| net.contains(*ip))
         };
@@ -63,7 +68,7 @@ impl Site {
             cluster_networks: settings.cluster_cidr.clone(),
             blind_links: survey.blind_links.clone(),
             masquerade_all: settings.masquerade_all,
-            powers,
+            privileges,
         }
     }
 
@@ -96,9 +101,9 @@ impl Site {
     }
 }
 
-impl Powers {
+impl Privileges {
     /// What is lacking to serve this protocol on an address that is not the host's.
-    pub(super) fn lack_to_capture(&self, protocol: Protocol) -> Option<&'static str> {
+    pub(super) fn missing_for_tproxy(&self, protocol: Protocol) -> Option<&'static str> {
         match (self, protocol) {
             (Self::BindOnly(lack), _) => Some(lack),
             (Self::NoRawSockets, Protocol::Udp) => Some("the capability NET_RAW"),

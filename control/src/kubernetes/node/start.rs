@@ -8,12 +8,12 @@ use tokio::sync::mpsc;
 use tracing::{info, warn};
 
 use super::capture::Capture;
-use super::site::Powers;
+use super::site::Privileges;
 use super::survey::Changes;
 use super::{News, NodeRole, incumbent};
-use crate::Failure;
+use crate::CommandError;
 use crate::config::{Config, Settings};
-use crate::inventory::Inventory;
+use crate::inventory::ProcessState;
 use crate::kubernetes::Role;
 use crate::kubernetes::annotations::Defaults;
 use crate::kubernetes::connection::{Connection, QUEUE};
@@ -28,29 +28,29 @@ impl NodeRole {
     pub(crate) async fn start(
         config: &Config,
         reconciler: &RefCell<Reconciler>,
-        inventory: &Inventory,
-    ) -> Result<Option<Self>, Failure> {
+        inventory: &ProcessState,
+    ) -> Result<Option<Self>, CommandError> {
         let (Some(Role::Node), Some(defaults)) =
             (config.settings.kubernetes, config.service_defaults.clone())
         else {
             return Ok(None);
         };
         let settings = config.settings.clone();
-        let cannot = |what, error| Failure::Running(format!("cannot {what}: {error}"));
+        let cannot = |what, error| CommandError::Runtime(format!("cannot {what}: {error}"));
         if let Some(found) = settings.replace_kube_proxy.then(incumbent::find).flatten() {
-            return Err(Failure::Running(format!(
+            return Err(CommandError::Runtime(format!(
                 "cannot replace kube-proxy: {found}"
             )));
         }
         let connection = Connection::open(config, inventory).await?;
         let news = follow(&connection, &settings)
-            .map_err(|cause| config.given.error("kubeconfig", cause))?;
+            .map_err(|cause| config.explicit.error("kubeconfig", cause))?;
 
         let changes = Changes::subscribe().map_err(|e| cannot("follow the host's devices", e))?;
-        let (powers, capture) = take_powers(&mut reconciler.borrow_mut(), &defaults, inventory)
+        let (privileges, capture) = take_powers(&mut reconciler.borrow_mut(), &defaults, inventory)
             .map_err(|e| cannot("open the sockets for Service addresses", e))?;
-        if let Some(lack) = powers.lack_to_capture(Protocol::Udp) {
-            let effect = match powers.has_rules() {
+        if let Some(lack) = privileges.missing_for_tproxy(Protocol::Udp) {
+            let effect = match privileges.has_rules() {
                 true => "UDP is served only on NodePorts and this host's addresses",
                 false => {
                     "only NodePorts and this host's addresses are served, and pods see the node's address"
@@ -60,10 +60,10 @@ impl NodeRole {
         }
         Ok(Some(Self {
             recorder: connection.recorder(&settings.node_name),
-            vitals: connection.vitals,
+            sync_status: connection.sync_status,
             settings,
             defaults,
-            powers,
+            privileges,
             capture,
             news,
             changes,
@@ -107,22 +107,22 @@ fn is_a_service(host: &str) -> bool {
 fn take_powers(
     reconciler: &mut Reconciler,
     defaults: &Defaults,
-    inventory: &Inventory,
-) -> std::io::Result<(Powers, Option<Capture>)> {
+    inventory: &ProcessState,
+) -> std::io::Result<(Privileges, Option<Capture>)> {
     if Capability::NetAdmin.require().is_err() {
-        return Ok((Powers::BindOnly("the capability NET_ADMIN"), None));
+        return Ok((Privileges::BindOnly("the capability NET_ADMIN"), None));
     }
     if nftables::find("nft").is_none() {
-        return Ok((Powers::BindOnly("the program nft"), None));
+        return Ok((Privileges::BindOnly("the program nft"), None));
     }
     let mut sockets = reconciler.capture(Protocol::Tcp, defaults.listener())?;
-    let powers = match reconciler.capture(Protocol::Udp, defaults.listener()) {
+    let privileges = match reconciler.capture(Protocol::Udp, defaults.listener()) {
         Ok(more) => {
             sockets.extend(more);
-            Powers::All
+            Privileges::All
         }
-        Err(error) if error.kind() == ErrorKind::PermissionDenied => Powers::NoRawSockets,
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => Privileges::NoRawSockets,
         Err(error) => return Err(error),
     };
-    Ok((powers, Some(Capture::new(&inventory.network, sockets))))
+    Ok((privileges, Some(Capture::new(&inventory.network, sockets))))
 }

@@ -11,10 +11,10 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use tokio::net::UdpSocket;
 use tokio::time::sleep;
 
-use crate::net::{self, IpVersion, Mac, Routing};
+use crate::net::{self, IpVersion, Mac, Rtnetlink};
 
 #[derive(Default, PartialEq)]
-pub(super) struct Survey {
+pub(super) struct HostScan {
     /// Without link-local ones, of which each pod brings one.
     pub(super) addresses: Vec<IpAddr>,
     /// Those whose frames `br_netfilter` shows to our rules.
@@ -32,12 +32,12 @@ pub(super) struct Bridge {
 /// The kernel's news of devices and addresses. A netlink socket reads as any datagram socket.
 pub(super) struct Changes(UdpSocket);
 
-impl Survey {
+impl HostScan {
     /// `None` if the kernel cannot be asked just now, as when descriptors have run out.
     pub(super) fn take() -> Option<Self> {
         let mut interfaces = if_addrs::get_if_addrs().ok()?;
         interfaces.retain(|interface| !interface.is_link_local() || interface.ip().is_ipv4());
-        let links = Routing::open().and_then(|routing| routing.links()).ok()?;
+        let links = Rtnetlink::open().and_then(|routing| routing.links()).ok()?;
         let is_filtered = |version: IpVersion| {
             let program = version.pick("iptables", "ip6tables");
             net::sysctl(&format!("net/bridge/bridge-nf-call-{program}")) == Some(1)

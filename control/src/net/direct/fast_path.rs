@@ -16,12 +16,14 @@ use tracing::warn;
 
 use super::Service;
 use super::topology::Topology;
-use crate::net::{Chain, Element, Family, IpVersion, Mac, Owner, Part, Table, Text, nft, nftables};
+use crate::net::{
+    Chain, Element, Family, Feature, HostState, IpVersion, Mac, NftExpr, Table, nft, nftables,
+};
 
 const PART: &str = "fast";
 
 pub(super) struct FastPath {
-    part: Part,
+    feature: Feature,
     table_name: String,
     /// Numbers in place of names, which are outside text. Each lasts as long as its subject, so
     /// that a change touches only the slots that move.
@@ -59,9 +61,9 @@ struct Builder<'a> {
 }
 
 impl FastPath {
-    pub(super) fn new(owner: &Owner) -> Self {
+    pub(super) fn new(owner: &HostState) -> Self {
         Self {
-            part: owner.part(PART),
+            feature: owner.feature(PART),
             table_name: owner.instance().table(PART),
             numbers: HashMap::new(),
             next_number: 0,
@@ -83,13 +85,14 @@ impl FastPath {
         }
         let table = builder.table;
         (self.numbers, self.accounts) = (builder.numbers, builder.accounts);
-        self.part.edit(|state| *state.table(Family::Netdev) = table);
-        if let Err(error) = self.part.applied().await {
+        self.feature
+            .edit(|state| *state.table(Family::Netdev) = table);
+        if let Err(error) = self.feature.applied().await {
             warn!("direct return has no fast path, and uses the TUN device alone: {error}");
             // An older version would send packets to backends that are gone.
-            self.part
+            self.feature
                 .edit(|state| *state.table(Family::Netdev) = Table::default());
-            let _ = self.part.applied().await;
+            let _ = self.feature.applied().await;
         }
     }
 
@@ -190,7 +193,7 @@ impl Builder<'_> {
     }
 
     /// Returns the name of its map of slots, unless it has no backend to give.
-    fn add_pool(&mut self, service: &Service) -> Option<Text> {
+    fn add_pool(&mut self, service: &Service) -> Option<NftExpr> {
         let (pool, owners) = (&service.pool.state().name, service.pool.maglev_slots()?);
         let name = nft!("pool_{}", self.number(Subject::Pool(pool.clone())));
         if self.table.sets.contains_key(&name) {
@@ -231,7 +234,7 @@ impl Builder<'_> {
         self.table.set(nft!("{}_fronts", version), definition)
     }
 
-    fn networks(&mut self, name: Text, version: IpVersion, networks: &Vec<IpNet>) -> Text {
+    fn networks(&mut self, name: NftExpr, version: IpVersion, networks: &Vec<IpNet>) -> NftExpr {
         let definition = version.pick(
             "type ipv4_addr; flags interval",
             "type ipv6_addr; flags interval",
@@ -239,13 +242,13 @@ impl Builder<'_> {
         let set = self.table.set(name.clone(), definition);
         for network in IpNet::aggregate(networks) {
             if IpVersion::of(network.addr()) == version {
-                set.insert(Element::Network(network));
+                set.insert(Element::Modes(network));
             }
         }
         name
     }
 
-    fn counter(&mut self, name: Text, holder: Holder) -> Text {
+    fn counter(&mut self, name: NftExpr, holder: Holder) -> NftExpr {
         let old = self.old.accounts.get(&name.to_string());
         let seen = old.map_or((0, 0), |account| account.seen);
         self.accounts

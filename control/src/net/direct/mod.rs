@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use ringway_lb::direct::{self, Directory, Forwarder, Hop};
+use ringway_lb::direct::{self, DsrBackend, Forwarder, VipTable};
 use ringway_lb::{Listener, Pool};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
@@ -23,16 +23,17 @@ use self::fast_path::FastPath;
 pub(crate) use self::topology::tunnel_mac;
 use self::topology::{MIN_MTU, Topology};
 use super::{
-    Chain, Device, Element, Error, Family, IpVersion, Owner, Part, Route, Routing, State, nft,
+    Chain, Device, Element, Error, Family, Feature, HostState, IpVersion, Route, Rtnetlink,
+    Ruleset, nft,
 };
 use crate::config::Settings;
 use crate::desired::{self, Encapsulation};
-use crate::handover::Estate;
-use crate::handover::format::Role;
+use crate::handover::InheritedFds;
+use crate::handover::format::FdKind;
 
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 /// At start, how long a predecessor's fast path may serve on while first checks are under way.
-const WARM_UP_PATIENCE: Duration = Duration::from_secs(3);
+const WARM_UP_TIMEOUT: Duration = Duration::from_secs(3);
 const SUSPENSE: Duration = Duration::from_millis(20);
 const PART: &str = "direct";
 /// How long a refused reload waits for the kernel to remove the device.
@@ -49,7 +50,7 @@ pub(crate) struct Direct {
 /// The device and its threads, before they serve.
 pub(super) struct Pending {
     forwarder: Forwarder,
-    routing: Routing,
+    routing: Rtnetlink,
     runtime: Handle,
 }
 
@@ -72,7 +73,7 @@ pub(crate) struct Shared {
 
 #[derive(Clone)]
 struct Options {
-    owner: Owner,
+    host_state: HostState,
     workers: usize,
     fast_path: bool,
     vxlan_id: u32,
@@ -80,10 +81,10 @@ struct Options {
 }
 
 impl Direct {
-    pub(super) fn new(owner: &Owner, settings: &Settings) -> Self {
+    pub(super) fn new(host_state: &HostState, settings: &Settings) -> Self {
         Self {
             options: Options {
-                owner: owner.clone(),
+                host_state: host_state.clone(),
                 workers: settings.workers as usize,
                 fast_path: settings.fast_path,
                 vxlan_id: settings.vxlan_id,
@@ -97,13 +98,13 @@ impl Direct {
 
     /// Makes the device, which is down. Follow with [`start`](Self::start) or, also after an error,
     /// with [`abandon`](Self::abandon).
-    pub(super) async fn prepare(&self, estate: &Estate) -> Result<Pending, Error> {
-        let queues = estate.take_all(Role::DirectQueue);
+    pub(super) async fn prepare(&self, inherited_fds: &InheritedFds) -> Result<Pending, Error> {
+        let queues = inherited_fds.take_all(FdKind::DirectQueue);
         if queues.is_empty() {
             // The instance must be ours before a device takes its name.
-            let part = self.options.owner.part(PART);
-            part.edit(|state| _ = state.table(Family::Inet));
-            part.applied().await?;
+            let feature = self.options.host_state.feature(PART);
+            feature.edit(|state| _ = state.table(Family::Inet));
+            feature.applied().await?;
         }
         let runtime = match self.runtime.get() {
             Some(runtime) => runtime,
@@ -113,7 +114,7 @@ impl Direct {
                 self.runtime.get_or_init(|| runtime)
             }
         };
-        let (routing, tun) = (Routing::open()?, self.options.tun());
+        let (routing, tun) = (Rtnetlink::open()?, self.options.tun());
         let forwarder = Forwarder::start(tun.as_str(), self.options.workers, queues);
         Ok(Pending {
             forwarder: forwarder.map_err(|error| cannot_make(&tun, error))?,
@@ -131,12 +132,12 @@ impl Direct {
             })
         });
         let follower = Follower {
-            fast_path: FastPath::new(&self.options.owner),
+            fast_path: FastPath::new(&self.options.host_state),
             options: self.options.clone(),
             shared: shared.clone(),
             topology: Topology::default(),
             routing: pending.routing,
-            part: self.options.owner.part(PART),
+            feature: self.options.host_state.feature(PART),
             lacks_device: false,
         };
         pending
@@ -154,7 +155,7 @@ impl Direct {
                 tokio::time::sleep(Duration::from_millis(2)).await;
             }
         }
-        self.options.owner.part(PART).remove();
+        self.options.host_state.feature(PART).remove();
     }
 
     /// `None` until some listener has needed it.
@@ -178,7 +179,7 @@ impl Direct {
     /// Waits until what was last published is in force, unless the host is another process's.
     pub(crate) async fn applied(&self) -> Result<(), Error> {
         let is_ours = |shared: &&Arc<Shared>| {
-            !self.options.owner.is_suspended() && !shared.forwarder.is_stopped()
+            !self.options.host_state.is_suspended() && !shared.forwarder.is_stopped()
         };
         let Some(shared) = self.shared.get().filter(is_ours) else {
             return Ok(());
@@ -205,19 +206,19 @@ impl Service {
 
 impl Options {
     fn tun(&self) -> Device {
-        self.owner.instance().device('t')
+        self.host_state.instance().device('t')
     }
 
     fn tunnel(&self, version: IpVersion) -> Device {
-        self.owner.instance().device(version.pick('4', '6'))
+        self.host_state.instance().device(version.pick('4', '6'))
     }
 }
 
 struct Follower {
     options: Options,
     shared: Arc<Shared>,
-    routing: Routing,
-    part: Part,
+    routing: Rtnetlink,
+    feature: Feature,
     topology: Topology,
     fast_path: FastPath,
     /// The loss of the TUN device has been logged, and it has not been made again yet.
@@ -230,7 +231,7 @@ impl Follower {
         let is_warm = |(_, services): &(u64, Arc<[Service]>)| {
             !services.iter().any(|service| service.pool.is_starting())
         };
-        let _ = timeout(WARM_UP_PATIENCE, wanted.wait_for(is_warm)).await;
+        let _ = timeout(WARM_UP_TIMEOUT, wanted.wait_for(is_warm)).await;
         let (mut in_force, mut outcome) = (0, Ok(()));
         loop {
             let (version, services) = wanted.borrow_and_update().clone();
@@ -238,7 +239,7 @@ impl Follower {
             if self.shared.forwarder.is_stopped() {
                 return;
             }
-            if self.options.owner.is_suspended() {
+            if self.options.host_state.is_suspended() {
                 // The device and the tables are another process's.
                 tokio::time::sleep(SUSPENSE).await;
                 continue;
@@ -267,8 +268,8 @@ impl Follower {
         let mut outcome = device.map(drop);
         if is_new {
             let state = self.host_state(services);
-            self.part.edit(|old| *old = state);
-            outcome = outcome.and(self.part.applied().await);
+            self.feature.edit(|old| *old = state);
+            outcome = outcome.and(self.feature.applied().await);
         }
         let topology = self.topology.survey(&self.routing, &self.options, services);
         let topology = topology.await?;
@@ -311,13 +312,13 @@ impl Follower {
         };
         self.routing.raise(&tun, mtu)?;
         // The kernel has removed the routes through it.
-        self.options.owner.audit();
+        self.options.host_state.audit();
         Ok(true)
     }
 
     /// Routes our addresses into the TUN device, untracked, and makes the tunnels.
-    fn host_state(&self, services: &[Service]) -> State {
-        let mut state = State::default();
+    fn host_state(&self, services: &[Service]) -> Ruleset {
+        let mut state = Ruleset::default();
         let mut arriving = Vec::new();
         // "Too big" about an untracked packet would be invalid. One about a tracked packet has its
         // entry already, and `notrack` leaves that alone.
@@ -377,10 +378,10 @@ impl Follower {
         state
     }
 
-    fn directory(&self, services: &[Service]) -> Directory {
-        let mut directory = Directory::default();
+    fn directory(&self, services: &[Service]) -> VipTable {
+        let mut directory = VipTable::default();
         for service in services {
-            let hop = |(member, key): (&ringway_lb::Member, _)| Hop {
+            let hop = |(member, key): (&ringway_lb::Member, _)| DsrBackend {
                 backend: member.backend.clone(),
                 wire: self.topology.wire(key),
             };

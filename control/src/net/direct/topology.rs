@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use ringway_lb::direct::Wire;
+use ringway_lb::direct::L2NextHop;
 use tokio::time::{Instant, sleep};
 
 use super::{Options, Service};
 use crate::desired::Encapsulation;
 use crate::net::routing::Path;
-use crate::net::{Device, Error, IpVersion, Link, Mac, Routing, Tunnel};
+use crate::net::{Device, Error, IpVersion, Link, Mac, Rtnetlink, Tunnel};
 
 /// How long a change waits for a new backend to answer ARP or neighbour discovery.
-const FIRST_ANSWER_PATIENCE: Duration = Duration::from_millis(300);
+const FIRST_ANSWER_TIMEOUT: Duration = Duration::from_millis(300);
 /// A device with less would lose IPv6.
 pub(super) const MIN_MTU: u32 = 1280;
 
@@ -30,7 +30,7 @@ pub(super) struct Topology {
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Way {
-    wire: Wire,
+    wire: L2NextHop,
     mtu: u32,
 }
 
@@ -83,7 +83,7 @@ impl Topology {
     /// The next after this one.
     pub(super) async fn survey(
         &self,
-        routing: &Routing,
+        routing: &Rtnetlink,
         options: &Options,
         services: &[Service],
     ) -> Result<Self, Error> {
@@ -108,7 +108,7 @@ impl Topology {
         };
         let backends = services.iter().flat_map(Service::backends);
         let mut ways: BTreeMap<_, _> = backends.map(|backend| (backend, way(backend))).collect();
-        let deadline = Instant::now() + FIRST_ANSWER_PATIENCE;
+        let deadline = Instant::now() + FIRST_ANSWER_TIMEOUT;
         while Instant::now() < deadline {
             let is_awaited = |(backend, way): &(&Backend, &mut Result<Way, Obstacle>)| {
                 **way == Err(Obstacle::Silent) && !self.ways.contains_key(backend)
@@ -135,13 +135,13 @@ impl Topology {
         })
     }
 
-    pub(super) fn wire(&self, backend: Backend) -> Option<Wire> {
+    pub(super) fn wire(&self, backend: Backend) -> Option<L2NextHop> {
         self.ways.get(&backend)?.ok().map(|way| way.wire)
     }
 }
 
 fn find_way(
-    routing: &Routing,
+    routing: &Rtnetlink,
     links: &[Link],
     tunnel: Option<&(&Link, Tunnel)>,
     (ip, encapsulation): Backend,
@@ -171,7 +171,7 @@ fn find_way(
         }
     };
     Ok(Way {
-        wire: Wire {
+        wire: L2NextHop {
             device: link.index,
             source: link.mac.ok_or(Obstacle::NoTunnel)?.0,
             destination: destination.0,

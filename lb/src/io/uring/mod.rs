@@ -16,7 +16,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use io_uring::types::{self, RecvMsgOut, SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
-pub use refusal::RingRefusal;
+pub use refusal::UringUnavailable;
 
 use self::buffer_ring::{BufferRing, GROUP};
 use self::sleeper::Sleeper;
@@ -64,8 +64,8 @@ struct Peer {
 }
 
 impl Uring {
-    pub(crate) fn new() -> std::result::Result<Self, RingRefusal> {
-        let refused = |call: &'static str| move |error| RingRefusal::new(call, error);
+    pub(crate) fn new() -> std::result::Result<Self, UringUnavailable> {
+        let refused = |call: &'static str| move |error| UringUnavailable::new(call, error);
         let mut ring = match open_ring(RING_SIZES[0]) {
             Err(error) if error.raw_os_error() == Some(libc::ENOMEM) => open_ring(RING_SIZES[1]),
             ring => ring,

@@ -8,7 +8,7 @@ const MIN_KERNEL: (u32, u32) = (6, 1);
 /// A call that failed while a ring was set up.
 #[derive(Debug, thiserror::Error)]
 #[error("{}; {}", self.fact(), self.cause.advice())]
-pub struct RingRefusal {
+pub struct UringUnavailable {
     call: &'static str,
     error: io::Error,
     cause: Cause,
@@ -46,7 +46,7 @@ struct Evidence {
     is_filtered: bool,
 }
 
-impl RingRefusal {
+impl UringUnavailable {
     pub(super) fn new(call: &'static str, error: io::Error) -> Self {
         let evidence = Evidence {
             release: fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default(),

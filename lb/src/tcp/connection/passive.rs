@@ -10,9 +10,9 @@ use std::time::Duration;
 use super::Connection;
 use crate::balance::{Step, Unanswered};
 use crate::io::Io;
-use crate::stats::{BackendFault, Direction, Fault};
+use crate::stats::{BackendError, Direction, TcpError};
 use crate::worker::Context;
-use crate::{Ending, Pool, Protocol, Side, Time};
+use crate::{CloseReason, Pool, Protocol, Side, Time};
 
 /// A backend that keeps a connection this long has served it. Some protocols have no replies.
 const ANSWER_WINDOW: Duration = Duration::from_secs(10);
@@ -37,11 +37,11 @@ impl Connection {
     }
 
     /// Counts how the connection ended, for or against its backend.
-    pub(super) fn judge_backend<I: Io>(&mut self, cx: &Context<I>, ending: Ending) {
+    pub(super) fn judge_backend<I: Io>(&mut self, cx: &Context<I>, ending: CloseReason) {
         let cause = match ending {
-            Ending::Closed(_) => return self.record_answer(cx.now),
-            Ending::Failed(Fault::BackendReset) => BackendFault::Reset,
-            Ending::Failed(Fault::BackendTlsError) => BackendFault::Tls,
+            CloseReason::Closed(_) => return self.record_answer(cx.now),
+            CloseReason::Failed(TcpError::BackendReset) => BackendError::Reset,
+            CloseReason::Failed(TcpError::BackendTlsError) => BackendError::Tls,
             _ => return,
         };
         let Some(lease) = &self.lease else { return };
@@ -49,7 +49,7 @@ impl Connection {
         let was_probe = self.relay.first_fin == Some(Side::Client)
             && self.relay.bytes[Direction::ToBackend] == 0;
         let Some(unanswered) = lease.unanswered.as_ref().filter(|_| !was_probe) else {
-            return lease.backend.stats.faults[cause].add(1);
+            return lease.backend.stats.errors[cause].add(1);
         };
         let port = self.local.port();
         if let Some(error) = self.relay.tls_error() {

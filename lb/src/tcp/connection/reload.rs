@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use super::Connection;
 use crate::Listener;
-use crate::stats::Fault;
+use crate::stats::TcpError;
 use crate::worker::Context;
 
 impl Connection {
     /// Call before a backend is chosen.
-    pub(super) fn follow_reload<I>(&mut self, cx: &Context<I>) -> Result<(), Fault> {
+    pub(super) fn follow_reload<I>(&mut self, cx: &Context<I>) -> Result<(), TcpError> {
         let client = self.claimed().map_or(self.peer, |claimed| claimed.source);
-        let dialer = self.dialer.as_mut().ok_or(Fault::NoBackend)?;
+        let dialer = self.dialer.as_mut().ok_or(TcpError::NoBackend)?;
         if !dialer.notice_snapshot(cx) {
             return Ok(());
         }

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::{Dialer, State};
-use crate::stats::Fault;
+use crate::stats::TcpError;
 use crate::worker::Context;
 use crate::{Key, OnLoss, Pool, Port, Snapshot};
 
@@ -17,11 +17,11 @@ impl Dialer {
     }
 
     /// Sets the pool that the client's hello has chosen.
-    pub(in crate::tcp) fn route_to(&mut self, key: Key<Pool>) -> Result<(), Fault> {
+    pub(in crate::tcp) fn route_to(&mut self, key: Key<Pool>) -> Result<(), TcpError> {
         let pools = self.pools.take();
         if key != self.pool_key {
             let pool = pools.as_ref().and_then(|pools| pools.get(key));
-            self.switch_to(key, pool.ok_or(Fault::NoBackend)?);
+            self.switch_to(key, pool.ok_or(TcpError::NoBackend)?);
         }
         Ok(())
     }
@@ -46,7 +46,7 @@ impl Dialer {
     }
 
     /// Follows the health of the pool, but no change of its configuration.
-    pub(in crate::tcp) fn keep_old_pool(&mut self, snapshot: &Snapshot) -> Result<(), Fault> {
+    pub(in crate::tcp) fn keep_old_pool(&mut self, snapshot: &Snapshot) -> Result<(), TcpError> {
         let newest = snapshot.pools.get(self.pool_key);
         if let Some(pool) = newest.filter(|pool| pool.revision == self.pool.revision) {
             self.switch_to(self.pool_key, pool);
@@ -55,7 +55,7 @@ impl Dialer {
         // The old pool hears of no more probes, and may have backends that must get no client.
         let closes = newest.unwrap_or(&self.pool).settings.on_backend_removed == OnLoss::Close;
         if closes || self.pool.is_starting() {
-            return Err(Fault::NoBackend);
+            return Err(TcpError::NoBackend);
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::mem;
 
 use super::{Attempt, Dialer, State};
 use crate::io::{Calls, Event, Io};
-use crate::stats::BackendFault;
+use crate::stats::BackendError;
 use crate::tcp::securing::Securing;
 use crate::tls::Codec;
 use crate::worker::Context;
@@ -13,7 +13,7 @@ pub(super) struct Handshake {
     pub(super) attempt: Attempt,
     securing: Securing,
     /// Set once it is given up, with what its backend is blamed for.
-    pub(super) given_up: Option<Option<BackendFault>>,
+    pub(super) given_up: Option<Option<BackendError>>,
 }
 
 impl Dialer {
@@ -71,7 +71,7 @@ impl Dialer {
         } = &mut **handshake;
         if given_up.is_none() && cx.now >= attempt.began + self.pool.settings.connect_timeout {
             // It is not to blame if it has answered, and we have had no time to look.
-            *given_up = Some((!securing.place.is_waiting).then_some(BackendFault::Timeout));
+            *given_up = Some((!securing.place.is_waiting).then_some(BackendError::Timeout));
         }
         if given_up.is_none() {
             match securing.advance(cx) {
@@ -85,7 +85,7 @@ impl Dialer {
                 }
                 Err(failure) => {
                     cx.report_tls_failure(&attempt.lease, self.local_port, &failure);
-                    *given_up = Some(Some(BackendFault::Tls));
+                    *given_up = Some(Some(BackendError::Tls));
                 }
             }
         }
@@ -109,7 +109,7 @@ impl Dialer {
         &mut self,
         cx: &mut Context<I>,
         attempt: Attempt,
-        blame: Option<BackendFault>,
+        blame: Option<BackendError>,
     ) {
         cx.io.calls().reset_on_close(attempt.fd);
         cx.io.close(attempt.fd);

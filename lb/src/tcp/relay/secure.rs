@@ -9,7 +9,7 @@ use std::mem;
 use super::{Input, Output, Reading, Relay, Writing};
 use crate::Side;
 use crate::io::{Buffer, Calls, Io};
-use crate::stats::{Direction, Fault};
+use crate::stats::{Direction, TcpError};
 use crate::tcp::securing::Securing;
 use crate::tls::{self, Codec};
 use crate::worker::Context;
@@ -124,7 +124,10 @@ impl Relay {
             .codec(side)
             .is_some_and(|codec| !codec.peer_has_closed())
         {
-            self.break_off(side, [Fault::ClientTruncated, Fault::BackendTruncated]);
+            self.break_off(
+                side,
+                [TcpError::ClientTruncated, TcpError::BackendTruncated],
+            );
         }
     }
 
@@ -207,20 +210,20 @@ impl Relay {
     }
 
     fn handle_tls_error(&mut self, side: Side, error: tls::Error) {
-        let faults = match error {
-            tls::Error::RecordLimit => [Fault::TlsRecordLimit; 2],
-            tls::Error::Protocol(_) => [Fault::ClientTlsError, Fault::BackendTlsError],
+        let errors = match error {
+            tls::Error::RecordLimit => [TcpError::TlsRecordLimit; 2],
+            tls::Error::Protocol(_) => [TcpError::ClientTlsError, TcpError::BackendTlsError],
         };
         self.codecs
             .get_or_insert_default()
             .error
             .get_or_insert(error);
-        self.break_off(side, faults);
+        self.break_off(side, errors);
     }
 
-    /// Treats a side as if it had been reset. `faults` is by [`Side`].
-    fn break_off(&mut self, side: Side, faults: [Fault; 2]) {
-        self.fault.get_or_insert(faults[side as usize]);
+    /// Treats a side as if it had been reset. `errors` is by [`Side`].
+    fn break_off(&mut self, side: Side, errors: [TcpError; 2]) {
+        self.fault.get_or_insert(errors[side as usize]);
         let end = self.end_mut(side);
         (end.input, end.output, end.aborted) = (Input::Ended, Output::Broken, true);
     }

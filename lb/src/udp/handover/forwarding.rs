@@ -6,9 +6,11 @@
 use std::sync::Arc;
 
 use crate::Time;
+use crate::handover::{
+    Batch, Binding, DetachedSession, FrontRecord, HeldSlots, Kind, MAX_SOCKETS, Record,
+};
 use crate::io::{Fd, Io};
 use crate::stats::Direction;
-use crate::transit::{Batch, FrontRecord, Home, Kind, MAX_SOCKETS, Parcel, Places, Record};
 use crate::udp::Flows;
 use crate::udp::flow::{Flow, FlowKey};
 use crate::udp::outbox::Payload;
@@ -29,7 +31,7 @@ impl Flows {
         key: &FlowKey,
         payload: &Payload,
     ) -> bool {
-        let Some(forwarded) = self.transit.forwarded.get_mut(key) else {
+        let Some(forwarded) = self.handover.forwarded.get_mut(key) else {
             return false;
         };
         let flow = &mut forwarded.flow;
@@ -62,13 +64,13 @@ impl Flows {
         let key = flow.origin.key;
         let forwarded = Box::new(Forwarded { flow, front });
         // Its descriptor stays open, so it still counts against the budget.
-        if self.transit.forwarded.insert(key, forwarded).is_none() {
+        if self.handover.forwarded.insert(key, forwarded).is_none() {
             cx.shared.flows.raise();
         }
     }
 
     pub(super) fn stop_forwarding<I: Io>(&mut self, cx: &Context<I>, key: &FlowKey, fd: Fd) {
-        let forwarded = &mut self.transit.forwarded;
+        let forwarded = &mut self.handover.forwarded;
         if forwarded.get(key).is_some_and(|found| found.flow.fd == fd) {
             forwarded.remove(key);
             cx.shared.flows.lower();
@@ -78,16 +80,16 @@ impl Flows {
     /// Stops forwarding for the next few flows, and returns what was sent on them.
     pub(super) fn end_forwarding<I: Io>(&mut self, cx: &Context<I>) -> Batch<Fd> {
         let mut parcels = Vec::new();
-        let ended = self.transit.forwarded.extract_if(|_, _| true);
+        let ended = self.handover.forwarded.extract_if(|_, _| true);
         for (_, forwarded) in ended.take(MAX_SOCKETS) {
             cx.shared.flows.lower();
             if forwarded.flow.requests > 0 {
                 parcels.push(forwarded.report(cx.now));
             }
         }
-        let is_last = self.transit.forwarded.is_empty();
+        let is_last = self.handover.forwarded.is_empty();
         if is_last {
-            self.transit.forwarded.shrink_to_fit();
+            self.handover.forwarded.shrink_to_fit();
         }
         Batch {
             parcels,
@@ -110,19 +112,19 @@ impl Flows {
 }
 
 impl Forwarded {
-    fn report(self: Box<Self>, now: Time) -> Parcel<Fd> {
+    fn report(self: Box<Self>, now: Time) -> DetachedSession<Fd> {
         let Self { flow, front } = *self;
-        let home = Home {
+        let home = Binding {
             listener: Arc::clone(&flow.origin.listener.state),
             backend: None,
         };
         let kind = Kind::Requests(flow.requests);
-        Parcel {
+        DetachedSession {
             record: super::record_of(&flow, &home, front, kind, now),
             sockets: Vec::new(),
             unsent: Default::default(),
             home,
-            places: Places::default(),
+            places: HeldSlots::default(),
         }
     }
 }

@@ -5,17 +5,17 @@ use std::time::Duration;
 
 use super::{Claim, Connection, Stage, resolve_local};
 use crate::balance::Lease;
+use crate::handover::{
+    Binding, CANCEL_INTERVAL, ClaimRecord, ConnectionRecord, DetachedSession, FrontRecord,
+    HeldSlots, Kind, Limit, Record,
+};
 use crate::io::{Fd, Io};
-use crate::stats::Fault;
+use crate::stats::TcpError;
 use crate::tcp::dialer::Dialer;
 use crate::tcp::greeting::Greeting;
 use crate::tcp::keepalive::Keepalive;
 use crate::tcp::relay::Relay;
 use crate::time::micros;
-use crate::transit::{
-    CANCEL_INTERVAL, ClaimRecord, ConnectionRecord, FrontRecord, Home, Kind, Limit, Parcel, Places,
-    Record,
-};
 use crate::worker::{Alarm, Context, Front, Owner};
 use crate::{Key, Listener, ListenerState, Protocol, Side};
 
@@ -72,7 +72,7 @@ impl Connection {
         is_quiet
     }
 
-    pub(in crate::tcp) fn pack<I: Io>(mut self, cx: &mut Context<I>) -> Parcel<Fd> {
+    pub(in crate::tcp) fn pack<I: Io>(mut self, cx: &mut Context<I>) -> DetachedSession<Fd> {
         let front = self.dialer.as_mut().and_then(|dialer| {
             dialer.wind_down(cx);
             dialer.front(&cx.snapshot)
@@ -99,7 +99,7 @@ impl Connection {
             keepalive_us: rules.keepalive.map(micros),
             half_close_timeout_us: micros(rules.half_close_timeout),
         };
-        let home = Home::of(&rules.state, self.lease.as_ref());
+        let home = Binding::of(&rules.state, self.lease.as_ref());
         let record = Record {
             listener: rules.state.name.clone(),
             backend: home.backend_record(),
@@ -118,12 +118,12 @@ impl Connection {
             bytes: self.relay.bytes,
             kind: Kind::Connection(connection),
         };
-        Parcel {
+        DetachedSession {
             record,
             sockets: client_fd.into_iter().chain(backend_fd).collect(),
             unsent: [to_client, to_backend],
             home,
-            places: Places {
+            places: HeldSlots {
                 _admission: self.admission,
                 _lease: self.lease,
                 is_forwarded: false,
@@ -136,10 +136,10 @@ impl Connection {
     pub(in crate::tcp) fn unpack<I: Io>(
         cx: &mut Context<I>,
         slot: u32,
-        (parcel, front): (Parcel<Fd>, Option<&Front>),
+        (parcel, front): (DetachedSession<Fd>, Option<&Front>),
         share: impl FnOnce(Listener) -> Arc<Listener>,
     ) -> Self {
-        let Parcel {
+        let DetachedSession {
             record,
             sockets,
             unsent: [to_client, to_backend],
@@ -165,8 +165,10 @@ impl Connection {
         (relay.bytes, relay.first_fin) = (record.bytes, state.first_fin);
         relay.spoke_in_vain = state.spoke_in_vain;
         relay.fault = state.fault.map(|label| {
-            let known = Fault::ALL.into_iter().find(|fault| fault.label() == label);
-            known.unwrap_or(Fault::ClientReset)
+            let known = TcpError::ALL
+                .into_iter()
+                .find(|fault| fault.label() == label);
+            known.unwrap_or(TcpError::ClientReset)
         });
         let lease = home.backend.map(|(pool, backend)| {
             relay.count_for(backend.stats.traffic.of(cx.worker).clone());

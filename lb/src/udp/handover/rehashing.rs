@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
 
+use crate::handover::Arrival;
 use crate::io::{Datagrams, Fd, Io};
-use crate::transit::Arrival;
 use crate::udp::Flows;
 use crate::udp::flow::FlowKey;
 use crate::worker::{Command, Context, Endpoints, Front};
@@ -54,7 +54,7 @@ impl Flows {
             let mut receivers = endpoints(&key).receivers(Protocol::Udp);
             if flow.current && receivers.any(|address| added.contains(&address)) {
                 cx.shared.unplaced.insert(endpoints(&key), cx.worker);
-                self.transit.rehashing.add(key);
+                self.handover.rehashing.add(key);
             }
         }
     }
@@ -66,7 +66,7 @@ impl Flows {
         front: &Front,
         datagrams: Datagrams,
     ) -> Option<Datagrams> {
-        let claims = &mut self.transit.rehashing.claims;
+        let claims = &mut self.handover.rehashing.claims;
         if claims.is_empty() && cx.shared.unplaced.is_empty() {
             return Some(datagrams);
         }
@@ -107,7 +107,7 @@ impl Flows {
 
     /// Begins to give flows to the worker that has claimed them for its socket `front`.
     pub(crate) fn transfer(&mut self, endpoints: Endpoints, worker: usize, front: Fd) {
-        let rehashing = &mut self.transit.rehashing;
+        let rehashing = &mut self.handover.rehashing;
         let keys = rehashing.unplaced.remove(&endpoints).unwrap_or_default();
         rehashing.transfers.push(Transfer {
             endpoints,
@@ -115,32 +115,32 @@ impl Flows {
             worker,
             front,
         });
-        self.transit.next_cancel = Time::default();
+        self.handover.next_cancel = Time::default();
     }
 
     /// Returns the datagrams that waited for a claim, and the socket that they came from.
     pub(crate) fn end_claim(&mut self, endpoints: Endpoints) -> Option<(Fd, Vec<Datagrams>)> {
-        let claim = self.transit.rehashing.claims.remove(&endpoints)?;
+        let claim = self.handover.rehashing.claims.remove(&endpoints)?;
         Some((claim.front, claim.datagrams))
     }
 
     pub(crate) fn has_claims(&self) -> bool {
-        !self.transit.rehashing.claims.is_empty()
+        !self.handover.rehashing.claims.is_empty()
     }
 
     pub(crate) fn overdue_claims(&self, now: Time) -> Vec<Endpoints> {
-        let claims = self.transit.rehashing.claims.iter();
+        let claims = self.handover.rehashing.claims.iter();
         let overdue = claims.filter(|(_, claim)| claim.deadline <= now);
         overdue.map(|(&endpoints, _)| endpoints).collect()
     }
 
     pub(crate) fn has_unplaced(&self) -> bool {
-        !self.transit.rehashing.unplaced.is_empty()
+        !self.handover.rehashing.unplaced.is_empty()
     }
 
     /// Forgets some of the unplaced flows that have ended. Call it once a second.
     pub(crate) fn prune_unplaced<I: Io>(&mut self, cx: &Context<I>) {
-        let rehashing = &mut self.transit.rehashing;
+        let rehashing = &mut self.handover.rehashing;
         for _ in 0..rehashing.next_checks.len().min(CHECKS_PER_TICK) {
             let endpoints = rehashing.next_checks.pop_front().expect("counted above");
             let Some(keys) = rehashing.unplaced.get_mut(&endpoints) else {
@@ -161,7 +161,7 @@ impl Flows {
     }
 
     pub(super) fn advance_transfers<I: Io>(&mut self, cx: &mut Context<I>, must_cancel: bool) {
-        let mut transfers = std::mem::take(&mut self.transit.rehashing.transfers);
+        let mut transfers = std::mem::take(&mut self.handover.rehashing.transfers);
         transfers.retain_mut(|transfer| {
             let mut arrivals = Vec::new();
             transfer.keys.retain(|key| {
@@ -187,7 +187,7 @@ impl Flows {
             }
             !transfer.keys.is_empty()
         });
-        self.transit.rehashing.transfers = transfers;
+        self.handover.rehashing.transfers = transfers;
     }
 }
 

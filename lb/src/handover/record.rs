@@ -124,7 +124,7 @@ pub struct FlowRecord {
 
 /// What a pool has learnt from its traffic. Backends go by their address.
 #[derive(Debug, Default, Deserialize, PartialEq, Serialize)]
-pub struct Habits {
+pub struct BalancerState {
     pub(crate) turn: u64,
     /// The backend that `first` without failback stays on.
     pub(crate) incumbent: Option<SocketAddr>,
@@ -147,7 +147,7 @@ pub(crate) struct Stay {
     pub(crate) left_us: u64,
 }
 
-impl Habits {
+impl BalancerState {
     /// Leaves out the affinity entries that are in `known`, and adds the rest to it.
     pub fn omit_known(&mut self, known: &mut HashSet<(IpAddr, SocketAddr)>) {
         (self.affinity).retain(|stay| known.insert((stay.client, stay.backend)));

@@ -1,7 +1,7 @@
 //! Connections and flows on their way to another process.
 //!
 //! A worker cancels what a session has in flight, waits for the completions, and gives it up as a
-//! [`Parcel`]. The same [`adopt`](crate::Plane::adopt) serves a successor and, if that fails, the
+//! [`DetachedSession`]. The same [`adopt`](crate::DataPlane::adopt) serves a successor and, if that fails, the
 //! process that packed it.
 
 mod limit;
@@ -13,8 +13,8 @@ use std::time::Duration;
 
 pub use self::limit::Limit;
 pub use self::record::{
-    Address, BackendRecord, ClaimRecord, ConnectionRecord, EndRecord, FlowRecord, FrontRecord,
-    Habits, Kind, Output, Record,
+    Address, BackendRecord, BalancerState, ClaimRecord, ConnectionRecord, EndRecord, FlowRecord,
+    FrontRecord, Kind, Output, Record,
 };
 pub(crate) use self::record::{Ejection, Stay};
 use crate::balance::Lease;
@@ -28,26 +28,26 @@ pub const MAX_SOCKETS: usize = 250;
 /// A cancel can miss its operation, and the session or port is held until it is repeated.
 pub(crate) const CANCEL_INTERVAL: Duration = Duration::from_millis(5);
 
-pub struct Parcel<S = OwnedFd> {
+pub struct DetachedSession<S = OwnedFd> {
     pub record: Record,
     /// The client's and then the backend's, as far as the session has them.
     pub sockets: Vec<S>,
     /// What has yet to be written to the client, and to the backend.
     pub unsent: [Vec<u8>; 2],
-    pub home: Home,
-    pub places: Places,
+    pub home: Binding,
+    pub places: HeldSlots,
 }
 
 /// What the names in a [`Record`] stand for in this process.
 #[derive(Clone)]
-pub struct Home {
+pub struct Binding {
     pub listener: Arc<ListenerState>,
     pub backend: Option<(Arc<PoolState>, Arc<Backend>)>,
 }
 
 /// Keeps a session that has left counted against the limits of its listener and backend.
 #[derive(Default)]
-pub struct Places {
+pub struct HeldSlots {
     pub(crate) _admission: Option<Admission>,
     pub(crate) _lease: Option<Lease>,
     pub(crate) is_forwarded: bool,
@@ -56,7 +56,7 @@ pub struct Places {
 /// Which of a worker's flows a [`Batch`] is taken from.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub enum FlowSelection {
-    /// Any. The worker [forwards](Parcel::is_forwarded) requests for those whose port it reads.
+    /// Any. The worker [forwards](DetachedSession::is_forwarded) requests for those whose port it reads.
     Any,
     /// Those whose port is held.
     Held,
@@ -66,7 +66,7 @@ pub enum FlowSelection {
 
 /// The next few of a worker's connections or flows.
 pub struct Batch<S = OwnedFd> {
-    pub parcels: Vec<Parcel<S>>,
+    pub parcels: Vec<DetachedSession<S>>,
     /// Whether the worker has now looked at them all. The next batch starts from the first again.
     pub is_last: bool,
     /// How many were passed over that can leave later, once they have a backend.
@@ -75,21 +75,21 @@ pub struct Batch<S = OwnedFd> {
 
 /// A parcel for one worker, with the listening socket that its record names.
 pub(crate) struct Arrival {
-    pub(crate) parcel: Parcel<Fd>,
+    pub(crate) parcel: DetachedSession<Fd>,
     pub(crate) front: Option<Fd>,
     /// The flow's next datagram may reach another worker.
     pub(crate) is_unplaced: bool,
 }
 
-impl<S> Parcel<S> {
+impl<S> DetachedSession<S> {
     /// Whether a worker still sends on its socket. If so, the socket must stay open until the
     /// parcel is adopted again, or the last [`FlowSelection::Forwarded`] batch has been taken.
     pub fn is_forwarded(&self) -> bool {
         self.places.is_forwarded
     }
 
-    pub(crate) fn map_sockets<T>(self, change: impl FnMut(S) -> T) -> Parcel<T> {
-        Parcel {
+    pub(crate) fn map_sockets<T>(self, change: impl FnMut(S) -> T) -> DetachedSession<T> {
+        DetachedSession {
             sockets: self.sockets.into_iter().map(change).collect(),
             record: self.record,
             unsent: self.unsent,
@@ -99,7 +99,7 @@ impl<S> Parcel<S> {
     }
 }
 
-impl Home {
+impl Binding {
     pub(crate) fn of(listener: &Arc<ListenerState>, lease: Option<&Lease>) -> Self {
         Self {
             listener: listener.clone(),

@@ -1,6 +1,6 @@
 //! The one owner of this process's host state.
 //!
-//! Each feature declares a [`Part`]. A thread, started with the first of them, makes the host match,
+//! Each feature declares a [`Feature`]. A thread, started with the first of them, makes the host match,
 //! and puts back what someone else removes, as a reload of the firewall does. In a hand-over two
 //! processes share the instance's lock, and the owner of one of them is suspended.
 
@@ -12,22 +12,22 @@ use tokio::sync::watch;
 
 use super::keeper::Keeper;
 use super::lock::Lock;
-use super::{Error, Instance, State};
+use super::{Error, Instance, Ruleset};
 
 const AUDIT_INTERVAL: Duration = Duration::from_secs(2);
 
 /// No method blocks.
 #[derive(Clone)]
-pub(crate) struct Owner(Arc<Shared>);
+pub(crate) struct HostState(Arc<Shared>);
 
 /// One feature's share of the host state. Its tables are named `ringway-INSTANCE-PART`.
 #[derive(Clone)]
-pub(crate) struct Part {
-    owner: Owner,
+pub(crate) struct Feature {
+    host_state: HostState,
     name: &'static str,
 }
 
-pub(super) type Parts = BTreeMap<&'static str, Arc<State>>;
+pub(super) type Features = BTreeMap<&'static str, Arc<Ruleset>>;
 
 struct Shared {
     instance: Instance,
@@ -41,7 +41,7 @@ struct Orders {
     /// Grows with each order; 0 until the thread is needed.
     version: u64,
     has_thread: bool,
-    parts: Parts,
+    features: Features,
     /// Has the next pass check everything against the kernel.
     audit: bool,
     sweep: bool,
@@ -62,7 +62,7 @@ struct Progress {
     lock: Weak<Lock>,
 }
 
-impl Owner {
+impl HostState {
     pub(crate) fn new(instance: Instance) -> Self {
         Self(Arc::new(Shared {
             instance,
@@ -77,10 +77,10 @@ impl Owner {
     }
 
     /// `name` has the form of an instance's.
-    pub(crate) fn part(&self, name: &'static str) -> Part {
+    pub(crate) fn feature(&self, name: &'static str) -> Feature {
         debug_assert!(Instance::new(name).is_some());
-        Part {
-            owner: self.clone(),
+        Feature {
+            host_state: self.clone(),
             name,
         }
     }
@@ -133,7 +133,7 @@ impl Owner {
 
     /// Until [`confirm`](Self::confirm) nothing is swept or withdrawn, and once `is_revoked` nothing
     /// is touched at all.
-    pub(crate) fn put_on_probation(&self, is_revoked: impl Fn() -> bool + Send + Sync + 'static) {
+    pub(crate) fn set_provisional(&self, is_revoked: impl Fn() -> bool + Send + Sync + 'static) {
         self.0.orders().probation = Some(Arc::new(is_revoked));
     }
 
@@ -166,7 +166,7 @@ impl Owner {
                 // The next order tries again.
                 Err(error) => {
                     let error = Error::system("start a thread", error);
-                    let failures = orders.parts.keys().map(|&name| (name, error.clone()));
+                    let failures = orders.features.keys().map(|&name| (name, error.clone()));
                     self.0.progress.send_replace(Progress {
                         version: orders.version,
                         failures: failures.collect(),
@@ -179,26 +179,26 @@ impl Owner {
     }
 }
 
-impl Part {
+impl Feature {
     /// Changes what is wanted. The host follows soon, by the difference.
-    pub(crate) fn edit(&self, change: impl FnOnce(&mut State)) {
-        let mut orders = self.owner.0.orders();
+    pub(crate) fn edit(&self, change: impl FnOnce(&mut Ruleset)) {
+        let mut orders = self.host_state.0.orders();
         if !orders.withdraw {
-            change(Arc::make_mut(orders.parts.entry(self.name).or_default()));
-            self.owner.announce(orders);
+            change(Arc::make_mut(orders.features.entry(self.name).or_default()));
+            self.host_state.announce(orders);
         }
     }
 
     /// Takes back a part that was declared in vain. Without parts, the lock is released too.
     pub(super) fn remove(&self) {
-        self.owner
-            .order(|orders| drop(orders.parts.remove(self.name)));
+        self.host_state
+            .order(|orders| drop(orders.features.remove(self.name)));
     }
 
     /// Waits for the edits so far. After an error, the owner keeps trying.
     pub(crate) async fn applied(&self) -> Result<(), Error> {
-        self.owner.caught_up().await;
-        let progress = self.owner.0.progress.borrow();
+        self.host_state.caught_up().await;
+        let progress = self.host_state.0.progress.borrow();
         (progress.failures.get(self.name).cloned()).map_or(Ok(()), Err)
     }
 }
@@ -228,7 +228,7 @@ impl Shared {
             if orders.is_suspended || orders.probation.is_some_and(|is_revoked| is_revoked()) {
                 keeper.forget();
             } else {
-                keeper.keep(&orders.parts, audit, orders.sweep && is_confirmed);
+                keeper.keep(&orders.features, audit, orders.sweep && is_confirmed);
             }
             // After a program has hung, an order must get its turn before the next attempt.
             if audit || keeper.has_timed_out() {

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use super::{End, Input, Relay};
 use crate::Side;
+use crate::handover::EndRecord;
 use crate::io::{Calls, Fd, Io};
 use crate::stats::Traffic;
 use crate::tcp::unsent::Unsent;
-use crate::transit::EndRecord;
 use crate::worker::Context;
 
 impl Relay {

@@ -7,9 +7,9 @@ use foldhash::HashMap;
 
 use super::Connections;
 use super::connection::{Connection, Readiness};
+use crate::handover::{Batch, DetachedSession, Limit, MAX_SOCKETS};
 use crate::io::{Fd, Io};
-use crate::stats::Fault;
-use crate::transit::{Batch, Limit, MAX_SOCKETS, Parcel};
+use crate::stats::TcpError;
 use crate::worker::{Context, Front};
 use crate::{Backend, Listener, OnLoss, Pool};
 
@@ -80,7 +80,7 @@ impl Connections {
     pub(crate) fn adopt<'a, I: Io>(
         &mut self,
         cx: &mut Context<I>,
-        arrivals: impl Iterator<Item = (Parcel<Fd>, Option<&'a Front>)>,
+        arrivals: impl Iterator<Item = (DetachedSession<Fd>, Option<&'a Front>)>,
     ) {
         let snapshot = cx.snapshot.clone();
         let strict: HashMap<_, &Pool> = (snapshot.pools.iter())
@@ -150,11 +150,11 @@ impl Connections {
 
 /// Why the pool closes this backend's connections, if it does. It may have lost the backend while
 /// they were elsewhere.
-fn loss_in(pool: &Pool, backend: &Backend) -> Option<Fault> {
+fn loss_in(pool: &Pool, backend: &Backend) -> Option<TcpError> {
     let (policy, fault) = match pool.member(backend.id) {
-        None => (pool.settings.on_backend_removed, Fault::BackendRemoved),
+        None => (pool.settings.on_backend_removed, TcpError::BackendRemoved),
         Some(_) if pool.keeps_flows_on(backend.id) => return None,
-        Some(_) => (pool.settings.on_backend_down, Fault::BackendDown),
+        Some(_) => (pool.settings.on_backend_down, TcpError::BackendDown),
     };
     (policy == OnLoss::Close).then_some(fault)
 }

@@ -5,13 +5,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use super::Plane;
+use super::DataPlane;
+use crate::handover::{Batch, DetachedSession, FlowSelection, Limit};
 use crate::io::{Fd, sys};
-use crate::transit::{Batch, FlowSelection, Limit, Parcel};
 use crate::worker::Command;
 use crate::{ListenAddress, Protocol};
 
-impl Plane {
+impl DataPlane {
     /// Waits until no worker takes anything from the ports of this protocol, present or future.
     /// Clients and datagrams then wait in the kernel, for whichever process reads next.
     pub fn hold(&self, protocol: Protocol) {
@@ -45,12 +45,12 @@ impl Plane {
 
     /// Says that a process which may be stopped has copies of our sockets. A client whose arrival
     /// woke only that one is then picked up within a second, and a close reaches the peer anyway.
-    pub fn begin_contest(&self) {
-        self.shared.contests.fetch_add(1, Relaxed);
+    pub fn begin_fd_sharing(&self) {
+        self.shared.fd_sharers.fetch_add(1, Relaxed);
     }
 
-    pub fn end_contest(&self) {
-        self.shared.contests.fetch_sub(1, Relaxed);
+    pub fn end_fd_sharing(&self) {
+        self.shared.fd_sharers.fetch_sub(1, Relaxed);
     }
 
     /// Says that a successor has copies of our sockets, so that a close must reach the peer anyway.
@@ -99,14 +99,15 @@ impl Plane {
     }
 
     /// Leaves out the flows whose clients no port would take, and which would so end on arrival.
-    pub fn retain_served(&self, parcels: &mut Vec<Parcel>) {
+    pub fn retain_served(&self, parcels: &mut Vec<DetachedSession>) {
         self.shared.retain_served(parcels);
     }
 
-    /// Each must have the sockets that its record [asks for](crate::transit::Record::sockets), and
+    /// Each must have the sockets that its record [asks for](crate::handover::Record::sockets), and
     /// a backend if its record has one.
-    pub fn adopt(&self, parcels: Vec<Parcel>) {
-        let disown = |parcel: Parcel| parcel.map_sockets(|socket| Fd(socket.into_raw_fd()));
+    pub fn adopt(&self, parcels: Vec<DetachedSession>) {
+        let disown =
+            |parcel: DetachedSession| parcel.map_sockets(|socket| Fd(socket.into_raw_fd()));
         self.shared.deal_out(parcels.into_iter().map(disown));
     }
 

@@ -8,23 +8,23 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use ringway_lb::ListenAddress;
 use socket2::SockRef;
 
-use super::format::Role;
+use super::format::FdKind;
 
 /// Empty, unless a takeover is under way.
 #[derive(Default)]
-pub(crate) struct Estate(Mutex<HashMap<Role, Vec<OwnedFd>>>);
+pub(crate) struct InheritedFds(Mutex<HashMap<FdKind, Vec<OwnedFd>>>);
 
-impl Estate {
-    pub(super) fn add(&self, descriptors: impl Iterator<Item = (Role, OwnedFd)>) {
+impl InheritedFds {
+    pub(super) fn add(&self, descriptors: impl Iterator<Item = (FdKind, OwnedFd)>) {
         let mut held = self.lock();
         descriptors.for_each(|(role, fd)| held.entry(role).or_default().push(fd));
     }
 
-    pub(crate) fn take_all(&self, role: Role) -> Vec<OwnedFd> {
+    pub(crate) fn take_all(&self, role: FdKind) -> Vec<OwnedFd> {
         self.lock().remove(&role).unwrap_or_default()
     }
 
-    pub(crate) fn take(&self, role: Role) -> Option<OwnedFd> {
+    pub(crate) fn take(&self, role: FdKind) -> Option<OwnedFd> {
         let mut held = self.lock();
         let found = held.get_mut(&role).filter(|found| !found.is_empty())?;
         Some(found.remove(0))
@@ -32,9 +32,9 @@ impl Estate {
 
     pub(crate) fn take_listeners(&self) -> Vec<(ListenAddress, Vec<OwnedFd>)> {
         let mut held = self.lock();
-        let listeners = held.extract_if(|role, _| matches!(role, Role::Listener(_)));
+        let listeners = held.extract_if(|role, _| matches!(role, FdKind::Listener(_)));
         let addressed = listeners.filter_map(|(role, shards)| match role {
-            Role::Listener(address) => Some((address.into(), shards)),
+            FdKind::Listener(address) => Some((address.into(), shards)),
             _ => None,
         });
         addressed.collect()
@@ -45,7 +45,7 @@ impl Estate {
         let held = self.lock();
         let on_port = (held.iter())
             .filter(
-                |(role, _)| matches!(role, Role::Http { address, .. } if address.port() == port),
+                |(role, _)| matches!(role, FdKind::Http { address, .. } if address.port() == port),
             )
             .flat_map(|(_, sockets)| sockets);
         let share = |socket: &&OwnedFd| SockRef::from(&socket.as_fd()).set_reuse_port(true).is_ok();
@@ -57,7 +57,7 @@ impl Estate {
         *self.lock() = HashMap::new();
     }
 
-    fn lock(&self) -> MutexGuard<'_, HashMap<Role, Vec<OwnedFd>>> {
+    fn lock(&self) -> MutexGuard<'_, HashMap<FdKind, Vec<OwnedFd>>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -16,11 +16,11 @@ use super::flow::{Flow, FlowKey, Origin};
 use super::table::Slot;
 use super::{Flows, OverflowMeter};
 use crate::balance::Lease;
-use crate::io::{Calls, Fd, Io, Token};
-use crate::transit::{
-    Batch, CANCEL_INTERVAL, ClaimRecord, FlowRecord, FlowSelection, FrontRecord, Home, Kind,
-    MAX_SOCKETS, Parcel, Places, Record,
+use crate::handover::{
+    Batch, Binding, CANCEL_INTERVAL, ClaimRecord, DetachedSession, FlowRecord, FlowSelection,
+    FrontRecord, HeldSlots, Kind, MAX_SOCKETS, Record,
 };
+use crate::io::{Calls, Fd, Io, Token};
 use crate::worker::{Context, Front, Owner, Ports, RETRY_DELAY};
 use crate::{Port, Protocol, Time};
 
@@ -39,7 +39,7 @@ struct Departure {
     slots: Vec<u32>,
     /// Whether `slots` had all the selected flows.
     is_all: bool,
-    parcels: Vec<Parcel<Fd>>,
+    parcels: Vec<DetachedSession<Fd>>,
     reply: mpsc::Sender<Batch<Fd>>,
 }
 
@@ -57,8 +57,8 @@ impl Flows {
             return;
         }
         let slots = Vec::from_iter(self.select(ports, selection).take(MAX_SOCKETS));
-        self.transit.next_cancel = cx.now;
-        self.transit.departure = Some(Departure {
+        self.handover.next_cancel = cx.now;
+        self.handover.departure = Some(Departure {
             selection,
             is_all: slots.len() < MAX_SOCKETS,
             parcels: Vec::with_capacity(slots.len()),
@@ -69,8 +69,8 @@ impl Flows {
 
     /// When [`see_off`](Self::see_off) has more to do, if no completion comes first.
     pub(crate) fn deadline(&self) -> Time {
-        if self.transit.departure.is_some() || self.transit.rehashing.has_transfers() {
-            self.transit.next_cancel
+        if self.handover.departure.is_some() || self.handover.rehashing.has_transfers() {
+            self.handover.next_cancel
         } else {
             Time::NEVER
         }
@@ -82,12 +82,12 @@ impl Flows {
         if self.deadline() == Time::NEVER {
             return;
         }
-        let must_cancel = cx.now >= self.transit.next_cancel;
+        let must_cancel = cx.now >= self.handover.next_cancel;
         if must_cancel {
-            self.transit.next_cancel = cx.now + CANCEL_INTERVAL;
+            self.handover.next_cancel = cx.now + CANCEL_INTERVAL;
         }
         self.advance_transfers(cx, must_cancel);
-        let Some(mut departure) = self.transit.departure.take() else {
+        let Some(mut departure) = self.handover.departure.take() else {
             return;
         };
         departure.slots.retain(|&slot| {
@@ -107,7 +107,7 @@ impl Flows {
             false
         });
         if !departure.slots.is_empty() {
-            self.transit.departure = Some(departure);
+            self.handover.departure = Some(departure);
             return;
         }
         let is_last = match departure.selection {
@@ -154,7 +154,7 @@ impl Flows {
     pub(crate) fn adopt<I: Io>(
         &mut self,
         cx: &mut Context<I>,
-        parcel: Parcel<Fd>,
+        parcel: DetachedSession<Fd>,
         front: Option<&Front>,
         is_unplaced: bool,
     ) {
@@ -167,7 +167,7 @@ impl Flows {
         let fd = parcel.sockets[0];
         self.stop_forwarding(cx, &key, fd);
         if is_unplaced {
-            self.transit.rehashing.add(key);
+            self.handover.rehashing.add(key);
         }
         let origin = front.map(|front| (Origin::at(front, key), &front.port));
         let origin = origin.filter(|(origin, port)| origin.is_welcome_at(port));
@@ -231,7 +231,7 @@ impl Flows {
         slot: u32,
         front: Option<FrontRecord>,
         reads_port: bool,
-    ) -> Parcel<Fd> {
+    ) -> DetachedSession<Fd> {
         let is_current = self.table.flow(slot).current;
         let is_forwarded = reads_port && Self::can_forward(self.table.flow(slot));
         let mut flow = self.table.remove(slot);
@@ -245,18 +245,18 @@ impl Flows {
             has_sent_header: flow.has_sent_header(),
             requests: flow.requests,
             replies_owed: flow.replies_owed,
-            is_unplaced: self.transit.rehashing.is_unplaced(&flow.origin.key),
+            is_unplaced: self.handover.rehashing.is_unplaced(&flow.origin.key),
         };
-        let home = Home::of(&flow.origin.listener.state, Some(&flow.lease));
+        let home = Binding::of(&flow.origin.listener.state, Some(&flow.lease));
         // Leaving the table has freed its place.
         let lease = (home.backend.clone().filter(|_| is_current))
             .map(|(pool, backend)| Lease::resumed(pool, backend, Protocol::Udp));
-        let parcel = Parcel {
+        let parcel = DetachedSession {
             record: record_of(&flow, &home, front, Kind::Flow(state), cx.now),
             sockets: vec![flow.fd],
             unsent: Default::default(),
             home,
-            places: Places {
+            places: HeldSlots {
                 _admission: None,
                 _lease: lease,
                 is_forwarded,
@@ -271,7 +271,7 @@ impl Flows {
 
 fn record_of(
     flow: &Flow,
-    home: &Home,
+    home: &Binding,
     front: Option<FrontRecord>,
     kind: Kind,
     now: Time,

@@ -7,10 +7,10 @@ use std::time::{Duration, Instant, SystemTime};
 const STALE_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
-pub(crate) struct Vitals(Mutex<Readings>);
+pub(crate) struct SyncStatus(Mutex<SyncSnapshot>);
 
 #[derive(Clone, Default)]
-pub(crate) struct Readings {
+pub(crate) struct SyncSnapshot {
     /// When a change was last put into effect; `None` before the first sync.
     pub(crate) last_updated: Option<SystemTime>,
     /// The cluster is about to remove our Node, or has.
@@ -25,8 +25,8 @@ pub(crate) struct Readings {
     waiting_since: Option<Instant>,
 }
 
-impl Vitals {
-    pub(crate) fn read(&self) -> Readings {
+impl SyncStatus {
+    pub(crate) fn read(&self) -> SyncSnapshot {
         self.lock().clone()
     }
 
@@ -54,12 +54,12 @@ impl Vitals {
         *failing = if works { *failing - 1 } else { *failing + 1 };
     }
 
-    pub(super) fn lock(&self) -> MutexGuard<'_, Readings> {
+    pub(super) fn lock(&self) -> MutexGuard<'_, SyncSnapshot> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Readings {
+impl SyncSnapshot {
     /// Whether a change has waited too long. Before the first sync we wait for the API server,
     /// which a restart would not mend.
     pub(crate) fn is_stale(&self) -> bool {

@@ -6,8 +6,8 @@ use fastrand::Rng;
 
 use super::kernel::Kernel;
 use crate::Protocol;
+use crate::handover::{Batch, DetachedSession, FlowSelection, Kind};
 use crate::io::Fd;
-use crate::transit::{Batch, FlowSelection, Kind, Parcel};
 use crate::worker::{Command, Shared};
 
 /// The control plane's side, one step at a time.
@@ -17,8 +17,8 @@ pub(super) enum Courier {
     Idle,
     Batch(Receiver<Batch<Fd>>),
     Holding(Receiver<()>),
-    Flows(Receiver<Batch<Fd>>, Vec<Parcel<Fd>>),
-    Carrying(Vec<Parcel<Fd>>),
+    Flows(Receiver<Batch<Fd>>, Vec<DetachedSession<Fd>>),
+    Carrying(Vec<DetachedSession<Fd>>),
 }
 
 impl Courier {
@@ -86,7 +86,7 @@ impl Courier {
     }
 }
 
-fn carry(mut parcel: Parcel<Fd>, kernel: &mut Kernel) -> Parcel<Fd> {
+fn carry(mut parcel: DetachedSession<Fd>, kernel: &mut Kernel) -> DetachedSession<Fd> {
     let stored = serde_json::to_string(&parcel.record).unwrap();
     parcel.record = serde_json::from_str(&stored).unwrap();
     assert_eq!(parcel.record.sockets(), parcel.sockets.len());

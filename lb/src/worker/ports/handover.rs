@@ -4,8 +4,8 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use super::{Front, Ports};
+use crate::handover::FrontRecord;
 use crate::io::{Fd, Io};
-use crate::transit::FrontRecord;
 use crate::worker::Context;
 use crate::{ListenSocket, Protocol, Time};
 

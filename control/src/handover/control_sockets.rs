@@ -12,7 +12,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
-use super::format::Role;
+use super::format::FdKind;
 use super::sys;
 
 /// How long a process that has retired goes on answering those whom it has let in.
@@ -29,14 +29,14 @@ pub(crate) enum Tenure {
 }
 
 #[derive(Default)]
-pub(crate) struct Doors {
+pub(crate) struct ControlSockets {
     tenure: watch::Sender<Tenure>,
-    open: Mutex<Vec<(Role, Weak<OwnedFd>)>>,
-    visits: Visit,
+    open: Mutex<Vec<(FdKind, Weak<OwnedFd>)>>,
+    visits: RequestGuard,
 }
 
 /// A listening socket that heeds the tenure.
-pub(crate) struct Door {
+pub(crate) struct GatedListener {
     socket: Arc<OwnedFd>,
     watched: Option<AsyncFd<Arc<OwnedFd>>>,
     tenure: watch::Receiver<Tenure>,
@@ -45,9 +45,9 @@ pub(crate) struct Door {
 
 /// Keep it for as long as a client is being answered.
 #[derive(Default)]
-pub(crate) struct Visit(Arc<()>);
+pub(crate) struct RequestGuard(Arc<()>);
 
-impl Doors {
+impl ControlSockets {
     pub(crate) fn tenure(&self) -> Tenure {
         *self.tenure.borrow()
     }
@@ -62,14 +62,14 @@ impl Doors {
     }
 
     /// `socket` listens, and does not block.
-    pub(crate) fn open(&self, role: Role, socket: Socket) -> Door {
+    pub(crate) fn open(&self, role: FdKind, socket: Socket) -> GatedListener {
         let socket = Arc::new(OwnedFd::from(socket));
         let mut open = self.open.lock().unwrap_or_else(PoisonError::into_inner);
         if open.len() == open.capacity() {
             open.retain(|(_, socket)| socket.strong_count() > 0);
         }
         open.push((role, Arc::downgrade(&socket)));
-        Door {
+        GatedListener {
             socket,
             watched: None,
             tenure: self.tenure.subscribe(),
@@ -85,16 +85,16 @@ impl Doors {
         }
     }
 
-    pub(super) fn sockets(&self) -> Vec<(Role, Arc<OwnedFd>)> {
+    pub(super) fn sockets(&self) -> Vec<(FdKind, Arc<OwnedFd>)> {
         let open = self.open.lock().unwrap_or_else(PoisonError::into_inner);
-        let alive = |(role, socket): &(Role, Weak<OwnedFd>)| Some((*role, socket.upgrade()?));
+        let alive = |(role, socket): &(FdKind, Weak<OwnedFd>)| Some((*role, socket.upgrade()?));
         open.iter().filter_map(alive).collect()
     }
 }
 
-impl Door {
+impl GatedListener {
     /// The next client, whose socket does not block. `None` once the process has retired.
-    pub(crate) async fn accept(&mut self) -> Option<io::Result<(OwnedFd, Visit)>> {
+    pub(crate) async fn accept(&mut self) -> Option<io::Result<(OwnedFd, RequestGuard)>> {
         use rustix::net::{SocketFlags, accept_with};
         loop {
             let tenure = self.tenure.wait_for(|&now| now != Tenure::Standby).await;
@@ -114,7 +114,7 @@ impl Door {
                 biased;
                 _ = self.tenure.changed() => {}
                 client = watched.async_io(Interest::READABLE, accept) => {
-                    let visit = Visit(self.visits.upgrade().unwrap_or_default());
+                    let visit = RequestGuard(self.visits.upgrade().unwrap_or_default());
                     return Some(client.map(|client| (client, visit)));
                 }
             }
