@@ -62,11 +62,11 @@ impl Host {
             .ok()
             .context("cannot find ip; install iproute2")?;
         let output = Command::new(program).args(arguments.split(' ')).output()?;
-        let complaint = String::from_utf8_lossy(&output.stderr);
+        let message = String::from_utf8_lossy(&output.stderr);
         ensure!(
             output.status.success(),
             "ip {arguments}: {}",
-            complaint.trim()
+            message.trim()
         );
         Ok(())
     }

@@ -43,7 +43,7 @@ static CONFIG: LazyLock<Arc<ClientConfig>> = LazyLock::new(|| {
         .with_protocol_versions(&[&rustls::version::TLS13])
         .expect("the suite is one of TLS 1.3")
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(Credulous))
+        .with_custom_certificate_verifier(Arc::new(NoVerifier))
         .with_no_client_auth();
     config.resumption = Resumption::disabled();
     config.into()
@@ -51,9 +51,9 @@ static CONFIG: LazyLock<Arc<ClientConfig>> = LazyLock::new(|| {
 
 /// Verifying would only slow the generator, which talks to a proxy that it has just started.
 #[derive(Debug)]
-struct Credulous;
+struct NoVerifier;
 
-impl ServerCertVerifier for Credulous {
+impl ServerCertVerifier for NoVerifier {
     fn verify_server_cert(
         &self,
         _: &CertificateDer<'_>,

@@ -10,7 +10,7 @@ use ringway_tests::*;
 const ROUNDS: usize = 10;
 /// By ECMP half of the calls succeed all along, so one good call proves nothing.
 const GOOD_CALLS: usize = 20;
-const CALL_PATIENCE: Duration = millis(50);
+const CALL_TIMEOUT: Duration = millis(50);
 
 #[apply(one_engine)]
 fn by_bgp(lab: &Lab) {
@@ -75,8 +75,8 @@ fn outage(site: &Site<'_>, front: SocketAddr, victim: &Process) -> Duration {
     let (killed, mut good) = (Instant::now(), Vec::new());
     victim.signal(Signal::KILL);
     while good.len() < GOOD_CALLS {
-        assert!(killed.elapsed() < PATIENCE, "{front} is not served again");
-        match site.call(front, CALL_PATIENCE) {
+        assert!(killed.elapsed() < TIMEOUT, "{front} is not served again");
+        match site.call(front, CALL_TIMEOUT) {
             Ok(_) => good.push(killed.elapsed()),
             Err(_) => good.clear(),
         }

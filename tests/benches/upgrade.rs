@@ -148,7 +148,7 @@ fn port(turn: usize, ports: usize) -> SocketAddr {
 fn open_flow(index: usize, ports: usize) -> UdpSocket {
     let client = UdpSocket::bind(("127.0.0.2", FIRST_CLIENT_PORT + index as u16)).unwrap();
     client.connect(port(index, ports)).unwrap();
-    client.set_read_timeout(Some(PATIENCE)).unwrap();
+    client.set_read_timeout(Some(TIMEOUT)).unwrap();
     client.send(&[0]).unwrap();
     client.recv(&mut [0]).unwrap();
     client

@@ -15,7 +15,7 @@ use rustix::net::{
 use serde_json::Value;
 
 use crate::tcp::is_ready;
-use crate::{Lab, Launch, PATIENCE, Ringway};
+use crate::{Lab, Launch, Ringway, TIMEOUT};
 
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(253));
 
@@ -55,12 +55,12 @@ impl Wire {
 
     #[track_caller]
     pub fn accept(listener: &UnixListener) -> Self {
-        assert!(is_ready(listener, PollFlags::IN, PATIENCE), "no one called");
+        assert!(is_ready(listener, PollFlags::IN, TIMEOUT), "no one called");
         Self::new(listener.accept().unwrap().0)
     }
 
     fn new(stream: UnixStream) -> Self {
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         Self(stream)
     }
 

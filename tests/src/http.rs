@@ -4,7 +4,7 @@ use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::sync::{Arc, Mutex};
 
-use crate::{PATIENCE, Server, eventually};
+use crate::{Server, TIMEOUT, eventually};
 
 #[derive(Debug)]
 pub struct Response {
@@ -37,8 +37,8 @@ pub fn serves(server: SocketAddr, path: &str) -> bool {
 }
 
 pub fn request(server: SocketAddr, method: &str, path: &str) -> io::Result<Response> {
-    let mut stream = TcpStream::connect_timeout(&server, PATIENCE)?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    let mut stream = TcpStream::connect_timeout(&server, TIMEOUT)?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
     // Version 1.0 has no chunks, and ends the body by closing.
     stream.write_all(format!("{method} {path} HTTP/1.0\r\nHost: {server}\r\n\r\n").as_bytes())?;
     let mut text = String::new();

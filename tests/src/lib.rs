@@ -39,7 +39,7 @@ pub use service::Service;
 pub use sys::Refusal;
 pub use tcp::{Conn, KIB, MIB, noise};
 pub use udp::{Udp, UdpServer};
-pub use wait::{PATIENCE, eventually, eventually_eq, millis, secs, throughout, within};
+pub use wait::{TIMEOUT, eventually, eventually_eq, millis, secs, throughout, within};
 
 /// Makes two tests of a function: `name::io_uring` and `name::epoll`.
 #[macro_export]

@@ -244,7 +244,7 @@ pub fn chromium_with(lab: &Lab, options: &[&str], url: &str, picture: &str) -> S
     }
     let outcome = lab
         .spawn(command.arg(url))
-        .finish_within(crate::PATIENCE * 4);
+        .finish_within(crate::TIMEOUT * 4);
     assert!(!outcome.stderr.contains("Uncaught"), "a script failed");
     outcome.success()
 }

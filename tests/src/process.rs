@@ -9,7 +9,7 @@ use std::time::Duration;
 use rustix::process::{Pid, Resource, Rlimit, Signal};
 
 use crate::harness::read_lossy;
-use crate::{PATIENCE, eventually, millis, secs, skip, sys, within};
+use crate::{TIMEOUT, eventually, millis, secs, skip, sys, within};
 
 /// Killed when dropped.
 pub struct Process {
@@ -76,7 +76,7 @@ impl Process {
     }
 
     /// Does `action` while one thread makes no progress.
-    pub fn while_wedged<T>(&self, thread: &str, action: impl FnOnce() -> T) -> T {
+    pub fn while_thread_stopped<T>(&self, thread: &str, action: impl FnOnce() -> T) -> T {
         struct Thaw(Pid);
         impl Drop for Thaw {
             fn drop(&mut self) {
@@ -105,7 +105,7 @@ impl Process {
     /// Waits for the process to end by itself.
     #[track_caller]
     pub fn finish(&mut self) -> Outcome {
-        self.finish_within(PATIENCE)
+        self.finish_within(TIMEOUT)
     }
 
     #[track_caller]

@@ -13,7 +13,7 @@ use rustix::event::PollFlags;
 use socket2::{Domain, SockRef, Socket, Type};
 
 use crate::tcp::is_ready;
-use crate::{Conn, KIB, PATIENCE, unused};
+use crate::{Conn, KIB, TIMEOUT, unused};
 
 /// A listening socket whose connections the test accepts. It displays as its address.
 pub struct Backend {
@@ -42,14 +42,14 @@ impl Backend {
             listener: listen(addr, 0),
         };
         drop(Conn::open(addr));
-        assert!(is_ready(&backend.listener, PollFlags::IN, PATIENCE));
+        assert!(is_ready(&backend.listener, PollFlags::IN, TIMEOUT));
         backend
     }
 
     #[track_caller]
     pub fn accept(&self) -> Conn {
         assert!(
-            is_ready(&self.listener, PollFlags::IN, PATIENCE),
+            is_ready(&self.listener, PollFlags::IN, TIMEOUT),
             "nobody dialled {self}"
         );
         Conn::new(self.listener.accept().unwrap().0)

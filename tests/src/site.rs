@@ -245,9 +245,9 @@ impl<'a> Site<'a> {
     }
 
     /// The greeting that a new connection of the client gets.
-    pub fn call(&self, front: SocketAddr, patience: Duration) -> io::Result<String> {
-        let stream = (self.client).enter(|| TcpStream::connect_timeout(&front, patience))?;
-        stream.set_read_timeout(Some(patience))?;
+    pub fn call(&self, front: SocketAddr, timeout: Duration) -> io::Result<String> {
+        let stream = (self.client).enter(|| TcpStream::connect_timeout(&front, timeout))?;
+        stream.set_read_timeout(Some(timeout))?;
         let line = BufReader::new(stream).lines().next();
         line.unwrap_or(Err(io::ErrorKind::UnexpectedEof.into()))
     }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, poll};
 use socket2::{Domain, SockRef, Socket, Type};
 
-use crate::{PATIENCE, eventually, millis, sys};
+use crate::{TIMEOUT, eventually, millis, sys};
 
 pub const KIB: usize = 1024;
 pub const MIB: usize = 1024 * KIB;
@@ -59,7 +59,7 @@ impl Conn {
             socket.set_reuse_address(true)?;
             socket.bind(&from.into())?;
         }
-        socket.set_write_timeout(Some(PATIENCE))?;
+        socket.set_write_timeout(Some(TIMEOUT))?;
         socket.connect(&to.into())?;
         Ok(Self::new(socket.into()))
     }
@@ -79,8 +79,8 @@ impl Conn {
 
     pub(crate) fn new(stream: TcpStream) -> Self {
         stream.set_nodelay(true).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
-        stream.set_write_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
+        stream.set_write_timeout(Some(TIMEOUT)).unwrap();
         let start = fresh_position();
         Self {
             stream,

@@ -11,7 +11,7 @@ use rustix::event::PollFlags;
 use rustix::net::sockopt;
 
 use crate::tcp::{fresh_position, is_ready};
-use crate::{KIB, MIB, PATIENCE, millis, noise, skip, sys, unused};
+use crate::{KIB, MIB, TIMEOUT, millis, noise, skip, sys, unused};
 
 const BUFFER: usize = 4 * MIB;
 
@@ -66,7 +66,7 @@ impl Udp {
 
     #[track_caller]
     pub fn receive(&self) -> (Vec<u8>, SocketAddr) {
-        self.receive_within(PATIENCE).expect("no datagram came")
+        self.receive_within(TIMEOUT).expect("no datagram came")
     }
 
     pub fn receive_within(&self, time: Duration) -> Option<(Vec<u8>, SocketAddr)> {
@@ -123,7 +123,7 @@ impl Udp {
     /// The name of the [`UdpServer::named`] that answers.
     #[track_caller]
     pub fn ask(&self, front: SocketAddr) -> String {
-        self.try_ask(front, PATIENCE).expect("no answer came")
+        self.try_ask(front, TIMEOUT).expect("no answer came")
     }
 
     pub fn try_ask(&self, front: SocketAddr, within: Duration) -> Option<String> {

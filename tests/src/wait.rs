@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 /// How long anything that should happen may take. Only a failing test waits this long.
-pub const PATIENCE: Duration = secs(20);
+pub const TIMEOUT: Duration = secs(20);
 
 pub const fn secs(count: u64) -> Duration {
     Duration::from_secs(count)
@@ -17,7 +17,7 @@ pub const fn millis(count: u64) -> Duration {
 
 #[track_caller]
 pub fn eventually(what: &str, condition: impl FnMut() -> bool) {
-    within(PATIENCE, what, condition);
+    within(TIMEOUT, what, condition);
 }
 
 #[track_caller]
@@ -42,7 +42,7 @@ pub fn eventually_eq<T: Debug + PartialEq<U>, U: Debug>(
             return;
         }
         assert!(
-            started.elapsed() < PATIENCE,
+            started.elapsed() < TIMEOUT,
             "{what} is {value:?}, not {expected:?}"
         );
         pause(started);

@@ -7,7 +7,6 @@ mod examples;
 mod footprint;
 mod kubernetes;
 mod limits;
-mod lone_edge;
 mod manual;
 mod migrating;
 mod modes;
@@ -29,7 +28,7 @@ mod udp {
     mod paths;
 }
 
-mod proxy {
+mod proxy_protocol {
     mod accepting;
     mod sending;
     mod udp;
@@ -55,9 +54,9 @@ mod pools {
     mod resolver;
 }
 
-mod operating {
+mod admin {
     mod access_log;
-    mod admin;
+    mod commands;
     mod pressure;
     mod reload;
     mod status_page;
@@ -75,19 +74,19 @@ mod upgrading {
     mod state;
 }
 
-mod running {
+mod process {
     mod health;
     mod hosts;
     mod metrics;
     mod signals;
 }
 
-mod settings {
+mod config {
     mod bind_addresses;
     mod commands;
-    mod doubts;
     mod file;
     mod hints;
     mod precedence;
+    mod warnings;
     mod zones;
 }

@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::proxy::Site;
+use super::proxy::Setup;
 use crate::tls::pem;
 
-impl Site<'_> {
+impl Setup<'_> {
     /// The file of key and certificate, if TLS is to be terminated.
     pub(super) fn certificate(&self) -> Result<Option<PathBuf>> {
         self.tls

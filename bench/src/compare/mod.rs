@@ -1,13 +1,13 @@
 //! The `compare` command: proxies take turns on one core, under the same load.
 
-mod arena;
+mod candidates;
 mod certificate;
-mod lineup;
 mod meter;
 mod network;
 mod process;
 mod proxy;
-mod standings;
+mod scores;
+mod testbed;
 mod workload;
 
 use std::path::PathBuf;
@@ -17,9 +17,9 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::builder::{PossibleValue, PossibleValuesParser};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use self::arena::{Arena, Cores};
-use self::lineup::Lineup;
-use self::proxy::Entrant;
+use self::candidates::Candidates;
+use self::proxy::Candidate;
+use self::testbed::{Cores, Testbed};
 use self::workload::Spec;
 use crate::report::format::{Body, Comparison, Document, Kind, Metric, Round, Spread, Workload};
 use crate::report::{JsonArg, Outputs};
@@ -58,20 +58,20 @@ pub(crate) struct Args {
     #[arg(long, value_name = "CPUS", value_delimiter = ',')]
     generator_cpus: Vec<usize>,
     #[command(flatten)]
-    lineup: lineup::Args,
+    proxies: candidates::Args,
 }
 
 pub(crate) fn command(args: Args) -> Result<()> {
     let machine = host::describe();
     let mut cores = Cores::choose(args.proxy_cpu, &args.generator_cpus)?;
     let mut warnings = Vec::new();
-    let lineup = Lineup::new(&args.lineup, &mut warnings)?;
+    let proxies = Candidates::new(&args.proxies, &mut warnings)?;
     let outputs = Outputs::new(
         args.json.json.clone(),
         Some(args.html.clone()),
         args.svg.clone(),
     )?;
-    if args.lineup.direct_return {
+    if args.proxies.direct_return {
         cores.generator = vec![cores.proxy];
         warnings.push(
             "CPU time and memory are those of client, balancer and backend together, on one core; \
@@ -82,11 +82,11 @@ pub(crate) fn command(args: Args) -> Result<()> {
         warnings
             .push("the proxy shared its core with the generator, which spoils every figure".into());
     }
-    let specs = choose_workloads(&args, &lineup, &mut warnings)?;
+    let specs = choose_workloads(&args, &proxies, &mut warnings)?;
     let has_bulk = specs
         .iter()
         .any(|spec| spec.case.traffic.kind == Kind::Bulk);
-    if has_bulk && !args.lineup.direct_return && machine.congestion_control.starts_with("bbr") {
+    if has_bulk && !args.proxies.direct_return && machine.congestion_control.starts_with("bbr") {
         warnings.push(
             "BBR sends bulk from timers, whose work on an idle core is charged to no proxy; \
              docs/bench.md shows how to run without it"
@@ -100,10 +100,10 @@ pub(crate) fn command(args: Args) -> Result<()> {
     let seed = args.seed.unwrap_or_else(|| fastrand::u32(..).into());
     let runs = specs
         .iter()
-        .map(|spec| rounds(&args, spec) * lineup.entrants(spec).len());
-    let mut contest = Contest {
+        .map(|spec| rounds(&args, spec) * proxies.for_workload(spec).len());
+    let mut run = CompareRun {
         args: &args,
-        lineup: &lineup,
+        proxies: &proxies,
         cores: &cores,
         order: fastrand::Rng::with_seed(seed),
         progress: ProgressBar::new(runs.sum::<usize>() as u64)
@@ -115,13 +115,13 @@ pub(crate) fn command(args: Args) -> Result<()> {
     };
     let mut workloads = Vec::new();
     for spec in specs.into_iter().take_while(|_| !host::interrupted()) {
-        match contest.run(spec) {
+        match run.run(spec) {
             Ok(workload) => workloads.extend(workload),
-            Err(error) => contest.failures.push(format!("{}: {error:#}", spec.name)),
+            Err(error) => run.failures.push(format!("{}: {error:#}", spec.name)),
         }
     }
-    contest.progress.finish_and_clear();
-    let mut failures = contest.failures;
+    run.progress.finish_and_clear();
+    let mut failures = run.failures;
     if host::interrupted() {
         failures.push("interrupted; only whole rounds are reported".into());
     }
@@ -132,7 +132,7 @@ pub(crate) fn command(args: Args) -> Result<()> {
     );
 
     warnings.extend(failures.iter().cloned());
-    failures.extend(workloads.iter().flat_map(standings::failures));
+    failures.extend(workloads.iter().flat_map(scores::failures));
     let arguments = std::env::args_os().skip(1);
     let comparison = Comparison {
         arguments: arguments
@@ -142,7 +142,7 @@ pub(crate) fn command(args: Args) -> Result<()> {
         seed,
         proxy_cpu: cores.proxy,
         generator_cpus: cores.generator,
-        versions: lineup.versions,
+        versions: proxies.versions,
         workloads,
         warnings,
     };
@@ -151,9 +151,9 @@ pub(crate) fn command(args: Args) -> Result<()> {
     Ok(())
 }
 
-struct Contest<'a> {
+struct CompareRun<'a> {
     args: &'a Args,
-    lineup: &'a Lineup,
+    proxies: &'a Candidates,
     cores: &'a Cores,
     order: fastrand::Rng,
     progress: ProgressBar,
@@ -161,38 +161,38 @@ struct Contest<'a> {
     failures: Vec<String>,
 }
 
-impl Contest<'_> {
+impl CompareRun<'_> {
     fn run(&mut self, mut spec: Spec) -> Result<Option<Workload>> {
         let Args {
             warmup, duration, ..
         } = *self.args;
-        let is_routed = self.args.lineup.direct_return;
-        let arena = Arena::new(&spec, self.cores, warmup, duration, is_routed)?;
-        let entrants = self.lineup.entrants(&spec);
+        let is_routed = self.args.proxies.direct_return;
+        let testbed = Testbed::new(&spec, self.cores, warmup, duration, is_routed)?;
+        let candidates = self.proxies.for_workload(&spec);
         if spec.at_half_rate {
             self.progress
                 .set_message(format!("{}: finding the top rate", spec.name));
-            let top = self.top_rate(&arena, &spec, &entrants)?;
+            let top = self.top_rate(&testbed, &spec, &candidates)?;
             spec.case.traffic.rate = Some((top / 2.0).max(1.0) as u64);
         }
         if spec.case.traffic.kind == Kind::Connect {
             // Every run reuses the same ports, and so the same TIME_WAIT entries. This one
             // creates them, so that the first in the first round is no better off.
-            _ = arena.run(&entrants[0], &spec.case);
+            _ = testbed.run(&candidates[0], &spec.case);
         }
 
-        let mut results: Vec<_> = entrants
+        let mut results: Vec<_> = candidates
             .into_iter()
-            .map(|entrant| (entrant, Vec::new()))
+            .map(|candidate| (candidate, Vec::new()))
             .collect();
         let mut order: Vec<_> = (0..results.len()).collect();
         'rounds: for number in 0..rounds(self.args, &spec) {
             self.order.shuffle(&mut order);
             for index in order.clone() {
-                let (entrant, rounds) = &mut results[index];
+                let (candidate, rounds) = &mut results[index];
                 self.progress
-                    .set_message(format!("{}: {}", spec.name, entrant.name));
-                let round = self.round(&arena, &spec, entrant);
+                    .set_message(format!("{}: {}", spec.name, candidate.name));
+                let round = self.round(&testbed, &spec, candidate);
                 self.progress.inc(1);
                 match round {
                     _ if host::interrupted() => {
@@ -205,7 +205,7 @@ impl Contest<'_> {
                     Err(error) => {
                         self.failures.push(format!(
                             "{}: {} dropped out: {error:#}",
-                            spec.name, entrant.name
+                            spec.name, candidate.name
                         ));
                         rounds.clear();
                         order.retain(|&other| other != index);
@@ -214,42 +214,52 @@ impl Contest<'_> {
             }
         }
         results.retain(|(_, rounds)| !rounds.is_empty());
-        Ok(standings::rank(
+        Ok(scores::rank(
             &spec,
             results,
-            self.lineup.baseline.as_deref(),
+            self.proxies.baseline.as_deref(),
         ))
     }
 
-    fn round(&mut self, arena: &Arena<'_>, spec: &Spec, entrant: &Entrant<'_>) -> Result<Round> {
+    fn round(
+        &mut self,
+        testbed: &Testbed<'_>,
+        spec: &Spec,
+        candidate: &Candidate<'_>,
+    ) -> Result<Round> {
         let run_control = || {
             spec.control
-                .map(|case| arena.run(entrant, &case))
+                .map(|case| testbed.run(candidate, &case))
                 .transpose()
         };
         let early = self.order.bool().then(run_control).transpose()?;
-        let run = arena.run(entrant, &spec.case)?;
+        let run = testbed.run(candidate, &spec.case)?;
         let control = early.map_or_else(run_control, Ok)?;
         Ok(Round { run, control })
     }
 
     /// The best median of three closed-loop runs among the peers, or among all if there is none.
-    fn top_rate(&self, arena: &Arena<'_>, spec: &Spec, entrants: &[Entrant<'_>]) -> Result<f64> {
-        let any_peer = entrants.iter().any(Entrant::is_peer);
+    fn top_rate(
+        &self,
+        testbed: &Testbed<'_>,
+        spec: &Spec,
+        candidates: &[Candidate<'_>],
+    ) -> Result<f64> {
+        let any_peer = candidates.iter().any(Candidate::is_peer);
         let mut top = 0.0;
-        for entrant in entrants
+        for candidate in candidates
             .iter()
-            .filter(|entrant| entrant.is_peer() || !any_peer)
+            .filter(|candidate| candidate.is_peer() || !any_peer)
         {
             let rate = |_| {
-                Ok(arena
-                    .run(entrant, &spec.case)?
+                Ok(testbed
+                    .run(candidate, &spec.case)?
                     .outcome
                     .throughput(spec.case.traffic.kind))
             };
             let rates: Result<Vec<_>> = (0..self.args.rounds.min(3)).map(rate).collect();
             let rates =
-                rates.with_context(|| format!("cannot find the top rate of {}", entrant.name))?;
+                rates.with_context(|| format!("cannot find the top rate of {}", candidate.name))?;
             top = Spread::of(rates).map_or(top, |rates| rates.median.max(top));
         }
         Ok(top)
@@ -262,23 +272,27 @@ fn workload_names() -> PossibleValuesParser {
         .into()
 }
 
-fn choose_workloads(args: &Args, lineup: &Lineup, warnings: &mut Vec<String>) -> Result<Vec<Spec>> {
+fn choose_workloads(
+    args: &Args,
+    proxies: &Candidates,
+    warnings: &mut Vec<String>,
+) -> Result<Vec<Spec>> {
     let mut specs = Vec::new();
     for spec in workload::ALL {
         let named = args.workloads.iter().any(|name| name == spec.name);
         if !named && !args.workloads.is_empty() {
             continue;
         }
-        if args.lineup.direct_return
+        if args.proxies.direct_return
             && (spec.metric != Metric::WorkPerCpuSecond || spec.case.traffic.tls)
         {
             let obstacle = "--direct-return measures only work per CPU-second, without TLS";
             ensure!(!named, Usage(format!("{}: {obstacle}", spec.name)));
             continue;
         }
-        let obstacle = match lineup.entrants(&spec).is_empty() {
+        let obstacle = match proxies.for_workload(&spec).is_empty() {
             true => Some("none of these proxies can run it; see --command in --help".into()),
-            false => arena::reserve_descriptors(&spec)
+            false => testbed::reserve_descriptors(&spec)
                 .and_then(|()| spec.case.traffic.tls.then(crate::tls::pem).transpose())
                 .err()
                 .map(|error| error.to_string()),

@@ -12,7 +12,7 @@ use anyhow::Result;
 use crate::netns::Host;
 
 /// The address that clients ask for.
-pub(super) const FRONT: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+pub(super) const VIP: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 pub(super) const BACKEND: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);
 
 /// It all goes away when this is dropped and no thread or process is left in it.
@@ -34,14 +34,14 @@ impl Network {
         for (number, (near, far)) in (1..).zip(links) {
             near.link_to(far, number)?;
         }
-        client.ip(&format!("route add {FRONT} via 10.0.1.2"))?;
+        client.ip(&format!("route add {VIP} via 10.0.1.2"))?;
         let way_back = if replies_pass_balancer {
             "10.0.2.1"
         } else {
             "10.0.3.1"
         };
         backend.ip(&format!("route add default via {way_back}"))?;
-        backend.ip(&format!("address add {FRONT} dev lo"))?;
+        backend.ip(&format!("address add {VIP} dev lo"))?;
         balancer.set_ipv4("ip_forward", "1")?;
         Ok(Self {
             client,

@@ -12,11 +12,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
 
-use super::proxy::Site;
+use super::proxy::Setup;
 use crate::endpoint::Protocol;
 use crate::{host, sys};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const START_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct Process {
     child: Child,
@@ -27,23 +27,23 @@ pub(super) struct Process {
 
 impl Process {
     /// Returns once the proxy listens on all of the site's addresses.
-    pub(super) fn start(command: Command, site: &Site<'_>) -> Result<Self> {
-        let mut process = Self::spawn(command, site)?;
-        process.await_listening(site)?;
+    pub(super) fn start(command: Command, setup: &Setup<'_>) -> Result<Self> {
+        let mut process = Self::spawn(command, setup)?;
+        process.await_listening(setup)?;
         Ok(process)
     }
 
     /// For one that opens no port: returns once it has printed `ready`, and fails if it had to do
     /// without its fast path.
-    pub(super) fn start_forwarder(command: Command, site: &Site<'_>) -> Result<Self> {
-        let (mut process, started) = (Self::spawn(command, site)?, Instant::now());
+    pub(super) fn start_forwarder(command: Command, setup: &Setup<'_>) -> Result<Self> {
+        let (mut process, started) = (Self::spawn(command, setup)?, Instant::now());
         loop {
             let log = fs::read_to_string(&process.log)?;
-            let is_hopeless = log.contains("no fast path") || started.elapsed() > PATIENCE;
+            let is_hopeless = log.contains("no fast path") || started.elapsed() > START_TIMEOUT;
             ensure!(
                 !is_hopeless,
                 "it does not forward as it should{}",
-                process.last_words()
+                process.log_tail()
             );
             if host::says_ready(&log) {
                 return Ok(process);
@@ -53,8 +53,8 @@ impl Process {
         }
     }
 
-    fn spawn(mut command: Command, site: &Site<'_>) -> Result<Self> {
-        let log = site.folder.join("log");
+    fn spawn(mut command: Command, setup: &Setup<'_>) -> Result<Self> {
+        let log = setup.folder.join("log");
         let output = File::create(&log)?;
         command
             .stdin(Stdio::null())
@@ -72,17 +72,17 @@ impl Process {
         })
     }
 
-    fn await_listening(&mut self, site: &Site<'_>) -> Result<()> {
+    fn await_listening(&mut self, setup: &Setup<'_>) -> Result<()> {
         let started = Instant::now();
-        for &address in &site.listen {
-            while !self.listens(site.protocol, address)? {
+        for &address in &setup.listen {
+            while !self.listens(setup.protocol, address)? {
                 self.check_running()?;
                 ensure!(!host::interrupted(), "interrupted");
                 ensure!(
-                    started.elapsed() < PATIENCE,
-                    "it does not listen on {}://{address} after {PATIENCE:?}{}",
-                    site.protocol,
-                    self.last_words()
+                    started.elapsed() < START_TIMEOUT,
+                    "it does not listen on {}://{address} after {START_TIMEOUT:?}{}",
+                    setup.protocol,
+                    self.log_tail()
                 );
                 thread::sleep(Duration::from_millis(2));
             }
@@ -102,7 +102,7 @@ impl Process {
             Some(0) => "exited; a proxy must stay in the foreground".into(),
             code => host::describe_exit(code, status.terminating_signal()),
         };
-        bail!("it {how}{}", self.last_words())
+        bail!("it {how}{}", self.log_tail())
     }
 
     fn pid(&self) -> Pid {
@@ -134,7 +134,7 @@ impl Process {
         Ok(true)
     }
 
-    fn last_words(&self) -> String {
+    fn log_tail(&self) -> String {
         let log = fs::read(&self.log).unwrap_or_default();
         let tail = String::from_utf8_lossy(&log[log.len().saturating_sub(600)..]);
         match tail.trim() {

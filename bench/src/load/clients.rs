@@ -7,7 +7,7 @@ use mio::event::Event;
 use mio::{Registry, Token};
 
 use super::tally::{Failure, Tally};
-use super::{Nanos, Plan, Shared};
+use super::{Nanos, Plan, RunState};
 use crate::report::format::Traffic;
 use crate::sys::Batch;
 
@@ -20,7 +20,7 @@ pub(super) trait Client {
     /// Also called between operations.
     fn handle(&mut self, cx: &mut Context<'_>, event: &Event) -> Result<Status, Failure>;
     /// Abandons an operation that has taken too long.
-    fn give_up(&mut self, cx: &mut Context<'_>) -> Result<(), Failure>;
+    fn time_out(&mut self, cx: &mut Context<'_>) -> Result<(), Failure>;
     /// Ends the connection without leaving it in TIME_WAIT.
     fn reset(self);
 }
@@ -32,7 +32,7 @@ pub(super) enum Status {
 
 /// What a thread's clients share.
 pub(super) struct Context<'a> {
-    pub(super) shared: &'a Shared,
+    pub(super) shared: &'a RunState,
     pub(super) registry: Registry,
     pub(super) tally: Tally,
     pub(super) buffer: Vec<u8>,
@@ -106,10 +106,10 @@ impl<C: Client> Clients<C> {
             let slot = &mut self.slots[index];
             match slot.state {
                 State::Busy { deadline } if deadline <= now => {
-                    let result = slot.client.give_up(cx);
+                    let result = slot.client.time_out(cx);
                     self.finish(cx, index, result);
                 }
-                State::Resting { until } if until <= now => {
+                State::Backoff { until } if until <= now => {
                     slot.state = State::Free;
                     self.free.push_back(index);
                 }
@@ -134,8 +134,8 @@ impl<C: Client> Clients<C> {
                 slot.state = State::Free;
                 self.free.push_back(index);
             } else {
-                slot.state = State::Resting {
-                    until: cx.shared.now() + REST,
+                slot.state = State::Backoff {
+                    until: cx.shared.now() + BACKOFF,
                 };
             }
         }
@@ -143,7 +143,7 @@ impl<C: Client> Clients<C> {
 }
 
 /// The pause after a failure, so that a dead target is not hammered.
-const REST: Nanos = 20_000_000;
+const BACKOFF: Nanos = 20_000_000;
 
 struct Slot<C> {
     client: C,
@@ -155,5 +155,5 @@ struct Slot<C> {
 enum State {
     Free,
     Busy { deadline: Nanos },
-    Resting { until: Nanos },
+    Backoff { until: Nanos },
 }

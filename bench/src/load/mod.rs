@@ -57,21 +57,21 @@ pub(crate) trait Observer {
 impl Observer for () {}
 
 pub(crate) fn run(plan: &Plan<'_>, observer: &mut dyn Observer) -> Result<Outcome> {
-    let shared = Shared::new();
-    let (conducted, tallies) = thread::scope(|scope| {
+    let shared = RunState::new();
+    let (window, tallies) = thread::scope(|scope| {
         let shared = &shared;
         let workers: Vec<_> = (0..plan.threads.len())
             .map(|index| scope.spawn(move || worker::run(plan, index, shared)))
             .collect();
-        let conducted = conduct(plan, shared, observer);
+        let window = coordinate(plan, shared, observer);
         shared.stop.store(true, Release);
         let joined = workers.into_iter().map(|worker| worker.join());
         let tallies: Result<Vec<_>> = joined.map(|tally| tally.expect("no panic")).collect();
-        (conducted, tallies)
+        (window, tallies)
     });
     let tally = Tally::merge(tallies?);
     let cause = tally.first_error.as_deref().unwrap_or("no reply");
-    let Some(window) = conducted? else {
+    let Some(window) = window? else {
         bail!(
             "nothing came back intact: {cause}. Check that the proxy listens there, and that its \
              backend is `ringway-bench serve`"
@@ -106,7 +106,7 @@ impl Kind {
 type Nanos = u64;
 
 /// What the conductor and the workers tell each other.
-struct Shared {
+struct RunState {
     epoch: Instant,
     connected: AtomicUsize,
     reached: AtomicBool,
@@ -121,7 +121,7 @@ struct Shared {
     bytes: AtomicU64,
 }
 
-impl Shared {
+impl RunState {
     fn new() -> Self {
         Self {
             epoch: Instant::now(),
@@ -166,9 +166,9 @@ impl Shared {
 
 /// Leads the workers through a run. Returns the window's length, or `None` if the target was
 /// never reached.
-fn conduct(
+fn coordinate(
     plan: &Plan<'_>,
-    shared: &Shared,
+    shared: &RunState,
     observer: &mut dyn Observer,
 ) -> Result<Option<Duration>> {
     let threads = plan.threads.len();

@@ -25,7 +25,7 @@ pub(super) struct TcpClient {
     /// Chooses the next connection's place in the pattern.
     key: u64,
     intended: Nanos,
-    link: Option<Link>,
+    conn: Option<Connection>,
 }
 
 impl Client for TcpClient {
@@ -38,50 +38,50 @@ impl Client for TcpClient {
             tls: traffic.tls,
             key: id << 32,
             intended: 0,
-            link: None,
+            conn: None,
         }
     }
 
     fn begin(&mut self, cx: &mut Context<'_>, intended: Nanos) -> Result<(), Failure> {
         self.intended = intended;
-        let mut link = match self.link.take() {
-            Some(link) => link,
+        let mut conn = match self.conn.take() {
+            Some(conn) => conn,
             None => self.connect()?,
         };
         if self.kind != Kind::Bulk {
-            (link.sending.left, link.receiving.left) = (self.size, self.size);
+            (conn.sending.left, conn.receiving.left) = (self.size, self.size);
         }
-        link.flush(cx, self.token)?;
-        self.link = Some(link);
+        conn.flush(cx, self.token)?;
+        self.conn = Some(conn);
         Ok(())
     }
 
     fn handle(&mut self, cx: &mut Context<'_>, event: &Event) -> Result<Status, Failure> {
         let status = self.advance(cx, event);
         if status.is_err() {
-            self.link = None;
+            self.conn = None;
         }
         status
     }
 
-    fn give_up(&mut self, cx: &mut Context<'_>) -> Result<(), Failure> {
+    fn time_out(&mut self, cx: &mut Context<'_>) -> Result<(), Failure> {
         if self.kind != Kind::Bulk {
             // It took at least this long; leaving it out would flatter the tail.
             cx.tally.waited(self.intended, cx.shared.now(), 1);
         }
-        self.link = None;
+        self.conn = None;
         Err(Failure::Timeout)
     }
 
     fn reset(self) {
-        if let Some(mut link) = self.link {
-            _ = SockRef::from(&*link.stream.socket()).set_linger(Some(Duration::ZERO));
+        if let Some(mut conn) = self.conn {
+            _ = SockRef::from(&*conn.stream.socket()).set_linger(Some(Duration::ZERO));
         }
     }
 }
 
 impl TcpClient {
-    fn connect(&mut self) -> io::Result<Link> {
+    fn connect(&mut self) -> io::Result<Connection> {
         let stream = TcpStream::connect(self.target)?;
         // Nagle's algorithm never holds back a lone first segment, so the call can be spared.
         if self.kind != Kind::Connect || self.size > 512 || self.tls {
@@ -108,7 +108,7 @@ impl TcpClient {
             }
             _ => {}
         }
-        Ok(Link {
+        Ok(Connection {
             stream,
             sending,
             receiving,
@@ -118,10 +118,10 @@ impl TcpClient {
 
     fn advance(&mut self, cx: &mut Context<'_>, event: &Event) -> Result<Status, Failure> {
         const READS_PER_TURN: usize = 4;
-        let Some(link) = &mut self.link else {
+        let Some(conn) = &mut self.conn else {
             return Ok(Status::Waiting);
         };
-        link.flush(cx, self.token)?;
+        conn.flush(cx, self.token)?;
         let ended = event.is_read_closed() || event.is_error();
         let mut status = Status::Waiting;
         if !event.is_readable() && !ended && !self.tls {
@@ -130,12 +130,12 @@ impl TcpClient {
         // TLS gives a record at a time.
         let reads = READS_PER_TURN * if self.tls { 8 } else { 1 };
         for _ in 0..reads {
-            let len = match link.stream.read(&mut cx.buffer) {
+            let len = match conn.stream.read(&mut cx.buffer) {
                 // The backend closes first. That puts TIME_WAIT on the accepting side of both
                 // hops, where it holds no ephemeral port of ours or the proxy's.
-                Ok(0) if self.kind == Kind::Connect && link.receiving.left == 0 => {
-                    if let Some(link) = self.link.take() {
-                        link.stream.close();
+                Ok(0) if self.kind == Kind::Connect && conn.receiving.left == 0 => {
+                    if let Some(conn) = self.conn.take() {
+                        conn.stream.close();
                     }
                     cx.tally.completed(self.intended, cx.shared.now());
                     return Ok(Status::Done);
@@ -146,15 +146,15 @@ impl TcpClient {
                 Err(error) => return Err(error.into()),
             };
             if self.kind == Kind::Bulk {
-                link.receiving.left = len;
+                conn.receiving.left = len;
                 status = Status::Done;
             }
-            if !link.receiving.verify(&cx.buffer[..len]) {
+            if !conn.receiving.verify(&cx.buffer[..len]) {
                 return Err(Failure::Corrupt);
             }
             let now = cx.shared.now();
             cx.tally.received(len, now);
-            if link.receiving.left == 0 && matches!(self.kind, Kind::RoundTrip | Kind::Idle) {
+            if conn.receiving.left == 0 && matches!(self.kind, Kind::RoundTrip | Kind::Idle) {
                 cx.tally.completed(self.intended, now);
                 status = Status::Done;
             }
@@ -167,22 +167,22 @@ impl TcpClient {
         // For bytes that TLS has read ahead, that takes a write event.
         let interest = match self.tls {
             true => Interest::READABLE | Interest::WRITABLE,
-            false => link.interest.unwrap_or(Interest::READABLE),
+            false => conn.interest.unwrap_or(Interest::READABLE),
         };
         cx.registry
-            .reregister(link.stream.socket(), self.token, interest)?;
+            .reregister(conn.stream.socket(), self.token, interest)?;
         Ok(status)
     }
 }
 
-struct Link {
+struct Connection {
     stream: Stream,
     sending: Half,
     receiving: Half,
     interest: Option<Interest>,
 }
 
-impl Link {
+impl Connection {
     /// Sends what it can. Asks for write events only once the socket has been full.
     fn flush(&mut self, cx: &Context<'_>, token: Token) -> io::Result<()> {
         while self.sending.left > 0 {

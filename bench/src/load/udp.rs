@@ -22,7 +22,7 @@ pub(super) struct UdpClient {
     size: usize,
     burst: usize,
     socket: Option<UdpSocket>,
-    ledger: Ledger,
+    echoes: EchoTracker,
 }
 
 impl Client for UdpClient {
@@ -34,7 +34,7 @@ impl Client for UdpClient {
             size: traffic.size,
             burst: traffic.burst,
             socket: None,
-            ledger: Ledger::default(),
+            echoes: EchoTracker::default(),
         }
     }
 
@@ -43,11 +43,11 @@ impl Client for UdpClient {
             Some(socket) => socket,
             None => self.socket.insert(self.connect(cx)?),
         };
-        for (index, sequence) in (0..self.burst).zip(self.ledger.next..) {
+        for (index, sequence) in (0..self.burst).zip(self.echoes.next..) {
             fill_datagram(cx.batch.buffer(index, self.size), self.flow, sequence);
         }
         let sent = cx.batch.send(&*socket, self.burst, self.size)?;
-        self.ledger.sent(sent, intended, &mut cx.tally);
+        self.echoes.sent(sent, intended, &mut cx.tally);
         Ok(())
     }
 
@@ -61,7 +61,7 @@ impl Client for UdpClient {
             Ok(count) => count,
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
             Err(error) => {
-                self.ledger.write_off();
+                self.echoes.mark_overdue();
                 return Err(error.into());
             }
         };
@@ -69,8 +69,8 @@ impl Client for UdpClient {
         for index in 0..count {
             let (datagram, _) = cx.batch.received(index);
             match verify_datagram(datagram, self.flow) {
-                Some(sequence) if datagram.len() == self.size && sequence < self.ledger.next => {
-                    if let Some(intended) = self.ledger.arrived(sequence, &mut cx.tally) {
+                Some(sequence) if datagram.len() == self.size && sequence < self.echoes.next => {
+                    if let Some(intended) = self.echoes.arrived(sequence, &mut cx.tally) {
                         cx.tally.received(self.size, now);
                         cx.tally.completed(intended, now);
                     }
@@ -82,14 +82,14 @@ impl Client for UdpClient {
             cx.registry
                 .reregister(socket, self.token, Interest::READABLE)?;
         }
-        Ok(match self.ledger.awaited {
+        Ok(match self.echoes.awaited {
             0 if count > 0 => Status::Done,
             _ => Status::Waiting,
         })
     }
 
-    fn give_up(&mut self, _: &mut Context<'_>) -> Result<(), Failure> {
-        self.ledger.write_off();
+    fn time_out(&mut self, _: &mut Context<'_>) -> Result<(), Failure> {
+        self.echoes.mark_overdue();
         Ok(())
     }
 
@@ -115,7 +115,7 @@ impl UdpClient {
 
 /// Which of a flow's datagrams have come back. Each counts as lost until it does.
 #[derive(Default)]
-struct Ledger {
+struct EchoTracker {
     /// The sequence numbers of the current burst's first datagram, and of the next burst's.
     first: u64,
     next: u64,
@@ -127,7 +127,7 @@ struct Ledger {
     overdue: BTreeMap<u64, Nanos>,
 }
 
-impl Ledger {
+impl EchoTracker {
     const MAX_OVERDUE: usize = 1024;
 
     fn sent(&mut self, count: usize, intended: Nanos, tally: &mut Tally) {
@@ -159,7 +159,7 @@ impl Ledger {
         Some(intended)
     }
 
-    fn write_off(&mut self) {
+    fn mark_overdue(&mut self) {
         while self.awaited != 0 {
             let index = self.awaited.trailing_zeros();
             self.awaited &= !(1 << index);
@@ -179,15 +179,15 @@ mod tests {
 
     #[test]
     fn late_lost_reordered_and_repeated_datagrams_are_told_apart() {
-        let (mut ledger, mut tally) = (Ledger::default(), Tally::new());
-        ledger.sent(64, 100, &mut tally);
+        let (mut echoes, mut tally) = (EchoTracker::default(), Tally::new());
+        echoes.sent(64, 100, &mut tally);
         for sequence in [1, 0, 0].into_iter().chain(4..64) {
-            ledger.arrived(sequence, &mut tally);
+            echoes.arrived(sequence, &mut tally);
         }
-        ledger.write_off();
-        ledger.sent(1, 200, &mut tally);
-        assert_eq!(ledger.arrived(2, &mut tally), Some(100));
-        assert_eq!(ledger.arrived(64, &mut tally), Some(200));
+        echoes.mark_overdue();
+        echoes.sent(1, 200, &mut tally);
+        assert_eq!(echoes.arrived(2, &mut tally), Some(100));
+        assert_eq!(echoes.arrived(64, &mut tally), Some(200));
         let expected = Datagrams {
             sent: 65,
             lost: 1,

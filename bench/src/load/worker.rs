@@ -15,7 +15,7 @@ use super::pacer::Pacer;
 use super::tally::Tally;
 use super::tcp::TcpClient;
 use super::udp::UdpClient;
-use super::{Nanos, Plan, Shared};
+use super::{Nanos, Plan, RunState};
 use crate::endpoint::Protocol;
 use crate::report::format::Kind;
 use crate::serve::Backend;
@@ -23,7 +23,7 @@ use crate::sys::Batch;
 use crate::{host, payload};
 
 /// Runs thread `index` of the plan until told to stop.
-pub(super) fn run(plan: &Plan<'_>, index: usize, shared: &Shared) -> Result<Tally> {
+pub(super) fn run(plan: &Plan<'_>, index: usize, shared: &RunState) -> Result<Tally> {
     let tally = match plan.traffic.kind.protocol() {
         Protocol::Tcp => Worker::<TcpClient>::run(plan, index, shared),
         Protocol::Udp => Worker::<UdpClient>::run(plan, index, shared),
@@ -34,14 +34,14 @@ pub(super) fn run(plan: &Plan<'_>, index: usize, shared: &Shared) -> Result<Tall
 }
 
 const TICK: Token = Token(Backend::FIRST_TOKEN - 1);
-const ALARM: Token = Token(Backend::FIRST_TOKEN - 2);
+const PACER_TIMER: Token = Token(Backend::FIRST_TOKEN - 2);
 const TICK_INTERVAL: Nanos = 10_000_000;
 /// Waking from sleep can take this long, so the last stretch before a turn is spent polling.
 const SPIN: Nanos = 60_000;
 /// How many connections open at once. More would overflow a small accept queue.
 const RAMP: usize = 64;
 /// The least time allowed for a first reply, and for working off a backlog at the end.
-const PATIENCE: Nanos = 1_000_000_000;
+const MIN_TIMEOUT: Nanos = 1_000_000_000;
 
 struct Worker<'a, C> {
     plan: &'a Plan<'a>,
@@ -77,7 +77,7 @@ enum Stage {
 }
 
 impl<'a, C: Client> Worker<'a, C> {
-    fn run(plan: &'a Plan<'a>, index: usize, shared: &'a Shared) -> Result<Tally> {
+    fn run(plan: &'a Plan<'a>, index: usize, shared: &'a RunState) -> Result<Tally> {
         let thread = plan.threads[index];
         thread.cpu.map(host::pin_thread).transpose()?;
         let mut poll = Poll::new()?;
@@ -87,7 +87,7 @@ impl<'a, C: Client> Worker<'a, C> {
         let mut backend = backend.transpose()?;
 
         let mut clients = Clients::new(plan, index);
-        clients.timeout = clients.timeout.max(PATIENCE);
+        clients.timeout = clients.timeout.max(MIN_TIMEOUT);
         let mut worker = Self {
             plan,
             index,
@@ -121,8 +121,8 @@ impl<'a, C: Client> Worker<'a, C> {
         let mut events = Events::with_capacity(256);
         // A timeout on each wait would set a kernel timer for every sleep.
         let tick = Timer::new(poll.registry(), TICK)?;
-        let alarm = Timer::new(poll.registry(), ALARM)?;
-        let mut alarm_set_for = None;
+        let pacer_timer = Timer::new(poll.registry(), PACER_TIMER)?;
+        let mut timer_set_for = None;
         tick.set(1)?;
 
         while !shared.stop.load(Acquire) {
@@ -131,8 +131,8 @@ impl<'a, C: Client> Worker<'a, C> {
             if let Some(turn) = self.next_turn() {
                 if turn <= before + SPIN {
                     timeout = Some(Duration::ZERO);
-                } else if alarm_set_for.replace(turn) != Some(turn) {
-                    alarm.set(turn - before - SPIN)?;
+                } else if timer_set_for.replace(turn) != Some(turn) {
+                    pacer_timer.set(turn - before - SPIN)?;
                 }
             }
             match poll.poll(&mut events, timeout) {
@@ -148,7 +148,7 @@ impl<'a, C: Client> Worker<'a, C> {
                 self.follow_window();
                 match (event.token(), &mut *backend) {
                     (TICK, _) => ticked = true,
-                    (ALARM, _) => alarm_set_for = None,
+                    (PACER_TIMER, _) => timer_set_for = None,
                     (Token(Backend::FIRST_TOKEN..), Some(backend)) => {
                         backend.handle(poll.registry(), event)?;
                     }
@@ -219,19 +219,19 @@ impl<'a, C: Client> Worker<'a, C> {
         self.follow_window();
         let in_flight = self.clients.in_flight;
         self.clients.expire(&mut self.cx, now);
-        let gave_up = self.clients.in_flight < in_flight;
+        let timed_out = self.clients.in_flight < in_flight;
         let settled = self.clients.in_flight == 0;
         match self.stage {
             Stage::Opening { left } => {
                 let reached = self.cx.tally.bytes > 0;
                 // A silent target is not worth a timeout for each of thousands of connections.
-                let hopeless = gave_up && !reached;
-                if hopeless && self.plan.traffic.kind == Kind::Udp && now < 3 * PATIENCE {
+                let unreachable = timed_out && !reached;
+                if unreachable && self.plan.traffic.kind == Kind::Udp && now < 3 * MIN_TIMEOUT {
                     // But a lost datagram or two do not make it unreachable.
                     self.stage = Stage::Opening {
                         left: self.clients.free(),
                     };
-                } else if (left == 0 && settled) || hopeless {
+                } else if (left == 0 && settled) || unreachable {
                     self.cx.tally.forget_work();
                     shared.reached.fetch_or(reached, Release);
                     shared.connected.fetch_add(1, Release);
@@ -246,7 +246,7 @@ impl<'a, C: Client> Worker<'a, C> {
             }
             Stage::Checking { left: 0 } => self.stage = Stage::Draining,
             Stage::Draining => {
-                if now > window.end + self.clients.timeout.max(PATIENCE) {
+                if now > window.end + self.clients.timeout.max(MIN_TIMEOUT) {
                     self.abandon_backlog(now);
                 }
                 self.pacer.take_if(|pacer| pacer.next_turn() >= window.end);

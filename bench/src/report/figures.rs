@@ -1,6 +1,6 @@
 //! Figures worked out from stored results, and the words for them.
 
-use super::format::{Kind, Metric, Outcome, Round, Run, Spread, Standing, Traffic};
+use super::format::{Kind, Metric, Outcome, Round, Run, Score, Spread, Traffic};
 use crate::units;
 
 /// A core that works for more of the time than this has nothing left to give.
@@ -150,7 +150,7 @@ impl Metric {
     }
 }
 
-impl Standing {
+impl Score {
     pub(crate) fn median(&self, of: impl Fn(&Round) -> Option<f64>) -> Option<f64> {
         Spread::of(self.rounds.iter().filter_map(of)).map(|spread| spread.median)
     }

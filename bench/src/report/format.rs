@@ -88,13 +88,13 @@ pub(crate) struct Tally {
     pub(crate) datagrams_lost: BTreeMap<String, u64>,
     /// The part of the whole connections and echoed datagrams that each mode carried.
     #[serde(default)]
-    pub(crate) modes: BTreeMap<String, Carried>,
+    pub(crate) modes: BTreeMap<String, Delivered>,
     /// What no fault explains.
     pub(crate) failures: Vec<String>,
 }
 
 #[derive(Default, Deserialize, Serialize)]
-pub(crate) struct Carried {
+pub(crate) struct Delivered {
     pub(crate) connections: u64,
     pub(crate) bytes: u64,
     pub(crate) datagrams: u64,
@@ -239,7 +239,7 @@ pub(crate) struct Workload {
     pub(crate) metric: Metric,
     /// The proxy that ratios are taken against.
     pub(crate) baseline: String,
-    pub(crate) proxies: Vec<Standing>,
+    pub(crate) proxies: Vec<Score>,
     pub(crate) warnings: Vec<String>,
 }
 
@@ -257,7 +257,7 @@ pub(crate) enum Metric {
 
 /// How one proxy did in one workload.
 #[derive(Deserialize, Serialize)]
-pub(crate) struct Standing {
+pub(crate) struct Score {
     pub(crate) name: String,
     pub(crate) settings: Vec<String>,
     /// The metric, over the rounds.

@@ -17,11 +17,7 @@ pub(super) fn page(document: &Document) -> Result<String> {
          <title>Proxy comparison</title>\n<style>\n{}</style>\n<h1>Proxy comparison</h1>\n",
         include_str!("page.css")
     );
-    paragraphs(
-        &mut page,
-        "note",
-        &text::circumstances(document, comparison),
-    )?;
+    paragraphs(&mut page, "note", &text::environment(document, comparison))?;
     let arguments = comparison.arguments.iter().map(String::as_str);
     let arguments = escape(&shlex::try_join(arguments).unwrap_or_default());
     writeln!(

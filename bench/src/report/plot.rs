@@ -5,7 +5,7 @@ use plotters::coord::Shift;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use super::format::{Body, Comparison, Document, Standing, Workload};
+use super::format::{Body, Comparison, Document, Score, Workload};
 
 /// Every proxy's ratio to the baseline in every workload, on a logarithmic scale.
 pub(super) fn summary(document: &Document) -> Result<String> {
@@ -14,12 +14,12 @@ pub(super) fn summary(document: &Document) -> Result<String> {
         bail!("only comparisons have a plot");
     };
     let palette = Palette::new(comparison);
-    let height = |workload| ROW * challengers(workload).count().max(2) as i32 + 16;
+    let height = |workload| ROW * non_baseline(workload).count().max(2) as i32 + 16;
     let bottom = TOP + comparison.workloads.iter().map(height).sum::<i32>();
     let ratios = comparison
         .workloads
         .iter()
-        .flat_map(challengers)
+        .flat_map(non_baseline)
         .map(|proxy| proxy.ratio);
     let (low, high) = ratios.fold((0.8, 1.25), |(low, high), ratio| {
         (ratio.q1.min(low), ratio.q3.max(high))
@@ -68,7 +68,7 @@ pub(super) fn summary(document: &Document) -> Result<String> {
             let against = format!("{metric}, against {}", workload.baseline);
             canvas.text(&workload.title, (8, top + 17), 14, INK, HPos::Left)?;
             canvas.text(&against, (8, top + 35), 12, FAINT, HPos::Left)?;
-            for (row, proxy) in (0..).zip(challengers(workload)) {
+            for (row, proxy) in (0..).zip(non_baseline(workload)) {
                 let (y, colour, ratio) = (top + 17 + row * ROW, palette.colour(proxy), proxy.ratio);
                 canvas.text(&proxy.name, (460, y), 12, colour, HPos::Right)?;
                 canvas.line((x(ratio.q1), y), (x(ratio.q3), y), colour, 2)?;
@@ -93,7 +93,7 @@ pub(super) fn rounds(workload: &Workload, palette: &Palette<'_>) -> Result<Strin
     const BAR: i32 = 24;
     let (metric, kind) = (workload.metric, workload.traffic.kind);
     // One wild round must not flatten the bars; it is drawn at the edge.
-    let reach = |proxy: &Standing| proxy.value.max.min(2.0 * proxy.value.median);
+    let reach = |proxy: &Score| proxy.value.max.min(2.0 * proxy.value.median);
     let most = workload
         .proxies
         .iter()
@@ -156,7 +156,7 @@ impl<'a> Palette<'a> {
         Self(names)
     }
 
-    fn colour(&self, proxy: &Standing) -> RGBColor {
+    fn colour(&self, proxy: &Score) -> RGBColor {
         const COLOURS: [RGBColor; 6] = [
             RGBColor(0, 90, 181),
             RGBColor(0, 140, 140),
@@ -176,7 +176,7 @@ const INK: RGBColor = RGBColor(31, 35, 40);
 const FAINT: RGBColor = RGBColor(89, 99, 110);
 const GRID: RGBColor = RGBColor(225, 229, 234);
 
-fn challengers(workload: &Workload) -> impl Iterator<Item = &Standing> {
+fn non_baseline(workload: &Workload) -> impl Iterator<Item = &Score> {
     workload
         .proxies
         .iter()

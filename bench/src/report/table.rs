@@ -1,6 +1,6 @@
 //! The cells of a workload's table, shared by the terminal and the page.
 
-use super::format::{Kind, Latency, Metric, Run, Standing, Workload};
+use super::format::{Kind, Latency, Metric, Run, Score, Workload};
 use crate::units;
 
 /// A row of headings, then a row for each proxy.
@@ -41,7 +41,7 @@ pub(super) fn caption(workload: &Workload) -> String {
     )
 }
 
-fn cells(workload: &Workload, proxy: &Standing) -> Vec<(&'static str, String)> {
+fn cells(workload: &Workload, proxy: &Score) -> Vec<(&'static str, String)> {
     let (kind, metric, ratio) = (workload.traffic.kind, workload.metric, proxy.ratio);
     let median = |of: &dyn Fn(&Run) -> Option<f64>, format: &dyn Fn(f64) -> String| {
         proxy

@@ -18,7 +18,7 @@ pub(super) fn render(document: &Document) -> String {
 }
 
 /// Where and how a comparison ran.
-pub(super) fn circumstances(document: &Document, comparison: &Comparison) -> Vec<String> {
+pub(super) fn environment(document: &Document, comparison: &Comparison) -> Vec<String> {
     let machine = &document.machine;
     let cpus: Vec<_> = comparison
         .generator_cpus
@@ -122,7 +122,7 @@ fn load(load: &Load) -> Vec<String> {
 }
 
 fn comparison(document: &Document, comparison: &Comparison) -> Vec<String> {
-    let mut lines = circumstances(document, comparison);
+    let mut lines = environment(document, comparison);
     for workload in &comparison.workloads {
         lines.push(String::new());
         lines.push(format!("{}: {}", workload.name, workload.title));
@@ -184,12 +184,12 @@ fn soak(soak: &Soak) -> Vec<String> {
     if !tally.modes.is_empty() {
         let headings = ["mode", "whole connections", "their bytes", "datagrams"];
         let mut rows = vec![headings.map(String::from).to_vec()];
-        rows.extend(tally.modes.iter().map(|(mode, carried)| {
+        rows.extend(tally.modes.iter().map(|(mode, delivered)| {
             vec![
                 mode.clone(),
-                carried.connections.to_string(),
-                units::bytes(carried.bytes as f64),
-                carried.datagrams.to_string(),
+                delivered.connections.to_string(),
+                units::bytes(delivered.bytes as f64),
+                delivered.datagrams.to_string(),
             ]
         }));
         lines.extend(align(&rows));

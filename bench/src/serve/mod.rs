@@ -78,7 +78,7 @@ impl Listeners {
 
     /// Spares the backend the timers of a pacing congestion control such as BBR, which on
     /// loopback cost more than the sending. Reno is open to every user.
-    pub(crate) fn forgo_pacing(&self) {
+    pub(crate) fn disable_pacing(&self) {
         for (_, socket) in self
             .0
             .iter()
@@ -98,8 +98,8 @@ pub(crate) struct Backend {
     buffer: Vec<u8>,
     udp: udp::Echo,
     /// Listeners whose clients wait for a descriptor to come free.
-    starved: Vec<usize>,
-    complaints: Complaints,
+    awaiting_descriptor: Vec<usize>,
+    errors: ErrorLog,
 }
 
 impl Backend {
@@ -132,8 +132,8 @@ impl Backend {
             expect_proxy,
             buffer: vec![0; payload::CHUNK],
             udp: udp::Echo::new(expect_proxy),
-            starved: Vec::new(),
-            complaints: Complaints::default(),
+            awaiting_descriptor: Vec::new(),
+            errors: ErrorLog::default(),
         })
     }
 
@@ -143,7 +143,7 @@ impl Backend {
             None => {}
             Some(Entry::Listener(_)) => self.accept(registry, key),
             Some(Entry::Datagrams(socket)) => {
-                let more = self.udp.echo(socket, &mut self.complaints);
+                let more = self.udp.echo(socket, &mut self.errors);
                 if more {
                     registry.reregister(socket, event.token(), Interest::READABLE)?;
                 }
@@ -154,11 +154,11 @@ impl Backend {
                     Err(end) => end,
                 };
                 if let tcp::End::BadProxyHeader(reason) = end {
-                    self.complaints
+                    self.errors
                         .add(format_args!("refused a connection: {reason}"));
                 }
                 self.sockets.remove(key);
-                if let Some(listener) = self.starved.pop() {
+                if let Some(listener) = self.awaiting_descriptor.pop() {
                     self.accept(registry, listener);
                 }
             }
@@ -187,9 +187,9 @@ impl Backend {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
-                    self.complaints.add(format_args!("cannot accept: {error}"));
-                    if !self.starved.contains(&key) {
-                        self.starved.push(key);
+                    self.errors.add(format_args!("cannot accept: {error}"));
+                    if !self.awaiting_descriptor.contains(&key) {
+                        self.awaiting_descriptor.push(key);
                     }
                     return;
                 }
@@ -206,18 +206,18 @@ enum Entry {
 
 /// A log of at most one line a second.
 #[derive(Default)]
-struct Complaints {
+struct ErrorLog {
     total: u64,
     last_printed: Option<Instant>,
 }
 
-impl Complaints {
-    fn add(&mut self, complaint: std::fmt::Arguments<'_>) {
+impl ErrorLog {
+    fn add(&mut self, message: std::fmt::Arguments<'_>) {
         self.total += 1;
         let quiet = Duration::from_secs(1);
         if self.last_printed.is_none_or(|at| at.elapsed() >= quiet) {
             self.last_printed = Some(Instant::now());
-            _ = writeln!(io::stderr(), "{complaint} ({} problems so far)", self.total);
+            _ = writeln!(io::stderr(), "{message} ({} problems so far)", self.total);
         }
     }
 }

@@ -6,14 +6,14 @@ use std::ops::Range;
 
 use mio::net::UdpSocket;
 
-use super::Complaints;
+use super::ErrorLog;
 use crate::sys::{Batch, Peer};
 
 pub(super) struct Echo {
     batch: Batch,
     replies: Vec<(usize, Range<usize>)>,
     /// Present when PROXY headers are required.
-    introduced: Option<Introduced>,
+    proxied: Option<ProxiedFlows>,
 }
 
 impl Echo {
@@ -21,31 +21,31 @@ impl Echo {
         Self {
             batch: Batch::new(),
             replies: Vec::new(),
-            introduced: expect_proxy.then(Introduced::default),
+            proxied: expect_proxy.then(ProxiedFlows::default),
         }
     }
 
     /// Echoes one batch. Returns whether more may be waiting.
-    pub(super) fn echo(&mut self, socket: &UdpSocket, complaints: &mut Complaints) -> bool {
+    pub(super) fn echo(&mut self, socket: &UdpSocket, errors: &mut ErrorLog) -> bool {
         let Ok(count) = self.batch.receive(socket, Batch::CAPACITY) else {
             return false;
         };
         self.replies.clear();
         for index in 0..count {
             let (datagram, peer) = self.batch.received(index);
-            let start = match &mut self.introduced {
+            let start = match &mut self.proxied {
                 None => Some(0),
-                Some(introduced) => introduced.payload_start(datagram, peer),
+                Some(proxied) => proxied.payload_start(datagram, peer),
             };
             match start {
                 Some(start) => self.replies.push((index, start..datagram.len())),
-                None => complaints.add(format_args!("dropped a datagram: no valid PROXY header")),
+                None => errors.add(format_args!("dropped a datagram: no valid PROXY header")),
             }
         }
         let mut rest = self.replies.as_slice();
         while !rest.is_empty() {
             let done = self.batch.reply(socket, rest).unwrap_or_else(|error| {
-                complaints.add(format_args!("dropped a reply: {error}"));
+                errors.add(format_args!("dropped a reply: {error}"));
                 1
             });
             rest = &rest[done..];
@@ -56,12 +56,12 @@ impl Echo {
 
 /// The flows that have sent a PROXY header. Two generations bound it and keep the active ones.
 #[derive(Default)]
-struct Introduced {
+struct ProxiedFlows {
     recent: HashSet<Peer>,
     older: HashSet<Peer>,
 }
 
-impl Introduced {
+impl ProxiedFlows {
     const GENERATION: usize = 1 << 17;
 
     fn payload_start(&mut self, datagram: &[u8], peer: &Peer) -> Option<usize> {

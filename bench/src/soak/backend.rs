@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::SockRef;
 
-use super::stage::{Flag, Stage, TICK};
+use super::state::{Flag, SoakState, TICK};
 use super::{network, tcp};
 
 pub(super) struct Backend {
@@ -18,24 +18,24 @@ pub(super) struct Backend {
 }
 
 impl Backend {
-    pub(super) fn on_loopback(stage: &Arc<Stage>, index: usize) -> Result<Self> {
-        Self::start(stage, stage.site.backend(index), None)
+    pub(super) fn on_loopback(state: &Arc<SoakState>, index: usize) -> Result<Self> {
+        Self::start(state, state.addresses.backend(index), None)
     }
 
     /// The servers on a backend's own host: one for `transparent`, and one for direct return.
-    pub(super) fn on_own_host(stage: &Arc<Stage>, index: usize) -> Result<Vec<Self>> {
-        let Some(hosts) = &stage.network else {
+    pub(super) fn on_own_host(state: &Arc<SoakState>, index: usize) -> Result<Vec<Self>> {
+        let Some(hosts) = &state.network else {
             return Ok(Vec::new());
         };
         hosts.backends[index].enter()?;
-        let start = |address| Self::start(stage, address, Some(network::CLIENT.into()));
-        let servers = [network::backend(index), network::SERVICE].map(start);
+        let start = |address| Self::start(state, address, Some(network::CLIENT.into()));
+        let servers = [network::backend(index), network::VIP].map(start);
         hosts.balancer.enter()?;
         servers.into_iter().collect()
     }
 
     /// With `client`, a datagram from any other address is a failure.
-    fn start(stage: &Arc<Stage>, address: SocketAddr, client: Option<IpAddr>) -> Result<Self> {
+    fn start(state: &Arc<SoakState>, address: SocketAddr, client: Option<IpAddr>) -> Result<Self> {
         let bind = || {
             let (listener, socket) = (TcpListener::bind(address)?, UdpSocket::bind(address)?);
             SockRef::from(&listener).listen(i32::MAX)?;
@@ -46,9 +46,9 @@ impl Backend {
         };
         let (listener, socket) = bind()
             .with_context(|| format!("cannot listen on {address}; choose another --address"))?;
-        let (stage, dead) = (stage.clone(), Arc::<Flag>::default());
+        let (state, dead) = (state.clone(), Arc::<Flag>::default());
         let flag = dead.clone();
-        let thread = thread::spawn(move || serve(&listener, &socket, client, &stage, &flag));
+        let thread = thread::spawn(move || serve(&listener, &socket, client, &state, &flag));
         Ok(Self {
             dead,
             thread: Some(thread),
@@ -72,7 +72,7 @@ fn serve(
     listener: &TcpListener,
     socket: &UdpSocket,
     client: Option<IpAddr>,
-    stage: &Arc<Stage>,
+    state: &Arc<SoakState>,
     dead: &Arc<Flag>,
 ) {
     let tick = Timespec::try_from(TICK).ok();
@@ -85,15 +85,15 @@ fn serve(
         _ = poll(&mut both, tick.as_ref());
         while let Ok((len, sender)) = socket.recv_from(&mut datagram) {
             if let Some(client) = client.filter(|&client| client != sender.ip()) {
-                stage.fail(format!(
+                state.fail(format!(
                     "a backend got a datagram from {sender}, and not from {client}"
                 ));
             }
             _ = socket.send_to(&datagram[..len], sender);
         }
         while let Ok((stream, source)) = listener.accept() {
-            let (stage, dead) = (stage.clone(), dead.clone());
-            thread::spawn(move || tcp::serve(&stage, &stream, source, &dead));
+            let (state, dead) = (state.clone(), dead.clone());
+            thread::spawn(move || tcp::serve(&state, &stream, source, &dead));
         }
     }
 }

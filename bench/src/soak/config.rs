@@ -4,28 +4,29 @@ use fastrand::Rng;
 
 use super::mode::Mode;
 use super::network;
-use super::stage::{Site, Stage};
+use super::state::{Addresses, SoakState};
 
 /// The weight of each backend of direct return. With 0 it is left out.
-pub(super) type Weights = [u8; Site::BACKENDS];
+pub(super) type Weights = [u8; Addresses::BACKENDS];
 
-pub(super) const EVEN: Weights = [1; Site::BACKENDS];
+pub(super) const EVEN: Weights = [1; Addresses::BACKENDS];
 
 const HEALTH: &str = r#"interval = "100ms", timeout = "1h", rise = 1, fall = 2"#;
 
 /// With no probe and no lingering flow, what stays open is the same every time.
-pub(super) fn at_rest(stage: &Stage) -> String {
-    let site = stage.site;
-    let backends = (0..Site::BACKENDS).map(|index| format!("\"{}\"", site.backend(index)));
-    file(site, "", "100ms", backends)
-        + &tls(stage)
-        + &transparent(stage, None, "100ms")
-        + &direct_return(stage, EVEN, "")
+pub(super) fn at_rest(state: &SoakState) -> String {
+    let addresses = state.addresses;
+    let backends =
+        (0..Addresses::BACKENDS).map(|index| format!("\"{}\"", addresses.backend(index)));
+    file(addresses, "", "100ms", backends)
+        + &tls(state)
+        + &transparent(state, None, "100ms")
+        + &direct_return(state, EVEN, "")
 }
 
 /// Any of many files for use under traffic, with every backend but `without`.
 pub(super) fn varied(
-    stage: &Stage,
+    state: &SoakState,
     without: Option<usize>,
     weights: Weights,
     rng: &mut Rng,
@@ -37,7 +38,7 @@ pub(super) fn varied(
         "client_ip",
         "first",
     ];
-    let site = stage.site;
+    let addresses = state.addresses;
     let balance = BALANCES[rng.usize(..BALANCES.len())];
     let settings = if rng.bool() {
         "access_log = \"/dev/null\""
@@ -45,22 +46,22 @@ pub(super) fn varied(
         ""
     };
     let udp_idle_timeout = format!("{}s", rng.u8(10..=20));
-    let backends = (0..Site::BACKENDS)
+    let backends = (0..Addresses::BACKENDS)
         .filter(|&index| Some(index) != without)
         .map(|index| {
             let weight = if balance == "first" { 1 } else { rng.u8(1..=4) };
             format!(
                 "{{ address = \"{}\", weight = {weight} }}",
-                site.backend(index)
+                addresses.backend(index)
             )
         });
-    let mut text = file(site, settings, &udp_idle_timeout, backends);
+    let mut text = file(addresses, settings, &udp_idle_timeout, backends);
     text += &format!("balance = \"{balance}\"\n");
     if rng.bool() {
         text += &format!("health = {{ {HEALTH} }}\n");
     }
     if rng.bool() {
-        let spare = site.spare();
+        let spare = addresses.spare();
         text += &format!(
             "[listener.spare]\nlisten = [\"tcp://{spare}\", \"udp://{spare}\"]\npool = \"backends\"\n"
         );
@@ -69,16 +70,16 @@ pub(super) fn varied(
         "health = {{ kind = \"tcp\", port = {}, {HEALTH} }}\n",
         network::PORT
     );
-    text + &tls(stage)
-        + &transparent(stage, without, &udp_idle_timeout)
-        + &direct_return(stage, weights, &health)
+    text + &tls(state)
+        + &transparent(state, without, &udp_idle_timeout)
+        + &direct_return(state, weights, &health)
 }
 
-fn tls(stage: &Stage) -> String {
-    let Some(certificate) = &stage.certificate else {
+fn tls(state: &SoakState) -> String {
+    let Some(certificate) = &state.certificate else {
         return String::new();
     };
-    let (address, certificate) = (stage.site.tls(), certificate.path());
+    let (address, certificate) = (state.addresses.tls(), certificate.path());
     format!(
         r#"
 [listener.tls]
@@ -90,12 +91,12 @@ handshake_timeout = "1h"
     )
 }
 
-fn transparent(stage: &Stage, without: Option<usize>, udp_idle_timeout: &str) -> String {
-    if !stage.modes.contains(&Mode::Transparent) {
+fn transparent(state: &SoakState, without: Option<usize>, udp_idle_timeout: &str) -> String {
+    if !state.modes.contains(&Mode::Transparent) {
         return String::new();
     }
     let address = network::TRANSPARENT;
-    let backends: Vec<_> = (0..Site::BACKENDS)
+    let backends: Vec<_> = (0..Addresses::BACKENDS)
         .filter(|&index| Some(index) != without)
         .map(|index| network::backend(index).to_string())
         .collect();
@@ -115,12 +116,12 @@ passive_health = {{ fall = 3, duration = "300ms" }}
     )
 }
 
-fn direct_return(stage: &Stage, weights: Weights, health: &str) -> String {
-    if !stage.modes.contains(&Mode::DirectReturn) {
+fn direct_return(state: &SoakState, weights: Weights, health: &str) -> String {
+    if !state.modes.contains(&Mode::DirectReturn) {
         return String::new();
     }
-    let address = network::SERVICE;
-    let backends: Vec<_> = (0..Site::BACKENDS)
+    let address = network::VIP;
+    let backends: Vec<_> = (0..Addresses::BACKENDS)
         .filter(|&index| weights[index] > 0)
         .map(|index| {
             let ip = network::backend(index).ip();
@@ -143,7 +144,7 @@ backends = [{backends}]
 
 /// Ends inside the pool's table. The timeouts are long because the soak has its own.
 fn file(
-    site: Site,
+    addresses: Addresses,
     settings: &str,
     udp_idle_timeout: &str,
     backends: impl Iterator<Item = String>,
@@ -154,10 +155,10 @@ fn file(
              udp_idle_timeout = \"{udp_idle_timeout}\""
         )
     };
-    let front = listener("front", site.front());
-    let outer = listener("outer", site.outer());
-    let inner = listener("inner", site.inner());
-    let (inner_address, backends) = (site.inner(), backends.collect::<Vec<_>>().join(", "));
+    let front = listener("front", addresses.front());
+    let outer = listener("outer", addresses.outer());
+    let inner = listener("inner", addresses.inner());
+    let (inner_address, backends) = (addresses.inner(), backends.collect::<Vec<_>>().join(", "));
     format!(
         r#"drain_timeout = "1h"
 {settings}

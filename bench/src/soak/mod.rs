@@ -6,11 +6,11 @@
 mod backend;
 mod channel;
 mod config;
-mod faults;
+mod injector;
 mod mode;
 mod network;
-mod stage;
-mod subject;
+mod state;
+mod target;
 mod tcp;
 mod udp;
 
@@ -24,10 +24,10 @@ use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
 use fastrand::Rng;
 
-use self::faults::{Fault, Saboteur};
+use self::injector::{Fault, FaultInjector};
 use self::mode::Mode;
-use self::stage::{Site, Stage};
-use self::subject::Subject;
+use self::state::{Addresses, SoakState};
+use self::target::Target;
 use crate::report::format::{Body, Document, Footprint, Leg, Soak};
 use crate::report::{JsonArg, Outputs};
 use crate::{Usage, host, units};
@@ -82,14 +82,16 @@ pub(crate) fn command(args: Args) -> Result<()> {
     host::reserve_descriptors(4 * usize::from(args.connections) + 128)?;
     host::catch_interrupts()?;
     let seed = args.seed.unwrap_or_else(|| fastrand::u32(..).into());
-    let site = args.address.map_or_else(Site::of_this_process, Site);
+    let addresses = args
+        .address
+        .map_or_else(Addresses::of_this_process, Addresses);
     let modes = Mode::choose(&args.modes, args.address.is_some())?;
     let machine = host::describe();
-    let stage = Arc::new(Stage::new(site, modes, args.timeout)?);
+    let state = Arc::new(SoakState::new(addresses, modes, args.timeout)?);
 
-    let config = config::at_rest(&stage);
+    let config = config::at_rest(&state);
     let start = |first: Option<&Path>| {
-        Subject::start(
+        Target::start(
             binary.clone(),
             first,
             &args.io,
@@ -98,28 +100,28 @@ pub(crate) fn command(args: Args) -> Result<()> {
             args.timeout,
         )
     };
-    let mut subject = start(None)?;
+    let mut target = start(None)?;
     let mut soak = Soak {
         seed,
-        version: subject.version.clone(),
-        engine: subject.engine.clone(),
-        at_start: subject.footprint()?,
+        version: target.version.clone(),
+        engine: target.engine.clone(),
+        at_start: target.footprint()?,
         ..Soak::default()
     };
     // What is held at rest is compared with the start of the same binary, so that was measured first.
     if let Some(earlier) = &args.upgrade_from {
-        subject.stop()?;
-        subject = start(Some(earlier))?;
+        target.stop()?;
+        target = start(Some(earlier))?;
     }
     eprintln!("soaking {} with --seed {seed}", soak.engine);
     let mut rng = Rng::with_seed(seed);
-    let mut saboteur = Saboteur::new(stage.clone(), subject, rng.fork())?;
-    if let Err(error) = run(&args, &stage, &mut saboteur, &mut rng, &mut soak) {
-        stage.fail(format!("{error:#}"));
+    let mut injector = FaultInjector::new(state.clone(), target, rng.fork())?;
+    if let Err(error) = run(&args, &state, &mut injector, &mut rng, &mut soak) {
+        state.fail(format!("{error:#}"));
     }
-    soak.tally = stage.take_tally();
+    soak.tally = state.take_tally();
     let has_failed = !soak.tally.failures.is_empty();
-    let log = has_failed.then(|| saboteur.subject.keep_log());
+    let log = has_failed.then(|| injector.target.keep_log());
 
     outputs.write(&Document::new(machine, Body::Soak(soak)))?;
     if let Some(log) = log {
@@ -131,8 +133,8 @@ pub(crate) fn command(args: Args) -> Result<()> {
 /// Runs the legs. After each the traffic stops, so that what Ringway still holds can be seen.
 fn run(
     args: &Args,
-    stage: &Stage,
-    saboteur: &mut Saboteur,
+    state: &SoakState,
+    injector: &mut FaultInjector,
     rng: &mut Rng,
     soak: &mut Soak,
 ) -> Result<()> {
@@ -147,22 +149,22 @@ fn run(
     let last_upgrading_leg = (baseline_leg - 1).max(1);
     for number in 1..=legs as usize {
         let started = Instant::now();
-        saboteur.begin_leg()?;
-        under_traffic(stage, args.connections, rng, || {
+        injector.begin_leg()?;
+        under_traffic(state, args.connections, rng, || {
             if number == 1 && args.upgrade_from.is_some() {
-                saboteur.upgrade_during_a_stall()?;
+                injector.upgrade_during_a_stall()?;
             }
-            saboteur.strike(&faults, started + args.duration / legs, number == 1)
+            injector.inject_until(&faults, started + args.duration / legs, number == 1)
         });
-        if stage.has_failed() {
+        if state.has_failed() {
             return Ok(());
         }
         ensure!(!host::interrupted(), "interrupted");
         let leg = Leg {
             seconds: started.elapsed().as_secs_f64(),
-            peak: saboteur.take_peak(),
-            at_rest: rest(&mut saboteur.subject, stage, soak.at_start)?,
-            pid: saboteur.subject.pid(),
+            peak: injector.take_peak(),
+            at_rest: rest(&mut injector.target, state, soak.at_start)?,
+            pid: injector.target.pid(),
         };
         eprintln!(
             "leg {number} of {legs}: {} descriptors and {} at rest",
@@ -170,58 +172,58 @@ fn run(
             units::bytes(leg.at_rest.memory_bytes as f64)
         );
         soak.legs.push(leg);
-        judge_descriptors(soak.at_start, leg.at_rest)?;
+        check_descriptors(soak.at_start, leg.at_rest)?;
         if number == last_upgrading_leg {
             faults.retain(|&fault| fault != Fault::Upgrade);
         }
     }
     let at_rest = |number: usize| soak.legs[number - 1].at_rest;
-    judge_memory(at_rest(baseline_leg), at_rest(legs as usize))?;
-    saboteur.subject.stop()
+    check_memory(at_rest(baseline_leg), at_rest(legs as usize))?;
+    injector.target.stop()
 }
 
 /// Returns once `work` is done and every client has finished what it had begun.
 fn under_traffic(
-    stage: &Stage,
+    state: &SoakState,
     connections: u16,
     rng: &mut Rng,
     work: impl FnOnce() -> Result<()>,
 ) {
-    stage.flowing.set(true);
+    state.traffic_on.set(true);
     thread::scope(|scope| {
         for index in 0..connections {
             let rng = rng.fork();
-            scope.spawn(move || tcp::run_client(stage, index, rng));
+            scope.spawn(move || tcp::run_client(state, index, rng));
         }
         for _ in 0..udp::CLIENTS {
             let rng = rng.fork();
-            scope.spawn(move || udp::run_client(stage, rng));
+            scope.spawn(move || udp::run_client(state, rng));
         }
         if let Err(error) = work() {
-            stage.fail(format!("{error:#}"));
+            state.fail(format!("{error:#}"));
         }
-        stage.flowing.set(false);
+        state.traffic_on.set(false);
     });
 }
 
 /// What Ringway holds once it has had the time to let go of everything.
-fn rest(subject: &mut Subject, stage: &Stage, at_start: Footprint) -> Result<Footprint> {
+fn rest(target: &mut Target, state: &SoakState, at_start: Footprint) -> Result<Footprint> {
     /// Workers give back their buffers after a whole quiet second.
-    const TIDYING: Duration = Duration::from_millis(2200);
-    subject.await_predecessors()?;
-    subject.reload(&config::at_rest(stage))?;
+    const TRIM_DELAY: Duration = Duration::from_millis(2200);
+    target.await_predecessors()?;
+    target.reload(&config::at_rest(state))?;
     let started = Instant::now();
-    thread::sleep(TIDYING);
+    thread::sleep(TRIM_DELAY);
     loop {
-        let footprint = subject.footprint()?;
-        if footprint.descriptors <= at_start.descriptors || started.elapsed() > stage.patience {
+        let footprint = target.footprint()?;
+        if footprint.descriptors <= at_start.descriptors || started.elapsed() > state.timeout {
             return Ok(footprint);
         }
-        thread::sleep(stage::TICK);
+        thread::sleep(state::TICK);
     }
 }
 
-fn judge_descriptors(at_start: Footprint, at_rest: Footprint) -> Result<()> {
+fn check_descriptors(at_start: Footprint, at_rest: Footprint) -> Result<()> {
     let (before, after) = (at_start.descriptors, at_rest.descriptors);
     ensure!(
         after <= before,
@@ -230,7 +232,7 @@ fn judge_descriptors(at_start: Footprint, at_rest: Footprint) -> Result<()> {
     Ok(())
 }
 
-fn judge_memory(halfway: Footprint, at_end: Footprint) -> Result<()> {
+fn check_memory(halfway: Footprint, at_end: Footprint) -> Result<()> {
     ensure!(
         at_end.memory_bytes <= halfway.memory_bytes + MEMORY_ALLOWANCE,
         "memory is not flat: {} at the last rest, and {} halfway",
@@ -262,8 +264,8 @@ mod tests {
             descriptors: 20,
             memory_bytes: mebibytes << 20,
         };
-        assert!(judge_memory(holding(8), holding(5)).is_ok());
-        assert!(judge_memory(holding(8), holding(9)).is_ok());
-        assert!(judge_memory(holding(8), holding(11)).is_err());
+        assert!(check_memory(holding(8), holding(5)).is_ok());
+        assert!(check_memory(holding(8), holding(9)).is_ok());
+        assert!(check_memory(holding(8), holding(11)).is_err());
     }
 }

@@ -11,13 +11,13 @@ use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 
 use anyhow::Result;
 
-use super::stage::Site;
+use super::state::Addresses;
 use crate::netns::Host;
 
 pub(super) const CLIENT: Ipv4Addr = Ipv4Addr::new(10, 0, 1, 1);
 pub(super) const TRANSPARENT: SocketAddr = SocketAddr::V4(SocketAddrV4::new(BALANCER, PORT));
 /// The address of direct return, which every backend holds.
-pub(super) const SERVICE: SocketAddr =
+pub(super) const VIP: SocketAddr =
     SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::new(192, 0, 2, 1), PORT));
 pub(super) const PORT: u16 = 17_920;
 
@@ -36,23 +36,23 @@ impl Network {
     /// Leaves the calling thread on the balancer.
     pub(super) fn new() -> Result<Self> {
         let (client, balancer) = (Host::new()?, Host::new()?);
-        let service = SERVICE.ip();
+        let vip = VIP.ip();
         client.link_to(&balancer, 1)?;
-        client.ip(&format!("route add {service} via {BALANCER}"))?;
+        client.ip(&format!("route add {vip} via {BALANCER}"))?;
         let mut backends = Vec::new();
-        for index in 0..Site::BACKENDS {
+        for index in 0..Addresses::BACKENDS {
             let backend = Host::new()?;
             let (link, return_link) = (FIRST_BACKEND_LINK + index, FIRST_RETURN_LINK + index);
             balancer.link_to(&backend, link)?;
             client.link_to(&backend, return_link)?;
             backend.set_ipv4("conf/all/arp_ignore", "1")?;
             backend.set_ipv4("conf/all/arp_announce", "2")?;
-            backend.ip(&format!("address add {service} dev lo"))?;
+            backend.ip(&format!("address add {vip} dev lo"))?;
             backend.ip(&format!("route add default via 10.0.{link}.1"))?;
             backend.ip(&format!(
                 "route add default via 10.0.{return_link}.1 table 100"
             ))?;
-            backend.ip(&format!("rule add from {service} lookup 100"))?;
+            backend.ip(&format!("rule add from {vip} lookup 100"))?;
             backends.push(backend);
         }
         balancer.set_ipv4("ip_forward", "1")?;

@@ -12,12 +12,12 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::SockRef;
 
 use super::channel::Channel;
-use super::faults::Fault;
+use super::injector::Fault;
 use super::mode::Mode;
 use super::network;
-use super::stage::{Flag, Loss, Stage, TICK, lock};
+use super::state::{Flag, Loss, SoakState, TICK, lock};
 use crate::payload::{CHUNK, Cursor, fill_datagram, verify_datagram};
-use crate::report::format::Carried;
+use crate::report::format::Delivered;
 
 /// A client opens with its connection's id, and enough of the pattern to vouch for that.
 const GREETING_LEN: usize = 24;
@@ -27,10 +27,10 @@ const MOVE_NOTICED_WITHIN: Duration = Duration::from_secs(5);
 
 /// The parts that wait for a backend to play them, by connection id.
 #[derive(Default)]
-pub(super) struct Switchboard(Mutex<HashMap<u64, Call>>);
+pub(super) struct ScriptTable(Mutex<HashMap<u64, PendingScript>>);
 
-struct Call {
-    part: Part,
+struct PendingScript {
+    script: Script,
     /// The address that the backend must see, in the modes that keep it.
     source: Option<IpAddr>,
     /// Tells the backend that nothing more will reach it.
@@ -38,70 +38,76 @@ struct Call {
     report: mpsc::Sender<Ending>,
 }
 
-pub(super) fn run_client(stage: &Stage, index: u16, mut rng: Rng) {
-    while stage.flowing.get() && !stage.has_failed() {
-        let mode = stage.modes[rng.usize(..stage.modes.len())];
-        match stage.enter(mode, &mut rng) {
-            Ok(entrance) => run_connection(stage, mode, entrance, index, &mut rng),
-            Err(error) => stage.fail(format!("{error:#}")),
+pub(super) fn run_client(state: &SoakState, index: u16, mut rng: Rng) {
+    while state.traffic_on.get() && !state.has_failed() {
+        let mode = state.modes[rng.usize(..state.modes.len())];
+        match state.enter(mode, &mut rng) {
+            Ok(listener) => run_connection(state, mode, listener, index, &mut rng),
+            Err(error) => state.fail(format!("{error:#}")),
         }
         thread::sleep(Duration::from_millis(rng.u64(..100)));
     }
 }
 
-fn run_connection(stage: &Stage, mode: Mode, entrance: SocketAddr, index: u16, rng: &mut Rng) {
+fn run_connection(state: &SoakState, mode: Mode, listener: SocketAddr, index: u16, rng: &mut Rng) {
     let (id, began) = (rng.u64(..), Instant::now());
-    let (ours, theirs) = Part::pair(index, rng);
+    let (ours, theirs) = Script::pair(index, rng);
     let (sender, report) = mpsc::channel();
     let abandoned = Arc::<Flag>::default();
-    let call = Call {
-        part: theirs,
+    let pending = PendingScript {
+        script: theirs,
         source: mode.is_routed().then_some(network::CLIENT.into()),
         abandoned: abandoned.clone(),
         report: sender,
     };
-    lock(&stage.switchboard.0).insert(id, call);
-    let client = play_client(stage, mode, entrance, id, ours);
-    lock(&stage.switchboard.0).remove(&id);
+    lock(&state.scripts.0).insert(id, pending);
+    let client = run_client_script(state, mode, listener, id, ours);
+    lock(&state.scripts.0).remove(&id);
 
     let (backend, verdict);
     if mode == Mode::DirectReturn {
         let since = began + began.elapsed().saturating_sub(MOVE_NOTICED_WITHIN);
-        let excuse = || stage.excuse(Loss::DirectFlow, since..Instant::now());
-        backend = await_direct_backend(&client, &report, &abandoned, excuse);
+        let explanation = || state.explained_by(Loss::DirectFlow, since..Instant::now());
+        backend = await_direct_backend(&client, &report, &abandoned, explanation);
         verdict = match (&client, &backend) {
             // The new backend sends no reset if an earlier connection has left it these ports in TIME_WAIT.
             (Ending::Hung(_), _) | (_, Ending::Hung(_)) => {
-                let hung_since = began + began.elapsed().saturating_sub(stage.patience);
+                let hung_since = began + began.elapsed().saturating_sub(state.timeout);
                 judge_direct(&client, &backend, || {
-                    stage.excuse(Loss::DirectFlow, began..hung_since)
+                    state.explained_by(Loss::DirectFlow, began..hung_since)
                 })
             }
-            _ => judge_direct(&client, &backend, excuse),
+            _ => judge_direct(&client, &backend, explanation),
         };
     } else {
         backend = report.recv().unwrap_or(Ending::Unreached);
         verdict = judge(&client, &backend, || {
-            stage.excuse(Loss::NewConnection, began..Instant::now())
+            state.explained_by(Loss::NewConnection, began..Instant::now())
         });
     }
     match verdict {
         Verdict::Whole => {
             let bytes = (ours.send.len + ours.receive.len) as u64;
-            stage.count(mode, Carried { connections: 1, bytes, datagrams: 0 });
+            state.count(mode, Delivered { connections: 1, bytes, datagrams: 0 });
         }
         Verdict::Explained(fault) => {
-            *stage.tally().connections_cut.entry(fault.to_string()).or_default() += 1;
+            *state.tally().connections_cut.entry(fault.to_string()).or_default() += 1;
         }
-        Verdict::Failed => stage.fail(format!(
-            "TCP connection {id:016x} to {entrance} ({mode}), {:.3} s old: the client {client}; the backend {backend}",
+        Verdict::Failed => state.fail(format!(
+            "TCP connection {id:016x} to {listener} ({mode}), {:.3} s old: the client {client}; the backend {backend}",
             began.elapsed().as_secs_f64()
         )),
     }
 }
 
-fn play_client(stage: &Stage, mode: Mode, entrance: SocketAddr, id: u64, part: Part) -> Ending {
-    let stream = match TcpStream::connect_timeout(&entrance, stage.patience) {
+fn run_client_script(
+    state: &SoakState,
+    mode: Mode,
+    listener: SocketAddr,
+    id: u64,
+    script: Script,
+) -> Ending {
+    let stream = match TcpStream::connect_timeout(&listener, state.timeout) {
         Ok(stream) => stream,
         // The reset of a connection that was accepted can overtake the news of that.
         Err(error) if error.kind() == ErrorKind::ConnectionReset => return Ending::Cut(error),
@@ -113,8 +119,8 @@ fn play_client(stage: &Stage, mode: Mode, entrance: SocketAddr, id: u64, part: P
         }
         Err(error) => return Ending::Wrong(format!("cannot connect: {error}")),
     };
-    match greet(stage, mode, &stream, id) {
-        Ok(channel) => part.play(stage, channel, || None),
+    match greet(state, mode, &stream, id) {
+        Ok(channel) => script.run(state, channel, || None),
         Err(error) if error.kind() == ErrorKind::WouldBlock => {
             Ending::Wrong("hung in the TLS handshake".into())
         }
@@ -127,7 +133,7 @@ fn await_direct_backend(
     client: &Ending,
     report: &mpsc::Receiver<Ending>,
     abandoned: &Flag,
-    excuse: impl Fn() -> Option<Fault>,
+    explanation: impl Fn() -> Option<Fault>,
 ) -> Ending {
     loop {
         match report.recv_timeout(Duration::from_secs(1)) {
@@ -136,7 +142,7 @@ fn await_direct_backend(
             Err(mpsc::RecvTimeoutError::Timeout) => {
                 abandoned.set(
                     matches!(client, Ending::Cut(_) | Ending::Hung(_) | Ending::Wrong(_))
-                        || excuse().is_some(),
+                        || explanation().is_some(),
                 );
             }
         }
@@ -144,29 +150,29 @@ fn await_direct_backend(
 }
 
 /// Plays the backend's part of whichever connection this is.
-pub(super) fn serve(stage: &Stage, mut stream: &TcpStream, source: SocketAddr, dead: &Flag) {
+pub(super) fn serve(state: &SoakState, mut stream: &TcpStream, source: SocketAddr, dead: &Flag) {
     let mut greeting = [0; GREETING_LEN];
-    _ = stream.set_read_timeout(Some(stage.patience));
+    _ = stream.set_read_timeout(Some(state.timeout));
     // Without a greeting it is a probe, or a connection whose client will speak for it.
     if stream.read_exact(&mut greeting).is_ok() {
         match verify_datagram(&greeting, 0) {
-            None => stage.fail("a backend got corrupt bytes at the start of a connection".into()),
+            None => state.fail("a backend got corrupt bytes at the start of a connection".into()),
             Some(id) => {
-                let waiting = lock(&stage.switchboard.0).remove(&id);
-                if let Some(call) = waiting {
+                let waiting = lock(&state.scripts.0).remove(&id);
+                if let Some(pending) = waiting {
                     let interruption = || {
-                        if call.source.is_some_and(|client| client != source.ip()) {
+                        if pending.source.is_some_and(|client| client != source.ip()) {
                             Some(Ending::Wrong(format!(
                                 "saw {source}, which is not the client"
                             )))
                         } else if dead.get() {
-                            Some(Ending::Struck(Fault::BackendDeath))
+                            Some(Ending::Reset(Fault::BackendDeath))
                         } else {
-                            call.abandoned.get().then_some(Ending::Abandoned)
+                            pending.abandoned.get().then_some(Ending::Abandoned)
                         }
                     };
-                    _ = call.report.send(call.part.play(
-                        stage,
+                    _ = pending.report.send(pending.script.run(
+                        state,
                         Channel::plain(stream),
                         interruption,
                     ));
@@ -178,9 +184,14 @@ pub(super) fn serve(stage: &Stage, mut stream: &TcpStream, source: SocketAddr, d
     reset_on_close(stream);
 }
 
-fn greet<'a>(stage: &Stage, mode: Mode, stream: &'a TcpStream, id: u64) -> io::Result<Channel<'a>> {
+fn greet<'a>(
+    state: &SoakState,
+    mode: Mode,
+    stream: &'a TcpStream,
+    id: u64,
+) -> io::Result<Channel<'a>> {
     let mut channel = match mode {
-        Mode::Tls => Channel::secure(stream, stage.patience)?,
+        Mode::Tls => Channel::secure(stream, state.timeout)?,
         _ => Channel::plain(stream),
     };
     let mut greeting = [0; GREETING_LEN];
@@ -200,24 +211,30 @@ enum Verdict {
     Failed,
 }
 
-fn judge(client: &Ending, backend: &Ending, excuse: impl Fn() -> Option<Fault>) -> Verdict {
+fn judge(client: &Ending, backend: &Ending, explanation: impl Fn() -> Option<Fault>) -> Verdict {
     match (client, backend) {
         (Ending::Whole, Ending::Whole) => Verdict::Whole,
         (Ending::Wrong(_) | Ending::Hung(_), _) | (_, Ending::Wrong(_) | Ending::Hung(_)) => {
             Verdict::Failed
         }
-        (Ending::Struck(fault), _) | (_, Ending::Struck(fault)) => Verdict::Explained(*fault),
-        (Ending::Cut(_), Ending::Unreached) => excuse().map_or(Verdict::Failed, Verdict::Explained),
+        (Ending::Reset(fault), _) | (_, Ending::Reset(fault)) => Verdict::Explained(*fault),
+        (Ending::Cut(_), Ending::Unreached) => {
+            explanation().map_or(Verdict::Failed, Verdict::Explained)
+        }
         _ => Verdict::Failed,
     }
 }
 
 /// A change of backends may also cut an established connection, but never change its bytes.
-fn judge_direct(client: &Ending, backend: &Ending, excuse: impl Fn() -> Option<Fault>) -> Verdict {
+fn judge_direct(
+    client: &Ending,
+    backend: &Ending,
+    explanation: impl Fn() -> Option<Fault>,
+) -> Verdict {
     match (client, backend) {
         (Ending::Wrong(_), _) | (_, Ending::Wrong(_)) => Verdict::Failed,
-        _ => match judge(client, backend, &excuse) {
-            Verdict::Failed => excuse().map_or(Verdict::Failed, Verdict::Explained),
+        _ => match judge(client, backend, &explanation) {
+            Verdict::Failed => explanation().map_or(Verdict::Failed, Verdict::Explained),
             verdict => verdict,
         },
     }
@@ -228,7 +245,7 @@ enum Ending {
     /// Every byte and a FIN, both ways.
     Whole,
     /// This end reset it, as a fault demanded.
-    Struck(Fault),
+    Reset(Fault),
     Cut(io::Error),
     Unreached,
     /// The backend stopped waiting for a client of direct return that had gone.
@@ -243,7 +260,7 @@ impl fmt::Display for Ending {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Whole => f.write_str("got every byte"),
-            Self::Struck(fault) => write!(f, "reset it for {fault}"),
+            Self::Reset(fault) => write!(f, "reset it for {fault}"),
             Self::Cut(error) => write!(f, "was cut off: {error}"),
             Self::Unreached => f.write_str("never saw it"),
             Self::Abandoned => f.write_str("heard no more of it"),
@@ -254,7 +271,7 @@ impl fmt::Display for Ending {
 
 /// What one end sends and expects, and which faults it joins in.
 #[derive(Clone, Copy)]
-struct Part {
+struct Script {
     send: Flow,
     receive: Flow,
     /// While there are resets, it makes one once it has moved this many bytes.
@@ -272,7 +289,7 @@ struct Flow {
     stalls: bool,
 }
 
-impl Part {
+impl Script {
     /// An eighth of the clients move bulk, a quarter trickle for seconds, and the rest are brief.
     fn pair(client: u16, rng: &mut Rng) -> (Self, Self) {
         let (max_piece_len, max_pieces, max_pause_ms) = match client % 8 {
@@ -291,23 +308,23 @@ impl Part {
             }
         };
         let (up, down) = (flow(), flow());
-        let mut part = |send, receive| Self {
+        let mut script = |send, receive| Self {
             send,
             receive,
             resets_after: (rng.u8(..4) == 0).then(|| rng.usize(..=up.len + down.len) / 2),
         };
-        (part(up, down), part(down, up))
+        (script(up, down), script(down, up))
     }
 
     /// Plays to the end, unless `interruption` gives another one first.
-    fn play(
+    fn run(
         self,
-        stage: &Stage,
+        state: &SoakState,
         channel: Channel<'_>,
         interruption: impl Fn() -> Option<Ending>,
     ) -> Ending {
         let mut end = End {
-            part: self,
+            script: self,
             channel,
             sent: 0,
             received: 0,
@@ -315,7 +332,7 @@ impl Part {
             has_got_fin: false,
             next_send: Instant::now(),
         };
-        let Err(ending) = end.run(stage, interruption) else {
+        let Err(ending) = end.run(state, interruption) else {
             return Ending::Whole;
         };
         reset_on_close(end.channel.socket);
@@ -333,7 +350,7 @@ impl From<io::Error> for Ending {
 }
 
 struct End<'a> {
-    part: Part,
+    script: Script,
     channel: Channel<'a>,
     sent: usize,
     received: usize,
@@ -345,28 +362,29 @@ struct End<'a> {
 impl End<'_> {
     fn run(
         &mut self,
-        stage: &Stage,
+        state: &SoakState,
         interruption: impl Fn() -> Option<Ending>,
     ) -> Result<(), Ending> {
         self.channel.socket.set_nonblocking(true)?;
         self.channel.socket.set_nodelay(true)?;
         // Fixed, so that a stall soon reaches Ringway.
         SockRef::from(self.channel.socket).set_recv_buffer_size(128 << 10)?;
-        let mut buffer = vec![0; (self.part.receive.len + 1).min(CHUNK)];
+        let mut buffer = vec![0; (self.script.receive.len + 1).min(CHUNK)];
         let mut last_progress = Instant::now();
         while !(self.has_sent_fin && self.has_got_fin) || self.channel.has_output() {
             let moved = self.sent + self.received;
             if let Some(ending) = interruption() {
                 return Err(ending);
             }
-            if stage.resetting.get() && self.part.resets_after.is_some_and(|after| moved >= after) {
-                return Err(Ending::Struck(Fault::Resets));
+            if state.resetting.get() && self.script.resets_after.is_some_and(|after| moved >= after)
+            {
+                return Err(Ending::Reset(Fault::Resets));
             }
-            let stalling = stage.stalling.get();
-            if !stage.flowing.get() || (stalling && self.part.send.stalls) {
+            let stalling = state.stalling.get();
+            if !state.traffic_on.get() || (stalling && self.script.send.stalls) {
                 self.next_send = Instant::now();
             }
-            let may_read = !(stalling && self.part.receive.stalls);
+            let may_read = !(stalling && self.script.receive.stalls);
             let ready = self.wait(may_read);
             if ready.contains(PollFlags::IN) {
                 self.read(&mut buffer)?;
@@ -376,10 +394,10 @@ impl End<'_> {
             }
             if stalling || self.sent + self.received > moved {
                 last_progress = Instant::now();
-            } else if last_progress.elapsed() > stage.patience {
+            } else if last_progress.elapsed() > state.timeout {
                 return Err(Ending::Hung(format!(
                     "hung, having sent {} bytes of {} and got {} of {}",
-                    self.sent, self.part.send.len, self.received, self.part.receive.len
+                    self.sent, self.script.send.len, self.received, self.script.receive.len
                 )));
             }
         }
@@ -417,7 +435,7 @@ impl End<'_> {
                 key, len: total, ..
             },
             at,
-        ) = (self.part.receive, self.received);
+        ) = (self.script.receive, self.received);
         let len = match self.channel.read(buffer) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
             result => result?,
@@ -440,7 +458,7 @@ impl End<'_> {
         if self.channel.has_output() {
             return self.channel.flush();
         }
-        let flow = self.part.send;
+        let flow = self.script.send;
         if self.sent < flow.len {
             let rest_of_piece = flow.piece_len - self.sent % flow.piece_len;
             self.sent += match self
@@ -476,7 +494,7 @@ mod tests {
     fn a_cut_needs_a_fault_that_touched_it() {
         let cut = || Ending::Cut(ErrorKind::ConnectionReset.into());
         let (shortage, calm) = (|| Some(Fault::Descriptors), || None);
-        let killed = Ending::Struck(Fault::BackendDeath);
+        let killed = Ending::Reset(Fault::BackendDeath);
         assert_eq!(
             judge(&cut(), &killed, calm),
             Verdict::Explained(Fault::BackendDeath)

@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use fastrand::Rng;
 
-use super::faults::Fault;
+use super::injector::Fault;
 use super::mode::Mode;
-use super::stage::{Loss, Stage, TICK};
+use super::state::{Loss, SoakState, TICK};
 use crate::payload::{fill_datagram, verify_datagram};
-use crate::report::format::Carried;
+use crate::report::format::Delivered;
 
 /// All their bursts together fit in a socket buffer of the default size.
 pub(super) const CLIENTS: usize = 8;
@@ -22,34 +22,34 @@ const MAX_BURST: usize = 6;
 const MAX_BURST_BYTES: usize = 8 << 10;
 
 /// Before a datagram that has an excuse is written off. It may still come later.
-const WORTH_WAITING: Duration = Duration::from_millis(200);
+const MIN_WAIT: Duration = Duration::from_millis(200);
 /// A fault that strikes later than this after a datagram was sent is no excuse for it.
-const LONGEST_JOURNEY: Duration = Duration::from_secs(1);
+const MAX_ROUND_TRIP: Duration = Duration::from_secs(1);
 
-pub(super) fn run_client(stage: &Stage, mut rng: Rng) {
-    let mut modes = stage.modes.clone();
+pub(super) fn run_client(state: &SoakState, mut rng: Rng) {
+    let mut modes = state.modes.clone();
     modes.retain(|&mode| mode != Mode::Tls);
-    while stage.flowing.get() && !stage.has_failed() {
+    while state.traffic_on.get() && !state.has_failed() {
         let mut rng = rng.fork();
         let Some(&mode) = rng.choice(&modes) else {
             return;
         };
         let id = rng.u64(..);
-        if let Err(error) = run_flow(stage, mode, id, &mut rng) {
-            stage.fail(format!("UDP flow {id:016x} ({mode}): {error:#}"));
+        if let Err(error) = run_flow(state, mode, id, &mut rng) {
+            state.fail(format!("UDP flow {id:016x} ({mode}): {error:#}"));
         }
     }
 }
 
-fn run_flow(stage: &Stage, mode: Mode, id: u64, rng: &mut Rng) -> Result<()> {
-    let entrance = stage.enter(mode, rng)?;
+fn run_flow(state: &SoakState, mode: Mode, id: u64, rng: &mut Rng) -> Result<()> {
+    let listener = state.enter(mode, rng)?;
     let source = if mode.is_routed() {
         Ipv4Addr::UNSPECIFIED
     } else {
         Ipv4Addr::LOCALHOST
     };
     let socket = UdpSocket::bind((source, 0))?;
-    socket.connect(entrance)?;
+    socket.connect(listener)?;
     socket.set_read_timeout(Some(TICK))?;
     let mut flow = Flow {
         id,
@@ -61,22 +61,26 @@ fn run_flow(stage: &Stage, mode: Mode, id: u64, rng: &mut Rng) -> Result<()> {
     for _ in 0..1 << rng.u8(..9) {
         let began = Instant::now();
         flow.send_burst(rng)?;
-        flow.await_echoes(stage, began)?;
+        flow.await_echoes(state, began)?;
         thread::sleep(Duration::from_millis(rng.u64(..40)));
-        if !stage.flowing.get() {
+        if !state.traffic_on.get() {
             break;
         }
     }
     let datagrams = flow.sent - flow.missing.len() as u64;
-    stage.count(
+    state.count(
         mode,
-        Carried {
+        Delivered {
             datagrams,
-            ..Carried::default()
+            ..Delivered::default()
         },
     );
-    let mut tally = stage.tally();
-    for fault in flow.missing.values().filter_map(|missing| missing.excuse) {
+    let mut tally = state.tally();
+    for fault in flow
+        .missing
+        .values()
+        .filter_map(|missing| missing.explanation)
+    {
         *tally.datagrams_lost.entry(fault.to_string()).or_default() += 1;
     }
     Ok(())
@@ -93,7 +97,7 @@ struct Flow {
 
 struct Missing {
     len: usize,
-    excuse: Option<Fault>,
+    explanation: Option<Fault>,
 }
 
 impl Flow {
@@ -110,31 +114,38 @@ impl Flow {
             while let Err(error) = self.socket.send(&datagram) {
                 ensure!(self.is_from_dead_backend(&error), "cannot send: {error}");
             }
-            self.missing
-                .insert(self.sent, Missing { len, excuse: None });
+            self.missing.insert(
+                self.sent,
+                Missing {
+                    len,
+                    explanation: None,
+                },
+            );
             self.sent += 1;
         }
         Ok(())
     }
 
-    fn await_echoes(&mut self, stage: &Stage, began: Instant) -> Result<()> {
+    fn await_echoes(&mut self, state: &SoakState, began: Instant) -> Result<()> {
         const SILENCE: [ErrorKind; 2] = [ErrorKind::WouldBlock, ErrorKind::Interrupted];
         let loss = match self.mode {
             Mode::DirectReturn => Loss::DirectFlow,
             _ => Loss::Datagram,
         };
-        let excuse = || stage.excuse(loss, began..began + LONGEST_JOURNEY);
+        let explanation = || state.explained_by(loss, began..began + MAX_ROUND_TRIP);
         let mut buffer = [0; MAX_BURST_BYTES + 1];
-        while let Some((&sequence, _)) = self.missing.iter().find(|(_, it)| it.excuse.is_none()) {
+        while let Some((&sequence, _)) =
+            self.missing.iter().find(|(_, it)| it.explanation.is_none())
+        {
             match self.socket.recv(&mut buffer) {
-                Ok(len) => self.take_echo(&buffer[..len], excuse)?,
+                Ok(len) => self.take_echo(&buffer[..len], explanation)?,
                 Err(error) if self.is_from_dead_backend(&error) => {}
                 Err(error) if !SILENCE.contains(&error.kind()) => bail!("cannot receive: {error}"),
-                Err(_) if began.elapsed() < WORTH_WAITING => {}
-                Err(_) => match excuse() {
-                    Some(fault) => self.write_off(fault),
+                Err(_) if began.elapsed() < MIN_WAIT => {}
+                Err(_) => match explanation() {
+                    Some(fault) => self.mark_lost(fault),
                     None => ensure!(
-                        began.elapsed() < stage.patience,
+                        began.elapsed() < state.timeout,
                         "datagram {sequence} was lost, {:.3} s ago",
                         began.elapsed().as_secs_f64()
                     ),
@@ -144,14 +155,17 @@ impl Flow {
         Ok(())
     }
 
-    fn take_echo(&mut self, echo: &[u8], excuse: impl Fn() -> Option<Fault>) -> Result<()> {
+    fn take_echo(&mut self, echo: &[u8], explanation: impl Fn() -> Option<Fault>) -> Result<()> {
         let (flow, sequence) = (echo.split_first_chunk())
             .map(|(flow, rest)| (u64::from_be_bytes(*flow), rest))
             .and_then(|(flow, rest)| Some((flow, verify_datagram(rest, flow)?)))
             .context("a datagram is corrupt")?;
         if flow != self.id {
             // A new socket can get the port, and so the late replies, of one that a fault ended.
-            ensure!(excuse().is_some(), "got a datagram of flow {flow:016x}");
+            ensure!(
+                explanation().is_some(),
+                "got a datagram of flow {flow:016x}"
+            );
             return Ok(());
         }
         let Some(Missing { len, .. }) = self.missing.remove(&sequence) else {
@@ -170,9 +184,9 @@ impl Flow {
         self.mode == Mode::DirectReturn && error.kind() == ErrorKind::ConnectionRefused
     }
 
-    fn write_off(&mut self, fault: Fault) {
+    fn mark_lost(&mut self, fault: Fault) {
         for missing in self.missing.values_mut() {
-            missing.excuse.get_or_insert(fault);
+            missing.explanation.get_or_insert(fault);
         }
     }
 }

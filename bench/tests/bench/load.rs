@@ -17,7 +17,7 @@ const PROXY_V2_UDP: &[u8] =
     b"\r\n\r\n\0\r\nQUIT\n\x21\x12\0\x0c\xc0\0\x02\x01\xc0\0\x02\x02\0\x01\0\x02";
 
 /// Long enough that only the faults put there on purpose are seen, however busy the machine.
-const PATIENT: &str = "--timeout 10s";
+const LONG_TIMEOUT: &str = "--timeout 10s";
 
 fn load(workload: &str, target: SocketAddr) -> Finished {
     let duration = if workload.contains("--duration") {
@@ -47,7 +47,7 @@ fn every_workload_runs_clean_on_several_threads() {
         ("udp --flows 2 --burst 64", backend.udp),
     ] {
         let outcome = outcome(
-            load(&format!("{workload} --threads 2 {PATIENT}"), target),
+            load(&format!("{workload} --threads 2 {LONG_TIMEOUT}"), target),
             0,
         );
         assert!(number(&outcome, "/bytes") > 0.0, "{workload}");
@@ -101,7 +101,7 @@ fn a_stall_of_200_ms_shows_in_the_fixed_rate_tail() {
 #[test]
 fn a_fixed_rate_is_not_exceeded() {
     let backend = Backend::start(&[]);
-    let workload = format!("udp --flows 4 --threads 2 --burst 4 --rate 400 {PATIENT}");
+    let workload = format!("udp --flows 4 --threads 2 --burst 4 --rate 400 {LONG_TIMEOUT}");
     let outcome = outcome(load(&workload, backend.udp), 0);
     // The slack covers each flow's opening burst, and threads that are slow to start or stop.
     let share = number(&outcome, "/datagrams/sent") / (400.0 * number(&outcome, "/seconds"));
@@ -233,7 +233,7 @@ fn serve_can_require_proxy_headers() {
         load("connect --connections 2 --rate 200", proxy).exited(0);
     }
     let proxy = faulty::udp(backend.udp, PROXY_V2_UDP, |_, datagram| vec![datagram]);
-    let outcome = outcome(load(&format!("udp --flows 1 {PATIENT}"), proxy), 0);
+    let outcome = outcome(load(&format!("udp --flows 1 {LONG_TIMEOUT}"), proxy), 0);
     assert_eq!(outcome["datagrams"]["lost"], 0);
 
     load("round-trip", backend.tcp).refused(1, "nothing came back intact");

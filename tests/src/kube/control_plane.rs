@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::{Host, Lab, Process, eventually_eq, http, secs, within};
 
 /// Several start at once on a busy machine.
-const START_PATIENCE: Duration = secs(120);
+const START_TIMEOUT: Duration = secs(120);
 
 /// The test's folder gets `admin.kubeconfig`, and `proxy.kubeconfig` with only the rights of
 /// `system:node-proxier`. Programs must be started from the test's own thread.
@@ -89,7 +89,7 @@ impl<'a> ControlPlane<'a> {
         let mut server = self
             .host
             .enter(|| spawn(self.lab, "kube-apiserver", &arguments));
-        within(START_PATIENCE, "the API server is ready", || {
+        within(START_TIMEOUT, "the API server is ready", || {
             assert!(server.is_running(), "kube-apiserver ended at start");
             std::thread::sleep(Duration::from_millis(100));
             let answers = |path: &&str| self.send("GET", path, "").is_ok_and(|r| r.status == 200);
@@ -221,7 +221,7 @@ impl<'a> ControlPlane<'a> {
             body.len()
         );
         let (mut stream, mut text) = (UnixStream::connect(&self.socket)?, String::new());
-        stream.set_read_timeout(Some(START_PATIENCE))?;
+        stream.set_read_timeout(Some(START_TIMEOUT))?;
         stream.write_all(request.as_bytes())?;
         stream.read_to_string(&mut text)?;
         http::parse(&text).ok_or_else(|| io::Error::other(text))

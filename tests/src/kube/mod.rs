@@ -2,10 +2,12 @@
 
 mod calls;
 mod control_plane;
+mod edge;
 mod network;
 mod service;
 
 pub use calls::{Protocol, call, during, open, survey};
 pub use control_plane::{ControlPlane, merge};
+pub use edge::spawn_edge;
 pub use network::{NODE, Network, Pod, Pods, TARGET_PORTS};
 pub use service::{Endpoint, Fronts, KubeService};

@@ -28,7 +28,7 @@ fn bird_exports_an_address_while_it_can_be_served(lab: &Lab) {
     site.admin(0, "resume");
     site.expect_paths(fronts, &[0, 1]);
 
-    b.while_wedged(WORKER, || expect_only(0));
+    b.while_thread_stopped(WORKER, || expect_only(0));
     site.expect_paths(fronts, &[0, 1]);
 
     a.kill();
@@ -109,7 +109,7 @@ fn services_are_announced_on_the_link_and_by_route(lab: &Lab) {
     for front in fronts {
         assert_eq!(site.expect_one_holder(front), second);
     }
-    edges[second].while_wedged(WORKER, || expect_holder(first));
+    edges[second].while_thread_stopped(WORKER, || expect_holder(first));
     edges[first].while_stopped(|| expect_holder(second));
     let holder = site.expect_one_holder(fronts[0]);
     edges[holder].kill();

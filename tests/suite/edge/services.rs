@@ -111,7 +111,7 @@ fn source_ranges_are_enforced(site: &Site<'_>, api: &ControlPlane<'_>) {
         json!({"spec": {"loadBalancerSourceRanges": [format!("{}/32", site.client_ips[0])]}}),
     );
     eventually("IPv6 is shut out", || {
-        site.call(fronts[1], PATIENCE).is_err()
+        site.call(fronts[1], TIMEOUT).is_err()
     });
     expect_served(0);
 
@@ -121,7 +121,7 @@ fn source_ranges_are_enforced(site: &Site<'_>, api: &ControlPlane<'_>) {
     );
     api.expect_warning(&service.name, &["InvalidAnnotation", "ringway/retries"]);
     eventually("both are shut out", || {
-        (fronts.iter()).all(|&front| site.call(front, PATIENCE).is_err())
+        (fronts.iter()).all(|&front| site.call(front, TIMEOUT).is_err())
     });
 }
 

@@ -103,6 +103,8 @@ fn l2_names_what_it_lacks(lab: &Lab) {
     };
     let unable = edge().without(CapabilitySet::NET_RAW);
     unable.finish().failure(1, &["announce", "CAP_NET_RAW"]);
-    let astray = edge().args("--announce-interface eth7");
-    astray.finish().failure(1, &["eth7", "announce_interface"]);
+    let misconfigured = edge().args("--announce-interface eth7");
+    misconfigured
+        .finish()
+        .failure(1, &["eth7", "announce_interface"]);
 }

@@ -49,11 +49,11 @@ fn hand_over(site: &Site<'_>, api: &ControlPlane<'_>, arguments: &str) {
     let (before, changes) = (office(), monitor(site.lab, host));
 
     // One that has not come to serve must not act on its own pool.
-    let astray = site.launch_edge(0, "--address-pool 192.0.2.200 --takeover");
-    let (mut tap, mut astray) = host.enter(|| Tap::start(site.lab, astray));
+    let misconfigured = site.launch_edge(0, "--address-pool 192.0.2.200 --takeover");
+    let (mut tap, mut misconfigured) = host.enter(|| Tap::start(site.lab, misconfigured));
     tap.hold_at("host");
     throughout(secs(1), || assert_eq!(addresses(api, &service).len(), 2));
-    astray.kill();
+    misconfigured.kill();
     drop(tap);
     old.expect_log(&["the old one serves on"]);
 

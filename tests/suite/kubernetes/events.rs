@@ -7,7 +7,7 @@ use ringway_tests::kube::*;
 use ringway_tests::*;
 use serde_json::{Value, json};
 
-use super::stage::{Stage, scenarios};
+use super::fixture::{Fixture, scenarios};
 
 scenarios![
     proxy_protocol_applies_to_tcp_and_leaves_udp_working,
@@ -25,7 +25,7 @@ fn annotated(annotations: Value) -> Value {
     json!({"metadata": {"annotations": annotations}})
 }
 
-fn proxy_protocol_applies_to_tcp_and_leaves_udp_working(s: &Stage<'_>) {
+fn proxy_protocol_applies_to_tcp_and_leaves_udp_working(s: &Fixture<'_>) {
     let mut object = annotated(json!({"ringway/send-proxy": "v2"}));
     merge(
         &mut object,
@@ -52,7 +52,7 @@ fn proxy_protocol_applies_to_tcp_and_leaves_udp_working(s: &Stage<'_>) {
     assert!(description.lines().any(shown), "{description}");
 }
 
-fn proxy_protocol_that_fits_no_port_says_how_to_get_it(s: &Stage<'_>) {
+fn proxy_protocol_that_fits_no_port_says_how_to_get_it(s: &Fixture<'_>) {
     let mut object = annotated(json!({"ringway/send-proxy": "v2"}));
     merge(
         &mut object,
@@ -77,7 +77,7 @@ fn proxy_protocol_that_fits_no_port_says_how_to_get_it(s: &Stage<'_>) {
     });
 }
 
-fn a_bad_annotation_is_ignored_and_told_once(s: &Stage<'_>) {
+fn a_bad_annotation_is_ignored_and_told_once(s: &Fixture<'_>) {
     let annotations = json!({
         "ringway/balance": "at\nrandom",
         "ringway/balance.tcp": "first",
@@ -99,7 +99,7 @@ fn a_bad_annotation_is_ignored_and_told_once(s: &Stage<'_>) {
     assert_eq!(s.api.warnings(&service.name).len(), 4);
 }
 
-fn a_bad_allow_closes_its_port_alone(s: &Stage<'_>) {
+fn a_bad_allow_closes_its_port_alone(s: &Fixture<'_>) {
     let mut service = s.exposed(
         annotated(json!({"ringway/allow.tcp": "10.0.0.0/33"})),
         &[s.a.ready()],
@@ -125,7 +125,7 @@ fn a_bad_allow_closes_its_port_alone(s: &Stage<'_>) {
     s.expect(s.client, s.node_port(&service), "a:node");
 }
 
-fn a_claimed_address_is_never_dialled_from(s: &Stage<'_>) {
+fn a_claimed_address_is_never_dialled_from(s: &Fixture<'_>) {
     let service = s.service(
         annotated(json!({"ringway/accept-proxy-from": "10.244.0.0/16"})),
         &[s.a.ready()],
@@ -137,7 +137,7 @@ fn a_claimed_address_is_never_dialled_from(s: &Stage<'_>) {
     assert_eq!(conn.read_line(), "a 10.244.1.1");
 }
 
-fn annotations_are_left_to_an_edge_that_has_claimed_the_service(s: &Stage<'_>) {
+fn annotations_are_left_to_an_edge_that_has_claimed_the_service(s: &Fixture<'_>) {
     let mut service = s.exposed(
         annotated(json!({"ringway/balance": "first"})),
         &[s.a.ready(), s.b.ready()],
@@ -153,7 +153,7 @@ fn annotations_are_left_to_an_edge_that_has_claimed_the_service(s: &Stage<'_>) {
     s.expect(s.client, s.node_port(&service), "a:node b:node");
 }
 
-fn sctp_costs_only_its_port(s: &Stage<'_>) {
+fn sctp_costs_only_its_port(s: &Fixture<'_>) {
     let mut ports = KubeService::ports(80);
     (ports.as_array_mut().unwrap()).push(json!({"name": "sctp", "protocol": "SCTP", "port": 80}));
     let service = s.exposed(json!({"spec": {"ports": ports}}), &[s.a.ready()]);
@@ -162,7 +162,7 @@ fn sctp_costs_only_its_port(s: &Stage<'_>) {
     s.expect(s.pod, service.cluster_ip(), "a:caller");
 }
 
-fn a_taken_port_costs_only_itself_and_is_tried_again(s: &Stage<'_>) {
+fn a_taken_port_costs_only_itself_and_is_tried_again(s: &Fixture<'_>) {
     // From the band that the API server hands out last.
     let (node_port, health_port, v4) = (30_001, 30_002, s.net.node_ips[0]);
     let owners = [node_port, health_port]
@@ -194,7 +194,7 @@ fn a_taken_port_costs_only_itself_and_is_tried_again(s: &Stage<'_>) {
     });
 }
 
-fn an_external_ip_goes_to_one_service_and_takes_no_cluster_ip(s: &Stage<'_>) {
+fn an_external_ip_goes_to_one_service_and_takes_no_cluster_ip(s: &Fixture<'_>) {
     let named = |name: &str, spec| json!({"metadata": {"name": name}, "spec": spec});
     let first = s.exposed(named("rival-1", json!({})), &[s.a.ready()]);
     let wanted = [first.external_ip(), first.cluster_ip()].concat();

@@ -6,18 +6,18 @@ use ringway_tests::kube::*;
 use ringway_tests::*;
 use serde_json::{Value, json};
 
-use super::stage::{Proxy, Stage, local_policy};
+use super::fixture::{Fixture, Proxy, local_policy};
 
 pub(super) const HEALTHZ: SocketAddr = SocketAddr::new(FRONT.ip(), 10256);
 pub(super) const METRICS: SocketAddr = SocketAddr::new(FRONT.ip(), 10249);
 
-pub(super) fn play(s: &Stage<'_>) {
+pub(super) fn play(s: &Fixture<'_>) {
     health_bodies(s);
     an_outage_changes_neither_traffic_nor_health(s);
     healthz_fails_for_a_node_that_is_leaving(s);
 }
 
-fn health_bodies(s: &Stage<'_>) {
+fn health_bodies(s: &Fixture<'_>) {
     for (path, has_eligibility) in [("/healthz", true), ("/livez", false)] {
         // From outside and over IPv6, as a load balancer may ask.
         let address = SocketAddr::new(s.net.node_ips[1], HEALTHZ.port());
@@ -47,7 +47,7 @@ fn health_bodies(s: &Stage<'_>) {
     }
 }
 
-fn an_outage_changes_neither_traffic_nor_health(s: &Stage<'_>) {
+fn an_outage_changes_neither_traffic_nor_health(s: &Fixture<'_>) {
     let (steady, changing) = (
         s.service(json!({}), &[s.a.ready()]),
         s.service(json!({}), &[s.a.ready()]),
@@ -78,7 +78,7 @@ fn an_outage_changes_neither_traffic_nor_health(s: &Stage<'_>) {
     });
 }
 
-fn healthz_fails_for_a_node_that_is_leaving(s: &Stage<'_>) {
+fn healthz_fails_for_a_node_that_is_leaving(s: &Fixture<'_>) {
     let path = format!("/api/v1/nodes/{NODE}");
     let taint = |key| json!({"spec": {"unschedulable": true, "taints": [{"key": key, "effect": "NoSchedule"}]}});
     let expect = |status: u16| {

@@ -7,8 +7,8 @@ use ringway_tests::kube::*;
 use ringway_tests::*;
 use rustix::thread::CapabilitySet;
 
+use super::fixture::{Cluster, Proxy, local_policy};
 use super::node::HEALTHZ;
-use super::stage::{Cluster, Proxy, local_policy};
 
 const REPLACE: &str = "--replace-kube-proxy";
 
@@ -31,7 +31,7 @@ fn the_node_role_in_its_surroundings(lab: &Lab) {
 fn health_fails_once_a_change_has_waited_a_minute(lab: &Lab) {
     Cluster::with(lab, |cluster| {
         let (s, ringway) = (
-            cluster.stage(Proxy::Ringway),
+            cluster.fixture(Proxy::Ringway),
             cluster.ringway(REPLACE).start(),
         );
         let service = s.exposed(local_policy(), &[s.a.ready()]);
@@ -43,13 +43,13 @@ fn health_fails_once_a_change_has_waited_a_minute(lab: &Lab) {
             })
         };
         eventually_eq("health", statuses, [200; 3]);
-        ringway.while_wedged("worker-0", || eventually_eq("health", statuses, [503; 3]));
+        ringway.while_thread_stopped("worker-0", || eventually_eq("health", statuses, [503; 3]));
         eventually_eq("health", statuses, [200; 3]);
 
-        ringway.while_wedged("ringway", || {
+        ringway.while_thread_stopped("ringway", || {
             let began = std::time::Instant::now();
             service.set_endpoints(&[s.b.ready()]);
-            within(secs(60) + PATIENCE, "health fails", || {
+            within(secs(60) + TIMEOUT, "health fails", || {
                 statuses() == [503; 3]
             });
             assert!(began.elapsed() >= secs(60));
@@ -74,7 +74,7 @@ fn stop(mut ringway: Ringway<'_>) {
 }
 
 fn beside_kube_proxy(cluster: Cluster<'_>) {
-    let s = cluster.stage(Proxy::Ringway);
+    let s = cluster.fixture(Proxy::Ringway);
     let (ours, theirs) = (
         s.exposed(labelled(), &[s.a.ready()]),
         s.exposed(json!({}), &[s.b.ready()]),
@@ -106,7 +106,7 @@ fn beside_kube_proxy(cluster: Cluster<'_>) {
 }
 
 fn with_fewer_capabilities(cluster: Cluster<'_>) {
-    let s = cluster.stage(Proxy::Ringway);
+    let s = cluster.fixture(Proxy::Ringway);
     let mut object = labelled();
     let spec =
         json!({"externalIPs": s.net.secondary_ips, "ports": KubeService::ports(unused().port())});
@@ -133,7 +133,7 @@ fn with_fewer_capabilities(cluster: Cluster<'_>) {
 }
 
 fn with_kube_proxys_file(cluster: Cluster<'_>) {
-    let (s, lab) = (cluster.stage(Proxy::Ringway), cluster.lab);
+    let (s, lab) = (cluster.fixture(Proxy::Ringway), cluster.lab);
     let options = "--kubeconfig=proxy.kubeconfig --hostname-override=another --masquerade-all \
                    --healthz-bind-address=127.0.0.1:18001 --metrics-bind-address=127.0.0.1:18002 \
                    --nodeport-addresses=10.0.2.0/24,fd00:2::/64 --write-config-to=written.yaml";
@@ -212,7 +212,7 @@ fn in_a_pod(cluster: Cluster<'_>) {
 }
 
 fn as_bridges_change(cluster: Cluster<'_>) {
-    let s = cluster.stage_with(Proxy::Ringway, &cluster.net.bridged);
+    let s = cluster.fixture_with(Proxy::Ringway, &cluster.net.bridged);
     let service = s.service(json!({}), &[s.a.ready(), s.r.ready()]);
     s.net.filter_bridges(false);
     let ringway = cluster.ringway(REPLACE).start();
@@ -231,7 +231,7 @@ fn as_bridges_change(cluster: Cluster<'_>) {
 }
 
 fn killed_and_stopped(cluster: Cluster<'_>) {
-    let s = cluster.stage(Proxy::Ringway);
+    let s = cluster.fixture(Proxy::Ringway);
     let host_state = || {
         [
             s.node.nft("list tables"),
@@ -277,7 +277,7 @@ fn killed_and_stopped(cluster: Cluster<'_>) {
 }
 
 fn before_the_first_sync(cluster: Cluster<'_>) {
-    let s = cluster.stage(Proxy::Ringway);
+    let s = cluster.fixture(Proxy::Ringway);
     let service = s.exposed(json!({}), &[s.a.ready()]);
     // It may list Services and its Node, but not yet slices.
     let grant = |name: &str, resources: &str| {

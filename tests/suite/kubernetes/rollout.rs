@@ -8,7 +8,7 @@ use ringway_tests::kube::*;
 use ringway_tests::*;
 use serde_json::json;
 
-use super::stage::{Stage, scenarios};
+use super::fixture::{Fixture, scenarios};
 
 const PODS: &str = "/api/v1/namespaces/default/pods";
 
@@ -20,7 +20,7 @@ struct Replica {
     server: Server,
 }
 
-fn a_rolling_update_fails_no_connection(s: &Stage<'_>) {
+fn a_rolling_update_fails_no_connection(s: &Fixture<'_>) {
     let app = &KubeService::fresh_name();
     let spec = json!({
         "type": "NodePort",
@@ -68,7 +68,7 @@ fn a_rolling_update_fails_no_connection(s: &Stage<'_>) {
 }
 
 impl Replica {
-    fn start(s: &Stage<'_>, app: &str, pod: &Pod, port: u16) -> Self {
+    fn start(s: &Fixture<'_>, app: &str, pod: &Pod, port: u16) -> Self {
         let address = SocketAddr::new(pod.ips[0], port);
         let server = pod.host.enter(|| Server::named_at("replica here", address));
         let name = format!("{app}-{}-{port}", pod.name);
@@ -91,7 +91,7 @@ impl Replica {
 
     /// As with a pod that has no `preStop` pause, new connections are refused before any proxy has
     /// heard. The port itself closes later, since that would reset the clients in its queue.
-    fn stop(self, s: &Stage<'_>, pod: &Pod) -> Server {
+    fn stop(self, s: &Fixture<'_>, pod: &Pod) -> Server {
         pod.host.nft(&format!(
             "table inet stopped {{ chain input {{ type filter hook input priority 0; \
              tcp dport {} tcp flags syn / syn,ack reject with tcp reset; }}; }}",

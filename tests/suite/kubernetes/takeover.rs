@@ -3,12 +3,12 @@
 use ringway_tests::kube::*;
 use ringway_tests::*;
 
+use super::fixture::{Cluster, Proxy, local_policy};
 use super::node::HEALTHZ;
-use super::stage::{Cluster, Proxy, local_policy};
 
 /// Returns the successor.
 pub(super) fn play<'a>(cluster: Cluster<'a>, mut old: Ringway<'a>) -> Ringway<'a> {
-    let s = cluster.stage(Proxy::Ringway);
+    let s = cluster.fixture(Proxy::Ringway);
     let pods = [s.a.ready(), s.b.ready(), s.r.ready()];
     let local = s.exposed(local_policy(), &pods);
     let sticky = s.service(json!({"spec": {"sessionAffinity": "ClientIP"}}), &pods[2..]);

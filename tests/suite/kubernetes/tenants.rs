@@ -6,7 +6,7 @@ use ringway_tests::kube::{KubeService, Protocol};
 use ringway_tests::site::{Site, balanced, expect_fronts};
 use ringway_tests::*;
 
-use super::stage::{Cluster, Proxy};
+use super::fixture::{Cluster, Proxy};
 
 fn annotated(annotations: Value) -> Value {
     json!({"metadata": {"annotations": annotations}})
@@ -56,7 +56,7 @@ fn the_edge_probes_only_the_services_own_ports_on_a_node(lab: &Lab) {
 fn the_node_role_bounds_annotations_and_tells_of_unused_ones(lab: &Lab) {
     Cluster::with(lab, |cluster| {
         let _ringway = cluster.ringway("--replace-kube-proxy").start();
-        let s = cluster.stage(Proxy::Ringway);
+        let s = cluster.fixture(Proxy::Ringway);
         let deep = format!("{{ {}a = ", "a.".repeat(78)).repeat(78) + "1" + &"}".repeat(78);
         let networks = "10.0.0.0/8,".repeat(20_000);
         let ports: Vec<_> = (1..=6)

@@ -7,7 +7,7 @@ use ringway_tests::kube::*;
 use ringway_tests::*;
 use serde_json::json;
 
-use super::stage::{Stage, local_policy, scenarios};
+use super::fixture::{Fixture, local_policy, scenarios};
 
 scenarios![
     a_cluster_ip_keeps_a_pods_address,
@@ -25,7 +25,7 @@ scenarios![
     conntrack_has_no_entry,
 ];
 
-fn a_cluster_ip_keeps_a_pods_address(s: &Stage<'_>) {
+fn a_cluster_ip_keeps_a_pods_address(s: &Fixture<'_>) {
     let front = (s.service(json!({}), &[s.a.ready(), s.r.ready()])).cluster_ip();
     s.expect(s.pod, front, "a:caller r:caller");
     s.expect(&s.a.host, front, "a:node r:caller");
@@ -33,7 +33,7 @@ fn a_cluster_ip_keeps_a_pods_address(s: &Stage<'_>) {
     s.expect(s.node, front, "a:node r:node");
 }
 
-fn internal_policy_local(s: &Stage<'_>) {
+fn internal_policy_local(s: &Fixture<'_>) {
     let spec = json!({"spec": {"internalTrafficPolicy": "Local"}});
     let service = s.exposed(spec, &[s.a.ready(), s.r.ready()]);
     s.expect(s.pod, service.cluster_ip(), "a:caller");
@@ -43,7 +43,7 @@ fn internal_policy_local(s: &Stage<'_>) {
     s.expect(s.pod, service.cluster_ip(), s.either("refused", "silent"));
 }
 
-fn external_policy_cluster(s: &Stage<'_>) {
+fn external_policy_cluster(s: &Fixture<'_>) {
     let service = s.exposed(json!({}), &[s.a.ready(), s.r.ready()]);
     for front in s.outer_fronts(&service) {
         s.expect(s.client, front, "a:node r:node");
@@ -52,7 +52,7 @@ fn external_policy_cluster(s: &Stage<'_>) {
     }
 }
 
-fn external_policy_local(s: &Stage<'_>) {
+fn external_policy_local(s: &Fixture<'_>) {
     let service = s.exposed(local_policy(), &[s.a.ready(), s.r.ready()]);
     for front in s.outer_fronts(&service) {
         s.expect(s.client, front, "a:caller");
@@ -68,7 +68,7 @@ fn external_policy_local(s: &Stage<'_>) {
     );
 }
 
-fn an_ip_in_proxy_mode_is_left_alone(s: &Stage<'_>) {
+fn an_ip_in_proxy_mode_is_left_alone(s: &Fixture<'_>) {
     let mut service = s.exposed(json!({}), &[s.a.ready()]);
     let front = service.load_balancer_ip();
     s.expect(s.pod, front, "a:node");
@@ -77,7 +77,7 @@ fn an_ip_in_proxy_mode_is_left_alone(s: &Stage<'_>) {
     s.expect(s.pod, s.node_port(&service), "a:node");
 }
 
-fn source_ranges_guard_only_the_load_balancer_ip(s: &Stage<'_>) {
+fn source_ranges_guard_only_the_load_balancer_ip(s: &Fixture<'_>) {
     let [v4, v6] = s.net.node_ips;
     let ranges = |ranges| json!({"spec": {"loadBalancerSourceRanges": ranges}});
     let clients = [
@@ -97,7 +97,7 @@ fn source_ranges_guard_only_the_load_balancer_ip(s: &Stage<'_>) {
     s.expect_over(Tcp, s.client, &front[..1], "a:node");
 }
 
-fn node_ports_are_only_on_primary_addresses(s: &Stage<'_>) {
+fn node_ports_are_only_on_primary_addresses(s: &Fixture<'_>) {
     let service = s.exposed(json!({}), &[s.a.ready()]);
     s.expect(s.client, s.node_port(&service), "a:node");
     s.expect(s.client, service.node_port(s.net.secondary_ips), "refused");
@@ -108,7 +108,7 @@ fn node_ports_are_only_on_primary_addresses(s: &Stage<'_>) {
     );
 }
 
-fn no_daemon_is_reached_through_a_service_address(s: &Stage<'_>) {
+fn no_daemon_is_reached_through_a_service_address(s: &Fixture<'_>) {
     let (declared, undeclared) = (unused().port(), unused().port());
     let _daemons = [declared, undeclared].map(|port| {
         let any = addr(&format!("[::]:{port}"));
@@ -139,7 +139,7 @@ fn no_daemon_is_reached_through_a_service_address(s: &Stage<'_>) {
 }
 
 /// As an ingress controller is often run: on the node's own address, which the Service has too.
-fn host_network_pods(s: &Stage<'_>) {
+fn host_network_pods(s: &Fixture<'_>) {
     let port = unused().port();
     let _servers = s.net.serve_on_node(port);
     let spec = json!({"spec": {
@@ -159,7 +159,7 @@ fn host_network_pods(s: &Stage<'_>) {
 }
 
 /// The API server is one. It knows no way back to a pod.
-fn an_endpoint_outside_the_cluster_sees_the_node(s: &Stage<'_>) {
+fn an_endpoint_outside_the_cluster_sees_the_node(s: &Fixture<'_>) {
     let backend = SocketAddr::new(s.net.control_ip, unused().port());
     let backend = s.net.control.enter(|| Backend::at(backend));
     let service = KubeService::create(s.api, json!({}));
@@ -174,7 +174,7 @@ fn an_endpoint_outside_the_cluster_sees_the_node(s: &Stage<'_>) {
     assert_eq!(backend.accept().peer().ip(), s.net.secondary_ips[0]);
 }
 
-fn open_connections_outlive_their_service(s: &Stage<'_>) {
+fn open_connections_outlive_their_service(s: &Fixture<'_>) {
     let service = s.exposed(json!({}), &[s.a.ready()]);
     let ways = [
         (s.pod, service.cluster_ip()),
@@ -193,7 +193,7 @@ fn open_connections_outlive_their_service(s: &Stage<'_>) {
     connections.iter().flatten().for_each(Conn::ping);
 }
 
-fn streams_and_fragments_arrive_whole(s: &Stage<'_>) {
+fn streams_and_fragments_arrive_whole(s: &Fixture<'_>) {
     let service = s.exposed(local_policy(), &[s.a.ready()]);
     for (from, fronts) in [
         (s.pod, service.cluster_ip()),
@@ -216,7 +216,7 @@ fn streams_and_fragments_arrive_whole(s: &Stage<'_>) {
     }
 }
 
-fn conntrack_has_no_entry(s: &Stage<'_>) {
+fn conntrack_has_no_entry(s: &Fixture<'_>) {
     let service = KubeService::exposed(s.api, json!({}));
     let target = TARGET_PORTS[2];
     service.set_slice(

@@ -7,8 +7,6 @@ use ringway_tests::peers::{dnsmasq, own_resolver};
 use ringway_tests::*;
 use rustix::process::Resource;
 
-use crate::lone_edge;
-
 #[apply(one_engine)]
 fn a_probes_answer_may_have_64_kib_and_128_headers(lab: &Lab) {
     const STATUS: &str = "HTTP/1.1 200 OK\r\n";
@@ -100,7 +98,7 @@ fn an_endless_answer_of_the_api_server_is_given_up(lab: &Lab) {
             }
             conn.write_all(EMPTY_LIST.as_bytes())
         });
-        let ringway = lone_edge::spawn(lab, api.addr);
+        let ringway = kube::spawn_edge(lab, api.addr);
         ringway.expect_log(&["services", words]);
     }
 }

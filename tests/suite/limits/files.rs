@@ -143,7 +143,7 @@ fn a_reload_gives_up_on_a_file_that_does_not_answer(lab: &Lab) {
     let started = Instant::now();
     let mut reload = lab.ringway("reload").spawn();
     Conn::open(FRONT).ping();
-    (reload.finish_within(secs(10) + PATIENCE)).failure(2, &["ringway.toml", "does not answer"]);
+    (reload.finish_within(secs(10) + TIMEOUT)).failure(2, &["ringway.toml", "does not answer"]);
     assert!(started.elapsed() >= secs(10));
     assert_eq!(ringway.probe("/healthz"), 200);
 }

@@ -65,15 +65,15 @@ fn no_client_stays_for_much_over_30_seconds(lab: &Lab) {
     let started = Instant::now();
     let (mut deaf, busy) = (admin_client(lab), Conn::open(HEALTH));
     deaf.write_all(STATUS).unwrap();
-    let patience = secs(30) + PATIENCE;
+    let timeout = secs(30) + TIMEOUT;
     thread::scope(|scope| {
         scope.spawn(|| {
-            within(patience, "an answer that is not read is dropped", || {
+            within(timeout, "an answer that is not read is dropped", || {
                 deaf.write(&[]).is_err()
             });
             assert!(started.elapsed() >= secs(30));
         });
-        within(patience, "a busy connection is closed", || {
+        within(timeout, "a busy connection is closed", || {
             let mut stream = busy.io();
             let asked = stream.write_all(b"HEAD /livez HTTP/1.1\r\n\r\n");
             !matches!(asked.and_then(|()| stream.read(&mut [0; KIB])), Ok(1..))
@@ -110,7 +110,7 @@ fn an_admin_request_past_the_limit_is_told_so(lab: &Lab) {
 
 fn admin_client(lab: &Lab) -> UnixStream {
     let client = UnixStream::connect(lab.path("admin.sock")).unwrap();
-    client.set_read_timeout(Some(PATIENCE)).unwrap();
+    client.set_read_timeout(Some(TIMEOUT)).unwrap();
     client
 }
 

@@ -1,14 +1,12 @@
 //! Metrics, their labels and their causes.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
 
 use ringway_lb::stats::{BackendError, DropReason, Handshake, Resource, TcpError, UnmatchedPacket};
 use ringway_tests::*;
 
 use super::assert_same;
 use super::page::{Page, Row};
-use crate::lone_edge;
 
 /// Labels by the name of their metric.
 type Families = BTreeMap<String, BTreeSet<String>>;
@@ -108,9 +106,7 @@ fn documented() -> Families {
 /// With every feature that has metrics of its own, and some of everything counted.
 fn scrape_of_a_file(lab: &Lab) -> String {
     lab.host().sysctl("net.ipv4.conf.all.forwarding", "1");
-    if File::options().write(true).open("/dev/net/tun").is_err() {
-        skip("needs /dev/net/tun: load the tun module, or give the container that device");
-    }
+    lab.needs_tun();
     let backend = Server::echo();
     let _datagrams = UdpServer::echo_at(backend.addr);
     tls::Ca::new(lab, "ca").issue("site", &["site.test"]);
@@ -137,7 +133,7 @@ fn scrape_of_a_file(lab: &Lab) -> String {
 }
 
 fn scrape_of_a_role(lab: &Lab) -> String {
-    let _edge = lone_edge::spawn(lab, unused());
+    let _edge = kube::spawn_edge(lab, unused());
     let mut scrape = String::new();
     eventually("the role reports", || {
         let response = http::request(addr("127.0.0.1:7250"), "GET", "/metrics");

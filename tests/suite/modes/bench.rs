@@ -4,7 +4,7 @@ use super::*;
 
 #[apply(one_engine)]
 fn both_paths_are_measured_beside_dnat(lab: &Lab) {
-    needs_tun();
+    lab.needs_tun();
     let before = host_state(lab.host());
     let arguments =
         "compare --direct-return --workloads round-trip,udp --rounds 1 --duration 100ms --json";

@@ -37,7 +37,7 @@ fn front(family: usize, port: u16) -> SocketAddr {
 
 impl Site {
     fn new(lab: &Lab, backends: usize) -> Self {
-        needs_tun();
+        lab.needs_tun();
         let balancer = lab.host();
         let (router, uplink) = balancer.add_neighbour();
         let (clients, access) = router.add_neighbour();

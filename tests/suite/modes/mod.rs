@@ -34,14 +34,6 @@ fn tracked(host: &Host) -> Vec<String> {
     entries.map(str::to_owned).collect()
 }
 
-fn needs_tun() {
-    if let Err(error) = std::fs::File::options().write(true).open("/dev/net/tun") {
-        skip(&format!(
-            "needs /dev/net/tun ({error}): load the tun module, or give the container that device"
-        ));
-    }
-}
-
 fn forward(host: &Host) {
     host.sysctl("net.ipv4.conf.all.forwarding", "1");
     host.sysctl("net.ipv6.conf.all.forwarding", "1");

@@ -14,7 +14,7 @@ fn listener(name: &str, address: &str, keys: &str) -> String {
 
 #[apply(one_engine)]
 fn a_port_that_is_taken_leaves_nothing_on_the_host(lab: &Lab) {
-    needs_tun();
+    lab.needs_tun();
     let (host, backend) = (lab.host(), Server::echo());
     forward(host);
     let plain = Service::tcp([&backend]).on(FRONT).to_string();
@@ -62,7 +62,7 @@ fn an_nft_that_hangs_is_killed_and_the_reload_refused(lab: &Lab) {
     let outcome = lab
         .ringway("reload")
         .spawn()
-        .finish_within(secs(10) + PATIENCE);
+        .finish_within(secs(10) + TIMEOUT);
     outcome.failure(1, &["nft", "within 10s"]);
     assert_eq!(host_state(host), before);
     let pids = lab.read("pids");

@@ -199,12 +199,12 @@ fn a_backend_that_has_just_come_up_gets_its_share_gradually(lab: &Lab) {
 }
 
 /// Ten backends, each known by its place in the list.
-struct Farm<'lab> {
+struct TenBackends<'lab> {
     lab: &'lab Lab,
     backends: Vec<Server>,
 }
 
-impl<'lab> Farm<'lab> {
+impl<'lab> TenBackends<'lab> {
     fn new(lab: &'lab Lab) -> Self {
         let backend =
             |index| Server::named_at(&format!("{index}"), addr(&format!("127.0.1.{index}:18080")));
@@ -244,13 +244,13 @@ fn choices(clients: u32) -> Vec<String> {
 
 #[apply(both_engines)]
 fn maglev_chooses_alike_on_every_node_whatever_the_order(lab: &Lab) {
-    let farm = Farm::new(lab);
+    let pool = TenBackends::new(lab);
     for balance in ["maglev", "client_ip"] {
         let first = {
-            let _ringway = farm.start(balance, &farm.backends);
+            let _ringway = pool.start(balance, &pool.backends);
             choices(200)
         };
-        let _ringway = farm.start(balance, farm.backends.iter().rev());
+        let _ringway = pool.start(balance, pool.backends.iter().rev());
         assert_eq!(choices(200), first);
     }
 }
@@ -258,12 +258,12 @@ fn maglev_chooses_alike_on_every_node_whatever_the_order(lab: &Lab) {
 /// Nodes that run different releases share traffic, so these choices may never change.
 #[apply(one_engine)]
 fn maglev_chooses_as_it_always_has(lab: &Lab) {
-    let farm = Farm::new(lab);
+    let pool = TenBackends::new(lab);
     for (balance, ipv4, ipv6) in [
         ("maglev", "27749522859286540197", "26113315717581540562"),
         ("client_ip", "07527669225363202010", "62983900895913734910"),
     ] {
-        let _ringway = farm.start(balance, &farm.backends);
+        let _ringway = pool.start(balance, &pool.backends);
         let ipv6_choices: String = (1..=20)
             .map(|index| choice_for(addr(&format!("[2001:db8::{index}]:40000"))))
             .collect();
@@ -277,9 +277,9 @@ fn maglev_chooses_as_it_always_has(lab: &Lab) {
 
 #[apply(both_engines)]
 fn removing_one_of_ten_maglev_backends_moves_under_2_percent_of_the_others_clients(lab: &Lab) {
-    let farm = Farm::new(lab);
+    let pool = TenBackends::new(lab);
     let before = {
-        let _ringway = farm.start("maglev", &farm.backends);
+        let _ringway = pool.start("maglev", &pool.backends);
         choices(3000)
     };
     for index in 0..10 {
@@ -290,7 +290,7 @@ fn removing_one_of_ten_maglev_backends_moves_under_2_percent_of_the_others_clien
         );
     }
 
-    let _ringway = farm.start("maglev", &farm.backends[1..]);
+    let _ringway = pool.start("maglev", &pool.backends[1..]);
     let others: Vec<_> = before
         .into_iter()
         .zip(choices(3000))
@@ -309,12 +309,12 @@ fn removing_one_of_ten_maglev_backends_moves_under_2_percent_of_the_others_clien
 
 #[apply(both_engines)]
 fn maglev_follows_the_weights(lab: &Lab) {
-    let farm = Farm::new(lab);
-    let _ringway = farm.start(
+    let pool = TenBackends::new(lab);
+    let _ringway = pool.start(
         "maglev",
         [
-            farm.backends[0].with("weight = 3"),
-            farm.backends[1].to_string(),
+            pool.backends[0].with("weight = 3"),
+            pool.backends[1].to_string(),
         ],
     );
     let names = choices(1000);
@@ -323,7 +323,7 @@ fn maglev_follows_the_weights(lab: &Lab) {
 
 #[apply(both_engines)]
 fn maglev_goes_by_the_flow_and_client_ip_by_the_address_alone(lab: &Lab) {
-    let farm = Farm::new(lab);
+    let pool = TenBackends::new(lab);
     let backends_reached = |client: IpAddr| {
         let mut names: Vec<_> = (1..=60)
             .map(|port| choice_for((client, port).into()))
@@ -333,10 +333,10 @@ fn maglev_goes_by_the_flow_and_client_ip_by_the_address_alone(lab: &Lab) {
         names
     };
     {
-        let _ringway = farm.start("maglev", &farm.backends);
+        let _ringway = pool.start("maglev", &pool.backends);
         assert!(backends_reached(ip("192.0.2.1")).len() > 5);
     }
-    let _ringway = farm.start("client_ip", &farm.backends);
+    let _ringway = pool.start("client_ip", &pool.backends);
     for host in 1..5 {
         let names = backends_reached(ip(&format!("192.0.2.{host}")));
         assert_eq!(names.len(), 1);

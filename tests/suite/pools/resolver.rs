@@ -82,7 +82,7 @@ fn expect_srv(lab: &Lab, name: &str, expected: &str) {
 }
 
 /// Has `node.test` at 127.0.1.N, and an SRV record that leads there, for any name.
-fn knowing(at: SocketAddr, number: u8, delay_ms: u64) -> UdpServer {
+fn dns_server_for(at: SocketAddr, number: u8, delay_ms: u64) -> UdpServer {
     dns_server(at, move |_, record_type| {
         thread::sleep(millis(delay_ms));
         match record_type {
@@ -111,7 +111,7 @@ fn a_truncated_answer_is_fetched_over_tcp_with_two_servers_named(lab: &Lab) {
 #[apply(one_engine)]
 fn the_first_server_is_believed_though_the_second_denies_the_name_sooner(lab: &Lab) {
     own_files(lab, TWO_SERVERS);
-    let _first = knowing(addr(FIRST), 1, 20);
+    let _first = dns_server_for(addr(FIRST), 1, 20);
     let _second = dns_server(addr(SECOND), |_, _| Reply::NXDOMAIN);
     expect_like_getent_both_ways(lab, "web.test", &[], "127.0.1.1");
     expect_srv(lab, "_web._tcp.test", "127.0.1.1");
@@ -120,7 +120,7 @@ fn the_first_server_is_believed_though_the_second_denies_the_name_sooner(lab: &L
 #[apply(one_engine)]
 fn the_second_server_is_asked_only_if_the_first_fails(lab: &Lab) {
     own_files(lab, TWO_SERVERS);
-    let _second = knowing(addr(SECOND), 2, 0);
+    let _second = dns_server_for(addr(SECOND), 2, 0);
     for (reply, expected) in [
         (Reply::SERVFAIL, "127.0.1.2"),
         (Reply::REFUSED, "127.0.1.2"),

@@ -14,7 +14,7 @@ fn without_descriptors_new_clients_wait_and_the_rest_goes_on(lab: &Lab) {
     live.ping();
 
     let crowd: Vec<_> = (0..300).map(|_| Conn::open(FRONT)).collect();
-    expect_composure(&ringway, "descriptors", &live);
+    expect_shortage_handled(&ringway, "descriptors", &live);
 
     for client in crowd {
         client.ping();
@@ -36,7 +36,7 @@ fn clients_on_many_ports_leave_the_reserve_alone(lab: &Lab) {
 
     let open = |port| Conn::open((FRONT.ip(), port).into());
     let crowd: Vec<_> = ports.cycle().take(700).map(open).collect();
-    expect_composure(&ringway, "descriptors", &live);
+    expect_shortage_handled(&ringway, "descriptors", &live);
     drop(crowd);
     open(PORT + 199).ping();
 }
@@ -93,7 +93,7 @@ fn service_resumes_when_the_descriptor_limit_is_raised(lab: &Lab) {
 
     ringway.limit_descriptors(1024);
     Conn::open(FRONT).ping();
-    expect_composure(&ringway, "descriptors", &live);
+    expect_shortage_handled(&ringway, "descriptors", &live);
 }
 
 #[apply(both_engines)]
@@ -108,7 +108,7 @@ fn without_ports_new_clients_are_reset_and_the_rest_goes_on(lab: &Lab) {
     served.iter().for_each(|client| client.expect("hello\n"));
 
     let crowd: Vec<_> = ringway.while_stopped(|| (0..100).map(|_| open()).collect());
-    expect_composure(&ringway, "ports", &served[0]);
+    expect_shortage_handled(&ringway, "ports", &served[0]);
     crowd.iter().for_each(Conn::expect_reset);
     ringway.expect_errors("out_of_resources", 100);
 
@@ -147,7 +147,7 @@ fn without_memory_for_a_socket_the_rest_goes_on(lab: &Lab) {
         let crowd = ringway.while_stopped(|| [(); 20].map(|()| Conn::open(starved)));
         crowd.iter().for_each(Conn::expect_reset);
         ringway.expect_errors("out_of_resources", 20);
-        expect_composure(&ringway, "memory", &live);
+        expect_shortage_handled(&ringway, "memory", &live);
     }
 }
 
@@ -161,13 +161,13 @@ fn without_pipes_streams_are_copied(lab: &Lab) {
     let live = Conn::open(FRONT);
     live.stream_to(&live, 32 * MIB);
     live.expect_stream(live.fill());
-    expect_composure(&ringway, "pipes", &live);
+    expect_shortage_handled(&ringway, "pipes", &live);
     assert_eq!(ringway.metric("ringway_spliced_bytes_total"), 0);
 }
 
 /// The shortage is counted, and costs no live connection, probe, CPU, log space or backend's name.
 #[track_caller]
-fn expect_composure(ringway: &Ringway, resource: &str, live: &Conn) {
+fn expect_shortage_handled(ringway: &Ringway, resource: &str, live: &Conn) {
     let shortage = format!("ringway_resource_exhausted_total{{resource={resource}}}");
     eventually(&shortage, || ringway.metric(&shortage) > 0);
     ringway.expect_no_spin();

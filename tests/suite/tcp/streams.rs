@@ -173,7 +173,7 @@ fn thousands_of_stalled_receivers_leave_their_neighbours_alone(lab: &Lab) {
             [(client, server, 0), (other_server, other_client, 0)]
         })
         .collect();
-    within(PATIENCE * 3, "no sender can send more", || {
+    within(TIMEOUT * 3, "no sender can send more", || {
         thread::sleep(millis(300));
         let offer = |(sender, _, sent): &mut (Conn, Conn, usize)| {
             let taken = sender.offer().unwrap();

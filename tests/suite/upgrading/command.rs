@@ -12,7 +12,7 @@ struct Systemd(UnixDatagram);
 impl Systemd {
     fn at(address: &SocketAddr) -> Self {
         let socket = UnixDatagram::bind_addr(address).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         Self(socket)
     }
 
@@ -169,7 +169,7 @@ fn the_watchdog_is_fed_by_a_successor_too_and_not_while_a_worker_is_stalled(lab:
     expect_food();
     old.expect_log(&["ready"]);
 
-    old.while_wedged("worker-0", || {
+    old.while_thread_stopped("worker-0", || {
         eventually("it is seen", || {
             discard_all();
             old.log().contains("is stalled")

@@ -23,7 +23,7 @@ const STEPS: [&str; 10] = [
 const SERVES_ON: &str = "the old one serves on";
 
 /// A process with something for every step to hand over.
-struct Stage<'lab> {
+struct Fixture<'lab> {
     old: Ringway<'lab>,
     pid: Value,
     backend: Backend,
@@ -32,7 +32,7 @@ struct Stage<'lab> {
     stalling: SocketAddr,
 }
 
-impl<'lab> Stage<'lab> {
+impl<'lab> Fixture<'lab> {
     fn new(lab: &'lab Lab) -> Self {
         let (backend, stalling) = (Backend::new(), unused());
         let udp_backend = Udp::at(backend.addr);
@@ -79,17 +79,17 @@ impl<'lab> Stage<'lab> {
 
 #[apply(both_engines)]
 fn the_new_process_may_be_killed_at_each_step(lab: &Lab) {
-    let stage = Stage::new(lab);
+    let fixture = Fixture::new(lab);
     for (round, step) in STEPS.into_iter().enumerate() {
-        let pairs = Vec::from_iter((0..6).map(|_| stage.backend.connect(FRONT)));
+        let pairs = Vec::from_iter((0..6).map(|_| fixture.backend.connect(FRONT)));
         let sent = pairs.iter().map(|(client, server)| {
             client.stream_to(server, 1);
             [client, server].map(|end| (0..8).map(|_| end.offer().unwrap()).sum::<usize>())
         });
         let sent = Vec::from_iter(sent);
         let udp = Udp::client(FRONT.ip());
-        let source = udp.reach(FRONT, &stage.udp_backend);
-        let _stalled = stage.stall_for(step);
+        let source = udp.reach(FRONT, &fixture.udp_backend);
+        let _stalled = fixture.stall_for(step);
 
         let (mut tap, mut new) = Tap::start(lab, lab.successor());
         drop(tap.hold_at(step));
@@ -102,7 +102,7 @@ fn the_new_process_may_be_killed_at_each_step(lab: &Lab) {
         let has_kept_flow = !tap.has_passed(udp.addr);
         drop(tap);
 
-        stage.expect_old_to_serve(round + 1);
+        fixture.expect_old_to_serve(round + 1);
         assert_eq!(kept, [round <= 4; 6], "at {step}");
         for ((client, server), [up, down]) in pairs.iter().zip(sent).filter(|_| kept[0]) {
             server.expect_stream(up);
@@ -111,26 +111,26 @@ fn the_new_process_may_be_killed_at_each_step(lab: &Lab) {
         }
         assert_eq!(has_kept_flow, round <= 6, "at {step}");
         assert_eq!(
-            udp.reach(FRONT, &stage.udp_backend) == source,
+            udp.reach(FRONT, &fixture.udp_backend) == source,
             has_kept_flow
         );
     }
-    let (client, server) = stage.backend.connect(FRONT);
-    let mut old = stage.old;
+    let (client, server) = fixture.backend.connect(FRONT);
+    let mut old = fixture.old;
     let _new = lab.take_over(&mut old);
     client.stream_to(&server, MIB);
 }
 
 #[apply(both_engines)]
 fn a_new_process_that_hangs_is_given_up_and_takes_nothing_when_it_wakes(lab: &Lab) {
-    let stage = Stage::new(lab);
-    let [kept, closed, reset] = [(); 3].map(|()| stage.backend.connect(FRONT));
+    let fixture = Fixture::new(lab);
+    let [kept, closed, reset] = [(); 3].map(|()| fixture.backend.connect(FRONT));
     let (mut tap, mut new) = Tap::start(lab, lab.successor());
     let batch = tap.hold_at("connections");
     new.while_stopped(|| {
         // It now has copies of the sockets, which must not keep the peers from hearing of an end.
         tap.pass(batch);
-        stage.expect_old_to_serve(1);
+        fixture.expect_old_to_serve(1);
         kept.0.stream_to(&kept.1, MIB);
         closed.0.finish();
         closed.1.expect_eof();
@@ -141,48 +141,48 @@ fn a_new_process_that_hangs_is_given_up_and_takes_nothing_when_it_wakes(lab: &La
     });
     new.finish().failure(1, &["it has given up on us"]);
     kept.1.stream_to(&kept.0, MIB);
-    stage.expect_old_to_serve(1);
+    fixture.expect_old_to_serve(1);
 }
 
 #[apply(both_engines)]
 fn one_that_hangs_after_the_commit_serves_out_its_connections_when_it_wakes(lab: &Lab) {
-    let stage = Stage::new(lab);
-    let (client, server) = stage.backend.connect(FRONT);
+    let fixture = Fixture::new(lab);
+    let (client, server) = fixture.backend.connect(FRONT);
     client.stream_to(&server, KIB);
-    let _stalled = stage.stall_for("wait");
+    let _stalled = fixture.stall_for("wait");
     let (mut tap, mut new) = Tap::start(lab, lab.successor());
     let wait = tap.hold_at("wait");
-    eventually("it serves", || stage.old.status()["pid"] != stage.pid);
+    eventually("it serves", || fixture.old.status()["pid"] != fixture.pid);
     new.while_stopped(|| {
         tap.pass(wait);
-        stage
+        fixture
             .old
             .expect_log(&[SERVES_ON, "without the 1 connection"]);
-        stage.expect_old_to_serve(1);
+        fixture.expect_old_to_serve(1);
     });
 
     new.expect_log(&["serving the connections that have come"]);
     client.stream_to(&server, MIB);
-    stage.expect_old_to_serve(1);
+    fixture.expect_old_to_serve(1);
     drop((client, server));
     new.finish().failure(1, &["it has given up on us"]);
-    stage.expect_old_to_serve(1);
+    fixture.expect_old_to_serve(1);
 }
 
 #[apply(both_engines)]
 fn one_that_hangs_does_not_keep_clients_from_a_later_successor(lab: &Lab) {
-    let mut stage = Stage::new(lab);
-    let stalled = stage.stall_for("wait");
+    let mut fixture = Fixture::new(lab);
+    let stalled = fixture.stall_for("wait");
     let (mut tap, hung) = Tap::start(lab, lab.successor());
     let wait = tap.hold_at("wait");
-    eventually("it serves", || stage.old.status()["pid"] != stage.pid);
+    eventually("it serves", || fixture.old.status()["pid"] != fixture.pid);
     hung.while_stopped(|| {
         tap.pass(wait);
-        stage.old.expect_log(&[SERVES_ON]);
+        fixture.old.expect_log(&[SERVES_ON]);
         drop(stalled);
-        let _new = lab.take_over(&mut stage.old);
+        let _new = lab.take_over(&mut fixture.old);
         for _ in 0..3 {
-            let (client, server) = stage.backend.connect(FRONT);
+            let (client, server) = fixture.backend.connect(FRONT);
             client.stream_to(&server, KIB);
         }
     });
@@ -190,24 +190,24 @@ fn one_that_hangs_does_not_keep_clients_from_a_later_successor(lab: &Lab) {
 
 #[apply(one_engine)]
 fn a_hangup_during_the_hand_over_reaches_the_new_process(lab: &Lab) {
-    let stage = Stage::new(lab);
-    let stalled = stage.stall_for("wait");
+    let fixture = Fixture::new(lab);
+    let stalled = fixture.stall_for("wait");
     let new = lab.successor().spawn();
-    eventually("it serves", || stage.old.status()["pid"] != stage.pid);
-    stage.old.signal(Signal::HUP);
+    eventually("it serves", || fixture.old.status()["pid"] != fixture.pid);
+    fixture.old.signal(Signal::HUP);
     drop(stalled);
     new.expect_log(&["reloaded"]);
 }
 
 #[apply(one_engine)]
 fn an_old_process_that_is_made_to_stop_midway_leaves_the_admin_socket(lab: &Lab) {
-    let mut stage = Stage::new(lab);
-    let _stalled = stage.stall_for("wait");
+    let mut fixture = Fixture::new(lab);
+    let _stalled = fixture.stall_for("wait");
     let new = lab.successor().spawn();
-    eventually("it serves", || stage.old.status()["pid"] != stage.pid);
+    eventually("it serves", || fixture.old.status()["pid"] != fixture.pid);
     eventually("the old process has ended", || {
-        stage.old.signal(Signal::INT);
-        !stage.old.is_running()
+        fixture.old.signal(Signal::INT);
+        !fixture.old.is_running()
     });
     new.expect_log(&["ready"]);
     new.admin("status").success();
@@ -216,14 +216,14 @@ fn an_old_process_that_is_made_to_stop_midway_leaves_the_admin_socket(lab: &Lab)
 #[apply(one_engine)]
 fn the_new_process_carries_on_if_the_old_one_dies_at_any_step(lab: &Lab) {
     for step in STEPS {
-        let mut stage = Stage::new(lab);
-        let (client, server) = stage.backend.connect(FRONT);
+        let mut fixture = Fixture::new(lab);
+        let (client, server) = fixture.backend.connect(FRONT);
         client.stream_to(&server, KIB);
-        Udp::client(FRONT.ip()).reach(FRONT, &stage.udp_backend);
-        let _stalled = stage.stall_for(step);
+        Udp::client(FRONT.ip()).reach(FRONT, &fixture.udp_backend);
+        let _stalled = fixture.stall_for(step);
         let (mut tap, new) = Tap::start(lab, lab.successor());
         drop(tap.hold_at(step));
-        stage.old.kill();
+        fixture.old.kill();
         let has_moved = tap.has_passed(client.local());
         drop(tap);
 
@@ -231,34 +231,34 @@ fn the_new_process_carries_on_if_the_old_one_dies_at_any_step(lab: &Lab) {
         if has_moved {
             client.stream_to(&server, KIB);
         }
-        let (client, server) = stage.backend.connect(FRONT);
+        let (client, server) = fixture.backend.connect(FRONT);
         client.stream_to(&server, KIB);
-        Udp::client(FRONT.ip()).reach(FRONT, &stage.udp_backend);
+        Udp::client(FRONT.ip()).reach(FRONT, &fixture.udp_backend);
     }
 }
 
 #[apply(both_engines)]
 fn a_new_process_that_cannot_serve_says_why_and_takes_nothing(lab: &Lab) {
-    let stage = Stage::new(lab);
-    let pairs = Vec::from_iter((0..40).map(|_| stage.backend.connect(FRONT)));
+    let fixture = Fixture::new(lab);
+    let pairs = Vec::from_iter((0..40).map(|_| fixture.backend.connect(FRONT)));
     let good = lab.read("ringway.toml");
 
     lab.write("ringway.toml", format!("wrokers = 2\n{good}"));
     lab.successor().finish().failure(2, &["wrokers"]);
-    stage.expect_old_to_serve(0);
+    fixture.expect_old_to_serve(0);
 
     let taken = Service::tcp([unused()])
         .named("taken")
-        .on(stage.backend.addr);
+        .on(fixture.backend.addr);
     lab.write("ringway.toml", format!("{good}{taken}"));
     lab.successor().finish().failure(1, &["is in use"]);
-    stage.old.expect_log(&[SERVES_ON, "is in use"]);
-    stage.expect_old_to_serve(1);
+    fixture.old.expect_log(&[SERVES_ON, "is in use"]);
+    fixture.expect_old_to_serve(1);
 
     lab.write("ringway.toml", good);
     let cramped = lab.successor().limit(Resource::Nofile, 90, 90);
     cramped.finish().failure(1, &["descriptors", "ulimit -n"]);
-    stage.expect_old_to_serve(2);
+    fixture.expect_old_to_serve(2);
     for (client, server) in pairs {
         client.stream_to(&server, KIB);
     }
@@ -266,17 +266,17 @@ fn a_new_process_that_cannot_serve_says_why_and_takes_nothing(lab: &Lab) {
 
 #[apply(one_engine)]
 fn a_process_in_another_network_namespace_is_refused(lab: &Lab) {
-    let stage = Stage::new(lab);
+    let fixture = Fixture::new(lab);
     lab.host();
     let elsewhere = Host::alone().enter(|| lab.successor().finish());
     elsewhere.failure(1, &["another network namespace"]);
-    stage.expect_old_to_serve(1);
+    fixture.expect_old_to_serve(1);
 }
 
 #[apply(one_engine)]
 fn an_unknown_format_or_nonsense_changes_nothing(lab: &Lab) {
-    let stage = Stage::new(lab);
-    let (client, server) = stage.backend.connect(FRONT);
+    let fixture = Fixture::new(lab);
+    let (client, server) = fixture.backend.connect(FRONT);
     let hello = |formats: Value| {
         let wire = Wire::to_ringway(lab);
         wire.send_line(&json!({"takeover": {"formats": formats, "release": "9.0.0"}}));
@@ -291,14 +291,14 @@ fn an_unknown_format_or_nonsense_changes_nothing(lab: &Lab) {
     let (verdict, wire) = hello(json!([1, 2]));
     assert_eq!(verdict, json!({"Ok": null}));
     wire.send_line(&json!("this is no frame"));
-    stage.expect_old_to_serve(1);
+    fixture.expect_old_to_serve(1);
     client.stream_to(&server, KIB);
 }
 
 #[apply(one_engine)]
 fn only_the_sockets_owner_may_take_over(lab: &Lab) {
     const NOBODY: u32 = 65_534;
-    let stage = Stage::new(lab);
+    let fixture = Fixture::new(lab);
     if std::os::unix::fs::chown(lab.write("probe", ""), Some(NOBODY), None).is_err() {
         skip("needs a second user: run as root");
     }
@@ -325,5 +325,5 @@ fn only_the_sockets_owner_may_take_over(lab: &Lab) {
         verdict["Err"].to_string().contains("permission denied"),
         "{verdict}"
     );
-    stage.expect_old_to_serve(0);
+    fixture.expect_old_to_serve(0);
 }

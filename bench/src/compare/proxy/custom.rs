@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use anyhow::Result;
 
-use super::{Case, Protocol, Proxy, Site, Tuning, ringway};
+use super::{Case, Protocol, Proxy, Setup, Tuning, ringway};
 
 /// `NAME=COMMAND`. The command is split into words as a shell would, but no shell runs it.
 #[derive(Clone)]
@@ -72,19 +72,19 @@ impl Proxy for Custom {
         vec![self.line.clone()]
     }
 
-    fn command(&self, site: &Site<'_>, _: &Tuning) -> Result<Command> {
-        let (first, last) = (site.listen[0], site.listen[site.listen.len() - 1]);
+    fn command(&self, setup: &Setup<'_>, _: &Tuning) -> Result<Command> {
+        let (first, last) = (setup.listen[0], setup.listen[setup.listen.len() - 1]);
         let values: [String; PLACEHOLDERS.len()] = [
-            site.protocol.to_string(),
+            setup.protocol.to_string(),
             first.to_string(),
             first.port().to_string(),
             match first == last {
                 true => first.port().to_string(),
                 false => format!("{}-{}", first.port(), last.port()),
             },
-            site.backend.to_string(),
-            site.backend.port().to_string(),
-            ringway::write_config(site)?.display().to_string(),
+            setup.backend.to_string(),
+            setup.backend.port().to_string(),
+            ringway::write_config(setup)?.display().to_string(),
         ];
         let fill = |word: &String| {
             let pairs = PLACEHOLDERS.iter().zip(&values);

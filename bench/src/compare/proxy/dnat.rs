@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use super::{Case, Proxy, Site, Tuning, ask};
+use super::{Case, Proxy, Setup, Tuning, output_of};
 
 pub(crate) struct Dnat {
     nft: PathBuf,
@@ -15,7 +15,7 @@ pub(crate) struct Dnat {
 impl Dnat {
     pub(crate) fn new(nft: &Path) -> Result<Self> {
         Ok(Self {
-            version: ask(nft, "--version")?.trim().into(),
+            version: output_of(nft, "--version")?.trim().into(),
             nft: nft.into(),
         })
     }
@@ -34,8 +34,8 @@ impl Proxy for Dnat {
         vec![Tuning::default()]
     }
 
-    fn command(&self, site: &Site<'_>, _: &Tuning) -> Result<Command> {
-        let (front, backend) = (site.listen[0].ip(), site.backend.ip());
+    fn command(&self, setup: &Setup<'_>, _: &Tuning) -> Result<Command> {
+        let (front, backend) = (setup.listen[0].ip(), setup.backend.ip());
         let rules = format!(
             "table ip bench {{\n chain dnat_to {{\n type nat hook prerouting priority dstnat\n \
              ip daddr {front} dnat to {backend}\n }}\n}}\n"
@@ -43,7 +43,7 @@ impl Proxy for Dnat {
         // The kernel does the work; the process only stands for it.
         let mut command = Command::new("sh");
         command.args(["-c", r#""$0" -f "$1" && echo ready && exec sleep 1000000"#]);
-        command.arg(&self.nft).arg(site.write("dnat.nft", &rules)?);
+        command.arg(&self.nft).arg(setup.write("dnat.nft", &rules)?);
         Ok(command)
     }
 }

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use super::{Case, Line, Proxy, Site, Tuning, ask};
+use super::{Case, Line, Proxy, Setup, Tuning, output_of};
 use crate::report::format::Kind;
 
 pub(crate) struct Haproxy {
@@ -15,7 +15,7 @@ pub(crate) struct Haproxy {
 
 impl Haproxy {
     pub(crate) fn new(binary: &Path) -> Result<Self> {
-        let banner = ask(binary, "-v")?;
+        let banner = output_of(binary, "-v")?;
         let version = banner
             .split_whitespace()
             .take(3)
@@ -65,27 +65,27 @@ impl Proxy for Haproxy {
         }
     }
 
-    fn command(&self, site: &Site<'_>, tuning: &Tuning) -> Result<Command> {
-        let limit = site.connection_limit();
+    fn command(&self, setup: &Setup<'_>, tuning: &Tuning) -> Result<Command> {
+        let limit = setup.connection_limit();
         let (global, defaults) = (tuning.section(GLOBAL, "\n"), tuning.section(DEFAULTS, "\n"));
         let mut config = format!(
             "global\nnbthread 1\nnoreuseport\nmaxconn {limit}\n{global}\n\
              defaults\nmode tcp\nmaxconn {limit}\nbacklog 4096\n\
              timeout connect 5s\ntimeout client 1d\ntimeout server 1d\n{defaults}\n"
         );
-        let tls = site
+        let tls = setup
             .certificate()?
             .map_or(String::new(), |file| format!(" ssl crt {file:?}"));
-        for (index, address) in site.listen.iter().enumerate() {
+        for (index, address) in setup.listen.iter().enumerate() {
             config += &format!(
                 "listen l{index}\nbind {address}{tls}\nserver backend {}\n",
-                site.backend
+                setup.backend
             );
         }
         let mut command = Command::new(&self.binary);
         command
             .args(["-db", "-f"])
-            .arg(site.write("haproxy.cfg", &config)?);
+            .arg(setup.write("haproxy.cfg", &config)?);
         Ok(command)
     }
 }

@@ -37,17 +37,17 @@ pub(super) trait Proxy: Sync {
         tuning.lines.iter().map(|&(_, line)| line.into()).collect()
     }
 
-    fn command(&self, site: &Site<'_>, tuning: &Tuning) -> Result<Command>;
+    fn command(&self, setup: &Setup<'_>, tuning: &Tuning) -> Result<Command>;
 }
 
 /// A proxy with one choice of settings.
-pub(super) struct Entrant<'a> {
+pub(super) struct Candidate<'a> {
     pub(super) name: String,
     pub(super) proxy: &'a dyn Proxy,
     pub(super) tuning: Tuning,
 }
 
-impl Entrant<'_> {
+impl Candidate<'_> {
     pub(super) fn is_peer(&self) -> bool {
         self.proxy.is_peer()
     }
@@ -56,8 +56,8 @@ impl Entrant<'_> {
         self.proxy.settings(&self.tuning)
     }
 
-    pub(super) fn command(&self, site: &Site<'_>) -> Result<Command> {
-        self.proxy.command(site, &self.tuning)
+    pub(super) fn command(&self, setup: &Setup<'_>) -> Result<Command> {
+        self.proxy.command(setup, &self.tuning)
     }
 }
 
@@ -86,7 +86,7 @@ impl Tuning {
 }
 
 /// What a proxy is to do in one run.
-pub(super) struct Site<'a> {
+pub(super) struct Setup<'a> {
     pub(super) protocol: Protocol,
     /// Consecutive ports, a listener for each.
     pub(super) listen: Vec<SocketAddr>,
@@ -97,7 +97,7 @@ pub(super) struct Site<'a> {
     pub(super) folder: &'a Path,
 }
 
-impl Site<'_> {
+impl Setup<'_> {
     pub(super) fn write(&self, name: &str, content: &str) -> Result<PathBuf> {
         let path = self.folder.join(name);
         fs::write(&path, content).with_context(|| format!("cannot write {}", path.display()))?;
@@ -111,7 +111,7 @@ impl Site<'_> {
 }
 
 /// All that `binary` prints when run with `flag`.
-fn ask(binary: &Path, flag: &str) -> Result<String> {
+fn output_of(binary: &Path, flag: &str) -> Result<String> {
     let name = binary.display();
     let output = Command::new(binary)
         .arg(flag)

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use super::{Case, Line, Proxy, Site, Tuning, ask};
+use super::{Case, Line, Proxy, Setup, Tuning, output_of};
 use crate::endpoint::Protocol;
 use crate::report::format::Kind;
 
@@ -18,7 +18,7 @@ pub(crate) struct Nginx {
 
 impl Nginx {
     pub(crate) fn new(binary: &Path) -> Result<Self> {
-        let build = ask(binary, "-V")?;
+        let build = output_of(binary, "-V")?;
         let option = |name| {
             build
                 .split_whitespace()
@@ -74,7 +74,7 @@ impl Proxy for Nginx {
         }
     }
 
-    fn command(&self, site: &Site<'_>, tuning: &Tuning) -> Result<Command> {
+    fn command(&self, setup: &Setup<'_>, tuning: &Tuning) -> Result<Command> {
         let module = self
             .module
             .iter()
@@ -84,31 +84,31 @@ impl Proxy for Nginx {
             "daemon off;\nmaster_process off;\npid nginx.pid;\nerror_log stderr;\n\
              events {{\nworker_connections {};\n{}}}\nstream {{\n{}",
             // It starts to close connections once fewer than a sixteenth are free.
-            (2 * site.connection_limit() + site.listen.len()) * 16 / 15,
+            (2 * setup.connection_limit() + setup.listen.len()) * 16 / 15,
             tuning.section(EVENTS, ";\n"),
             tuning.section(STREAM, ";\n"),
         );
-        if let Some(file) = site.certificate()? {
+        if let Some(file) = setup.certificate()? {
             config += &format!(
                 "ssl_protocols TLSv1.3;\nssl_certificate {file:?};\nssl_certificate_key {file:?};\n"
             );
         }
         let flags = tuning.section(LISTEN, " ")
-            + match site.protocol {
-                Protocol::Tcp if site.tls => "backlog=4096 ssl",
+            + match setup.protocol {
+                Protocol::Tcp if setup.tls => "backlog=4096 ssl",
                 Protocol::Tcp => "backlog=4096",
                 Protocol::Udp => "udp",
             };
-        for address in &site.listen {
+        for address in &setup.listen {
             config += &format!(
                 "server {{ listen {address} {flags}; proxy_pass {}; }}\n",
-                site.backend
+                setup.backend
             );
         }
         config += "}\n";
         let mut command = Command::new(&self.binary);
-        command.arg("-p").arg(site.folder);
-        command.arg("-c").arg(site.write("nginx.conf", &config)?);
+        command.arg("-p").arg(setup.folder);
+        command.arg("-c").arg(setup.write("nginx.conf", &config)?);
         Ok(command)
     }
 }

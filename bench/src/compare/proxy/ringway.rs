@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use super::{Case, Proxy, Site, Tuning, ask};
+use super::{Case, Proxy, Setup, Tuning, output_of};
 use crate::host;
 
 pub(crate) struct Ringway {
@@ -18,7 +18,7 @@ pub(crate) struct Ringway {
 
 impl Ringway {
     pub(crate) fn new(binary: &Path, engine: &'static str) -> Result<Self> {
-        let version = ask(binary, "--version")?.trim().into();
+        let version = output_of(binary, "--version")?.trim().into();
         Ok(Self {
             binary: binary.into(),
             engine,
@@ -52,7 +52,7 @@ impl Proxy for Ringway {
         self.flags.iter().map(|&flag| flag.into()).collect()
     }
 
-    fn command(&self, site: &Site<'_>, _: &Tuning) -> Result<Command> {
+    fn command(&self, setup: &Setup<'_>, _: &Tuning) -> Result<Command> {
         let mut command = host::ringway_command(&self.binary);
         command
             .env("RINGWAY_ADMIN_SOCKET", "off")
@@ -64,22 +64,22 @@ impl Proxy for Ringway {
                 "--metrics-bind-address",
                 "off",
             ]);
-        match site.listen[..] {
-            [address] if !site.tls => command
-                .args(["--listen", &format!("{}://{address}", site.protocol)])
-                .args(["--to", &site.backend.to_string()]),
-            _ => command.arg("--config").arg(write_config(site)?),
+        match setup.listen[..] {
+            [address] if !setup.tls => command
+                .args(["--listen", &format!("{}://{address}", setup.protocol)])
+                .args(["--to", &setup.backend.to_string()]),
+            _ => command.arg("--config").arg(write_config(setup)?),
         };
         Ok(command)
     }
 }
 
 /// A file of the site's listeners, each with a pool of its own, as the peers have.
-pub(super) fn write_config(site: &Site<'_>) -> Result<PathBuf> {
-    let Site {
+pub(super) fn write_config(setup: &Setup<'_>) -> Result<PathBuf> {
+    let Setup {
         protocol, backend, ..
-    } = site;
-    let tls = site.certificate()?.map_or(String::new(), |file| {
+    } = setup;
+    let tls = setup.certificate()?.map_or(String::new(), |file| {
         format!("tls = {{ cert = {file:?} }}\n")
     });
     let listener = |(index, address)| {
@@ -87,6 +87,6 @@ pub(super) fn write_config(site: &Site<'_>) -> Result<PathBuf> {
             "[listener.l{index}]\nlisten = \"{protocol}://{address}\"\nto = [\"{backend}\"]\n{tls}"
         )
     };
-    let config: String = site.listen.iter().enumerate().map(listener).collect();
-    site.write("ringway.toml", &config)
+    let config: String = setup.listen.iter().enumerate().map(listener).collect();
+    setup.write("ringway.toml", &config)
 }

@@ -88,7 +88,7 @@ fn slow_readers_of_the_status_do_not_stop_an_upgrade(lab: &Lab) {
     let mut ringway = lab.start(large_service());
     let reader = |_| {
         let mut client = UnixStream::connect(lab.path("admin.sock")).unwrap();
-        client.set_read_timeout(Some(PATIENCE)).unwrap();
+        client.set_read_timeout(Some(TIMEOUT)).unwrap();
         client.write_all(b"\"status\"\n").unwrap();
         client.read_exact(&mut [0; 4]).unwrap();
         client
@@ -133,7 +133,7 @@ fn connections_says_when_a_worker_is_stalled(lab: &Lab) {
     let ringway = lab.start(Service::tcp([unused()]));
     let whole = json!({ "truncated": false, "workers_stalled": 0 });
     assert_fields(&ringway.admin_json("connections"), whole);
-    let outcome = ringway.while_wedged("worker-0", || ringway.admin("connections --json"));
+    let outcome = ringway.while_thread_stopped("worker-0", || ringway.admin("connections --json"));
     assert!(outcome.stderr.contains("stalled"), "{outcome:?}");
     let listed = serde_json::from_str(&outcome.success()).unwrap();
     assert_fields(&listed, json!({ "truncated": true, "workers_stalled": 1 }));

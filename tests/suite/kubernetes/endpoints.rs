@@ -7,7 +7,7 @@ use ringway_tests::kube::*;
 use ringway_tests::*;
 use serde_json::{Value, json};
 
-use super::stage::{Stage, local_policy, scenarios};
+use super::fixture::{Fixture, local_policy, scenarios};
 
 scenarios![
     ready_endpoints_come_before_terminating_ones,
@@ -22,7 +22,7 @@ scenarios![
     the_health_check_port_counts_ready_addresses_here,
 ];
 
-fn ready_endpoints_come_before_terminating_ones(s: &Stage<'_>) {
+fn ready_endpoints_come_before_terminating_ones(s: &Fixture<'_>) {
     let service = s.exposed(json!({}), &[s.a.ready(), s.b.terminating(), s.r.unready()]);
     let front = service.cluster_ip();
     s.expect(s.pod, front, "a:caller");
@@ -42,13 +42,13 @@ fn ready_endpoints_come_before_terminating_ones(s: &Stage<'_>) {
     s.expect(s.client, s.node_port(&service), "r:node");
 }
 
-fn a_local_terminating_pod_comes_before_a_remote_ready_one(s: &Stage<'_>) {
+fn a_local_terminating_pod_comes_before_a_remote_ready_one(s: &Fixture<'_>) {
     let service = s.exposed(local_policy(), &[s.a.terminating(), s.r.ready()]);
     s.expect(s.client, s.node_port(&service), "a:caller");
     s.expect(s.pod, service.cluster_ip(), "r:caller");
 }
 
-fn hints_count_only_if_all_have_them_and_one_names_us(s: &Stage<'_>) {
+fn hints_count_only_if_all_have_them_and_one_names_us(s: &Fixture<'_>) {
     let zone = json!({"metadata": {"labels": {"topology.kubernetes.io/zone": "here"}}});
     s.api.patch(&format!("/api/v1/nodes/{NODE}"), &zone);
     let hinted = |pod: &Pod, zone: &str, node: Option<&str>| {
@@ -93,7 +93,7 @@ fn affinity(seconds: u32) -> Value {
     json!({"spec": {"sessionAffinity": "ClientIP", "sessionAffinityConfig": config}})
 }
 
-fn affinity_holds_while_other_endpoints_come_and_go(s: &Stage<'_>) {
+fn affinity_holds_while_other_endpoints_come_and_go(s: &Fixture<'_>) {
     let service = s.exposed(affinity(600), &[s.b.ready()]);
     let front = service.cluster_ip();
     s.expect(s.pod, front, "b:caller");
@@ -110,24 +110,24 @@ fn affinity_holds_while_other_endpoints_come_and_go(s: &Stage<'_>) {
     s.expect(s.pod, front, "r:caller");
 }
 
-fn affinity_ends_after_its_timeout(s: &Stage<'_>) {
-    const TIMEOUT: u32 = 3;
-    let service = s.service(affinity(TIMEOUT), &[s.a.ready()]);
+fn affinity_ends_after_its_timeout(s: &Fixture<'_>) {
+    const AFFINITY_SECONDS: u32 = 3;
+    let service = s.service(affinity(AFFINITY_SECONDS), &[s.a.ready()]);
     let front = service.cluster_ip()[0];
     s.expect_over(Tcp, s.pod, &[front], "a:caller");
     service.set_endpoints(&[s.a.ready(), s.b.ready(), s.r.ready()]);
     let first = call(s.pod, Tcp, front);
-    throughout(secs(TIMEOUT.into()) + millis(500), || {
+    throughout(secs(AFFINITY_SECONDS.into()) + millis(500), || {
         assert_eq!(call(s.pod, Tcp, front), first, "use did not renew it");
     });
     // kube-proxy chooses at random, so this can take it several rounds.
     within(secs(100), "the client gets another pod", || {
-        std::thread::sleep(secs(TIMEOUT.into()) + millis(200));
+        std::thread::sleep(secs(AFFINITY_SECONDS.into()) + millis(200));
         call(s.pod, Tcp, front) != first
     });
 }
 
-fn a_udp_flow_stays_while_its_endpoint_serves(s: &Stage<'_>) {
+fn a_udp_flow_stays_while_its_endpoint_serves(s: &Fixture<'_>) {
     let service = s.exposed(json!({}), &[]);
     let ways = [
         (s.pod, service.cluster_ip()),
@@ -168,7 +168,7 @@ fn a_udp_flow_stays_while_its_endpoint_serves(s: &Stage<'_>) {
     expect("b");
 }
 
-fn slices_match_ports_by_name_and_protocol(s: &Stage<'_>) {
+fn slices_match_ports_by_name_and_protocol(s: &Fixture<'_>) {
     let name = KubeService::fresh_name();
     let slice = |slice, ports, endpoints: &[Endpoint]| {
         KubeService::set_slice_of(s.api, &name, slice, ports, endpoints);
@@ -187,7 +187,7 @@ fn slices_match_ports_by_name_and_protocol(s: &Stage<'_>) {
     s.expect(s.pod, service.cluster_ip(), "a:caller b#8081:caller");
 }
 
-fn a_repeated_endpoint_counts_once(s: &Stage<'_>) {
+fn a_repeated_endpoint_counts_once(s: &Fixture<'_>) {
     let service = s.service(json!({}), &[s.a.ready(), s.b.ready()]);
     for slice in ["second", "third", "fourth"] {
         service.set_slice(slice, KubeService::ports(TARGET_PORTS[0]), &[s.a.ready()]);
@@ -199,7 +199,7 @@ fn a_repeated_endpoint_counts_once(s: &Stage<'_>) {
     assert!((100..200).contains(&to_a), "{to_a} of 300");
 }
 
-fn services_of_other_kinds_and_proxies_are_skipped(s: &Stage<'_>) {
+fn services_of_other_kinds_and_proxies_are_skipped(s: &Fixture<'_>) {
     let label = |proxy: Value| json!({"metadata": {"labels": {"service.kubernetes.io/service-proxy-name": proxy}}});
     s.service(json!({"spec": {"clusterIP": "None"}}), &[s.a.ready()]);
     let alias =
@@ -217,7 +217,7 @@ fn services_of_other_kinds_and_proxies_are_skipped(s: &Stage<'_>) {
     s.expect(s.client, front, s.either("a:node", "refused"));
 }
 
-fn the_health_check_port_counts_ready_addresses_here(s: &Stage<'_>) {
+fn the_health_check_port_counts_ready_addresses_here(s: &Fixture<'_>) {
     let mut service = s.exposed(local_policy(), &[s.a.ready(), s.b.ready(), s.r.ready()]);
     let (fronts, name) = (
         service.health_check_port(s.net.node_ips),

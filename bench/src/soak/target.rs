@@ -24,12 +24,12 @@ const CONFIG: &str = "ringway.toml";
 const LOG: &str = "ringway.log";
 const POLL: Duration = Duration::from_millis(5);
 
-pub(super) struct Subject {
+pub(super) struct Target {
     pub(super) version: String,
     pub(super) engine: String,
     binary: PathBuf,
     folder: TempDir,
-    patience: Duration,
+    timeout: Duration,
     /// The process that serves now.
     pid: Pid,
     /// Those that have handed over, and may still drain connections with terminated TLS.
@@ -64,7 +64,7 @@ struct Totals {
     backends_available: usize,
 }
 
-impl Subject {
+impl Target {
     /// With `first`, that binary starts, and the first upgrade replaces it with `binary`.
     pub(super) fn start(
         binary: PathBuf,
@@ -72,7 +72,7 @@ impl Subject {
         engine: &str,
         workers: u16,
         config: &str,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Self> {
         // Each successor becomes our child when its predecessor exits.
         set_child_subreaper(Some(getpid()))?;
@@ -99,30 +99,30 @@ impl Subject {
             &child
                 .with_context(|| format!("cannot start {}", first.unwrap_or(&binary).display()))?,
         );
-        let mut subject = Self {
+        let mut target = Self {
             version: String::new(),
             engine: String::new(),
             binary,
             folder,
-            patience,
+            timeout,
             pid,
             predecessors: Vec::new(),
             group: Some(pid),
         };
         let started = Instant::now();
-        while !host::says_ready(&subject.log()) {
-            let running = subject.check_running();
-            running.with_context(|| subject.log().trim().to_owned())?;
-            ensure!(started.elapsed() < patience, "Ringway does not get ready");
+        while !host::says_ready(&target.log()) {
+            let running = target.check_running();
+            running.with_context(|| target.log().trim().to_owned())?;
+            ensure!(started.elapsed() < timeout, "Ringway does not get ready");
             thread::sleep(POLL);
         }
         if first.is_some() {
             fs::remove_file(&link)?;
-            symlink(path::absolute(&subject.binary)?, &link)?;
+            symlink(path::absolute(&target.binary)?, &link)?;
         }
-        let status = subject.status()?;
-        (subject.version, subject.engine) = (status.version, status.engine);
-        Ok(subject)
+        let status = target.status()?;
+        (target.version, target.engine) = (status.version, status.engine);
+        Ok(target)
     }
 
     pub(super) fn pid(&self) -> i32 {
@@ -142,7 +142,7 @@ impl Subject {
 
     pub(super) fn reload(&mut self, config: &str) -> Result<()> {
         fs::write(self.folder.path().join(CONFIG), config)?;
-        self.ask("reload").map(drop)
+        self.admin("reload").map(drop)
     }
 
     /// Puts the good file back afterwards, for the next upgrade to read.
@@ -150,7 +150,7 @@ impl Subject {
         let path = self.folder.path().join(CONFIG);
         let good = fs::read(&path)?;
         fs::write(&path, broken_config)?;
-        let status = self.try_ask("reload")?.status;
+        let status = self.try_admin("reload")?.status;
         ensure!(
             status.code() == Some(2),
             "a broken file's reload ended with {status}"
@@ -159,7 +159,7 @@ impl Subject {
     }
 
     pub(super) fn upgrade(&mut self) -> Result<()> {
-        self.ask("upgrade")?;
+        self.admin("upgrade")?;
         let successor = Pid::from_raw(self.status()?.pid).filter(|&pid| pid != self.pid);
         let successor = successor.context("the old process still serves after an upgrade")?;
         self.predecessors.push(self.pid);
@@ -181,7 +181,7 @@ impl Subject {
     }
 
     /// Whether some backend of this pool has yet to pass its check.
-    pub(super) fn awaits_a_check(&self, pool: &str) -> Result<bool> {
+    pub(super) fn has_unchecked_backend(&self, pool: &str) -> Result<bool> {
         let pools = self.status()?.pools;
         let mut backends = pools
             .iter()
@@ -192,13 +192,13 @@ impl Subject {
 
     /// Returns once the host's rules agree with the status. A reload of the same file waits for that.
     pub(super) fn settle_host_state(&self) -> Result<()> {
-        self.ask("reload").map(drop)
+        self.admin("reload").map(drop)
     }
 
     /// Returns once the main thread, and after it each worker, has dealt with what was due.
     pub(super) fn catch_up(&self) -> Result<()> {
-        self.ask("resume")?;
-        self.ask("connections --limit 1").map(drop)
+        self.admin("resume")?;
+        self.admin("connections --limit 1").map(drop)
     }
 
     /// Sets the soft limit, and returns the former one.
@@ -222,9 +222,9 @@ impl Subject {
         }
         self.predecessors = draining;
         let how = match reap(self.pid)? {
-            State::Running => return Ok(()),
-            State::Exited(status) => describe(status),
-            State::Gone => "has ended".into(),
+            Liveness::Running => return Ok(()),
+            Liveness::Exited(status) => describe(status),
+            Liveness::Gone => "has ended".into(),
         };
         if self.predecessors.is_empty() {
             self.group = None;
@@ -251,22 +251,23 @@ impl Subject {
     }
 
     fn status(&self) -> Result<Status> {
-        serde_json::from_slice(&self.ask("status --json")?).context("cannot read Ringway's status")
+        serde_json::from_slice(&self.admin("status --json")?)
+            .context("cannot read Ringway's status")
     }
 
-    fn ask(&self, arguments: &str) -> Result<Vec<u8>> {
-        let output = self.try_ask(arguments)?;
-        let complaint = String::from_utf8_lossy(&output.stderr);
+    fn admin(&self, arguments: &str) -> Result<Vec<u8>> {
+        let output = self.try_admin(arguments)?;
+        let message = String::from_utf8_lossy(&output.stderr);
         ensure!(
             output.status.success(),
             "`ringway {arguments}` failed: {}",
-            complaint.trim()
+            message.trim()
         );
         Ok(output.stdout)
     }
 
     /// The answers are far shorter than a pipe, so they can be read once the command has ended.
-    fn try_ask(&self, arguments: &str) -> Result<Output> {
+    fn try_admin(&self, arguments: &str) -> Result<Output> {
         let mut child = ringway(&self.binary, &self.folder)
             .args(arguments.split(' '))
             .stdout(Stdio::piped())
@@ -276,7 +277,7 @@ impl Subject {
             .spawn()?;
         let started = Instant::now();
         while child.try_wait()?.is_none() {
-            if started.elapsed() > self.patience {
+            if started.elapsed() > self.timeout {
                 child.kill()?;
                 child.wait()?;
                 bail!("`ringway {arguments}` hung");
@@ -290,7 +291,7 @@ impl Subject {
         let started = Instant::now();
         while !has_exited_cleanly(pid, cause)? {
             ensure!(
-                started.elapsed() < self.patience,
+                started.elapsed() < self.timeout,
                 "after {cause}, process {} does not exit",
                 pid.as_raw_pid()
             );
@@ -300,7 +301,7 @@ impl Subject {
     }
 }
 
-impl Drop for Subject {
+impl Drop for Target {
     fn drop(&mut self) {
         if let Some(group) = self.group {
             _ = kill_process_group(group, Signal::KILL);
@@ -309,18 +310,18 @@ impl Drop for Subject {
     }
 }
 
-enum State {
+enum Liveness {
     Running,
     Exited(WaitStatus),
     /// A predecessor that was still draining has reaped it, so its status is unknown.
     Gone,
 }
 
-fn reap(pid: Pid) -> Result<State> {
+fn reap(pid: Pid) -> Result<Liveness> {
     Ok(match waitpid(Some(pid), WaitOptions::NOHANG) {
-        Ok(Some((_, status))) => State::Exited(status),
-        Err(Errno::CHILD) if test_kill_process(pid).is_err() => State::Gone,
-        Ok(None) | Err(Errno::CHILD) => State::Running,
+        Ok(Some((_, status))) => Liveness::Exited(status),
+        Err(Errno::CHILD) if test_kill_process(pid).is_err() => Liveness::Gone,
+        Ok(None) | Err(Errno::CHILD) => Liveness::Running,
         Err(error) => return Err(error.into()),
     })
 }
@@ -328,11 +329,11 @@ fn reap(pid: Pid) -> Result<State> {
 /// Any other exit is an error.
 fn has_exited_cleanly(pid: Pid, cause: &str) -> Result<bool> {
     match reap(pid)? {
-        State::Running => Ok(false),
-        State::Exited(status) if status.exit_status() != Some(0) => {
+        Liveness::Running => Ok(false),
+        Liveness::Exited(status) if status.exit_status() != Some(0) => {
             bail!("after {cause}, Ringway {}", describe(status))
         }
-        State::Exited(_) | State::Gone => Ok(true),
+        Liveness::Exited(_) | Liveness::Gone => Ok(true),
     }
 }
 

@@ -5,13 +5,13 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 
-use super::proxy::{Custom, Dnat, Entrant, Haproxy, Nginx, Proxy, Ringway, Tuning};
+use super::proxy::{Candidate, Custom, Dnat, Haproxy, Nginx, Proxy, Ringway, Tuning};
 use super::workload::Spec;
 use crate::Usage;
 use crate::host::find;
 
 #[derive(clap::Args)]
-#[group(id = "lineup")]
+#[group(id = "candidates")]
 #[command(next_help_heading = "Proxies")]
 pub(super) struct Args {
     /// Who takes part beside each --command: any of ringway-io_uring, ringway-epoll, haproxy and
@@ -52,14 +52,14 @@ pub(super) struct Args {
     nginx: Option<PathBuf>,
 }
 
-pub(super) struct Lineup {
+pub(super) struct Candidates {
     proxies: Vec<(String, Box<dyn Proxy>)>,
     try_settings: bool,
     pub(super) baseline: Option<String>,
     pub(super) versions: BTreeMap<String, String>,
 }
 
-impl Lineup {
+impl Candidates {
     /// A proxy that is missing is an error if it was asked for, and otherwise a warning.
     pub(super) fn new(args: &Args, warnings: &mut Vec<String>) -> Result<Self> {
         let mut proxies = Vec::new();
@@ -120,22 +120,22 @@ impl Lineup {
     }
 
     /// Those that can run the workload. A proxy's best known settings bear its plain name.
-    pub(super) fn entrants(&self, spec: &Spec) -> Vec<Entrant<'_>> {
-        let mut entrants = Vec::new();
+    pub(super) fn for_workload(&self, spec: &Spec) -> Vec<Candidate<'_>> {
+        let mut candidates = Vec::new();
         for (name, proxy) in &self.proxies {
             let mut tunings = proxy.tunings(&spec.case).into_iter();
-            let entrant = |name, tuning| Entrant {
+            let candidate = |name, tuning| Candidate {
                 name,
                 proxy: &**proxy,
                 tuning,
             };
-            entrants.extend(tunings.next().map(|best| entrant(name.clone(), best)));
+            candidates.extend(tunings.next().map(|best| candidate(name.clone(), best)));
             if self.try_settings {
-                entrants
-                    .extend(tunings.map(|it: Tuning| entrant(format!("{name}/{}", it.name), it)));
+                candidates
+                    .extend(tunings.map(|it: Tuning| candidate(format!("{name}/{}", it.name), it)));
             }
         }
-        entrants
+        candidates
     }
 }
 

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use ringway_tests::tls::{Ca, TLS13, Tls};
 use ringway_tests::*;
 
-use super::doubts::{expect_silence, expect_warning};
+use super::warnings::{expect_silence, expect_warning};
 
 /// A link on which we are fe80::1 and fe80::3, and `far` is fe80::2.
 struct Zone {

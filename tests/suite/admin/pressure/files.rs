@@ -17,7 +17,7 @@ fn a_key_that_is_a_fifo_is_refused_until_it_is_a_file_again(lab: &Lab) {
     let outcome = lab
         .ringway("reload")
         .spawn()
-        .finish_within(secs(10) + PATIENCE);
+        .finish_within(secs(10) + TIMEOUT);
     outcome.failure(2, &["web.key", "does not answer"]);
     ringway.admin("drain").success();
     fs::rename(lab.path("kept.key"), lab.path("web.key")).unwrap();
@@ -67,7 +67,7 @@ fn a_dead_mount_costs_only_the_files_on_it(lab: &Lab) {
     let outcome = lab
         .ringway("reload")
         .spawn()
-        .finish_within(secs(10) + PATIENCE);
+        .finish_within(secs(10) + TIMEOUT);
     outcome.failure(2, &["dead.pem", "does not answer"]);
     ca.issue("live", &["live.test"]);
     ringway.expect_log(&["certificates renewed"]);

@@ -2,7 +2,7 @@
 
 use ringway_tests::*;
 
-use super::doubts::{expect_silence, expect_warning};
+use super::warnings::{expect_silence, expect_warning};
 
 const BACKEND: &str = "127.0.0.1:18001";
 

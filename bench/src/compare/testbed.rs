@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 use super::meter::Meter;
 use super::network::{self, Network};
 use super::process::Process;
-use super::proxy::{Entrant, Site};
+use super::proxy::{Candidate, Setup};
 use super::workload::{Case, Spec};
 use crate::load::{self, Plan, Thread};
 use crate::report::format::{Kind, Run, Traffic};
@@ -46,7 +46,7 @@ impl Cores {
     }
 }
 
-pub(super) struct Arena<'a> {
+pub(super) struct Testbed<'a> {
     cores: &'a Cores,
     warmup: Duration,
     duration: Duration,
@@ -57,7 +57,7 @@ pub(super) struct Arena<'a> {
     is_routed: bool,
 }
 
-impl<'a> Arena<'a> {
+impl<'a> Testbed<'a> {
     pub(super) fn new(
         spec: &Spec,
         cores: &'a Cores,
@@ -79,10 +79,11 @@ impl<'a> Arena<'a> {
         })
     }
 
-    pub(super) fn run(&self, entrant: &Entrant<'_>, case: &Case) -> Result<Run> {
+    pub(super) fn run(&self, candidate: &Candidate<'_>, case: &Case) -> Result<Run> {
         if self.is_routed {
             // A thread of its own, since it does not come back from the hosts that it makes.
-            let run = thread::scope(|scope| scope.spawn(|| self.run_routed(entrant, case)).join());
+            let run =
+                thread::scope(|scope| scope.spawn(|| self.run_routed(candidate, case)).join());
             return run.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         }
         self.wait_for_ports(case)?;
@@ -90,7 +91,7 @@ impl<'a> Arena<'a> {
             .prefix("ringway-bench-")
             .tempdir()?;
         let ports = (self.first_port + 1..).take(case.listeners);
-        let site = Site {
+        let setup = Setup {
             protocol: case.traffic.kind.protocol(),
             listen: ports.map(loopback).collect(),
             backend: loopback(self.first_port),
@@ -98,19 +99,21 @@ impl<'a> Arena<'a> {
             tls: case.traffic.tls,
             folder: folder.path(),
         };
-        let backends =
-            Listeners::bind(&[(site.protocol, site.backend)], self.cores.generator.len())?;
-        backends.iter().for_each(Listeners::forgo_pacing);
-        let mut process = Process::start(entrant.command(&site)?, &site)?;
-        let run = self.measure(process.id(), &site, &backends, &case.traffic);
+        let backends = Listeners::bind(
+            &[(setup.protocol, setup.backend)],
+            self.cores.generator.len(),
+        )?;
+        backends.iter().for_each(Listeners::disable_pacing);
+        let mut process = Process::start(candidate.command(&setup)?, &setup)?;
+        let run = self.measure(process.id(), &setup, &backends, &case.traffic);
         process.check_running()?;
         run
     }
 
-    fn run_routed(&self, entrant: &Entrant<'_>, case: &Case) -> Result<Run> {
+    fn run_routed(&self, candidate: &Candidate<'_>, case: &Case) -> Result<Run> {
         let folder = tempfile::tempdir()?;
-        let front = SocketAddr::from((network::FRONT, self.first_port));
-        let site = Site {
+        let front = SocketAddr::from((network::VIP, self.first_port));
+        let setup = Setup {
             protocol: case.traffic.kind.protocol(),
             listen: vec![front],
             backend: (network::BACKEND, self.first_port).into(),
@@ -118,16 +121,16 @@ impl<'a> Arena<'a> {
             tls: case.traffic.tls,
             folder: folder.path(),
         };
-        let is_nat = entrant.is_peer();
+        let is_nat = candidate.is_peer();
         let network = Network::new(is_nat)?;
         network.backend.enter()?;
-        let served = if is_nat { site.backend } else { front };
-        let backends = Listeners::bind(&[(site.protocol, served)], 1)?;
+        let served = if is_nat { setup.backend } else { front };
+        let backends = Listeners::bind(&[(setup.protocol, served)], 1)?;
         network.balancer.enter()?;
-        let mut process = Process::start_forwarder(entrant.command(&site)?, &site)?;
+        let mut process = Process::start_forwarder(candidate.command(&setup)?, &setup)?;
         network.client.enter()?;
         // The kernel forwards within the sender's system calls, so only the sum can be measured.
-        let run = self.measure(std::process::id() as i32, &site, &backends, &case.traffic);
+        let run = self.measure(std::process::id() as i32, &setup, &backends, &case.traffic);
         process.check_running()?;
         run
     }
@@ -136,13 +139,13 @@ impl<'a> Arena<'a> {
     fn measure(
         &self,
         root: i32,
-        site: &Site<'_>,
+        setup: &Setup<'_>,
         backends: &[Listeners],
         traffic: &Traffic,
     ) -> Result<Run> {
         let plan = |traffic, warmup, duration| Plan {
             traffic,
-            targets: &site.listen,
+            targets: &setup.listen,
             warmup,
             duration,
             timeout: traffic.kind.default_timeout(),

@@ -1,16 +1,16 @@
 //! From rounds to ratios and warnings.
 
-use super::proxy::Entrant;
+use super::proxy::Candidate;
 use super::workload::Spec;
 use crate::report::figures::SATURATED;
-use crate::report::format::{Kind, Round, Run, Spread, Standing, Workload};
+use crate::report::format::{Kind, Round, Run, Score, Spread, Workload};
 
 /// Takes every proxy's ratio to the baseline within each round. The baseline is the one named,
 /// or else the peer with the best median, or else the first. Taking each round's best peer
 /// instead would count the peers' luck against everyone else.
 pub(super) fn rank(
     spec: &Spec,
-    results: Vec<(Entrant<'_>, Vec<Round>)>,
+    results: Vec<(Candidate<'_>, Vec<Round>)>,
     named: Option<&str>,
 ) -> Option<Workload> {
     let (metric, traffic) = (spec.metric, spec.case.traffic);
@@ -24,27 +24,27 @@ pub(super) fn rank(
         |rounds| Spread::of(values(rounds)).map_or(0.0, |it| metric.advantage(it.median, 1.0));
     let best_peer = results
         .iter()
-        .filter(|(entrant, _)| entrant.is_peer())
+        .filter(|(candidate, _)| candidate.is_peer())
         .max_by(|(_, a), (_, b)| merit(a).total_cmp(&merit(b)));
     let (baseline, baseline_rounds) = results
         .iter()
-        .find(|(entrant, _)| Some(entrant.name.as_str()) == named)
+        .find(|(candidate, _)| Some(candidate.name.as_str()) == named)
         .or(best_peer)
         .or(results.first())?;
     let (baseline, baseline_values) = (baseline.name.clone(), values(baseline_rounds));
 
-    let standing = |(entrant, rounds): (Entrant<'_>, Vec<Round>)| {
+    let score = |(candidate, rounds): (Candidate<'_>, Vec<Round>)| {
         let values = values(&rounds);
         let pairs = values.iter().zip(&baseline_values);
-        Some(Standing {
+        Some(Score {
             ratio: Spread::of(pairs.map(|(&value, &base)| metric.advantage(value, base)))?,
             value: Spread::of(values)?,
-            settings: entrant.settings(),
-            name: entrant.name,
+            settings: candidate.settings(),
+            name: candidate.name,
             rounds,
         })
     };
-    let proxies: Vec<_> = results.into_iter().filter_map(standing).collect();
+    let proxies: Vec<_> = results.into_iter().filter_map(score).collect();
     Some(Workload {
         name: spec.name.into(),
         title: match traffic.rate {
@@ -66,7 +66,7 @@ pub(super) fn failures(workload: &Workload) -> impl Iterator<Item = String> {
     errors.map(|errors| format!("{}: {errors}", workload.name))
 }
 
-fn errors(proxy: &Standing) -> Option<String> {
+fn errors(proxy: &Score) -> Option<String> {
     let mut runs = proxy.rounds.iter().flat_map(Round::runs);
     let first = runs.find_map(|run| run.outcome.first_error.as_ref())?;
     let count = proxy.total(|outcome| outcome.errors.total());
@@ -76,7 +76,7 @@ fn errors(proxy: &Standing) -> Option<String> {
     ))
 }
 
-fn warnings(kind: Kind, proxies: &[Standing]) -> Vec<String> {
+fn warnings(kind: Kind, proxies: &[Score]) -> Vec<String> {
     let mut warnings: Vec<_> = proxies.iter().filter_map(errors).collect();
     for proxy in proxies {
         let counts = [
@@ -105,7 +105,7 @@ fn warnings(kind: Kind, proxies: &[Standing]) -> Vec<String> {
         return warnings;
     }
     let mostly = |holds: fn(&Run) -> bool| {
-        let affected = |proxy: &&Standing| {
+        let affected = |proxy: &&Score| {
             2 * proxy
                 .rounds
                 .iter()

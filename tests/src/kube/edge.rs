@@ -1,11 +1,11 @@
-//! A Kubernetes role without a cluster.
+//! The edge role without a cluster.
 
 use std::net::SocketAddr;
 
-use ringway_tests::*;
+use crate::{Lab, Ringway, json};
 
 /// Starts the edge role, which takes whatever is at `api` for its API server.
-pub(crate) fn spawn(lab: &Lab, api: SocketAddr) -> Ringway<'_> {
+pub fn spawn_edge(lab: &Lab, api: SocketAddr) -> Ringway<'_> {
     let kubeconfig = json!({
         "clusters": [{"name": "test", "cluster": {"server": format!("http://{api}")}}],
         "contexts": [{"name": "test", "context": {"cluster": "test"}}],

@@ -11,12 +11,12 @@ use serde_json::Value;
 /// How many scenarios run at once.
 const THREADS: usize = 6;
 
-pub(super) type Scenario = (&'static str, fn(&Stage<'_>));
+pub(super) type Scenario = (&'static str, fn(&Fixture<'_>));
 
 /// Declares `ALL`, the list of a module's scenarios.
 macro_rules! scenarios {
     ($($name:ident),+ $(,)?) => {
-        pub(super) const ALL: &[super::stage::Scenario] = &[$((stringify!($name), $name)),+];
+        pub(super) const ALL: &[super::fixture::Scenario] = &[$((stringify!($name), $name)),+];
     };
 }
 pub(super) use scenarios;
@@ -36,7 +36,7 @@ pub(super) struct Cluster<'a> {
 }
 
 /// A cluster with its proxy running, and the pods of one layout.
-pub(super) struct Stage<'a> {
+pub(super) struct Fixture<'a> {
     pub(super) net: &'a Network<'a>,
     pub(super) api: &'a ControlPlane<'a>,
     pub(super) proxy: Proxy,
@@ -72,13 +72,13 @@ impl<'a> Cluster<'a> {
     }
 
     /// With the routed pods.
-    pub(super) fn stage(&self, proxy: Proxy) -> Stage<'a> {
-        self.stage_with(proxy, &self.net.routed)
+    pub(super) fn fixture(&self, proxy: Proxy) -> Fixture<'a> {
+        self.fixture_with(proxy, &self.net.routed)
     }
 
-    pub(super) fn stage_with(&self, proxy: Proxy, pods: &'a Pods) -> Stage<'a> {
+    pub(super) fn fixture_with(&self, proxy: Proxy, pods: &'a Pods) -> Fixture<'a> {
         let Self { net, api, .. } = *self;
-        Stage {
+        Fixture {
             net,
             api,
             proxy,
@@ -101,11 +101,12 @@ impl<'a> Cluster<'a> {
         let work = || {
             let next = || queue.lock().unwrap().next();
             while let Some(((name, scenario), layout, pods)) = next() {
-                let (name, stage) = (format!("{name} ({layout})"), self.stage_with(proxy, pods));
+                let (name, fixture) =
+                    (format!("{name} ({layout})"), self.fixture_with(proxy, pods));
                 thread::scope(|scope| {
                     let named = thread::Builder::new().name(name.clone());
                     if named
-                        .spawn_scoped(scope, || scenario(&stage))
+                        .spawn_scoped(scope, || scenario(&fixture))
                         .unwrap()
                         .join()
                         .is_err()
@@ -120,7 +121,7 @@ impl<'a> Cluster<'a> {
     }
 }
 
-impl<'a> Stage<'a> {
+impl<'a> Fixture<'a> {
     /// What Ringway does, and what kube-proxy does.
     pub(super) fn either<T>(&self, ringway: T, kube_proxy: T) -> T {
         match self.proxy {

@@ -125,7 +125,7 @@ fn connections_lists_what_is_live_on_every_worker(lab: &Lab) {
 fn a_wedged_worker_hangs_no_command(lab: &Lab) {
     let service = Service::tcp([unused()]);
     let ringway = lab.start(&service);
-    ringway.while_wedged("worker-0", || {
+    ringway.while_thread_stopped("worker-0", || {
         eventually_eq(
             "the state",
             || ringway.admin_json("status")["state"].clone(),

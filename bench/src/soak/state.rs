@@ -11,11 +11,11 @@ use anyhow::Result;
 use fastrand::Rng;
 use tempfile::NamedTempFile;
 
-use super::faults::Fault;
+use super::injector::Fault;
 use super::mode::Mode;
 use super::network::{self, Network};
-use super::tcp::Switchboard;
-use crate::report::format::{Carried, Tally};
+use super::tcp::ScriptTable;
+use crate::report::format::{Delivered, Tally};
 
 /// How often a waiting thread looks at the flags.
 pub(super) const TICK: Duration = Duration::from_millis(40);
@@ -27,41 +27,41 @@ const MAX_FAILURES: usize = 20;
 /// Far more than fit in the life of a connection.
 const MAX_SPANS: usize = 1024;
 
-pub(super) struct Stage {
-    pub(super) site: Site,
+pub(super) struct SoakState {
+    pub(super) addresses: Addresses,
     pub(super) modes: Vec<Mode>,
     /// Only if a mode is routed.
     pub(super) network: Option<Network>,
     /// Only if TLS is among the modes.
     pub(super) certificate: Option<NamedTempFile>,
-    pub(super) patience: Duration,
+    pub(super) timeout: Duration,
     /// Once this is off, clients hurry to finish and begin nothing new.
-    pub(super) flowing: Flag,
+    pub(super) traffic_on: Flag,
     pub(super) stalling: Flag,
     pub(super) resetting: Flag,
-    pub(super) switchboard: Switchboard,
+    pub(super) scripts: ScriptTable,
     started: Instant,
     spans: Mutex<VecDeque<Span>>,
     tally: Mutex<Tally>,
 }
 
-impl Stage {
+impl SoakState {
     /// If a mode is routed, this moves the calling thread to the balancer's host.
-    pub(super) fn new(site: Site, modes: Vec<Mode>, patience: Duration) -> Result<Self> {
+    pub(super) fn new(addresses: Addresses, modes: Vec<Mode>, timeout: Duration) -> Result<Self> {
         let is_routed = modes.iter().any(|mode| mode.is_routed());
         Ok(Self {
-            site,
+            addresses,
             certificate: modes
                 .contains(&Mode::Tls)
                 .then(write_certificate)
                 .transpose()?,
             modes,
             network: is_routed.then(Network::new).transpose()?,
-            patience,
-            flowing: Flag::default(),
+            timeout,
+            traffic_on: Flag::default(),
             stalling: Flag::default(),
             resetting: Flag::default(),
-            switchboard: Switchboard::default(),
+            scripts: ScriptTable::default(),
             started: Instant::now(),
             spans: Mutex::default(),
             tally: Mutex::default(),
@@ -76,24 +76,24 @@ impl Stage {
             None => {}
         }
         Ok(match mode {
-            Mode::Proxy if rng.u8(..4) == 0 => self.site.outer(),
-            Mode::Proxy => self.site.front(),
-            Mode::Tls => self.site.tls(),
+            Mode::Proxy if rng.u8(..4) == 0 => self.addresses.outer(),
+            Mode::Proxy => self.addresses.front(),
+            Mode::Tls => self.addresses.tls(),
             Mode::Transparent => network::TRANSPARENT,
-            Mode::DirectReturn => network::SERVICE,
+            Mode::DirectReturn => network::VIP,
         })
     }
 
     /// Counts what has arrived whole.
-    pub(super) fn count(&self, mode: Mode, carried: Carried) {
+    pub(super) fn count(&self, mode: Mode, delivered: Delivered) {
         let mut tally = self.tally();
-        tally.connections += carried.connections;
-        tally.bytes += carried.bytes;
-        tally.datagrams += carried.datagrams;
+        tally.connections += delivered.connections;
+        tally.bytes += delivered.bytes;
+        tally.datagrams += delivered.datagrams;
         let of_mode = tally.modes.entry(mode.to_string()).or_default();
-        of_mode.connections += carried.connections;
-        of_mode.bytes += carried.bytes;
-        of_mode.datagrams += carried.datagrams;
+        of_mode.connections += delivered.connections;
+        of_mode.bytes += delivered.bytes;
+        of_mode.datagrams += delivered.datagrams;
     }
 
     /// Notes that `fault` is in force while `work` runs, and what it may cost meanwhile.
@@ -126,7 +126,7 @@ impl Stage {
     }
 
     /// A fault that was in force at some time in `period`, and may have cost this.
-    pub(super) fn excuse(&self, loss: Loss, period: Range<Instant>) -> Option<Fault> {
+    pub(super) fn explained_by(&self, loss: Loss, period: Range<Instant>) -> Option<Fault> {
         let lag = if loss == Loss::DirectFlow {
             DIRECT_RETURN_LAG
         } else {
@@ -200,9 +200,9 @@ struct Span {
 /// Where everything listens. The ports are below the ephemeral range, so that none is taken by
 /// chance while its backend is dead.
 #[derive(Clone, Copy)]
-pub(super) struct Site(pub(super) Ipv4Addr);
+pub(super) struct Addresses(pub(super) Ipv4Addr);
 
-impl Site {
+impl Addresses {
     pub(super) const BACKENDS: usize = 4;
 
     /// Lets several soaks run on one host.
@@ -260,17 +260,17 @@ mod tests {
 
     #[test]
     fn a_fault_excuses_only_its_own_cost_in_its_own_time() {
-        let stage = Stage::new(Site::of_this_process(), vec![Mode::Proxy], TICK).unwrap();
+        let state = SoakState::new(Addresses::of_this_process(), vec![Mode::Proxy], TICK).unwrap();
         let (before, now) = (Instant::now(), Instant::now);
-        stage.during(Fault::BackendDeath, &[Loss::Datagram], || {
-            stage.during(Fault::Upgrade, &[], || ());
-            assert!(stage.excuse(Loss::Datagram, now()..now()).is_some());
+        state.during(Fault::BackendDeath, &[Loss::Datagram], || {
+            state.during(Fault::Upgrade, &[], || ());
+            assert!(state.explained_by(Loss::Datagram, now()..now()).is_some());
         });
-        let excuse = |period| stage.excuse(Loss::Datagram, period);
-        assert_eq!(excuse(before..now()), Some(Fault::BackendDeath));
-        assert_eq!(excuse(before - TICK..before - TICK), None);
-        assert_eq!(excuse(now() + TICK..now() + TICK), None);
-        assert_eq!(stage.excuse(Loss::NewConnection, before..now()), None);
-        assert_eq!(stage.excuse(Loss::DirectFlow, before..now()), None);
+        let explanation = |period| state.explained_by(Loss::Datagram, period);
+        assert_eq!(explanation(before..now()), Some(Fault::BackendDeath));
+        assert_eq!(explanation(before - TICK..before - TICK), None);
+        assert_eq!(explanation(now() + TICK..now() + TICK), None);
+        assert_eq!(state.explained_by(Loss::NewConnection, before..now()), None);
+        assert_eq!(state.explained_by(Loss::DirectFlow, before..now()), None);
     }
 }

@@ -12,8 +12,8 @@ use fastrand::Rng;
 use super::backend::Backend;
 use super::config::{self, Weights};
 use super::mode::Mode;
-use super::stage::{Flag, Loss, Site, Stage, TICK};
-use super::subject::Subject;
+use super::state::{Addresses, Flag, Loss, SoakState, TICK};
+use super::target::Target;
 use crate::host;
 use crate::report::format::Footprint;
 
@@ -43,9 +43,9 @@ impl fmt::Display for Fault {
     }
 }
 
-pub(super) struct Saboteur {
-    pub(super) subject: Subject,
-    stage: Arc<Stage>,
+pub(super) struct FaultInjector {
+    pub(super) target: Target,
+    state: Arc<SoakState>,
     backends: Vec<Backend>,
     /// The servers on each backend's own host, if there are such hosts.
     routed_backends: Vec<Vec<Backend>>,
@@ -57,15 +57,15 @@ pub(super) struct Saboteur {
     rng: Rng,
 }
 
-impl Saboteur {
-    pub(super) fn new(stage: Arc<Stage>, subject: Subject, rng: Rng) -> Result<Self> {
-        let backends = (0..Site::BACKENDS).map(|index| Backend::on_loopback(&stage, index));
-        let routed = (0..Site::BACKENDS).map(|index| Backend::on_own_host(&stage, index));
+impl FaultInjector {
+    pub(super) fn new(state: Arc<SoakState>, target: Target, rng: Rng) -> Result<Self> {
+        let backends = (0..Addresses::BACKENDS).map(|index| Backend::on_loopback(&state, index));
+        let routed = (0..Addresses::BACKENDS).map(|index| Backend::on_own_host(&state, index));
         Ok(Self {
-            subject,
+            target,
             backends: backends.collect::<Result<_>>()?,
             routed_backends: routed.collect::<Result<_>>()?,
-            stage,
+            state,
             left_out: None,
             weights: None,
             peak: Footprint::default(),
@@ -74,7 +74,12 @@ impl Saboteur {
     }
 
     /// Deals `faults` like a deck of cards until `deadline`; with `each`, at least once through.
-    pub(super) fn strike(&mut self, faults: &[Fault], deadline: Instant, each: bool) -> Result<()> {
+    pub(super) fn inject_until(
+        &mut self,
+        faults: &[Fault],
+        deadline: Instant,
+        each: bool,
+    ) -> Result<()> {
         // A leg's faults then depend on the seed alone, however many the leg before had time for.
         let next_leg = self.rng.fork();
         let mut owed = if each { faults.len() } else { 0 };
@@ -102,7 +107,8 @@ impl Saboteur {
 
     /// Has Ringway load another good file.
     fn reconfigure(&mut self) -> Result<()> {
-        let left_out = Some(self.rng.usize(..2 * Site::BACKENDS)).filter(|&it| it < Site::BACKENDS);
+        let left_out =
+            Some(self.rng.usize(..2 * Addresses::BACKENDS)).filter(|&it| it < Addresses::BACKENDS);
         // Most reloads leave direct return's backends alone, and may then cost it nothing.
         let weights = match self.weights {
             Some(weights) if self.rng.u8(..4) > 0 => weights,
@@ -114,7 +120,7 @@ impl Saboteur {
                 }
             }),
         };
-        let file = config::varied(&self.stage, left_out, weights, &mut self.rng);
+        let file = config::varied(&self.state, left_out, weights, &mut self.rng);
         // A flow that moves off a removed backend leaves the replies on their way behind.
         let removes = left_out.is_some() && left_out != self.left_out;
         let moves = self.weights.replace(weights) != Some(weights);
@@ -125,8 +131,8 @@ impl Saboteur {
             (false, false) => &[],
         };
         self.left_out = left_out;
-        self.stage.clone().during(Fault::Reload, costs, || {
-            self.subject.reload(&file)?;
+        self.state.clone().during(Fault::Reload, costs, || {
+            self.target.reload(&file)?;
             // While a backend is dead, its revival does this.
             if moves
                 && self
@@ -144,11 +150,11 @@ impl Saboteur {
     /// Lets traffic build up, then upgrades while Ringway owes bytes to readers that have stopped.
     pub(super) fn upgrade_during_a_stall(&mut self) -> Result<()> {
         self.pause(1000, 1500)?;
-        self.stage.stalling.set(true);
+        self.state.stalling.set(true);
         let result = self
             .pause(300, 500)
             .and_then(|()| self.inject(Fault::Upgrade, &[]));
-        self.stage.stalling.set(false);
+        self.state.stalling.set(false);
         result
     }
 
@@ -158,100 +164,104 @@ impl Saboteur {
 
     /// Some faults last, and one of `others` may then strike in their midst.
     fn inject(&mut self, fault: Fault, others: &[Fault]) -> Result<()> {
-        let stage = self.stage.clone();
-        *stage.tally().faults.entry(fault.to_string()).or_default() += 1;
+        let state = self.state.clone();
+        *state.tally().faults.entry(fault.to_string()).or_default() += 1;
         match fault {
             Fault::Reload if self.rng.u8(..5) == 0 => {
-                stage.during(fault, &[], || self.subject.expect_refusal("[listener.half"))
+                state.during(fault, &[], || self.target.expect_refusal("[listener.half"))
             }
             Fault::Reload => self.reconfigure(),
-            Fault::Upgrade => stage.during(fault, &[], || self.subject.upgrade()),
-            Fault::BackendDeath if stage.network.is_some() && self.rng.bool() => {
-                stage.during(fault, &[Loss::Datagram, Loss::DirectFlow], || {
+            Fault::Upgrade => state.during(fault, &[], || self.target.upgrade()),
+            Fault::BackendDeath if state.network.is_some() && self.rng.bool() => {
+                state.during(fault, &[Loss::Datagram, Loss::DirectFlow], || {
                     self.kill_routed(others)
                 })
             }
-            Fault::BackendDeath => stage.during(fault, &[Loss::Datagram], || self.kill(others)),
-            Fault::Resets => stage.during(fault, &[], || self.raise(&stage.resetting, others)),
-            Fault::Stalls => stage.during(fault, &[], || self.raise(&stage.stalling, others)),
+            Fault::BackendDeath => state.during(fault, &[Loss::Datagram], || self.kill(others)),
+            Fault::Resets => state.during(fault, &[], || {
+                self.set_for_a_while(&state.resetting, others)
+            }),
+            Fault::Stalls => {
+                state.during(fault, &[], || self.set_for_a_while(&state.stalling, others))
+            }
             Fault::Descriptors => {
                 let costs = &[Loss::NewConnection, Loss::Datagram];
-                stage.during(fault, costs, || self.starve())
+                state.during(fault, costs, || self.limit_descriptors())
             }
         }
     }
 
-    fn raise(&mut self, flag: &Flag, others: &[Fault]) -> Result<()> {
+    fn set_for_a_while(&mut self, flag: &Flag, others: &[Fault]) -> Result<()> {
         flag.set(true);
-        let result = self.linger(others);
+        let result = self.hold_fault(others);
         flag.set(false);
         result
     }
 
     fn kill(&mut self, others: &[Fault]) -> Result<()> {
-        let index = self.rng.usize(..Site::BACKENDS);
+        let index = self.rng.usize(..Addresses::BACKENDS);
         // Those in its backlog die with it. Later clients are owed another backend.
         let costs = &[Loss::NewConnection];
-        (self.stage).during(Fault::BackendDeath, costs, || self.backends[index].kill());
-        self.linger(others)?;
-        self.backends[index] = Backend::on_loopback(&self.stage, index)?;
-        self.await_revival()
+        (self.state).during(Fault::BackendDeath, costs, || self.backends[index].kill());
+        self.hold_fault(others)?;
+        self.backends[index] = Backend::on_loopback(&self.state, index)?;
+        self.await_recovery()
     }
 
     fn kill_routed(&mut self, others: &[Fault]) -> Result<()> {
-        let index = self.rng.usize(..Site::BACKENDS);
+        let index = self.rng.usize(..Addresses::BACKENDS);
         let servers = &mut self.routed_backends[index];
-        self.stage
+        self.state
             .during(Fault::BackendDeath, &[Loss::NewConnection], || {
                 servers.clear()
             });
-        self.linger(others)?;
-        self.routed_backends[index] = Backend::on_own_host(&self.stage, index)?;
-        self.await_revival()?;
+        self.hold_fault(others)?;
+        self.routed_backends[index] = Backend::on_own_host(&self.state, index)?;
+        self.await_recovery()?;
         self.await_direct_return()
     }
 
     /// A backend joins only after its first check, and flows move until nftables has heard of that.
     fn await_direct_return(&self) -> Result<()> {
-        if !self.stage.modes.contains(&Mode::DirectReturn) {
+        if !self.state.modes.contains(&Mode::DirectReturn) {
             return Ok(());
         }
         let started = Instant::now();
-        while self.subject.awaits_a_check("direct")? {
+        while self.target.has_unchecked_backend("direct")? {
             ensure!(
-                started.elapsed() < self.stage.patience,
+                started.elapsed() < self.state.timeout,
                 "a backend of direct return does not come up"
             );
             thread::sleep(TICK);
         }
-        self.subject.settle_host_state()
+        self.target.settle_host_state()
     }
 
-    fn await_revival(&mut self) -> Result<()> {
+    fn await_recovery(&mut self) -> Result<()> {
         let revived = Instant::now();
-        while !self.subject.has_all_backends_up()? {
+        while !self.target.has_all_backends_up()? {
             ensure!(
-                revived.elapsed() < self.stage.patience,
+                revived.elapsed() < self.state.timeout,
                 "a backend that came back is still not used"
             );
             thread::sleep(TICK);
         }
-        self.subject.catch_up()
+        self.target.catch_up()
     }
 
-    fn starve(&mut self) -> Result<()> {
+    fn limit_descriptors(&mut self) -> Result<()> {
         /// Ringway reads its limit once a second.
-        const NOTICING: Duration = Duration::from_millis(1100);
-        let open = self.subject.footprint()?.descriptors;
+        const LIMIT_POLL_DELAY: Duration = Duration::from_millis(1100);
+        let open = self.target.footprint()?.descriptors;
         let limit = open * self.rng.u64(50..=100) / 100;
-        let former = self.subject.limit_descriptors(Some(limit))?;
+        let former = self.target.limit_descriptors(Some(limit))?;
         self.pause(200, 1200)?;
-        self.subject.limit_descriptors(former)?;
-        thread::sleep(NOTICING);
-        self.subject.catch_up()
+        self.target.limit_descriptors(former)?;
+        thread::sleep(LIMIT_POLL_DELAY);
+        self.target.catch_up()
     }
 
-    fn linger(&mut self, others: &[Fault]) -> Result<()> {
+    fn hold_fault(&mut self, others: &[Fault]) -> Result<()> {
         self.pause(100, 500)?;
         let brief = [Fault::Reload, Fault::Upgrade][self.rng.usize(..2)];
         if others.contains(&brief) {
@@ -263,14 +273,14 @@ impl Saboteur {
     /// Lets the traffic run for a random number of milliseconds, then takes Ringway's measure.
     fn pause(&mut self, least: u64, most: u64) -> Result<()> {
         thread::sleep(Duration::from_millis(self.rng.u64(least..=most)));
-        self.subject.check_running()?;
-        let now = self.subject.footprint()?;
+        self.target.check_running()?;
+        let now = self.target.footprint()?;
         self.peak.descriptors = self.peak.descriptors.max(now.descriptors);
         self.peak.memory_bytes = self.peak.memory_bytes.max(now.memory_bytes);
         Ok(())
     }
 
     fn must_stop(&self) -> bool {
-        self.stage.has_failed() || host::interrupted()
+        self.state.has_failed() || host::interrupted()
     }
 }

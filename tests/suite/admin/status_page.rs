@@ -73,7 +73,7 @@ fn with_ten_thousand_listeners_the_page_stays_small_and_each_can_be_found(lab: &
     let ringway = lab
         .launch((0..10_000).map(listener).collect::<String>())
         .spawn();
-    within(PATIENCE * 4, "Ringway is healthy", || {
+    within(TIMEOUT * 4, "Ringway is healthy", || {
         http::serves(HEALTH, "/healthz")
     });
     Conn::open(addr("127.0.0.2:29999")).ping();

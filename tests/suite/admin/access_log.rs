@@ -59,7 +59,7 @@ fn a_connection_is_logged_with_its_ends_bytes_and_duration(lab: &Lab) {
             }),
         );
         assert!(
-            (0.25..PATIENCE.as_secs_f64()).contains(&entry["duration_seconds"].as_f64().unwrap()),
+            (0.25..TIMEOUT.as_secs_f64()).contains(&entry["duration_seconds"].as_f64().unwrap()),
             "{entry}"
         );
     }

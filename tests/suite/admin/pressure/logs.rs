@@ -110,7 +110,7 @@ fn the_path_of_a_descriptor_may_lead_to_a_socket(lab: &Lab) {
     let backend = Server::echo();
     symlink("/dev/stdout", lab.path("link")).unwrap();
     let (journal, stdout) = UnixStream::pair().unwrap();
-    journal.set_read_timeout(Some(PATIENCE)).unwrap();
+    journal.set_read_timeout(Some(TIMEOUT)).unwrap();
     let mut lines = BufReader::new(journal).lines();
     let launch = lab.launch(logging_to("/dev/stdout", &backend));
     let ringway = launch.stdout(OwnedFd::from(stdout)).start();

@@ -169,12 +169,12 @@ fn forwarding_outlasts_output_that_is_closed_or_full(lab: &Lab) {
     let backend = Server::echo();
     let closed = || io::pipe().unwrap().1;
     let full_disk = || File::options().write(true).open("/dev/full").unwrap();
-    serve_unheard(
+    serve_with_unread_output(
         lab.launch(Service::tcp([&backend]))
             .stdout(closed())
             .stderr(closed()),
     );
-    serve_unheard(
+    serve_with_unread_output(
         lab.launch(Service::tcp([&backend]))
             .stdout(full_disk())
             .stderr(full_disk()),
@@ -185,7 +185,7 @@ fn forwarding_outlasts_output_that_is_closed_or_full(lab: &Lab) {
 fn forwarding_outlasts_output_that_is_blocked(lab: &Lab) {
     let backend = Server::echo();
     let ((_unread, stdout), (_also_unread, stderr)) = (blocked_pipe(), blocked_pipe());
-    serve_unheard(
+    serve_with_unread_output(
         lab.launch(Service::tcp([&backend]))
             .stdout(stdout)
             .stderr(stderr),
@@ -193,7 +193,7 @@ fn forwarding_outlasts_output_that_is_blocked(lab: &Lab) {
 }
 
 /// Has Ringway start, forward, reload and stop, with all that it can log turned on.
-fn serve_unheard(launch: Launch) {
+fn serve_with_unread_output(launch: Launch) {
     let mut ringway = launch.args("--log-level debug --access-log stdout").spawn();
     eventually("Ringway is healthy", || http::serves(HEALTH, "/healthz"));
     for _ in 0..5 {

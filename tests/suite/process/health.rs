@@ -19,7 +19,7 @@ fn an_idle_process_is_healthy_alive_and_quiet(lab: &Lab) {
 fn a_wedged_worker_fails_both_probes_until_it_recovers(lab: &Lab) {
     let backend = Server::echo();
     let ringway = lab.start(Service::tcp([&backend]));
-    ringway.while_wedged("worker-1", || {
+    ringway.while_thread_stopped("worker-1", || {
         eventually_eq("/livez", || ringway.probe("/livez"), 503);
         assert_eq!(ringway.probe("/healthz"), 503);
         ringway.expect_metric("ringway_workers_stalled", 1);
