@@ -2,13 +2,14 @@
 
 use std::sync::LazyLock;
 
+use ringway_config::keys::{Origin, Value, parse};
+use ringway_config::load::{Document, Sources};
+use ringway_config::schema::{Listen, Target};
 use ringway_lb::fuzz as lb;
 
-use crate::config::{Document, Origin, Sources, Value, parse};
-use crate::desired::{Listen, Target};
 use crate::handover::SessionResolver;
-use crate::handover::format::SenderMsg;
-use crate::inventory::Views;
+use crate::protocol::handover::SenderMsg;
+use crate::state::Views;
 
 const TARGETS: &[(&str, fn(&[u8]))] = &[
     ("proxy", lb::proxy),

@@ -9,58 +9,36 @@
 mod admin;
 mod announce;
 mod cli;
-mod config;
-mod demo;
-mod desired;
 mod dns;
-mod doctor;
-mod files;
+mod error;
+mod fds;
 #[cfg(fuzzing)]
 #[path = "../../fuzz/control.rs"]
 mod fuzz;
 mod handover;
 mod health;
-mod host;
 mod http;
-mod inventory;
-mod kubernetes;
 mod log;
-mod man;
-mod net;
+mod modes;
+mod protocol;
 mod reconcile;
+mod report;
+mod roles;
 mod run;
-mod status;
+mod state;
 mod task;
-mod tls;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::CommandFactory;
+use ringway_config::load::Sources;
 
-use crate::admin::client;
-use crate::cli::{Cli, Command, RunArgs};
-use crate::config::Sources;
+use crate::cli::args::{Cli, Command, RunArgs};
+use crate::cli::{cleanup, client, demo, doctor, man};
+use crate::error::CommandError;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-
-/// Why a command failed, which decides the exit status.
-#[derive(Debug, thiserror::Error, serde::Deserialize, serde::Serialize)]
-#[serde(rename_all = "snake_case")]
-enum CommandError {
-    #[error("{0}")]
-    #[serde(rename = "running")]
-    Runtime(String),
-    /// Bad usage or configuration.
-    #[error("{0}")]
-    Usage(String),
-}
-
-impl From<config::Error> for CommandError {
-    fn from(error: config::Error) -> Self {
-        Self::Usage(error.to_string())
-    }
-}
 
 fn main() -> ExitCode {
     let result = execute(Cli::read().command);
@@ -94,7 +72,7 @@ fn execute(command: Command) -> Result<(), CommandError> {
         Command::Drain(args) => client::drain(args, true)?,
         Command::Resume(args) => client::drain(args, false)?,
         Command::Doctor => doctor::report(),
-        Command::Cleanup { instance } => net::cleanup(instance.as_ref())?,
+        Command::Cleanup { instance } => cleanup::cleanup(instance.as_ref())?,
         Command::Man { folder } => return man::write(&folder),
         Command::Completions { shell } => {
             let mut script = Vec::new();

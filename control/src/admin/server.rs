@@ -7,6 +7,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use ringway_config::load::Config;
+use ringway_host::blocking::BlockingPool;
+use ringway_host::files;
 use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
@@ -15,14 +18,15 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::{AdminRequest, ControlMsg, ReplyStatus, Request, connections};
-use crate::config::Config;
-use crate::handover::format::{FdKind, Hello};
-use crate::handover::{GatedListener, InheritedFds, TakeoverRequest, Tenure};
-use crate::inventory::ProcessState;
-use crate::status::{self, Selection};
-use crate::task::BlockingPool;
-use crate::{CommandError, files};
+use super::ControlMsg;
+use crate::error::CommandError;
+use crate::fds::{GatedListener, InheritedFds, Tenure};
+use crate::handover::TakeoverRequest;
+use crate::protocol::admin::{AdminRequest, ReplyStatus, Request};
+use crate::protocol::handover::{FdKind, Hello};
+use crate::report::connections;
+use crate::report::status::{self, Selection};
+use crate::state::ProcessState;
 
 /// Further clients wait in the socket's backlog.
 pub(crate) const MAX_CLIENTS: usize = 16;

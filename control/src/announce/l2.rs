@@ -5,10 +5,11 @@ use std::collections::btree_map::Entry;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
+use ringway_host::{Address, Capability, Error, IpVersion, Link, Mac, Rtnetlink};
+
 use super::Offers;
-use super::seat::{Ability, LIFETIME, Seat};
+use super::election::{Ability, LIFETIME, Seat};
 use super::wire::{Message, Wire};
-use crate::net::{Address, Capability, Error, IpVersion, Link, Mac, Rtnetlink};
 
 const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
 

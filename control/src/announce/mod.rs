@@ -4,43 +4,35 @@
 //! routes for a BGP daemon. `l2` shares addresses with the other balancers of a link: `wire`
 //! carries their claims, and `seat` decides who holds each.
 
+mod election;
 mod l2;
 mod route;
-mod seat;
 mod sys;
 mod wire;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use ringway_config::load::Config;
+use ringway_config::schema::{AnnounceMethod, Mode, Settings};
+use ringway_host::Error;
 use ringway_lb::{Member, Status};
 use tracing::{info, warn};
 
 use self::l2::Neighbourhood;
 use self::route::Routes;
-use crate::CommandError;
-use crate::config::parse::keywords;
-use crate::config::{Config, Settings};
-use crate::desired::Mode;
-use crate::handover::Tenure;
-use crate::inventory::{PoolView, ProcessState};
-use crate::net::Error;
+use crate::error::CommandError;
+use crate::fds::Tenure;
+use crate::state::{PoolView, ProcessState};
 
 const TICK: Duration = Duration::from_millis(100);
-
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) enum Method {
-    L2,
-    Route,
-}
-
-keywords!(Method { "l2" => Method::L2, "route" => Method::Route });
 
 /// Does nothing until a configuration asks for it.
 #[derive(Default)]
@@ -81,7 +73,7 @@ enum Means {
 
 impl Announcer {
     /// The method that `config` asks for, if it is the first to ask for one.
-    pub(crate) fn method_to_start(&self, config: &Config) -> Option<Method> {
+    pub(crate) fn method_to_start(&self, config: &Config) -> Option<AnnounceMethod> {
         let mut listeners = config.desired.listeners.values();
         let method = match config.settings.kubernetes {
             Some(_) => config.settings.announce,
@@ -94,11 +86,13 @@ impl Announcer {
     pub(crate) async fn start(
         inventory: &Arc<ProcessState>,
         settings: &Settings,
-        method: Method,
+        method: AnnounceMethod,
     ) -> Result<(), CommandError> {
         let means = match method {
-            Method::L2 => Neighbourhood::open(settings.announce_interface.0.clone()).map(Means::L2),
-            Method::Route => Routes::open(inventory, settings.announce_table)
+            AnnounceMethod::L2 => {
+                Neighbourhood::open(settings.announce_interface.0.clone()).map(Means::L2)
+            }
+            AnnounceMethod::Route => Routes::open(inventory, settings.announce_table)
                 .await
                 .map(Means::Route),
         };

@@ -10,12 +10,12 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use ringway_host::{Capability, Device, Error, Feature, Route, Rtnetlink};
 use ringway_lb::direct::open_queue;
 
 use super::Offers;
-use crate::handover::format::FdKind;
-use crate::inventory::ProcessState;
-use crate::net::{Capability, Device, Error, Feature, Route, Rtnetlink};
+use crate::protocol::handover::FdKind;
+use crate::state::ProcessState;
 
 /// A killed predecessor's device takes a moment to go.
 const DEVICE_TIMEOUT: Duration = Duration::from_secs(2);

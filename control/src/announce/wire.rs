@@ -6,10 +6,10 @@
 use std::io::{self, Read};
 use std::net::{IpAddr, Ipv6Addr, SocketAddrV6};
 
+use ringway_host::{IpVersion, Mac};
 use socket2::{Domain, Protocol, SockAddr, Socket, Type};
 
 use super::sys;
-use crate::net::{IpVersion, Mac};
 
 /// Ethernet, IPv4, the lengths of their addresses, and the operation "request".
 const ARP_REQUEST: [u8; 8] = [0, 1, 8, 0, 6, 4, 0, 1];

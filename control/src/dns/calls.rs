@@ -9,12 +9,13 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use ringway_host::blocking::BlockingPool;
 use rustix::process::{Resource, getrlimit};
 use tokio::sync::{Notify, Semaphore, SemaphorePermit};
 use tokio::time::{Instant, timeout};
 
 use super::system::{LookupError, Question};
-use crate::task::{BlockingPool, Task};
+use crate::task::Task;
 
 pub(super) const MAX_QUERIES_IN_FLIGHT: usize = 128;
 /// A question that takes this long is asked again beside the first call, which may be stuck.

@@ -13,6 +13,7 @@ use std::pin::pin;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use ringway_host::process::wildcard_of;
 use rustix::io::Errno;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
@@ -23,7 +24,6 @@ use self::calls::{LOCAL_THREADS, MAX_QUERIES_IN_FLIGHT};
 use self::lookup::{Answer, Lookup};
 use self::sources::Versions;
 use self::system::LookupError;
-use crate::host::wildcard_of;
 use crate::task::Task;
 
 /// The most backends that one name may stand for.

@@ -18,9 +18,9 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, memfd_create};
 use tracing::warn;
 
-use super::format::{FdKind, LedgerLine, LimitName};
-use super::homes::SessionResolver;
-use crate::inventory::ProcessState;
+use super::resolve::SessionResolver;
+use crate::protocol::handover::{FdKind, LedgerLine, LimitName};
+use crate::state::ProcessState;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 const MAX_COUNT_INTERVAL: Duration = Duration::from_secs(1);

@@ -19,27 +19,21 @@
 //! back all but the connections that were acknowledged. `link` sees to it that the two agree on
 //! which those are. What cannot move is counted in a `ledger`.
 
-mod contest;
-mod control_sockets;
-pub(crate) mod format;
-mod giving;
-mod homes;
-mod inherited_fds;
 mod ledger;
-mod link;
-mod sys;
-mod taking;
+mod receive;
+mod resolve;
+mod send;
+mod stale;
 
 use std::fmt;
 
-pub(crate) use self::contest::StaleSuccessors;
-pub(crate) use self::control_sockets::{ControlSockets, GatedListener, RequestGuard, Tenure};
-pub(crate) use self::giving::{HandoverPayload, TakeoverRequest};
+pub(crate) use self::ledger::Ledgers;
+pub(crate) use self::receive::{Receiver, Step};
+pub(crate) use self::send::{HandoverPayload, TakeoverRequest};
+pub(crate) use self::stale::StaleSuccessors;
+
 #[cfg(fuzzing)]
 pub(crate) use self::homes::SessionResolver;
-pub(crate) use self::inherited_fds::InheritedFds;
-pub(crate) use self::ledger::Ledgers;
-pub(crate) use self::taking::{Receiver, Step};
 
 /// How much has changed hands.
 #[derive(Clone, Copy, Default)]

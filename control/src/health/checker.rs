@@ -5,6 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, SystemTime};
 
+use ringway_config::schema::Check;
 use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep_until};
 use tracing::warn;
@@ -12,7 +13,6 @@ use tracing::warn;
 use super::probe::ProbeError;
 use super::queue::{PoolQueue, Queue};
 use super::{Health, Probe, ProbeState};
-use crate::desired::Check;
 use crate::task::Task;
 
 /// A first probe that we could not make is tried again this soon, then ever more slowly.
@@ -246,8 +246,8 @@ fn first_gap(interval: Duration) -> Duration {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::Table;
-    use crate::config::keys::Section;
+    use ringway_config::keys::Section;
+    use ringway_config::keys::Table;
 
     #[test]
     fn a_new_probe_is_compared_with_no_other_check_of_its_address() {

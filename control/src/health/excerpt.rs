@@ -4,8 +4,7 @@
 //! in common with the steps, or with the query of the path, is hidden.
 
 use memchr::memmem;
-
-use crate::desired::Check;
+use ringway_config::schema::Check;
 
 const MAX_BYTES: usize = 80;
 /// This many bytes in a row are hidden even if they are only a part of a word.

@@ -3,10 +3,10 @@
 //! A full client is no use here: check scripts often answer before they are asked, which it refuses.
 
 use httparse::Status::{Complete, Partial};
+use ringway_config::schema::Check;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
 use super::probe::{MAX_ANSWER_BYTES, ProbeError, end_of, lacking, read_more};
-use crate::desired::Check;
 
 const MAX_HEADERS: usize = 128;
 
@@ -146,8 +146,8 @@ fn join_chunks(mut rest: &[u8]) -> (Vec<u8>, bool) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::Table;
-    use crate::config::keys::Section;
+    use ringway_config::keys::Section;
+    use ringway_config::keys::Table;
 
     fn expecting(text: &str) -> Check {
         Check {

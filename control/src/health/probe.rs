@@ -6,6 +6,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ringway_config::certs::{Client, Loaded};
+use ringway_config::schema::{Check, Kind};
 use ringway_lb::Protocol;
 use ringway_lb::proxy_header::{Addresses, Tlvs, Version, encode, encode_local};
 use ringway_lb::tls::explain;
@@ -17,9 +19,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::excerpt::excerpt;
 use super::{http, sys, tls};
-use crate::desired::{Check, Kind};
 use crate::dns::has_route;
-use crate::tls::{Client, Loaded};
 
 /// The most that is read while waiting for one answer.
 pub(super) const MAX_ANSWER_BYTES: usize = 64 << 10;

@@ -4,10 +4,13 @@ use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 use std::time::Duration;
 
+use ringway_config::certs::Client;
+use ringway_config::text::split_port;
 use rustls::client::ResolvesClientCert;
 use rustls::pki_types::ServerName;
 use rustls::sign::CertifiedKey;
@@ -19,8 +22,6 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 use super::probe::ProbeError;
-use crate::config::parse::split_port;
-use crate::tls::Client;
 
 /// How long a server gets to show by itself that it has accepted our certificate.
 const ACCEPTANCE_TIMEOUT: Duration = Duration::from_millis(200);

@@ -4,17 +4,18 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use ringway_config::load::Config;
+use ringway_config::schema::{Bind, Hosts};
+use ringway_host::process::LocalAddresses;
 use socket2::{Domain, Socket, Type};
 use tokio::runtime::Handle;
 use tracing::{info, warn};
 
 use super::routes::{Purpose, Roles};
-use crate::CommandError;
-use crate::config::{Bind, Config, Hosts};
-use crate::handover::InheritedFds;
-use crate::handover::format::FdKind;
-use crate::host::LocalAddresses;
-use crate::inventory::ProcessState;
+use crate::error::CommandError;
+use crate::fds::InheritedFds;
+use crate::protocol::handover::FdKind;
+use crate::state::ProcessState;
 
 /// Sockets that are bound and not served yet.
 pub(crate) struct Servers<'a> {

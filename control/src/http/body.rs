@@ -5,16 +5,16 @@
 
 use std::io::{self, Write};
 use std::pin::Pin;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use hyper::body::{Bytes, Frame, SizeHint};
+use ringway_host::blocking::{BlockingError, BlockingPool};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout};
-
-use crate::task::{BlockingError, BlockingPool};
 
 /// Every piece but the last is at least this long.
 const PIECE_BYTES: usize = 64 << 10;

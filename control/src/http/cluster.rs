@@ -1,16 +1,17 @@
 //! Health answers in the forms that kube-proxy gives them, which cloud load balancers expect.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
 use hyper::header::HeaderValue;
 use hyper::{Response, StatusCode};
+use ringway_kube::sync_status::SyncSnapshot;
 use serde_json::{Value, json};
 
 use super::body::Body;
 use super::routes::ok;
-use crate::inventory::ProcessState;
-use crate::kubernetes::SyncSnapshot;
+use crate::state::ProcessState;
 
 /// What a Service's health-check port tells.
 pub(crate) struct ServiceHealth {

@@ -3,7 +3,6 @@
 mod bind;
 mod body;
 mod cluster;
-mod metrics;
 mod routes;
 
 use std::collections::VecDeque;
@@ -22,9 +21,9 @@ use tokio::time::{sleep, timeout};
 pub(crate) use self::bind::Servers;
 pub(crate) use self::cluster::ServiceHealth;
 use self::routes::Purpose;
-use crate::handover::format::FdKind;
-use crate::handover::{GatedListener, RequestGuard};
-use crate::inventory::ProcessState;
+use crate::fds::{GatedListener, RequestGuard};
+use crate::protocol::handover::FdKind;
+use crate::state::ProcessState;
 use crate::task::Task;
 
 /// For each address. One more pushes out the oldest, so idle clients cannot lock a prober out.
@@ -59,7 +58,7 @@ async fn serve(mut door: GatedListener, purpose: Purpose, inventory: Arc<Process
         connections.retain(|task| !task.is_finished());
         // A small descriptor limit leaves little for us, and the other servers need their part.
         let room = MAX_CONNECTIONS
-            .min(crate::host::descriptor_limit() / 64)
+            .min(ringway_host::process::descriptor_limit() / 64)
             .max(4);
         // An accept fails for want of a descriptor even when nobody waits, so the first failure
         // must not cost the client that took the last one its answer.

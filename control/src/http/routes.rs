@@ -6,13 +6,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use hyper::body::Incoming;
 use hyper::header::{self, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode};
+use ringway_host::blocking::BlockingError;
 
 use super::body::Body;
 use super::cluster::{self, ServiceHealth};
-use super::metrics;
-use crate::inventory::ProcessState;
-use crate::status::{self, Selection};
-use crate::task::BlockingError;
+use crate::report::metrics;
+use crate::report::status::{self, Selection};
+use crate::state::ProcessState;
 
 const TEXT: &str = "text/plain; charset=utf-8";
 const PAGE: &str = concat!(

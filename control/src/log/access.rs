@@ -1,10 +1,13 @@
 //! The access log. Workers queue finished sessions; a thread of its own formats and writes them.
 
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
+use ringway_config::keys::parse::Keyword;
+use ringway_host::blocking::BlockingPool;
 use ringway_lb::stats::Direction;
 use ringway_lb::tls::TlsInfo;
 use ringway_lb::{CloseReason, Session, Side};
@@ -13,8 +16,6 @@ use tracing::warn;
 use super::LogFile;
 use super::line::Line;
 use super::output::{Lost, Output};
-use crate::config::parse::Keyword;
-use crate::task::BlockingPool;
 
 const MAX_QUEUED_BYTES: usize = 8 << 20;
 /// Between batches the writer sleeps, so that busy workers need not wake it for each line.

@@ -2,46 +2,39 @@
 
 use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
-use std::{fmt, fs, io};
+use std::{fs, io};
 
+use ringway_config::schema::LogDestination;
+use ringway_host::blocking::BlockingPool;
+use ringway_host::files;
 use rustix::fs::{Mode, OFlags, fcntl_getfl};
 use rustix::io::Errno;
 
 use super::output::Output;
 use super::sys;
-use crate::files;
-use crate::task::BlockingPool;
 
 const MAX_SYMLINKS: usize = 8;
 
 static OPENS: BlockingPool = BlockingPool::new("log-open", 2);
 
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Destination {
-    Stdout,
-    File(PathBuf),
-}
-
-/// An open [`Destination`].
+/// An open [`LogDestination`].
 pub(crate) struct LogFile {
     pub(super) output: Output,
     /// Set if opening it made the file.
     created: Option<PathBuf>,
 }
 
-impl Destination {
-    pub(crate) async fn open(&self) -> io::Result<LogFile> {
-        match self {
-            Self::Stdout => Ok(LogFile::new(io::stdout().as_fd().try_clone_to_owned()?)),
-            Self::File(path) => {
+impl LogFile {
+    pub(crate) async fn open(destination: &LogDestination) -> io::Result<Self> {
+        match destination {
+            LogDestination::Stdout => Ok(Self::new(io::stdout().as_fd().try_clone_to_owned()?)),
+            LogDestination::File(path) => {
                 let path = path.clone();
                 OPENS.run(move || files::access(&path, open)).await?
             }
         }
     }
-}
 
-impl LogFile {
     /// Closes it unused, and removes the file if it was made for this.
     pub(crate) async fn discard(self) {
         let remove = |path: &Path| match path.metadata()?.len() {
@@ -57,15 +50,6 @@ impl LogFile {
         Self {
             output: Output::new(file),
             created: None,
-        }
-    }
-}
-
-impl fmt::Display for Destination {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Stdout => f.write_str("stdout"),
-            Self::File(path) => write!(f, "{}", path.display()),
         }
     }
 }

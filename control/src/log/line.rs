@@ -1,34 +1,35 @@
 //! One log line, as `key=value` text or as JSON. Whatever a value holds, it stays one line.
 
-use std::borrow::Cow;
 use std::fmt::{Debug, Display, Write};
 use std::time::SystemTime;
 
+use ringway_config::keys::parse::Keyword;
+use ringway_config::keys::show::string as json_string;
+use ringway_config::schema::LogFormat;
+use ringway_config::text::printable;
 use tracing::Level;
 use tracing::field::{Field, Visit};
 
-use super::{Format, timestamp};
-use crate::config::parse::Keyword;
-use crate::config::show::string as json_string;
+use super::timestamp;
 
 pub(super) struct Line<'a> {
     out: &'a mut String,
-    format: Format,
+    format: LogFormat,
 }
 
 impl<'a> Line<'a> {
-    pub(super) fn start(out: &'a mut String, format: Format, time: SystemTime) -> Self {
+    pub(super) fn start(out: &'a mut String, format: LogFormat, time: SystemTime) -> Self {
         match format {
-            Format::Text => out.push_str(&timestamp(time)),
-            Format::Json => out.extend(["{\"time\":\"", &timestamp(time), "\""]),
+            LogFormat::Text => out.push_str(&timestamp(time)),
+            LogFormat::Json => out.extend(["{\"time\":\"", &timestamp(time), "\""]),
         }
         Self { out, format }
     }
 
     pub(super) fn level(&mut self, level: Level) {
         match self.format {
-            Format::Text => drop(write!(self.out, " {:<5}", level.as_str())),
-            Format::Json => self.text("level", level.word()),
+            LogFormat::Text => drop(write!(self.out, " {:<5}", level.as_str())),
+            LogFormat::Json => self.text("level", level.word()),
         }
     }
 
@@ -36,24 +37,24 @@ impl<'a> Line<'a> {
         let is_plain = |byte: u8| byte.is_ascii_graphic() && !b"\"\\=".contains(&byte);
         let is_word = !value.is_empty() && value.bytes().all(is_plain);
         let _ = match self.format {
-            Format::Text if key == "message" => write!(self.out, " {}", printable(value)),
-            Format::Text if is_word => write!(self.out, " {key}={value}"),
-            Format::Text => write!(self.out, " {key}={value:?}"),
-            Format::Json if is_word => write!(self.out, ",\"{key}\":\"{value}\""),
-            Format::Json => write!(self.out, ",\"{key}\":{}", json_string(value)),
+            LogFormat::Text if key == "message" => write!(self.out, " {}", printable(value)),
+            LogFormat::Text if is_word => write!(self.out, " {key}={value}"),
+            LogFormat::Text => write!(self.out, " {key}={value:?}"),
+            LogFormat::Json if is_word => write!(self.out, ",\"{key}\":\"{value}\""),
+            LogFormat::Json => write!(self.out, ",\"{key}\":{}", json_string(value)),
         };
     }
 
     /// A number or a boolean.
     pub(super) fn bare(&mut self, key: &str, value: impl Display) {
         let _ = match self.format {
-            Format::Text => write!(self.out, " {key}={value}"),
-            Format::Json => write!(self.out, ",\"{key}\":{value}"),
+            LogFormat::Text => write!(self.out, " {key}={value}"),
+            LogFormat::Json => write!(self.out, ",\"{key}\":{value}"),
         };
     }
 
     pub(super) fn finish(self) {
-        self.out.push_str(if self.format == Format::Json {
+        self.out.push_str(if self.format == LogFormat::Json {
             "}\n"
         } else {
             "\n"
@@ -83,34 +84,13 @@ impl Visit for Line<'_> {
     }
 }
 
-/// Escapes the characters that would break a line or steer a terminal.
-pub(crate) fn printable(text: &str) -> Cow<'_, str> {
-    if !text.contains(is_terminal_control) {
-        return text.into();
-    }
-    let mut out = String::with_capacity(text.len());
-    for c in text.chars() {
-        if is_terminal_control(c) {
-            out.extend(c.escape_default())
-        } else {
-            out.push(c)
-        }
-    }
-    out.into()
-}
-
-/// Controls, line separators, and the marks that turn text round.
-pub(crate) fn is_terminal_control(c: char) -> bool {
-    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     const HOSTILE: &str = "a\nb\u{1b}[2J\" x=\\";
 
-    fn line(format: Format) -> String {
+    fn line(format: LogFormat) -> String {
         let mut out = String::new();
         let mut line = Line::start(&mut out, format, SystemTime::UNIX_EPOCH);
         line.text("message", "one\ntwo");
@@ -123,8 +103,8 @@ mod tests {
     #[test]
     fn outside_text_stays_text() {
         let expected = r#"1970-01-01T00:00:00.000Z one\ntwo name="a\nb\u{1b}[2J\" x=\\" count=3"#;
-        assert_eq!(line(Format::Text), format!("{expected}\n"));
-        let json: serde_json::Value = serde_json::from_str(&line(Format::Json)).unwrap();
+        assert_eq!(line(LogFormat::Text), format!("{expected}\n"));
+        let json: serde_json::Value = serde_json::from_str(&line(LogFormat::Json)).unwrap();
         assert_eq!(
             (&json["name"], &json["count"]),
             (&HOSTILE.into(), &3.into())

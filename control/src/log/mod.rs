@@ -13,30 +13,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 use std::time::{Duration, SystemTime};
 
+use ringway_config::schema::LogFormat;
+use ringway_config::text::printable;
 use tracing::subscriber::Interest;
 use tracing::{Event, Level, Metadata, Subscriber, span};
 
 pub(crate) use self::access::AccessLog;
-pub(crate) use self::destination::{Destination, LogFile};
+pub(crate) use self::destination::LogFile;
 use self::line::Line;
-pub(crate) use self::line::{is_terminal_control, printable};
 use self::sink::Sink;
-use crate::config::parse::keywords;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Format {
-    Text,
-    Json,
-}
-
-keywords!(Format { "text" => Format::Text, "json" => Format::Json });
-keywords!(Level {
-    "error" => Level::ERROR,
-    "warn" => Level::WARN,
-    "info" => Level::INFO,
-    "debug" => Level::DEBUG,
-    "trace" => Level::TRACE,
-});
 
 static SINK: OnceLock<Arc<Sink>> = OnceLock::new();
 static LEVEL: RwLock<Level> = RwLock::new(Level::INFO);
@@ -49,8 +34,8 @@ pub(crate) fn start() -> io::Result<()> {
     tracing::subscriber::set_global_default(Logger(sink)).map_err(io::Error::other)
 }
 
-pub(crate) fn configure(format: Format, level: Level) {
-    JSON.store(format == Format::Json, Ordering::Relaxed);
+pub(crate) fn configure(format: LogFormat, level: Level) {
+    JSON.store(format == LogFormat::Json, Ordering::Relaxed);
     *LEVEL.write().unwrap_or_else(PoisonError::into_inner) = level;
     tracing::callsite::rebuild_interest_cache();
 }
@@ -84,11 +69,11 @@ pub(crate) fn timestamp(time: SystemTime) -> String {
     format!("{:.3}", jiff::Timestamp::try_from(time).unwrap_or_default())
 }
 
-fn format() -> Format {
+fn format() -> LogFormat {
     if JSON.load(Ordering::Relaxed) {
-        Format::Json
+        LogFormat::Json
     } else {
-        Format::Text
+        LogFormat::Text
     }
 }
 

@@ -1,18 +1,17 @@
 //! Writes whole lines to a file, a pipe or a socket that may be full, blocked or gone.
 
-use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::thread;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use memchr::{memchr, memchr_iter, memrchr};
+use ringway_host::files::wait_for;
 use rustix::event::PollFlags;
 use rustix::fs::{FileType, SeekFrom, fstat, ftruncate, seek};
 use rustix::io::{Errno, ioctl_fionread};
 use rustix::pipe::{PIPE_BUF, fcntl_getpipe_size};
-
-use crate::files::wait_for;
 
 /// How often a writer that waits for room asks whether it should go on.
 const RECHECK_INTERVAL: Duration = Duration::from_millis(100);

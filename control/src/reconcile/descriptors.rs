@@ -3,13 +3,13 @@
 use std::sync::Weak;
 use std::time::{Duration, Instant};
 
+use ringway_config::load::Config;
+use ringway_host::process;
 use ringway_lb::DataPlane;
 use tracing::warn;
 
 use super::{Reconciler, ports};
-use crate::config::Config;
-use crate::host;
-use crate::inventory::ProcessState;
+use crate::state::ProcessState;
 
 /// Standard streams, logs, runtimes and the sockets of HTTP and admin.
 const FIXED: usize = 24;
@@ -39,7 +39,7 @@ impl Reconciler {
 
 /// What a process with this one's descriptor limit would say of the configuration's ports.
 pub(crate) fn descriptor_warning(config: &Config) -> Option<String> {
-    host::raise_descriptor_limit();
+    process::raise_descriptor_limit();
     let workers = (config.settings.workers as usize).max(1);
     let listeners = config.desired.listeners.values();
     let sockets = listeners
@@ -60,7 +60,7 @@ pub(super) async fn warn_of_rationing(inventory: Weak<ProcessState>) {
         if Instant::now() >= next_warning && inventory.plane.take_rationed() {
             next_warning = Instant::now() + RATIONING_WARNING_INTERVAL;
             warn!(
-                limit = host::descriptor_limit(),
+                limit = process::descriptor_limit(),
                 connections = inventory.plane.connections(),
                 flows = inventory.plane.flows(),
                 "few descriptors are left, so accepts are rationed; raise the limit (ulimit -n, or LimitNOFILE)"
@@ -71,7 +71,7 @@ pub(super) async fn warn_of_rationing(inventory: Weak<ProcessState>) {
 
 /// The descriptors for connections and flows, if the configuration takes `configured` itself.
 fn budget(workers: usize, configured: usize) -> usize {
-    let limit = host::descriptor_limit();
+    let limit = process::descriptor_limit();
     let for_operators = (limit / 16).clamp(12, 256);
     // Under a small limit, pipes give way to connections.
     let for_workers = (workers * DataPlane::DESCRIPTORS_PER_WORKER).min(2 * workers + limit / 8);
@@ -81,7 +81,7 @@ fn budget(workers: usize, configured: usize) -> usize {
 
 /// A warning if the listening sockets take more descriptors than they leave for clients.
 fn crowding(sockets: usize, budget: usize) -> Option<String> {
-    let (clients, limit) = (budget / 2, host::descriptor_limit());
+    let (clients, limit) = (budget / 2, process::descriptor_limit());
     (sockets > budget && clients < AMPLE_CLIENTS).then(|| {
         format!(
             "{sockets} listening sockets leave room for only {clients} connections under the limit \

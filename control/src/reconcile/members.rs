@@ -4,8 +4,9 @@ use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use ringway_config::schema::{Backend, Kind, Pool, Target};
+
 use super::names::Names;
-use crate::desired::{Backend, Kind, Pool, Target};
 use crate::dns::Record;
 use crate::health::Probe;
 

@@ -2,13 +2,13 @@
 //!
 //! Each step touches only the listeners and pools that changed.
 
-mod captors;
 mod descriptors;
-mod heritage;
+mod handover;
 mod members;
 mod names;
 mod pool;
 mod ports;
+mod tproxy;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::convert::Infallible;
@@ -17,6 +17,9 @@ use std::num::NonZeroU32;
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
+use ringway_config::schema::{self, Change, Desired, Name, update};
+use ringway_config::text::{quote, suggest};
+use ringway_host::process;
 use ringway_lb::tls::{Routes, Termination};
 use ringway_lb::{
     BindError, Key, ListenAddress, ListenerState, PoolSettings, PoolState, Protocol, SmallBuffers,
@@ -27,20 +30,17 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 use tracing::warn;
 
-use self::captors::Captors;
 pub(crate) use self::descriptors::descriptor_warning;
 use self::names::Names;
 use self::pool::LivePool;
 use self::ports::Ports;
 pub(crate) use self::ports::{ListenerBindError, PreparedSockets};
-use crate::config::{quote, suggest};
-use crate::desired::{self, Change, Desired, Name, update};
+use self::tproxy::Captors;
 use crate::dns::{Outcome, Query};
-use crate::handover::format::SavedPool;
 use crate::health::Checker;
-use crate::host;
-use crate::inventory::{ListenerView, ProcessState};
-use crate::net::{Modes, direct};
+use crate::modes::{Modes, direct};
+use crate::protocol::handover::SavedPool;
+use crate::state::{ListenerView, ProcessState};
 
 /// How long a change may wait for new backends' first look-ups and probes.
 pub(crate) const WARM_UP_TIMEOUT: Duration = Duration::from_secs(1);
@@ -115,7 +115,7 @@ impl Reconciler {
         let services = Services {
             workers,
             network: inventory.network.clone(),
-            checker: Checker::new(probes.clone(), host::descriptor_limit()),
+            checker: Checker::new(probes.clone(), process::descriptor_limit()),
             names: Names::new(probes, events.clone()),
             heritage: BTreeMap::new(),
             events,
@@ -166,7 +166,7 @@ impl Reconciler {
     pub(crate) fn capture(
         &mut self,
         protocol: Protocol,
-        like: &desired::Listener,
+        like: &schema::Listener,
     ) -> io::Result<Vec<ListenAddress>> {
         let (workers, mark) = (self.services.workers, self.services.network.marks.untracked);
         let view = self.inventory.captured.get_or_init(|| {
@@ -258,7 +258,7 @@ impl Reconciler {
         }
         for ListenerView { spec, state } in views.iter().filter_map(|(_, view)| view.as_deref()) {
             let rules = rules(spec, state.clone(), |pool| self.pools[pool].key);
-            if spec.mode == desired::Mode::DirectReturn {
+            if spec.mode == schema::Mode::DirectReturn {
                 self.direct
                     .insert(state.name.as_str().into(), rules.clone());
             }
@@ -383,7 +383,7 @@ impl Reconciler {
 }
 
 fn rules(
-    spec: &desired::Listener,
+    spec: &schema::Listener,
     state: Arc<ListenerState>,
     key_of: impl Fn(&str) -> Key<ringway_lb::Pool>,
 ) -> Arc<ringway_lb::Listener> {
@@ -392,7 +392,7 @@ fn rules(
         pool: key_of(spec.pools().next().expect("a listener has a destination")),
         sni: routes(spec, &key_of).map(Arc::new),
         tls: termination(spec).map(Arc::new),
-        transparent: spec.mode == desired::Mode::Transparent,
+        transparent: spec.mode == schema::Mode::Transparent,
         masquerade_backends: spec.masquerade_backends.iter().copied().collect(),
         source_overrides: Vec::new(),
         send_proxy: spec.send_proxy,
@@ -422,7 +422,7 @@ fn rules(
                 peers: source_override.peers.clone(),
                 listener: Arc::new(ringway_lb::Listener {
                     pool: key_of(&source_override.pool),
-                    transparent: source_override.mode == desired::Mode::Transparent,
+                    transparent: source_override.mode == schema::Mode::Transparent,
                     masquerade_backends: source_override
                         .masquerade_backends
                         .iter()
@@ -439,7 +439,7 @@ fn rules(
 }
 
 fn routes(
-    spec: &desired::Listener,
+    spec: &schema::Listener,
     key_of: impl Fn(&str) -> Key<ringway_lb::Pool>,
 ) -> Option<Routes> {
     let names = spec
@@ -453,7 +453,7 @@ fn routes(
     })
 }
 
-fn termination(spec: &desired::Listener) -> Option<Termination> {
+fn termination(spec: &schema::Listener) -> Option<Termination> {
     let loaded = spec.tls.iter().flat_map(|certificate| &certificate.loaded);
     Termination::new(&Vec::from_iter(
         loaded.map(|server| server.identity.clone()),
@@ -476,7 +476,7 @@ fn warn_of_small_buffers(change: &Change) {
 
 /// A standby rightly names addresses that it does not hold yet, but so does a typing mistake.
 fn absent_addresses(change: &Change) -> Vec<String> {
-    let local = std::cell::LazyCell::new(host::LocalAddresses::now);
+    let local = std::cell::LazyCell::new(process::LocalAddresses::now);
     let mut seen = HashSet::new();
     let mut notes = Vec::new();
     let mut note = |kind: &str, name: &str, ip, effect: &str| {

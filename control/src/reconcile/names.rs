@@ -2,14 +2,14 @@
 
 use std::collections::{HashMap, HashSet};
 
+use ringway_config::schema::{Name, Target};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tracing::{info, warn};
 
 use super::Event;
-use crate::desired::{Name, Target};
 use crate::dns::{Outcome, Query, Record, Resolver, Service};
-use crate::handover::format::{SavedName, SavedRecord};
+use crate::protocol::handover::{SavedName, SavedRecord};
 use crate::task::Task;
 
 pub(super) struct Names {

@@ -5,18 +5,17 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use ringway_config::schema::{self, Name, matches_selector};
+use ringway_config::text::{quote, split_port, suggest};
 use ringway_lb::{Backend, Key, PoolState, Snapshot, Status, Time};
 use tokio::time::Instant;
 use tracing::{debug, info, warn};
 
 use super::members::{self, Wanted};
 use super::{Event, Services};
-use crate::config::parse::split_port;
-use crate::config::{quote, suggest};
-use crate::desired::{self, Name, matches_selector};
-use crate::handover::format::{SavedBackend, SavedPool};
 use crate::health::{Health, Subscription};
-use crate::inventory::{BackendView, PoolView};
+use crate::protocol::handover::{SavedBackend, SavedPool};
+use crate::state::{BackendView, PoolView};
 
 /// While nothing serves yet, backends that have passed wait this long for the other first probes.
 /// Otherwise the quickest would get the first clients, even if it is only a backup.
@@ -25,7 +24,7 @@ const FIRST_ROUND_TIMEOUT: Duration = Duration::from_secs(1);
 pub(super) struct LivePool {
     pub(super) key: Key<ringway_lb::Pool>,
     name: Name,
-    spec: Arc<desired::Pool>,
+    spec: Arc<schema::Pool>,
     state: Arc<PoolState>,
     members: Vec<Member>,
     /// Labels of drained entries, so that the new addresses of a drained name are drained too.
@@ -57,7 +56,7 @@ struct Checked {
 impl LivePool {
     pub(super) fn new(
         name: &Name,
-        spec: Arc<desired::Pool>,
+        spec: Arc<schema::Pool>,
         state: Arc<PoolState>,
         snapshot: &mut Snapshot,
         services: &mut Services,
@@ -96,7 +95,7 @@ impl LivePool {
         }
     }
 
-    pub(super) fn change(&mut self, spec: Arc<desired::Pool>, services: &mut Services) {
+    pub(super) fn change(&mut self, spec: Arc<schema::Pool>, services: &mut Services) {
         self.release_names(services);
         for backend in &spec.backends {
             services.names.follow(&backend.address, &self.name);
@@ -152,7 +151,7 @@ impl LivePool {
 
     /// `selector` is a backend's name or address, or a DNS name for all its addresses.
     pub(super) fn drain(&mut self, selector: &str, drained: bool) -> Result<Vec<String>, String> {
-        let is_entry = |entry: &&desired::Backend| {
+        let is_entry = |entry: &&schema::Backend| {
             let address = entry.address.to_string();
             entry.label() == selector || address == selector || split_port(&address).0 == selector
         };
@@ -161,7 +160,7 @@ impl LivePool {
             .backends
             .iter()
             .filter(is_entry)
-            .map(desired::Backend::label)
+            .map(schema::Backend::label)
             .collect();
         let mut names = Vec::new();
         for member in &mut self.members {

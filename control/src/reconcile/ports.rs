@@ -6,12 +6,12 @@ use std::io;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
+use ringway_config::schema::{self, Change, Desired, Listen, Name};
+use ringway_config::text::quote;
+use ringway_host::process;
 use ringway_lb::{BindError, Host, Key, ListenAddress, ListenSocket, Port, Protocol, Snapshot};
 
-use crate::config::quote;
-use crate::desired::{self, Change, Desired, Listen, Name};
-use crate::handover::InheritedFds;
-use crate::host;
+use crate::fds::InheritedFds;
 
 type Rules = Arc<ringway_lb::Listener>;
 /// Only sockets of the same protocol and port can overlap.
@@ -178,12 +178,12 @@ impl Ports {
     }
 
     /// Release every changed listener before claiming for any.
-    pub(super) fn release(&mut self, listener: &desired::Listener) {
+    pub(super) fn release(&mut self, listener: &schema::Listener) {
         let addresses = listener.sockets().iter().flat_map(Listen::addresses);
         self.claims.extend(addresses.map(|address| (address, None)));
     }
 
-    pub(super) fn claim(&mut self, listener: &desired::Listener, rules: Rules) {
+    pub(super) fn claim(&mut self, listener: &schema::Listener, rules: Rules) {
         let addresses = listener.sockets().iter().flat_map(Listen::addresses);
         self.claims
             .extend(addresses.map(|address| (address, Some(rules.clone()))));
@@ -338,7 +338,7 @@ impl Ports {
 
 /// The addresses that a listener binds, each with the number of sockets for one port.
 pub(super) fn shards(
-    listener: &desired::Listener,
+    listener: &schema::Listener,
     workers: usize,
 ) -> impl Iterator<Item = (&Listen, NonZeroUsize)> {
     let bound = listener.sockets().iter().filter(|_| !listener.captured);
@@ -375,7 +375,7 @@ fn address_in((protocol, port): Group, host: Host) -> ListenAddress {
 /// A group can hold thousands of addresses, so only a wildcard looks through it all.
 fn overlapping<T>(group: &HashMap<Host, T>, address: ListenAddress) -> Vec<(ListenAddress, &T)> {
     let hosts = match address.host {
-        Host::Ip(ip) if !ip.is_unspecified() => host::receivers(ip).to_vec(),
+        Host::Ip(ip) if !ip.is_unspecified() => process::receivers(ip).to_vec(),
         _ => group.keys().copied().collect(),
     };
     let found = hosts

@@ -4,15 +4,15 @@
 //! the main one reconciles and takes signals, `http` answers HTTP and the admin socket, and
 //! `probes` runs health checks and DNS. A Kubernetes role adds one for the API server.
 
-mod ending;
+mod cert_reload;
+mod handover;
 mod notify;
 mod reload;
-mod renewal;
 mod reporter;
+mod shutdown;
 mod signals;
 mod staging;
 mod start;
-mod succession;
 mod upgrade;
 mod watchdog;
 
@@ -21,6 +21,10 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ringway_config::keys::Error;
+use ringway_config::load::{Config, Sources};
+use ringway_config::schema::Settings;
+use ringway_host::process;
 use tokio::sync::{Mutex, mpsc};
 use tokio::time::{Instant, sleep, timeout_at};
 use tracing::{info, warn};
@@ -28,13 +32,13 @@ use tracing::{info, warn};
 use self::reload::Reloader;
 use self::signals::Stop;
 use self::start::start_plane;
-use crate::config::{Config, Error, Settings, Sources};
+use crate::error::CommandError;
 use crate::handover::Receiver;
-use crate::inventory::ProcessState;
-use crate::kubernetes::edge::EdgeRole;
-use crate::kubernetes::node::NodeRole;
 use crate::reconcile::{Event, ListenerBindError, Reconciler};
-use crate::{CommandError, admin, host, task};
+use crate::roles::edge::EdgeRole;
+use crate::roles::node::NodeRole;
+use crate::state::ProcessState;
+use crate::{admin, task};
 
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -44,7 +48,7 @@ pub(crate) fn run(
     takeover: bool,
     ready: impl FnOnce(&[SocketAddr]),
 ) -> Result<(), CommandError> {
-    host::raise_descriptor_limit();
+    process::raise_descriptor_limit();
     let runtime = task::runtime().map_err(cannot_start)?;
     let result = runtime.block_on(serve(sources, takeover, ready));
     // A read of the file may hang for ever.
@@ -96,7 +100,7 @@ async fn serve(
         result = life => result,
         () = process.reconcile(events) => Ok(()),
         () = watchdog::watch(&process) => Ok(()),
-        () = renewal::watch(&process) => Ok(()),
+        () = cert_reload::watch(&process) => Ok(()),
         never = notify::feed_watchdog(&inventory) => never,
     };
     let must_wait = process.finish().await;

@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustix::time::{ClockId, clock_gettime};
 use tracing::warn;
 
-use crate::inventory::ProcessState;
+use crate::state::ProcessState;
 
 /// Names the one process that must feed the watchdog, so a successor must not inherit it.
 pub(super) const WATCHDOG_PID: &str = "WATCHDOG_PID";

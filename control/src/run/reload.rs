@@ -7,6 +7,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use ringway_config::keys::{self, Error};
+use ringway_config::load::{Config, Sources};
+use ringway_config::schema::{Change, Listen, Listener, Settings};
+use ringway_host::blocking::BlockingPool;
+use ringway_host::files;
 use ringway_lb::Protocol;
 use rustix::process::{Pid, kill_process};
 use tokio::signal::unix::Signal;
@@ -16,12 +21,11 @@ use tracing::{error, info, warn};
 
 use super::staging::Staging;
 use super::{Process, notify, report, unbindable, upgrade};
-use crate::admin::{CommandResult, ControlMsg, Request};
-use crate::config::{self, Config, Error, Settings, Sources};
-use crate::desired::{Change, Listen, Listener};
+use crate::admin::ControlMsg;
+use crate::error::CommandError;
+use crate::log;
+use crate::protocol::admin::{CommandResult, Request};
 use crate::reconcile::PreparedSockets;
-use crate::task::BlockingPool;
-use crate::{CommandError, files, log};
 
 const POLL_GAP: Duration = Duration::from_millis(500);
 /// Each file has its own, shorter deadline. This one is for what a library reads by itself.
@@ -30,7 +34,7 @@ const LOAD_TIMEOUT: Duration = Duration::from_secs(120);
 static LOADS: BlockingPool = BlockingPool::new("config", 4);
 
 /// The file's bytes, or why they cannot be had.
-type Reading = config::Result<Vec<u8>>;
+type Reading = keys::Result<Vec<u8>>;
 
 pub(super) struct Reloader<'a> {
     process: &'a Process,
@@ -195,8 +199,8 @@ impl<'a> Reloader<'a> {
     /// Runs what reads files off the main thread.
     async fn with_sources<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Sources) -> config::Result<T> + Send + 'static,
-    ) -> config::Result<T> {
+        work: impl FnOnce(&Sources) -> keys::Result<T> + Send + 'static,
+    ) -> keys::Result<T> {
         let sources = self.sources.clone();
         let job = LOADS.run_within(LOAD_TIMEOUT, move || work(&sources));
         job.await.map_err(|error| {
@@ -362,7 +366,7 @@ impl<'a> Reloader<'a> {
         let Some(destination) = self.process.settings.borrow().access_log.clone() else {
             return;
         };
-        match destination.open().await {
+        match crate::log::LogFile::open(&destination).await {
             Ok(file) => self.process.inventory.access_log.write_to(Some(file)),
             Err(error) => {
                 warn!("cannot reopen {destination}, so the access log stays where it was: {error}")

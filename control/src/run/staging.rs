@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use crate::CommandError;
+use ringway_config::load::Config;
+
 use crate::announce::Announcer;
-use crate::config::Config;
-use crate::inventory::ProcessState;
+use crate::error::CommandError;
 use crate::log::LogFile;
-use crate::net::Preparation;
+use crate::modes::Preparation;
+use crate::state::ProcessState;
 
 /// Must be committed or rolled back.
 #[derive(Default)]
@@ -36,7 +37,7 @@ impl Staging {
                 let cause = format!("cannot open {destination}: {error}");
                 config.explicit.error("access_log", cause)
             };
-            self.access_log = Some(destination.open().await.map_err(explain)?);
+            self.access_log = Some(LogFile::open(destination).await.map_err(explain)?);
         }
         let network = &inventory.network;
         network

@@ -5,6 +5,10 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ringway_config::keys::Error;
+use ringway_config::load::{Config, Sources};
+use ringway_config::schema::Settings;
+use ringway_host::process;
 use ringway_lb::{BindError, DataPlane};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
@@ -15,12 +19,12 @@ use super::reporter::Reporter;
 use super::staging::Staging;
 use super::{Process, cannot_start, notify, report, unbindable};
 use crate::admin::{self, ControlMsg};
-use crate::config::{Config, Error, Settings, Sources};
-use crate::inventory::ProcessState;
+use crate::error::CommandError;
+use crate::http;
 use crate::log::{self, AccessLog};
-use crate::net::Modes;
+use crate::modes::Modes;
 use crate::reconcile::ListenerBindError;
-use crate::{CommandError, host, http};
+use crate::state::ProcessState;
 
 /// A killed predecessor's rings keep its ports for some milliseconds.
 const BIND_TIMEOUT: Duration = Duration::from_secs(1);
@@ -39,7 +43,7 @@ pub(super) fn start_plane(
     if let Some(refusal) = plane.uring_unavailable() {
         warn!("using epoll, because io_uring is not available: {refusal}");
     }
-    let (version, descriptor_limit) = (crate::VERSION, host::descriptor_limit());
+    let (version, descriptor_limit) = (crate::VERSION, process::descriptor_limit());
     info!(version, engine = %plane.engine(), workers, descriptor_limit, "starting");
     Ok(Arc::new(ProcessState::new(
         plane,

@@ -8,16 +8,17 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::thread;
 use std::time::Duration;
 
+use ringway_host::blocking::BlockingPool;
 use rustix::process::{Pid, WaitOptions, waitpid};
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 use tracing::error;
 
 use super::{Process, notify};
-use crate::CommandError;
-use crate::admin::{CommandResult, ControlMsg};
+use crate::admin::ControlMsg;
+use crate::error::CommandError;
 use crate::handover::TakeoverRequest;
-use crate::task::BlockingPool;
+use crate::protocol::admin::CommandResult;
 
 const TAKEOVER: &str = "--takeover";
 /// For the new process to read its configuration.

@@ -1,0 +1,246 @@
+//! Reads certificates and keys as people have them. No error quotes a file's contents.
+
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use jiff::civil::DateTime;
+use jiff::tz::TimeZone;
+use ringway_lb::tls::x509::{self, Certificate};
+use rustls::pki_types::pem::{self, PemObject};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::{CertifiedKey, SigningKey};
+
+use super::{Error, PROVIDER};
+use crate::text::{decode, read_bounded};
+
+/// Where a certificate and its key are.
+#[derive(Clone, Copy)]
+pub struct Pair<'a> {
+    pub cert: &'a Path,
+    /// `None` if it is in the certificate's file.
+    pub key: Option<&'a Path>,
+}
+
+#[derive(Hash)]
+pub(super) struct PairFiles {
+    cert: File,
+    key: Option<File>,
+}
+
+pub(super) struct Certified {
+    pub key: Arc<CertifiedKey>,
+    pub names: Vec<String>,
+    pub validity: Validity,
+}
+
+/// When a file's own certificate, as opposed to its issuers', may be used.
+pub struct Validity {
+    pub path: PathBuf,
+    pub begins: Timestamp,
+    pub ends: Timestamp,
+}
+
+#[derive(Hash)]
+pub struct File {
+    /// The key of the configuration that names it.
+    key: &'static str,
+    path: PathBuf,
+    bytes: Vec<u8>,
+}
+
+impl PairFiles {
+    pub(super) fn read(Pair { cert, key }: Pair<'_>) -> Result<Self, Error> {
+        Ok(Self {
+            cert: File::read("cert", cert)?,
+            key: key.map(|key| File::read("key", key)).transpose()?,
+        })
+    }
+
+    pub(super) fn parse(&self) -> Result<Certified, Error> {
+        let mut chain = self.cert.certificates()?;
+        let key_file = self.key.as_ref().unwrap_or(&self.cert);
+        let key = key_file.private_key()?;
+        let is_ours = |der: &CertificateDer<'_>| {
+            let pair = Certificate::parse(der).zip(key.public_key());
+            pair.is_some_and(|(certificate, ours)| *certificate.public_key == *ours)
+        };
+        // A renewal that keeps its key may have been appended to the old certificate.
+        let now = Timestamp::now();
+        let is_valid = |der: &CertificateDer<'_>| dates(der).is_some_and(|all| all.contains(&now));
+        if chain.iter().any(|der| is_ours(der) && is_valid(der)) {
+            chain.retain(|der| !is_ours(der) || is_valid(der));
+        }
+        let Some(own) = chain.iter().position(is_ours) else {
+            return Err(key_file.error(&format!(
+                "holds a key that does not match the certificate in {}; use the pair that was issued together",
+                self.cert.path.display()
+            )));
+        };
+        // Some tools write the chain from the root down.
+        chain[..=own].reverse();
+        let facts = Certificate::parse(&chain[0]).zip(dates(&chain[0]));
+        let (leaf, valid) =
+            facts.ok_or_else(|| self.cert.error("holds a certificate with unreadable dates"))?;
+        let names = leaf.names();
+        let (begins, ends) = valid.into_inner();
+        let path = self.cert.path.clone();
+        Ok(Certified {
+            key: Arc::new(CertifiedKey::new(chain, key)),
+            names,
+            validity: Validity { path, begins, ends },
+        })
+    }
+}
+
+impl Validity {
+    pub fn warning(&self) -> Option<String> {
+        let (now, path) = (Timestamp::now(), self.path.display());
+        if now > self.ends {
+            Some(format!(
+                "the certificate in {path} expired at {}; renew it",
+                self.ends
+            ))
+        } else if now < self.begins {
+            Some(format!(
+                "the certificate in {path} is not valid before {}; check the clock",
+                self.begins
+            ))
+        } else {
+            None
+        }
+    }
+}
+
+impl File {
+    pub fn read(key: &'static str, path: &Path) -> Result<Self, Error> {
+        match read_bounded(path) {
+            Ok(bytes) => Ok(Self {
+                key,
+                path: path.into(),
+                bytes,
+            }),
+            Err(error) => Err(Error {
+                key,
+                cause: format!("cannot read {}: {error}", path.display()),
+            }),
+        }
+    }
+
+    /// At least one. Those whose trust settings rule out this file's use are left out.
+    pub fn certificates(&self) -> Result<Vec<CertificateDer<'static>>, Error> {
+        let text = self.text()?;
+        let all: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(text.as_bytes()).collect();
+        let mut all = all.map_err(|error| self.damaged(&error))?;
+        if all.iter().any(|der| Certificate::parse(der).is_none()) {
+            return Err(self.error("holds a damaged certificate"));
+        }
+        if all.is_empty() && Certificate::parse(&self.bytes).is_some() {
+            all.push(self.bytes.clone().into());
+        }
+        if all.is_empty() {
+            let hint = self.other_format(&text).map(|hint| format!("; {hint}"));
+            let hint = hint.unwrap_or_default();
+            return Err(self.error(&format!("holds no PEM certificate{hint}")));
+        }
+        let purpose = match self.key {
+            "ca" => Some(x509::SERVER_AUTH_OID),
+            "client_ca" => Some(x509::CLIENT_AUTH_OID),
+            _ => None,
+        };
+        all.retain(|der| purpose.is_none_or(|purpose| x509::trust_settings_allow(der, purpose)));
+        if all.is_empty() {
+            return Err(self.error(
+                "holds only certificates whose trust settings rule out this use; \
+                 `openssl x509 -in FILE` writes one without them",
+            ));
+        }
+        let bare = all.iter().map(|der| x509::without_trust_settings(der));
+        Ok(bare.map(|der| der.to_vec().into()).collect())
+    }
+
+    /// What else the file seems to be, and how to get PEM from it.
+    fn other_format(&self, text: &str) -> Option<&'static str> {
+        const PKCS7_OID: &[u8] = &[6, 9, 42, 134, 72, 134, 247, 13, 1, 7];
+        let content_type = memchr::memmem::find(&self.bytes, PKCS7_OID)
+            .and_then(|at| self.bytes.get(at + PKCS7_OID.len()));
+        Some(match content_type {
+            Some(1) => "convert PKCS#12 with `openssl pkcs12 -nodes -in FILE`",
+            Some(2) => "convert PKCS#7 with `openssl pkcs7 -print_certs -inform DER -in FILE`",
+            _ if text.contains("BEGIN PKCS7") => {
+                "convert PKCS#7 with `openssl pkcs7 -print_certs -in FILE`"
+            }
+            _ if text.contains("CERTIFICATE REQUEST-----") => {
+                "it is a signing request, so name the certificate that was issued for it"
+            }
+            _ => return None,
+        })
+    }
+
+    pub fn error(&self, complaint: &str) -> Error {
+        Error {
+            key: self.key,
+            cause: format!("{} {complaint}", self.path.display()),
+        }
+    }
+
+    fn private_key(&self) -> Result<Arc<dyn SigningKey>, Error> {
+        let der = match PrivateKeyDer::from_pem_slice(self.text()?.as_bytes()) {
+            Ok(der) => der,
+            Err(pem::Error::NoItemsFound) => {
+                PrivateKeyDer::try_from(self.bytes.clone()).map_err(|_| {
+                    self.error("holds no private key; name the file that does in `key`")
+                })?
+            }
+            Err(error) => return Err(self.damaged(&error)),
+        };
+        PROVIDER.key_provider.load_private_key(der).map_err(|_| {
+            self.error("holds a key that is damaged or of an unsupported kind; use RSA of 2048 to 8192 bits, P-256, P-384, P-521 or Ed25519")
+        })
+    }
+
+    /// Undoes what editors, YAML and `cat` do to PEM, and gives certificates one label.
+    fn text(&self) -> Result<String, Error> {
+        let text = decode(&self.bytes)
+            .replace("-----BEGIN", "\n-----BEGIN")
+            .replace(" TRUSTED CERTIFICATE-----", " CERTIFICATE-----")
+            .replace(" X509 CERTIFICATE-----", " CERTIFICATE-----");
+        let is_padding = |c: char| c.is_whitespace() || c == '\u{feff}';
+        let lines: Vec<&str> = text
+            .lines()
+            .map(|line| line.trim_matches(is_padding))
+            .collect();
+        let is_encrypted = |line: &&str| {
+            matches!(
+                *line,
+                "-----BEGIN ENCRYPTED PRIVATE KEY-----" | "Proc-Type: 4,ENCRYPTED"
+            )
+        };
+        if lines.iter().any(is_encrypted) {
+            return Err(self.error("holds an encrypted key; decrypt it with `openssl pkey`"));
+        }
+        Ok(lines.join("\n") + "\n")
+    }
+
+    fn damaged(&self, error: &pem::Error) -> Error {
+        self.error(match error {
+            pem::Error::MissingSectionEnd { .. } | pem::Error::IllegalSectionStart { .. } => {
+                "is not PEM: a block is cut short; is the file half written?"
+            }
+            _ => "is not PEM: a block is damaged",
+        })
+    }
+}
+
+/// When the certificate that `der` begins with is valid.
+pub(super) fn dates(der: &[u8]) -> Option<RangeInclusive<Timestamp>> {
+    let [begins, ends] = Certificate::parse(der)?.validity()?;
+    Some(timestamp(&begins)?..=timestamp(&ends)?)
+}
+
+/// The end of time, as some certificates give it, is a day beyond what a timestamp holds.
+fn timestamp(text: &str) -> Option<Timestamp> {
+    let time = DateTime::strptime("%Y%m%d%H%M%SZ", text).ok()?;
+    Some(TimeZone::UTC.to_timestamp(time).unwrap_or(Timestamp::MAX))
+}

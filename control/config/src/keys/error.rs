@@ -1,0 +1,100 @@
+//! Mistakes in a configuration, and where they were made.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::text::printable;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Reads as `file:line: key: cause`, on one line whatever the names in it hold. It never quotes a
+/// line of the file, which may hold a password.
+#[derive(Clone, Debug, thiserror::Error)]
+pub struct Error {
+    origin: Origin,
+    key: String,
+    cause: String,
+}
+
+impl Error {
+    pub fn new(origin: &Origin, cause: impl Into<String>) -> Self {
+        Self {
+            origin: origin.clone(),
+            key: String::new(),
+            cause: cause.into(),
+        }
+    }
+
+    /// Puts the enclosing key in front of the path.
+    pub fn within(mut self, key: &str) -> Self {
+        let dot = if self.key.is_empty() { "" } else { "." };
+        self.key = format!("{key}{dot}{}", self.key);
+        self
+    }
+
+    /// For a key that may also be `off`. An error from within its table is left as it is.
+    pub fn or_off(mut self) -> Self {
+        if self.key.is_empty() && !self.cause.contains("\"off\"") {
+            self.cause += " (\"off\" is allowed too)";
+        }
+        self
+    }
+
+    /// For a value that was written under another key than the one it was read as.
+    pub fn renamed(mut self, read_as: &str, written_as: &str) -> Self {
+        if let Some(rest) = self.key.strip_prefix(read_as) {
+            self.key = format!("{written_as}{rest}");
+        }
+        self
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.origin {
+            Origin::Default => {}
+            origin => write!(f, "{origin}: ")?,
+        }
+        if !self.key.is_empty() {
+            write!(f, "{}: ", printable(&self.key))?;
+        }
+        f.write_str(&printable(&self.cause))
+    }
+}
+
+/// Where a value was written.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Origin {
+    #[default]
+    Default,
+    /// Line 0 stands for the file as a whole.
+    File {
+        path: Arc<Path>,
+        line: usize,
+    },
+    Variable(Arc<str>),
+    Flag(Arc<str>),
+}
+
+impl Origin {
+    pub fn describe(&self) -> String {
+        match self {
+            Self::Default => self.to_string(),
+            Self::File { .. } => format!("file {self}"),
+            Self::Variable(_) => format!("variable {self}"),
+            Self::Flag(_) => format!("flag {self}"),
+        }
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Default => f.write_str("default"),
+            Self::File { path, line: 0 } => write!(f, "{}", path.display()),
+            Self::File { path, line } => write!(f, "{}:{line}", path.display()),
+            Self::Variable(name) | Self::Flag(name) => f.write_str(name),
+        }
+    }
+}

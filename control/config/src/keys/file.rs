@@ -1,0 +1,132 @@
+//! Reads TOML into values that know their line.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::error::{Error, Origin, Result};
+use super::expand::{Environment, expand};
+use super::value::{Data, Table, Value};
+use super::{nesting, syntax};
+use crate::text::decode;
+
+pub fn parse(path: &Path, bytes: &[u8], env: Environment<'_>) -> Result<Table> {
+    let text = decode(bytes);
+    let path: Arc<Path> = path.into();
+    let line_ends: Vec<usize> = text.match_indices('\n').map(|(at, _)| at).collect();
+    let line_of = |offset| line_ends.partition_point(|&end| end < offset) + 1;
+    let locate = |offset| Origin::File {
+        path: path.clone(),
+        line: line_of(offset),
+    };
+    let refuse = |offset, cause: String| {
+        let cause = syntax::other_proxy(&text).unwrap_or(cause);
+        Error::new(&locate(offset), cause)
+    };
+    nesting::check_document(&text).map_err(|error| refuse(error.offset, error.to_string()))?;
+    let root = DeTable::parse(&text).map_err(|error| {
+        let start = error.span().unwrap_or_default().start;
+        refuse(start, syntax::cause(&text, &error))
+    })?;
+    let reader = Reader {
+        source: &text,
+        locate: &locate,
+        env: Some(env),
+    };
+    Ok(reader.table(
+        root.into_inner(),
+        Origin::File {
+            path: path.clone(),
+            line: 0,
+        },
+    ))
+}
+
+/// Reads a flag or a variable: plain text, or an inline table in braces.
+pub fn parse_argument(text: &str, origin: Origin) -> Value {
+    if !text.trim_start().starts_with('{') {
+        return Value::new(text, origin);
+    }
+    let text = text.trim();
+    if let Err(error) = nesting::check_value(text) {
+        return Value::of(Data::Broken(error.to_string()), origin);
+    }
+    match DeValue::parse(text) {
+        Ok(value) => Reader {
+            source: text,
+            locate: &|_| origin.clone(),
+            env: None,
+        }
+        .value("", value),
+        Err(error) => Value::of(
+            Data::Broken(format!("not a TOML table: {}", error.message())),
+            origin,
+        ),
+    }
+}
+
+struct Reader<'a> {
+    source: &'a str,
+    locate: &'a dyn Fn(usize) -> Origin,
+    env: Option<Environment<'a>>,
+}
+
+impl Reader<'_> {
+    fn table(&self, table: DeTable<'_>, origin: Origin) -> Table {
+        let entries = table.into_iter().map(|(key, value)| {
+            let key = key.into_inner().trim().to_owned();
+            let value = self.value(&key, value);
+            (key, value)
+        });
+        Table {
+            entries: entries.collect(),
+            origin,
+        }
+    }
+
+    fn value(&self, key: &str, value: Spanned<DeValue<'_>>) -> Value {
+        let origin = (self.locate)(value.span().start);
+        let written = self.source.get(value.span()).unwrap_or_default();
+        let has_literal_escape = written.starts_with('\'')
+            && ["\\r", "\\n", "\\t", "\\0", "\\x", "\\u"]
+                .iter()
+                .any(|escape| written.contains(escape));
+        let data = match value.into_inner() {
+            DeValue::String(text) => self.string(key, &text),
+            DeValue::Integer(number) => {
+                let parsed = i128::from_str_radix(number.as_str(), number.radix());
+                Data::Text(parsed.map_or_else(|_| number.to_string(), |n| n.to_string()))
+            }
+            DeValue::Float(number) => Data::Text(number.to_string()),
+            DeValue::Boolean(flag) => Data::Text(flag.to_string()),
+            DeValue::Datetime(time) => Data::Text(time.to_string()),
+            DeValue::Array(items) => Data::List(
+                items
+                    .into_iter()
+                    .map(|item| self.value(key, item))
+                    .collect(),
+            ),
+            DeValue::Table(table) => Data::Table(self.table(table, origin.clone())),
+        };
+        Value {
+            data,
+            origin,
+            has_literal_escape,
+        }
+    }
+
+    fn string(&self, key: &str, text: &str) -> Data {
+        if text.contains(char::REPLACEMENT_CHARACTER) {
+            return Data::Broken("this text is not UTF-8; save the file as UTF-8".to_owned());
+        }
+        let Some(env) = self.env else {
+            return Data::Text(text.to_owned());
+        };
+        let is_payload = ["send", "expect"]
+            .iter()
+            .any(|name| name.eq_ignore_ascii_case(key));
+        expand(text, !is_payload, env).map_or_else(Data::Broken, Data::Text)
+    }
+}

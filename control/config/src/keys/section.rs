@@ -1,0 +1,155 @@
+//! Declares each key once. Its flag, variable, help, default and line in `check` follow from that.
+
+use std::fmt::Write;
+
+use super::error::{Origin, Result};
+use super::file::parse_argument;
+use super::parse::mention_off;
+use super::value::{Table, Value};
+use crate::text::{quote, quote_unknown, suggest};
+
+/// Declares a table of keys as a struct. Each field reads
+///
+/// ```text
+/// /// Help text.
+/// name("PLACEHOLDER"): Type = "default" => parser,
+/// ```
+///
+/// The placeholder makes the key a flag and a variable too; one that ends in `...` marks a flag
+/// that may repeat. A key without a default is required. Fields under `derived` are not keys:
+/// they start at their type's default.
+macro_rules! keys {
+    (
+        $(#[$meta:meta])*
+        struct $section:ident {
+            $(
+                $(#[doc = $help:literal])+
+                $key:ident $(($placeholder:literal))? : $type:ty $(= $default:literal)? => $parse:expr,
+            )+
+        }
+        $(derived { $($(#[$derived_meta:meta])* $derived:ident: $derived_type:ty,)+ })?
+    ) => {
+        $(#[$meta])*
+        #[derive(Clone, Debug, PartialEq)]
+        pub struct $section {
+            $($(#[doc = $help])+ pub $key: $type,)+
+            $($($(#[$derived_meta])* pub $derived: $derived_type,)+)?
+        }
+
+        impl $crate::keys::Section for $section {
+            const KEYS: &[$crate::keys::Key] = &[$($crate::keys::Key {
+                name: stringify!($key),
+                help: concat!($($help),+),
+                placeholder: $crate::keys::section::keys!(@option $($placeholder)?),
+                default: $crate::keys::section::keys!(@option $($default)?),
+            }),+];
+
+            fn parse(table: &$crate::keys::Table) -> $crate::keys::Result<Self> {
+                $crate::keys::section::refuse_unknown(table, &[$(stringify!($key)),+])?;
+                Ok(Self {
+                    $($key: $crate::keys::section::read(
+                        table,
+                        stringify!($key),
+                        $crate::keys::section::keys!(@option $($default)?),
+                        $parse,
+                    )?,)+
+                    $($($derived: Default::default(),)+)?
+                })
+            }
+
+            fn show_keys(&self) -> Vec<(&'static str, String)> {
+                vec![$((stringify!($key), $crate::keys::show::Show::show(&self.$key))),+]
+            }
+        }
+    };
+    (@option) => { None };
+    (@option $text:literal) => { Some($text) };
+}
+pub(crate) use keys;
+
+/// A table of keys, declared with [`keys!`].
+pub trait Section: Sized {
+    const KEYS: &[Key];
+
+    fn parse(table: &Table) -> Result<Self>;
+
+    /// Each key with its value as TOML.
+    fn show_keys(&self) -> Vec<(&'static str, String)>;
+
+    fn has_key(name: &str) -> bool {
+        Self::KEYS
+            .iter()
+            .any(|key| key.name.eq_ignore_ascii_case(name))
+    }
+
+    /// Appends a line for each key but those in `omit`, with the origin of its value.
+    fn explain(&self, table: &Table, omit: &[&str], out: &mut String) {
+        for (name, value) in self
+            .show_keys()
+            .iter()
+            .filter(|(name, _)| !omit.contains(name))
+        {
+            let origin = table
+                .get(name)
+                .map_or(&Origin::Default, |value| &value.origin);
+            let _ = writeln!(
+                out,
+                "{:<47} # {}",
+                format!("{name} = {value}"),
+                origin.describe()
+            );
+        }
+    }
+}
+
+pub struct Key {
+    pub name: &'static str,
+    pub help: &'static str,
+    /// What the flag takes. A key without one is for the file only.
+    pub placeholder: Option<&'static str>,
+    pub default: Option<&'static str>,
+}
+
+impl Key {
+    pub fn flag(&self) -> String {
+        self.name.replace('_', "-")
+    }
+
+    pub fn variable(&self) -> String {
+        format!("RINGWAY_{}", self.name.to_ascii_uppercase())
+    }
+}
+
+pub fn refuse_unknown(table: &Table, keys: &[&str]) -> Result<()> {
+    let mut seen = vec![false; keys.len()];
+    for (name, value) in &table.entries {
+        let Some(index) = keys.iter().position(|key| key.eq_ignore_ascii_case(name)) else {
+            let hint = suggest(name, keys.iter().copied());
+            return Err(value.error(format!("unknown key {}; {hint}", quote_unknown(name))));
+        };
+        if std::mem::replace(&mut seen[index], true) {
+            return Err(value.error(format!("duplicate key {}; keep one", quote(name))));
+        }
+    }
+    Ok(())
+}
+
+pub fn read<T>(
+    table: &Table,
+    name: &str,
+    default: Option<&str>,
+    parse: impl Fn(&Value) -> Result<T>,
+) -> Result<T> {
+    let parsed = match (table.get(name), default) {
+        (Some(value), _) => parse(value).map_err(|error| {
+            let is_off_by_default = matches!(default, Some("off" | "none"));
+            match is_off_by_default && parse(&Value::new("off", Origin::Default)).is_ok() {
+                true => mention_off(value, error),
+                false => error,
+            }
+        }),
+        (None, Some(text)) => parse(&parse_argument(text, Origin::Default)),
+        (None, None) => return Err(table.error(name, "this key is required")),
+    };
+    parsed.map_err(|error| error.within(name))
+}

@@ -1,0 +1,98 @@
+//! Writes effective values back as TOML, for `ringway check`.
+
+use std::fmt::Display;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ipnet::IpNet;
+
+use super::parse::Auto;
+use super::{ScopedIp, Section};
+use crate::text::{format_duration, is_terminal_control};
+
+pub trait Show {
+    fn show(&self) -> String;
+}
+
+pub fn string(text: impl Display) -> String {
+    // JSON's escapes are all valid in TOML.
+    let quoted = serde_json::Value::from(text.to_string()).to_string();
+    // It leaves some of these alone.
+    let escape = |c| {
+        if is_terminal_control(c) {
+            format!("\\u{:04x}", u32::from(c))
+        } else {
+            c.to_string()
+        }
+    };
+    quoted.chars().map(escape).collect()
+}
+
+/// An inline table of the keys that are in use.
+pub fn table(section: &impl Section, omit: &[&str]) -> String {
+    let mut keys = section.show_keys();
+    keys.retain(|(name, value)| !omit.contains(name) && value != "\"off\"");
+    let keys: Vec<String> = keys
+        .iter()
+        .map(|(name, value)| format!("{name} = {value}"))
+        .collect();
+    format!("{{ {} }}", keys.join(", "))
+}
+
+/// Shows types through their `Display`, as TOML strings or bare.
+macro_rules! show_as {
+    ($write:path: $($type:ty),+) => {$(
+        impl $crate::keys::show::Show for $type {
+            fn show(&self) -> String {
+                $write(self)
+            }
+        }
+    )+};
+}
+pub(crate) use show_as;
+
+show_as!(ToString::to_string: bool, u16, u32);
+show_as!(string: String, ScopedIp, IpNet);
+
+impl Show for PathBuf {
+    fn show(&self) -> String {
+        string(self.display())
+    }
+}
+
+impl Show for Duration {
+    fn show(&self) -> String {
+        string(format_duration(*self))
+    }
+}
+
+impl<T: Show> Show for Option<T> {
+    fn show(&self) -> String {
+        self.as_ref().map_or_else(|| string("off"), T::show)
+    }
+}
+
+impl<T: Show> Show for Auto<T> {
+    fn show(&self) -> String {
+        self.0.as_ref().map_or_else(|| string("auto"), T::show)
+    }
+}
+
+impl<T: Show> Show for Vec<T> {
+    fn show(&self) -> String {
+        if self.is_empty() {
+            return string("off");
+        }
+        format!(
+            "[{}]",
+            self.iter().map(T::show).collect::<Vec<_>>().join(", ")
+        )
+    }
+}
+
+impl<T: Show> Show for Arc<T> {
+    fn show(&self) -> String {
+        T::show(self)
+    }
+}

@@ -1,0 +1,98 @@
+//! Says why a text is not TOML, in terms of what its author did. It quotes no value.
+
+use crate::text::quote;
+
+const QUOTES: &str =
+    "text needs quotes, as in \"10s\" or \"10.0.0.1:80\", and `true` and `false` are lower case";
+
+pub fn cause(text: &str, error: &toml::de::Error) -> String {
+    let (message, span) = (error.message(), error.span().unwrap_or_default());
+    if let ("duplicate key", Some(key)) = (message, text.get(span.clone())) {
+        return format!("duplicate key {}; keep one", quote(key));
+    }
+    if text.contains('\0') || text.starts_with("{\\rtf") {
+        return "this is not plain text; save it as text in UTF-8".to_owned();
+    }
+    let before = text.get(..span.start).unwrap_or_default();
+    let line_start = before.rfind('\n').map_or(0, |at| at + 1);
+    let line = text[line_start..].lines().next().unwrap_or_default();
+    let column = before[line_start..].chars().count() + 1;
+    let cause = look_alike(line).unwrap_or_else(|| habit(line.trim(), message).to_owned());
+    format!("not valid TOML at column {column}: {cause}")
+}
+
+/// Recognises the file of another proxy by a line that opens one of its sections. After a [table], such
+/// a line is a mistake in a file of ours.
+pub fn other_proxy(text: &str) -> Option<String> {
+    const NGINX: [&str; 5] = ["events", "http", "server", "stream", "upstream"];
+    let mut before_tables = text
+        .lines()
+        .take_while(|line| !line.trim_start().starts_with('['));
+    let program = before_tables.find_map(|line| {
+        let code = line.split('#').next()?.replace('{', " { ");
+        let words: Vec<&str> = code.split_whitespace().take(3).collect();
+        match words[..] {
+            _ if code.contains('=') => None,
+            [block, "{", ..] | [block, _, "{"] if NGINX.contains(&block) => Some("nginx"),
+            [block] if NGINX.contains(&block) && text.contains(';') => Some("nginx"),
+            ["worker_processes" | "load_module" | "proxy_pass", _] => Some("nginx"),
+            ["global" | "defaults"] | ["defaults" | "frontend" | "backend", _, ..] => {
+                Some("HAProxy")
+            }
+            ["listen", name, ..] if !name.contains([':', ';']) => Some("HAProxy"),
+            ["global_defs" | "vrrp_instance" | "virtual_server", ..] => Some("keepalived"),
+            ["static_resources:"] => Some("Envoy"),
+            _ => None,
+        }
+    })?;
+    Some(format!(
+        "this looks like a configuration of {program}, which Ringway does not read; write \
+         `key = value` lines under [listener.NAME], as docs/migrating.md shows"
+    ))
+}
+
+/// Names a character that came with text from a web page or a word processor, and looks right.
+fn look_alike(line: &str) -> Option<String> {
+    let kind = |c: char| match c {
+        '\u{2018}'..='\u{201f}' | '\u{ff02}' | '\u{ff07}' => Some("quote"),
+        '\u{200b}' => Some("space"),
+        '\u{ff01}'..='\u{ff5e}' => Some("letter or sign"),
+        c => (!c.is_ascii() && c.is_whitespace()).then_some("space"),
+    };
+    let mut code = line.split('#').next()?.chars();
+    let (found, kind) = code.find_map(|c| Some((u32::from(c), kind(c)?)))?;
+    Some(format!(
+        "U+{found:04X} only looks like a {kind}; type a plain one"
+    ))
+}
+
+/// The habit from another format that the line shows, or else the parser's `message`.
+fn habit<'a>(line: &str, message: &'a str) -> &'a str {
+    let starts = |starts: &[&str]| starts.iter().any(|start| line.starts_with(start));
+    let says = |words: &[&str]| words.iter().any(|word| message.contains(word));
+    let first_word = line.split([' ', '\t', '=']).next().unwrap_or_default();
+    if starts(&["```", "~~~"]) {
+        "this is a fence from Markdown; remove the line"
+    } else if starts(&[";", "//", "/*"]) {
+        "a comment starts with #"
+    } else if says(&["key with no value", "invalid key-value pair"]) {
+        if starts(&["{"]) {
+            "this looks like JSON; write `key = value` lines under [listener.NAME]"
+        } else if starts(&["---", "- ", "%YAML"]) || first_word.ends_with(':') {
+            "this looks like YAML; write `key = value` lines under [listener.NAME]"
+        } else {
+            "each line is `key = value` or a [table]"
+        }
+    } else if says(&[
+        "must be quoted",
+        "invalid boolean",
+        "invalid float",
+        "invalid integer",
+    ]) {
+        QUOTES
+    } else if says(&["escaped value"]) {
+        "a backslash starts an escape; double it, or put the text in single quotes"
+    } else {
+        message
+    }
+}

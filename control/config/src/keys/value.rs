@@ -1,0 +1,155 @@
+//! The one shape that files, variables and flags are read into before they get a type.
+
+use super::error::{Error, Origin, Result};
+use crate::text::{quote, quote_unknown};
+
+#[derive(Clone, Debug)]
+pub struct Value {
+    pub data: Data,
+    pub origin: Origin,
+    /// It was written in single quotes, with what would be an escape in double quotes.
+    pub has_literal_escape: bool,
+}
+
+#[derive(Clone, Debug)]
+pub enum Data {
+    /// Numbers and booleans too, so that `"${WORKERS}"` and a flag read as `4` does.
+    Text(String),
+    List(Vec<Value>),
+    Table(Table),
+    /// Could not be read, for this reason. That is an error only if nothing overrides the value.
+    Broken(String),
+}
+
+impl Value {
+    pub fn new(text: impl Into<String>, origin: Origin) -> Self {
+        Self::of(Data::Text(text.into()), origin)
+    }
+
+    pub fn of(data: Data, origin: Origin) -> Self {
+        Self {
+            data,
+            origin,
+            has_literal_escape: false,
+        }
+    }
+
+    /// The text without the spaces round it.
+    pub fn text(&self) -> Result<&str> {
+        self.exact_text().map(str::trim)
+    }
+
+    pub fn exact_text(&self) -> Result<&str> {
+        match &self.data {
+            Data::Text(text) => Ok(text),
+            _ => Err(self.mismatch("a single value")),
+        }
+    }
+
+    pub fn table(&self) -> Result<&Table> {
+        match &self.data {
+            Data::Table(table) => Ok(table),
+            _ => Err(self.mismatch("a table, { key = value }")),
+        }
+    }
+
+    /// Whether this is one of `words`, in any letter case.
+    pub fn is(&self, words: &[&str]) -> bool {
+        let Data::Text(text) = &self.data else {
+            return false;
+        };
+        words
+            .iter()
+            .any(|word| word.eq_ignore_ascii_case(text.trim()))
+    }
+
+    /// Parses a list, however it is written: one item, an array, or text with commas.
+    pub fn list<T>(&self, parse: impl Fn(&Self) -> Result<T>) -> Result<Vec<T>> {
+        let items = match &self.data {
+            Data::List(items) => items,
+            _ => std::slice::from_ref(self),
+        };
+        let mut parsed = Vec::with_capacity(items.len());
+        for item in items {
+            let Data::Text(text) = &item.data else {
+                parsed.push(parse(item)?);
+                continue;
+            };
+            for part in text.split(',').filter(|part| !part.trim().is_empty()) {
+                let read = |text: &str| parse(&Self::new(text, item.origin.clone()));
+                parsed.push(read(part).map_err(|error| {
+                    let mut words = part
+                        .split_whitespace()
+                        .flat_map(|it| it.split_terminator(';'));
+                    match words.all(|word| read(word).is_ok()) {
+                        true => {
+                            item.error(format!("{} needs commas between its items", quote(part)))
+                        }
+                        false => error,
+                    }
+                })?);
+            }
+        }
+        Ok(parsed)
+    }
+
+    pub fn error(&self, cause: impl Into<String>) -> Error {
+        Error::new(&self.origin, cause)
+    }
+
+    /// An error that quotes the text, followed by `complaint`. Not for values that may be secret.
+    pub fn invalid(&self, complaint: impl std::fmt::Display) -> Error {
+        match self.text() {
+            Ok(text) => self.error(format!("{} {complaint}", quote_unknown(text))),
+            Err(error) => error,
+        }
+    }
+
+    fn mismatch(&self, expected: &str) -> Error {
+        let found = match &self.data {
+            Data::Text(_) => "a single value",
+            Data::List(_) => "a list",
+            Data::Table(_) => "a table",
+            Data::Broken(cause) => return self.error(cause),
+        };
+        self.error(format!("expected {expected}, found {found}"))
+    }
+}
+
+/// Entries in the order they were written. Keys are looked up in any letter case.
+#[derive(Clone, Debug, Default)]
+pub struct Table {
+    pub entries: Vec<(String, Value)>,
+    pub origin: Origin,
+}
+
+impl Table {
+    pub fn get(&self, key: &str) -> Option<&Value> {
+        self.entries
+            .iter()
+            .find(|(name, _)| name.eq_ignore_ascii_case(key))
+            .map(|(_, value)| value)
+    }
+
+    pub fn set(&mut self, key: &str, value: Value) {
+        self.take(key);
+        self.entries.push((key.to_owned(), value));
+    }
+
+    /// Removes a key in all its spellings.
+    pub fn take(&mut self, key: &str) -> Vec<Value> {
+        let taken = self
+            .entries
+            .extract_if(.., |(name, _)| name.eq_ignore_ascii_case(key));
+        taken.map(|(_, value)| value).collect()
+    }
+
+    /// Where `key` was written, or else the table itself.
+    pub fn origin_of(&self, key: &str) -> &Origin {
+        self.get(key).map_or(&self.origin, |value| &value.origin)
+    }
+
+    pub fn error(&self, key: &str, cause: impl Into<String>) -> Error {
+        Error::new(self.origin_of(key), cause).within(key)
+    }
+}

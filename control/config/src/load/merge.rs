@@ -1,0 +1,271 @@
+//! Lays flags and variables over the file.
+
+use std::collections::BTreeMap;
+
+use crate::keys::error::{Error, Origin, Result};
+use crate::keys::value::{Data, Table, Value};
+use crate::keys::{Section, parse};
+use crate::schema::{Listener, Pool, Settings};
+use crate::text::{quote, quote_unknown, suggest};
+
+/// The name of the listener that `--listen` and `--to` make.
+const FLAGS_LISTENER: &str = "default";
+
+/// Flags and variables, the former already laid over the latter.
+#[derive(Clone, Debug, Default)]
+pub struct Overrides {
+    pub settings: Table,
+    pub listener: Table,
+    pub pool: Table,
+    /// Those that mean nothing to us.
+    pub kube_proxy_flags: Vec<&'static str>,
+    /// A warning for each flag that takes one value and was given several.
+    pub repeated_flags: Vec<Error>,
+}
+
+/// The winning value of every key. Each `to` has become a pool that bears its listener's name.
+pub(super) struct Layers {
+    pub settings: Table,
+    pub listeners: Tables,
+    pub pools: Tables,
+}
+
+type Tables = BTreeMap<String, Table>;
+
+impl Layers {
+    pub(super) fn new(mut file: Table, overrides: &Overrides) -> Result<Self> {
+        let mut listeners = named_tables(&mut file, "listener")?;
+        let pools = named_tables(&mut file, "pool")?;
+        refuse_misplaced(&file, &listeners, &pools)?;
+        if let Some(default) = file.get("announce") {
+            let silent = listeners
+                .values_mut()
+                .filter(|listener| listener.get("announce").is_none());
+            silent.for_each(|listener| listener.set("announce", default.clone()));
+        }
+        overlay(&mut file, &overrides.settings);
+        let mut layers = Self {
+            settings: file,
+            listeners,
+            pools,
+        };
+
+        if (layers.settings.get("kubernetes")).is_some_and(|role| !role.is(parse::OFF)) {
+            let cause = "takes its listeners from the cluster; serve those of this file from a second Ringway";
+            return match layers.listeners.is_empty() && layers.pools.is_empty() {
+                true => Ok(layers),
+                false => Err(layers.settings.error("kubernetes", cause)),
+            };
+        }
+        if (layers.settings.get("replace_kube_proxy"))
+            .is_some_and(|on| parse::boolean(on).is_ok_and(|on| on))
+        {
+            return Err((layers.settings).error("replace_kube_proxy", "needs --kubernetes node"));
+        }
+        // This one is a setting and a listener's key alike.
+        let mut for_listeners = overrides.listener.clone();
+        if let Some(value) = overrides.settings.get("announce") {
+            for_listeners.set("announce", value.clone());
+        }
+        let own_listener = layers.override_listeners(&for_listeners)?;
+        if layers.listeners.is_empty() {
+            let cause = match layers.settings.origin {
+                Origin::Default => "nothing to serve; give --listen and --to, or --config",
+                _ => {
+                    "the file is empty or has no listener; add a [listener.NAME] with `listen` and `to`"
+                }
+            };
+            return Err(Error::new(&layers.settings.origin, cause));
+        }
+        layers.make_pools_of_to()?;
+        for (name, pool) in &mut layers.pools {
+            if own_listener && name != FLAGS_LISTENER {
+                continue;
+            }
+            overlay(pool, &overrides.pool);
+            // Else the file's pool would beat the flag on the listener.
+            if let (Some(value), Some(_)) =
+                (overrides.listener.get("send_proxy"), pool.get("send_proxy"))
+            {
+                pool.set("send_proxy", value.clone());
+            }
+        }
+        Ok(layers)
+    }
+
+    /// Refuses a pool that `key` of a listener names, and that is not there.
+    pub(super) fn require_pool(&self, name: &str, listener: &Table, key: &str) -> Result<()> {
+        if self.pools.contains_key(name) {
+            return Ok(());
+        }
+        let hint = suggest(name, self.pools.keys().map(String::as_str));
+        Err(listener.error(
+            key,
+            format!("there is no pool {}; {hint}", quote_unknown(name)),
+        ))
+    }
+
+    /// With both `listen` and `to`, the overrides describe a listener of their own, and this returns
+    /// true. Otherwise they apply to every listener in the file.
+    fn override_listeners(&mut self, overrides: &Table) -> Result<bool> {
+        let (listen, to) = (overrides.get("listen"), overrides.get("to"));
+        let own_listener = listen.is_some() && to.is_some();
+        if own_listener {
+            self.listeners.entry(FLAGS_LISTENER.to_owned()).or_default();
+        } else if let Some(alone) = listen.or(to).filter(|_| self.listeners.len() != 1) {
+            let missing = if listen.is_some() { "--to" } else { "--listen" };
+            return Err(alone.error(format!(
+                "needs {missing} too, or a file with exactly one listener"
+            )));
+        }
+        for (name, listener) in &mut self.listeners {
+            if own_listener && name != FLAGS_LISTENER {
+                continue;
+            }
+            overlay(listener, overrides);
+            if let Some(to) = to {
+                // The flag replaces the backends; a pool's other keys stand.
+                let pool = listener.get("pool").and_then(|name| name.text().ok());
+                match pool
+                    .and_then(|name| self.pools.get_mut(name))
+                    .filter(|_| !own_listener)
+                {
+                    Some(pool) => {
+                        pool.set("backends", to.clone());
+                        listener.take("to");
+                    }
+                    None => drop(listener.take("pool")),
+                }
+            }
+        }
+        Ok(own_listener)
+    }
+
+    fn make_pools_of_to(&mut self) -> Result<()> {
+        for (name, listener) in &mut self.listeners {
+            let Some(to) = listener.get("to").cloned() else {
+                continue;
+            };
+            let refuse =
+                |cause: &str| Err(listener.error("to", cause).within(name).within("listener"));
+            if listener.get("pool").is_some() {
+                return refuse("cannot stand beside `pool`; keep one");
+            }
+            if self.pools.contains_key(name) {
+                return refuse(
+                    "makes a pool of the listener's name, which is taken; rename one, or use `pool`",
+                );
+            }
+            let origin = to.origin.clone();
+            listener.set("pool", Value::new(name, origin.clone()));
+            self.pools.insert(
+                name.clone(),
+                Table {
+                    entries: vec![("backends".into(), to)],
+                    origin,
+                },
+            );
+        }
+        Ok(())
+    }
+}
+
+fn overlay(table: &mut Table, overrides: &Table) {
+    for (key, value) in &overrides.entries {
+        table.set(key, value.clone());
+    }
+}
+
+/// Takes the `[kind.NAME]` tables out of the file.
+fn named_tables(file: &mut Table, kind: &str) -> Result<Tables> {
+    let unnamed = format!("each {kind} needs a name and a table of its own, as in [{kind}.web]");
+    let mut tables = Tables::new();
+    for group in file.take(kind) {
+        let Data::Table(group) = group.data else {
+            return Err(group.error(unnamed));
+        };
+        for (name, value) in group.entries {
+            let name = parse::name(&Value::new(name, value.origin.clone()))?;
+            let Data::Table(table) = value.data else {
+                return Err(value.error(unnamed));
+            };
+            if let Some((dotted, inner)) = rest_of_dotted_name(&table) {
+                let whole = quote(&format!("{name}{dotted}"));
+                let cause = format!("a name with a dot needs quotes, as in [{kind}.{whole}]");
+                return Err(Error::new(&inner.origin, cause));
+            }
+            if tables.insert(name.clone(), table).is_some() {
+                return Err(Error::new(
+                    &value.origin,
+                    format!("duplicate {kind} {}; rename one", quote(&name)),
+                ));
+            }
+        }
+    }
+    Ok(tables)
+}
+
+/// TOML reads `[listener.a.b]` as a table `b` within listener `a`. Finds such a table, by the key
+/// that each listener or pool must have.
+fn rest_of_dotted_name(table: &Table) -> Option<(String, &Table)> {
+    // The keys of `sni` are server names, and may be anything.
+    let mut entries = table
+        .entries
+        .iter()
+        .filter(|(key, _)| !key.eq_ignore_ascii_case("sni"));
+    entries.find_map(|(key, value)| {
+        let Data::Table(inner) = &value.data else {
+            return None;
+        };
+        let (rest, found) = match inner.get("listen").or(inner.get("backends")) {
+            Some(_) => (String::new(), inner),
+            None => rest_of_dotted_name(inner)?,
+        };
+        Some((format!(".{key}{rest}"), found))
+    })
+}
+
+/// A right key in the wrong table deserves better than the nearest spelling.
+fn refuse_misplaced(settings: &Table, listeners: &Tables, pools: &Tables) -> Result<()> {
+    let home_of = |key: &str| {
+        if Settings::has_key(key) {
+            Some("at the top of the file, before the first [table]")
+        } else if Listener::has_key(key) {
+            Some("in a [listener.NAME] table")
+        } else if Pool::has_key(key) {
+            Some("in a [pool.NAME] table, which a listener names with `pool` in place of `to`")
+        } else {
+            None
+        }
+    };
+    let check = |table: &Table, is_own: fn(&str) -> bool| {
+        let mut strangers = table.entries.iter().filter(|(key, _)| !is_own(key));
+        let misplaced = strangers
+            .find_map(|(key, _)| Some(table.error(key, format!("belongs {}", home_of(key)?))));
+        misplaced.map_or(Ok(()), Err)
+    };
+    check(settings, Settings::has_key)?;
+    if let Some((key, value)) = settings
+        .entries
+        .iter()
+        .find(|(key, _)| !Settings::has_key(key))
+    {
+        let known = Settings::KEYS
+            .iter()
+            .map(|key| key.name)
+            .chain(["listener", "pool"]);
+        return Err(value.error(format!(
+            "unknown key {}; {}",
+            quote_unknown(key),
+            suggest(key, known)
+        )));
+    }
+    for (name, listener) in listeners {
+        check(listener, Listener::has_key)
+            .map_err(|error| error.within(name).within("listener"))?;
+    }
+    for (name, pool) in pools {
+        check(pool, Pool::has_key).map_err(|error| error.within(name).within("pool"))?;
+    }
+    Ok(())
+}

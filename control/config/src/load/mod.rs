@@ -1,0 +1,181 @@
+//! Turns flags, variables and a file into settings and a desired state.
+//!
+//! All three are first read into untyped [`Value`]s that remember their origin. These are laid over
+//! one another key by key, and only the winners are given a type.
+
+mod explain;
+pub mod kube_proxy;
+pub mod lint;
+mod loops;
+#[cfg(test)]
+mod manual;
+mod merge;
+mod modes;
+mod overlaps;
+mod preflight;
+pub mod service_defaults;
+#[cfg(test)]
+mod tests;
+mod tls;
+mod unused;
+mod validate;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+
+use self::merge::Layers;
+pub use self::merge::Overrides;
+use self::service_defaults::Defaults;
+use crate::keys::Section;
+use crate::keys::error::{Error, Origin, Result};
+use crate::keys::file;
+use crate::keys::value::Table;
+use crate::schema::cluster;
+use crate::schema::settings::Settings;
+use crate::schema::{Desired, Name};
+use crate::text::read_bounded;
+
+/// Everything that a configuration is loaded from, at start and again at each reload.
+#[derive(Debug, Default)]
+pub struct Sources {
+    pub overrides: Overrides,
+    pub document: Document,
+}
+
+#[derive(Debug, Default)]
+pub enum Document {
+    #[default]
+    None,
+    File(PathBuf),
+    BuiltIn(String),
+}
+
+#[derive(Debug)]
+pub struct Config {
+    pub settings: Settings,
+    /// The settings that were not left to their defaults, as written.
+    pub explicit: Table,
+    pub desired: Desired,
+    /// Where each listener's addresses were written.
+    pub listen_origins: HashMap<Name, Origin>,
+    /// What is allowed but may not be meant.
+    pub warnings: Vec<Error>,
+    /// Like warnings, but not worth repeating at a reload.
+    pub startup_warnings: Vec<Error>,
+    /// In a Kubernetes role, the keys of a Service without annotations.
+    pub service_defaults: Option<Defaults>,
+    pub file_is_empty: bool,
+}
+
+impl Sources {
+    pub fn path(&self) -> Option<&PathBuf> {
+        match &self.document {
+            Document::File(path) => Some(path),
+            Document::None | Document::BuiltIn(_) => None,
+        }
+    }
+
+    /// The bytes of the document, for [`load`](Self::load).
+    pub fn read(&self) -> Result<Vec<u8>> {
+        match &self.document {
+            Document::None => Ok(Vec::new()),
+            Document::BuiltIn(text) => Ok(text.clone().into()),
+            Document::File(path) => read_bounded(path).map_err(|error| {
+                Error::new(&self.origin(), format!("cannot read the file: {error}"))
+            }),
+        }
+    }
+
+    pub fn load(&self, document: &[u8]) -> Result<Config> {
+        self.build(document, None)
+    }
+
+    /// Also lists each effective value with its origin.
+    pub fn explain(&self, document: &[u8]) -> Result<(Config, String)> {
+        let mut report = String::new();
+        Ok((self.build(document, Some(&mut report))?, report))
+    }
+
+    /// Reads no more than it must, so that a mistake elsewhere does not cut a command off from the
+    /// process that it wants to tell about it.
+    pub fn admin_socket(&self) -> Result<Option<PathBuf>> {
+        let mut explicit = Table::default();
+        let file = match self.overrides.settings.get("admin_socket") {
+            Some(_) => Table::default(),
+            None => self.parse(&self.read()?)?.0,
+        };
+        for key in ["admin_socket", "kubernetes"] {
+            if let Some(value) = self.overrides.settings.get(key).or(file.get(key)) {
+                explicit.set(key, value.clone());
+            }
+        }
+        cluster::admin_socket_to_call(explicit)
+    }
+
+    /// The document as a whole.
+    pub fn origin(&self) -> Origin {
+        self.path().map_or(Origin::Default, |path| Origin::File {
+            path: path.as_path().into(),
+            line: 0,
+        })
+    }
+
+    fn parse(&self, document: &[u8]) -> Result<(Table, Option<kube_proxy::Reading>)> {
+        let path = self.path().map_or("(built in)".as_ref(), PathBuf::as_path);
+        let (mut table, reading) = match file::parse(path, document, &|name| std::env::var(name)) {
+            Err(_) if kube_proxy::is_meant(document) => {
+                let reading = kube_proxy::read(path, document)?;
+                (reading.settings.clone(), Some(reading))
+            }
+            table => (table?, None),
+        };
+        table.origin = self.origin();
+        Ok((table, reading))
+    }
+
+    fn build(&self, document: &[u8], report: Option<&mut String>) -> Result<Config> {
+        crate::certs::forget_system_trust();
+        let (file, kube_proxy) = self.parse(document)?;
+        let file_is_empty = file.entries.is_empty() && kube_proxy.is_none();
+        kube_proxy::refuse_unless_replacing(&file, &self.overrides, kube_proxy.is_some())?;
+        let layers = Layers::new(file, &self.overrides)?;
+        let mut warnings = Vec::new();
+        let settings = cluster::settings(&layers.settings)?;
+        let mut startup_warnings =
+            kube_proxy::startup_warnings(&layers.settings, &self.overrides, kube_proxy.as_ref());
+        startup_warnings.extend(self.overrides.repeated_flags.iter().cloned());
+        lint::of_settings(&layers.settings, &mut |warning| warnings.push(warning));
+        let desired = validate::build(&layers, &settings, &mut warnings)?;
+        let service_defaults = settings.kubernetes.map(|_| Defaults::new(&self.overrides));
+        let service_defaults = service_defaults.transpose()?;
+        warnings.extend(service_defaults.iter().flat_map(Defaults::unused_flags));
+        let has_file = self.path().is_some();
+        warnings.extend(unused::settings(
+            &settings,
+            &layers.settings,
+            &desired,
+            has_file,
+        ));
+        if let Some(report) = report {
+            settings.explain(&layers.settings, &[], report);
+            explain::explain(&desired, &layers, report);
+        }
+        let origin = |name: &Name| {
+            (
+                name.clone(),
+                layers.listeners[&**name].origin_of("listen").clone(),
+            )
+        };
+        let listen_origins = desired.listeners.keys().map(origin).collect();
+        Ok(Config {
+            settings,
+            explicit: layers.settings,
+            desired,
+            listen_origins,
+            warnings,
+            startup_warnings,
+            service_defaults,
+            file_is_empty,
+        })
+    }
+}

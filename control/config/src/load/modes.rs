@@ -1,0 +1,119 @@
+//! What the forwarding modes ask of a listener's other keys, and of its pool.
+
+use ringway_lb::Balance;
+
+use crate::keys::error::Result;
+use crate::keys::value::Table;
+use crate::schema::{Backend, Listen, Listener, Mode, Pool, Target};
+
+const NEEDS_STATE: &str =
+    "needs connections, and `direct_return` only passes packets on; remove it";
+
+/// The only keys of a listener that direct return has a use for.
+pub(super) const DIRECT_LISTENER_KEYS: &[&str] =
+    &["listen", "to", "pool", "mode", "allow", "deny", "announce"];
+
+/// The same for a pool. `source_address` is for the checks.
+pub(super) const DIRECT_POOL_KEYS: &[&str] = &[
+    "backends",
+    "balance",
+    "health",
+    "on_all_down",
+    "encapsulation",
+    "source_address",
+    "conntrack",
+];
+
+pub(super) fn check_listener(listener: &Listener, table: &Table) -> Result<()> {
+    if listener.mode != Mode::DirectReturn {
+        return Ok(());
+    }
+    if let Some(listen) = listener.listen.iter().find(|listen| !listen.is_routable()) {
+        let cause = format!(
+            "{listen} will not do for `direct_return`; name the address that the backends hold"
+        );
+        return Err(table.error("listen", cause));
+    }
+    refuse_all_but(DIRECT_LISTENER_KEYS, table)
+}
+
+pub(super) fn check_pool(pool: &mut Pool, table: &Table, users: &[&Listener]) -> Result<()> {
+    for user in users.iter().filter(|user| user.mode == Mode::Transparent) {
+        check_families(pool, table, user)?;
+    }
+    match users
+        .iter()
+        .filter(|user| user.mode == Mode::DirectReturn)
+        .count()
+    {
+        0 if table.get("encapsulation").is_some() && !users.is_empty() => Err(table.error(
+            "encapsulation",
+            "is for `direct_return`; set that `mode`, or remove it",
+        )),
+        0 => Ok(()),
+        direct if direct < users.len() => Err(table.error(
+            "backends",
+            "serve `direct_return` and another mode; give each a pool of its own",
+        )),
+        _ => check_direct(pool, table, users),
+    }
+}
+
+fn check_families(pool: &Pool, table: &Table, user: &Listener) -> Result<()> {
+    let lacks_family = |listen: &&Listen| {
+        let Some(front) = listen.host.ip() else {
+            return false;
+        };
+        let differs = |b: &Backend| matches!(b.address, Target::Ip(address) if address.is_ipv4() != front.is_ipv4());
+        pool.backends.iter().all(differs) && user.accept_proxy_from.is_empty()
+    };
+    match user.listen.iter().find(lacks_family) {
+        Some(listen) => Err(table.error(
+            "backends",
+            format!("has none of the family of {listen}, and `transparent` cannot change a client's; add one"),
+        )),
+        None => Ok(()),
+    }
+}
+
+fn check_direct(pool: &mut Pool, table: &Table, users: &[&Listener]) -> Result<()> {
+    refuse_all_but(DIRECT_POOL_KEYS, table)?;
+    match pool.balance {
+        Balance::Maglev | Balance::ClientIp => {}
+        _ if table.get("balance").is_none() => pool.balance = Balance::Maglev,
+        _ => {
+            let cause = "must be maglev or client_ip, since `direct_return` remembers no choice";
+            return Err(table.error("balance", cause));
+        }
+    }
+    let keeps = |port| {
+        let mut addresses = users.iter().flat_map(|user| &user.listen);
+        addresses.all(|listen| listen.ports == (port..=port))
+    };
+    for backend in &pool.backends {
+        let cause = match backend.address {
+            _ if backend.max_connections.is_some() => format!("`max_connections` {NEEDS_STATE}"),
+            _ if backend.address.has_zone() => format!(
+                "{} is link-local, and `direct_return` finds backends by their routes; name another of its addresses",
+                backend.address
+            ),
+            Target::Ip(_) | Target::Name(..) if backend.address.port().is_none_or(keeps) => {
+                continue;
+            }
+            _ => format!(
+                "{} names a port, and `direct_return` cannot change the client's; leave it out",
+                backend.address
+            ),
+        };
+        return Err(table.error("backends", cause));
+    }
+    Ok(())
+}
+
+fn refuse_all_but(keys: &[&str], table: &Table) -> Result<()> {
+    let mut given = table.entries.iter().map(|(key, _)| key);
+    match given.find(|given| !keys.iter().any(|key| key.eq_ignore_ascii_case(given))) {
+        Some(key) => Err(table.error(key, NEEDS_STATE)),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,83 @@
+//! What `ringway run` would meet as it starts, as far as `check` can tell without opening anything.
+
+use std::path::Path;
+
+use ringway_host::process::LocalAddresses;
+use ringway_lb::{Host, Protocol};
+
+use super::Config;
+use crate::keys::error::{Error, Result};
+use crate::schema::{Bind, Hosts, Listen, LogDestination};
+use crate::text::quote;
+
+impl Config {
+    /// Returns the warnings.
+    pub fn preflight(&self) -> Result<Vec<Error>> {
+        self.check_access_log()?;
+        let mut warnings = Vec::new();
+        for (key, binds) in [
+            ("healthz_bind_address", &self.settings.healthz_bind_address),
+            ("metrics_bind_address", &self.settings.metrics_bind_address),
+        ] {
+            let Some(clash) = binds.iter().find_map(|&bind| self.clash(bind)) else {
+                continue;
+            };
+            if self.explicit.get(key).is_some() {
+                return Err(self.explicit.error(key, format!("{clash}; change one")));
+            }
+            let cause = format!("{clash}, and will not be served; choose another address");
+            warnings.push(self.explicit.error(key, cause));
+        }
+        Ok(warnings)
+    }
+
+    /// Where `--takeover` looks for the running process.
+    pub fn takeover_socket(&self) -> Result<&Path> {
+        let cause = "is off, and --takeover needs it; name the running process's socket";
+        (self.settings.admin_socket.as_deref())
+            .ok_or_else(|| self.explicit.error("admin_socket", cause))
+    }
+
+    fn check_access_log(&self) -> Result<()> {
+        let Some(LogDestination::File(path)) = &self.settings.access_log else {
+            return Ok(());
+        };
+        // Whether we may look there says nothing of the user that will run it.
+        let is_missing = |folder: &&Path| match folder.metadata() {
+            Ok(found) => !found.is_dir(),
+            Err(error) => error.kind() != std::io::ErrorKind::PermissionDenied,
+        };
+        let folder = path.parent().filter(|folder| *folder != Path::new(""));
+        let cause = match folder.filter(is_missing) {
+            Some(folder) => format!("there is no folder {}; create it", folder.display()),
+            None if path.is_dir() => format!("{} is a folder; name a file in it", path.display()),
+            None => return Ok(()),
+        };
+        Err(self.explicit.error("access_log", cause))
+    }
+
+    fn clash(&self, bind: Bind) -> Option<String> {
+        let hosts: Vec<Host> = match bind.hosts {
+            Hosts::Any => vec![Host::Any],
+            Hosts::One(ip) => vec![ip.into()],
+            Hosts::Within(network) => LocalAddresses::now()
+                .within(network)
+                .map(Host::Ip)
+                .collect(),
+        };
+        let takes_it = |listen: &Listen| {
+            listen.protocol == Protocol::Tcp
+                && listen.ports.contains(&bind.port)
+                && hosts
+                    .iter()
+                    .any(|&host| host.covers(listen.host) || listen.host.covers(host))
+        };
+        let mut listeners = self.desired.listeners.iter();
+        let (name, _) = listeners.find(|(_, listener)| listener.sockets().iter().any(takes_it))?;
+        let origin = &self.listen_origins[name];
+        Some(format!(
+            "{bind} is taken by listener {} ({origin})",
+            quote(name)
+        ))
+    }
+}

@@ -1,0 +1,160 @@
+//! Warnings about keys that were given, and that no feature in use reads.
+
+use ringway_lb::Protocol;
+
+use super::merge::Layers;
+use crate::keys::error::Error;
+use crate::keys::{Section, Table};
+use crate::schema::{
+    AnnounceMethod, Desired, Encapsulation, KubernetesRole, Listener, Mode, Pool, Settings,
+};
+
+pub(super) fn settings(
+    settings: &Settings,
+    given: &Table,
+    desired: &Desired,
+    has_file: bool,
+) -> Vec<Error> {
+    let listeners = || desired.listeners.values();
+    let has_mode = |mode| listeners().any(|listener| listener.mode == mode);
+    let is_node = settings.kubernetes == Some(KubernetesRole::Node);
+    let is_transparent = is_node || has_mode(Mode::Transparent);
+    let is_direct = has_mode(Mode::DirectReturn);
+    let mut pools = desired.pools.values();
+    let has_vxlan = is_direct && pools.any(|pool| pool.encapsulation == Encapsulation::Vxlan);
+    let has_routes = settings.announce == Some(AnnounceMethod::Route)
+        || listeners().any(|listener| listener.announce == Some(AnnounceMethod::Route));
+    let has_marks = is_transparent || settings.notrack;
+    let changes_host = has_marks || is_direct || has_routes || settings.announce.is_some();
+
+    // Each row has some keys, whether they are read, and what would read them.
+    let rows: [(&[&str], bool, &str); 12] = [
+        (
+            &["kubeconfig", "api_server", "node_name"],
+            settings.kubernetes.is_some(),
+            "--kubernetes",
+        ),
+        (
+            &["nodeport_addresses", "cluster_cidr", "masquerade_all"],
+            is_node,
+            "--kubernetes node",
+        ),
+        (
+            &["address_pool", "claim_classless"],
+            settings.kubernetes == Some(KubernetesRole::Edge),
+            "--kubernetes edge",
+        ),
+        (
+            &["announce_interface"],
+            settings.announce == Some(AnnounceMethod::L2),
+            "announce = \"l2\"",
+        ),
+        (&["announce_table"], has_routes, "announce = \"route\""),
+        (&["route_table"], is_transparent, "mode = \"transparent\""),
+        (
+            &["mark_bits"],
+            has_marks,
+            "mode = \"transparent\" or `notrack`",
+        ),
+        (&["fast_path"], is_direct, "mode = \"direct_return\""),
+        (
+            &["vxlan_id", "vxlan_port"],
+            has_vxlan,
+            "encapsulation = \"vxlan\"",
+        ),
+        (
+            &["instance"],
+            changes_host,
+            "`notrack`, `announce` or a `mode` other than \"proxy\"",
+        ),
+        (
+            &["after_takeover"],
+            settings.admin_socket.is_some(),
+            "`admin_socket`",
+        ),
+        (
+            &["watch_config"],
+            has_file || !settings.watch_config,
+            "--config",
+        ),
+    ];
+    let idle = rows.into_iter().filter(|&(_, is_read, _)| !is_read);
+    let idle = idle.flat_map(|(keys, _, lacks)| keys.iter().map(move |&key| (key, lacks)));
+    let mut warnings = Vec::new();
+    report::<Settings>(&idle.collect::<Vec<_>>(), given, &mut |warning| {
+        warnings.push(warning)
+    });
+    warnings
+}
+
+pub(super) fn listener(
+    listener: &Listener,
+    table: &Table,
+    layers: &Layers,
+    warn: &mut dyn FnMut(Error),
+) {
+    let mut idle = Vec::new();
+    for (protocol, lacks) in [
+        (Protocol::Tcp, "a tcp:// address"),
+        (Protocol::Udp, "a udp:// address"),
+    ] {
+        if !listener.serves(protocol) {
+            idle.extend(Listener::keys_of(protocol).iter().map(|&key| (key, lacks)));
+        }
+    }
+    if listener.accept_proxy_from.is_empty() && listener.sni.0.is_empty() && listener.tls.is_empty()
+    {
+        idle.push(("handshake_timeout", "`accept_proxy_from`, `sni` or `tls`"));
+    }
+    // A flag sets the key on both, to one value.
+    let overrides_header = |pool: &str| {
+        let own = layers.pools[pool].get("send_proxy");
+        own.is_some_and(|own| !own.is(&["auto"]) && own.origin != *table.origin_of("send_proxy"))
+    };
+    if listener.send_proxy.is_some() && listener.pools().all(overrides_header) {
+        idle.push(("send_proxy", "a pool that has no `send_proxy` of its own"));
+    }
+    report::<Listener>(&idle, table, warn);
+}
+
+pub(super) fn pool(
+    pool: &Pool,
+    table: &Table,
+    users: &[&Listener],
+    settings: &Settings,
+    warn: &mut dyn FnMut(Error),
+) {
+    if users.is_empty() {
+        warn(Error::new(&table.origin, "no listener uses this pool"));
+    }
+    let mut idle = Vec::new();
+    for (protocol, lacks) in [
+        (Protocol::Tcp, "a tcp:// listener"),
+        (Protocol::Udp, "a udp:// listener"),
+    ] {
+        if !users.is_empty() && !users.iter().any(|user| user.serves(protocol)) {
+            idle.extend(Pool::keys_of(protocol).iter().map(|&key| (key, lacks)));
+        }
+    }
+    idle.extend(pool.ineffective_keys());
+    let mut backends = pool.backends.iter();
+    if backends.all(|backend| backend.max_connections.is_none()) {
+        idle.push(("queue_timeout", "`max_connections` on a backend"));
+    }
+    if !settings.notrack {
+        idle.push(("conntrack", "`notrack`"));
+    }
+    if pool.health.is_none() && users.iter().any(|user| user.mode == Mode::DirectReturn) {
+        idle.push(("source_address", "`health`, in `direct_return`"));
+    }
+    report::<Pool>(&idle, table, warn);
+}
+
+/// Warns once of each key that was given and is in `idle`, which also says what it lacks.
+fn report<S: Section>(idle: &[(&str, &str)], table: &Table, warn: &mut dyn FnMut(Error)) {
+    for key in S::KEYS.iter().filter(|key| table.get(key.name).is_some()) {
+        if let Some((_, lacks)) = idle.iter().find(|(name, _)| *name == key.name) {
+            warn(table.error(key.name, format!("has no effect without {lacks}")));
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! Gives listeners and pools their types, and checks the rules that span several keys.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use ringway_lb::proxy_header::Version;
+use ringway_lb::{Host, Protocol};
+
+use super::merge::Layers;
+use super::{lint, loops, modes, overlaps, tls, unused};
+use crate::keys::error::{Error, Result};
+use crate::keys::parse::OFF;
+use crate::keys::value::{Data, Table, Value};
+use crate::keys::{ScopedIp, Section};
+use crate::schema::{AnnounceMethod, Desired, Kind, Listen, Listener, Pool, Settings};
+
+const NO_TCP: &str = "is for TCP, and there is only UDP here; use `send_proxy_udp` on the listener";
+
+pub(super) fn build(
+    layers: &Layers,
+    settings: &Settings,
+    warnings: &mut Vec<Error>,
+) -> Result<Desired> {
+    let mut desired = Desired::default();
+    for (name, table) in &layers.listeners {
+        let place = |error: Error| error.within(name).within("listener");
+        let listener = listener(table, layers, &mut |warning| warnings.push(place(warning)));
+        desired
+            .listeners
+            .insert(name.as_str().into(), Arc::new(listener.map_err(place)?));
+    }
+    let mut users: HashMap<&str, Vec<&Listener>> = HashMap::new();
+    for listener in desired.listeners.values() {
+        for pool in listener.pools() {
+            users.entry(pool).or_default().push(listener);
+        }
+    }
+    for (name, table) in &layers.pools {
+        let is_to = layers
+            .listeners
+            .get(name)
+            .is_some_and(|listener| listener.get("to").is_some());
+        let place = |error: Error| match is_to {
+            true => error
+                .renamed("backends", "to")
+                .within(name)
+                .within("listener"),
+            false => error.within(name).within("pool"),
+        };
+        let users = users.get(name.as_str()).map_or(&[][..], Vec::as_slice);
+        let pool = pool(table, users, settings, &mut |warning| {
+            warnings.push(place(warning))
+        });
+        desired
+            .pools
+            .insert(name.as_str().into(), Arc::new(pool.map_err(place)?));
+    }
+    loops::check(&desired, &overlaps::assign(&desired, layers)?, layers)?;
+    Ok(desired)
+}
+
+fn listener(table: &Table, layers: &Layers, warn: &mut dyn FnMut(Error)) -> Result<Listener> {
+    let listener = Listener::parse(without_own_zone(table).as_ref().unwrap_or(table))?;
+    modes::check_listener(&listener, table)?;
+    if table.get("pool").is_none() && listener.sni.0.is_empty() {
+        return Err(Error::new(
+            &table.origin,
+            "has no destination; add `to`, `pool` or `sni`",
+        ));
+    }
+    if table.get("pool").is_some() {
+        layers.require_pool(&listener.pool, table, "pool")?;
+    }
+    tls::check_listener(&listener, table, layers, warn)?;
+    check_announce(&listener).map_err(|cause| table.error("announce", cause))?;
+    match [Protocol::Tcp, Protocol::Udp].map(|protocol| listener.serves(protocol)) {
+        [false, _] if listener.send_proxy.is_some() => {
+            return Err(table.error("send_proxy", NO_TCP));
+        }
+        [_, false] if listener.send_proxy_udp.is_some() => {
+            let cause = "is for UDP, and there is only TCP here; use `send_proxy`";
+            return Err(table.error("send_proxy_udp", cause));
+        }
+        _ => {}
+    }
+    unused::listener(&listener, table, layers, warn);
+    lint::of_listener(&listener, table, warn);
+    Ok(listener)
+}
+
+/// A listener whose addresses share one zone has no clients from another, so there that zone adds
+/// nothing to a network. Returns its table with that zone taken out of the networks.
+fn without_own_zone(table: &Table) -> Option<Table> {
+    let listen = table.get("listen")?.list(Listen::parse).ok()?;
+    let mut zones = listen.iter().map(|listen| listen.host.scope_id());
+    let zone = zones
+        .next()
+        .filter(|&first| first != 0 && zones.all(|zone| zone == first))?;
+    let strip = |item: &Value| {
+        let text = item.text()?;
+        let (address, length) = text.split_at(text.find('/').unwrap_or(text.len()));
+        Ok(match ScopedIp::read(address, item)? {
+            Some(ip) if Host::from(ip).scope_id() == zone => {
+                Value::new(format!("{}{length}", ip.ip()), item.origin.clone())
+            }
+            _ => item.clone(),
+        })
+    };
+    let mut stripped = table.clone();
+    for (key, value) in &mut stripped.entries {
+        let has_networks = ["allow", "deny", "accept_proxy_from"]
+            .iter()
+            .any(|name| name.eq_ignore_ascii_case(key));
+        if has_networks
+            && !value.is(OFF)
+            && !value.is(&["all"])
+            && let Ok(items) = value.list(strip)
+        {
+            value.data = Data::List(items);
+        }
+    }
+    Some(stripped)
+}
+
+fn check_announce(listener: &Listener) -> std::result::Result<(), String> {
+    match (
+        listener.announce,
+        listener.listen.iter().find(|listen| !listen.is_routable()),
+    ) {
+        (Some(AnnounceMethod::L2), _) => {
+            Err("l2 needs --kubernetes edge; without it, use keepalived or \"route\"".to_owned())
+        }
+        (Some(AnnounceMethod::Route), Some(listen)) => Err(format!(
+            "{listen} has no address to publish; listen on one such as 192.0.2.10"
+        )),
+        _ => Ok(()),
+    }
+}
+
+fn pool(
+    table: &Table,
+    users: &[&Listener],
+    settings: &Settings,
+    warn: &mut dyn FnMut(Error),
+) -> Result<Pool> {
+    let mut pool = Pool::parse(table)?;
+    modes::check_pool(&mut pool, table, users)?;
+    tls::check_pool(&pool, table, users, warn)?;
+    unused::pool(&pool, table, users, settings, warn);
+    lint::of_pool(&pool, table, warn);
+    let tcp_users = || users.iter().filter(|user| user.serves(Protocol::Tcp));
+    if pool.send_proxy.0.flatten().is_some() && !users.is_empty() && tcp_users().next().is_none() {
+        return Err(table.error("send_proxy", NO_TCP));
+    }
+    let header_of = |user: &Listener| pool.send_proxy.0.unwrap_or(user.send_proxy);
+    let leaves_udp_bare =
+        |user: &&&Listener| user.serves(Protocol::Udp) && user.send_proxy_udp.is_none();
+    if tcp_users()
+        .filter(leaves_udp_bare)
+        .any(|user| header_of(user).is_some())
+    {
+        let cause =
+            "`send_proxy` applies to TCP only; UDP gets no header unless `send_proxy_udp` is set";
+        warn(Error::new(table.origin_of("send_proxy"), cause));
+    }
+
+    let Some(check) = pool.health.as_mut().map(Arc::make_mut) else {
+        return Ok(pool);
+    };
+    check.traffic_header = match check.kind {
+        Kind::Udp => users
+            .iter()
+            .find_map(|user| user.send_proxy_udp)
+            .map(|_| Version::V2),
+        _ => pool
+            .send_proxy
+            .0
+            .unwrap_or_else(|| users.iter().find_map(|user| user.send_proxy)),
+    };
+    let mut ports = users
+        .iter()
+        .flat_map(|user| &user.listen)
+        .flat_map(|listen| listen.ports.clone());
+    check.traffic_port = ports
+        .next()
+        .filter(|&first| ports.all(|port| port == first));
+    let has_port = check.port.0.or(check.traffic_port).is_some();
+    let portless = pool
+        .backends
+        .iter()
+        .find(|b| b.address.lacks_port() && b.health_port.is_none());
+    match portless.filter(|_| !has_port) {
+        Some(backend) => {
+            let cause = format!("has no port to probe on {}; set `port`", backend.address);
+            Err(table.error("health", cause))
+        }
+        None => Ok(pool),
+    }
+}

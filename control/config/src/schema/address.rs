@@ -1,0 +1,328 @@
+//! Addresses as operators write them: where to listen, and where to connect.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
+
+use ringway_lb::{Host, ListenAddress, Protocol};
+
+use crate::keys::parse::{Keyword, keywords, port_number};
+use crate::keys::show::{show_as, string};
+use crate::keys::{Result, ScopedIp, Value};
+use crate::text::{quote, split_port, suggest};
+
+keywords!(Protocol { "tcp" => Protocol::Tcp, "udp" => Protocol::Udp });
+show_as!(string: Listen, Target);
+
+/// `tcp://:80`, `udp://[::1]:5000-5100`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Listen {
+    pub protocol: Protocol,
+    pub host: Host,
+    pub ports: RangeInclusive<u16>,
+}
+
+impl Listen {
+    pub fn parse(value: &Value) -> Result<Self> {
+        let text = value.text()?;
+        if let Some(hint) = other_spelling(text) {
+            return Err(value.invalid(format_args!("is another program's form; write {hint}")));
+        }
+        let (scheme, rest) = text.split_once("://").unwrap_or(("tcp", text));
+        let known = Protocol::WORDS
+            .iter()
+            .find(|(word, _)| word.eq_ignore_ascii_case(scheme));
+        let Some(&(_, protocol)) = known else {
+            let hint = suggest(scheme, ["tcp", "udp"]);
+            return Err(value.invalid(format_args!("has an unknown protocol; {hint}")));
+        };
+        let (host, Some(ports)) = split_port(rest) else {
+            return Err(value.invalid(missing_port(text, rest)));
+        };
+        let host = match host {
+            "" | "*" => Host::Any,
+            _ if host.eq_ignore_ascii_case("localhost") => {
+                let port = port(value, ports).unwrap_or(80);
+                let hint = format!("write 127.0.0.1:{port}, [::1]:{port} or both");
+                return Err(value.invalid(format_args!("needs an IP address; {hint}")));
+            }
+            _ => Host::from(ScopedIp::read(host, value)?.ok_or_else(|| {
+                value.invalid("needs an IP address before the port, or nothing for every address")
+            })?),
+        };
+        let (first, last) = ports.split_once('-').unwrap_or((ports, ports));
+        let (first, last) = (port(value, first)?, port(value, last)?);
+        if first > last {
+            return Err(value.invalid("has its range backwards; put the lower port first"));
+        }
+        Ok(Self {
+            protocol,
+            host,
+            ports: first..=last,
+        })
+    }
+
+    /// Whether it is one address, to which other hosts can have a route.
+    pub fn is_routable(&self) -> bool {
+        let is_special = |ip: IpAddr| ip.is_unspecified() || ip.is_loopback() || ip.is_multicast();
+        matches!(self.host, Host::Ip(ip) if !is_special(ip))
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = ListenAddress> {
+        self.ports.clone().map(|port| ListenAddress {
+            protocol: self.protocol,
+            host: self.host,
+            port,
+        })
+    }
+}
+
+impl fmt::Display for Listen {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}://", self.protocol.word())?;
+        if let Some(first) = self.addresses().next().filter(|_| self.host != Host::Any) {
+            f.write_str(&ScopedIp::from(first.local()).bracketed())?;
+        }
+        match (self.ports.start(), self.ports.end()) {
+            (first, last) if first == last => write!(f, ":{first}"),
+            (first, last) => write!(f, ":{first}-{last}"),
+        }
+    }
+}
+
+/// Where a backend is. Without a port, it is the one that the client used.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Target {
+    /// With port 0 for none.
+    Ip(SocketAddr),
+    Name(String, Option<u16>),
+    Srv(String),
+}
+
+impl Target {
+    pub fn parse(value: &Value) -> Result<Self> {
+        let text = value.text()?;
+        // Errors are logged and shown on the status page.
+        if text.contains('@') {
+            return Err(value.error("an address takes no user or password; write HOST:PORT"));
+        }
+        match text.split_once("://") {
+            Some((scheme, name)) if scheme.eq_ignore_ascii_case("srv") => {
+                let complaint = "is not an SRV name such as srv://_db._tcp.example.com";
+                return dns_name(name)
+                    .map(Self::Srv)
+                    .ok_or_else(|| value.invalid(complaint));
+            }
+            Some((_, rest)) => {
+                let hint = format!(
+                    "takes its protocol from the listener; write {}",
+                    quote(rest.split('/').next().unwrap_or(rest))
+                );
+                return Err(value.invalid(hint));
+            }
+            None => {}
+        }
+        let (host, port_text) = split_port(text);
+        let port = port_text.map(|text| port(value, text)).transpose()?;
+        match (ScopedIp::read(host, value)?, dns_name(host)) {
+            (Some(ip), _) if ip.is_unspecified() => {
+                Err(value.invalid("is a wildcard; name one host, such as 127.0.0.1"))
+            }
+            (Some(ip), _) => Ok(Self::Ip(ip.with_port(port.unwrap_or(0)))),
+            (None, Some(name)) => Ok(Self::Name(name, port)),
+            (None, None) => Err(value.invalid(match text.rsplit_once(':') {
+                Some((host, port))
+                    if host.parse::<ScopedIp>().is_ok() && port_number(port).is_some() =>
+                {
+                    format!("needs brackets round its IPv6 address; write [{host}]:{port}")
+                }
+                _ => "is not an address such as 10.0.0.1:80, [fd00::1]:80 or db.internal:5432"
+                    .to_owned(),
+            })),
+        }
+    }
+
+    /// `None` for a name. Port 0 stands for the one that the client used.
+    pub fn socket_address(&self) -> Option<SocketAddr> {
+        match *self {
+            Self::Ip(address) => Some(address),
+            Self::Name(..) | Self::Srv(_) => None,
+        }
+    }
+
+    /// The port that was written.
+    pub fn port(&self) -> Option<u16> {
+        match *self {
+            Self::Ip(address) => Some(address.port()).filter(|&port| port != 0),
+            Self::Name(_, port) => port,
+            Self::Srv(_) => None,
+        }
+    }
+
+    pub fn has_zone(&self) -> bool {
+        matches!(*self, Self::Ip(address) if ScopedIp::from(address).has_zone())
+    }
+
+    pub fn lacks_port(&self) -> bool {
+        self.port().is_none() && !matches!(self, Self::Srv(_))
+    }
+}
+
+/// Port 0 stands for the one that the client used.
+impl From<SocketAddr> for Target {
+    fn from(address: SocketAddr) -> Self {
+        Self::Ip(address)
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ip(address) => match (ScopedIp::from(*address), address.port()) {
+                (ip, 0) => write!(f, "{ip}"),
+                (ip, port) => write!(f, "{}:{port}", ip.bracketed()),
+            },
+            Self::Name(name, None) => write!(f, "{name}"),
+            Self::Name(name, Some(port)) => write!(f, "{name}:{port}"),
+            Self::Srv(name) => write!(f, "srv://{name}"),
+        }
+    }
+}
+
+/// Whether an operator's `selector` means this backend: by its label, its address, or the DNS name
+/// that it was found by. Either may come without the port.
+pub fn matches_selector(label: &str, address: SocketAddr, selector: &str) -> bool {
+    let found_by = label.rsplit_once('/').map(|(entry, _)| entry);
+    let is_its_address = || {
+        let (host, port) = split_port(selector);
+        port.is_none_or(|port| port_number(port) == Some(address.port()))
+            && host.parse().is_ok_and(|ip: ScopedIp| ip.matches(address))
+    };
+    label == selector
+        || is_its_address()
+        || found_by.is_some_and(|entry| entry == selector || split_port(entry).0 == selector)
+}
+
+/// Our form of Docker's `:53/udp`, nginx's `53 udp` and HAProxy's `udp@:53`.
+fn other_spelling(text: &str) -> Option<String> {
+    let (protocol, address) = match text.split_once('@') {
+        Some(parts) => parts,
+        None => text
+            .rsplit_once(['/', ' '])
+            .map(|(address, protocol)| (protocol, address))?,
+    };
+    let protocol = match protocol.to_ascii_lowercase().trim_end_matches(['4', '6']) {
+        "tcp" | "ipv" => Protocol::Tcp,
+        "udp" => Protocol::Udp,
+        _ => return None,
+    };
+    let colon = if address.contains(':') { "" } else { ":" };
+    Some(quote(&format!("{protocol}://{colon}{}", address.trim())))
+}
+
+/// What to write in place of `text`, whose `address` has no port that can be told from its host.
+fn missing_port(text: &str, address: &str) -> String {
+    let scheme = text.strip_suffix(address).unwrap_or_default();
+    let is_ports = |ports: &str| ports.split('-').all(|port| port_number(port).is_some());
+    match address.rsplit_once(':') {
+        None if is_ports(address) => {
+            format!("needs a colon before the port; write {scheme}:{address} for every address")
+        }
+        Some(("::", ports)) if is_ports(ports) => format!(
+            "is how HAProxy and netstat write the IPv6 wildcard; write {scheme}:{ports} for both \
+             families, or with brackets {scheme}[::]:{ports} for IPv6 alone"
+        ),
+        Some((host, ports)) if is_ports(ports) && host.parse::<ScopedIp>().is_ok() => {
+            format!("needs brackets round its IPv6 address; write {scheme}[{host}]:{ports}")
+        }
+        _ => "needs a port after a colon, and brackets round IPv6, as in :80 or udp://[::1]:53"
+            .to_owned(),
+    }
+}
+
+fn port(value: &Value, text: &str) -> Result<u16> {
+    let port = port_number(text.trim()).filter(|&port| port != 0);
+    port.ok_or_else(|| value.invalid("needs a port from 1 to 65535"))
+}
+
+fn dns_name(text: &str) -> Option<String> {
+    let name = text.strip_suffix('.').unwrap_or(text);
+    let is_label = |label: &str| {
+        (1..=63).contains(&label.len())
+            && !label.starts_with('-')
+            && label
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+    };
+    // A name that ends in a number is a mistyped IPv4 address.
+    let ends_in_number = name
+        .rsplit('.')
+        .next()?
+        .bytes()
+        .all(|byte| byte.is_ascii_digit());
+    (name.len() <= 253 && name.split('.').all(is_label) && !ends_in_number)
+        .then(|| text.to_ascii_lowercase())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::keys::Origin;
+
+    fn value(text: &str) -> Value {
+        Value::new(text, Origin::Default)
+    }
+
+    #[test]
+    fn listen_addresses() {
+        for (text, shown) in [
+            (":80", "tcp://:80"),
+            (" UDP://[::1]:53 ", "udp://[::1]:53"),
+            ("[FE80::1%1]:80", "tcp://[fe80::1%lo]:80"),
+            ("[::1%lo]:80", "tcp://[::1]:80"),
+            ("udp://*:100-200", "udp://:100-200"),
+            ("tcp://[::ffff:10.0.0.1]:80", "tcp://10.0.0.1:80"),
+        ] {
+            assert_eq!(Listen::parse(&value(text)).unwrap().to_string(), shown);
+        }
+        for text in [
+            "80",
+            ":0",
+            ":65536",
+            ":+80",
+            ":9-8",
+            "::1:80",
+            "sctp://:80",
+            "host:80",
+            "",
+        ] {
+            assert!(Listen::parse(&value(text)).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn targets() {
+        for (text, shown) in [
+            ("10.0.0.1", "10.0.0.1"),
+            ("[fd00::1]", "fd00::1"),
+            ("fe80::1%lo", "fe80::1%lo"),
+            ("[fe80::1%4000000]:80", "[fe80::1%4000000]:80"),
+            ("[fd00::1]:80", "[fd00::1]:80"),
+            ("DB.Internal.:5432", "db.internal.:5432"),
+            ("SRV://_a._tcp.b", "srv://_a._tcp.b"),
+        ] {
+            assert_eq!(Target::parse(&value(text)).unwrap().to_string(), shown);
+        }
+        for text in [
+            ":80",
+            "10.0.0.256:80",
+            "0.0.0.0:80",
+            "a b:80",
+            "tcp://a:80",
+            "srv://a:1",
+            "80",
+        ] {
+            assert!(Target::parse(&value(text)).is_err(), "{text}");
+        }
+    }
+}

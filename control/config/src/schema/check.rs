@@ -1,0 +1,316 @@
+//! The keys of an active health check.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ringway_lb::proxy_header::Version;
+
+use crate::certs::{Client, Loaded, Trust};
+use crate::keys::parse::{self, Auto, keyword, keywords, number, or_auto, or_off};
+use crate::keys::section::keys;
+use crate::keys::show::{self, Show};
+use crate::keys::{Result, Section, Table, Value};
+
+keys! {
+    struct Check {
+        /// What the probe speaks.
+        kind: Kind = "tcp" => keyword,
+        /// The port to probe, if not the backend's own.
+        port: Auto<u16> = "auto" => or_auto(parse::port),
+        /// The time from one probe to the next.
+        interval: Duration = "2s" => parse::between(Duration::from_millis(10), Duration::MAX),
+        /// The time for one whole probe.
+        timeout: Duration = "1s" => parse::timeout,
+        /// Passes in a row that bring a backend up.
+        rise: u32 = "2" => number(1, 1000),
+        /// Failures in a row that take it down.
+        fall: u32 = "3" => number(1, 1000),
+        /// The PROXY header that starts a probe.
+        send_proxy: Auto<Option<Version>> = "auto" => or_auto(or_off(keyword)),
+        /// The HTTP method.
+        method: String = "GET" => method,
+        /// The HTTP path and query.
+        path: String = "/" => path,
+        /// The `Host` header and the TLS server name.
+        host: Auto<String> = "auto" => or_auto(token),
+        /// The HTTP statuses that pass.
+        status: Vec<Statuses> = "200-399" => statuses,
+        /// Text that the HTTP body must contain.
+        expect: String = "" => |value: &Value| value.exact_text().map(str::to_owned),
+        /// Whether the backend's certificate is checked.
+        verify: bool = "true" => parse::boolean,
+        /// The certificates to trust, in place of the system's.
+        ca: Option<PathBuf> = "none" => or_off(parse::path),
+        /// A dialogue over TCP or UDP.
+        steps: Vec<Step> = "" => |value: &Value| value.list(Step::parse),
+    }
+    derived {
+        trust: Option<Loaded<Client>>,
+        /// The header that the pool's traffic carries, for `send_proxy = "auto"`.
+        traffic_header: Option<Version>,
+        /// The one port of the pool's listeners, for backends that name none.
+        traffic_port: Option<u16>,
+    }
+}
+
+#[derive(Clone, Copy, Debug, Hash, PartialEq)]
+pub enum Kind {
+    Tcp,
+    Http,
+    Https,
+    Udp,
+}
+
+keywords!(Kind { "tcp" => Kind::Tcp, "http" => Kind::Http, "https" => Kind::Https, "udp" => Kind::Udp });
+
+impl Kind {
+    fn unused_keys(self) -> &'static [&'static str] {
+        match self {
+            Self::Tcp | Self::Udp => {
+                &["method", "path", "host", "status", "expect", "verify", "ca"]
+            }
+            Self::Http => &["verify", "ca", "steps"],
+            Self::Https => &["steps"],
+        }
+    }
+}
+
+impl Check {
+    /// Reads a table, or a bare kind.
+    pub fn read(value: &Value) -> Result<Self> {
+        // It may be steps that have lost their braces, so it is not quoted.
+        if value.text().is_ok_and(|text| text.contains(['=', '{'])) {
+            return Err(value.error("is neither a kind nor a table; write { kind = \"tcp\", ... }"));
+        }
+        let short = Table {
+            entries: vec![("kind".into(), value.clone())],
+            origin: value.origin.clone(),
+        };
+        let table = if value.text().is_ok() {
+            &short
+        } else {
+            value.table()?
+        };
+        if table.get("send").is_some() {
+            return Err(table.error("send", "belongs in steps = [{ send = ..., expect = ... }]"));
+        }
+        let mut check = Self::parse(table)?;
+        if let Some(key) = check
+            .kind
+            .unused_keys()
+            .iter()
+            .find(|key| table.get(key).is_some())
+        {
+            let hint = match *key {
+                "steps" => "use kind = \"tcp\" or \"udp\"",
+                "verify" | "ca" => "use kind = \"https\"",
+                "expect" => "use steps = [{ expect = ... }], or kind = \"http\"",
+                _ => "use kind = \"http\" or \"https\"",
+            };
+            return Err(table.error(
+                key,
+                format!("has no meaning for kind = {}; {hint}", check.kind.show()),
+            ));
+        }
+        if check.method == "HEAD" && !check.expect.is_empty() {
+            return Err(table.error("expect", "cannot match, since HEAD gets no body; use GET"));
+        }
+        if check.kind == Kind::Udp && check.send_proxy.0 == Some(Some(Version::V1)) {
+            return Err(table.error("send_proxy", "v1 cannot describe UDP; use \"v2\""));
+        }
+        if check.kind == Kind::Udp && check.steps.first().is_some_and(|step| step.send.is_empty()) {
+            return Err(table.error("steps", "over UDP the first step needs `send`"));
+        }
+        if check.kind == Kind::Https {
+            let trust = Trust::new(check.verify, check.ca.as_deref());
+            let client = trust.and_then(|trust| Client::load(trust, None));
+            // The pool's `tls` may yet stand in for the system's trust.
+            if check.has_own_trust() || client.is_ok() {
+                check.trust = Some(client.map_err(|error| table.error(error.key, error.cause))?);
+            }
+        }
+        Ok(check)
+    }
+
+    pub fn has_own_trust(&self) -> bool {
+        self.ca.is_some() || !self.verify
+    }
+}
+
+impl Show for Check {
+    fn show(&self) -> String {
+        let mut shown = self.clone();
+        // A query is the only place for a token.
+        if let Some((path, _)) = self.path.split_once('?') {
+            shown.path = format!("{path}?(hidden)");
+        }
+        show::table(&shown, self.kind.unused_keys())
+    }
+}
+
+/// Sends some bytes, then waits for others. Either may be empty.
+#[derive(Clone, Hash, PartialEq)]
+pub struct Step {
+    pub send: Vec<u8>,
+    pub expect: Vec<u8>,
+    /// The bits of `expect` that must match. A `?` in `expect_hex` clears four.
+    mask: Vec<u8>,
+}
+
+impl Step {
+    fn parse(value: &Value) -> Result<Self> {
+        const KEYS: [&str; 4] = ["send", "expect", "send_hex", "expect_hex"];
+        let table = value.table()?;
+        crate::keys::section::refuse_unknown(table, &KEYS)?;
+        let (send, send_mask) = payload(table, "send")?;
+        if !is_exact(&send_mask) {
+            return Err(table.error("send_hex", "cannot hold a `?`; write the digit to send"));
+        }
+        let (expect, mask) = payload(table, "expect")?;
+        let step = Self { send, expect, mask };
+        if step.send.is_empty() && step.expect.is_empty() {
+            return Err(value.error("a step needs `send`, `expect` or both"));
+        }
+        Ok(step)
+    }
+
+    /// The offset just past the first match of `expect` in `reply`.
+    pub fn end_of_match(&self, reply: &[u8]) -> Option<usize> {
+        let len = self.expect.len();
+        let start = if is_exact(&self.mask) {
+            memchr::memmem::find(reply, &self.expect)
+        } else {
+            reply.windows(len).position(|window| {
+                let bits = window
+                    .iter()
+                    .zip(&self.mask)
+                    .map(|(byte, mask)| byte & mask);
+                bits.eq(self.expect.iter().copied())
+            })
+        };
+        start.map(|start| start + len)
+    }
+}
+
+fn is_exact(mask: &[u8]) -> bool {
+    mask.iter().all(|&bits| bits == 0xff)
+}
+
+// A step may hold a password, so neither form of printing shows what is in it.
+impl fmt::Debug for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Step(hidden)")
+    }
+}
+
+impl Show for Step {
+    fn show(&self) -> String {
+        show::string("(hidden)")
+    }
+}
+
+/// The bytes under `key` or its hexadecimal form, and the mask of the bits that are given.
+fn payload(step: &Table, key: &str) -> Result<(Vec<u8>, Vec<u8>)> {
+    const MAX_KIB: usize = 16;
+    /// The search for a pattern takes time in proportion to its length.
+    const MAX_PATTERN_BYTES: usize = 64;
+    let hex_key = format!("{key}_hex");
+    let (bytes, mask) = match (step.get(key), step.get(&hex_key)) {
+        (None, None) => Default::default(),
+        (Some(text), None) => {
+            let text = text.exact_text().map_err(|error| error.within(key))?;
+            (text.into(), vec![0xff; text.len()])
+        }
+        (None, Some(hex)) => from_hex(hex.text().map_err(|error| error.within(&hex_key))?)
+            .ok_or_else(|| step.error(&hex_key, "must be pairs of hexadecimal digits"))?,
+        (Some(_), Some(_)) => {
+            return Err(step.error(&hex_key, format!("cannot stand beside `{key}`")));
+        }
+    };
+    if bytes.len() > MAX_KIB << 10 {
+        return Err(step.error(key, format!("is over the limit of {MAX_KIB} KiB")));
+    }
+    if bytes.len() > MAX_PATTERN_BYTES && !is_exact(&mask) {
+        let cause = format!("is over the limit of {MAX_PATTERN_BYTES} bytes for a text with `?`");
+        return Err(step.error(&hex_key, cause));
+    }
+    Ok((bytes, mask))
+}
+
+fn from_hex(text: &str) -> Option<(Vec<u8>, Vec<u8>)> {
+    let digits = text
+        .chars()
+        .filter(|c| !c.is_whitespace())
+        .map(|c| match c {
+            '?' => Some((0, 0)),
+            _ => Some((c.to_digit(16)? as u8, 0xf)),
+        });
+    let digits: Vec<(u8, u8)> = digits.collect::<Option<_>>()?;
+    let (pairs, []) = digits.as_chunks() else {
+        return None;
+    };
+    Some(
+        pairs
+            .iter()
+            .map(|[(high, high_mask), (low, low_mask)]| {
+                (high << 4 | low, high_mask << 4 | low_mask)
+            })
+            .collect(),
+    )
+}
+
+#[derive(Clone, Debug, Hash, PartialEq)]
+pub struct Statuses(pub RangeInclusive<u16>);
+
+impl Show for Statuses {
+    fn show(&self) -> String {
+        match (self.0.start(), self.0.end()) {
+            (first, last) if first == last => first.to_string(),
+            (first, last) => show::string(format_args!("{first}-{last}")),
+        }
+    }
+}
+
+fn statuses(value: &Value) -> Result<Vec<Statuses>> {
+    let statuses = value.list(|item| {
+        let text = item.text()?.to_ascii_lowercase();
+        let (first, last) = text.split_once('-').unwrap_or((&text, &text));
+        let code = |text: &str, digits| text.trim().replace("xx", digits).parse::<u16>();
+        match (code(first, "00"), code(last, "99")) {
+            (Ok(first @ 200..), Ok(last @ ..600)) if first <= last => Ok(Statuses(first..=last)),
+            _ => Err(item.invalid("is not an HTTP status such as 200, \"200-299\" or \"2xx\"")),
+        }
+    })?;
+    if statuses.is_empty() {
+        return Err(value.error("is empty, so nothing would pass; name a status"));
+    }
+    Ok(statuses)
+}
+
+fn method(value: &Value) -> Result<String> {
+    match token(value)? {
+        word if word.bytes().all(|byte| byte.is_ascii_alphabetic()) => {
+            Ok(word.to_ascii_uppercase())
+        }
+        _ => Err(value.invalid("is not an HTTP method such as GET")),
+    }
+}
+
+fn path(value: &Value) -> Result<String> {
+    match token(value)? {
+        path if path.starts_with('/') || path == "*" => Ok(path),
+        _ => Err(value.invalid("must start with /")),
+    }
+}
+
+/// Text that can stand in an HTTP request without changing its shape.
+fn token(value: &Value) -> Result<String> {
+    match value.text()? {
+        text if (1..=4096).contains(&text.len()) && text.bytes().all(|b| b.is_ascii_graphic()) => {
+            Ok(text.to_owned())
+        }
+        _ => Err(value.invalid("must be 1 to 4096 ASCII characters, without spaces")),
+    }
+}

@@ -1,0 +1,55 @@
+//! The settings whose value is one word of a few.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use tracing::Level;
+
+use crate::keys::parse::keywords;
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum AnnounceMethod {
+    L2,
+    Route,
+}
+
+keywords!(AnnounceMethod { "l2" => AnnounceMethod::L2, "route" => AnnounceMethod::Route });
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum KubernetesRole {
+    Node,
+    Edge,
+}
+
+keywords!(KubernetesRole { "node" => KubernetesRole::Node, "edge" => KubernetesRole::Edge });
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+keywords!(LogFormat { "text" => LogFormat::Text, "json" => LogFormat::Json });
+
+keywords!(Level {
+    "error" => Level::ERROR,
+    "warn" => Level::WARN,
+    "info" => Level::INFO,
+    "debug" => Level::DEBUG,
+    "trace" => Level::TRACE,
+});
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum LogDestination {
+    Stdout,
+    File(PathBuf),
+}
+
+impl fmt::Display for LogDestination {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Stdout => f.write_str("stdout"),
+            Self::File(path) => write!(f, "{}", path.display()),
+        }
+    }
+}

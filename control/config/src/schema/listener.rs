@@ -1,0 +1,199 @@
+//! The keys of a listener.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use ringway_lb::proxy_header::Version;
+use ringway_lb::{DatagramHeader, Networks, Protocol};
+
+use super::{AnnounceMethod, Certificate, Listen, Name, Sni};
+use crate::keys::parse::{
+    self, Auto, keyword, keywords, limit, networks, number, or_auto, or_off, timeout,
+};
+use crate::keys::section::keys;
+use crate::keys::show::{self, Show};
+use crate::keys::{Result, Value};
+
+keys! {
+    struct Listener {
+        /// Where to listen: tcp://:80, udp://192.0.2.1:53, udp://[::1]:5000-5100
+        listen("ADDRESS..."): Vec<Listen> => listen,
+        /// The backends: 10.0.0.1:80, db.internal:5432, srv://_db._tcp.internal
+        to("BACKEND..."): Moved = "" => |_: &Value| Ok(Moved),
+        /// The pool that takes the traffic. With `to`, it bears the listener's name
+        pool: String = "" => |value: &Value| value.text().map(str::to_owned),
+        /// The pool for each TLS server name; `pool` then takes the other names
+        sni: Sni = "off" => Sni::read,
+        /// Terminates TLS: off, or a table such as '{ cert = "chain.pem", key = "key.pem" }'
+        tls("TABLE"): Vec<Certificate> = "off" => Certificate::read_all,
+        /// How traffic is carried: proxy, transparent (from the client's address) or direct_return
+        mode("MODE"): Mode = "proxy" => keyword,
+        /// The PROXY header for TCP backends: off, v1 or v2
+        send_proxy("VERSION"): Option<Version> = "off" => or_off(keyword),
+        /// Which datagrams of a UDP flow carry a PROXY v2 header: off, every or first
+        send_proxy_udp("WHICH"): Option<DatagramHeader> = "off" => or_off(keyword),
+        /// Peers that must send a PROXY header; no other is believed
+        accept_proxy_from("CIDR..."): Vec<IpNet> = "none" => networks,
+        /// The clients that are let in
+        allow("CIDR..."): Allow = "all" => allow,
+        /// The clients that are refused, whatever `allow` says
+        deny("CIDR..."): Vec<IpNet> = "none" => networks,
+        /// The most TCP connections at once
+        max_connections("N"): Option<u32> = "none" => or_off(limit),
+        /// The most TCP connections at once from one address
+        max_connections_per_client("N"): Option<u32> = "none" => or_off(limit),
+        /// Ends a TCP connection that has carried nothing for this long
+        idle_timeout("DURATION"): Option<Duration> = "off" => or_off(timeout),
+        /// The quiet time before TCP keepalive probes start, or off
+        keepalive("DURATION"): Option<Duration> = "60s" => or_off(keepalive),
+        /// How long a client has for its PROXY header and its TLS handshake
+        handshake_timeout("DURATION"): Duration = "5s" => timeout,
+        /// Ends a half-closed connection that has been silent for this long
+        half_close_timeout("DURATION"): Duration = "5m" => timeout,
+        /// Ends a UDP flow that has carried nothing for this long
+        udp_idle_timeout("DURATION"): Duration = "60s" => timeout,
+        /// The most UDP flows; beyond it the longest idle is evicted
+        udp_max_flows("N"): u32 = "65536" => limit,
+        /// Ends a flow once each request has had this many replies (DNS: 1, syslog: 0)
+        udp_replies("N"): Option<u32> = "none" => or_off(number(0, 1_000_000)),
+        /// Chooses a backend anew after this many requests
+        udp_requests("N"): Option<u32> = "none" => or_off(limit),
+        /// With route, its addresses are published for a BGP daemon while they can be served
+        announce: Option<AnnounceMethod> = "off" => or_off(keyword),
+        /// Sockets for each address; auto is one, or one for each worker on a single UDP port
+        shards("N"): Auto<u32> = "auto" => or_auto(number(1, 1024)),
+    }
+    derived {
+        /// Its addresses are not bound: the host's rules bring their clients to a shared socket.
+        captured: bool,
+        /// Those that see our address even in transparent mode.
+        masquerade_backends: Vec<IpNet>,
+        /// The first that has the peer counts.
+        source_overrides: Vec<SourceOverride>,
+    }
+}
+
+/// Peers that a listener treats otherwise.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SourceOverride {
+    pub peers: Arc<Networks>,
+    pub pool: Name,
+    pub mode: Mode,
+    pub masquerade_backends: Vec<IpNet>,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Mode {
+    Proxy,
+    Transparent,
+    DirectReturn,
+}
+
+keywords!(Mode {
+    "proxy" => Mode::Proxy,
+    "transparent" => Mode::Transparent,
+    "direct_return" => Mode::DirectReturn,
+});
+keywords!(Version { "v1" => Version::V1, "v2" => Version::V2 });
+keywords!(DatagramHeader { "every" => DatagramHeader::Every, "first" => DatagramHeader::First });
+
+impl Listener {
+    /// The addresses that need a socket. Direct return takes its packets before any would.
+    pub fn sockets(&self) -> &[Listen] {
+        match self.mode {
+            Mode::Proxy | Mode::Transparent => &self.listen,
+            Mode::DirectReturn => &[],
+        }
+    }
+
+    /// `pool`, which only a listener with `sni` may lack.
+    pub fn fallback(&self) -> Option<&str> {
+        Some(&*self.pool).filter(|pool| !pool.is_empty())
+    }
+
+    /// Each pool once, the fall-back first. There is at least one.
+    pub fn pools(&self) -> impl Iterator<Item = &str> {
+        let named = self.sni.0.values().filter(|pool| **pool != self.pool);
+        let named: BTreeSet<&str> = named.map(String::as_str).collect();
+        self.fallback().into_iter().chain(named)
+    }
+
+    pub fn serves(&self, protocol: Protocol) -> bool {
+        self.listen.iter().any(|listen| listen.protocol == protocol)
+    }
+
+    /// The keys that mean nothing without an address of this protocol.
+    pub fn keys_of(protocol: Protocol) -> &'static [&'static str] {
+        match protocol {
+            Protocol::Tcp => &[
+                "send_proxy",
+                "max_connections",
+                "max_connections_per_client",
+                "idle_timeout",
+                "keepalive",
+                "handshake_timeout",
+                "half_close_timeout",
+            ],
+            Protocol::Udp => &[
+                "send_proxy_udp",
+                "udp_idle_timeout",
+                "udp_max_flows",
+                "udp_replies",
+                "udp_requests",
+            ],
+        }
+    }
+}
+
+/// Stands for `to`, whose backends make a pool of their own.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Moved;
+
+impl Show for Moved {
+    fn show(&self) -> String {
+        String::new()
+    }
+}
+
+/// `None` lets everyone in; an empty list, no one.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Allow(pub Option<Vec<IpNet>>);
+
+impl Show for Allow {
+    fn show(&self) -> String {
+        match &self.0 {
+            None => show::string("all"),
+            Some(networks) if networks.is_empty() => show::string("none"),
+            Some(networks) => networks.show(),
+        }
+    }
+}
+
+fn allow(value: &Value) -> Result<Allow> {
+    if value.is(&["all"]) {
+        return Ok(Allow(None));
+    }
+    match networks(value)? {
+        // Some would read an empty list as "no rule", and others as "no one".
+        empty if empty.is_empty() && !value.is(&["none"]) => {
+            Err(value.error("names no network; write \"all\", \"none\" or some CIDRs"))
+        }
+        networks => Ok(Allow(Some(networks))),
+    }
+}
+
+fn listen(value: &Value) -> Result<Vec<Listen>> {
+    match value.list(Listen::parse)? {
+        empty if empty.is_empty() => {
+            Err(value.error("names no address; write one such as tcp://:80"))
+        }
+        addresses => Ok(addresses),
+    }
+}
+
+/// The kernel counts it in whole seconds, up to 32,767.
+fn keepalive(value: &Value) -> Result<Duration> {
+    parse::between(Duration::from_secs(1), Duration::from_hours(9))(value)
+}

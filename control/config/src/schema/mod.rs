@@ -1,0 +1,81 @@
+//! What should be served. Every source of configuration yields these types, and nothing
+//! downstream knows which source spoke.
+
+mod address;
+mod address_pool;
+mod check;
+pub(crate) mod cluster;
+mod keywords;
+mod listener;
+mod pool;
+pub(crate) mod settings;
+mod tls;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+pub use self::address::{Listen, Target, matches_selector};
+pub use self::address_pool::AddressPool;
+pub use self::check::{Check, Kind};
+pub use self::keywords::{AnnounceMethod, KubernetesRole, LogDestination, LogFormat};
+pub use self::listener::{Listener, Mode, SourceOverride};
+pub use self::pool::{Backend, Encapsulation, Pool};
+pub use self::settings::{AfterTakeover, Bind, Hosts, Settings};
+pub use self::tls::{BackendTls, Certificate, Credentials, Sni};
+
+pub type Name = Arc<str>;
+
+/// Each listener's pools are among `pools`, and no two listeners have the same address.
+#[derive(Debug, Default)]
+pub struct Desired {
+    pub listeners: BTreeMap<Name, Arc<Listener>>,
+    pub pools: BTreeMap<Name, Arc<Pool>>,
+}
+
+/// The step from one desired state to the next. `None` removes.
+#[derive(Debug, Default)]
+pub struct Change {
+    pub listeners: Vec<(Name, Option<Arc<Listener>>)>,
+    pub pools: Vec<(Name, Option<Arc<Pool>>)>,
+}
+
+impl Desired {
+    /// For a source that only knows whole states, as a file does.
+    pub fn change_to(&self, next: &Self) -> Change {
+        Change {
+            listeners: differences(&self.listeners, &next.listeners),
+            pools: differences(&self.pools, &next.pools),
+        }
+    }
+
+    pub fn apply(&mut self, change: Change) {
+        update(&mut self.listeners, change.listeners);
+        update(&mut self.pools, change.pools);
+    }
+}
+
+fn differences<T: PartialEq>(
+    old: &BTreeMap<Name, Arc<T>>,
+    new: &BTreeMap<Name, Arc<T>>,
+) -> Vec<(Name, Option<Arc<T>>)> {
+    let removed = old
+        .keys()
+        .filter(|name| !new.contains_key(*name))
+        .map(|name| (name.clone(), None));
+    let changed = new
+        .iter()
+        .filter(|(name, value)| old.get(*name) != Some(value));
+    removed
+        .chain(changed.map(|(name, value)| (name.clone(), Some(value.clone()))))
+        .collect()
+}
+
+/// Inserts or removes each of `changes`.
+pub fn update<T>(map: &mut BTreeMap<Name, T>, changes: Vec<(Name, Option<T>)>) {
+    for (name, value) in changes {
+        match value {
+            Some(value) => map.insert(name, value),
+            None => map.remove(&name),
+        };
+    }
+}

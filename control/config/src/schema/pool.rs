@@ -1,0 +1,253 @@
+//! The keys of a pool and of its backends.
+
+use std::collections::HashSet;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ringway_lb::proxy_header::Version;
+use ringway_lb::{Balance, OnAllDown, OnLoss, PassiveHealth, PoolSettings, Protocol, UdpOnRemoval};
+
+use super::{BackendTls, Check, Target};
+use crate::keys::parse::{
+    self, Auto, duration, keyword, keywords, limit, number, or_auto, or_off, timeout,
+};
+use crate::keys::section::keys;
+use crate::keys::show::{self, Show};
+use crate::keys::{Result, ScopedIp, Section, Value};
+use crate::text::quote;
+
+keys! {
+    struct Pool {
+        /// The backends, each an address or a table
+        backends: Vec<Backend> => backends,
+        /// How a backend is chosen: round_robin, least_connections, maglev, client_ip or first
+        balance("METHOD"): Balance = "round_robin" => keyword,
+        /// With `first`: go back to an earlier backend once it is up again
+        failback("BOOL"): bool = "true" => parse::boolean,
+        /// How long a backend has to accept a connection
+        connect_timeout("DURATION"): Duration = "2s" => timeout,
+        /// How many other backends are tried after a failure to connect
+        retries("N"): u32 = "2" => number(0, 100),
+        /// The time over which a backend that has just come up gains its full share
+        slow_start("DURATION"): Duration = "0s" => duration,
+        /// How long a client waits while every backend is at its limit
+        queue_timeout("DURATION"): Duration = "5s" => duration,
+        /// What happens to the connections of a removed backend: drain or close
+        on_backend_removed("ACTION"): OnLoss = "drain" => keyword,
+        /// What happens to the connections of a backend that fails its check: drain or close
+        on_backend_down("ACTION"): OnLoss = "drain" => keyword,
+        /// What happens to the UDP flows of a removed backend: move or drain
+        udp_on_backend_removed("ACTION"): UdpOnRemoval = "move" => keyword,
+        /// What happens to new clients while every backend fails its check: reject or try
+        on_all_down("ACTION"): OnAllDown = "reject" => keyword,
+        /// Ejects a backend that fails clients: off, or a table
+        passive_health("TABLE"): Option<Passive> = "{ fall = 3, duration = \"10s\" }" =>
+            or_off(|value| Passive::parse(value.table()?)),
+        /// The active check: off, tcp, http, https, udp, or a table such as
+        /// '{ kind = "http", path = "/healthz" }'
+        health("CHECK"): Option<Arc<Check>> = "off" => or_off(|value| Check::read(value).map(Arc::new)),
+        /// The PROXY header for TCP backends, whatever the listener says
+        send_proxy: Auto<Option<Version>> = "auto" => or_auto(or_off(keyword)),
+        /// Encrypts TCP to the backends: off, true, or a table
+        tls: Option<BackendTls> = "off" => or_off(BackendTls::read),
+        /// The addresses to connect from, in turn
+        source_address("IP..."): Auto<Vec<ScopedIp>> = "auto" => or_auto(|value| value.list(parse::ip)),
+        /// How direct_return reaches a backend: none (on the same link) or vxlan
+        encapsulation("KIND"): Encapsulation = "none" => keyword,
+        /// Leave its backends to conntrack in spite of `notrack`, as those behind NAT on this host need
+        conntrack: bool = "false" => parse::boolean,
+    }
+    derived {
+        /// How long a client address keeps its backend after its last new connection or flow.
+        affinity: Option<Duration>,
+        /// Its sockets bear the mark even without `notrack`, for rules that its source keeps.
+        untracked: bool,
+    }
+}
+
+keys! {
+    struct Backend {
+        /// An address, a DNS name or an SRV name.
+        address: Target => Target::parse,
+        /// What logs, metrics and commands call it.
+        name: Auto<String> = "auto" => or_auto(parse::name),
+        /// Its share of new clients.
+        weight: u32 = "1" => number(0, 65_535),
+        /// Used only while no other backend is up.
+        backup: bool = "false" => parse::boolean,
+        /// The port to probe, whatever the pool's check says.
+        health_port: Option<u16> = "none" => or_off(parse::port),
+        /// The most TCP connections and UDP flows at once.
+        max_connections: Option<u32> = "none" => or_off(limit),
+    }
+}
+
+keys! {
+    struct Passive {
+        /// Failures in a row that eject a backend.
+        fall: u32 = "3" => number(1, 1_000_000),
+        /// How long it stays out.
+        duration: Duration = "10s" => timeout,
+    }
+}
+
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub enum Encapsulation {
+    None,
+    Vxlan,
+}
+
+keywords!(Encapsulation { "none" => Encapsulation::None, "vxlan" => Encapsulation::Vxlan });
+keywords!(Balance {
+    "round_robin" => Balance::RoundRobin,
+    "least_connections" => Balance::LeastConnections,
+    "maglev" => Balance::Maglev,
+    "client_ip" => Balance::ClientIp,
+    "first" => FIRST,
+});
+keywords!(OnLoss { "drain" => OnLoss::Drain, "close" => OnLoss::Close });
+keywords!(UdpOnRemoval { "move" => UdpOnRemoval::Move, "drain" => UdpOnRemoval::Drain });
+keywords!(OnAllDown { "reject" => OnAllDown::Reject, "try" => OnAllDown::Try });
+
+/// `balance = "first"` as it is parsed; `failback` is a key of its own.
+const FIRST: Balance = Balance::First { failback: true };
+
+impl Pool {
+    /// The keys that mean nothing given the others, each with what it lacks.
+    pub fn ineffective_keys(&self) -> Vec<(&'static str, &'static str)> {
+        let mut idle = Vec::new();
+        if self.balance != FIRST {
+            idle.push(("failback", "balance = \"first\""));
+        } else {
+            idle.push(("slow_start", "a `balance` other than \"first\""));
+        }
+        if self.health.is_none() {
+            idle.extend([("on_backend_down", "`health`"), ("on_all_down", "`health`")]);
+        }
+        idle
+    }
+
+    /// The keys that mean nothing without a listener of this protocol.
+    pub fn keys_of(protocol: Protocol) -> &'static [&'static str] {
+        match protocol {
+            Protocol::Tcp => &[
+                "connect_timeout",
+                "queue_timeout",
+                "on_backend_removed",
+                "on_backend_down",
+            ],
+            Protocol::Udp => &["udp_on_backend_removed"],
+        }
+    }
+
+    pub fn source_addresses(&self) -> impl Iterator<Item = ScopedIp> {
+        self.source_address.0.iter().flatten().copied()
+    }
+
+    /// The first `source_address` that can reach `target`.
+    pub fn source_for(&self, target: SocketAddr) -> Option<ScopedIp> {
+        self.source_addresses()
+            .find(|source| source.can_reach(target))
+    }
+
+    pub fn settings(&self, starting: bool) -> PoolSettings {
+        PoolSettings {
+            balance: match self.balance {
+                FIRST => Balance::First {
+                    failback: self.failback,
+                },
+                balance => balance,
+            },
+            affinity: self.affinity,
+            connect_timeout: self.connect_timeout,
+            retries: self.retries,
+            slow_start: self.slow_start,
+            queue_timeout: self.queue_timeout,
+            on_backend_removed: self.on_backend_removed,
+            on_backend_down: self.on_backend_down,
+            udp_on_backend_removed: self.udp_on_backend_removed,
+            on_all_down: self.on_all_down,
+            passive_health: (self.passive_health.as_ref())
+                .map(|&Passive { fall, duration }| PassiveHealth { fall, duration }),
+            send_proxy: self.send_proxy.0,
+            source_addresses: self.source_addresses().map(Into::into).collect(),
+            tls: self.tls.as_ref().map(BackendTls::encryption),
+            starting,
+        }
+    }
+}
+
+impl Backend {
+    /// Reads a table, or a bare address.
+    pub fn read(value: &Value) -> Result<Self> {
+        if value.text().is_ok() {
+            return Ok(Self::at(Target::parse(value)?));
+        }
+        let table = value.table()?;
+        let mut backend = Self::parse(table)?;
+        if matches!(backend.address, Target::Srv(_)) && table.get("weight").is_some() {
+            return Err(table.error("weight", "comes from the SRV records; remove it"));
+        }
+        backend.name.0 = backend.name.0.or_else(|| fixed_label(&backend.address));
+        Ok(backend)
+    }
+
+    pub fn at(address: Target) -> Self {
+        Self {
+            name: Auto(fixed_label(&address)),
+            address,
+            weight: 1,
+            backup: false,
+            health_port: None,
+            max_connections: None,
+        }
+    }
+
+    /// Unique within its pool.
+    pub fn label(&self) -> String {
+        self.name
+            .0
+            .clone()
+            .unwrap_or_else(|| self.address.to_string())
+    }
+}
+
+impl Show for Backend {
+    fn show(&self) -> String {
+        if *self == Self::at(self.address.clone()) {
+            self.address.show()
+        } else {
+            show::table(self, &[])
+        }
+    }
+}
+
+impl Show for Passive {
+    fn show(&self) -> String {
+        show::table(self, &[])
+    }
+}
+
+/// A zone is shown by the name of its interface, which may change. A label must not.
+fn fixed_label(address: &Target) -> Option<String> {
+    address.has_zone().then(|| address.to_string())
+}
+
+fn backends(value: &Value) -> Result<Vec<Backend>> {
+    let backends = value.list(|item| Ok((Backend::read(item)?, item.origin.clone())))?;
+    if backends.is_empty() {
+        return Err(value.error("names no backend; write one such as 10.0.0.1:80"));
+    }
+    let mut labels = HashSet::new();
+    for (backend, origin) in &backends {
+        if let Some(label) = labels.replace(backend.label()) {
+            let way_out = "give one a larger `weight`, or each its own `name`";
+            return Err(crate::keys::Error::new(
+                origin,
+                format!("{} is listed twice; {way_out}", quote(&label)),
+            ));
+        }
+    }
+    Ok(backends.into_iter().map(|(backend, _)| backend).collect())
+}

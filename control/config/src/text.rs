@@ -1,0 +1,137 @@
+//! Text from outside: reading it from a file, taking it apart, and showing it safely.
+
+use std::borrow::Cow;
+use std::io;
+use std::net::IpAddr;
+use std::path::Path;
+use std::time::Duration;
+
+use ipnet::{IpNet, Ipv4Net};
+
+const MAX_FILE_MIB: u64 = 16;
+
+/// Reads a whole file, up to a bound in size and time.
+pub fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
+    ringway_host::files::read(path, MAX_FILE_MIB << 20)
+}
+
+/// Undecodable bytes become U+FFFD, which is harmless in a comment and refused in a value.
+pub fn decode(bytes: &[u8]) -> String {
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        let units: Vec<u16> = bytes.as_chunks().0.iter().map(|&pair| unit(pair)).collect();
+        String::from_utf16_lossy(&units)
+    };
+    let text = match bytes {
+        [0xff, 0xfe, ..] | [1..=127, 0, ..] => utf16(u16::from_le_bytes),
+        [0xfe, 0xff, ..] | [0, 1..=127, ..] => utf16(u16::from_be_bytes),
+        _ => String::from_utf8_lossy(bytes).into_owned(),
+    };
+    let text = text
+        .trim_start_matches('\u{feff}')
+        .trim_end_matches('\u{1a}');
+    let text = text
+        .replace("\r\r\n", "\n")
+        .replace("\r\n", "\n")
+        .replace('\r', "\n");
+    // Files joined by `cat` have a byte-order mark at the start of each part.
+    text.replace("\n\u{feff}", "\n")
+}
+
+/// Outside text, cut and escaped to fit in a message.
+pub fn quote(text: &str) -> String {
+    const MAX_CHARS: usize = 80;
+    match text.char_indices().nth(MAX_CHARS) {
+        Some((end, _)) => format!("{:?}...", &text[..end]),
+        None => format!("{text:?}"),
+    }
+}
+
+/// Quotes text that was not understood, and points out a character that may only look right.
+pub fn quote_unknown(text: &str) -> String {
+    match text.chars().find(|c| !c.is_ascii()).map(u32::from) {
+        Some(code) => format!("{} (U+{code:04X} is not ASCII)", quote(text)),
+        None => quote(text),
+    }
+}
+
+/// The way out for a wrong `word`: the nearest right one, or else all of them.
+pub fn suggest<'a>(word: &str, choices: impl IntoIterator<Item = &'a str>) -> String {
+    const MAX_LISTED: usize = 24;
+    // Out of 2. Two swapped letters in a word of three just reach it.
+    const MIN_LIKENESS: f64 = 1.2;
+    let word: String = word.chars().take(64).flat_map(char::to_lowercase).collect();
+    let choices: Vec<&str> = choices.into_iter().collect();
+    let likeness = |choice: &str| {
+        strsim::normalized_damerau_levenshtein(&word, choice) + strsim::jaro_winkler(&word, choice)
+    };
+    let nearest = choices.iter().map(|choice| (likeness(choice), choice));
+    match nearest.max_by(|a, b| a.0.total_cmp(&b.0)) {
+        None => "none is defined".to_owned(),
+        Some((score, choice)) if score > MIN_LIKENESS && choices.len() > 6 => {
+            format!("did you mean `{choice}`?")
+        }
+        Some((score, choice)) if score > MIN_LIKENESS => {
+            format!("did you mean `{choice}`? (choices: {})", choices.join(", "))
+        }
+        Some(_) if choices.len() <= MAX_LISTED => format!("use one of: {}", choices.join(", ")),
+        Some(_) => format!("use one of: {}, ...", choices[..MAX_LISTED].join(", ")),
+    }
+}
+
+/// Escapes the characters that would break a line or steer a terminal.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    if !text.contains(is_terminal_control) {
+        return text.into();
+    }
+    let mut out = String::with_capacity(text.len());
+    for c in text.chars() {
+        if is_terminal_control(c) {
+            out.extend(c.escape_default())
+        } else {
+            out.push(c)
+        }
+    }
+    out.into()
+}
+
+/// Controls, line separators, and the marks that turn text round.
+pub fn is_terminal_control(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// A duration as it would be written in the file.
+pub fn format_duration(duration: Duration) -> String {
+    let signed = jiff::SignedDuration::try_from(duration).unwrap_or(jiff::SignedDuration::MAX);
+    format!("{signed:#}")
+}
+
+/// An address with or without brackets. One that maps IPv4 into IPv6 becomes IPv4.
+pub fn bare_ip(text: &str) -> Option<IpAddr> {
+    let inner = text
+        .strip_prefix('[')
+        .and_then(|rest| rest.strip_suffix(']'));
+    inner
+        .unwrap_or(text)
+        .parse::<IpAddr>()
+        .ok()
+        .map(|ip| ip.to_canonical())
+}
+
+pub fn cidr(text: &str) -> Option<IpNet> {
+    let network = text.replace(['[', ']'], "").parse::<IpNet>().ok()?.trunc();
+    // Clients are compared as IPv4, so a rule in the mapped form would never match.
+    match (network, network.addr().to_canonical()) {
+        (IpNet::V6(_), IpAddr::V4(ip)) => Ipv4Net::new(ip, network.prefix_len().checked_sub(96)?)
+            .ok()
+            .map(IpNet::V4),
+        _ => Some(network),
+    }
+}
+
+/// Splits `host:port`, where the host may be missing or IPv6, and the port may be missing.
+pub fn split_port(text: &str) -> (&str, Option<&str>) {
+    match text.rsplit_once(':') {
+        Some((host, port)) if host.ends_with(']') || !host.contains(':') => (host, Some(port)),
+        _ => (text, None),
+    }
+}

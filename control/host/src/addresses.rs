@@ -1,0 +1,94 @@
+//! The addresses on this host's devices.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_REPLACE};
+use netlink_packet_route::RouteNetlinkMessage as Message;
+use netlink_packet_route::address::{AddressAttribute, AddressFlags, AddressMessage, CacheInfo};
+
+use crate::rtnetlink::family;
+use crate::{Error, IpVersion, Rtnetlink};
+
+pub struct Address {
+    pub device: u32,
+    /// With the length of its subnet.
+    pub network: IpNet,
+    /// Until the kernel removes it; over a century if it is permanent.
+    pub lifetime: Duration,
+}
+
+impl Rtnetlink {
+    pub fn addresses(&self) -> Result<Vec<Address>, Error> {
+        let read = |message| {
+            let Message::NewAddress(AddressMessage {
+                header, attributes, ..
+            }) = message
+            else {
+                return None;
+            };
+            let ip = attributes.iter().find_map(|attribute| match attribute {
+                AddressAttribute::Address(ip) => Some(*ip),
+                _ => None,
+            })?;
+            let seconds = attributes.iter().find_map(|attribute| match attribute {
+                AddressAttribute::CacheInfo(times) => Some(times.ifa_valid),
+                _ => None,
+            });
+            Some(Address {
+                device: header.index,
+                network: IpNet::new(ip, header.prefix_len).ok()?,
+                lifetime: Duration::from_secs(seconds.unwrap_or(u32::MAX).into()),
+            })
+        };
+        let all = self.dump(
+            "list addresses",
+            Message::GetAddress(AddressMessage::default()),
+        )?;
+        Ok(all.into_iter().filter_map(read).collect())
+    }
+
+    /// Adds a lone address, or renews it. The host does not choose it as a source.
+    pub fn add_address(
+        &self,
+        device: u32,
+        ip: IpAddr,
+        lifetime: Option<Duration>,
+    ) -> Result<(), Error> {
+        let mut times = CacheInfo::default();
+        times.ifa_valid = lifetime.map_or(u32::MAX, |time| time.as_secs() as u32);
+        times.ifa_preferred = IpVersion::of(ip).pick(times.ifa_valid, 0);
+        let mut message = lone_address(device, ip);
+        message.attributes.push(AddressAttribute::CacheInfo(times));
+        if ip.is_ipv6() {
+            let flags = AddressFlags::Nodad | AddressFlags::Noprefixroute;
+            message.attributes.push(AddressAttribute::Flags(flags));
+        }
+        let (what, flags) = (
+            format!("add the address {ip}"),
+            NLM_F_CREATE | NLM_F_REPLACE,
+        );
+        self.change(&what, Message::NewAddress(message), flags)
+    }
+
+    /// Succeeds too if the address or its device is gone.
+    pub fn remove_address(&self, device: u32, ip: IpAddr) -> Result<(), Error> {
+        let message = Message::DelAddress(lone_address(device, ip));
+        match self.change(&format!("remove the address {ip}"), message, 0) {
+            Err(Error::System(_, cause)) if cause.raw_os_error() == Some(libc::EADDRNOTAVAIL) => {
+                Ok(())
+            }
+            result => result,
+        }
+    }
+}
+
+fn lone_address(device: u32, ip: IpAddr) -> AddressMessage {
+    let mut message = AddressMessage::default();
+    message.header.family = family(IpVersion::of(ip));
+    message.header.prefix_len = IpVersion::of(ip).pick(32, 128);
+    message.header.index = device;
+    message.attributes = vec![AddressAttribute::Local(ip), AddressAttribute::Address(ip)];
+    message
+}

@@ -1,0 +1,122 @@
+//! Access to files that may never answer: a FIFO without a writer, or a file on a dead mount.
+
+use std::fs::{File, Metadata};
+use std::io::{self, ErrorKind, Read};
+use std::os::fd::AsFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+
+use crate::blocking::{BlockingError, BlockingPool};
+
+pub const TIMEOUT: Duration = Duration::from_secs(10);
+/// So that one dead folder cannot take every thread, however often a reload is tried.
+const MAX_HUNG_PER_FOLDER: usize = 3;
+
+static FILES: BlockingPool = BlockingPool::new("file", 16);
+/// The folder of each operation that has not returned, and when it began.
+static UNDER_WAY: Mutex<Vec<(PathBuf, Instant)>> = Mutex::new(Vec::new());
+
+/// Reads a whole file of up to `max_bytes`. Blocks for [`TIMEOUT`] at most.
+pub fn read(path: &Path, max_bytes: u64) -> io::Result<Vec<u8>> {
+    let deadline = Instant::now() + TIMEOUT;
+    access(path, move |path| read_until(path, max_bytes, deadline))
+}
+
+/// Runs an operation on `path`. Blocks for [`TIMEOUT`] at most.
+pub fn access<T: Send + 'static>(
+    path: &Path,
+    operation: impl FnOnce(&Path) -> io::Result<T> + Clone + Send + 'static,
+) -> io::Result<T> {
+    if hung_beside(path) >= MAX_HUNG_PER_FOLDER {
+        return Err(io::Error::new(
+            ErrorKind::TimedOut,
+            "its folder does not answer; repair the mount, or use another folder",
+        ));
+    }
+    let (owned, on_thread) = (path.to_owned(), operation.clone());
+    match FILES.block_within(TIMEOUT, move || tracked(&owned, on_thread)) {
+        // A shortage of threads must not make a good file unreadable.
+        Err(BlockingError::NoThread(_)) => tracked(path, operation),
+        result => result?,
+    }
+}
+
+/// `stat` on the calling thread, for polling many files. If it hangs, [`is_hung`] says so later.
+pub fn metadata(path: &Path) -> io::Result<Metadata> {
+    tracked(path, Path::metadata)
+}
+
+/// Whether an operation in the folder of `path` is overdue. A poll must then leave `path` alone,
+/// or each round would lose another thread.
+pub fn is_hung(path: &Path) -> bool {
+    hung_beside(path) > 0
+}
+
+/// Waits until `file` has one of `events`, an error or a hang-up. Returns false at `deadline`.
+pub fn wait_for(file: impl AsFd, events: PollFlags, deadline: Instant) -> io::Result<bool> {
+    loop {
+        let left = deadline.saturating_duration_since(Instant::now());
+        let left = Timespec::try_from(left).map_err(io::Error::other)?;
+        match poll(&mut [PollFd::new(&file, events)], Some(&left)) {
+            Err(Errno::INTR) => {}
+            ready => return Ok(ready? > 0),
+        }
+    }
+}
+
+/// Opens with `O_NONBLOCK`, since `open` on a FIFO would keep the thread even after the FIFO has
+/// been replaced by a file.
+fn read_until(path: &Path, max_bytes: u64, deadline: Instant) -> io::Result<Vec<u8>> {
+    let file = File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
+        .open(path)?;
+    let mut bounded = (&file).take(max_bytes + 1);
+    let mut bytes = Vec::new();
+    loop {
+        // The wait comes first, because a FIFO reads as empty until it has had a writer.
+        if !wait_for(&file, PollFlags::IN, deadline)? || Instant::now() > deadline {
+            return Err(BlockingError::TimedOut(TIMEOUT).into());
+        }
+        match bounded.read_to_end(&mut bytes) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            Err(error) => return Err(error),
+            Ok(_) if bytes.len() as u64 > max_bytes => {
+                let cause = format!("it is over the limit of {} MiB", max_bytes >> 20);
+                return Err(io::Error::new(ErrorKind::FileTooLarge, cause));
+            }
+            Ok(_) => return Ok(bytes),
+        }
+    }
+}
+
+fn tracked<T>(path: &Path, operation: impl FnOnce(&Path) -> T) -> T {
+    let entry = (folder(path).to_owned(), Instant::now());
+    under_way().push(entry.clone());
+    let result = operation(path);
+    let mut all = under_way();
+    if let Some(index) = all.iter().position(|other| *other == entry) {
+        all.swap_remove(index);
+    }
+    result
+}
+
+fn hung_beside(path: &Path) -> usize {
+    let is_hung = |(other, began): &&(PathBuf, Instant)| {
+        other == folder(path) && began.elapsed() > TIMEOUT / 2
+    };
+    under_way().iter().filter(is_hung).count()
+}
+
+fn folder(path: &Path) -> &Path {
+    path.parent().unwrap_or(path)
+}
+
+fn under_way() -> MutexGuard<'static, Vec<(PathBuf, Instant)>> {
+    UNDER_WAY.lock().unwrap_or_else(PoisonError::into_inner)
+}

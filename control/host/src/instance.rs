@@ -1,0 +1,49 @@
+//! Whose host state is whose. Each process that keeps any does so under a name of its own.
+
+use std::fmt;
+
+use crate::Device;
+
+#[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub struct Instance(String);
+
+impl Instance {
+    pub const FORM: &str = "is not a name of 1 to 11 lower-case letters, digits and `_`";
+
+    pub fn new(name: &str) -> Option<Self> {
+        let is_plain = |byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_');
+        let is_valid = (1..=11).contains(&name.len()) && name.bytes().all(is_plain);
+        is_valid.then(|| Self(name.to_owned()))
+    }
+
+    pub fn table(&self, feature: &str) -> String {
+        format!("ringway-{self}-{feature}")
+    }
+
+    pub fn of_table(name: &str) -> Option<Self> {
+        let (instance, feature) = name.strip_prefix("ringway-")?.split_once('-')?;
+        Self::new(instance).filter(|_| Self::new(feature).is_some())
+    }
+
+    /// `kind` is a letter or digit that tells the instance's devices apart.
+    pub fn device(&self, kind: char) -> Device {
+        Device::new(&format!("rw{kind}-{self}")).expect("an instance's name is short and plain")
+    }
+
+    pub fn of_device(name: &str) -> Option<Self> {
+        Self::new(name.strip_prefix("rw")?.get(1..)?.strip_prefix('-')?)
+    }
+
+    /// The metric of its routes, which lets two instances have the same route. Every release must
+    /// arrive at the same number: FNV-1a, made positive and never zero.
+    pub fn metric(&self) -> u32 {
+        let step = |hash: u32, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
+        self.0.bytes().fold(0x811c_9dc5, step) >> 1 | 1
+    }
+}
+
+impl fmt::Display for Instance {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}

@@ -1,0 +1,35 @@
+//! What Ringway reads from a Linux host, and the nftables tables, routes and devices that it keeps
+//! there. Internal: it has no stable API.
+
+mod addresses;
+pub mod blocking;
+mod error;
+pub mod files;
+mod host_state;
+mod instance;
+pub mod kube_proxy;
+pub mod lock;
+mod marks;
+mod netlink;
+pub mod nftables;
+mod orphans;
+pub mod process;
+pub mod program;
+mod rtnetlink;
+mod ruleset;
+mod script;
+mod sync;
+pub mod sysctl;
+pub mod transparent;
+
+pub use self::addresses::Address;
+pub use self::error::{Capability, Error};
+pub use self::host_state::{Feature, HostState};
+pub use self::instance::Instance;
+pub use self::marks::Marks;
+pub use self::orphans::TaggedObjects;
+pub use self::rtnetlink::{Link, Path, Rtnetlink};
+pub use self::ruleset::{
+    Chain, Device, Element, Family, IpVersion, Literal, Mac, NftExpr, Route, Rule, Ruleset, Set,
+    Table, Tunnel,
+};

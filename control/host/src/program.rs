@@ -1,0 +1,177 @@
+//! Runs netfilter's programs, with a deadline.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Output, Stdio};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::{Errno, ioctl_fionbio};
+use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::thread::{self, CapabilitySet};
+
+use crate::{Error, files};
+
+/// For a run, and again for each whole MiB of its input.
+const TIMEOUT: Duration = Duration::from_secs(10);
+const REAP_TIMEOUT: Duration = Duration::from_millis(500);
+const MAX_OUTPUT_BYTES: usize = 256 << 20;
+const MAX_UNREAPED: usize = 4;
+
+/// Children that were killed and have not ended, because they are stuck in the kernel.
+static UNREAPED: Mutex<Vec<Child>> = Mutex::new(Vec::new());
+
+/// Runs one of netfilter's programs, and returns its output.
+pub fn run(program: &'static str, arguments: &[&str], input: &str) -> Result<String, Error> {
+    let timeout = TIMEOUT * (1 + (input.len() >> 20) as u32);
+    unreaped().retain_mut(|child| matches!(child.try_wait(), Ok(None)));
+    if unreaped().len() >= MAX_UNREAPED {
+        return Err(Error::TimedOut(program, timeout));
+    }
+    pass_on_capability();
+    let failed = |error| Error::system(format!("run {program}"), error);
+    let mut child = Command::new(find(program).ok_or(Error::NoProgram(program))?)
+        .args(arguments)
+        // Ctrl-C is for us: a drain still needs its rules.
+        .process_group(0)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .map_err(failed)?;
+    let output = match communicate(&mut child, input.as_bytes(), Instant::now() + timeout) {
+        Ok(output) => output,
+        Err(error) => {
+            kill(child);
+            return Err(match error.kind() {
+                ErrorKind::TimedOut => Error::TimedOut(program, timeout),
+                _ => failed(error),
+            });
+        }
+    };
+    if output.status.success() {
+        return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
+    }
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    // Its first line is the cause, and its second the command, which can be very long.
+    let lines = complaint.lines().take(2);
+    let lines = lines.map(|line| line.chars().take(200).collect::<String>());
+    Err(Error::Refused {
+        program,
+        cause: lines.collect::<Vec<_>>().join(", in: "),
+    })
+}
+
+/// Also looks where a service's PATH may not.
+pub fn find(program: &str) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let folders = std::env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
+    folders
+        .filter(|folder| folder.is_absolute())
+        .map(|folder| folder.join(program))
+        .find(|path| files::access(path, Path::metadata).is_ok_and(|found| found.is_file()))
+}
+
+/// Writes the input and reads both outputs on this thread, then waits for the exit.
+fn communicate(child: &mut Child, mut input: &[u8], deadline: Instant) -> io::Result<Output> {
+    let mut stdin = child.stdin.take();
+    let mut stdout = child.stdout.take();
+    let mut stderr = child.stderr.take();
+    let (mut printed, mut complaint) = (Vec::new(), Vec::new());
+    for pipe in [fd(&stdin), fd(&stdout), fd(&stderr)].into_iter().flatten() {
+        ioctl_fionbio(pipe, true)?;
+    }
+    loop {
+        match stdin.as_mut().map(|pipe| pipe.write(input)) {
+            Some(Ok(written)) => input = &input[written..],
+            Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => {}
+            // If it stops reading, its status says why.
+            _ => input = &[],
+        }
+        stdin.take_if(|_| input.is_empty());
+        read_available(&mut stdout, &mut printed)?;
+        read_available(&mut stderr, &mut complaint)?;
+        if stdout.is_none() && stderr.is_none() && stdin.is_none() {
+            return Ok(Output {
+                status: wait(child, deadline)?,
+                stdout: printed,
+                stderr: complaint,
+            });
+        }
+
+        let left = deadline.checked_duration_since(Instant::now());
+        let left =
+            Timespec::try_from(left.ok_or(ErrorKind::TimedOut)?).map_err(io::Error::other)?;
+        let pipes = [
+            (fd(&stdin), PollFlags::OUT),
+            (fd(&stdout), PollFlags::IN),
+            (fd(&stderr), PollFlags::IN),
+        ];
+        let open = pipes
+            .into_iter()
+            .filter_map(|(pipe, events)| Some(PollFd::from_borrowed_fd(pipe?, events)));
+        match poll(&mut Vec::from_iter(open), Some(&left)) {
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(errno) => return Err(errno.into()),
+        }
+    }
+}
+
+fn fd(pipe: &Option<impl AsFd>) -> Option<BorrowedFd<'_>> {
+    pipe.as_ref().map(AsFd::as_fd)
+}
+
+/// Closes the pipe at its end.
+fn read_available(pipe: &mut Option<impl Read>, bytes: &mut Vec<u8>) -> io::Result<()> {
+    let Some(reader) = pipe else {
+        return Ok(());
+    };
+    let room = MAX_OUTPUT_BYTES - bytes.len();
+    match reader.take(room as u64).read_to_end(bytes) {
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(()),
+        Err(error) => Err(error),
+        Ok(_) if bytes.len() == MAX_OUTPUT_BYTES => Err(io::Error::other(format!(
+            "its output is over the limit of {} MiB",
+            MAX_OUTPUT_BYTES >> 20
+        ))),
+        Ok(_) => {
+            *pipe = None;
+            Ok(())
+        }
+    }
+}
+
+fn wait(child: &mut Child, deadline: Instant) -> io::Result<ExitStatus> {
+    loop {
+        match child.try_wait()? {
+            Some(status) => return Ok(status),
+            None if Instant::now() >= deadline => return Err(ErrorKind::TimedOut.into()),
+            None => std::thread::sleep(Duration::from_micros(500)),
+        }
+    }
+}
+
+/// Kills the whole process group, since the program may be a wrapper script.
+fn kill(mut child: Child) {
+    let _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
+    if wait(&mut child, Instant::now() + REAP_TIMEOUT).is_err() {
+        unreaped().push(child);
+    }
+}
+
+fn unreaped() -> MutexGuard<'static, Vec<Child>> {
+    UNREAPED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A capability that came from `setcap` is lost at `exec` unless it is ambient. This concerns
+/// only the calling thread, and root needs none of it.
+fn pass_on_capability() {
+    if let Ok(mut sets) = thread::capabilities(None) {
+        sets.inheritable |= sets.permitted & CapabilitySet::NET_ADMIN;
+        let _ = thread::set_capabilities(None, sets);
+        let _ = thread::configure_capability_in_ambient_set(CapabilitySet::NET_ADMIN, true);
+    }
+}

@@ -1,0 +1,183 @@
+//! Requests to the API server. kube-rs brings the credentials and TLS; the JSON is our own.
+
+use std::error::Error;
+use std::path::Path;
+use std::time::Duration;
+
+use http_body_util::{BodyExt, Limited};
+use hyper::body::Bytes;
+use hyper::header::{ACCEPT, CONTENT_TYPE, HeaderValue, USER_AGENT};
+use hyper::{Method, Request, StatusCode, Uri};
+use kube::client::Body;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use serde::Deserialize;
+use tokio::time::timeout;
+
+/// For an answer to begin, and again for it to end unless it is a watch.
+const TIMEOUT: Duration = Duration::from_secs(60);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// etcd keeps an object to 1.5 MiB, and a page is 500 objects that are far smaller in practice.
+const MAX_ANSWER_BYTES: usize = 256 << 20;
+
+#[derive(Clone)]
+pub struct Api {
+    client: kube::Client,
+    pub server: Uri,
+    /// The pod's own, or that of the kubeconfig's context.
+    pub namespace: String,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ApiError {
+    #[error("{message} (HTTP {code})")]
+    Refused { code: u16, message: String },
+    #[error("{0}")]
+    Unreachable(String),
+    #[error("the answer cannot be read: {0}")]
+    Garbled(#[from] serde_json::Error),
+}
+
+/// How the API server explains a refusal.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    code: u16,
+    message: String,
+}
+
+impl Api {
+    /// Reads the credentials, from the pod's own if there is no `kubeconfig`, and connects to
+    /// nothing yet. `server` replaces the address in them. Requests run on the calling runtime.
+    pub async fn new(kubeconfig: Option<&Path>, server: Option<Uri>) -> Result<Self, String> {
+        let mut config = match kubeconfig {
+            Some(path) => {
+                let unusable = |error| format!("cannot use {}: {}", path.display(), chain(&error));
+                let file =
+                    ringway_host::files::access(path, |path| Ok(Kubeconfig::read_from(path)))
+                        .map_err(|error| format!("cannot read {}: {error}", path.display()))?
+                        .map_err(unusable)?;
+                kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
+                    .await
+                    .map_err(unusable)?
+            }
+            None => kube::Config::incluster().map_err(|error| {
+                let cause = chain(&error);
+                format!("this is no pod with a service account ({cause}); give --kubeconfig")
+            })?,
+        };
+        config.cluster_url = server.unwrap_or(config.cluster_url);
+        config.connect_timeout = Some(CONNECT_TIMEOUT);
+        config.default_retry = false;
+        let agent = concat!("ringway/", env!("CARGO_PKG_VERSION"));
+        config
+            .headers
+            .push((USER_AGENT, HeaderValue::from_static(agent)));
+        let (server, namespace) = (config.cluster_url.clone(), config.default_namespace.clone());
+        let client = kube::Client::try_from(config)
+            .map_err(|error| format!("cannot use the credentials: {}", chain(&error)))?;
+        Ok(Self {
+            client,
+            server,
+            namespace,
+        })
+    }
+
+    pub async fn get(&self, path: &str) -> Result<Bytes, ApiError> {
+        whole(self.open(path).await?).await
+    }
+
+    /// A `PATCH` is a JSON merge patch.
+    pub async fn send(
+        &self,
+        method: Method,
+        path: &str,
+        object: &serde_json::Value,
+    ) -> Result<Bytes, ApiError> {
+        whole(
+            self.request(method, path, object.to_string().into())
+                .await?,
+        )
+        .await
+    }
+
+    /// Begins a `GET` whose answer is read as it comes.
+    pub async fn open(&self, path: &str) -> Result<Body, ApiError> {
+        self.request(Method::GET, path, Vec::new()).await
+    }
+
+    async fn request(&self, method: Method, path: &str, body: Vec<u8>) -> Result<Body, ApiError> {
+        let content_type = match method {
+            Method::PATCH => "application/merge-patch+json",
+            _ => "application/json",
+        };
+        let request = Request::builder()
+            .method(method)
+            .uri(path)
+            .header(ACCEPT, "application/json")
+            .header(CONTENT_TYPE, content_type)
+            .body(Body::from(body))
+            .map_err(|error| ApiError::unreachable(&error))?;
+        let response = timeout(TIMEOUT, self.client.send(request))
+            .await
+            .map_err(|_| ApiError::silence())?
+            .map_err(|error| ApiError::unreachable(&error))?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response.into_body());
+        }
+        let explanation = serde_json::from_slice(&whole(response.into_body()).await?);
+        let code = status.as_u16();
+        Err(Status {
+            code,
+            ..explanation.unwrap_or_default()
+        }
+        .into())
+    }
+}
+
+impl ApiError {
+    pub fn is(&self, status: StatusCode) -> bool {
+        matches!(self, Self::Refused { code, .. } if *code == status.as_u16())
+    }
+
+    pub fn unreachable(error: &dyn Error) -> Self {
+        Self::Unreachable(chain(error))
+    }
+
+    pub fn silence() -> Self {
+        Self::Unreachable("it does not answer".to_owned())
+    }
+}
+
+impl From<Status> for ApiError {
+    fn from(Status { code, mut message }: Status) -> Self {
+        const MAX_BYTES: usize = 500;
+        message.truncate(message.floor_char_boundary(MAX_BYTES));
+        Self::Refused { code, message }
+    }
+}
+
+async fn whole(body: Body) -> Result<Bytes, ApiError> {
+    match timeout(TIMEOUT, Limited::new(body, MAX_ANSWER_BYTES).collect()).await {
+        Ok(Ok(collected)) => Ok(collected.to_bytes()),
+        Ok(Err(error)) => Err(ApiError::unreachable(&*error)),
+        Err(_) => Err(ApiError::silence()),
+    }
+}
+
+/// An error with those of its causes that it does not already tell. A YAML error goes on to quote
+/// the file, which may hold a token, so each is cut to its first line.
+fn chain(error: &dyn Error) -> String {
+    let mut text = String::new();
+    let mut next = Some(error);
+    while let Some(error) = next {
+        let message = error.to_string();
+        let line = message.lines().next().unwrap_or_default();
+        if !text.contains(line) {
+            text += if text.is_empty() { "" } else { ": " };
+            text += line;
+        }
+        next = error.source();
+    }
+    text
+}

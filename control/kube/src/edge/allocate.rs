@@ -1,0 +1,239 @@
+//! Decides which addresses each of our Services should have. It reads nothing but its arguments.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::net::IpAddr;
+
+use ringway_config::load::service_defaults::Defaults;
+use ringway_config::schema::AddressPool;
+use ringway_config::text::{bare_ip, quote};
+
+use super::objects::LbService;
+use crate::events::Warning;
+use crate::objects::Id;
+
+/// Addresses that some writer may be about to put in a status, by [`reservation_key`].
+pub type Reservations = BTreeMap<String, BTreeSet<IpAddr>>;
+
+pub struct Allocator {
+    pub pool: AddressPool,
+    pub claim_classless: bool,
+    pub defaults: Defaults,
+}
+
+pub struct Grant<'a> {
+    pub entry: &'a LbService,
+    /// In the order of the Service's families.
+    pub addresses: Vec<IpAddr>,
+    pub warnings: Vec<Warning>,
+}
+
+/// A status is only written over the version that was read, so a promise ends with that version.
+pub fn reservation_key(entry: &LbService) -> String {
+    format!("{}@{}", entry.service.uid, entry.record.version)
+}
+
+impl Allocator {
+    /// `entries` are all that there are. `reserved` addresses are given to no one anew.
+    pub fn allocate<'a>(
+        &self,
+        entries: &'a [LbService],
+        promises: &Reservations,
+        reserved: &HashSet<IpAddr>,
+    ) -> Vec<Grant<'a>> {
+        let is_ours = |entry: &&LbService| entry.record.is_ours(self.claim_classless);
+        let mut ours: Vec<&LbService> = entries.iter().filter(is_ours).collect();
+        ours.sort_by_key(|entry| (entry.service.created, &entry.service.id));
+
+        // An address that is being given up stays taken until a later list shows it free.
+        let mut owners: HashMap<IpAddr, &Id> = HashMap::new();
+        let statuses = (ours.iter().copied().chain(entries))
+            .flat_map(|entry| entry.record.addresses.iter().map(move |ip| (ip, entry)));
+        let others = entries.iter().flat_map(|entry| {
+            let promised = promises.get(&reservation_key(entry)).into_iter().flatten();
+            promised
+                .chain(&entry.service.external_ips)
+                .map(move |ip| (ip, entry))
+        });
+        for (&ip, entry) in statuses.chain(others) {
+            owners.entry(ip).or_insert(&entry.service.id);
+        }
+
+        let requests = ours
+            .iter()
+            .filter_map(|entry| bare_ip(entry.record.request.as_ref()?));
+        let mut ledger = Ledger {
+            pool: &self.pool,
+            owners,
+            reserved,
+            requested: requests.collect(),
+        };
+        ours.into_iter()
+            .map(|entry| ledger.grant(entry, &self.defaults))
+            .collect()
+    }
+}
+
+struct Ledger<'a, 'b> {
+    pool: &'b AddressPool,
+    owners: HashMap<IpAddr, &'a Id>,
+    reserved: &'b HashSet<IpAddr>,
+    requested: HashSet<IpAddr>,
+}
+
+impl<'a> Ledger<'a, '_> {
+    /// A mistake keeps a new Service from getting an address, but never costs one its address.
+    fn grant(&mut self, entry: &'a LbService, defaults: &Defaults) -> Grant<'a> {
+        let LbService { service, record } = entry;
+        let is_kept = |ip: &IpAddr| self.pool.contains(*ip) && self.owners[ip] == &service.id;
+        let kept: Vec<IpAddr> = record.addresses.iter().copied().filter(is_kept).collect();
+        let mut warnings =
+            Vec::from_iter(kept.is_empty().then(|| entry.defect(defaults)).flatten());
+        let request = self.request(entry, &kept).unwrap_or_else(|warning| {
+            warnings.push(warning);
+            None
+        });
+
+        let (may_grow, mut addresses) = (warnings.is_empty(), Vec::new());
+        for is_ipv6 in service.cluster_ips.iter().map(IpAddr::is_ipv6) {
+            let mut known = request.iter().filter(|_| may_grow).chain(&kept).copied();
+            let found = known.find(|ip| ip.is_ipv6() == is_ipv6).or_else(|| {
+                let free = may_grow.then(|| self.first_free(&service.id, is_ipv6))?;
+                free.map_err(|warning| warnings.push(warning)).ok()
+            });
+            self.owners.extend(found.map(|ip| (ip, &service.id)));
+            addresses.extend(found);
+        }
+        Grant {
+            entry,
+            addresses,
+            warnings,
+        }
+    }
+
+    fn request(&self, entry: &LbService, kept: &[IpAddr]) -> Result<Option<IpAddr>, Warning> {
+        let Some(text) = &entry.record.request else {
+            return Ok(None);
+        };
+        let refuse = |cause: &str| {
+            let message = format!(
+                "loadBalancerIP {} {cause}; ask for another, or remove it",
+                quote(text)
+            );
+            Err(Warning::new("AddressUnavailable", message))
+        };
+        let Some(ip) = bare_ip(text) else {
+            return refuse("is not an IP address");
+        };
+        let service = &entry.service;
+        match self.owners.get(&ip) {
+            _ if !self.pool.contains(ip) => refuse("is outside the address pool"),
+            _ if !service
+                .cluster_ips
+                .iter()
+                .any(|own| own.is_ipv6() == ip.is_ipv6()) =>
+            {
+                refuse("is of a family that the Service does not have")
+            }
+            Some(&owner) if *owner != service.id => {
+                refuse(&format!("belongs to the Service {owner}"))
+            }
+            _ if self.reserved.contains(&ip) && !kept.contains(&ip) => refuse("belongs to a Node"),
+            _ => Ok(Some(ip)),
+        }
+    }
+
+    fn first_free(&self, service: &Id, is_ipv6: bool) -> Result<IpAddr, Warning> {
+        let is_free = |ip: &IpAddr| {
+            self.owners.get(ip).is_none_or(|&owner| owner == service)
+                && !self.requested.contains(ip)
+                && !self.reserved.contains(ip)
+        };
+        self.pool.addresses(is_ipv6).find(is_free).ok_or_else(|| {
+            let family = if is_ipv6 { "IPv6" } else { "IPv4" };
+            let message = match self.pool.addresses(is_ipv6).next() {
+                Some(_) => format!("the address pool is full: it has no free {family} address; free one, or widen --address-pool"),
+                None => format!("the address pool has no {family} address; add some to --address-pool"),
+            };
+            Warning::new("AddressPoolExhausted", message)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+    use ringway_config::keys::{Origin, Value};
+    use ringway_config::load::Overrides;
+
+    /// Services as `(name, request, address)`, where a number is the last byte and 0 is none.
+    fn allocate(services: &[(&str, u8, u8)], promised: &[(&str, u8)]) -> Vec<String> {
+        let ip = |last: u8| (last > 0).then(|| IpAddr::from([192, 0, 2, last]));
+        let entry = |&(name, request, address): &(&str, u8, u8)| {
+            let object = json!({
+                "metadata": {"name": name, "uid": name, "resourceVersion": "7"},
+                "spec": {
+                    "type": "LoadBalancer", "clusterIPs": ["10.96.0.9"], "ports": [{"port": 80}],
+                    "loadBalancerIP": ip(request),
+                },
+                "status": {"loadBalancer": {"ingress": Vec::from_iter(ip(address).map(|ip| json!({"ip": ip})))}},
+            });
+            from_value(object).unwrap()
+        };
+        let entries: Vec<LbService> = services.iter().map(entry).collect();
+        let promises =
+            (promised.iter()).map(|&(key, last)| (key.to_owned(), ip(last).into_iter().collect()));
+        let allocator = Allocator {
+            pool: AddressPool::parse(&Value::new("192.0.2.1-192.0.2.3", Origin::Default)).unwrap(),
+            claim_classless: true,
+            defaults: Defaults::new(&Overrides::default()).unwrap(),
+        };
+        let describe = |grant: &Grant<'_>| {
+            let addresses = grant
+                .addresses
+                .iter()
+                .map(|ip| ip.to_string().replace("192.0.2.", ""));
+            let reasons = grant
+                .warnings
+                .iter()
+                .map(|warning| warning.reason.to_owned());
+            addresses.chain(reasons).collect::<Vec<_>>().join(" ")
+        };
+        let grants = allocator.allocate(&entries, &promises.collect(), &HashSet::new());
+        grants.iter().map(describe).collect()
+    }
+
+    #[test]
+    fn statuses_and_requests_come_before_older_services() {
+        let services = [("a", 0, 0), ("b", 0, 0), ("c", 0, 1), ("d", 2, 0)];
+        assert_eq!(
+            allocate(&services, &[]),
+            ["3", "AddressPoolExhausted", "1", "2"]
+        );
+    }
+
+    #[test]
+    fn another_writers_promise_holds_until_its_service_changes() {
+        let services = [("a", 0, 0), ("b", 0, 0)];
+        assert_eq!(allocate(&services, &[("b@7", 1)]), ["2", "1"]);
+        assert_eq!(allocate(&services, &[("b@6", 1)]), ["1", "2"]);
+    }
+
+    #[test]
+    fn a_bad_request_costs_no_address_and_a_left_one_is_not_reused_at_once() {
+        let services = [("a", 9, 1), ("b", 3, 2), ("c", 2, 0)];
+        assert_eq!(
+            allocate(&services, &[]),
+            ["1 AddressUnavailable", "3", "AddressUnavailable"]
+        );
+    }
+
+    #[test]
+    fn a_copied_or_foreign_address_is_replaced() {
+        assert_eq!(
+            allocate(&[("a", 0, 1), ("b", 0, 1), ("c", 0, 9)], &[]),
+            ["1", "2", "3"]
+        );
+    }
+}

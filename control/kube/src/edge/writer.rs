@@ -1,0 +1,256 @@
+//! Gives Services their addresses, while this replica holds the Lease.
+//!
+//! Each round starts from a fresh list, since a watch may lag behind what has been written.
+
+use std::collections::HashSet;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::{Method, StatusCode};
+use ringway_lb::{Host, ListenAddress, Protocol};
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout};
+use tracing::{info, warn};
+
+use super::allocate::{Allocator, Reservations, reservation_key};
+use super::lease::Lease;
+use super::objects::LbService;
+use crate::client::{Api, ApiError};
+use crate::events::Recorder;
+use crate::objects::{EDGE_CONDITION, Id, Port};
+use crate::sync_status::SyncStatus;
+use crate::watch::list;
+
+const POLL: Duration = Duration::from_secs(1);
+/// Keeps the promises small beside the limit on annotations.
+const MAX_WRITES_PER_ROUND: usize = 200;
+
+/// It is also marked as changed when a Service may need the writer.
+pub type Prompt = watch::Receiver<WriterInput>;
+
+/// What the writer learns from the part of its replica that forwards.
+#[derive(Clone, Default)]
+pub struct WriterInput {
+    /// The Nodes' addresses.
+    pub reserved: HashSet<IpAddr>,
+    pub unbound: HashSet<ListenAddress>,
+}
+
+pub struct Writer {
+    pub api: Api,
+    pub lease: Lease,
+    pub allocator: Allocator,
+    pub recorder: Recorder,
+    pub sync_status: Arc<SyncStatus>,
+}
+
+impl Writer {
+    pub async fn run(mut self, mut prompt: Prompt) {
+        // Only a replica that knows the cluster stands for election.
+        let _ = prompt.changed().await;
+        let (mut is_due, mut warned, mut last_trouble) = (true, HashSet::new(), None);
+        loop {
+            let began = Instant::now();
+            let mut result = self.lease.keep().await;
+            if self.lease.is_held() && is_due {
+                let findings = prompt.borrow_and_update().clone();
+                result =
+                    (self.round(&findings, &mut warned).await).map(|is_done| is_due = !is_done);
+            }
+            self.note_office(&mut warned);
+            is_due |= !self.lease.is_held();
+
+            let trouble = result.err().map(|error| error.to_string());
+            if let Some(cause) = &trouble {
+                self.sync_status.note_api_error();
+                if last_trouble != trouble {
+                    warn!(cause, "cannot give addresses to Services; trying on");
+                }
+                sleep(POLL).await;
+            }
+            last_trouble = trouble;
+            // In a large cluster, this keeps us from listing it all the time.
+            sleep(began.elapsed().min(POLL)).await;
+            match timeout(POLL, prompt.changed()).await {
+                Ok(Ok(())) if self.lease.is_held() => is_due = true,
+                Ok(Ok(())) => sleep(POLL).await,
+                Ok(Err(_)) => return,
+                Err(_) => {}
+            }
+        }
+    }
+
+    fn note_office(&self, warned: &mut HashSet<Id>) {
+        let is_held = self.lease.is_held();
+        let was_held = self.sync_status.lock().is_leader.replace(is_held) == Some(true);
+        match (was_held, is_held) {
+            (false, true) => info!("this replica now gives out addresses"),
+            (true, false) => info!("this replica no longer gives out addresses"),
+            _ => {}
+        }
+        if !is_held {
+            warned.drain().for_each(|id| self.recorder.forget(&id));
+        }
+    }
+
+    /// Returns whether all is written.
+    async fn round(
+        &mut self,
+        findings: &WriterInput,
+        warned: &mut HashSet<Id>,
+    ) -> Result<bool, ApiError> {
+        let entries: Vec<LbService> = list(&self.api).await?;
+        let mut promises = self.lease.promises();
+        let versions: HashSet<String> = entries.iter().map(reservation_key).collect();
+        promises.retain(|key, _| versions.contains(key));
+
+        let mut writes = self.decide(&entries, &promises, findings, warned);
+        let is_all = writes.len() <= MAX_WRITES_PER_ROUND;
+        writes.truncate(MAX_WRITES_PER_ROUND);
+        if writes.is_empty() {
+            return Ok(true);
+        }
+        for (entry, addresses, _) in &writes {
+            promises
+                .entry(reservation_key(entry))
+                .or_default()
+                .extend(addresses);
+        }
+        self.lease.promise(&promises).await?;
+
+        // A Service whose status is refused must not hold up the others.
+        let mut result = Ok(is_all);
+        for (entry, addresses, status) in writes {
+            if !self.lease.is_held() {
+                return Ok(false);
+            }
+            match self.write(entry, status).await {
+                Ok(()) => info!(service = %entry.service.id, ?addresses, "status written"),
+                // The watch will tell of that change, which brings another round.
+                Err(error) if error.is(StatusCode::CONFLICT) || error.is(StatusCode::NOT_FOUND) => {
+                }
+                Err(error @ ApiError::Refused { .. }) => result = Err(error),
+                Err(error) => return Err(error),
+            }
+            self.lease.keep().await?;
+        }
+        result
+    }
+
+    /// Records the warnings, and returns each status that must change.
+    fn decide<'a>(
+        &self,
+        entries: &'a [LbService],
+        promises: &Reservations,
+        WriterInput { reserved, unbound }: &WriterInput,
+        warned: &mut HashSet<Id>,
+    ) -> Vec<(&'a LbService, Vec<IpAddr>, Value)> {
+        let (mut writes, mut formerly_warned) = (Vec::new(), std::mem::take(warned));
+        for grant in self.allocator.allocate(entries, promises, reserved) {
+            let service = &grant.entry.service;
+            if !grant.warnings.is_empty() {
+                formerly_warned.remove(&service.id);
+                warned.insert(service.id.clone());
+                self.recorder.set(service, grant.warnings);
+            }
+            let status = status(grant.entry, &grant.addresses, unbound);
+            let current = &grant.entry.record.status;
+            if status["loadBalancer"]["ingress"] != current["loadBalancer"]["ingress"]
+                || status["conditions"] != current["conditions"]
+            {
+                writes.push((grant.entry, grant.addresses, status));
+            }
+        }
+        formerly_warned
+            .iter()
+            .for_each(|id| self.recorder.forget(id));
+
+        let Allocator {
+            pool,
+            claim_classless,
+            ..
+        } = &self.allocator;
+        let has_left = |LbService { record, .. }: &&LbService| {
+            record.claim().is_some() && !record.is_ours(*claim_classless)
+        };
+        for entry in entries.iter().filter(has_left) {
+            let mut status = status(entry, &[], unbound);
+            if !entry.record.addresses.iter().all(|&ip| pool.contains(ip)) {
+                // Another load balancer has taken it on.
+                status["loadBalancer"] = json!({});
+            }
+            writes.push((entry, Vec::new(), status));
+        }
+        writes
+    }
+
+    async fn write(&self, entry: &LbService, status: Value) -> Result<(), ApiError> {
+        let (namespace, name) = entry.service.id.parts();
+        let path = format!("/api/v1/namespaces/{namespace}/services/{name}/status");
+        let patch =
+            json!({"metadata": {"resourceVersion": entry.record.version}, "status": status});
+        self.api.send(Method::PATCH, &path, &patch).await.map(drop)
+    }
+}
+
+/// As a merge patch, in which null removes.
+fn status(
+    LbService { service, record }: &LbService,
+    addresses: &[IpAddr],
+    unbound: &HashSet<ListenAddress>,
+) -> Value {
+    let ingress = addresses.iter().map(|&ip| {
+        // With the default mode, nodes would take the address for their own and pods would bypass us.
+        let mut entry = json!({"ip": ip, "ipMode": "Proxy"});
+        let ports = service
+            .ports
+            .iter()
+            .map(|port| port_status(ip, port, unbound));
+        let ports: Vec<Value> = ports.collect();
+        if ports.iter().any(|port| port.get("error").is_some()) {
+            entry["ports"] = ports.into();
+        }
+        entry
+    });
+
+    let is_claimed = !addresses.is_empty();
+    let is_kept =
+        |found: &&Value| found["type"] != EDGE_CONDITION || is_claimed && found["status"] == "True";
+    let mut conditions: Vec<Value> = record.conditions().filter(is_kept).cloned().collect();
+    if is_claimed
+        && !conditions
+            .iter()
+            .any(|found| found["type"] == EDGE_CONDITION)
+    {
+        conditions.push(json!({
+            "type": EDGE_CONDITION,
+            "status": "True",
+            "reason": "AddressAssigned",
+            "message": "The edge role serves this Service and applies its annotations",
+            "lastTransitionTime": format!("{:.0}", jiff::Timestamp::now()),
+        }));
+    }
+    let or_null = |list: Vec<Value>| (!list.is_empty()).then_some(list);
+    json!({"loadBalancer": {"ingress": or_null(ingress.collect())}, "conditions": or_null(conditions)})
+}
+
+fn port_status(ip: IpAddr, port: &Port, unbound: &HashSet<ListenAddress>) -> Value {
+    let Some(protocol) = port.protocol else {
+        return json!({"port": port.number, "protocol": "SCTP", "error": "ringway/UnsupportedProtocol"});
+    };
+    let name = match protocol {
+        Protocol::Tcp => "TCP",
+        Protocol::Udp => "UDP",
+    };
+    let (host, port) = (Host::Ip(ip), port.number);
+    match unbound.contains(&ListenAddress {
+        protocol,
+        host,
+        port,
+    }) {
+        true => json!({"port": port, "protocol": name, "error": "ringway/PortUnavailable"}),
+        false => json!({"port": port, "protocol": name}),
+    }
+}

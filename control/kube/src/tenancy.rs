@@ -1,0 +1,85 @@
+//! Bounds on annotations, so that whoever may edit one Service controls only that Service.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use ringway_config::keys::{Data, Value};
+use ringway_config::schema::Pool;
+use ringway_config::text::format_duration;
+
+use crate::objects::{Port, Service, Slice};
+
+/// Where kube-proxy, or Ringway in its place, says whether a node should get traffic.
+pub const NODE_HEALTH_PORT: u16 = 10256;
+
+/// The least time between two probes, and between two ejections, each of which is logged.
+const MIN_PERIOD: Duration = Duration::from_secs(1);
+
+/// A check's bytes go to every backend at each interval.
+const MAX_CHECK_KIB: usize = 16;
+
+/// Each port keeps its own copy of a value.
+const MAX_KIB_IN_ALL_PORTS: usize = 1024;
+
+/// Who gets a Service's probes.
+#[derive(Clone, Copy)]
+pub struct Backends<'a> {
+    pub slices: &'a [Slice],
+    /// Whether a port with a NodePort is served by the Nodes, as it is at the edge.
+    pub uses_node_ports: bool,
+}
+
+impl Backends<'_> {
+    pub fn are_nodes(self, port: &Port) -> bool {
+        self.uses_node_ports && port.node_port.is_some()
+    }
+
+    /// The numbers that a check of `port` may name. `None` while it has no backend to probe.
+    pub fn probe_ports(self, service: &Service, port: &Port) -> Option<BTreeSet<u16>> {
+        let mut allowed = BTreeSet::from([NODE_HEALTH_PORT]);
+        allowed.extend(service.health_check_port);
+        if self.are_nodes(port) {
+            // On a Node, the Service's `port` and `targetPort` belong to someone else.
+            allowed.extend(service.ports.iter().filter_map(|port| port.node_port));
+            return Some(allowed);
+        }
+        let targets = self.slices.iter().flat_map(|slice| &slice.ports);
+        targets.clone().next()?;
+        allowed.extend(targets.chain(&service.ports).map(|port| port.number));
+        Some(allowed)
+    }
+}
+
+/// Refuses a value of `len` bytes that applies to `ports` ports, if it would cost too much.
+pub fn check_size(key: &str, len: usize, ports: usize) -> Result<(), String> {
+    if key == "health" && len > MAX_CHECK_KIB << 10 {
+        return Err(format!("it is over the limit of {MAX_CHECK_KIB} KiB"));
+    }
+    if len * ports > MAX_KIB_IN_ALL_PORTS << 10 {
+        return Err(format!(
+            "its {len} bytes on each of {ports} ports are over the limit of \
+             {MAX_KIB_IN_ALL_PORTS} KiB; shorten it, or name one port"
+        ));
+    }
+    Ok(())
+}
+
+/// Raises a period in `value` that is too short, and says so. `pool` is what `value` was read as.
+pub fn raise_period(key: &str, pool: &Pool, value: &mut Value) -> Option<String> {
+    let (field, period) = match key {
+        "health" => ("interval", pool.health.as_ref()?.interval),
+        "passive_health" => ("duration", pool.passive_health.as_ref()?.duration),
+        _ => return None,
+    };
+    let Data::Table(table) = &mut value.data else {
+        return None;
+    };
+    (period < MIN_PERIOD).then(|| {
+        let least = format_duration(MIN_PERIOD);
+        table.set(field, Value::new(&least, table.origin.clone()));
+        format!(
+            "its `{field}` of {} is raised to {least}, the least for a Service",
+            format_duration(period)
+        )
+    })
+}

@@ -1,0 +1,124 @@
+//! Steps from a Service to listeners and pools that both roles take.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use ringway_config::schema::{Change, Desired, Listener, Name, Pool};
+use ringway_config::text::{cidr, quote};
+use ringway_host::IpVersion;
+use ringway_lb::Protocol;
+
+use crate::events::Warning;
+use crate::objects::{Port, Service};
+
+/// The listeners and pools that serve one Service.
+#[derive(Default)]
+pub struct Parts {
+    pub listeners: BTreeMap<Name, Listener>,
+    pub pools: BTreeMap<Name, Pool>,
+}
+
+/// What is left of [`Parts`] once they are in effect.
+#[derive(Default)]
+pub struct Names {
+    listeners: Box<[Name]>,
+    pools: Box<[Name]>,
+}
+
+impl Parts {
+    /// Adds to `change` what leads from `old` to these. With `must_bind` the unchanged listeners
+    /// are stated too, which has their addresses tried again.
+    pub fn replace(
+        self,
+        old: &Names,
+        current: &Desired,
+        must_bind: bool,
+        change: &mut Change,
+    ) -> Names {
+        let Change { listeners, pools } = change;
+        Names {
+            listeners: differ(
+                &old.listeners,
+                self.listeners,
+                &current.listeners,
+                must_bind,
+                listeners,
+            ),
+            pools: differ(&old.pools, self.pools, &current.pools, false, pools),
+        }
+    }
+}
+
+/// That of a listener or pool.
+pub fn name(service: &Service, port: &Port, suffix: &str, version: IpVersion) -> Name {
+    let family = version.pick("", "/ipv6");
+    format!("{}:{}{suffix}{family}", service.id, port.label()).into()
+}
+
+/// `None` if the port cannot be served.
+pub fn protocol(port: &Port, warnings: &mut Vec<Warning>) -> Option<Protocol> {
+    if port.protocol.is_none() {
+        let message = format!("{port} is not served, since Ringway carries only TCP and UDP");
+        warnings.push(Warning::new("UnsupportedProtocol", message));
+    }
+    port.protocol
+}
+
+/// `None` lets everyone in. A range that cannot be read lets in no one.
+pub fn source_ranges(service: &Service, warnings: &mut Vec<Warning>) -> Option<Vec<IpNet>> {
+    let read = |text: &String| {
+        cidr(text).or_else(|| {
+            let message = format!(
+                "loadBalancerSourceRanges: {} is not a network, and lets no one in",
+                quote(text)
+            );
+            warnings.push(Warning::new("InvalidSourceRange", message));
+            None
+        })
+    };
+    let ranges = &service.source_ranges;
+    (!ranges.is_empty()).then(|| ranges.iter().filter_map(read).collect())
+}
+
+/// Lets in only those whom both the listener and the [`source_ranges`] let in.
+pub fn restrict(listener: &mut Listener, ranges: Option<&[IpNet]>) {
+    if let Some(ranges) = ranges {
+        let own = listener.allow.0.as_deref();
+        listener.allow.0 = Some(own.map_or_else(|| ranges.to_vec(), |own| overlap(own, ranges)));
+    }
+}
+
+/// The addresses that are in both lists. Two networks are either nested or disjoint.
+fn overlap(these: &[IpNet], those: &[IpNet]) -> Vec<IpNet> {
+    let within = |inner: &[IpNet], outer: &[IpNet]| -> Vec<IpNet> {
+        let outer: BTreeSet<IpNet> = outer.iter().copied().collect();
+        let is_inside = |net: &IpNet| {
+            std::iter::successors(Some(*net), IpNet::supernet).any(|wider| outer.contains(&wider))
+        };
+        inner.iter().copied().filter(is_inside).collect()
+    };
+    [within(these, those), within(those, these)].concat()
+}
+
+/// Adds to `steps` what leads from the entries named `old` to `new`, and with `restate` the
+/// unchanged ones too. Returns the new names.
+fn differ<T: PartialEq>(
+    old: &[Name],
+    new: BTreeMap<Name, T>,
+    current: &BTreeMap<Name, Arc<T>>,
+    restate: bool,
+    steps: &mut Vec<(Name, Option<Arc<T>>)>,
+) -> Box<[Name]> {
+    let removed = old.iter().filter(|name| !new.contains_key(*name));
+    steps.extend(removed.map(|name| (name.clone(), None)));
+    let step = |(name, value): (Name, T)| {
+        let known = current.get_key_value(&name);
+        let name = known.map_or(name, |(name, _)| name.clone());
+        if restate || known.is_none_or(|(_, known)| **known != value) {
+            steps.push((name.clone(), Some(Arc::new(value))));
+        }
+        name
+    };
+    new.into_iter().map(step).collect()
+}

@@ -1,0 +1,246 @@
+//! Who holds one address on a link. It is handed the time and what was heard, and does no I/O.
+//!
+//! The holder claims the address each second. The others wait for its farewell or its silence,
+//! each for a time of its own, and the first takes over. Of two holders the lower MAC address
+//! stays. The API server has no part in this, so it works without one.
+//!
+//! Removing an address cuts its connections. So a holder that has some, and cannot take more, says
+//! farewell but keeps the address until another claims it.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use ringway_host::Mac;
+
+use super::wire::Word;
+
+/// The kernel removes an address that has not been renewed for this long.
+pub(super) const LIFETIME: Duration = Duration::from_secs(3);
+const CLAIM_INTERVAL: Duration = Duration::from_secs(1);
+/// Long enough for a dead holder's address to have expired.
+const SILENCE: Duration = Duration::from_millis(3500);
+/// How long a newcomer listens for a holder.
+const FIRST_WAIT: Duration = Duration::from_millis(1500);
+const MAX_SKEW_MILLIS: u64 = 600;
+/// When backends return to all balancers at once, one that still has the address gets to say so.
+const HEAD_START: Duration = Duration::from_millis(300);
+
+/// What this balancer can do for the address.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Ability {
+    Serve,
+    /// It has open connections, and should get no new ones.
+    Finish,
+    None,
+}
+
+pub(super) struct Seat {
+    own: Mac,
+    /// Added to each wait. It differs by address too, which spreads them over the balancers.
+    skew: Duration,
+    state: Ruleset,
+}
+
+#[derive(Clone, Copy)]
+enum Ruleset {
+    Waiting {
+        until: Instant,
+        holder: Option<Mac>,
+    },
+    Holding {
+        claimed: Instant,
+        rival: Option<Mac>,
+    },
+    Leaving {
+        renewed: Instant,
+    },
+}
+
+impl Seat {
+    pub(super) fn new(ip: IpAddr, own: Mac, now: Instant) -> Self {
+        let mut hasher = DefaultHasher::new();
+        (ip, own.0).hash(&mut hasher);
+        let skew = Duration::from_millis(hasher.finish() % MAX_SKEW_MILLIS);
+        let (until, holder) = (now + FIRST_WAIT + skew, None);
+        let state = Ruleset::Waiting { until, holder };
+        Self { own, skew, state }
+    }
+
+    /// The address is still on the device, so no other balancer has taken it. A claim is due.
+    pub(super) fn inherit(&mut self, now: Instant) {
+        let (claimed, rival) = (now.checked_sub(CLAIM_INTERVAL).unwrap_or(now), None);
+        self.state = Ruleset::Holding { claimed, rival };
+    }
+
+    pub(super) fn is_held(&self) -> bool {
+        matches!(self.state, Ruleset::Holding { .. })
+    }
+
+    /// Whether the address belongs on our device.
+    pub(super) fn is_occupied(&self) -> bool {
+        !matches!(self.state, Ruleset::Waiting { .. })
+    }
+
+    pub(super) fn hear(&mut self, word: Word, from: Mac, now: Instant) {
+        match (word, &mut self.state) {
+            _ if from == self.own => {}
+            (Word::Claim, Ruleset::Waiting { .. } | Ruleset::Leaving { .. }) => {
+                self.wait(now + SILENCE, Some(from))
+            }
+            (Word::Claim, Ruleset::Holding { rival, .. }) => {
+                *rival = Some(rival.map_or(from, |other| other.min(from)));
+            }
+            (Word::Farewell, Ruleset::Waiting { holder, .. }) if *holder == Some(from) => {
+                self.wait(now, None);
+            }
+            (Word::Farewell, _) => {}
+        }
+    }
+
+    /// What to say now. If the seat [is occupied](Self::is_occupied), the address is renewed first.
+    pub(super) fn poll(&mut self, ability: Ability, now: Instant) -> Option<Word> {
+        let (renewed, rival) = match &mut self.state {
+            Ruleset::Waiting { until, .. } if ability != Ability::Serve => {
+                *until = (*until).max(now + HEAD_START + self.skew);
+                return None;
+            }
+            Ruleset::Waiting { until, .. } => return (now >= *until).then(|| self.claim(now)),
+            Ruleset::Holding { claimed, rival } => (*claimed, *rival),
+            Ruleset::Leaving { renewed } => (*renewed, None),
+        };
+        let is_due = now >= renewed + CLAIM_INTERVAL;
+        match ability {
+            // We were stopped for so long that the address has expired, and may be another's.
+            _ if now >= renewed + LIFETIME => {
+                self.wait(now + FIRST_WAIT, rival);
+                None
+            }
+            _ if rival.is_some_and(|rival| rival < self.own || ability != Ability::Serve) => {
+                self.wait(now + SILENCE, rival);
+                None
+            }
+            Ability::Serve => {
+                (is_due || rival.is_some() || !self.is_held()).then(|| self.claim(now))
+            }
+            Ability::Finish => (is_due || self.is_held()).then(|| {
+                self.state = Ruleset::Leaving { renewed: now };
+                Word::Farewell
+            }),
+            Ability::None => {
+                self.wait(now + FIRST_WAIT, None);
+                Some(Word::Farewell)
+            }
+        }
+    }
+
+    fn claim(&mut self, now: Instant) -> Word {
+        let (claimed, rival) = (now, None);
+        self.state = Ruleset::Holding { claimed, rival };
+        Word::Claim
+    }
+
+    fn wait(&mut self, until: Instant, holder: Option<Mac>) {
+        let until = until + self.skew;
+        self.state = Ruleset::Waiting { until, holder };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Three balancers on a fake clock. What one says, the others hear at their next turn.
+    struct Link {
+        seats: [Seat; 3],
+        now: Instant,
+        able: [Ability; 3],
+        running: [bool; 3],
+        is_cut: bool,
+    }
+
+    impl Link {
+        fn new(number: u8) -> Self {
+            let (now, ip) = (Instant::now(), [192, 0, 2, number].into());
+            Self {
+                seats: [1, 2, 3].map(|n| Seat::new(ip, Mac([n; 6]), now)),
+                now,
+                able: [Ability::Serve; 3],
+                running: [true; 3],
+                is_cut: false,
+            }
+        }
+
+        /// Returns those that run and have the address.
+        fn pass(&mut self, tenths: u32) -> Vec<usize> {
+            let running: Vec<usize> = (0..3).filter(|&n| self.running[n]).collect();
+            for _ in 0..tenths {
+                self.now += Duration::from_millis(100);
+                let say = |&n: &usize| {
+                    let seat = &mut self.seats[n];
+                    Some((seat.poll(self.able[n], self.now)?, seat.own))
+                };
+                let said: Vec<_> = running.iter().filter_map(say).collect();
+                for &(word, from) in said.iter().filter(|_| !self.is_cut) {
+                    (running.iter()).for_each(|&n| self.seats[n].hear(word, from, self.now));
+                }
+            }
+            let holders = running.into_iter();
+            holders.filter(|&n| self.seats[n].is_occupied()).collect()
+        }
+
+        #[track_caller]
+        fn holder_after(&mut self, tenths: u32) -> usize {
+            let holders = self.pass(tenths);
+            assert_eq!(holders.len(), 1, "{holders:?}");
+            holders[0]
+        }
+    }
+
+    #[test]
+    fn one_holds_through_farewells_pauses_and_partitions() {
+        for number in 0..=255 {
+            let mut link = Link::new(number);
+            let first = link.holder_after(25);
+            assert_eq!(link.holder_after(100), first);
+
+            link.able[first] = Ability::None;
+            let second = link.holder_after(10);
+            link.able[first] = Ability::Serve;
+            assert_ne!(second, first);
+            assert_eq!(link.holder_after(100), second);
+
+            link.running[second] = false;
+            assert_eq!(link.pass(20), [0; 0], "taken before it could expire");
+            let third = link.holder_after(25);
+            link.running[second] = true;
+            assert_eq!(link.holder_after(100), third);
+
+            link.is_cut = true;
+            assert_eq!(link.pass(50).len(), 3);
+            link.is_cut = false;
+            link.holder_after(12);
+        }
+    }
+
+    #[test]
+    fn open_connections_keep_the_address_until_another_can_serve() {
+        for number in 0..=255 {
+            let mut link = Link::new(number);
+            let first = link.holder_after(25);
+            let lose_backends = |link: &mut Link| {
+                link.able = [Ability::None; 3];
+                link.able[first] = Ability::Finish;
+                assert_eq!(link.holder_after(100), first);
+            };
+            lose_backends(&mut link);
+            link.able = [Ability::Serve; 3];
+            assert_eq!(link.holder_after(100), first);
+
+            lose_backends(&mut link);
+            let other = (first + 1) % 3;
+            link.able[other] = Ability::Serve;
+            assert_eq!(link.holder_after(12), other);
+        }
+    }
+}

@@ -1,0 +1,285 @@
+//! The commands that talk to a running process. Each returns what to print.
+
+use std::collections::BTreeSet;
+use std::fmt::Write as _;
+use std::io::{self, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+
+use ringway_config::load::Sources;
+use ringway_config::text::printable;
+use serde::de::DeserializeOwned;
+
+use super::args::DrainArgs;
+use super::table::{Table, size, span};
+use crate::error::CommandError;
+use crate::protocol::admin::{AdminRequest, CommandResult, ConnectionsQuery, ReplyStatus, Request};
+use crate::report::connections::Connections;
+use crate::report::status::{self, Status};
+
+/// An upgrade can take this long.
+const TIMEOUT: Duration = Duration::from_secs(180);
+const MAX_ANSWER_BYTES: u64 = 1 << 30;
+
+pub(crate) fn status(sources: &Sources, json: bool) -> Result<String, CommandError> {
+    let answer = call(sources, &AdminRequest::Status)?;
+    if json {
+        return Ok(answer + "\n");
+    }
+    let status: Status = parse(&answer)?;
+    Ok([summary(&status), listeners(&status), backends(&status)].join("\n"))
+}
+
+pub(crate) fn connections(
+    sources: &Sources,
+    query: ConnectionsQuery,
+    json: bool,
+) -> Result<String, CommandError> {
+    let answer = call(sources, &AdminRequest::Connections(query))?;
+    let Connections {
+        connections,
+        truncated,
+        workers_stalled,
+    } = parse(&answer)?;
+    if workers_stalled > 0 {
+        crate::log::print_warning(&format!(
+            "the list is incomplete: {workers_stalled} of the workers did not answer, and may be stalled"
+        ));
+    }
+    if json {
+        return Ok(answer + "\n");
+    }
+    let mut table = Table::new([
+        "LISTENER",
+        "PROTOCOL",
+        "CLIENT",
+        "BACKEND",
+        "STATE",
+        ">AGE",
+        ">IDLE",
+        ">TO BACKEND",
+        ">TO CLIENT",
+    ]);
+    for connection in &connections {
+        table.row([
+            &connection.listener,
+            &connection.protocol,
+            &connection.client,
+            &connection.backend.as_deref().unwrap_or("-"),
+            &connection.state,
+            &span(connection.age_seconds),
+            &span(connection.idle_seconds),
+            &size(connection.bytes_to_backend),
+            &size(connection.bytes_to_client),
+        ]);
+    }
+    if truncated && workers_stalled == 0 {
+        crate::log::print_warning(
+            "there are more; raise --limit, or narrow by --listener, --backend or --client",
+        );
+    }
+    Ok(table.render())
+}
+
+pub(crate) fn reload(sources: &Sources) -> Result<String, CommandError> {
+    change(sources, Request::Reload)
+}
+
+pub(crate) fn upgrade(sources: &Sources) -> Result<String, CommandError> {
+    change(sources, Request::Upgrade)
+}
+
+pub(crate) fn drain(args: DrainArgs, drained: bool) -> Result<String, CommandError> {
+    change(
+        &args.process.into(),
+        Request::Drain {
+            backend: args.pool.zip(args.backend),
+            drained,
+        },
+    )
+}
+
+fn change(sources: &Sources, request: Request) -> Result<String, CommandError> {
+    let CommandResult { message, warnings } =
+        parse(&call(sources, &AdminRequest::Change(request))?)?;
+    warnings
+        .iter()
+        .for_each(|warning| crate::log::print_warning(warning));
+    Ok(format!("{}\n", printable(&message)))
+}
+
+fn call(sources: &Sources, call: &AdminRequest) -> Result<String, CommandError> {
+    let off = || {
+        CommandError::Usage(
+            "admin_socket is off; name the process's socket with --admin-socket".into(),
+        )
+    };
+    let path = sources.admin_socket()?.ok_or_else(off)?;
+    let reply = exchange(&path, call).map_err(|error| {
+        let advice = match error.kind() {
+            io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
+                "is it running, with this --admin-socket?"
+            }
+            io::ErrorKind::PermissionDenied => "only the socket's owner and root may use it",
+            _ => "it did not answer",
+        };
+        CommandError::Runtime(format!(
+            "cannot reach ringway at {}: {error}; {advice}",
+            path.display()
+        ))
+    })?;
+    let (verdict, answer) = reply.split_once('\n').unwrap_or_default();
+    parse::<ReplyStatus>(verdict)??;
+    // A process that ends while it answers leaves a part, which must not pass for the whole.
+    parse::<serde::de::IgnoredAny>(answer)?;
+    Ok(answer.to_owned())
+}
+
+fn exchange(path: &Path, call: &AdminRequest) -> io::Result<String> {
+    let mut stream = UnixStream::connect(path)?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
+    stream.write_all(format!("{}\n", serde_json::to_string(call)?).as_bytes())?;
+    io::read_to_string(stream.take(MAX_ANSWER_BYTES))
+}
+
+fn parse<T: DeserializeOwned>(json: &str) -> Result<T, CommandError> {
+    serde_json::from_str(json).map_err(|error| {
+        CommandError::Runtime(format!("the answer is cut short or not ringway's: {error}"))
+    })
+}
+
+fn summary(status: &Status) -> String {
+    let Status {
+        version,
+        state,
+        pid,
+        engine,
+        workers,
+        config,
+        ..
+    } = status;
+    let uptime = span(status.uptime_seconds);
+    let mut out = format!(
+        "ringway {version} is {state}: pid {pid}, up {uptime}, engine {engine}, workers {workers}\n"
+    );
+    let restart = Some(config.restart_needed.join(", ")).filter(|keys| !keys.is_empty());
+    for (label, note) in [
+        ("io_uring is not available", &status.engine_fallback_reason),
+        ("config", &config.path),
+        ("the last reload was refused", &config.last_reload_error),
+        ("needs a restart", &restart),
+    ] {
+        if let Some(note) = note {
+            let _ = writeln!(out, "{label}: {}", printable(note));
+        }
+    }
+    out
+}
+
+fn listeners(status: &Status) -> String {
+    let mut table = Table::new([
+        "LISTENER",
+        "ADDRESS",
+        "POOL",
+        ">ACTIVE",
+        ">TOTAL",
+        ">TO BACKEND",
+        ">TO CLIENT",
+        "ERRORS",
+    ]);
+    for listener in &status.listeners {
+        let pools: BTreeSet<&str> = (listener.pool.iter().chain(listener.sni.values()))
+            .map(String::as_str)
+            .collect();
+        table.row([
+            &listener.name,
+            &listener.listen.join(","),
+            &Vec::from_iter(pools).join(","),
+            &(listener.connections_active + listener.udp_flows_active),
+            &(listener.connections_total + listener.udp_flows_total),
+            &size(listener.bytes_to_backend),
+            &size(listener.bytes_to_client),
+            &causes(
+                listener
+                    .connection_errors
+                    .iter()
+                    .chain(&listener.datagrams_dropped),
+            ),
+        ]);
+    }
+    table.render()
+}
+
+fn backends(status: &Status) -> String {
+    let mut table = Table::new([
+        "POOL",
+        "BACKEND",
+        "STATE",
+        ">WEIGHT",
+        ">ACTIVE",
+        ">TOTAL",
+        "ERRORS",
+        "LAST FAILURE",
+    ]);
+    for pool in &status.pools {
+        for backend in &pool.backends {
+            let failure = backend.last_failure.as_ref();
+            table.row([
+                &pool.name,
+                &name(backend),
+                &state(backend),
+                &backend.weight,
+                &backend.connections_active,
+                &backend.connections_total,
+                &causes(backend.errors.iter()),
+                &failure.map_or("-".into(), |last| {
+                    format!("{} ({} ago)", last.reason, span(last.age_seconds as f64))
+                }),
+            ]);
+        }
+        for (name, reason) in &pool.unresolved {
+            table.row([
+                &pool.name,
+                name,
+                &"unresolved",
+                &"-",
+                &"-",
+                &"-",
+                &"-",
+                reason,
+            ]);
+        }
+    }
+    table.render()
+}
+
+fn name(backend: &status::Backend) -> String {
+    let status::Backend { name, address, .. } = backend;
+    if name.ends_with(address) {
+        name.clone()
+    } else {
+        format!("{name} ({address})")
+    }
+}
+
+fn state(backend: &status::Backend) -> String {
+    let drained = if backend.drained && backend.state != "draining" {
+        ", drained"
+    } else {
+        ""
+    };
+    let backup = if backend.backup { ", backup" } else { "" };
+    format!("{}{drained}{backup}", backend.state)
+}
+
+fn causes<'a>(counts: impl Iterator<Item = (&'a String, &'a u64)>) -> String {
+    let causes: Vec<String> = counts
+        .map(|(cause, count)| format!("{cause}={count}"))
+        .collect();
+    if causes.is_empty() {
+        "-".to_owned()
+    } else {
+        causes.join(" ")
+    }
+}

@@ -1,0 +1,72 @@
+//! Columns of text for a terminal, and the short forms of sizes and times that go in them.
+
+use std::fmt::Write;
+
+use ringway_config::text::printable;
+
+pub(crate) struct Table<const N: usize> {
+    rows: Vec<[String; N]>,
+    right_aligned: [bool; N],
+}
+
+impl<const N: usize> Table<N> {
+    /// A heading that starts with `>` is for a column of numbers.
+    pub(crate) fn new(headings: [&str; N]) -> Self {
+        Self {
+            rows: vec![headings.map(|heading| heading.trim_start_matches('>').to_owned())],
+            right_aligned: headings.map(|heading| heading.starts_with('>')),
+        }
+    }
+
+    pub(crate) fn row(&mut self, cells: [&dyn ToString; N]) {
+        self.rows
+            .push(cells.map(|cell| printable(&cell.to_string()).into_owned()));
+    }
+
+    pub(crate) fn render(&self) -> String {
+        // One very long cell shifts its own row and no other.
+        const MAX_WIDTH: usize = 64;
+        let width = |column: usize| {
+            self.rows
+                .iter()
+                .map(|row| row[column].chars().count())
+                .max()
+        };
+        let widths: [usize; N] =
+            std::array::from_fn(|column| width(column).unwrap_or(0).min(MAX_WIDTH));
+        let mut out = String::new();
+        for row in &self.rows {
+            for ((cell, width), right_aligned) in row.iter().zip(widths).zip(self.right_aligned) {
+                let _ = if right_aligned {
+                    write!(out, "{cell:>width$}  ")
+                } else {
+                    write!(out, "{cell:width$}  ")
+                };
+            }
+            out.truncate(out.trim_end().len());
+            out.push('\n');
+        }
+        out
+    }
+}
+
+pub(crate) fn size(bytes: u64) -> String {
+    const UNITS: [&str; 7] = ["B", "kB", "MB", "GB", "TB", "PB", "EB"];
+    match bytes.max(1).ilog(1000) {
+        0 => format!("{bytes} B"),
+        power => format!(
+            "{:.1} {}",
+            bytes as f64 / 1000_f64.powi(power as i32),
+            UNITS[power as usize]
+        ),
+    }
+}
+
+pub(crate) fn span(seconds: f64) -> String {
+    match seconds as u64 {
+        seconds @ ..60 => format!("{seconds}s"),
+        seconds @ ..3600 => format!("{}m{:02}s", seconds / 60, seconds % 60),
+        seconds @ ..86_400 => format!("{}h{:02}m", seconds / 3600, seconds / 60 % 60),
+        seconds => format!("{}d{:02}h", seconds / 86_400, seconds / 3600 % 24),
+    }
+}

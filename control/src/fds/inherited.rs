@@ -1,0 +1,63 @@
+//! The descriptors that a predecessor has passed on. Whatever would bind a socket or make a device
+//! looks here first.
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use ringway_lb::ListenAddress;
+use socket2::SockRef;
+
+use crate::protocol::handover::FdKind;
+
+/// Empty, unless a takeover is under way.
+#[derive(Default)]
+pub(crate) struct InheritedFds(Mutex<HashMap<FdKind, Vec<OwnedFd>>>);
+
+impl InheritedFds {
+    pub(crate) fn add(&self, descriptors: impl Iterator<Item = (FdKind, OwnedFd)>) {
+        let mut held = self.lock();
+        descriptors.for_each(|(role, fd)| held.entry(role).or_default().push(fd));
+    }
+
+    pub(crate) fn take_all(&self, role: FdKind) -> Vec<OwnedFd> {
+        self.lock().remove(&role).unwrap_or_default()
+    }
+
+    pub(crate) fn take(&self, role: FdKind) -> Option<OwnedFd> {
+        let mut held = self.lock();
+        let found = held.get_mut(&role).filter(|found| !found.is_empty())?;
+        Some(found.remove(0))
+    }
+
+    pub(crate) fn take_listeners(&self) -> Vec<(ListenAddress, Vec<OwnedFd>)> {
+        let mut held = self.lock();
+        let listeners = held.extract_if(|role, _| matches!(role, FdKind::Listener(_)));
+        let addressed = listeners.filter_map(|(role, shards)| match role {
+            FdKind::Listener(address) => Some((address.into(), shards)),
+            _ => None,
+        });
+        addressed.collect()
+    }
+
+    /// Lets a new socket bind beside the HTTP sockets of this port. Returns whether there are any.
+    pub(crate) fn share_http_port(&self, port: u16) -> bool {
+        let held = self.lock();
+        let on_port = (held.iter())
+            .filter(
+                |(role, _)| matches!(role, FdKind::Http { address, .. } if address.port() == port),
+            )
+            .flat_map(|(_, sockets)| sockets);
+        let share = |socket: &&OwnedFd| SockRef::from(&socket.as_fd()).set_reuse_port(true).is_ok();
+        on_port.filter(share).count() > 0
+    }
+
+    /// Closes what no one has asked for.
+    pub(crate) fn clear(&self) {
+        *self.lock() = HashMap::new();
+    }
+
+    fn lock(&self) -> MutexGuard<'_, HashMap<FdKind, Vec<OwnedFd>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,8 @@
+//! The descriptors that pass from one process to the next in a handover.
+
+mod control_sockets;
+mod inherited;
+mod sys;
+
+pub(crate) use self::control_sockets::{ControlSockets, GatedListener, RequestGuard, Tenure};
+pub(crate) use self::inherited::InheritedFds;

@@ -1,0 +1,380 @@
+//! The successor's side. What waits for the predecessor blocks.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use ringway_host::process;
+use ringway_lb::handover::DetachedSession;
+use ringway_lb::{ListenAddress, Time};
+use tracing::info;
+
+use super::resolve::SessionResolver;
+use super::{Ledgers, StaleSuccessors, TakeoverRequest, Transferred};
+use crate::error::CommandError;
+use crate::protocol::admin::{AdminRequest, ReplyStatus};
+use crate::protocol::framing::{Frame, Link, is_hang_up, nonsense};
+use crate::protocol::handover::{
+    self, ControlState, FdKind, Header, Hello, HostParams, ReceiverMsg, SenderMsg,
+};
+use crate::state::ProcessState;
+
+/// It may be in the middle of another hand-over.
+const TIMEOUT: Duration = Duration::from_secs(60);
+const PULSE: Duration = Duration::from_secs(1);
+/// For the host's rules, and for clients that come while we get ready.
+const SPARE_DESCRIPTORS: usize = 8;
+
+/// The process that we take over from.
+#[derive(Clone)]
+pub(crate) struct Receiver(Arc<Shared>);
+
+struct Shared {
+    link: Link,
+    /// Held while writing, so that the pulse and an answer do not mix.
+    progress: Mutex<Progress>,
+}
+
+#[derive(Default)]
+struct Progress {
+    /// The pulse beats for as long as this is here.
+    pulse: Option<mpsc::Sender<()>>,
+    /// How many the predecessor's connections and flows had, when it told us.
+    descriptors_to_come: usize,
+    /// The predecessor's.
+    revision: u32,
+    is_committed: bool,
+    /// We have said our last word.
+    is_over: bool,
+    taken: Transferred,
+}
+
+/// What the main thread must do next.
+pub(crate) enum Step {
+    /// Take charge of the host, and then [acknowledge](Receiver::acknowledge).
+    Host {
+        lock: Option<OwnedFd>,
+        failing: Vec<String>,
+    },
+    /// Take new clients.
+    Commit,
+    End,
+    /// The predecessor has died or gone silent, and what is not done must be done without it.
+    PeerGone,
+}
+
+impl Receiver {
+    /// Asks the process on this admin socket to hand over. `None` if there is none.
+    pub(crate) fn call(path: &Path) -> Result<Option<Self>, CommandError> {
+        let deadline = Instant::now() + TIMEOUT;
+        loop {
+            let advice = match greet(path) {
+                Ok((link, Ok(()))) => {
+                    let progress = Mutex::default();
+                    return Ok(Some(Self(Arc::new(Shared { link, progress }))));
+                }
+                Ok((_, Err(refusal))) => refusal.to_string(),
+                // It was itself being replaced, or stopping.
+                Err(error) if is_hang_up(&error) && Instant::now() < deadline => {
+                    thread::sleep(Duration::from_millis(20));
+                    continue;
+                }
+                Err(error) => match error.kind() {
+                    ErrorKind::NotFound | ErrorKind::ConnectionRefused => return Ok(None),
+                    ErrorKind::PermissionDenied => TakeoverRequest::NOT_THE_OWNER.to_owned(),
+                    _ => error.to_string(),
+                },
+            };
+            return Err(CommandError::Runtime(format!(
+                "cannot take over from the process at {}: {advice}",
+                path.display()
+            )));
+        }
+    }
+
+    /// Fills the inventory's estate. `None` if the predecessor has died meanwhile.
+    pub(crate) fn receive_fds(
+        &self,
+        inventory: &Arc<ProcessState>,
+    ) -> Result<Option<ControlState>, CommandError> {
+        self.say_working()?;
+        let mut has_terms = false;
+        let mut receive = || loop {
+            let frame: Frame<SenderMsg> = self.0.link.receive()?;
+            let mut descriptors = frame.descriptors.into_iter();
+            match frame.message {
+                SenderMsg::Header(terms) if !has_terms => {
+                    accept(&terms, inventory).map_err(io::Error::other)?;
+                    let revocation = descriptors.next();
+                    (self.0.link).heed(revocation.ok_or_else(|| nonsense("incomplete terms"))?);
+                    info!(release = terms.release, "taking over");
+                    self.progress().descriptors_to_come = terms.descriptors;
+                    self.progress().revision = terms.revision;
+                    has_terms = true;
+                }
+                SenderMsg::Sockets(roles) if has_terms && roles.len() == descriptors.len() => {
+                    let to_come = &mut self.progress().descriptors_to_come;
+                    *to_come = to_come.saturating_sub(roles.len());
+                    inventory
+                        .inherited_fds
+                        .add(roles.into_iter().zip(descriptors));
+                }
+                SenderMsg::ControlState(memory) if has_terms => return Ok(memory),
+                _ => return Err(nonsense("an offer out of turn")),
+            }
+        };
+        match receive() {
+            Ok(memory) => {
+                let stale_successors = inventory
+                    .inherited_fds
+                    .take_all(FdKind::StaleSuccessor)
+                    .into_iter();
+                stale_successors.for_each(|stream| StaleSuccessors::watch(inventory, stream));
+                Ok(Some(memory))
+            }
+            Err(error) => {
+                inventory.inherited_fds.clear();
+                self.unless_dead(error).map(|()| None)
+            }
+        }
+    }
+
+    /// Says that we could serve, if there is room for what is to come.
+    pub(crate) fn say_ready(&self, inventory: &Arc<ProcessState>) -> Result<(), CommandError> {
+        Ledgers::follow(inventory);
+        let mut progress = self.progress();
+        let open = std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count);
+        check_room(open, progress.descriptors_to_come).map_err(cannot_take_over)?;
+        self.0
+            .link
+            .grow_descriptor_table(open + progress.descriptors_to_come);
+        self.say(&mut progress, &ReceiverMsg::Ready)
+    }
+
+    pub(crate) fn acknowledge(&self) -> Result<(), CommandError> {
+        self.say(&mut self.progress(), &ReceiverMsg::Ack)
+    }
+
+    /// Adopts what comes until there is something for the main thread to do.
+    pub(crate) fn next_step(&self, inventory: &ProcessState) -> Result<Step, CommandError> {
+        let mut homes = SessionResolver::new(inventory.plane.workers().len());
+        loop {
+            let frame: Frame<SenderMsg> = match self.0.link.receive() {
+                Ok(frame) => frame,
+                Err(error) => return self.go_on_alone(error).map(|()| Step::PeerGone),
+            };
+            match frame.message {
+                SenderMsg::Host { failing } => {
+                    self.say_working()?;
+                    let lock = frame.descriptors.into_iter().next();
+                    return Ok(Step::Host { lock, failing });
+                }
+                SenderMsg::Sessions(sessions) => {
+                    let (sockets, bytes) = (frame.descriptors, &frame.bytes);
+                    let parcels = homes.parcels(&inventory.views(), sessions, sockets, bytes);
+                    self.adopt(inventory, parcels.map_err(cannot_take_over)?)?;
+                }
+                SenderMsg::BalancerState(pools) => {
+                    for (name, habits) in pools {
+                        let pool = inventory.views().pools.get(&*name).cloned();
+                        pool.inspect(|pool| pool.serving.import_state(&habits, Time::now()));
+                    }
+                    self.acknowledge()?;
+                }
+                SenderMsg::Ports {
+                    addresses,
+                    connections,
+                } => {
+                    inventory.plane.set_connections_elsewhere(connections);
+                    Ledgers::read(inventory);
+                    self.acknowledge()?;
+                    let addresses = addresses.into_iter().map(ListenAddress::from);
+                    inventory.plane.resume_ports(&Vec::from_iter(addresses));
+                }
+                SenderMsg::Commit { connections } => {
+                    Ledgers::read(inventory);
+                    inventory.plane.set_connections_elsewhere(connections);
+                    self.acknowledge()?;
+                    self.progress().is_committed = true;
+                    return Ok(Step::Commit);
+                }
+                SenderMsg::Wait => self.acknowledge()?,
+                SenderMsg::End => return self.acknowledge().map(|()| Step::End),
+                SenderMsg::Header(_) | SenderMsg::Sockets(_) | SenderMsg::ControlState(_) => {
+                    return Err(cannot_take_over(nonsense("an offer out of turn")));
+                }
+            }
+        }
+    }
+
+    /// Tells it why we will not serve. Nothing is acknowledged after this.
+    pub(crate) fn refuse(&self, failure: &CommandError) {
+        let (cause, mut progress) = (failure.to_string(), self.progress());
+        let _ = self.say(&mut progress, &ReceiverMsg::Refused { cause });
+        progress.is_over = true;
+    }
+
+    /// Says that we have let go of its ports.
+    pub(crate) fn hang_up(&self) {
+        self.0.link.hang_up();
+    }
+
+    /// Whether it has given up on us, and serves again.
+    pub(crate) fn has_revoked(&self) -> bool {
+        self.0.link.is_revoked()
+    }
+
+    pub(crate) fn taken(&self) -> Transferred {
+        self.progress().taken
+    }
+
+    fn adopt(
+        &self,
+        inventory: &ProcessState,
+        mut parcels: Vec<DetachedSession>,
+    ) -> Result<(), CommandError> {
+        let offered = parcels.len();
+        inventory.plane.retain_served(&mut parcels);
+        let flows = offered - parcels.len();
+        let mut progress = self.progress();
+        if flows > 0 && progress.revision >= 1 {
+            self.say(&mut progress, &ReceiverMsg::Unserved { flows })?;
+        }
+        self.say(&mut progress, &ReceiverMsg::Ack)?;
+        progress.taken.count(&parcels);
+        progress.taken.unserved_flows += flows;
+        // The ledger no longer has these connections, which must not count twice.
+        Ledgers::read(inventory);
+        inventory.plane.adopt(parcels);
+        Ok(())
+    }
+
+    /// Keeps saying so until the next answer.
+    fn say_working(&self) -> Result<(), CommandError> {
+        let (pulse, stopped) = mpsc::channel();
+        let shared = Arc::downgrade(&self.0);
+        let beat = move || {
+            while stopped.recv_timeout(PULSE) == Err(RecvTimeoutError::Timeout) {
+                let Some(this) = shared.upgrade().map(Self) else {
+                    return;
+                };
+                let progress = this.progress();
+                if progress.pulse.is_some() {
+                    let _ = this.0.link.send(&ReceiverMsg::Heartbeat, &[], &[]);
+                }
+            }
+        };
+        self.progress().pulse = Some(pulse);
+        let spawned = thread::Builder::new().name("takeover".into()).spawn(beat);
+        spawned.map(drop).map_err(cannot_take_over)
+    }
+
+    /// An answer to the dead counts as given: what it offered is ours.
+    fn say(&self, progress: &mut Progress, answer: &ReceiverMsg) -> Result<(), CommandError> {
+        progress.pulse = None;
+        if progress.is_over {
+            return Err(cannot_take_over("we have refused"));
+        }
+        (self.0.link.send(answer, &[], &[])).or_else(|error| self.unless_dead(error))
+    }
+
+    fn go_on_alone(&self, error: io::Error) -> Result<(), CommandError> {
+        let mut progress = self.progress();
+        match error.kind() == ErrorKind::TimedOut && progress.is_committed {
+            true => self.say(&mut progress, &ReceiverMsg::Finished),
+            false => self.unless_dead(error),
+        }
+    }
+
+    fn unless_dead(&self, error: io::Error) -> Result<(), CommandError> {
+        if self.has_revoked() {
+            return Err(cannot_take_over("it has given up on us, and serves on"));
+        }
+        match is_hang_up(&error) {
+            true => Ok(()),
+            false => Err(cannot_take_over(error)),
+        }
+    }
+
+    fn progress(&self) -> MutexGuard<'_, Progress> {
+        (self.0.progress.lock()).unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn greet(path: &Path) -> io::Result<(Link, ReplyStatus)> {
+    let stream = UnixStream::connect(path)?;
+    // rustix cannot read the credentials of a peer in another PID namespace, whose id is 0.
+    stream.set_nonblocking(true)?;
+    let stream = tokio::net::UnixStream::from_std(stream)?;
+    // Nor do we take sockets and state from another user.
+    if stream.peer_cred()?.uid() != rustix::process::geteuid().as_raw() {
+        return Err(ErrorKind::PermissionDenied.into());
+    }
+    let link = Link::new(stream.into_std()?, TIMEOUT)?;
+    link.send_line(&AdminRequest::Takeover(Hello {
+        formats: vec![handover::VERSION],
+        revision: handover::REVISION,
+        release: crate::VERSION.to_owned(),
+    }))?;
+    let verdict = link.receive_line()?;
+    Ok((link, verdict))
+}
+
+fn accept(terms: &Header, inventory: &ProcessState) -> Result<(), String> {
+    if terms.format != handover::VERSION {
+        return Err(format!(
+            "it hands over in format {}, which ringway {} cannot read; restart in place of taking over",
+            terms.format,
+            crate::VERSION
+        ));
+    }
+    let namespaces = terms.network_namespace.zip(process::network_namespace());
+    if namespaces.is_some_and(|(theirs, ours)| theirs != ours) {
+        return Err("it is in another network namespace; run both in the same".to_owned());
+    }
+    check_room(0, terms.descriptors)?;
+    let (Some(theirs), ours) = (&terms.host, &inventory.network) else {
+        return Ok(());
+    };
+    let HostParams {
+        instance,
+        mark_bits,
+        route_table,
+    } = theirs;
+    let agreements = [
+        (
+            "instance",
+            *instance == ours.host_state.instance().to_string(),
+        ),
+        ("mark_bits", *mark_bits == ours.marks.bits()),
+        ("route_table", *route_table == ours.route_table),
+    ];
+    match agreements.into_iter().find(|(_, agree)| !agree) {
+        Some((key, _)) => Err(format!(
+            "its `{key}` is not ours, and its connections depend on it; that change needs a restart"
+        )),
+        None => Ok(()),
+    }
+}
+
+fn check_room(open: usize, to_come: usize) -> Result<(), String> {
+    let needed = to_come.saturating_add(open + SPARE_DESCRIPTORS);
+    let limit = process::descriptor_limit();
+    match needed <= limit {
+        true => Ok(()),
+        false => Err(format!(
+            "that needs {needed} descriptors and our limit is {limit}; raise it (ulimit -n, or LimitNOFILE)"
+        )),
+    }
+}
+
+fn cannot_take_over(cause: impl std::fmt::Display) -> CommandError {
+    CommandError::Runtime(format!(
+        "cannot take over from the running process: {cause}"
+    ))
+}

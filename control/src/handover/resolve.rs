@@ -1,0 +1,113 @@
+//! Turns the sessions that arrive into parcels, by finding what their names stand for here.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use ringway_lb::handover::{BackendRecord, Binding, DetachedSession, HeldSlots, Limit, Record};
+use ringway_lb::{Backend, ListenerState, PoolState};
+
+use crate::protocol::framing::nonsense;
+use crate::protocol::handover::{LimitName, Session};
+use crate::state::Views;
+
+/// A listener or backend that this process lacks gets a stand-in, so that its connections carry on
+/// as they do when a reload removes it.
+pub(crate) struct SessionResolver {
+    workers: usize,
+    pools: HashMap<String, PoolHome>,
+}
+
+struct PoolHome {
+    state: Arc<PoolState>,
+    /// Several entries of a pool can have one address.
+    backends: HashMap<SocketAddr, Vec<Arc<Backend>>>,
+}
+
+impl SessionResolver {
+    pub(crate) fn new(workers: usize) -> Self {
+        Self {
+            workers,
+            pools: HashMap::new(),
+        }
+    }
+
+    pub(crate) fn parcels<S>(
+        &mut self,
+        routes: &Views,
+        sessions: Vec<Session<Record>>,
+        sockets: Vec<S>,
+        mut bytes: &[u8],
+    ) -> io::Result<Vec<DetachedSession<S>>> {
+        let needed = sessions.iter().map(|session| session.record.sockets());
+        if needed.sum::<usize>() != sockets.len() {
+            return Err(nonsense("connections without their sockets"));
+        }
+        let mut sockets = sockets.into_iter();
+        let mut next_bytes = |len| {
+            let part = bytes.split_off(..len).map(<[u8]>::to_vec);
+            part.ok_or_else(|| nonsense("connections without their unsent bytes"))
+        };
+        let unpack = |Session { record, unsent }: Session<Record>| {
+            Ok(DetachedSession {
+                sockets: sockets.by_ref().take(record.sockets()).collect(),
+                unsent: [next_bytes(unsent[0])?, next_bytes(unsent[1])?],
+                home: Binding {
+                    listener: self.listener(routes, &record.listener),
+                    backend: (record.backend.as_ref()).map(|named| self.backend(routes, named)),
+                },
+                places: HeldSlots::default(),
+                record,
+            })
+        };
+        sessions.into_iter().map(unpack).collect()
+    }
+
+    pub(super) fn limit(&mut self, routes: &Views, name: &LimitName) -> Limit {
+        match name {
+            LimitName::Listener(name) => Limit::Listener(self.listener(routes, name)),
+            LimitName::Client(name, client) => Limit::Client(self.listener(routes, name), *client),
+            LimitName::Backend(named) => {
+                let (pool, backend) = self.backend(routes, named);
+                Limit::Backend(pool, backend)
+            }
+        }
+    }
+
+    fn listener(&self, routes: &Views, name: &str) -> Arc<ListenerState> {
+        routes.states.listener(name, self.workers)
+    }
+
+    fn backend(&mut self, routes: &Views, named: &BackendRecord) -> (Arc<PoolState>, Arc<Backend>) {
+        let pool = (self.pools.entry(named.pool.clone()))
+            .or_insert_with_key(|name| PoolHome::new(name, routes));
+        let at_address = pool.backends.entry(named.address).or_insert_with(|| {
+            let removed = &pool.state.removed;
+            let stand_in = (removed.take(&named.name, named.address))
+                .unwrap_or_else(|| Backend::new(&named.name, named.address, self.workers));
+            removed.insert(stand_in.clone());
+            vec![stand_in]
+        });
+        let namesake = at_address.iter().find(|found| found.name == named.name);
+        (
+            pool.state.clone(),
+            namesake.unwrap_or(&at_address[0]).clone(),
+        )
+    }
+}
+
+impl PoolHome {
+    fn new(name: &str, routes: &Views) -> Self {
+        let view = routes.pools.get(name);
+        let mut backends: HashMap<_, Vec<_>> = HashMap::new();
+        for member in view.iter().flat_map(|view| view.serving.members()) {
+            let backend = member.backend.clone();
+            backends.entry(backend.address).or_default().push(backend);
+        }
+        Self {
+            state: routes.states.pool(name),
+            backends,
+        }
+    }
+}

@@ -1,0 +1,467 @@
+//! The predecessor's side. It blocks, so it runs on a thread of its own.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use ringway_lb::handover::{
+    BalancerState, DetachedSession, FlowSelection, HeldSlots, MAX_SOCKETS, Record,
+};
+use ringway_lb::{ListenAddress, ListenSocket, Protocol, Time};
+use rustix::event::{EventfdFlags, eventfd};
+use tokio::runtime::Handle;
+
+use super::ledger::{self, Ledger};
+use super::{StaleSuccessors, Transferred};
+use crate::error::CommandError;
+use crate::fds::Tenure;
+use crate::protocol::framing::{Link, is_hang_up, nonsense};
+use crate::protocol::handover::{
+    self, ControlState, FdKind, Header, Hello, HostParams, ReceiverMsg, SenderMsg, Session,
+};
+use crate::state::ProcessState;
+
+/// How long a successor may be silent. The connections of one batch are frozen meanwhile.
+const TIMEOUT: Duration = Duration::from_secs(5);
+/// How long it may say that it is working.
+const WORK_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long connections get to finish a handshake. After that they drain here.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
+/// How many ports are held at once.
+const PORTS_PER_BATCH: usize = 128;
+
+/// A process that has asked to take over.
+pub(crate) struct TakeoverRequest {
+    pub(crate) stream: UnixStream,
+    pub(crate) hello: Hello,
+    /// `None` if it is in another PID namespace.
+    pub(crate) pid: Option<u32>,
+}
+
+/// What only the main thread can provide.
+pub(crate) struct HandoverPayload {
+    pub(crate) ports: Vec<(FdKind, Arc<ListenSocket>)>,
+    pub(crate) memory: ControlState,
+}
+
+struct Giving {
+    inventory: Arc<ProcessState>,
+    runtime: Handle,
+    link: Link,
+    /// The successor's.
+    revision: u32,
+    ledger: Option<Ledger>,
+    /// By pool, the affinity entries that the successor has been sent.
+    sent_affinity: HashMap<String, HashSet<(IpAddr, SocketAddr)>>,
+    /// The sockets of flows that have left, on which the workers still send.
+    forwarded: Vec<OwnedFd>,
+    /// How many flows of the offer under way the successor does not serve.
+    unserved: usize,
+    /// Given up by the workers, and not acknowledged.
+    in_transit: Vec<DetachedSession>,
+    /// How many of those, from the last, the offer under way is about.
+    offered: usize,
+    /// Until the commit we take new clients, and must count those that have left.
+    places: Vec<HeldSlots>,
+    given: Transferred,
+    is_ending: bool,
+    /// The successor serves for good.
+    is_finished: bool,
+}
+
+impl TakeoverRequest {
+    pub(crate) const NOT_THE_OWNER: &str =
+        "permission denied: only the socket's owner may take over; run as the same user";
+
+    pub(crate) fn refuse(self, cause: String) {
+        if let Ok(link) = Link::new(self.stream, TIMEOUT) {
+            let _ = link.send_line(&Err::<(), _>(CommandError::Runtime(cause)));
+        }
+    }
+
+    /// Why it cannot take over from this release, if it cannot.
+    pub(crate) fn incompatibility(&self) -> Option<String> {
+        let Hello {
+            formats, release, ..
+        } = &self.hello;
+        (!formats.contains(&handover::VERSION)).then(|| {
+            format!(
+                "ringway {} hands over in format {}, and ringway {release:.40} reads only {:?}; \
+                 restart in place of taking over",
+                crate::VERSION,
+                handover::VERSION,
+                &formats[..formats.len().min(16)],
+            )
+        })
+    }
+
+    /// Returns what has gone, and whether that was all. After an error this process serves as before.
+    pub(crate) fn give(
+        self,
+        inventory: Arc<ProcessState>,
+        runtime: Handle,
+        handover_payload: HandoverPayload,
+    ) -> (Transferred, io::Result<()>) {
+        let prepared = Link::new(self.stream, TIMEOUT)
+            .and_then(|link| Ok((link, eventfd(0, EventfdFlags::CLOEXEC)?)));
+        let (link, revocation) = match prepared {
+            Ok(prepared) => prepared,
+            Err(error) => return (Transferred::default(), Err(error)),
+        };
+        let mut giving = Giving {
+            inventory,
+            runtime,
+            link,
+            revision: self.hello.revision,
+            ledger: None,
+            sent_affinity: HashMap::new(),
+            forwarded: Vec::new(),
+            unserved: 0,
+            in_transit: Vec::new(),
+            offered: 0,
+            places: Vec::new(),
+            given: Transferred::default(),
+            is_ending: false,
+            is_finished: false,
+        };
+        giving.inventory.plane.set_handing_over(true);
+        let mut ports = Vec::from_iter(
+            handover_payload
+                .ports
+                .iter()
+                .map(|(_, socket)| socket.address()),
+        );
+        // A listener's addresses mostly share a port number, and so go together.
+        ports.sort_by_key(|address| (address.protocol == Protocol::Tcp, address.port));
+        let mut result =
+            (giving.show_estate(handover_payload, &revocation)).and_then(|()| giving.give(&ports));
+        if let Err(error) = result {
+            result = giving.revoke(&revocation, error);
+        }
+        let given = giving.given;
+        if result.is_err() {
+            giving.resume();
+        } else if let Some(ledger) = giving.ledger {
+            ledger.maintain(giving.inventory, giving.places);
+        }
+        (given, result)
+    }
+}
+
+impl Giving {
+    fn show_estate(
+        &mut self,
+        handover_payload: HandoverPayload,
+        revocation: &OwnedFd,
+    ) -> io::Result<()> {
+        let ProcessState { plane, network, .. } = &*self.inventory;
+        let mut others = self.inventory.control_sockets.sockets();
+        let queues = (network.direct.running()).map(|direct| direct.forwarder.descriptors());
+        others.extend((queues.into_iter().flatten()).map(|queue| (FdKind::DirectQueue, queue)));
+        others
+            .extend((self.inventory.announcer.device()).map(|tun| (FdKind::AnnouncedRoutes, tun)));
+        others.extend(
+            (self.inventory.stale_successors.streams().into_iter())
+                .map(|fd| (FdKind::StaleSuccessor, fd)),
+        );
+        if self.revision >= 1 {
+            others.extend(self.inventory.ledgers.descriptors());
+            if let Ok((ledger, descriptors)) = Ledger::create().inspect_err(ledger::warn_of_failure)
+            {
+                self.ledger = Some(ledger);
+                others.extend(descriptors);
+            }
+        }
+        let shards = (handover_payload.ports.iter())
+            .flat_map(|(role, socket)| socket.descriptors().map(move |fd| (*role, fd)));
+        let (roles, descriptors): (Vec<_>, Vec<_>) = shards
+            .chain(others.iter().map(|(role, fd)| (*role, fd.as_fd())))
+            .unzip();
+
+        let terms = Header {
+            format: handover::VERSION,
+            revision: handover::REVISION,
+            release: crate::VERSION.to_owned(),
+            network_namespace: ringway_host::process::network_namespace(),
+            descriptors: descriptors.len() + 2 * plane.connections() + plane.flows(),
+            host: network.host_state.lock().map(|_| HostParams {
+                instance: network.host_state.instance().to_string(),
+                mark_bits: network.marks.bits(),
+                route_table: network.route_table,
+            }),
+        };
+        self.link.send_line(&Ok::<(), CommandError>(()))?;
+        self.tell(&SenderMsg::Header(terms), &[revocation.as_fd()])?;
+        for (roles, descriptors) in roles
+            .chunks(MAX_SOCKETS)
+            .zip(descriptors.chunks(MAX_SOCKETS))
+        {
+            self.tell(&SenderMsg::Sockets(roles.to_vec()), descriptors)?;
+        }
+        self.tell(&SenderMsg::ControlState(handover_payload.memory), &[])
+    }
+
+    fn give(&mut self, ports: &[ListenAddress]) -> io::Result<()> {
+        let inventory = self.inventory.clone();
+        let (plane, owner) = (&inventory.plane, &inventory.network.host_state);
+        if !matches!(self.answer()?, ReceiverMsg::Ready) {
+            return Err(nonsense("an answer out of turn"));
+        }
+        owner.suspend();
+        self.runtime.block_on(owner.caught_up());
+        let failing = Vec::from_iter(owner.failures().keys().map(|&part| part.to_owned()));
+        let lock = owner.lock();
+        let lock = Vec::from_iter(lock.iter().map(AsFd::as_fd));
+        self.exchange(&SenderMsg::Host { failing }, &lock)?;
+        self.give_connections(false)?;
+        self.give_habits()?;
+        self.give_flows(FlowSelection::Any)?;
+        self.give_habits()?;
+        if self.revision >= 1 {
+            for addresses in ports.chunks(PORTS_PER_BATCH) {
+                self.give_ports(addresses)?;
+            }
+        }
+
+        // What is left are the ports that were added meanwhile, or all for an earlier revision.
+        inventory.control_sockets.set_tenure(Tenure::Standby);
+        self.give_flows(FlowSelection::Any)?;
+        plane.hold(Protocol::Tcp);
+        plane.hold(Protocol::Udp);
+        self.give_flows(FlowSelection::Held)?;
+        if self.revision >= 1 {
+            self.give_flows(FlowSelection::Forwarded)?;
+        }
+        self.give_habits()?;
+        self.update_ledger()?;
+        let connections = plane.connections() as u32;
+        self.given.ports = true;
+        self.exchange(&SenderMsg::Commit { connections }, &[])?;
+        self.end_forwarding();
+
+        let mut last_word = Instant::now();
+        let deadline = last_word + HANDSHAKE_TIMEOUT;
+        while self.give_connections(true)? > 0 && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(10));
+            // This also finds out soon if the successor, who has the clients, is gone.
+            if last_word.elapsed() > Duration::from_millis(100) {
+                self.update_ledger()?;
+                self.exchange(&SenderMsg::Wait, &[])?;
+                last_word = Instant::now();
+            }
+        }
+        self.update_ledger()?;
+        self.exchange(&SenderMsg::End, &[])
+    }
+
+    /// Goes through all workers once. Returns how many connections can only go later.
+    fn give_connections(&mut self, with_queued: bool) -> io::Result<usize> {
+        let mut unready = 0;
+        let workers = self.inventory.plane.workers().len();
+        for worker in 0..workers {
+            loop {
+                let batch = (self.inventory.plane).release_connections(worker, with_queued);
+                unready += batch.unready;
+                self.in_transit = batch.parcels;
+                if with_queued && !self.in_transit.is_empty() {
+                    self.update_ledger()?;
+                }
+                self.offer_parcels()?;
+                if batch.is_last {
+                    break;
+                }
+            }
+        }
+        Ok(unready)
+    }
+
+    fn give_flows(&mut self, selection: FlowSelection) -> io::Result<()> {
+        let inventory = self.inventory.clone();
+        // A port that is still read can gain flows faster than they leave.
+        let max_batches = match selection {
+            FlowSelection::Any => 2 * inventory.plane.flows() / MAX_SOCKETS + 1,
+            FlowSelection::Held | FlowSelection::Forwarded => usize::MAX,
+        };
+        for worker in 0..inventory.plane.workers().len() {
+            for _ in 0..max_batches {
+                let batch = inventory.plane.release_flows(worker, selection);
+                self.in_transit = batch.parcels;
+                self.offer_parcels()?;
+                if batch.is_last {
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// No process reads these ports from the hold until the acknowledgement.
+    fn give_ports(&mut self, addresses: &[ListenAddress]) -> io::Result<()> {
+        let has = |protocol| addresses.iter().any(|address| address.protocol == protocol);
+        if has(Protocol::Udp) {
+            self.give_flows(FlowSelection::Any)?;
+        }
+        self.inventory.plane.hold_ports(addresses);
+        if has(Protocol::Udp) {
+            self.give_flows(FlowSelection::Held)?;
+        }
+        self.update_ledger()?;
+        self.given.ports = true;
+        let offer = SenderMsg::Ports {
+            addresses: addresses.iter().map(|&address| address.into()).collect(),
+            connections: self.inventory.plane.connections() as u32,
+        };
+        self.exchange(&offer, &[])
+    }
+
+    /// Sends each affinity entry only the first time.
+    fn give_habits(&mut self) -> io::Result<()> {
+        let mut pools = self.habits();
+        for (name, habits) in &mut pools {
+            habits.omit_known(self.sent_affinity.entry(name.clone()).or_default());
+        }
+        self.exchange(&SenderMsg::BalancerState(pools), &[])
+    }
+
+    fn update_ledger(&mut self) -> io::Result<()> {
+        (self.ledger.iter_mut()).try_for_each(|ledger| ledger.update(&self.inventory.plane))
+    }
+
+    /// Makes the workers stop sending on the sockets of flows that have left, and closes those.
+    fn end_forwarding(&mut self) {
+        let plane = &self.inventory.plane;
+        for worker in 0..plane.workers().len() {
+            while !plane
+                .release_flows(worker, FlowSelection::Forwarded)
+                .is_last
+            {}
+        }
+        self.forwarded.clear();
+    }
+
+    /// Offers all that is in transit.
+    fn offer_parcels(&mut self) -> io::Result<()> {
+        while !self.in_transit.is_empty() {
+            let mut sockets = 0;
+            let fitting = self.in_transit.iter().rev().take_while(|parcel| {
+                sockets += parcel.sockets.len();
+                sockets <= MAX_SOCKETS
+            });
+            self.offered = fitting.count();
+            let parcels = &self.in_transit[self.in_transit.len() - self.offered..];
+            let sessions = parcels.iter().map(|parcel| Session {
+                record: &parcel.record,
+                unsent: parcel.unsent.each_ref().map(Vec::len),
+            });
+            let sockets = parcels.iter().flat_map(|parcel| &parcel.sockets);
+            let unsent = parcels.iter().flat_map(|parcel| &parcel.unsent);
+            self.link.send(
+                &SenderMsg::Sessions(sessions.collect()),
+                &Vec::from_iter(sockets.map(AsFd::as_fd)),
+                &Vec::from_iter(unsent.map(Vec::as_slice)),
+            )?;
+            self.acknowledgement()?;
+        }
+        Ok(())
+    }
+
+    fn habits(&self) -> BTreeMap<String, BalancerState> {
+        let (pools, now) = (self.inventory.list().1, Time::now());
+        (pools.into_iter())
+            .map(move |pool| {
+                (
+                    pool.serving.state().name.clone(),
+                    pool.serving.export_state(now),
+                )
+            })
+            .filter(|(_, habits)| *habits != BalancerState::default())
+            .collect()
+    }
+
+    fn tell(&self, offer: &SenderMsg<Record>, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+        self.link.send(offer, descriptors, &[])
+    }
+
+    fn exchange(&mut self, offer: &SenderMsg, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+        self.tell(offer, descriptors)?;
+        // An end that is acknowledged late is an end all the same.
+        self.is_ending = matches!(offer, SenderMsg::End);
+        self.acknowledgement()
+    }
+
+    fn acknowledgement(&mut self) -> io::Result<()> {
+        if !matches!(self.answer()?, ReceiverMsg::Ack) {
+            return Err(nonsense("an answer out of turn"));
+        }
+        let first = self.in_transit.len() - std::mem::take(&mut self.offered);
+        self.given.count(&self.in_transit[first..]);
+        let unserved = std::mem::take(&mut self.unserved).min(self.given.flows);
+        self.given.flows -= unserved;
+        self.given.unserved_flows += unserved;
+        for parcel in self.in_transit.drain(first..) {
+            if parcel.is_forwarded() {
+                self.forwarded.extend(parcel.sockets);
+            }
+            self.places.push(parcel.places);
+        }
+        self.is_finished |= self.is_ending;
+        Ok(())
+    }
+
+    fn answer(&mut self) -> io::Result<ReceiverMsg> {
+        let deadline = Instant::now() + WORK_TIMEOUT;
+        loop {
+            let cause = match self.link.receive()?.message {
+                ReceiverMsg::Heartbeat if Instant::now() < deadline => continue,
+                ReceiverMsg::Unserved { flows } if self.unserved == 0 && flows > 0 => {
+                    self.unserved = flows;
+                    continue;
+                }
+                ReceiverMsg::Heartbeat => format!("it is not ready after {WORK_TIMEOUT:?}"),
+                ReceiverMsg::Refused { cause } => format!("{cause:.2000}"),
+                ReceiverMsg::Finished => {
+                    self.is_finished = true;
+                    String::new()
+                }
+                answer => return Ok(answer),
+            };
+            return Err(io::Error::other(cause));
+        }
+    }
+
+    /// Settles who has what. Returns `Ok` if the successor turns out to serve after all.
+    fn revoke(&mut self, revocation: &OwnedFd, mut error: io::Error) -> io::Result<()> {
+        let _ = rustix::io::write(revocation, &1_u64.to_ne_bytes());
+        self.link.stop_reading();
+        // An acknowledgement may have come in the meantime, and a last word after it.
+        for _ in 0..2 {
+            match self.acknowledgement() {
+                Err(late) if is_hang_up(&error) => error = late,
+                _ => {}
+            }
+        }
+        (self.inventory.plane).adopt(std::mem::take(&mut self.in_transit));
+        self.end_forwarding();
+        match self.is_finished {
+            true => Ok(()),
+            false if is_hang_up(&error) => Err(io::Error::other("it has ended")),
+            false => Err(error),
+        }
+    }
+
+    fn resume(self) {
+        let Self {
+            inventory, link, ..
+        } = self;
+        inventory.plane.set_connections_elsewhere(0);
+        inventory.plane.resume();
+        inventory.control_sockets.set_tenure(Tenure::Serving);
+        inventory.network.host_state.resume(None);
+        StaleSuccessors::watch(&inventory, link.into_stream());
+        inventory.plane.set_handing_over(false);
+    }
+}

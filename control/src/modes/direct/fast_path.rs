@@ -1,0 +1,268 @@
+//! Forwards whole TCP and UDP packets in nftables, as they come off the device.
+//!
+//! ```text
+//! device ─ address and port ─> listener ─ hash ─> slot of the pool ─> backend ─> out
+//! ```
+//!
+//! Whatever leaves these chains early goes on to the TUN device, which has the same hash and the
+//! last word: fragments, ICMP, packets that may be too large, and clients that are refused.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use ringway_host::{
+    Chain, Element, Family, Feature, HostState, IpVersion, Mac, NftExpr, Table, nft, nftables,
+};
+use ringway_lb::{Backend, Balance, ListenerState, MAGLEV_SEED, MAGLEV_SLOTS};
+use tracing::warn;
+
+use super::Service;
+use super::topology::Topology;
+
+const PART: &str = "fast";
+
+pub(super) struct FastPath {
+    feature: Feature,
+    table_name: String,
+    /// Numbers in place of names, which are outside text. Each lasts as long as its subject, so
+    /// that a change touches only the slots that move.
+    numbers: HashMap<Subject, u64>,
+    next_number: u64,
+    /// By the counter's name.
+    accounts: HashMap<String, Account>,
+}
+
+#[derive(Clone, Eq, Hash, PartialEq)]
+enum Subject {
+    Listener(String),
+    Pool(String),
+    Backend(String, String),
+}
+
+struct Account {
+    holder: Holder,
+    /// Packets and bytes, as last read.
+    seen: (u64, u64),
+}
+
+enum Holder {
+    Listener(Arc<ListenerState>),
+    Backend(Arc<Backend>),
+}
+
+/// One version of the table in the making.
+struct Builder<'a> {
+    old: &'a mut FastPath,
+    topology: &'a Topology,
+    table: Table,
+    numbers: HashMap<Subject, u64>,
+    accounts: HashMap<String, Account>,
+}
+
+impl FastPath {
+    pub(super) fn new(owner: &HostState) -> Self {
+        Self {
+            feature: owner.feature(PART),
+            table_name: owner.instance().table(PART),
+            numbers: HashMap::new(),
+            next_number: 0,
+            accounts: HashMap::new(),
+        }
+    }
+
+    pub(super) async fn apply(&mut self, services: &[Service], topology: &Topology) {
+        let mut builder = Builder {
+            old: self,
+            topology,
+            table: Table::default(),
+            numbers: HashMap::new(),
+            accounts: HashMap::new(),
+        };
+        builder.add_entrances();
+        for service in services {
+            builder.add_listener(service);
+        }
+        let table = builder.table;
+        (self.numbers, self.accounts) = (builder.numbers, builder.accounts);
+        self.feature
+            .edit(|state| *state.table(Family::Netdev) = table);
+        if let Err(error) = self.feature.applied().await {
+            warn!("direct return has no fast path, and uses the TUN device alone: {error}");
+            // An older version would send packets to backends that are gone.
+            self.feature
+                .edit(|state| *state.table(Family::Netdev) = Table::default());
+            let _ = self.feature.applied().await;
+        }
+    }
+
+    /// Adds what the kernel has counted since the last call to the listeners and backends. Returns
+    /// the packets.
+    pub(super) fn collect_counts(&mut self) -> u64 {
+        if self.accounts.is_empty() {
+            return 0;
+        }
+        let mut total = 0;
+        for (name, now) in nftables::counters(&self.table_name).unwrap_or_default() {
+            let Some(account) = self.accounts.get_mut(&name) else {
+                continue;
+            };
+            // A table that had to be put back counts from zero.
+            let before = Some(std::mem::replace(&mut account.seen, now));
+            let before = before
+                .filter(|old| old.0 <= now.0 && old.1 <= now.1)
+                .unwrap_or_default();
+            let (packets, bytes) = (now.0 - before.0, now.1 - before.1);
+            match &account.holder {
+                Holder::Listener(state) => state.stats.add_fast_path(packets, bytes),
+                Holder::Backend(backend) => {
+                    backend.stats.add_fast_path(packets, bytes);
+                    total += packets;
+                }
+            }
+        }
+        total
+    }
+}
+
+impl Builder<'_> {
+    fn add_entrances(&mut self) {
+        for version in IpVersion::BOTH {
+            self.fronts(version);
+        }
+        for (device, link) in &self.topology.entrances {
+            let mut rules = Vec::new();
+            if link.mtu > self.topology.mtu {
+                rules.push(nft!("meta length > {} accept", self.topology.mtu));
+            }
+            // `ether type` also turns away tagged frames, which their VLAN's device will see.
+            rules.extend([
+                nft!(
+                    "meta pkttype host ether type ip ip frag-off & 0x3fff == 0 \
+                     ip daddr . ip protocol . th dport vmap @ip_fronts"
+                ),
+                nft!(
+                    "meta pkttype host ether type ip6 \
+                     ip6 daddr . ip6 nexthdr . th dport vmap @ip6_fronts"
+                ),
+            ]);
+            let hook = nft!("type filter hook ingress device {} priority 0", *device);
+            let chain = Chain::hooked(hook, rules);
+            self.table
+                .chains
+                .insert(nft!("device_{}", link.index), chain);
+        }
+    }
+
+    fn add_listener(&mut self, service: &Service) {
+        let Some(slots) = self.add_pool(service) else {
+            return;
+        };
+        let state = &service.listener.state;
+        let number = self.number(Subject::Listener(state.name.clone()));
+        let counter = self.counter(nft!("listener_{}", number), Holder::Listener(state.clone()));
+        for version in IpVersion::BOTH {
+            let chain = nft!("listener_{}_{}", number, version);
+            let mut rules = Vec::new();
+            if let Some(allow) = &service.spec.allow.0 {
+                let set = self.networks(nft!("{}_allow", chain), version, allow);
+                rules.push(nft!("{} saddr != @{} accept", version, set));
+            }
+            if !service.spec.deny.is_empty() {
+                let set = self.networks(nft!("{}_deny", chain), version, &service.spec.deny);
+                rules.push(nft!("{} saddr @{} accept", version, set));
+            }
+            let key = match service.pool.settings().balance {
+                Balance::ClientIp => nft!("{} saddr", version),
+                _ => nft!("{} saddr . th sport . th dport", version),
+            };
+            let hash = nft!("jhash {} mod {} seed {}", key, MAGLEV_SLOTS, MAGLEV_SEED);
+            rules.push(nft!("counter name {} {} vmap @{}", counter, hash, slots));
+            self.table.chains.insert(chain.clone(), Chain::plain(rules));
+
+            for (ip, listen) in service
+                .addresses()
+                .filter(|(ip, _)| IpVersion::of(*ip) == version)
+            {
+                let fronts = self.fronts(version);
+                for port in listen.ports.clone() {
+                    fronts.send_to(Element::Socket(ip, listen.protocol, port), chain.clone());
+                }
+            }
+        }
+    }
+
+    /// Returns the name of its map of slots, unless it has no backend to give.
+    fn add_pool(&mut self, service: &Service) -> Option<NftExpr> {
+        let (pool, owners) = (&service.pool.state().name, service.pool.maglev_slots()?);
+        let name = nft!("pool_{}", self.number(Subject::Pool(pool.clone())));
+        if self.table.sets.contains_key(&name) {
+            return Some(name);
+        }
+        let mut chains = Vec::new();
+        for (member, key) in service.pool.members().iter().zip(service.backends()) {
+            let subject = Subject::Backend(pool.clone(), member.backend.name.clone());
+            let chain = nft!("backend_{}", self.number(subject));
+            let counter = self.counter(chain.clone(), Holder::Backend(member.backend.clone()));
+            let rule = self.topology.wire(key).map(|wire| {
+                nft!(
+                    "counter name {} ether saddr set {} ether daddr set {} fwd to {}",
+                    counter,
+                    Mac(wire.source),
+                    Mac(wire.destination),
+                    wire.device
+                )
+            });
+            (self.table.chains).insert(chain.clone(), Chain::plain(Vec::from_iter(rule)));
+            chains.push(chain);
+        }
+        // A plain integer has no type name of its own.
+        let slots = self
+            .table
+            .set(name.clone(), "typeof numgen inc mod 2 : verdict");
+        for (slot, owner) in (0..).zip(owners) {
+            slots.send_to(Element::Number(slot), chains[owner as usize].clone());
+        }
+        Some(name)
+    }
+
+    fn fronts(&mut self, version: IpVersion) -> &mut ringway_host::Set {
+        let definition = version.pick(
+            "type ipv4_addr . inet_proto . inet_service : verdict",
+            "type ipv6_addr . inet_proto . inet_service : verdict",
+        );
+        self.table.set(nft!("{}_fronts", version), definition)
+    }
+
+    fn networks(&mut self, name: NftExpr, version: IpVersion, networks: &Vec<IpNet>) -> NftExpr {
+        let definition = version.pick(
+            "type ipv4_addr; flags interval",
+            "type ipv6_addr; flags interval",
+        );
+        let set = self.table.set(name.clone(), definition);
+        for network in IpNet::aggregate(networks) {
+            if IpVersion::of(network.addr()) == version {
+                set.insert(Element::Modes(network));
+            }
+        }
+        name
+    }
+
+    fn counter(&mut self, name: NftExpr, holder: Holder) -> NftExpr {
+        let old = self.old.accounts.get(&name.to_string());
+        let seen = old.map_or((0, 0), |account| account.seen);
+        self.accounts
+            .insert(name.to_string(), Account { holder, seen });
+        self.table.counters.insert(name.clone());
+        name
+    }
+
+    fn number(&mut self, subject: Subject) -> u64 {
+        *self.numbers.entry(subject).or_insert_with_key(|subject| {
+            self.old.numbers.get(subject).copied().unwrap_or_else(|| {
+                self.old.next_number += 1;
+                self.old.next_number
+            })
+        })
+    }
+}

@@ -1,0 +1,453 @@
+//! Direct return, on the host: a TUN device that can take any packet for our addresses, and ahead
+//! of it an nftables fast path for the plain ones.
+//!
+//! A thread follows the listeners and their pools, and each second the host's devices and
+//! neighbours.
+
+mod fast_path;
+mod topology;
+
+use std::net::IpAddr;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use ringway_config::schema::{self, Encapsulation, Settings};
+use ringway_host::{
+    Chain, Device, Element, Error, Family, Feature, HostState, IpVersion, Route, Rtnetlink,
+    Ruleset, nft,
+};
+use ringway_lb::direct::{self, DsrBackend, Forwarder, VipTable};
+use ringway_lb::{Listener, Pool};
+use tokio::runtime::Handle;
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout, timeout_at};
+use tracing::{info, warn};
+
+use self::fast_path::FastPath;
+pub(crate) use self::topology::tunnel_mac;
+use self::topology::{MIN_MTU, Topology};
+use crate::fds::InheritedFds;
+use crate::protocol::handover::FdKind;
+
+const LOOK_INTERVAL: Duration = Duration::from_secs(1);
+/// At start, how long a predecessor's fast path may serve on while first checks are under way.
+const WARM_UP_TIMEOUT: Duration = Duration::from_secs(3);
+const SUSPENSE: Duration = Duration::from_millis(20);
+const PART: &str = "direct";
+/// How long a refused reload waits for the kernel to remove the device.
+const REMOVAL_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub(crate) struct Direct {
+    options: Options,
+    wanted: watch::Sender<(u64, Arc<[Service]>)>,
+    shared: OnceLock<Arc<Shared>>,
+    /// Its thread never ends, so it is kept across refused reloads.
+    runtime: OnceLock<Handle>,
+}
+
+/// The device and its threads, before they serve.
+pub(super) struct Pending {
+    forwarder: Forwarder,
+    routing: Rtnetlink,
+    runtime: Handle,
+}
+
+/// A direct-return listener as it stands.
+#[derive(Clone)]
+pub(crate) struct Service {
+    pub(crate) spec: Arc<schema::Listener>,
+    pub(crate) listener: Arc<Listener>,
+    pub(crate) pool: Arc<Pool>,
+    pub(crate) encapsulation: Encapsulation,
+}
+
+pub(crate) struct Shared {
+    pub(crate) forwarder: Forwarder,
+    /// Packets that nftables has forwarded, as of the last look.
+    pub(crate) fast_packets: AtomicU64,
+    /// The version of the services that is in force, and how that went.
+    progress: watch::Sender<(u64, Result<(), Error>)>,
+}
+
+#[derive(Clone)]
+struct Options {
+    host_state: HostState,
+    workers: usize,
+    fast_path: bool,
+    vxlan_id: u32,
+    vxlan_port: u16,
+}
+
+impl Direct {
+    pub(super) fn new(host_state: &HostState, settings: &Settings) -> Self {
+        Self {
+            options: Options {
+                host_state: host_state.clone(),
+                workers: settings.workers as usize,
+                fast_path: settings.fast_path,
+                vxlan_id: settings.vxlan_id,
+                vxlan_port: settings.vxlan_port,
+            },
+            wanted: watch::Sender::default(),
+            shared: OnceLock::new(),
+            runtime: OnceLock::new(),
+        }
+    }
+
+    /// Makes the device, which is down. Follow with [`start`](Self::start) or, also after an error,
+    /// with [`abandon`](Self::abandon).
+    pub(super) async fn prepare(&self, inherited_fds: &InheritedFds) -> Result<Pending, Error> {
+        let queues = inherited_fds.take_all(FdKind::DirectQueue);
+        if queues.is_empty() {
+            // The instance must be ours before a device takes its name.
+            let feature = self.options.host_state.feature(PART);
+            feature.edit(|state| _ = state.table(Family::Inet));
+            feature.applied().await?;
+        }
+        let runtime = match self.runtime.get() {
+            Some(runtime) => runtime,
+            None => {
+                let runtime = crate::task::runtime_thread("direct")
+                    .map_err(|error| Error::system("start a thread", error))?;
+                self.runtime.get_or_init(|| runtime)
+            }
+        };
+        let (routing, tun) = (Rtnetlink::open()?, self.options.tun());
+        let forwarder = Forwarder::start(tun.as_str(), self.options.workers, queues);
+        Ok(Pending {
+            forwarder: forwarder.map_err(|error| cannot_make(&tun, error))?,
+            routing,
+            runtime: runtime.clone(),
+        })
+    }
+
+    pub(super) fn start(&self, pending: Pending) {
+        let shared = self.shared.get_or_init(|| {
+            Arc::new(Shared {
+                forwarder: pending.forwarder,
+                fast_packets: AtomicU64::new(0),
+                progress: watch::Sender::new((0, Ok(()))),
+            })
+        });
+        let follower = Follower {
+            fast_path: FastPath::new(&self.options.host_state),
+            options: self.options.clone(),
+            shared: shared.clone(),
+            topology: Topology::default(),
+            routing: pending.routing,
+            feature: self.options.host_state.feature(PART),
+            lacks_device: false,
+        };
+        pending
+            .runtime
+            .spawn(follower.follow(self.wanted.subscribe()));
+    }
+
+    pub(super) async fn abandon(&self, pending: Option<Pending>) {
+        if let Some(pending) = pending {
+            // The device goes when the last thread has closed its queue.
+            pending.forwarder.stop();
+            let deadline = Instant::now() + REMOVAL_TIMEOUT;
+            let is_there = || matches!(pending.routing.link(&self.options.tun()), Ok(Some(_)));
+            while is_there() && Instant::now() < deadline {
+                tokio::time::sleep(Duration::from_millis(2)).await;
+            }
+        }
+        self.options.host_state.feature(PART).remove();
+    }
+
+    /// `None` until some listener has needed it.
+    pub(crate) fn running(&self) -> Option<&Shared> {
+        self.shared.get().map(|shared| &**shared)
+    }
+
+    pub(crate) fn publish(&self, services: Vec<Service>) {
+        self.wanted.send_if_modified(|(version, wanted)| {
+            let is_same = |(old, new): (&Service, &Service)| {
+                Arc::ptr_eq(&old.listener, &new.listener) && Arc::ptr_eq(&old.pool, &new.pool)
+            };
+            if wanted.len() == services.len() && wanted.iter().zip(&services).all(is_same) {
+                return false;
+            }
+            (*version, *wanted) = (*version + 1, services.into());
+            true
+        });
+    }
+
+    /// Waits until what was last published is in force, unless the host is another process's.
+    pub(crate) async fn applied(&self) -> Result<(), Error> {
+        let is_ours = |shared: &&Arc<Shared>| {
+            !self.options.host_state.is_suspended() && !shared.forwarder.is_stopped()
+        };
+        let Some(shared) = self.shared.get().filter(is_ours) else {
+            return Ok(());
+        };
+        let (version, mut progress) = (self.wanted.borrow().0, shared.progress.subscribe());
+        let done = progress.wait_for(|(done, _)| *done >= version).await;
+        done.map_or(Ok(()), |done| done.1.clone())
+    }
+}
+
+impl Service {
+    fn addresses(&self) -> impl Iterator<Item = (IpAddr, &schema::Listen)> {
+        self.spec
+            .listen
+            .iter()
+            .filter_map(|listen| Some((listen.host.ip()?, listen)))
+    }
+
+    fn backends(&self) -> impl Iterator<Item = (IpAddr, Encapsulation)> {
+        let members = self.pool.members().iter();
+        members.map(|member| (member.backend.address.ip(), self.encapsulation))
+    }
+}
+
+impl Options {
+    fn tun(&self) -> Device {
+        self.host_state.instance().device('t')
+    }
+
+    fn tunnel(&self, version: IpVersion) -> Device {
+        self.host_state.instance().device(version.pick('4', '6'))
+    }
+}
+
+struct Follower {
+    options: Options,
+    shared: Arc<Shared>,
+    routing: Rtnetlink,
+    feature: Feature,
+    topology: Topology,
+    fast_path: FastPath,
+    /// The loss of the TUN device has been logged, and it has not been made again yet.
+    lacks_device: bool,
+}
+
+impl Follower {
+    async fn follow(mut self, mut wanted: watch::Receiver<(u64, Arc<[Service]>)>) {
+        let _ = wanted.wait_for(|(version, _)| *version > 0).await;
+        let is_warm = |(_, services): &(u64, Arc<[Service]>)| {
+            !services.iter().any(|service| service.pool.is_starting())
+        };
+        let _ = timeout(WARM_UP_TIMEOUT, wanted.wait_for(is_warm)).await;
+        let (mut in_force, mut outcome) = (0, Ok(()));
+        loop {
+            let (version, services) = wanted.borrow_and_update().clone();
+            let next_look = Instant::now() + LOOK_INTERVAL;
+            if self.shared.forwarder.is_stopped() {
+                return;
+            }
+            if self.options.host_state.is_suspended() {
+                // The device and the tables are another process's.
+                tokio::time::sleep(SUSPENSE).await;
+                continue;
+            }
+            let forwarded = self.fast_path.collect_counts();
+            self.shared.fast_packets.fetch_add(forwarded, Relaxed);
+            let is_new = version != in_force || outcome.is_err();
+            outcome = self.apply(&services, is_new).await;
+            in_force = version;
+            drop(
+                self.shared
+                    .progress
+                    .send_replace((version, outcome.clone())),
+            );
+            if let Ok(Err(_)) = timeout_at(next_look, wanted.changed()).await {
+                return;
+            }
+        }
+    }
+
+    async fn apply(&mut self, services: &[Service], is_new: bool) -> Result<(), Error> {
+        // Without the device, the fast path must still follow the pools.
+        let device = self.repair_device();
+        let is_new = is_new || !matches!(device, Ok(false));
+        let has_device = device.is_ok();
+        let mut outcome = device.map(drop);
+        if is_new {
+            let state = self.host_state(services);
+            self.feature.edit(|old| *old = state);
+            outcome = outcome.and(self.feature.applied().await);
+        }
+        let topology = self.topology.survey(&self.routing, &self.options, services);
+        let topology = topology.await?;
+        if !is_new && topology == self.topology {
+            return Ok(());
+        }
+        self.report_changes(&topology);
+        self.topology = topology;
+
+        if has_device {
+            // The kernel then tells clients of packets that would not fit.
+            outcome = outcome.and(self.routing.raise(&self.options.tun(), self.topology.mtu));
+        }
+        self.shared.forwarder.publish(self.directory(services));
+        if self.options.fast_path {
+            self.fast_path.apply(services, &self.topology).await;
+        }
+        outcome
+    }
+
+    /// Makes the TUN device again if someone has deleted or renamed it, and brings it up. Returns
+    /// whether it was not as we left it.
+    fn repair_device(&mut self) -> Result<bool, Error> {
+        let tun = self.options.tun();
+        let forwarder = &self.shared.forwarder;
+        let mtu = match self.routing.link(&tun)? {
+            Some(link) if !forwarder.is_detached() && link.is_up => {
+                return Ok(link.mtu != self.topology.mtu);
+            }
+            Some(link) if !forwarder.is_detached() => link.mtu,
+            _ => {
+                if !std::mem::replace(&mut self.lacks_device, true) {
+                    warn!(device = %tun, "someone removed our device; making it again");
+                }
+                let made = forwarder.remake(tun.as_str());
+                made.map_err(|error| cannot_make(&tun, error))?;
+                self.lacks_device = false;
+                self.topology.mtu.max(MIN_MTU)
+            }
+        };
+        self.routing.raise(&tun, mtu)?;
+        // The kernel has removed the routes through it.
+        self.options.host_state.audit();
+        Ok(true)
+    }
+
+    /// Routes our addresses into the TUN device, untracked, and makes the tunnels.
+    fn host_state(&self, services: &[Service]) -> Ruleset {
+        let mut state = Ruleset::default();
+        let mut arriving = Vec::new();
+        // "Too big" about an untracked packet would be invalid. One about a tracked packet has its
+        // entry already, and `notrack` leaves that alone.
+        let mut leaving = vec![
+            nft!("icmp type destination-unreachable icmp code frag-needed notrack"),
+            nft!("icmpv6 type packet-too-big notrack"),
+        ];
+        for version in IpVersion::BOTH {
+            let definition = version.pick("type ipv4_addr", "type ipv6_addr");
+            let (fronts, peers) = (nft!("{}_fronts", version), nft!("{}_peers", version));
+            let port = self.options.vxlan_port;
+            arriving.push(nft!("{} daddr @{} notrack", version, fronts));
+            leaving.push(nft!(
+                "{} daddr @{} udp dport {} notrack",
+                version,
+                peers,
+                port
+            ));
+            state.table(Family::Inet).set(fronts.clone(), definition);
+            state.table(Family::Inet).set(peers.clone(), definition);
+
+            let addresses = services.iter().flat_map(Service::addresses);
+            for (ip, _) in addresses.filter(|(ip, _)| IpVersion::of(*ip) == version) {
+                let table = state.table(Family::Inet);
+                table
+                    .set(fronts.clone(), definition)
+                    .insert(Element::Address(ip));
+                state.routes.insert(Route {
+                    table: Route::MAIN_TABLE,
+                    destination: ip.into(),
+                    device: Some(self.options.tun()),
+                });
+            }
+            let Some(tunnel) = topology::tunnel(&self.options, services, version) else {
+                continue;
+            };
+            for &ip in tunnel.peers.values() {
+                let table = state.table(Family::Inet);
+                table
+                    .set(peers.clone(), definition)
+                    .insert(Element::Address(ip));
+            }
+            // The device listens too, and would let anyone put frames into this host.
+            let device = self.options.tunnel(version);
+            let hook = nft!("type filter hook ingress device {} priority 0", device);
+            let chains = &mut state.table(Family::Netdev).chains;
+            chains.insert(
+                nft!("{}_tunnel", version),
+                Chain::hooked(hook, vec![nft!("drop")]),
+            );
+            state.tunnels.insert(device, tunnel);
+        }
+        for (hook, rules) in [("prerouting", arriving), ("output", leaving)] {
+            let chain = Chain::hooked(nft!("type filter hook {} priority raw", hook), rules);
+            (state.table(Family::Inet).chains).insert(nft!("{}", hook), chain);
+        }
+        state
+    }
+
+    fn directory(&self, services: &[Service]) -> VipTable {
+        let mut directory = VipTable::default();
+        for service in services {
+            let hop = |(member, key): (&ringway_lb::Member, _)| DsrBackend {
+                backend: member.backend.clone(),
+                wire: self.topology.wire(key),
+            };
+            let members = service.pool.members().iter();
+            let shared = Arc::new(direct::Service {
+                listener: service.listener.clone(),
+                pool: service.pool.clone(),
+                hops: members.zip(service.backends()).map(hop).collect(),
+            });
+            for (ip, listen) in service.addresses() {
+                directory.add(ip, listen.protocol, listen.ports.clone(), shared.clone());
+            }
+        }
+        directory
+    }
+
+    fn report_changes(&self, new: &Topology) {
+        for (key @ (backend, encapsulation), way) in &new.ways {
+            match (self.topology.ways.get(key), way) {
+                (Some(old), _) if old == way => {}
+                (_, Err(cause)) => warn!(%backend, "direct return drops its packets: {cause}"),
+                (Some(Err(_)), Ok(_)) => info!(%backend, "direct return reaches it again"),
+                (None, Ok(_)) if *encapsulation == Encapsulation::Vxlan => {
+                    let mac = tunnel_mac(*backend);
+                    info!(%backend, %mac, "its VXLAN device must have this address");
+                }
+                (_, Ok(_)) => {}
+            }
+        }
+    }
+}
+
+fn cannot_make(tun: &Device, error: std::io::Error) -> Error {
+    match error.raw_os_error() {
+        Some(libc::EBUSY) => Error::DeviceTaken(tun.clone()),
+        _ => Error::system(format!("make {tun} with /dev/net/tun"), error),
+    }
+}
+
+/// Why this host cannot take the packets of a direct-return listener, if it cannot.
+pub(crate) fn obstacle(listener: &schema::Listener) -> Option<String> {
+    let local = ringway_host::process::LocalAddresses::now();
+    listener.listen.iter().find_map(|listen| match listen.host.ip()? {
+        ip if local.contains(ip) => Some(format!(
+            "{ip} is an address of this host, which would answer for it; remove it, and route it here"
+        )),
+        ip if !forwards(IpVersion::of(ip)) => {
+            let key = IpVersion::of(ip).pick("net.ipv4.ip_forward", "net.ipv6.conf.all.forwarding");
+            Some(format!("needs forwarding; run `sysctl -w {key}=1`"))
+        }
+        _ => None,
+    })
+}
+
+fn forwards(version: IpVersion) -> bool {
+    let is_on = |path: &str| ringway_host::sysctl::read(path).is_some_and(|value| value > 0);
+    if version == IpVersion::V6 {
+        return is_on("net/ipv6/conf/all/forwarding");
+    }
+    // IPv4 may be forwarded from some devices only.
+    let devices = std::fs::read_dir("/proc/sys/net/ipv4/conf")
+        .into_iter()
+        .flatten()
+        .flatten();
+    let mut devices = devices
+        .map(|entry| entry.file_name())
+        .filter(|name| name != "default");
+    devices.any(|name| is_on(&format!("net/ipv4/conf/{}/forwarding", name.display())))
+}

@@ -1,0 +1,102 @@
+//! The host's network: what the opt-in modes add to it, and the one [`HostState`] of all that.
+
+pub(crate) mod direct;
+mod notrack;
+mod preparation;
+
+use std::net::IpAddr;
+use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use ringway_config::schema::{self, Change, Desired, Listen, Settings};
+use ringway_host::process::LocalAddresses;
+use ringway_host::{Feature, HostState, Marks, transparent};
+
+pub(crate) use self::preparation::Preparation;
+
+/// The host state of the forwarding modes. Its settings are those that the process started with.
+pub(crate) struct Modes {
+    pub(crate) host_state: HostState,
+    pub(crate) marks: Marks,
+    pub(crate) route_table: u32,
+    pub(crate) direct: direct::Direct,
+    /// `None` unless `notrack` is on.
+    notrack: Option<Feature>,
+    transparent: Feature,
+    was_transparent: AtomicBool,
+    local: Mutex<Option<(Instant, LocalAddresses)>>,
+}
+
+impl Modes {
+    pub(crate) fn new(settings: &Settings) -> Self {
+        let host_state = HostState::new(settings.instance.clone());
+        Self {
+            marks: settings.mark_bits,
+            route_table: settings.route_table,
+            notrack: settings.notrack.then(|| host_state.feature("notrack")),
+            transparent: host_state.feature("transparent"),
+            was_transparent: AtomicBool::default(),
+            direct: direct::Direct::new(&host_state, settings),
+            local: Mutex::default(),
+            host_state,
+        }
+    }
+
+    pub(crate) fn allow_transparency(&self) {
+        self.was_transparent.store(true, Relaxed);
+        (self.transparent).edit(|state| transparent::declare(state, self.marks, self.route_table));
+    }
+
+    pub(crate) fn was_transparent(&self) -> bool {
+        self.was_transparent.load(Relaxed)
+    }
+
+    /// Follows a change of listeners.
+    pub(crate) fn follow(&self, change: &Change, old: &Desired) {
+        let Some(feature) = self
+            .notrack
+            .as_ref()
+            .filter(|_| !change.listeners.is_empty())
+        else {
+            return;
+        };
+        let before = (change.listeners.iter()).filter_map(|(name, _)| old.listeners.get(name));
+        let after = (change.listeners.iter()).filter_map(|(_, new)| new.as_ref());
+        let steps = (before.map(|spec| (spec, false))).chain(after.map(|spec| (spec, true)));
+        feature.edit(|state| {
+            for (spec, is_listening) in steps {
+                for address in spec.sockets().iter().flat_map(Listen::addresses) {
+                    notrack::set_listening(state, address, is_listening);
+                }
+            }
+        });
+    }
+
+    /// The mark for listening sockets; 0 for none.
+    pub(crate) fn listener_mark(&self) -> u32 {
+        self.notrack.as_ref().map_or(0, |_| self.marks.untracked)
+    }
+
+    /// The mark for sockets that lead to a backend; 0 for none.
+    ///
+    /// An address of this host gets none: it may need NAT, as a NodePort does, and its replies
+    /// meet conntrack before any rule could tell that they are for us.
+    pub(crate) fn backend_mark(&self, pool: &schema::Pool, backend: IpAddr) -> u32 {
+        if pool.untracked {
+            return self.marks.untracked;
+        }
+        if self.notrack.is_none() || pool.conntrack {
+            return 0;
+        }
+        let mut local = self.local.lock().unwrap_or_else(|lock| lock.into_inner());
+        local.take_if(|(read, _)| read.elapsed() > Duration::from_millis(100));
+        let (_, local) = local.get_or_insert_with(|| (Instant::now(), LocalAddresses::now()));
+        if local.contains(backend) {
+            0
+        } else {
+            self.marks.untracked
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! The sockets that the host's rules hand captured addresses to: one for each protocol and family.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use ringway_config::schema::{self, Listen};
+use ringway_host::{IpVersion, sysctl};
+use ringway_lb::{Host, Key, ListenAddress, ListenSocket, Port, Protocol, Snapshot};
+
+use crate::fds::InheritedFds;
+use crate::protocol::handover::FdKind;
+
+type Rules = Arc<ringway_lb::Listener>;
+
+#[derive(Default)]
+pub(super) struct Captors(Vec<Captor>);
+
+struct Captor {
+    key: Key<Port>,
+    port: Port,
+    has_changed: bool,
+}
+
+impl Captors {
+    /// `unclaimed` gets the clients of an address that no listener has. Returns the new sockets'
+    /// addresses, which are on loopback and have ports of the kernel's choice.
+    pub(super) fn open(
+        &mut self,
+        protocol: Protocol,
+        (workers, mark): (usize, u32),
+        unclaimed: &Rules,
+        inherited_fds: &InheritedFds,
+        snapshot: &mut Snapshot,
+    ) -> io::Result<Vec<ListenAddress>> {
+        let shards = NonZeroUsize::new(workers).filter(|_| protocol == Protocol::Udp);
+        let bind = |version: IpVersion| {
+            let ip: IpAddr = version.pick(Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into());
+            let address = ListenAddress {
+                protocol,
+                host: Host::Ip(ip),
+                port: 0,
+            };
+            let inherited = inherited_fds.take_all(FdKind::Tproxy(address.into()));
+            let socket = match inherited.is_empty() {
+                true => ListenSocket::bind(address, shards.unwrap_or(NonZeroUsize::MIN), false)
+                    .map_err(io::Error::other),
+                false => ListenSocket::inherit(address, inherited),
+            };
+            socket?.capture(mark)
+        };
+        let sockets: Vec<_> = sysctl::versions().map(bind).collect::<io::Result<_>>()?;
+        let addresses = sockets.iter().map(ListenSocket::address).collect();
+        self.0.extend(sockets.into_iter().map(|socket| {
+            let port = Port::new(Arc::new(socket), unclaimed.clone());
+            Captor {
+                key: snapshot.ports.insert(port.clone()),
+                port,
+                has_changed: false,
+            }
+        }));
+        Ok(addresses)
+    }
+
+    /// Gives a listener's addresses to `rules`, or with `None` takes them away.
+    pub(super) fn set(&mut self, listener: &schema::Listener, rules: Option<&Rules>) {
+        for address in listener.listen.iter().flat_map(Listen::addresses) {
+            let local = address.local();
+            let is_for_it = |captor: &&mut Captor| {
+                let own = captor.port.socket.address();
+                own.protocol == address.protocol && own.local().is_ipv4() == local.is_ipv4()
+            };
+            if let Some(captor) = self.0.iter_mut().find(is_for_it) {
+                captor.port.destinations.set(local, rules.cloned());
+                captor.has_changed = true;
+            }
+        }
+    }
+
+    pub(super) fn commit(&mut self, snapshot: &mut Snapshot) {
+        for captor in &mut self.0 {
+            if std::mem::take(&mut captor.has_changed) {
+                snapshot.ports.replace(captor.key, captor.port.clone());
+            }
+        }
+    }
+
+    pub(super) fn sockets(&self) -> impl Iterator<Item = (FdKind, Arc<ListenSocket>)> {
+        self.0.iter().map(|Captor { port, .. }| {
+            let address = ListenAddress {
+                port: 0,
+                ..port.socket.address()
+            };
+            (FdKind::Tproxy(address.into()), port.socket.clone())
+        })
+    }
+
+    pub(super) fn close(&mut self, snapshot: &mut Snapshot) {
+        for captor in self.0.drain(..) {
+            snapshot.ports.remove(captor.key);
+        }
+    }
+
+    /// With room for the raw socket beside each of UDP's.
+    pub(super) fn descriptors(&self) -> usize {
+        let shards = self
+            .0
+            .iter()
+            .map(|captor| captor.port.socket.descriptors().len());
+        2 * shards.sum::<usize>()
+    }
+}

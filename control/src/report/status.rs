@@ -1,0 +1,363 @@
+//! The document behind `/status.json` and `ringway status`. Its field names are a promise.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::SystemTime;
+
+use ringway_config::keys::parse::Keyword;
+use ringway_config::schema::Target;
+use ringway_lb::stats::{BackendError, Direction, DropReason, TcpError};
+use ringway_lb::{Member, Time};
+use serde::{Deserialize, Serialize, Serializer};
+
+use crate::log::timestamp;
+use crate::state::{BackendView, ListenerView, PoolView, ProcessState};
+
+/// The lists are generic so that they can be made one item at a time as they are written.
+#[derive(Deserialize, Serialize)]
+pub(crate) struct Status<Listeners = Vec<Listener>, Pools = Vec<Pool>> {
+    pub(crate) version: String,
+    pub(crate) pid: u32,
+    pub(crate) state: String,
+    pub(crate) uptime_seconds: f64,
+    pub(crate) engine: String,
+    pub(crate) engine_fallback_reason: Option<String>,
+    pub(crate) workers: usize,
+    pub(crate) workers_stalled: usize,
+    pub(crate) config: Config,
+    pub(crate) totals: Totals,
+    pub(crate) listeners_matched: usize,
+    pub(crate) listeners: Listeners,
+    pub(crate) pools: Pools,
+}
+
+#[derive(Deserialize, Serialize)]
+pub(crate) struct Config {
+    pub(crate) path: Option<String>,
+    pub(crate) reloads_applied: u64,
+    pub(crate) reloads_refused: u64,
+    pub(crate) last_reload_error: Option<String>,
+    pub(crate) restart_needed: Vec<String>,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+pub(crate) struct Totals {
+    pub(crate) listeners: usize,
+    pub(crate) pools: usize,
+    pub(crate) backends: usize,
+    pub(crate) backends_available: usize,
+    pub(crate) connections_active: u64,
+    pub(crate) connections_total: u64,
+    pub(crate) udp_flows_active: u64,
+    pub(crate) udp_flows_total: u64,
+    pub(crate) bytes_to_backend: u64,
+    pub(crate) bytes_to_client: u64,
+    pub(crate) connection_errors: u64,
+    pub(crate) datagrams_dropped: u64,
+}
+
+#[derive(Deserialize, Serialize)]
+pub(crate) struct Listener {
+    pub(crate) name: String,
+    pub(crate) listen: Vec<String>,
+    /// `None` if `sni` has no fall-back.
+    pub(crate) pool: Option<String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) sni: BTreeMap<String, String>,
+    pub(crate) connections_active: u64,
+    pub(crate) connections_total: u64,
+    pub(crate) udp_flows_active: u64,
+    pub(crate) udp_flows_total: u64,
+    pub(crate) bytes_to_backend: u64,
+    pub(crate) bytes_to_client: u64,
+    pub(crate) connection_errors: ByCause,
+    pub(crate) datagrams_dropped: ByCause,
+}
+
+#[derive(Deserialize, Serialize)]
+pub(crate) struct Pool {
+    pub(crate) name: String,
+    pub(crate) balance: String,
+    pub(crate) health: Option<String>,
+    pub(crate) connections_queued: usize,
+    pub(crate) backends_available: usize,
+    pub(crate) unresolved: BTreeMap<String, String>,
+    pub(crate) backends: Vec<Backend>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub(crate) struct Backend {
+    pub(crate) name: String,
+    pub(crate) address: String,
+    pub(crate) state: String,
+    pub(crate) drained: bool,
+    pub(crate) weight: u32,
+    pub(crate) backup: bool,
+    pub(crate) max_connections: Option<u32>,
+    pub(crate) connections_active: u64,
+    pub(crate) connections_total: u64,
+    pub(crate) bytes_to_backend: u64,
+    pub(crate) bytes_to_client: u64,
+    pub(crate) errors: ByCause,
+    pub(crate) last_failure: Option<LastFailure>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub(crate) struct LastFailure {
+    pub(crate) time: String,
+    pub(crate) age_seconds: u64,
+    pub(crate) reason: String,
+}
+
+/// Only the causes that have occurred.
+pub(crate) type ByCause = BTreeMap<String, u64>;
+
+/// Which listeners to list. Unless that is all of them, only their pools are listed.
+#[derive(Default, PartialEq)]
+pub(crate) struct Selection {
+    /// In lower case. Sought in the names and addresses of a listener, its pool and its backends.
+    pub(crate) text: String,
+    /// Only those with a backend that is not available, or a name that does not resolve.
+    pub(crate) problems: bool,
+    pub(crate) offset: usize,
+    pub(crate) limit: Option<usize>,
+}
+
+pub(crate) fn write(
+    inventory: &ProcessState,
+    selection: &Selection,
+    out: &mut dyn io::Write,
+) -> serde_json::Result<()> {
+    let (mut listeners, mut pools) = inventory.list();
+    let totals = totals(&listeners, &pools);
+    let listeners_matched = selection.narrow(&mut listeners, &mut pools);
+    let reloads = inventory.reloads().clone();
+    let state = if !inventory.is_live() {
+        "stalled"
+    } else if inventory.stopping.load(Relaxed) {
+        "stopping"
+    } else if inventory.is_draining() {
+        "draining"
+    } else {
+        "serving"
+    };
+    let status = Status {
+        version: crate::VERSION.to_owned(),
+        pid: std::process::id(),
+        state: state.to_owned(),
+        uptime_seconds: inventory.started.0.elapsed().as_millis() as f64 / 1e3,
+        engine: inventory.plane.engine().to_string(),
+        engine_fallback_reason: inventory.plane.uring_unavailable().map(ToString::to_string),
+        workers: inventory.plane.workers().len(),
+        workers_stalled: inventory.workers_stalled.load(Relaxed),
+        config: Config {
+            path: inventory
+                .config_path
+                .as_ref()
+                .map(|path| path.display().to_string()),
+            reloads_applied: reloads.applied,
+            reloads_refused: reloads.refused,
+            last_reload_error: reloads.error,
+            restart_needed: reloads
+                .restart_needed
+                .into_iter()
+                .map(str::to_owned)
+                .collect(),
+        },
+        totals,
+        listeners_matched,
+        listeners: Lazy(listeners, listener),
+        pools: Lazy(pools, pool),
+    };
+    serde_json::to_writer(out, &status)
+}
+
+impl Selection {
+    /// Returns how many listeners match, before `offset` and `limit`.
+    fn narrow(
+        &self,
+        listeners: &mut Vec<Arc<ListenerView>>,
+        pools: &mut Vec<Arc<PoolView>>,
+    ) -> usize {
+        if *self == Self::default() {
+            return listeners.len();
+        }
+        let has_text = |text: &dyn ToString| {
+            self.text.is_empty() || text.to_string().to_lowercase().contains(&self.text)
+        };
+        let is_found = |pool: &PoolView| {
+            let mut backends = pool.serving.members().iter().map(|member| &member.backend);
+            has_text(&pool.serving.state().name)
+                || backends.any(|b| has_text(&b.name) || has_text(&b.address))
+        };
+        let has_problem = |pool: &PoolView| {
+            pool.available() < pool.backends.len().max(1) || !pool.unresolved.is_empty()
+        };
+        let candidates = pools
+            .iter()
+            .filter(|pool| !self.problems || has_problem(pool));
+        let found: HashMap<&str, bool> = candidates
+            .map(|pool| (pool.serving.state().name.as_str(), is_found(pool)))
+            .collect();
+        listeners.retain(|view| {
+            let is_found = || {
+                has_text(&view.state.name) || view.spec.listen.iter().any(|listen| has_text(listen))
+            };
+            let mut in_pools = view.spec.pools().filter_map(|pool| found.get(pool));
+            in_pools.any(|&in_pool| in_pool || is_found())
+        });
+        let matched = listeners.len();
+        listeners.drain(..self.offset.min(matched));
+        listeners.truncate(self.limit.unwrap_or(usize::MAX));
+        let used: HashSet<&str> = listeners
+            .iter()
+            .flat_map(|view| view.spec.pools())
+            .collect();
+        pools.retain(|pool| used.contains(&*pool.serving.state().name));
+        matched
+    }
+}
+
+fn totals(listeners: &[Arc<ListenerView>], pools: &[Arc<PoolView>]) -> Totals {
+    let mut totals = Totals {
+        listeners: listeners.len(),
+        pools: pools.len(),
+        backends: pools.iter().map(|pool| pool.backends.len()).sum(),
+        backends_available: pools.iter().map(|pool| pool.available()).sum(),
+        ..Totals::default()
+    };
+    for stats in listeners.iter().map(|view| &view.state.stats) {
+        totals.connections_active += u64::from(stats.connections_active.get());
+        totals.connections_total += stats.connections.get();
+        totals.udp_flows_active += u64::from(stats.flows_active.get());
+        totals.udp_flows_total += stats.flows.get();
+        totals.bytes_to_backend += stats
+            .traffic
+            .sum(|t| &t.forwarded.bytes[Direction::ToBackend]);
+        totals.bytes_to_client += stats
+            .traffic
+            .sum(|t| &t.forwarded.bytes[Direction::ToClient]);
+        totals.connection_errors += stats.errors.iter().map(|count| count.get()).sum::<u64>();
+        totals.datagrams_dropped += DropReason::ALL
+            .map(|cause| stats.traffic.sum(|t| &t.drops[cause]))
+            .iter()
+            .sum::<u64>();
+    }
+    totals
+}
+
+fn listener(view: &ListenerView) -> Listener {
+    let stats = &view.state.stats;
+    Listener {
+        name: view.state.name.clone(),
+        listen: view.spec.listen.iter().map(ToString::to_string).collect(),
+        pool: view.spec.fallback().map(str::to_owned),
+        sni: view.spec.sni.0.clone(),
+        connections_active: stats.connections_active.get().into(),
+        connections_total: stats.connections.get(),
+        udp_flows_active: stats.flows_active.get().into(),
+        udp_flows_total: stats.flows.get(),
+        bytes_to_backend: stats
+            .traffic
+            .sum(|t| &t.forwarded.bytes[Direction::ToBackend]),
+        bytes_to_client: stats
+            .traffic
+            .sum(|t| &t.forwarded.bytes[Direction::ToClient]),
+        connection_errors: by_cause(
+            TcpError::ALL.map(|cause| (cause.label(), stats.errors[cause].get())),
+        ),
+        datagrams_dropped: by_cause(
+            DropReason::ALL.map(|cause| (cause.label(), stats.traffic.sum(|t| &t.drops[cause]))),
+        ),
+    }
+}
+
+fn pool(view: &PoolView) -> Pool {
+    let removed = view.serving.state().removed.in_use();
+    Pool {
+        name: view.serving.state().name.clone(),
+        balance: view.spec.balance.word().to_owned(),
+        health: view
+            .spec
+            .health
+            .as_ref()
+            .map(|check| check.kind.word().to_owned()),
+        connections_queued: view.serving.state().queued(),
+        backends_available: view.available(),
+        unresolved: view.unresolved.iter().cloned().collect(),
+        backends: view
+            .members()
+            .map(|(member, view)| backend(member, view))
+            .chain(removed.iter().map(|backend| removed_backend(backend)))
+            .collect(),
+    }
+}
+
+fn backend(member: &Member, view: &BackendView) -> Backend {
+    let state = match view.up {
+        None => "checking",
+        Some(false) => "down",
+        Some(true) if view.drained => "draining",
+        Some(true) if member.backend.is_ejected(Time::now()) => "ejected",
+        Some(true) => "up",
+    };
+    let failure = view
+        .health
+        .as_ref()
+        .and_then(|health| health.state().last_failure.clone());
+    Backend {
+        state: state.to_owned(),
+        drained: view.drained,
+        weight: view.weight,
+        backup: member.backup,
+        max_connections: member.max_connections,
+        last_failure: failure.map(|(time, reason)| LastFailure {
+            time: timestamp(time),
+            age_seconds: SystemTime::now()
+                .duration_since(time)
+                .unwrap_or_default()
+                .as_secs(),
+            reason,
+        }),
+        ..removed_backend(&member.backend)
+    }
+}
+
+/// What is known of a backend without its pool: its name, address and counts.
+fn removed_backend(backend: &ringway_lb::Backend) -> Backend {
+    let stats = &backend.stats;
+    Backend {
+        name: backend.name.clone(),
+        address: Target::from(backend.address).to_string(),
+        state: "removed".to_owned(),
+        drained: false,
+        weight: 0,
+        backup: false,
+        max_connections: None,
+        connections_active: stats.active.get().into(),
+        connections_total: stats.connections.get(),
+        bytes_to_backend: stats.traffic.sum(|t| &t.bytes[Direction::ToBackend]),
+        bytes_to_client: stats.traffic.sum(|t| &t.bytes[Direction::ToClient]),
+        errors: by_cause(BackendError::ALL.map(|cause| (cause.label(), stats.errors[cause].get()))),
+        last_failure: None,
+    }
+}
+
+fn by_cause(counts: impl IntoIterator<Item = (&'static str, u64)>) -> ByCause {
+    counts
+        .into_iter()
+        .filter(|&(_, count)| count > 0)
+        .map(|(cause, count)| (cause.to_owned(), count))
+        .collect()
+}
+
+/// A list whose items are made as they are written.
+struct Lazy<View, Item>(Vec<Arc<View>>, fn(&View) -> Item);
+
+impl<View, Item: Serialize> Serialize for Lazy<View, Item> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.0.iter().map(|view| self.1(view)))
+    }
+}

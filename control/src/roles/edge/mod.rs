@@ -1,0 +1,166 @@
+//! The edge role: the load balancer for Services of type LoadBalancer.
+//!
+//! The replica that holds the `lease` is the `writer`: it puts in each status the addresses that
+//! `allocate` chooses. Every replica, in `serving`, forwards for the addresses that it finds there,
+//! by the `plan` of each Service. Drawing clients to them is left to [`crate::announce`].
+
+mod serving;
+
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ringway_config::load::Config;
+use ringway_config::load::service_defaults::Defaults;
+use ringway_config::schema::{KubernetesRole, Settings};
+use ringway_kube::edge::allocate::Allocator;
+use ringway_kube::edge::cache::{Knowledge, News};
+use ringway_kube::edge::lease::Lease;
+use ringway_kube::edge::plan::Planner;
+use ringway_kube::edge::writer::{Writer, WriterInput};
+use ringway_kube::events::Recorder;
+use ringway_kube::objects::NOT_HEADLESS;
+use ringway_kube::sync_status::SyncStatus;
+use ringway_kube::watch::Selector;
+use tokio::sync::{mpsc, watch};
+use tokio::time::{Instant, sleep, sleep_until};
+use tracing::info;
+
+use self::serving::Serving;
+use super::connection::{Connection, QUEUE};
+use crate::error::CommandError;
+use crate::reconcile::Reconciler;
+use crate::state::ProcessState;
+
+/// How often a port that was taken is tried again.
+const RETRY: Duration = Duration::from_secs(1);
+
+pub(crate) struct EdgeRole {
+    settings: Settings,
+    defaults: Defaults,
+    recorder: Recorder,
+    sync_status: Arc<SyncStatus>,
+    news: mpsc::Receiver<News>,
+    prompter: watch::Sender<WriterInput>,
+}
+
+impl EdgeRole {
+    /// Begins to follow the cluster, if this is the role that was asked for.
+    pub(crate) async fn start(
+        config: &Config,
+        inventory: &ProcessState,
+    ) -> Result<Option<Self>, CommandError> {
+        let settings = config.settings.clone();
+        let (Some(KubernetesRole::Edge), Some(defaults)) =
+            (settings.kubernetes, config.service_defaults.clone())
+        else {
+            return Ok(None);
+        };
+        let connection = Connection::open(config, inventory).await?;
+        let Connection {
+            api, sync_status, ..
+        } = &connection;
+        info!(server = %api.server, lease_namespace = api.namespace, "following the cluster");
+        let (updates, news) = mpsc::channel(QUEUE);
+        let slices = Selector::Labels(NOT_HEADLESS.to_owned());
+        connection.follow(Selector::All, &updates, |s| News::Services(Box::new(s)));
+        connection.follow(slices, &updates, News::Slices);
+        connection.follow(Selector::All, &updates, News::Nodes);
+
+        sync_status.lock().is_leader = Some(false);
+        let writer = Writer {
+            api: api.clone(),
+            lease: Lease::new(api.clone(), &settings.node_name),
+            allocator: Allocator {
+                pool: settings.address_pool.clone(),
+                claim_classless: settings.claim_classless,
+                defaults: defaults.clone(),
+            },
+            // Its own, since each recorder is told all of a Service's warnings at once.
+            recorder: connection.recorder(&settings.node_name),
+            sync_status: sync_status.clone(),
+        };
+        let (prompter, prompt) = watch::channel(WriterInput::default());
+        let serving = inventory.control_sockets.until_serving();
+        connection.runtime.spawn(async move {
+            // A predecessor has the same name in the Lease.
+            serving.await;
+            writer.run(prompt).await;
+        });
+        Ok(Some(Self {
+            recorder: connection.recorder(&settings.node_name),
+            sync_status: connection.sync_status,
+            settings,
+            defaults,
+            news,
+            prompter,
+        }))
+    }
+
+    /// Serves until dropped.
+    pub(crate) async fn serve(
+        mut self,
+        reconciler: &RefCell<Reconciler>,
+        inventory: &ProcessState,
+    ) -> ! {
+        let (mut known, mut serving) = (Knowledge::default(), Serving::new(self.recorder));
+        let (mut batch, mut unapplied, mut next_retry) = (Vec::new(), 0, Instant::now());
+        loop {
+            tokio::select! {
+                biased;
+                () = sleep_until(next_retry) => {
+                    next_retry = Instant::now() + RETRY;
+                    known.catalog.touch(serving.incomplete());
+                }
+                1.. = self.news.recv_many(&mut batch, QUEUE) => {}
+            }
+            unapplied += batch.len();
+            for news in std::mem::take(&mut batch) {
+                known.absorb(news, self.settings.claim_classless);
+            }
+            let Some(machines) = known
+                .machines
+                .as_ref()
+                .filter(|_| known.catalog.is_complete())
+            else {
+                continue;
+            };
+            let planner = Planner {
+                settings: &self.settings,
+                defaults: &self.defaults,
+                machines,
+            };
+            serving.update(
+                &mut known.catalog,
+                &known.records,
+                &planner,
+                &mut reconciler.borrow_mut(),
+            );
+            let unbound = serving.unbound();
+            if std::mem::take(&mut known.needs_writer) || unbound != self.prompter.borrow().unbound
+            {
+                let nodes = machines.values().map(|machine| &machine.node);
+                let reserved = nodes
+                    .flat_map(|node| &node.primary_addresses)
+                    .copied()
+                    .collect();
+                self.prompter
+                    .send_replace(WriterInput { reserved, unbound });
+            }
+            self.sync_status.lock().services = known.catalog.service_count();
+
+            let is_first = self.sync_status.read().last_updated.is_none();
+            while is_first && !inventory.plane.is_settled() {
+                sleep(Duration::from_millis(1)).await;
+            }
+            if unapplied > 0 {
+                self.sync_status
+                    .note_applied(std::mem::take(&mut unapplied));
+            }
+            if is_first {
+                inventory.network.host_state.sweep();
+                inventory.announcer.begin();
+            }
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Each Service's `healthCheckNodePort`, which tells a load balancer whether this node has a pod.
+
+use std::collections::{BTreeSet, HashMap};
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use ringway_kube::node::info::NodeInfo;
+use ringway_kube::objects::{Id, Service};
+use tokio::runtime::Handle;
+
+use crate::http::{self, ServiceHealth};
+use crate::state::ProcessState;
+use crate::task::Task;
+
+pub(super) struct HealthPorts {
+    runtime: Handle,
+    inventory: Arc<ProcessState>,
+    open: HashMap<Id, HashMap<SocketAddr, Open>>,
+}
+
+struct Open {
+    health: Arc<ServiceHealth>,
+    _task: Task,
+}
+
+impl HealthPorts {
+    pub(super) fn new(runtime: Handle, inventory: Arc<ProcessState>) -> Self {
+        Self {
+            runtime,
+            inventory,
+            open: HashMap::new(),
+        }
+    }
+
+    pub(super) fn descriptors(&self) -> usize {
+        self.open.values().map(HashMap::len).sum()
+    }
+
+    pub(super) fn close(&mut self, service: &Id) {
+        self.open.remove(service);
+    }
+
+    /// Opens, updates or closes the Service's port. Returns the addresses that cannot be bound.
+    pub(super) fn set(
+        &mut self,
+        service: &Service,
+        ready_here: &BTreeSet<IpAddr>,
+        site: &NodeInfo,
+    ) -> Vec<(SocketAddr, io::Error)> {
+        let mut old = self.open.remove(&service.id).unwrap_or_default();
+        let (mut open, mut failures) = (HashMap::new(), Vec::new());
+        let Some(port) = service.health_check_port else {
+            return failures;
+        };
+        for &ip in &site.node_port_addresses {
+            let is_alike = |other: &IpAddr| other.is_ipv4() == ip.is_ipv4();
+            if !service.cluster_ips.iter().any(is_alike) {
+                continue;
+            }
+            let address = SocketAddr::new(ip, port);
+            let count = ready_here.iter().copied().filter(is_alike).count();
+            match old
+                .remove(&address)
+                .map_or_else(|| self.listen(&service.id, address, count), Ok)
+            {
+                Ok(port) => {
+                    port.health.local_endpoints.store(count, Relaxed);
+                    open.insert(address, port);
+                }
+                Err(error) => failures.push((address, error)),
+            }
+        }
+        self.open.insert(service.id.clone(), open);
+        failures
+    }
+
+    fn listen(&self, service: &Id, address: SocketAddr, count: usize) -> io::Result<Open> {
+        let (namespace, name) = service.parts();
+        let health = Arc::new(ServiceHealth {
+            namespace: namespace.to_owned(),
+            name: name.to_owned(),
+            local_endpoints: AtomicUsize::new(count),
+        });
+        let server = http::serve_service_health(address, health.clone(), self.inventory.clone())?;
+        let _task = Task::spawn_on(&self.runtime, server);
+        Ok(Open { health, _task })
+    }
+}

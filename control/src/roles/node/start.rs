@@ -1,0 +1,130 @@
+//! What can be found wrong before anything is served, and the start of the watches.
+
+use std::cell::RefCell;
+use std::io::ErrorKind;
+
+use ringway_config::load::Config;
+use ringway_config::load::service_defaults::Defaults;
+use ringway_config::schema::{KubernetesRole, Settings};
+use ringway_host::{Capability, kube_proxy, nftables};
+use ringway_kube::node::capture::Capture;
+use ringway_kube::node::host_scan::Changes;
+use ringway_kube::node::info::Privileges;
+use ringway_kube::objects::{NOT_HEADLESS, PROXY_LABEL, PROXY_NAME};
+use ringway_kube::watch::Selector;
+use ringway_lb::Protocol;
+use tokio::sync::mpsc;
+use tracing::{info, warn};
+
+use super::{News, NodeRole};
+use crate::error::CommandError;
+use crate::reconcile::Reconciler;
+use crate::roles::connection::{Connection, QUEUE};
+use crate::state::ProcessState;
+
+impl NodeRole {
+    /// Begins to follow the cluster, if that is asked for. The host is not changed until
+    /// [`serve`](Self::serve).
+    pub(crate) async fn start(
+        config: &Config,
+        reconciler: &RefCell<Reconciler>,
+        inventory: &ProcessState,
+    ) -> Result<Option<Self>, CommandError> {
+        let (Some(KubernetesRole::Node), Some(defaults)) =
+            (config.settings.kubernetes, config.service_defaults.clone())
+        else {
+            return Ok(None);
+        };
+        let settings = config.settings.clone();
+        let cannot = |what, error| CommandError::Runtime(format!("cannot {what}: {error}"));
+        if let Some(found) = settings.replace_kube_proxy.then(kube_proxy::find).flatten() {
+            return Err(CommandError::Runtime(format!(
+                "cannot replace kube-proxy: {found}"
+            )));
+        }
+        let connection = Connection::open(config, inventory).await?;
+        let news = follow(&connection, &settings)
+            .map_err(|cause| config.explicit.error("kubeconfig", cause))?;
+
+        let changes = Changes::subscribe().map_err(|e| cannot("follow the host's devices", e))?;
+        let (privileges, capture) = take_powers(&mut reconciler.borrow_mut(), &defaults, inventory)
+            .map_err(|e| cannot("open the sockets for Service addresses", e))?;
+        if let Some(lack) = privileges.missing_for_tproxy(Protocol::Udp) {
+            let effect = match privileges.has_rules() {
+                true => "UDP is served only on NodePorts and this host's addresses",
+                false => {
+                    "only NodePorts and this host's addresses are served, and pods see the node's address"
+                }
+            };
+            warn!("without {lack}, {effect}");
+        }
+        Ok(Some(Self {
+            recorder: connection.recorder(&settings.node_name),
+            sync_status: connection.sync_status,
+            settings,
+            defaults,
+            privileges,
+            capture,
+            news,
+            changes,
+        }))
+    }
+}
+
+fn follow(connection: &Connection, settings: &Settings) -> Result<mpsc::Receiver<News>, String> {
+    let api = &connection.api;
+    if settings.replace_kube_proxy && is_a_service(api.server.host().unwrap_or_default()) {
+        return Err(format!(
+            "{} is the API server's Service, which nothing serves until we do; give its real address \
+             with --api-server, in a kubeconfig, or in KUBERNETES_SERVICE_HOST and _PORT",
+            api.server
+        ));
+    }
+    info!(server = %api.server, node_name = settings.node_name, "following the cluster");
+    // No selector says "without this label, or with this value of it".
+    let services = match settings.replace_kube_proxy {
+        true => Selector::All,
+        false => Selector::Labels(format!("{PROXY_LABEL}={PROXY_NAME}")),
+    };
+    // A slice that was not made by the controller need not bear its Service's labels.
+    let slices = Selector::Labels(NOT_HEADLESS.to_owned());
+    let node = Selector::Name(settings.node_name.clone());
+    let (updates, news) = mpsc::channel(QUEUE);
+    connection.follow(services, &updates, News::Services);
+    connection.follow(slices, &updates, News::Slices);
+    connection.follow(node, &updates, News::Node);
+    Ok(news)
+}
+
+fn is_a_service(host: &str) -> bool {
+    // The kubelet sets this to the ClusterIP, even where KUBERNETES_SERVICE_HOST is overridden.
+    let cluster_ip = std::env::var("KUBERNETES_PORT_443_TCP_ADDR");
+    cluster_ip.is_ok_and(|ip| ip == host.trim_matches(['[', ']']))
+        || host == "kubernetes.default"
+        || host.starts_with("kubernetes.default.svc")
+}
+
+fn take_powers(
+    reconciler: &mut Reconciler,
+    defaults: &Defaults,
+    inventory: &ProcessState,
+) -> std::io::Result<(Privileges, Option<Capture>)> {
+    if Capability::NetAdmin.require().is_err() {
+        return Ok((Privileges::BindOnly("the capability NET_ADMIN"), None));
+    }
+    if nftables::find("nft").is_none() {
+        return Ok((Privileges::BindOnly("the program nft"), None));
+    }
+    let mut sockets = reconciler.capture(Protocol::Tcp, defaults.listener())?;
+    let privileges = match reconciler.capture(Protocol::Udp, defaults.listener()) {
+        Ok(more) => {
+            sockets.extend(more);
+            Privileges::All
+        }
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => Privileges::NoRawSockets,
+        Err(error) => return Err(error),
+    };
+    let modes = &inventory.network;
+    let capture = Capture::new(&modes.host_state, modes.marks, modes.route_table, sockets);
+    Ok((privileges, Some(capture)))
+}

@@ -1,0 +1,236 @@
+//! Takes up renewed certificates, without a reload and each on its own.
+
+use std::collections::{HashMap, HashSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use ringway_config::schema::{Change, Credentials, Listener, Name, Pool};
+use ringway_host::blocking::BlockingPool;
+use ringway_host::files;
+use tokio::time::sleep;
+use tracing::{info, warn};
+
+use super::Process;
+
+/// Files are read once they have stood still for this long: half a chain is a valid file.
+const POLL_GAP: Duration = Duration::from_secs(1);
+
+/// Each dead folder costs one of these threads until it answers again.
+static RENEWAL: BlockingPool = BlockingPool::new("renewal", 4);
+
+pub(super) async fn watch(process: &Process) {
+    let mut watcher = Watcher::default();
+    loop {
+        sleep(POLL_GAP).await;
+        let (listeners, pools) = {
+            let reconciler = process.reconciler.borrow();
+            let desired = reconciler.desired();
+            (with_tls(&desired.listeners), with_tls(&desired.pools))
+        };
+        if listeners.is_empty() && pools.is_empty() {
+            continue;
+        }
+        let sets = file_sets(&listeners).chain(file_sets(&pools)).collect();
+        let stamps = match RENEWAL.run_within(files::TIMEOUT, || stamps(sets)).await {
+            Ok(stamps) => stamps,
+            Err(error) => {
+                warn!("cannot look for renewed certificates: {error}");
+                continue;
+            }
+        };
+        let settled = watcher.just_settled(stamps);
+        if settled.is_empty() {
+            continue;
+        }
+        // Each read has its own deadline.
+        let read = move || (renew(listeners, &settled), renew(pools, &settled));
+        let Ok((listeners, pools)) = RENEWAL.run(read).await else {
+            watcher.last.clear();
+            continue;
+        };
+
+        let mut reconciler = process.reconciler.borrow_mut();
+        let desired = reconciler.desired();
+        let change = Change {
+            listeners: still_current(listeners, |name| desired.listeners.get(name), &mut watcher),
+            pools: still_current(pools, |name| desired.pools.get(name), &mut watcher),
+        };
+        let is_empty = change.listeners.is_empty() && change.pools.is_empty();
+        // No address changes, so there is nothing to bind that could fail.
+        if !is_empty
+            && !process.inventory.stopping.load(Relaxed)
+            && let Ok(bound) = reconciler.bind(&change)
+        {
+            let report_sessions = process.settings.borrow().access_log.is_some();
+            reconciler.commit(change, bound, report_sessions);
+        }
+    }
+}
+
+/// A listener or a pool.
+trait Holder: Clone + PartialEq {
+    const KIND: &str;
+    type Credentials: Credentials;
+
+    fn credentials(&self) -> &[Self::Credentials];
+    fn credentials_mut(&mut self) -> &mut [Self::Credentials];
+}
+
+struct Renewed<T> {
+    name: Name,
+    old: Arc<T>,
+    new: Arc<T>,
+}
+
+/// The files of one certificate, or of one pool's TLS settings.
+type FileSet = Vec<PathBuf>;
+
+/// How each set of files looked at the last poll.
+#[derive(Default)]
+struct Watcher {
+    last: HashMap<FileSet, Sighting>,
+}
+
+#[derive(Clone, Copy)]
+struct Sighting {
+    stamp: u64,
+    /// For how many polls before this one the files have looked the same.
+    age: u32,
+}
+
+impl Watcher {
+    /// Also returns, once, the files that are new to us: they may have changed since their load.
+    fn just_settled(&mut self, stamps: Vec<(FileSet, u64)>) -> HashSet<FileSet> {
+        let sight = |(files, stamp)| {
+            let before = self.last.get(&files).filter(|last| last.stamp == stamp);
+            let age = before.map_or(0, |before| before.age.saturating_add(1));
+            (files, Sighting { stamp, age })
+        };
+        self.last = stamps.into_iter().map(sight).collect();
+        let settled = self.last.iter().filter(|(_, sighting)| sighting.age == 1);
+        settled.map(|(files, _)| files.clone()).collect()
+    }
+}
+
+fn renew<T: Holder>(holders: Vec<(Name, Arc<T>)>, settled: &HashSet<FileSet>) -> Vec<Renewed<T>> {
+    let mut renewed = Vec::new();
+    for (name, old) in holders {
+        let mut new = old.clone();
+        for (index, credentials) in old.credentials().iter().enumerate() {
+            if settled.contains(&file_set(credentials))
+                && let Some(fresh) = reread(credentials, T::KIND, &name)
+            {
+                Arc::make_mut(&mut new).credentials_mut()[index] = fresh;
+            }
+        }
+        if !Arc::ptr_eq(&old, &new) {
+            renewed.push(Renewed { name, old, new });
+        }
+    }
+    renewed
+}
+
+fn file_sets<T: Holder>(holders: &[(Name, Arc<T>)]) -> impl Iterator<Item = FileSet> {
+    let credentials = holders.iter().flat_map(|(_, holder)| holder.credentials());
+    credentials.map(file_set)
+}
+
+fn file_set(credentials: &impl Credentials) -> FileSet {
+    credentials.files().map(PathBuf::from).collect()
+}
+
+/// Leaves out the files in a dead folder, so that the others are still renewed.
+fn stamps(sets: HashSet<FileSet>) -> Vec<(FileSet, u64)> {
+    let answers = |set: &FileSet| !set.iter().any(|file| files::is_hung(file));
+    let stamped = |set: FileSet| {
+        let stamp = stamp(&set);
+        (set, stamp)
+    };
+    sets.into_iter().filter(answers).map(stamped).collect()
+}
+
+/// Returns what the files now hold, if that is sound and new.
+fn reread<T: Credentials>(credentials: &T, kind: &str, name: &str) -> Option<T> {
+    let mut fresh = credentials.clone();
+    if let Err(error) = fresh.load() {
+        warn!(kind, name, "the old certificates stay in use: {error}");
+        return None;
+    }
+    if fresh == *credentials {
+        return None;
+    }
+    info!(kind, name, "certificates renewed");
+    if let Some(warning) = fresh.validity().and_then(|validity| validity.warning()) {
+        warn!(kind, name, "{warning}");
+    }
+    Some(fresh)
+}
+
+/// Follows symbolic links, as certbot's and Kubernetes' must be.
+fn stamp(files: &[PathBuf]) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    for file in files {
+        let identify =
+            |m: std::fs::Metadata| (m.dev(), m.ino(), m.len(), m.ctime(), m.ctime_nsec());
+        files::metadata(file).ok().map(identify).hash(&mut hasher);
+    }
+    hasher.finish()
+}
+
+fn with_tls<'a, T: Holder + 'a>(
+    all: impl IntoIterator<Item = (&'a Name, &'a Arc<T>)>,
+) -> Vec<(Name, Arc<T>)> {
+    let holders = all
+        .into_iter()
+        .filter(|(_, holder)| !holder.credentials().is_empty());
+    holders
+        .map(|(name, holder)| (name.clone(), holder.clone()))
+        .collect()
+}
+
+/// Leaves out what a reload has changed meanwhile, and has the files looked at afresh for it.
+fn still_current<'a, T: 'a>(
+    renewed: Vec<Renewed<T>>,
+    current: impl Fn(&Name) -> Option<&'a Arc<T>>,
+    watcher: &mut Watcher,
+) -> Vec<(Name, Option<Arc<T>>)> {
+    let mut changes = Vec::new();
+    for Renewed { name, old, new } in renewed {
+        if current(&name).is_some_and(|current| Arc::ptr_eq(current, &old)) {
+            changes.push((name, Some(new)));
+        } else {
+            watcher.last.clear();
+        }
+    }
+    changes
+}
+
+impl Holder for Listener {
+    const KIND: &str = "listener";
+    type Credentials = ringway_config::schema::Certificate;
+
+    fn credentials(&self) -> &[Self::Credentials] {
+        &self.tls
+    }
+
+    fn credentials_mut(&mut self) -> &mut [Self::Credentials] {
+        &mut self.tls
+    }
+}
+
+impl Holder for Pool {
+    const KIND: &str = "pool";
+    type Credentials = ringway_config::schema::BackendTls;
+
+    fn credentials(&self) -> &[Self::Credentials] {
+        self.tls.as_slice()
+    }
+
+    fn credentials_mut(&mut self) -> &mut [Self::Credentials] {
+        self.tls.as_mut_slice()
+    }
+}

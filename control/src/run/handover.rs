@@ -1,0 +1,229 @@
+//! The main thread's part in a hand-over, on either side.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, SystemTime};
+
+use ringway_config::text::format_duration;
+use ringway_host::blocking::BlockingPool;
+use ringway_lb::Protocol;
+use tokio::runtime::Handle;
+use tokio::time::{Instant, sleep, timeout};
+use tracing::{error, info, warn};
+
+use super::signals::Stop;
+use super::{Process, cannot_start, notify};
+use crate::error::CommandError;
+use crate::fds::Tenure;
+use crate::handover::{Receiver, Step, TakeoverRequest, Transferred};
+use crate::log;
+use crate::protocol::handover::ControlState;
+use crate::reconcile::WARM_UP_TIMEOUT;
+
+/// Shorter than the predecessor's patience with us, so that it hears the cause.
+const CLUSTER_TIMEOUT: Duration = Duration::from_secs(55);
+
+static HAND_OVER: BlockingPool = BlockingPool::new("hand-over", 2);
+
+impl Process {
+    /// Receives the predecessor's sockets, on which we then start up without serving.
+    pub(super) fn inherit(&self, predecessor: &Receiver) -> Result<(), CommandError> {
+        let inventory = &self.inventory;
+        inventory.control_sockets.set_tenure(Tenure::Standby);
+        inventory.network.host_state.suspend();
+        inventory.plane.hold(Protocol::Tcp);
+        inventory.plane.hold(Protocol::Udp);
+        let memory = predecessor.receive_fds(inventory)?.unwrap_or_default();
+        inventory.drained.store(memory.is_drained, Relaxed);
+        inventory.announcer.inherit(&memory.announced);
+        if memory.was_transparent {
+            inventory.network.allow_transparency();
+        }
+        let mut reconciler = self.reconciler.borrow_mut();
+        (reconciler.inherit(memory.pools, memory.names)).map_err(cannot_start)
+    }
+
+    /// After an error, call [`give_up`](Self::give_up).
+    pub(super) async fn take_over(
+        &self,
+        predecessor: &Receiver,
+        stop: &mut Stop,
+    ) -> Result<(), CommandError> {
+        tokio::select! {
+            prepared = self.prepare_to_serve() => prepared?,
+            () = stop.asked() => return Err(CommandError::Runtime("stopped before taking over".into())),
+        }
+        predecessor.say_ready(&self.inventory)?;
+        let (began, owner) = (Instant::now(), &self.inventory.network.host_state);
+        loop {
+            let (link, inventory) = (predecessor.clone(), self.inventory.clone());
+            let step = HAND_OVER.run(move || link.next_step(&inventory)).await;
+            match step.map_err(|error| CommandError::Runtime(error.to_string()))?? {
+                Step::Host { lock, failing } => {
+                    if lock.is_some() {
+                        let predecessor = predecessor.clone();
+                        owner.set_provisional(move || predecessor.has_revoked());
+                    }
+                    owner.resume(lock);
+                    self.settle_host(&failing).await?;
+                    predecessor.acknowledge()?;
+                }
+                Step::Commit => self.take_clients(),
+                Step::End => break,
+                Step::PeerGone => {
+                    warn!("the old process is gone, with the connections that it still had");
+                    if owner.is_suspended() {
+                        owner.resume(None);
+                    }
+                    self.take_clients();
+                    break;
+                }
+            }
+        }
+        owner.confirm();
+        self.inventory.plane.set_connections_elsewhere(0);
+        self.own_socket_file(true);
+        let took = Duration::from_millis(began.elapsed().as_millis() as u64);
+        info!(?took, "took over {}", predecessor.taken());
+        Ok(())
+    }
+
+    /// Leaves all to the predecessor but the connections that have come, and serves those out.
+    pub(super) async fn give_up(
+        &self,
+        predecessor: &Receiver,
+        why: &CommandError,
+        stop: &mut Stop,
+    ) {
+        predecessor.refuse(why);
+        self.step_down().await;
+        predecessor.hang_up();
+        let connections = self.inventory.plane.connections();
+        if connections > 0 {
+            error!(
+                connections,
+                "{why}; serving the connections that have come until they end"
+            );
+            tokio::select! {
+                () = self.emptied() => {}
+                () = stop.asked() => self.drain_the_rest(stop).await,
+            }
+        }
+    }
+
+    /// Returns what has gone, and whether that was all. If so, call [`step_down`](Self::step_down).
+    pub(super) async fn hand_over(
+        &self,
+        successor: TakeoverRequest,
+    ) -> (Transferred, Result<(), CommandError>) {
+        let _handing_over = self.handing_over.lock().await;
+        let (inventory, pid) = (self.inventory.clone(), successor.pid);
+        let stall = (!inventory.is_live()).then(|| "a worker is stalled; restart it".to_owned());
+        if let Some(cause) = successor.incompatibility().or(stall) {
+            error!(pid, "takeover refused: {cause}");
+            successor.refuse(cause.clone());
+            return (Transferred::default(), Err(CommandError::Runtime(cause)));
+        }
+        info!(pid, "handing over");
+        // If we are made to stop midway, the successor carries on with it.
+        self.own_socket_file(false);
+        let announced = inventory.announcer.addresses().into_iter();
+        let handover_payload = self.reconciler.borrow().handover_payload(ControlState {
+            is_drained: inventory.drained.load(Relaxed),
+            was_transparent: inventory.network.was_transparent(),
+            announced: announced.filter_map(|(ip, is)| is.then_some(ip)).collect(),
+            ..ControlState::default()
+        });
+        let runtime = Handle::current();
+        let giving = HAND_OVER
+            .run(move || successor.give(inventory, runtime, handover_payload))
+            .await;
+        let (given, result) =
+            giving.unwrap_or_else(|error| (Transferred::default(), Err(error.into())));
+        let Err(cause) = result else {
+            info!(pid, "handed over {given}{}", self.staying_behind());
+            pid.inspect(|&pid| notify::succeeded_by(pid));
+            self.heir.set(pid);
+            return (given, Ok(()));
+        };
+        self.own_socket_file(true);
+        self.reconciler.borrow().reclaim_ports();
+        let rest = match given.is_empty() {
+            true => String::new(),
+            false => format!(" without the {given} that it has taken"),
+        };
+        let cause =
+            format!("the new process has not taken over, and the old one serves on{rest}: {cause}");
+        error!(pid, "{cause}");
+        (given, Err(CommandError::Runtime(cause)))
+    }
+
+    /// After a hand-over, a clause on the connections that could not move. Empty if there are none.
+    pub(super) fn staying_behind(&self) -> String {
+        let subject = match self.inventory.plane.connections() {
+            0 => return String::new(),
+            1 => "1 connection stays".to_owned(),
+            count => format!("{count} connections stay"),
+        };
+        let drain_timeout = self.settings.borrow().drain_timeout;
+        let end = SystemTime::now().checked_add(drain_timeout);
+        format!(
+            "; {subject} behind in the old process, pid {}, until {} at the latest (drain_timeout = {})",
+            std::process::id(),
+            log::timestamp(end.unwrap_or_else(SystemTime::now)),
+            format_duration(drain_timeout),
+        )
+    }
+
+    /// Lets go of all that another process has too, and changes none of it.
+    pub(super) async fn step_down(&self) {
+        let inventory = &self.inventory;
+        inventory.control_sockets.set_tenure(Tenure::Retired);
+        self.reconciler.borrow_mut().step_down();
+        inventory.inherited_fds.clear();
+        inventory.announcer.stop();
+        if let Some(direct) = inventory.network.direct.running() {
+            direct.forwarder.stop();
+        }
+        self.withdraw_host_state().await;
+        let _ = self.settle().await;
+        inventory.control_sockets.emptied().await;
+    }
+
+    async fn prepare_to_serve(&self) -> Result<(), CommandError> {
+        let late = format!("the API server has not answered for {CLUSTER_TIMEOUT:?}");
+        (timeout(CLUSTER_TIMEOUT, self.knows_the_cluster()).await)
+            .map_err(|_| CommandError::Runtime(late))?;
+        let deadline = Instant::now() + WARM_UP_TIMEOUT;
+        while self.reconciler.borrow().is_starting() && Instant::now() < deadline {
+            sleep(Duration::from_millis(5)).await;
+        }
+        self.reconciler.borrow_mut().adopt_covered_ports();
+        self.settle().await
+    }
+
+    /// What the predecessor could not put in place either is no reason to stay with it.
+    async fn settle_host(&self, failing: &[String]) -> Result<(), CommandError> {
+        self.settle().await?;
+        let mut failures = self.inventory.network.host_state.failures().into_iter();
+        match failures.find(|(part, _)| !failing.iter().any(|known| known == part)) {
+            Some((part, error)) => Err(CommandError::Runtime(format!(
+                "host state ({part}): {error}"
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    fn own_socket_file(&self, is_ours: bool) {
+        if let Some(file) = &mut *self.socket_file.borrow_mut() {
+            file.set_owned(is_ours);
+        }
+    }
+
+    fn take_clients(&self) {
+        let inventory = &self.inventory;
+        inventory.plane.resume();
+        inventory.control_sockets.set_tenure(Tenure::Serving);
+        self.reconciler.borrow_mut().drop_unused_inherited();
+        inventory.inherited_fds.clear();
+    }
+}
