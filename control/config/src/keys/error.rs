@@ -33,6 +33,15 @@ impl Error {
         self
     }
 
+    /// Leaves out `key`, for a caller that names it in its own way. A longer path such as
+    /// `health.port` stays whole.
+    pub fn without_key(mut self, key: &str) -> Self {
+        if self.key == key {
+            self.key.clear();
+        }
+        self
+    }
+
     /// For a key that may also be `off`. An error from within its table is left as it is.
     pub fn or_off(mut self) -> Self {
         if self.key.is_empty() && !self.cause.contains("\"off\"") {

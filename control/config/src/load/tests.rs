@@ -226,7 +226,7 @@ fn loops_are_refused_and_chains_are_not() {
 
 #[test]
 fn the_examples_load_without_a_warning() {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples");
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples");
     let paths: Vec<_> = folder
         .read_dir()
         .unwrap()
