@@ -45,15 +45,15 @@ pub fn proxy(data: &[u8]) {
 
 /// What a predecessor says that a client claimed makes a sound header.
 pub fn claim_of(record: &Record) {
-    let Some(claim) = &record.claim else {
+    let Some(proxied) = &record.proxied else {
         return;
     };
-    let addresses = claim.addresses.unwrap_or(Addresses {
+    let addresses = proxied.addresses.unwrap_or(Addresses {
         source: record.peer,
         destination: record.local,
     });
     for version in [Version::V1, Version::V2] {
-        let sent = proxy_header::encode(version, Protocol::Tcp, addresses, &claim.tlvs);
+        let sent = proxy_header::encode(version, Protocol::Tcp, addresses, &proxied.tlvs);
         let heard = proxy_header::decode(&sent).unwrap().unwrap();
         assert_eq!(heard.len, sent.len());
     }

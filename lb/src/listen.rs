@@ -18,9 +18,9 @@ pub struct ListenSocket {
     address: ListenAddress,
     sockets: Vec<Socket>,
     pub(crate) shards: Vec<Fd>,
-    is_capturing: bool,
+    is_tproxy: bool,
     /// For captured UDP, a raw socket beside each shard.
-    repliers: Vec<Socket>,
+    raw_reply_sockets: Vec<Socket>,
 }
 
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -67,23 +67,23 @@ pub enum BindError {
 impl ListenSocket {
     /// Binds `shards` sockets, refusing to share the address with another process.
     ///
-    /// Set `beside_ours` only if a `ListenSocket` of this process [overlaps](ListenAddress::overlaps)
+    /// Set `reuse_port` only if a `ListenSocket` of this process [overlaps](ListenAddress::overlaps)
     /// the address. The two then live side by side, and the more specific one gets the clients.
     pub fn bind(
         address: ListenAddress,
         shards: NonZeroUsize,
-        beside_ours: bool,
+        reuse_port: bool,
     ) -> Result<Self, BindError> {
         let mut bound = Self {
             address,
             sockets: Vec::new(),
             shards: Vec::new(),
-            is_capturing: false,
-            repliers: Vec::new(),
+            is_tproxy: false,
+            raw_reply_sockets: Vec::new(),
         };
         for shard in 0..shards.get() {
             let explain = |error| BindError::new(address, error);
-            let socket = open(bound.address, beside_ours || shard > 0).map_err(explain)?;
+            let socket = open(bound.address, reuse_port || shard > 0).map_err(explain)?;
             let local = socket.local_addr().map_err(explain)?.as_socket();
             bound.address.port = local.map_or(address.port, |local| local.port());
             bound.shards.push(Fd(socket.as_raw_fd()));
@@ -102,8 +102,8 @@ impl ListenSocket {
             address,
             shards: sockets.iter().map(|found| Fd(found.as_raw_fd())).collect(),
             sockets,
-            is_capturing: false,
-            repliers: Vec::new(),
+            is_tproxy: false,
+            raw_reply_sockets: Vec::new(),
         })
     }
 
@@ -129,28 +129,29 @@ impl ListenSocket {
         if self.address.protocol == Protocol::Udp {
             for socket in &self.sockets {
                 sys::report_destinations(socket, local)?;
-                self.repliers.push(sys::open_replier(local.ip())?);
+                self.raw_reply_sockets
+                    .push(sys::open_raw_reply_socket(local.ip())?);
             }
         }
-        for socket in self.sockets.iter().chain(&self.repliers) {
+        for socket in self.sockets.iter().chain(&self.raw_reply_sockets) {
             match local {
                 SocketAddr::V4(_) => socket.set_ip_transparent_v4(true)?,
                 SocketAddr::V6(_) => socket.set_ip_transparent_v6(true)?,
             }
             socket.set_mark(mark)?;
         }
-        self.is_capturing = true;
+        self.is_tproxy = true;
         Ok(self)
     }
 
-    pub(crate) fn is_capturing(&self) -> bool {
-        self.is_capturing
+    pub(crate) fn is_tproxy(&self) -> bool {
+        self.is_tproxy
     }
 
     /// The raw socket that answers for a shard.
-    pub(crate) fn replier(&self, shard: Fd) -> Option<Fd> {
-        let mut pairs = self.repliers.iter().zip(&self.shards);
-        pairs.find_map(|(replier, &fd)| (fd == shard).then(|| Fd(replier.as_raw_fd())))
+    pub(crate) fn raw_reply(&self, shard: Fd) -> Option<Fd> {
+        let mut pairs = self.raw_reply_sockets.iter().zip(&self.shards);
+        pairs.find_map(|(raw_reply, &fd)| (fd == shard).then(|| Fd(raw_reply.as_raw_fd())))
     }
 
     #[cfg(test)]
@@ -159,8 +160,8 @@ impl ListenSocket {
             address,
             sockets: Vec::new(),
             shards: vec![fd],
-            is_capturing: false,
-            repliers: Vec::new(),
+            is_tproxy: false,
+            raw_reply_sockets: Vec::new(),
         }
     }
 

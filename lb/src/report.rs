@@ -16,7 +16,7 @@ pub trait Observer: Send + Sync {
     fn notice(&self, notice: WorkerEvent);
 
     /// Called only while [`Snapshot::report_sessions`](crate::Snapshot) is set.
-    fn session_ended(&self, session: Session, ending: CloseReason);
+    fn session_ended(&self, session: Session, reason: CloseReason);
 }
 
 pub enum WorkerEvent {

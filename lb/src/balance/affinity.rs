@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use dashmap::{DashMap, Entry};
 
-use super::{BackendId, Lease, Refusal};
+use super::{BackendId, BackendPermit, PickError};
 use crate::Time;
 use crate::stats::Counter;
 
@@ -17,13 +17,13 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 pub struct Affinity {
     /// Picks for a client that there was no room to remember.
     pub overflows: Counter,
-    clients: DashMap<IpAddr, Stay>,
+    clients: DashMap<IpAddr, AffinityEntry>,
     /// Asking the map would lock every shard.
     len: AtomicUsize,
     next_sweep: AtomicU64,
 }
 
-struct Stay {
+struct AffinityEntry {
     backend: BackendId,
     until: Time,
 }
@@ -40,17 +40,19 @@ impl Affinity {
         &self,
         client: IpAddr,
         (now, until): (Time, Time),
-        choose: impl FnOnce(Option<BackendId>) -> Result<Lease, Refusal>,
-    ) -> Result<Lease, Refusal> {
+        choose: impl FnOnce(Option<BackendId>) -> Result<BackendPermit, PickError>,
+    ) -> Result<BackendPermit, PickError> {
         self.sweep(now);
         let entry = self.clients.entry(client);
         let last = match &entry {
-            Entry::Occupied(stay) if now < stay.get().until => Some(stay.get().backend),
+            Entry::Occupied(client_entry) if now < client_entry.get().until => {
+                Some(client_entry.get().backend)
+            }
             _ => None,
         };
-        let lease = choose(last)?;
-        self.fill(entry, lease.backend.id, until);
-        Ok(lease)
+        let permit = choose(last)?;
+        self.fill(entry, permit.backend.id, until);
+        Ok(permit)
     }
 
     pub(super) fn remember(&self, client: IpAddr, backend: BackendId, until: Time) {
@@ -59,19 +61,27 @@ impl Affinity {
 
     /// Visits each client that has not timed out, with its backend and the end of its stay.
     pub(super) fn for_each(&self, now: Time, mut visit: impl FnMut(IpAddr, BackendId, Time)) {
-        for stay in self.clients.iter().filter(|stay| now < stay.until) {
-            visit(*stay.key(), stay.backend, stay.until);
+        for client_entry in self
+            .clients
+            .iter()
+            .filter(|client_entry| now < client_entry.until)
+        {
+            visit(
+                *client_entry.key(),
+                client_entry.backend,
+                client_entry.until,
+            );
         }
     }
 
-    fn fill(&self, entry: Entry<'_, IpAddr, Stay>, backend: BackendId, until: Time) {
+    fn fill(&self, entry: Entry<'_, IpAddr, AffinityEntry>, backend: BackendId, until: Time) {
         let grow = |len| (len < MAX_CLIENTS).then_some(len + 1);
         if matches!(entry, Entry::Vacant(_))
             && self.len.fetch_update(Relaxed, Relaxed, grow).is_err()
         {
             return self.overflows.add(1);
         }
-        entry.insert(Stay { backend, until });
+        entry.insert(AffinityEntry { backend, until });
     }
 
     fn sweep(&self, now: Time) {
@@ -80,9 +90,9 @@ impl Affinity {
             return;
         }
         let mut expired = 0;
-        self.clients.retain(|_, stay| {
-            expired += usize::from(stay.until <= now);
-            now < stay.until
+        self.clients.retain(|_, client_entry| {
+            expired += usize::from(client_entry.until <= now);
+            now < client_entry.until
         });
         self.len.fetch_sub(expired, Relaxed);
     }

@@ -89,30 +89,30 @@ impl Table {
 
 /// For each slot, a position among the candidates.
 fn fill(candidates: &[Candidate]) -> Vec<u32> {
-    let mut claimants: Vec<_> = (0..)
+    let mut permutations: Vec<_> = (0..)
         .zip(candidates)
-        .map(|(index, &candidate)| Claimant::new(index, candidate))
+        .map(|(index, &candidate)| Permutation::new(index, candidate))
         .collect();
-    claimants.sort_unstable_by(|a, b| a.identity.cmp(&b.identity));
-    let heaviest = claimants.iter().map(|c| c.weight).max().unwrap_or(1);
+    permutations.sort_unstable_by(|a, b| a.identity.cmp(&b.identity));
+    let heaviest = permutations.iter().map(|c| c.weight).max().unwrap_or(1);
 
     let mut table = vec![u32::MAX; MAGLEV_SLOTS];
     let mut vacant = MAGLEV_SLOTS;
     loop {
-        for claimant in &mut claimants {
+        for permutation in &mut permutations {
             // The heaviest claims a slot in every round, the others in their share of the rounds.
-            claimant.credit += claimant.weight;
-            if claimant.credit < heaviest {
+            permutation.credit += permutation.weight;
+            if permutation.credit < heaviest {
                 continue;
             }
-            claimant.credit -= heaviest;
-            while table[claimant.wish] != u32::MAX {
-                claimant.wish += claimant.skip;
-                if claimant.wish >= MAGLEV_SLOTS {
-                    claimant.wish -= MAGLEV_SLOTS;
+            permutation.credit -= heaviest;
+            while table[permutation.next_slot] != u32::MAX {
+                permutation.next_slot += permutation.skip;
+                if permutation.next_slot >= MAGLEV_SLOTS {
+                    permutation.next_slot -= MAGLEV_SLOTS;
                 }
             }
-            table[claimant.wish] = claimant.index;
+            table[permutation.next_slot] = permutation.index;
             vacant -= 1;
             if vacant == 0 {
                 return table;
@@ -122,16 +122,16 @@ fn fill(candidates: &[Candidate]) -> Vec<u32> {
 }
 
 /// A backend walking its own permutation of the slots.
-struct Claimant {
+struct Permutation {
     index: u32,
     identity: String,
     weight: u64,
     credit: u64,
-    wish: usize,
+    next_slot: usize,
     skip: usize,
 }
 
-impl Claimant {
+impl Permutation {
     fn new(index: u32, (address, weight): Candidate) -> Self {
         // Not the name: nodes agree as long as they reach the same addresses.
         let identity = format!("{} {}", address.ip(), address.port());
@@ -139,7 +139,7 @@ impl Claimant {
             index,
             weight: weight.into(),
             credit: 0,
-            wish: jhash(identity.as_bytes(), OFFSET_SEED) as usize % MAGLEV_SLOTS,
+            next_slot: jhash(identity.as_bytes(), OFFSET_SEED) as usize % MAGLEV_SLOTS,
             skip: jhash(identity.as_bytes(), SKIP_SEED) as usize % (MAGLEV_SLOTS - 1) + 1,
             identity,
         }

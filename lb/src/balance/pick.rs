@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::pool::{Method, Tier};
 use super::{
-    Backend, BackendId, Balance, MAGLEV_SLOTS, Member, Pool, PoolState, Trail, client_slot,
+    Backend, BackendId, Balance, LoopGuard, MAGLEV_SLOTS, Member, Pool, PoolState, client_slot,
     flow_slot,
 };
 use crate::{Protocol, Time};
@@ -21,20 +21,20 @@ pub(crate) struct Request<'a> {
     /// The port that the client came in on. A PROXY header can claim another destination.
     pub(crate) local_port: u16,
     /// An address that must be dialled from, which rules out the backends of the other family.
-    pub(crate) posing_as: Option<IpAddr>,
+    pub(crate) transparent_source: Option<IpAddr>,
     /// Backends that have already failed this client.
     pub(crate) tried: &'a [BackendId],
     pub(crate) now: Time,
 }
 
 /// One of a backend's active connections, given back on drop.
-pub(crate) struct Lease {
+pub(crate) struct BackendPermit {
     pub(crate) backend: Arc<Backend>,
     pub(crate) pool: Arc<PoolState>,
     pub(crate) mark: u32,
     pub(crate) protocol: Protocol,
     /// Set once dialled, if the backend is on this host.
-    pub(crate) trail: Option<Box<Trail>>,
+    pub(crate) loop_guard: Option<Box<LoopGuard>>,
     /// Set on a new TCP connection until its backend has shown that it serves.
     pub(crate) unanswered: Option<Unanswered>,
     is_counted: bool,
@@ -48,7 +48,7 @@ pub(crate) struct Unanswered {
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) enum Refusal {
+pub(crate) enum PickError {
     NoBackend,
     /// There are backends to be had, but not yet.
     Wait,
@@ -56,9 +56,9 @@ pub(crate) enum Refusal {
 
 impl Pool {
     /// Prefers primaries to backups, and both to whatever passive health has ejected.
-    pub(crate) fn pick(&self, request: &Request<'_>) -> Result<Lease, Refusal> {
+    pub(crate) fn pick(&self, request: &Request<'_>) -> Result<BackendPermit, PickError> {
         if self.is_starting() {
-            return Err(Refusal::Wait);
+            return Err(PickError::Wait);
         }
         let Some(timeout) = self.settings.affinity else {
             return self.choose(request, None);
@@ -69,7 +69,11 @@ impl Pool {
     }
 
     /// Takes `last` if it is among the backends that would otherwise be chosen from.
-    fn choose(&self, request: &Request<'_>, last: Option<BackendId>) -> Result<Lease, Refusal> {
+    fn choose(
+        &self,
+        request: &Request<'_>,
+        last: Option<BackendId>,
+    ) -> Result<BackendPermit, PickError> {
         for heed_ejection in [self.settings.passive_health.is_some(), false] {
             for tier in &self.tiers {
                 let search = Search {
@@ -79,16 +83,16 @@ impl Pool {
                     heed_ejection,
                 };
                 if search.eligible().next().is_some() {
-                    let again = last.and_then(|last| search.again(last));
-                    return again.or_else(|| search.run()).ok_or(Refusal::Wait);
+                    let sticky = last.and_then(|last| search.sticky(last));
+                    return sticky.or_else(|| search.run()).ok_or(PickError::Wait);
                 }
             }
         }
-        Err(Refusal::NoBackend)
+        Err(PickError::NoBackend)
     }
 }
 
-impl Lease {
+impl BackendPermit {
     /// For a session that another process began, whatever the backend's limit is now.
     pub(crate) fn resumed(pool: Arc<PoolState>, backend: Arc<Backend>, protocol: Protocol) -> Self {
         backend.stats.active.raise();
@@ -97,7 +101,7 @@ impl Lease {
             pool,
             mark: 0,
             protocol,
-            trail: None,
+            loop_guard: None,
             unanswered: None,
             is_counted: true,
         }
@@ -108,7 +112,7 @@ impl Lease {
     }
 
     /// Stops counting towards the backend's load and limit.
-    pub(crate) fn vacate(&mut self) {
+    pub(crate) fn release(&mut self) {
         if std::mem::take(&mut self.is_counted) {
             self.backend.stats.active.lower();
         }
@@ -120,9 +124,9 @@ impl Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for BackendPermit {
     fn drop(&mut self) {
-        self.vacate();
+        self.release();
     }
 }
 
@@ -136,11 +140,11 @@ struct Search<'a> {
 
 impl<'a> Search<'a> {
     /// `None` if every eligible backend is at its limit.
-    fn run(&self) -> Option<Lease> {
+    fn run(&self) -> Option<BackendPermit> {
         let preferred = match &self.tier.method {
-            Method::Rotation(rotation) => self.draw(|_| {
+            Method::RoundRobin(round_robin) => self.draw(|_| {
                 let turn = self.pool.state.turn.fetch_add(1, Relaxed);
-                (self.tier.candidates[rotation.at(turn)], turn)
+                (self.tier.candidates[round_robin.at(turn)], turn)
             }),
             Method::Maglev(table) => {
                 let home = self.home_slot();
@@ -150,26 +154,26 @@ impl<'a> Search<'a> {
                 })
             }
             Method::LeastConnections => self.least_loaded(),
-            Method::InOrder => self.incumbent(),
+            Method::InOrder => self.active_backend(),
         };
-        preferred.or_else(|| self.eligible().find_map(|member| self.lease(member)))
+        preferred.or_else(|| self.eligible().find_map(|member| self.permit(member)))
     }
 
-    fn again(&self, last: BackendId) -> Option<Lease> {
-        self.lease(self.eligible().find(|member| member.backend.id == last)?)
+    fn sticky(&self, last: BackendId) -> Option<BackendPermit> {
+        self.permit(self.eligible().find(|member| member.backend.id == last)?)
     }
 
     /// Takes the first of `next`'s offers that will do. An offer is a member and a number that
     /// decides whether it is passed over for its slow start.
-    fn draw(&self, next: impl FnMut(usize) -> (u32, u64)) -> Option<Lease> {
+    fn draw(&self, next: impl FnMut(usize) -> (u32, u64)) -> Option<BackendPermit> {
         (0..DRAWS).map(next).find_map(|(index, number)| {
             let member = self.member(index);
-            let taken = self.is_eligible(member) && dice(number) < self.ramp(member);
-            taken.then(|| self.lease(member))?
+            let taken = self.is_eligible(member) && unit_hash(number) < self.ramp(member);
+            taken.then(|| self.permit(member))?
         })
     }
 
-    fn least_loaded(&self) -> Option<Lease> {
+    fn least_loaded(&self) -> Option<BackendPermit> {
         let load = |member: &Member| {
             let elsewhere = member.backend.elsewhere.load(Relaxed);
             let active = f64::from(member.backend.stats.active.get()) + f64::from(elsewhere);
@@ -184,11 +188,11 @@ impl<'a> Search<'a> {
             .filter(|member| self.is_eligible(member) && has_room(member))
             .map(|member| (load(member), member))
             .min_by(|a, b| a.0.total_cmp(&b.0))?;
-        self.lease(best)
+        self.permit(best)
     }
 
     /// For `first` without failback: the backend in use, replaced only once it is out of service.
-    fn incumbent(&self) -> Option<Lease> {
+    fn active_backend(&self) -> Option<BackendPermit> {
         if self.pool.settings.balance != (Balance::First { failback: false }) {
             return None;
         }
@@ -197,15 +201,15 @@ impl<'a> Search<'a> {
             member.backend.id.0 == current.load(Relaxed) && !self.is_ejected(member)
         };
         let candidates = self.pool.tiers.iter().flat_map(|tier| &tier.candidates);
-        let incumbent = candidates.map(|&index| self.member(index)).find(in_service);
-        let member = match incumbent {
+        let active_backend = candidates.map(|&index| self.member(index)).find(in_service);
+        let member = match active_backend {
             Some(member) if self.is_eligible(member) => member,
             // One failed attempt is no reason to move everyone.
             Some(_) => return None,
             None => self.eligible().next()?,
         };
         current.store(member.backend.id.0, Relaxed);
-        self.lease(member)
+        self.permit(member)
     }
 
     fn home_slot(&self) -> usize {
@@ -224,7 +228,7 @@ impl<'a> Search<'a> {
         let can_reach = |from: IpAddr| from.is_ipv4() == member.backend.address.is_ipv4();
         !self.is_ejected(member)
             && !self.request.tried.contains(&member.backend.id)
-            && self.request.posing_as.is_none_or(can_reach)
+            && self.request.transparent_source.is_none_or(can_reach)
     }
 
     fn is_ejected(&self, member: &Member) -> bool {
@@ -251,17 +255,19 @@ impl<'a> Search<'a> {
         }
     }
 
-    fn lease(&self, member: &Member) -> Option<Lease> {
+    fn permit(&self, member: &Member) -> Option<BackendPermit> {
         let active = &member.backend.stats.active;
-        active.raise_below(own_limit(member)).then(|| Lease {
-            backend: member.backend.clone(),
-            pool: self.pool.state.clone(),
-            mark: member.mark,
-            protocol: self.request.protocol,
-            trail: None,
-            unanswered: None,
-            is_counted: true,
-        })
+        active
+            .raise_below(own_limit(member))
+            .then(|| BackendPermit {
+                backend: member.backend.clone(),
+                pool: self.pool.state.clone(),
+                mark: member.mark,
+                protocol: self.request.protocol,
+                loop_guard: None,
+                unanswered: None,
+                is_counted: true,
+            })
     }
 
     fn member(&self, index: u32) -> &'a Member {
@@ -280,6 +286,6 @@ fn own_limit(member: &Member) -> Option<u32> {
 }
 
 /// Spreads any arithmetic progression of numbers evenly over [0, 1).
-fn dice(number: u64) -> f64 {
+fn unit_hash(number: u64) -> f64 {
     (number.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 11) as f64 / (1_u64 << 53) as f64
 }

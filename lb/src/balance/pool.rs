@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 use std::time::Duration;
 
 use super::queue::Queue;
-use super::rotation::Rotation;
+use super::round_robin::WeightedRoundRobin;
 use super::{Affinity, Backend, BackendId, MAGLEV_SLOTS, PassiveHealth, RemovedBackends, maglev};
 use crate::Time;
 use crate::listen::scope_id;
@@ -132,7 +132,7 @@ pub(super) struct Tier {
 }
 
 pub(super) enum Method {
-    Rotation(Rotation),
+    RoundRobin(WeightedRoundRobin),
     Maglev(Arc<maglev::Table>),
     LeastConnections,
     InOrder,
@@ -330,7 +330,7 @@ impl Tier {
         let method = match balance {
             Balance::RoundRobin => {
                 let weights = candidates.iter().map(|&i| members[i as usize].weight);
-                Method::Rotation(Rotation::new(&weights.collect::<Vec<_>>()))
+                Method::RoundRobin(WeightedRoundRobin::new(&weights.collect::<Vec<_>>()))
             }
             Balance::Maglev | Balance::ClientIp => {
                 let chosen = candidates.iter().map(|&index| &members[index as usize]);

@@ -25,11 +25,11 @@ fn pool(balance: Balance, members: &[Member]) -> Pool {
     Pool::new(PoolState::new(""), settings(balance), members.to_vec())
 }
 
-fn lease(pool: &Pool, client: u32) -> Result<Lease, Refusal> {
+fn permit(pool: &Pool, client: u32) -> Result<BackendPermit, PickError> {
     let client = SocketAddr::from((client.to_be_bytes(), 4000));
     pool.pick(&Request {
         protocol: Protocol::Tcp,
-        posing_as: None,
+        transparent_source: None,
         client,
         destination_port: 443,
         local_port: 443,
@@ -38,8 +38,8 @@ fn lease(pool: &Pool, client: u32) -> Result<Lease, Refusal> {
     })
 }
 
-fn number(lease: &Lease) -> usize {
-    match lease.backend.address {
+fn number(permit: &BackendPermit) -> usize {
+    match permit.backend.address {
         SocketAddr::V4(address) => address.ip().octets()[3].into(),
         SocketAddr::V6(_) => unreachable!(),
     }
@@ -47,7 +47,7 @@ fn number(lease: &Lease) -> usize {
 
 fn picks(pool: &Pool, count: u32) -> Vec<usize> {
     (0..count)
-        .map(|client| number(&lease(pool, client).unwrap()))
+        .map(|client| number(&permit(pool, client).unwrap()))
         .collect()
 }
 
@@ -88,7 +88,7 @@ fn round_robin_is_exact_in_each_cycle_and_spread_within_it() {
 fn least_connections_follows_the_weights() {
     let pool = pool(Balance::LeastConnections, &members(&[1, 3]));
     let held: Vec<_> = (0..40)
-        .map(|client| lease(&pool, client).unwrap())
+        .map(|client| permit(&pool, client).unwrap())
         .collect();
     assert_eq!(
         shares(&held.iter().map(number).collect::<Vec<_>>(), 2),
@@ -162,21 +162,21 @@ fn a_full_pool_waits_and_a_dead_one_refuses_unless_told_to_try() {
     let mut members = members(&[1]);
     members[0].max_connections = Some(1);
     let limited = pool(Balance::RoundRobin, &members);
-    let held = lease(&limited, 0).unwrap();
-    assert_eq!(lease(&limited, 1).err(), Some(Refusal::Wait));
+    let held = permit(&limited, 0).unwrap();
+    assert_eq!(permit(&limited, 1).err(), Some(PickError::Wait));
     drop(held);
-    assert!(lease(&limited, 1).is_ok());
+    assert!(permit(&limited, 1).is_ok());
 
     members[0].status = Status::Down;
     assert_eq!(
-        lease(&pool(Balance::RoundRobin, &members), 0).err(),
-        Some(Refusal::NoBackend)
+        permit(&pool(Balance::RoundRobin, &members), 0).err(),
+        Some(PickError::NoBackend)
     );
     let trying = PoolSettings {
         on_all_down: OnAllDown::Try,
         ..PoolSettings::default()
     };
-    assert!(lease(&Pool::new(PoolState::new(""), trying, members), 0).is_ok());
+    assert!(permit(&Pool::new(PoolState::new(""), trying, members), 0).is_ok());
 }
 
 #[test]
@@ -253,7 +253,7 @@ fn affinity_is_bounded_and_makes_room_as_clients_time_out() {
 
     let later = Request {
         protocol: Protocol::Tcp,
-        posing_as: None,
+        transparent_source: None,
         client: ([192, 0, 2, 1], 4000).into(),
         destination_port: 443,
         local_port: 443,

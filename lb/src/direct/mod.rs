@@ -3,11 +3,11 @@
 //! Nothing is remembered about a flow, so any balancer with the same [`VipTable`] chooses alike.
 //! Each queue of the device has a thread that reads and sends, since a ring gains nothing here.
 
-mod directory;
 mod packet;
 mod sys;
 #[cfg(test)]
 mod tests;
+mod vip_table;
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -17,9 +17,9 @@ use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::io::Errno;
 
-use self::directory::{Chosen, Fragments, Verdict};
-pub use self::directory::{DsrBackend, L2NextHop, Service, VipTable};
 pub use self::sys::open_queue;
+pub use self::vip_table::{DsrBackend, L2NextHop, Service, VipTable};
+use self::vip_table::{Fragments, Lookup, Target};
 use crate::stats::{DropReason, LocalCounter, UnmatchedPacket};
 
 /// `struct virtio_net_hdr`, which says what checksums and segmentation are still to be done.
@@ -38,9 +38,9 @@ pub struct QueueStats {
 }
 
 struct Shared {
-    directory: Mutex<Arc<VipTable>>,
+    table: Mutex<Arc<VipTable>>,
     version: AtomicU64,
-    begun: Once,
+    published: Once,
     queues: Box<[QueueStats]>,
     /// `None` once stopped.
     device: Mutex<Option<Arc<Device>>>,
@@ -67,9 +67,9 @@ impl Forwarder {
             false => inherited,
         };
         let forwarder = Self(Arc::new(Shared {
-            begun: Once::new(),
+            published: Once::new(),
             device: Mutex::default(),
-            directory: Mutex::default(),
+            table: Mutex::default(),
             version: AtomicU64::new(0),
             queues: tuns.iter().map(|_| QueueStats::default()).collect(),
         }));
@@ -95,10 +95,10 @@ impl Forwarder {
             .is_none_or(|device| device.is_detached.load(Acquire))
     }
 
-    pub fn publish(&self, directory: VipTable) {
-        *lock(&self.0.directory) = Arc::new(directory);
+    pub fn publish(&self, table: VipTable) {
+        *lock(&self.0.table) = Arc::new(table);
         self.0.version.fetch_add(1, Release);
-        self.0.begun.call_once(|| ());
+        self.0.published.call_once(|| ());
     }
 
     /// The device's queues, for a successor.
@@ -114,7 +114,7 @@ impl Forwarder {
         if let Some(device) = lock(&self.0.device).take() {
             device.detach();
         }
-        self.0.begun.call_once(|| ());
+        self.0.published.call_once(|| ());
     }
 
     pub fn is_stopped(&self) -> bool {
@@ -161,10 +161,10 @@ fn open_queues(device: &str, count: usize) -> io::Result<Vec<OwnedFd>> {
 fn serve(shared: &Shared, device: &Device, queue: usize, sender: &OwnedFd) {
     let tun = &*device.queues[queue];
     let mut buffer = vec![0; ETHERNET_LEN + OFFLOAD_LEN + MAX_PACKET_LEN];
-    let (mut version, mut directory) = (0, Arc::<VipTable>::default());
+    let (mut version, mut table) = (0, Arc::<VipTable>::default());
     let mut fragments = Fragments::default();
     let stats = &shared.queues[queue];
-    shared.begun.wait();
+    shared.published.wait();
     while !device.is_detached.load(Acquire) {
         // Room is left in front, so that the packet need not move.
         let frame = match rustix::io::read(tun, &mut buffer[ETHERNET_LEN..]) {
@@ -180,25 +180,26 @@ fn serve(shared: &Shared, device: &Device, queue: usize, sender: &OwnedFd) {
         };
         let latest = shared.version.load(Acquire);
         if std::mem::replace(&mut version, latest) != latest {
-            directory = lock(&shared.directory).clone();
+            table = lock(&shared.table).clone();
         }
         let packet = &frame[ETHERNET_LEN + OFFLOAD_LEN..];
         let len = packet.len() as u64;
-        let (service, outcome) = match directory.judge(packet, &mut fragments) {
-            Verdict::Ignore => continue,
-            Verdict::UnmatchedPacket(cause) => {
+        let (service, outcome) = match table.lookup(packet, &mut fragments) {
+            Lookup::Ignore => continue,
+            Lookup::Unmatched(cause) => {
                 stats.unmatched[cause].add(1);
                 continue;
             }
-            Verdict::For(service, chosen) => (service, chosen),
+            Lookup::Found(service, target) => (service, target),
         };
-        let sent = outcome.and_then(|chosen| send(sender, frame, &chosen).map(|()| chosen.hop));
+        let sent = outcome.and_then(|target| send(sender, frame, &target).map(|()| target.backend));
         let traffic = service.listener.state.stats.traffic.of_queue(queue);
         match sent {
-            Ok(hop) => {
+            Ok(backend) => {
                 stats.forwarded.add(1);
                 traffic.forwarded.add_packets(1, len);
-                hop.backend
+                backend
+                    .backend
                     .stats
                     .traffic
                     .of_queue(queue)
@@ -213,9 +214,9 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn send(sender: &OwnedFd, frame: &mut [u8], chosen: &Chosen<'_>) -> Result<(), DropReason> {
-    let ether_type = add_ethernet_header(frame, chosen.wire);
-    match sys::send(sender, chosen.wire.device, ether_type, frame) {
+fn send(sender: &OwnedFd, frame: &mut [u8], target: &Target<'_>) -> Result<(), DropReason> {
+    let ether_type = add_ethernet_header(frame, target.wire);
+    match sys::send(sender, target.wire.device, ether_type, frame) {
         Ok(()) => Ok(()),
         Err(Errno::MSGSIZE) => Err(DropReason::TooBig),
         Err(Errno::AGAIN | Errno::NOBUFS | Errno::NOMEM) => Err(DropReason::SendOverflow),

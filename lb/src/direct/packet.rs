@@ -13,7 +13,7 @@ const ICMP_V6: u8 = 58;
 pub(super) struct Packet {
     pub(super) client: IpAddr,
     /// The address that the client asked for.
-    pub(super) front: IpAddr,
+    pub(super) vip: IpAddr,
     pub(super) kind: Kind,
 }
 
@@ -68,7 +68,7 @@ pub(super) fn parse(bytes: &[u8]) -> Option<Packet> {
     };
     Some(Packet {
         client: ip.source,
-        front: ip.destination,
+        vip: ip.destination,
         kind,
     })
 }
@@ -90,7 +90,7 @@ fn quoted_flow(error: &Ip<'_>) -> Option<Packet> {
     };
     Some(Packet {
         client: reply.destination,
-        front: error.destination,
+        vip: error.destination,
         kind,
     })
 }
@@ -121,16 +121,16 @@ impl<'a> Ip<'a> {
 
     fn v4(bytes: &'a [u8]) -> Option<Self> {
         let header_len = Some(usize::from(bytes.first()? & 0xf) * 4).filter(|&len| len >= 20)?;
-        let place = u16::from_be_bytes(field(bytes, 6)?);
+        let flags_and_offset = u16::from_be_bytes(field(bytes, 6)?);
         let fragment = Fragment {
             id: u16::from_be_bytes(field(bytes, 4)?).into(),
-            is_first: place & 0x1fff == 0,
+            is_first: flags_and_offset & 0x1fff == 0,
         };
         Some(Self {
             source: field::<4>(bytes, 12)?.into(),
             destination: field::<4>(bytes, 16)?.into(),
             protocol: *bytes.get(9)?,
-            fragment: (place & 0x3fff != 0).then_some(fragment),
+            fragment: (flags_and_offset & 0x3fff != 0).then_some(fragment),
             payload: bytes.get(header_len..)?,
         })
     }
@@ -152,12 +152,12 @@ impl<'a> Ip<'a> {
             let len = match ip.protocol {
                 HOP_BY_HOP | ROUTING | OPTIONS => 8 + 8 * usize::from(*ip.payload.get(1)?),
                 FRAGMENT => {
-                    let place = u16::from_be_bytes(field(ip.payload, 2)?);
+                    let flags_and_offset = u16::from_be_bytes(field(ip.payload, 2)?);
                     let fragment = Fragment {
                         id: u32::from_be_bytes(field(ip.payload, 4)?),
-                        is_first: place & 0xfff8 == 0,
+                        is_first: flags_and_offset & 0xfff8 == 0,
                     };
-                    ip.fragment = (place & 0xfff9 != 0).then_some(fragment);
+                    ip.fragment = (flags_and_offset & 0xfff9 != 0).then_some(fragment);
                     8
                 }
                 _ => break,

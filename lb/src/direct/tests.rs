@@ -1,8 +1,8 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::directory::{Fragments, Verdict};
 use super::packet::{Kind, parse};
+use super::vip_table::{Fragments, Lookup};
 use super::*;
 use crate::{
     Backend, Balance, Listener, ListenerState, Member, Pool, PoolSettings, PoolState, Protocol,
@@ -39,23 +39,23 @@ fn ports(from: u16, to: u16) -> Vec<u8> {
     [from.to_be_bytes(), to.to_be_bytes()].concat()
 }
 
-fn too_big(router: &str, front: &str, reply: &[u8]) -> Vec<u8> {
+fn too_big(router: &str, vip: &str, reply: &[u8]) -> Vec<u8> {
     let (protocol, kind) = if router.contains(':') {
         (58, 2)
     } else {
         (1, 3)
     };
     let error = [&[kind, 0, 0, 0, 0, 0, 0, 0], reply].concat();
-    ip(router, front, protocol, None, &error)
+    ip(router, vip, protocol, None, &error)
 }
 
 /// A UDP listener on each port, with eight backends whose devices are numbered from it.
-fn directory(ports: &[u16]) -> VipTable {
-    let mut directory = VipTable::default();
+fn table(ports: &[u16]) -> VipTable {
+    let mut table = VipTable::default();
     for &port in ports {
         let backend = |n| Backend::new("", ([10, 1, 0, n], 0).into(), 1);
         let members: Vec<_> = (0..8).map(|n| Member::new(backend(n))).collect();
-        let hop = |(member, device): (&Member, u32)| DsrBackend {
+        let backend = |(member, device): (&Member, u32)| DsrBackend {
             backend: member.backend.clone(),
             wire: Some(L2NextHop {
                 device,
@@ -63,7 +63,7 @@ fn directory(ports: &[u16]) -> VipTable {
                 destination: [0; 6],
             }),
         };
-        let hops = members.iter().zip(port.into()..).map(hop).collect();
+        let hops = members.iter().zip(port.into()..).map(backend).collect();
         let settings = PoolSettings {
             balance: Balance::Maglev,
             ..PoolSettings::default()
@@ -75,40 +75,40 @@ fn directory(ports: &[u16]) -> VipTable {
             pool,
             hops,
         });
-        for [_, front, _] in HOSTS {
-            directory.add(
-                front.parse().unwrap(),
+        for [_, vip, _] in HOSTS {
+            table.add(
+                vip.parse().unwrap(),
                 Protocol::Udp,
                 port..=port,
                 service.clone(),
             );
         }
     }
-    directory
+    table
 }
 
 fn device(
-    directory: &VipTable,
+    table: &VipTable,
     fragments: &mut Fragments,
     packet: &[u8],
 ) -> Result<u32, UnmatchedPacket> {
-    match directory.judge(packet, fragments) {
-        Verdict::For(_, chosen) => Ok(chosen.unwrap().wire.device),
-        Verdict::UnmatchedPacket(cause) => Err(cause),
-        Verdict::Ignore => Err(UnmatchedPacket::NoListener),
+    match table.lookup(packet, fragments) {
+        Lookup::Found(_, target) => Ok(target.unwrap().wire.device),
+        Lookup::Unmatched(cause) => Err(cause),
+        Lookup::Ignore => Err(UnmatchedPacket::NoListener),
     }
 }
 
 #[test]
 fn an_error_belongs_to_the_flow_that_it_quotes() {
-    for [client, front, router] in HOSTS {
-        let request = parse(&ip(client, front, 6, None, &ports(5000, 80)));
-        let reply = ip(front, client, 6, None, &ports(80, 5000));
+    for [client, vip, router] in HOSTS {
+        let request = parse(&ip(client, vip, 6, None, &ports(5000, 80)));
+        let reply = ip(vip, client, 6, None, &ports(80, 5000));
         assert!(matches!(
             request.as_ref().unwrap().kind,
             Kind::Flow { port: 80, .. }
         ));
-        assert_eq!(parse(&too_big(router, front, &reply)), request);
+        assert_eq!(parse(&too_big(router, vip, &reply)), request);
         let of_another = parse(&too_big(router, client, &reply));
         assert_eq!(of_another.unwrap().kind, Kind::Other);
     }
@@ -116,10 +116,10 @@ fn an_error_belongs_to_the_flow_that_it_quotes() {
 
 #[test]
 fn fragments_stay_together_and_reach_their_own_listener() {
-    for [client, front, _] in HOSTS {
-        let first = |from, to| ip(client, front, 17, Some(0), &ports(from, to));
-        let later = ip(client, front, 17, Some(185), &[44; 16]);
-        let (one, two) = (directory(&[100]), directory(&[200, 100]));
+    for [client, vip, _] in HOSTS {
+        let first = |from, to| ip(client, vip, 17, Some(0), &ports(from, to));
+        let later = ip(client, vip, 17, Some(185), &[44; 16]);
+        let (one, two) = (table(&[100]), table(&[200, 100]));
         let alone = device(&one, &mut Fragments::default(), &later).unwrap();
         let fragments = &mut Fragments::default();
         assert_eq!(
@@ -139,17 +139,17 @@ fn fragments_stay_together_and_reach_their_own_listener() {
 }
 
 #[test]
-fn any_bytes_get_a_verdict() {
-    let (directory, fragments) = (directory(&[100, 200]), &mut Fragments::default());
+fn any_bytes_can_be_looked_up() {
+    let (table, fragments) = (table(&[100, 200]), &mut Fragments::default());
     let mut rng = fastrand::Rng::with_seed(5);
     let mut forwarded = 0;
-    for [client, front, router] in HOSTS {
-        let reply = ip(front, client, 17, None, &ports(100, 5000));
-        let request = ip(client, front, 17, Some(0), &ports(5000, 100));
-        for whole in [too_big(router, front, &reply), request] {
+    for [client, vip, router] in HOSTS {
+        let reply = ip(vip, client, 17, None, &ports(100, 5000));
+        let request = ip(client, vip, 17, Some(0), &ports(5000, 100));
+        for whole in [too_big(router, vip, &reply), request] {
             for len in 0..whole.len() {
                 assert_eq!(
-                    device(&directory, fragments, &whole[..len]),
+                    device(&table, fragments, &whole[..len]),
                     Err(UnmatchedPacket::Malformed)
                 );
             }
@@ -158,7 +158,7 @@ fn any_bytes_get_a_verdict() {
                 for _ in 0..rng.usize(1..5) {
                     packet[rng.usize(..whole.len())] = rng.u8(..);
                 }
-                forwarded += usize::from(device(&directory, fragments, &packet).is_ok());
+                forwarded += usize::from(device(&table, fragments, &packet).is_ok());
             }
         }
     }

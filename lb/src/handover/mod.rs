@@ -13,11 +13,11 @@ use std::time::Duration;
 
 pub use self::limit::Limit;
 pub use self::record::{
-    Address, BackendRecord, BalancerState, ClaimRecord, ConnectionRecord, EndRecord, FlowRecord,
-    FrontRecord, Kind, Output, Record,
+    Address, BackendRecord, BalancerState, ConnectionRecord, EndRecord, FlowRecord, Kind, Output,
+    ProxyRecord, Record, ShardRecord,
 };
-pub(crate) use self::record::{Ejection, Stay};
-use crate::balance::Lease;
+pub(crate) use self::record::{AffinityEntry, Ejection};
+use crate::balance::BackendPermit;
 use crate::io::Fd;
 use crate::snapshot::Admission;
 use crate::{Backend, ListenerState, PoolState};
@@ -49,7 +49,7 @@ pub struct Binding {
 #[derive(Default)]
 pub struct HeldSlots {
     pub(crate) _admission: Option<Admission>,
-    pub(crate) _lease: Option<Lease>,
+    pub(crate) _permit: Option<BackendPermit>,
     pub(crate) is_forwarded: bool,
 }
 
@@ -74,9 +74,9 @@ pub struct Batch<S = OwnedFd> {
 }
 
 /// A parcel for one worker, with the listening socket that its record names.
-pub(crate) struct Arrival {
+pub(crate) struct Incoming {
     pub(crate) parcel: DetachedSession<Fd>,
-    pub(crate) front: Option<Fd>,
+    pub(crate) shard: Option<Fd>,
     /// The flow's next datagram may reach another worker.
     pub(crate) is_unplaced: bool,
 }
@@ -100,10 +100,10 @@ impl<S> DetachedSession<S> {
 }
 
 impl Binding {
-    pub(crate) fn of(listener: &Arc<ListenerState>, lease: Option<&Lease>) -> Self {
+    pub(crate) fn of(listener: &Arc<ListenerState>, permit: Option<&BackendPermit>) -> Self {
         Self {
             listener: listener.clone(),
-            backend: lease.map(|lease| (lease.pool.clone(), lease.backend.clone())),
+            backend: permit.map(|permit| (permit.pool.clone(), permit.backend.clone())),
         }
     }
 

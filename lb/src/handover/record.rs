@@ -18,10 +18,12 @@ pub struct Record {
     /// `None` for a client that waits in a queue.
     pub backend: Option<BackendRecord>,
     /// For a flow, and for a client that waits in a queue.
-    pub(crate) front: Option<FrontRecord>,
+    #[serde(rename = "front")]
+    pub(crate) shard: Option<ShardRecord>,
     pub(crate) peer: SocketAddr,
     pub(crate) local: SocketAddr,
-    pub(crate) claim: Option<ClaimRecord>,
+    #[serde(rename = "claim")]
+    pub(crate) proxied: Option<ProxyRecord>,
     pub(crate) age_us: u64,
     pub(crate) idle_us: u64,
     /// To the backend, and to the client.
@@ -38,9 +40,10 @@ pub struct BackendRecord {
 
 /// One shard of a listening socket.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
-pub struct FrontRecord {
+pub struct ShardRecord {
     pub(crate) address: Address,
-    pub(crate) shard: usize,
+    #[serde(rename = "shard")]
+    pub(crate) index: usize,
 }
 
 /// A [`ListenAddress`].
@@ -57,7 +60,7 @@ pub struct Address {
 
 /// What a PROXY header said.
 #[derive(Debug, Deserialize, Serialize)]
-pub struct ClaimRecord {
+pub struct ProxyRecord {
     pub(crate) addresses: Option<Addresses>,
     pub(crate) tlvs: Tlvs,
 }
@@ -79,8 +82,10 @@ pub struct ConnectionRecord {
     pub(crate) first_fin: Option<Side>,
     /// The label of the first error on either socket.
     pub(crate) fault: Option<String>,
-    pub(crate) spoke_in_vain: bool,
-    pub(crate) was_greeted: bool,
+    #[serde(rename = "spoke_in_vain")]
+    pub(crate) discarded_bytes: bool,
+    #[serde(rename = "was_greeted")]
+    pub(crate) hello_read: bool,
     pub(crate) server_name: Option<Box<str>>,
     pub(crate) counts_for_client: bool,
     /// The rules that it was accepted under, as far as they still matter.
@@ -112,7 +117,8 @@ pub struct FlowRecord {
     /// Whether the client's next datagram belongs to it.
     pub(crate) is_current: bool,
     /// Whether the kernel may join its replies.
-    pub(crate) bursts: bool,
+    #[serde(rename = "bursts")]
+    pub(crate) gro_enabled: bool,
     /// Whether its one PROXY header has gone.
     pub(crate) has_sent_header: bool,
     pub(crate) requests: u32,
@@ -127,9 +133,10 @@ pub struct FlowRecord {
 pub struct BalancerState {
     pub(crate) turn: u64,
     /// The backend that `first` without failback stays on.
-    pub(crate) incumbent: Option<SocketAddr>,
+    #[serde(rename = "incumbent")]
+    pub(crate) active_backend: Option<SocketAddr>,
     pub(crate) ejections: Vec<Ejection>,
-    pub(crate) affinity: Vec<Stay>,
+    pub(crate) affinity: Vec<AffinityEntry>,
 }
 
 #[derive(Debug, Deserialize, PartialEq, Serialize)]
@@ -141,7 +148,7 @@ pub(crate) struct Ejection {
 }
 
 #[derive(Debug, Deserialize, PartialEq, Serialize)]
-pub(crate) struct Stay {
+pub(crate) struct AffinityEntry {
     pub(crate) client: IpAddr,
     pub(crate) backend: SocketAddr,
     pub(crate) left_us: u64,
@@ -150,7 +157,7 @@ pub(crate) struct Stay {
 impl BalancerState {
     /// Leaves out the affinity entries that are in `known`, and adds the rest to it.
     pub fn omit_known(&mut self, known: &mut HashSet<(IpAddr, SocketAddr)>) {
-        (self.affinity).retain(|stay| known.insert((stay.client, stay.backend)));
+        (self.affinity).retain(|entry| known.insert((entry.client, entry.backend)));
     }
 }
 

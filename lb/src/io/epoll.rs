@@ -12,7 +12,8 @@ use rustix::net::{self, RecvFlags};
 
 use super::sys::{self, Kernel};
 use super::{
-    Buffer, Buffers, Calls, Completion, Errno, Event, Fd, Gather, Io, Op, Result, Token, message,
+    BatchWait, Buffer, Buffers, Completion, Errno, Event, Fd, Io, Op, Result, Syscalls, Token,
+    message,
 };
 use crate::Time;
 
@@ -117,11 +118,11 @@ impl Epoll {
                 result: Err(error),
                 more: false,
             },
-            Op::Requests | Op::Replies | Op::JoinedReplies => Event::Datagrams {
+            Op::Requests | Op::Replies | Op::GroReplies => Event::Datagrams {
                 result: Err(error),
                 more: false,
             },
-            _ => Event::Ready { trouble: true },
+            _ => Event::Ready { failed: true },
         };
         self.finished.push(Completion { token, event });
     }
@@ -149,17 +150,17 @@ impl Epoll {
         if !socket.interest.contains(EventFlags::ET) {
             return self.accept_waiting(fd);
         }
-        let trouble = flags.intersects(EventFlags::ERR | EventFlags::HUP);
-        if (trouble || flags.contains(EventFlags::OUT))
+        let failed = flags.intersects(EventFlags::ERR | EventFlags::HUP);
+        if (failed || flags.contains(EventFlags::OUT))
             && let Some(token) = socket.writer.take()
         {
             self.finished.push(Completion {
                 token,
-                event: Event::Ready { trouble },
+                event: Event::Ready { failed },
             });
         }
-        socket.read_until_empty |= trouble || flags.intersects(EventFlags::RDHUP | EventFlags::PRI);
-        if (trouble || flags.intersects(READING)) && !mem::replace(&mut socket.readable, true) {
+        socket.read_until_empty |= failed || flags.intersects(EventFlags::RDHUP | EventFlags::PRI);
+        if (failed || flags.intersects(READING)) && !mem::replace(&mut socket.readable, true) {
             self.due.push(fd);
         }
     }
@@ -207,7 +208,7 @@ impl Epoll {
                     }
                 }
             },
-            Op::Requests | Op::Replies | Op::JoinedReplies => {
+            Op::Requests | Op::Replies | Op::GroReplies => {
                 let deliver = |datagrams| {
                     let event = Event::Datagrams {
                         result: Ok(datagrams),
@@ -224,7 +225,7 @@ impl Epoll {
                     },
                 }
             }
-            _ => Event::Ready { trouble: false },
+            _ => Event::Ready { failed: false },
         };
         socket.reader = None;
         self.finished.push(Completion { token, event });
@@ -232,12 +233,12 @@ impl Epoll {
 }
 
 impl Io for Epoll {
-    type Calls = Kernel;
+    type Syscalls = Kernel;
 
     fn wait(
         &mut self,
         deadline: Time,
-        gather: Option<Gather>,
+        batch_wait: Option<BatchWait>,
         completions: &mut Vec<Completion>,
     ) -> Time {
         // Results of sends go back without a system call, but never twice in a row.
@@ -245,10 +246,10 @@ impl Io for Epoll {
         if self.polled_last_time {
             let has_work = !self.finished.is_empty() || !self.due.is_empty();
             // epoll cannot wait for a number of events, so the last batch stands in for the next.
-            if let Some(gather) =
-                gather.filter(|gather| !has_work && self.last_batch < gather.count)
+            if let Some(batch_wait) =
+                batch_wait.filter(|batch_wait| !has_work && self.last_batch < batch_wait.count)
             {
-                std::thread::sleep((gather.patience / 2).min(deadline.since(Time::now())));
+                std::thread::sleep((batch_wait.max_delay / 2).min(deadline.since(Time::now())));
             }
             self.poll(if has_work {
                 Duration::ZERO
@@ -333,7 +334,7 @@ impl Io for Epoll {
         sys::close(fd);
     }
 
-    fn tidy(&mut self) {
+    fn trim(&mut self) {
         if self.sockets.len() < self.sockets.capacity() / 8 {
             self.sockets.shrink_to_fit();
         }

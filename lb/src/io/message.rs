@@ -8,7 +8,7 @@ use libc::{c_int, cmsghdr, msghdr};
 use socket2::SockAddr;
 
 use super::sys::last_error;
-use super::{Buffers, Datagrams, Envelope, Errno, Fd, Message, Result};
+use super::{Buffers, Datagrams, Errno, Fd, RecvMeta, Result, Transmit};
 use crate::listen::canonical;
 
 /// Room for an IPv6 socket address, rounded up to keep what follows aligned.
@@ -34,10 +34,10 @@ pub(super) fn address(name: &[u8]) -> Option<SocketAddr> {
     }
 }
 
-pub(super) fn envelope(name: &[u8], mut control: &[u8]) -> Option<Envelope> {
-    let mut envelope = Envelope {
+pub(super) fn meta(name: &[u8], mut control: &[u8]) -> Option<RecvMeta> {
+    let mut meta = RecvMeta {
         from: address(name)?,
-        ..Envelope::BLANK
+        ..RecvMeta::BLANK
     };
     while control.len() >= HEADER_LEN {
         // SAFETY: a whole header is in bounds, and any bytes make a valid one.
@@ -46,27 +46,27 @@ pub(super) fn envelope(name: &[u8], mut control: &[u8]) -> Option<Envelope> {
         let data = control.get(HEADER_LEN..len)?;
         match (header.cmsg_level, header.cmsg_type) {
             // `ipi_spec_dst`, which for a broadcast is an address that we can answer from.
-            (libc::SOL_IP, libc::IP_PKTINFO) => envelope.to = Some(field::<4>(data, 4)?.into()),
-            (libc::SOL_IPV6, libc::IPV6_PKTINFO) if envelope.from.is_ipv6() => {
+            (libc::SOL_IP, libc::IP_PKTINFO) => meta.to = Some(field::<4>(data, 4)?.into()),
+            (libc::SOL_IPV6, libc::IPV6_PKTINFO) if meta.from.is_ipv6() => {
                 let to = IpAddr::from(field::<16>(data, 0)?);
-                envelope.to = (!to.is_multicast()).then_some(to);
+                meta.to = (!to.is_multicast()).then_some(to);
             }
             (libc::SOL_IP, libc::IP_ORIGDSTADDR) | (libc::SOL_IPV6, libc::IPV6_ORIGDSTADDR) => {
                 let to = address(data)?;
-                (envelope.to, envelope.to_port) = (Some(to.ip()), Some(to.port()));
+                (meta.to, meta.to_port) = (Some(to.ip()), Some(to.port()));
             }
             (libc::SOL_UDP, libc::UDP_GRO) => {
                 let len = c_int::from_ne_bytes(field(data, 0)?);
-                envelope.segment_len = u16::try_from(len).ok().filter(|&len| len > 0);
+                meta.segment_len = u16::try_from(len).ok().filter(|&len| len > 0);
             }
             _ => {}
         }
         control = control.get(aligned(len)..).unwrap_or_default();
     }
-    Some(envelope)
+    Some(meta)
 }
 
-pub(super) fn send(fd: Fd, message: &Message<'_>) -> Result<()> {
+pub(super) fn send(fd: Fd, message: &Transmit<'_>) -> Result<()> {
     let mut control = Control::default();
     if let Some(len) = message.segment_len {
         control.push(libc::SOL_UDP, libc::UDP_SEGMENT, &len.to_ne_bytes());
@@ -167,8 +167,8 @@ pub(super) fn receive(
         // SAFETY: offered above, and the call has returned.
         let buffer = unsafe { buffers.claim(slot.id, header.msg_len as usize) };
         let control_len: usize = header.msg_hdr.msg_controllen as _;
-        match envelope(&slot.name, &slot.control[..control_len]) {
-            Some(envelope) => deliver(Datagrams { buffer, envelope }),
+        match meta(&slot.name, &slot.control[..control_len]) {
+            Some(meta) => deliver(Datagrams { buffer, meta }),
             None => buffers.release(buffer),
         }
     }

@@ -22,7 +22,7 @@ use crate::{Protocol, Time};
 
 /// A [`receive`](Io::receive) ends once it has brought this many bytes. It is what a direction can
 /// pile up, plus one buffer, after its receiver stalls.
-pub(crate) const RECEIVE_ALLOWANCE: usize = 128 * 1024;
+pub(crate) const RECEIVE_LIMIT: usize = 128 * 1024;
 
 /// Operations that complete later.
 ///
@@ -30,14 +30,14 @@ pub(crate) const RECEIVE_ALLOWANCE: usize = 128 * 1024;
 /// again before that. An operation reaches the kernel no later than the next [`wait`](Self::wait);
 /// until then its descriptor must stay open. Completions of different tokens come in any order.
 pub(crate) trait Io {
-    type Calls: Calls;
+    type Syscalls: Syscalls;
 
     /// Starts what was queued and sleeps until something completes, at most until `deadline`.
     /// Returns the time.
     fn wait(
         &mut self,
         deadline: Time,
-        gather: Option<Gather>,
+        batch_wait: Option<BatchWait>,
         completions: &mut Vec<Completion>,
     ) -> Time;
 
@@ -68,7 +68,7 @@ pub(crate) trait Io {
     fn close(&mut self, fd: Fd);
 
     /// Called once a second, to give back memory that a burst took.
-    fn tidy(&mut self);
+    fn trim(&mut self);
 
     /// Whether completions have had to queue up in the kernel since the last call.
     fn take_overflow(&mut self) -> bool {
@@ -77,16 +77,16 @@ pub(crate) trait Io {
 
     fn buffers(&mut self) -> &mut Buffers;
 
-    fn calls(&mut self) -> &mut Self::Calls {
+    fn syscalls(&mut self) -> &mut Self::Syscalls {
         self.parts().0
     }
 
     /// For a call that reads from a buffer.
-    fn parts(&mut self) -> (&mut Self::Calls, &Buffers);
+    fn parts(&mut self) -> (&mut Self::Syscalls, &Buffers);
 }
 
 /// System calls that return at once.
-pub(crate) trait Calls {
+pub(crate) trait Syscalls {
     /// Opens a socket and begins to connect it.
     fn dial(&mut self, protocol: Protocol, from: Source, to: SocketAddr) -> Result<Fd>;
     fn accept_now(&mut self, listener: Fd) -> Result<(Fd, SocketAddr)>;
@@ -94,10 +94,10 @@ pub(crate) trait Calls {
     /// Reads and clears the socket's pending error.
     fn take_error(&mut self, fd: Fd) -> Result<()>;
     /// Ends the delay of ACKs that a dialled TCP socket starts with, and sends any that is due.
-    fn acknowledge(&mut self, fd: Fd);
-    fn enable_keepalive(&mut self, fd: Fd, probing: Probing);
-    fn delivery(&mut self, fd: Fd) -> Delivery;
-    /// [`Delivery::pending`] alone, which is cheaper when the answer is no.
+    fn quickack(&mut self, fd: Fd);
+    fn enable_keepalive(&mut self, fd: Fd, config: KeepaliveConfig);
+    fn send_queue(&mut self, fd: Fd) -> SendQueueInfo;
+    /// [`SendQueueInfo::pending`] alone, which is cheaper when the answer is no.
     fn has_unacknowledged(&mut self, fd: Fd) -> bool;
     /// Whether this host can still send from an address.
     fn is_local(&mut self, address: SocketAddr) -> bool;
@@ -108,7 +108,7 @@ pub(crate) trait Calls {
     /// Makes the coming close a reset.
     fn reset_on_close(&mut self, fd: Fd);
     /// Does what the coming close would, for a socket that another process may have open too.
-    fn hang_up(&mut self, fd: Fd, with_reset: bool);
+    fn shutdown_shared(&mut self, fd: Fd, with_reset: bool);
 
     fn open_pipe(&mut self) -> Result<Pipe>;
     fn close_pipe(&mut self, pipe: Pipe);
@@ -117,14 +117,19 @@ pub(crate) trait Calls {
     /// Fills `bytes`; the pipe holds at least that many.
     fn read_pipe(&mut self, pipe: &Pipe, bytes: &mut [u8]);
 
-    fn send_datagrams(&mut self, fd: Fd, message: &Message<'_>) -> Result<()>;
+    fn send_datagrams(&mut self, fd: Fd, transmit: &Transmit<'_>) -> Result<()>;
     /// Sends from `port` as `listener` would, but through a new socket with an empty send buffer.
-    fn send_beside(&mut self, listener: Fd, port: u16, message: &Message<'_>) -> Result<()>;
+    fn send_on_new_socket(
+        &mut self,
+        listener: Fd,
+        port: u16,
+        transmit: &Transmit<'_>,
+    ) -> Result<()>;
     /// Empties a UDP socket's queue of errors, which would otherwise crowd out its datagrams.
     /// Returns true if there were some, and each was about one datagram and not about the peer.
     fn clear_errors(&mut self, fd: Fd) -> bool;
     /// Lets the kernel join a sender's datagrams, which then must be received with envelopes.
-    fn join_datagrams(&mut self, fd: Fd);
+    fn enable_gro(&mut self, fd: Fd);
     /// How many datagrams the kernel has dropped for want of room on this socket. It wraps.
     fn datagrams_dropped(&mut self, fd: Fd) -> u32;
     /// Frees a UDP socket's port at once, even if an operation still holds the socket.
@@ -157,11 +162,11 @@ pub(crate) struct Pipe {
     pub(crate) write: Fd,
 }
 
-/// Asks a wait to end only once `count` things have arrived, or after `patience`.
+/// Asks a wait to end only once `count` things have arrived, or after `max_delay`.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Gather {
+pub(crate) struct BatchWait {
     pub(crate) count: usize,
-    pub(crate) patience: Duration,
+    pub(crate) max_delay: Duration,
 }
 
 #[derive(Debug)]
@@ -187,9 +192,9 @@ pub(crate) enum Event {
         buffer: Buffer,
         result: Result<usize>,
     },
-    /// With `trouble` the socket has an error or has hung up, or the watch was cancelled.
+    /// With `failed` the socket has an error or has hung up, or the watch was cancelled.
     Ready {
-        trouble: bool,
+        failed: bool,
     },
 }
 
@@ -197,11 +202,11 @@ pub(crate) enum Event {
 #[derive(Debug)]
 pub(crate) struct Datagrams {
     pub(crate) buffer: Buffer,
-    pub(crate) envelope: Envelope,
+    pub(crate) meta: RecvMeta,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Envelope {
+pub(crate) struct RecvMeta {
     pub(crate) from: SocketAddr,
     /// The address that was asked, on a wildcard or capturing socket.
     pub(crate) to: Option<IpAddr>,
@@ -211,7 +216,7 @@ pub(crate) struct Envelope {
     pub(crate) segment_len: Option<u16>,
 }
 
-impl Envelope {
+impl RecvMeta {
     pub(crate) const BLANK: Self = Self {
         from: SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0),
         to: None,
@@ -221,7 +226,7 @@ impl Envelope {
 }
 
 /// One datagram to send, or several for the kernel to cut apart.
-pub(crate) struct Message<'a> {
+pub(crate) struct Transmit<'a> {
     pub(crate) parts: &'a [IoSlice<'a>],
     pub(crate) segment_len: Option<u16>,
     /// `None` on a connected socket.
@@ -231,7 +236,7 @@ pub(crate) struct Message<'a> {
 
 /// How far the kernel has got with what we wrote to a TCP socket.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Delivery {
+pub(crate) struct SendQueueInfo {
     /// Bytes remain that the peer has not acknowledged, and still can.
     pub(crate) pending: bool,
     pub(crate) since_last_sent: Duration,
@@ -241,12 +246,12 @@ pub(crate) struct Delivery {
 
 /// The kernel's keepalive timetable, in the whole seconds that it takes.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Probing {
+pub(crate) struct KeepaliveConfig {
     quiet: Duration,
     interval: Duration,
 }
 
-impl Probing {
+impl KeepaliveConfig {
     const COUNT: u8 = 3;
 
     pub(crate) fn after(quiet: Duration) -> Self {

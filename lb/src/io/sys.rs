@@ -13,7 +13,9 @@ use rustix::process::{Resource, getrlimit};
 use rustix::time::{ClockId, clock_gettime};
 use socket2::{Domain, SockFilter, SockRef, Socket, TcpKeepalive, Type};
 
-use super::{Calls, Delivery, Errno, Fd, Message, Pipe, Probing, Result, Source, message};
+use super::{
+    Errno, Fd, KeepaliveConfig, Pipe, Result, SendQueueInfo, Source, Syscalls, Transmit, message,
+};
 use crate::Protocol;
 use crate::listen::canonical;
 
@@ -61,7 +63,7 @@ impl SmallBuffers {
 /// The real kernel.
 pub(crate) struct Kernel;
 
-impl Calls for Kernel {
+impl Syscalls for Kernel {
     fn dial(&mut self, protocol: Protocol, from: Source, to: SocketAddr) -> Result<Fd> {
         let kind = match protocol {
             Protocol::Tcp => Type::STREAM,
@@ -121,34 +123,34 @@ impl Calls for Kernel {
         sockopt::socket_error(fd)?
     }
 
-    fn acknowledge(&mut self, fd: Fd) {
+    fn quickack(&mut self, fd: Fd) {
         let _ = sockopt::set_tcp_quickack(fd, true);
     }
 
-    fn enable_keepalive(&mut self, fd: Fd, probing: Probing) {
+    fn enable_keepalive(&mut self, fd: Fd, config: KeepaliveConfig) {
         let keepalive = TcpKeepalive::new()
-            .with_time(probing.quiet)
-            .with_interval(probing.interval)
-            .with_retries(Probing::COUNT.into());
+            .with_time(config.quiet)
+            .with_interval(config.interval)
+            .with_retries(KeepaliveConfig::COUNT.into());
         let _ = SockRef::from(&fd).set_tcp_keepalive(&keepalive);
     }
 
-    fn delivery(&mut self, fd: Fd) -> Delivery {
+    fn send_queue(&mut self, fd: Fd) -> SendQueueInfo {
         const TCP_CLOSE: u8 = 7;
         // SAFETY: `tcp_info` is all integers.
         let info: libc::tcp_info = unsafe { get_option(fd, libc::SOL_TCP, libc::TCP_INFO) };
-        Delivery {
+        SendQueueInfo {
             pending: send_queue_len(fd) > 0 && info.tcpi_state != TCP_CLOSE,
             since_last_sent: Duration::from_millis(info.tcpi_last_data_sent.into()),
             unanswered_for: match info.tcpi_retransmits.max(info.tcpi_probes) {
-                ..Probing::COUNT => Duration::ZERO,
+                ..KeepaliveConfig::COUNT => Duration::ZERO,
                 _ => Duration::from_millis(info.tcpi_last_ack_recv.into()),
             },
         }
     }
 
     fn has_unacknowledged(&mut self, fd: Fd) -> bool {
-        send_queue_len(fd) > 0 && self.delivery(fd).pending
+        send_queue_len(fd) > 0 && self.send_queue(fd).pending
     }
 
     fn is_local(&mut self, mut address: SocketAddr) -> bool {
@@ -212,14 +214,19 @@ impl Calls for Kernel {
         assert_eq!(read, Ok(bytes.len()), "a pipe lost bytes that we put in it");
     }
 
-    fn send_datagrams(&mut self, fd: Fd, message: &Message<'_>) -> Result<()> {
-        message::send(fd, message)
+    fn send_datagrams(&mut self, fd: Fd, transmit: &Transmit<'_>) -> Result<()> {
+        message::send(fd, transmit)
     }
 
-    fn send_beside(&mut self, listener: Fd, port: u16, message: &Message<'_>) -> Result<()> {
+    fn send_on_new_socket(
+        &mut self,
+        listener: Fd,
+        port: u16,
+        transmit: &Transmit<'_>,
+    ) -> Result<()> {
         // The socket must receive nothing, so it binds an address that no packet is sent to: the
         // dummy of RFC 7600, or one in the discard prefix of RFC 6666. The message names the source.
-        let (nowhere, level, report_errors) = match message.from.ok_or(Errno::INVAL)? {
+        let (nowhere, level, report_errors) = match transmit.from.ok_or(Errno::INVAL)? {
             IpAddr::V4(_) => (IpAddr::from([192, 0, 0, 8]), libc::SOL_IP, libc::IP_RECVERR),
             IpAddr::V6(_) => {
                 let discard = IpAddr::from([0x100, 0, 0, 0, 0, 0, 0, 1]);
@@ -237,7 +244,7 @@ impl Calls for Kernel {
             socket.set_mark(mark).map_err(errno)?;
         }
         net::bind(&socket, &nowhere)?;
-        message::send(Fd(socket.as_raw_fd()), message)
+        message::send(Fd(socket.as_raw_fd()), transmit)
     }
 
     fn clear_errors(&mut self, fd: Fd) -> bool {
@@ -246,7 +253,7 @@ impl Calls for Kernel {
         about_one_datagram.reduce(|all, next| all && next) == Some(true)
     }
 
-    fn join_datagrams(&mut self, fd: Fd) {
+    fn enable_gro(&mut self, fd: Fd) {
         let _ = set_option(&fd, libc::SOL_UDP, libc::UDP_GRO, 1);
     }
 
@@ -256,7 +263,7 @@ impl Calls for Kernel {
         info[libc::SK_MEMINFO_DROPS as usize]
     }
 
-    fn hang_up(&mut self, fd: Fd, with_reset: bool) {
+    fn shutdown_shared(&mut self, fd: Fd, with_reset: bool) {
         match with_reset {
             true => drop(net::connect_unspec(fd)),
             false => self.send_fin(fd),
@@ -323,7 +330,7 @@ pub fn trim_heap() {
 
 pub(crate) fn prepare_udp_listener(socket: &Socket, local: SocketAddr) -> io::Result<()> {
     size_buffers(socket, UDP_LISTENER_BUFFER);
-    Kernel.join_datagrams(Fd(socket.as_raw_fd()));
+    Kernel.enable_gro(Fd(socket.as_raw_fd()));
     if local.ip().is_unspecified() {
         // A dual-stack socket needs both.
         set_option(socket, libc::SOL_IP, libc::IP_PKTINFO, 1)?;
@@ -344,7 +351,7 @@ pub(crate) fn report_destinations(socket: &Socket, local: SocketAddr) -> Result<
 
 /// A raw UDP socket that only sends. A UDP socket would have to bind each port that it answers
 /// from, and so clash with any daemon on a wildcard address.
-pub(crate) fn open_replier(local: IpAddr) -> io::Result<Socket> {
+pub(crate) fn open_raw_reply_socket(local: IpAddr) -> io::Result<Socket> {
     let local = SocketAddr::new(local, 0);
     let (kind, protocol) = (Type::RAW.nonblocking(), socket2::Protocol::UDP);
     let socket = Socket::new(Domain::for_address(local), kind, Some(protocol))?;

@@ -20,7 +20,7 @@ pub(crate) enum Op {
     Requests,
     // The slot is a flow's.
     Replies,
-    JoinedReplies,
+    GroReplies,
     // The slot is a connection's.
     Connect,
     Receive,
@@ -35,7 +35,7 @@ impl Op {
         Self::Accept,
         Self::Requests,
         Self::Replies,
-        Self::JoinedReplies,
+        Self::GroReplies,
         Self::Connect,
         Self::Receive,
         Self::Send,

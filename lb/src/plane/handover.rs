@@ -94,7 +94,7 @@ impl DataPlane {
         if let Limit::Backend(pool, _) = limit
             && let Some(first) = pool.queue.first().filter(|_| after < before)
         {
-            self.shared.mailboxes[first.worker].post(Command::Nudge(first.slot));
+            self.shared.mailboxes[first.worker].post(Command::WakeWaiter(first.slot));
         }
     }
 
@@ -108,7 +108,7 @@ impl DataPlane {
     pub fn adopt(&self, parcels: Vec<DetachedSession>) {
         let disown =
             |parcel: DetachedSession| parcel.map_sockets(|socket| Fd(socket.into_raw_fd()));
-        self.shared.deal_out(parcels.into_iter().map(disown));
+        self.shared.distribute(parcels.into_iter().map(disown));
     }
 
     fn ask_all<T>(&self, command: impl Fn(mpsc::Sender<T>) -> Command) -> mpsc::Receiver<T> {

@@ -23,7 +23,7 @@ pub struct DataPlane {
     shared: Arc<Shared>,
     threads: Vec<JoinHandle<()>>,
     engine: Engine,
-    refusal: Option<UringUnavailable>,
+    uring_unavailable: Option<UringUnavailable>,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -62,9 +62,9 @@ impl DataPlane {
         match choice {
             EngineChoice::Only(engine) => start(engine),
             EngineChoice::Auto => match start(Engine::IoUring) {
-                Err(StartError::Ring(refusal)) => {
+                Err(StartError::Ring(uring_unavailable)) => {
                     let mut plane = start(Engine::Epoll)?;
-                    plane.refusal = Some(refusal);
+                    plane.uring_unavailable = Some(uring_unavailable);
                     Ok(plane)
                 }
                 result => result,
@@ -78,7 +78,7 @@ impl DataPlane {
 
     /// Why [`EngineChoice::Auto`] fell back to epoll.
     pub fn uring_unavailable(&self) -> Option<&UringUnavailable> {
-        self.refusal.as_ref()
+        self.uring_unavailable.as_ref()
     }
 
     /// Each snapshot must descend from the one before.
@@ -103,7 +103,7 @@ impl DataPlane {
     /// Whether a worker has begun to ration accepts since the last call, which it does near the
     /// descriptor budget.
     pub fn take_rationed(&self) -> bool {
-        self.shared.has_rationed.swap(false, Ordering::Relaxed)
+        self.shared.has_throttled.swap(false, Ordering::Relaxed)
     }
 
     /// A ring or epoll instance, a wake-up descriptor, and pipes while it carries streams.
@@ -149,12 +149,12 @@ impl DataPlane {
     }
 
     /// Resets the connections that are left, and waits until the workers have ended. Returns false
-    /// if one had not within `patience`.
-    pub fn stop(&self, patience: Duration) -> bool {
+    /// if one had not within `timeout`.
+    pub fn stop(&self, timeout: Duration) -> bool {
         for mailbox in &self.shared.mailboxes {
             mailbox.post(Command::Stop);
         }
-        let deadline = Instant::now() + patience;
+        let deadline = Instant::now() + timeout;
         while !self.threads.iter().all(JoinHandle::is_finished) {
             if Instant::now() >= deadline {
                 return false;
@@ -173,7 +173,7 @@ impl DataPlane {
             shared: Arc::new(Shared::new(workers, observer)?),
             threads: Vec::new(),
             engine,
-            refusal: None,
+            uring_unavailable: None,
         };
         for index in 0..workers {
             let shared = plane.shared.clone();

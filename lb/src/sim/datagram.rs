@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use fastrand::Rng;
 
 use super::stream::PATTERN;
-use crate::io::{Envelope, Errno, Message};
+use crate::io::{Errno, RecvMeta, Transmit};
 use crate::proxy_header;
 
 const CLIENTS: u8 = 12;
@@ -14,9 +14,9 @@ const CLIENTS: u8 = 12;
 /// A UDP socket of ours.
 #[derive(Default)]
 pub(super) struct DatagramSocket {
-    pub(super) queue: VecDeque<(Envelope, Vec<u8>)>,
+    pub(super) queue: VecDeque<(RecvMeta, Vec<u8>)>,
     pub(super) error: Option<Errno>,
-    pub(super) joins: bool,
+    pub(super) gro_enabled: bool,
     /// For a flow's socket.
     pub(super) backend: Option<SocketAddr>,
     /// The one client that has used it, and the number of its last datagram.
@@ -25,7 +25,7 @@ pub(super) struct DatagramSocket {
 
 /// What the clients have sent and seen.
 #[derive(Default)]
-pub(super) struct Ledger {
+pub(super) struct DatagramLog {
     /// The length of each client's datagrams, by number.
     lens: BTreeMap<u8, Vec<usize>>,
     forwarded: BTreeSet<(u8, u16)>,
@@ -34,15 +34,15 @@ pub(super) struct Ledger {
     pub(super) requests_forwarded: u64,
 }
 
-impl Ledger {
+impl DatagramLog {
     /// One client sends a burst, which the kernel may join.
-    pub(super) fn send_burst(&mut self, rng: &mut Rng, front: &mut DatagramSocket) {
+    pub(super) fn send_burst(&mut self, rng: &mut Rng, shard: &mut DatagramSocket) {
         let client = rng.u8(..CLIENTS);
         let usual = [3, 100, 1200, 9000][rng.usize(..4)];
-        let envelope = Envelope {
+        let meta = RecvMeta {
             from: client_address(client),
             to: Some(asked_by(client)),
-            ..Envelope::BLANK
+            ..RecvMeta::BLANK
         };
         let count = rng.usize(1..=7);
         self.requests_sent += count as u64;
@@ -50,17 +50,17 @@ impl Ledger {
             let lens = (1..count).map(|_| usual).chain([rng.usize(3..=usual)]);
             let joined = lens.flat_map(|len| self.next(client, len)).collect();
             let segment_len = Some(usual as u16);
-            return front.queue.push_back((
-                Envelope {
+            return shard.queue.push_back((
+                RecvMeta {
                     segment_len,
-                    ..envelope
+                    ..meta
                 },
                 joined,
             ));
         }
         for _ in 0..count {
             let len = [usual, usual, usual, 0, rng.usize(3..2000), 65_400][rng.usize(..6)];
-            front.queue.push_back((envelope, self.next(client, len)));
+            shard.queue.push_back((meta, self.next(client, len)));
         }
     }
 
@@ -68,11 +68,11 @@ impl Ledger {
     pub(super) fn forward(
         &mut self,
         socket: &mut DatagramSocket,
-        message: &Message<'_>,
+        transmit: &Transmit<'_>,
         headers: bool,
         dead: bool,
     ) {
-        for datagram in split(message) {
+        for datagram in split(transmit) {
             self.requests_forwarded += 1;
             let header = headers.then(|| proxy_header::decode(&datagram).unwrap().unwrap());
             let payload = &datagram[header.as_ref().map_or(0, |header| header.len)..];
@@ -96,29 +96,29 @@ impl Ledger {
             if dead {
                 socket.error = Some(Errno::CONNREFUSED);
             } else {
-                let envelope = Envelope {
+                let meta = RecvMeta {
                     from: socket.backend.unwrap(),
-                    ..Envelope::BLANK
+                    ..RecvMeta::BLANK
                 };
-                socket.queue.push_back((envelope, payload.to_vec()));
+                socket.queue.push_back((meta, payload.to_vec()));
             }
         }
     }
 
-    pub(super) fn answer(&mut self, message: &Message<'_>) {
-        for datagram in split(message) {
+    pub(super) fn answer(&mut self, transmit: &Transmit<'_>) {
+        for datagram in split(transmit) {
             if let Some((client, number)) = self.identify(&datagram) {
                 assert!(
                     self.answered.insert((client, number)),
                     "a reply was repeated"
                 );
                 assert_eq!(
-                    message.to,
+                    transmit.to,
                     Some(client_address(client)),
                     "a reply went astray"
                 );
                 assert_eq!(
-                    message.from,
+                    transmit.from,
                     Some(asked_by(client)),
                     "a reply had the wrong source"
                 );
@@ -149,15 +149,15 @@ impl Ledger {
 }
 
 /// Cuts a message as the kernel would.
-fn split(message: &Message<'_>) -> Vec<Vec<u8>> {
-    let whole = message
+fn split(transmit: &Transmit<'_>) -> Vec<Vec<u8>> {
+    let whole = transmit
         .parts
         .iter()
         .map(|part| &**part)
         .collect::<Vec<&[u8]>>()
         .concat();
     assert!(whole.len() <= 65_507, "too much for one send");
-    match message.segment_len {
+    match transmit.segment_len {
         Some(len) => whole.chunks(len.into()).map(<[u8]>::to_vec).collect(),
         None => vec![whole],
     }

@@ -6,15 +6,15 @@ use std::rc::Rc;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::kernel::{Kernel, Object, SimCalls};
+use super::kernel::{Kernel, Object, SimSyscalls};
 use crate::io::{
-    Buffer, Buffers, Completion, Datagrams, Errno, Event, Fd, Gather, Io, Op, RECEIVE_ALLOWANCE,
+    BatchWait, Buffer, Buffers, Completion, Datagrams, Errno, Event, Fd, Io, Op, RECEIVE_LIMIT,
     Token,
 };
 use crate::{Side, Time};
 
 pub(super) struct SimIo {
-    calls: SimCalls,
+    syscalls: SimSyscalls,
     buffers: Buffers,
     multishot: bool,
     operations: Vec<Operation>,
@@ -38,7 +38,7 @@ impl SimIo {
     pub(super) fn new(kernel: &Rc<RefCell<Kernel>>) -> Self {
         let rng = &mut kernel.borrow_mut().rng;
         Self {
-            calls: SimCalls(kernel.clone()),
+            syscalls: SimSyscalls(kernel.clone()),
             buffers: Buffers::new([1, 3, 64][rng.usize(..3)]).unwrap(),
             multishot: rng.bool(),
             operations: Vec::new(),
@@ -75,7 +75,7 @@ impl SimIo {
 
     /// An adopted connection may never read its client, which is how the others become known.
     pub(super) fn note_client(&mut self, slot: u32, fd: Fd) {
-        if let Object::Stream(index) = self.calls.0.borrow().objects[&fd] {
+        if let Object::Stream(index) = self.syscalls.0.borrow().objects[&fd] {
             self.clients.insert(slot, index);
         }
     }
@@ -115,7 +115,7 @@ impl SimIo {
             Op::Wake => {
                 let mut wake = [PollFd::new(&fd, PollFlags::IN)];
                 let ready = poll(&mut wake, Some(&Timespec::default())) == Ok(1);
-                ready.then_some(Event::Ready { trouble: false })
+                ready.then_some(Event::Ready { failed: false })
             }
             Op::Accept if kernel.inject("out of descriptors") => Some(failure(op, Errno::MFILE)),
             Op::Accept => kernel
@@ -136,12 +136,12 @@ impl SimIo {
                     Object::Listener(queue) => !queue.is_empty(),
                     _ => kernel.stream(fd).is_readable(),
                 };
-                is_readable.then_some(Event::Ready { trouble: false })
+                is_readable.then_some(Event::Ready { failed: false })
             }
             Op::Connect | Op::Writable => {
                 let stream = kernel.stream(fd);
                 stream.is_writable().then_some(Event::Ready {
-                    trouble: stream.has_trouble(),
+                    failed: stream.has_trouble(),
                 })
             }
             _ if self.buffers.available() == 0 => {
@@ -162,22 +162,22 @@ impl SimIo {
                 };
                 let len = result.iter().flatten().map(Buffer::len).sum::<usize>();
                 operation.received += len;
-                let more = self.multishot && len > 0 && operation.received < RECEIVE_ALLOWANCE;
+                let more = self.multishot && len > 0 && operation.received < RECEIVE_LIMIT;
                 Some(Event::Received { result, more })
             }
-            Op::Requests | Op::Replies | Op::JoinedReplies => {
+            Op::Requests | Op::Replies | Op::GroReplies => {
                 let socket = kernel.datagram_socket(fd);
                 if let Some(error) = socket.error.take() {
                     return Some(failure(op, error));
                 }
                 assert!(
-                    op != Op::Replies || !socket.joins,
+                    op != Op::Replies || !socket.gro_enabled,
                     "joined datagrams would be merged"
                 );
-                let (envelope, bytes) = socket.queue.pop_front()?;
+                let (meta, bytes) = socket.queue.pop_front()?;
                 let result = Ok(Datagrams {
                     buffer: self.buffer_of(&bytes),
-                    envelope,
+                    meta,
                 });
                 Some(Event::Datagrams {
                     result,
@@ -197,15 +197,15 @@ impl SimIo {
 }
 
 impl Io for SimIo {
-    type Calls = SimCalls;
+    type Syscalls = SimSyscalls;
 
     fn wait(
         &mut self,
         _deadline: Time,
-        _gather: Option<Gather>,
+        _gather: Option<BatchWait>,
         completions: &mut Vec<Completion>,
     ) -> Time {
-        let kernel = self.calls.0.clone();
+        let kernel = self.syscalls.0.clone();
         let kernel = &mut *kernel.borrow_mut();
         let mut operations = std::mem::take(&mut self.operations);
         kernel.rng.shuffle(&mut operations);
@@ -254,7 +254,7 @@ impl Io for SimIo {
     }
 
     fn receive(&mut self, token: Token, fd: Fd) {
-        let kernel = self.calls.0.clone();
+        let kernel = self.syscalls.0.clone();
         let index = kernel.borrow_mut().stream_index(fd);
         if token.side() == Side::Client {
             self.clients.insert(token.slot, index);
@@ -282,7 +282,7 @@ impl Io for SimIo {
     fn cancel(&mut self, token: Token, _fd: Fd) {
         assert_ne!(token.op, Op::Send, "sends never wait");
         if let Some(operation) = self.operations.iter_mut().find(|op| op.token == token) {
-            operation.cancelled |= !self.calls.0.borrow_mut().inject("missed cancel");
+            operation.cancelled |= !self.syscalls.0.borrow_mut().inject("missed cancel");
         }
     }
 
@@ -295,7 +295,7 @@ impl Io for SimIo {
     }
 
     fn close(&mut self, fd: Fd) {
-        let kernel = &mut *self.calls.0.borrow_mut();
+        let kernel = &mut *self.syscalls.0.borrow_mut();
         for operation in &mut self.operations {
             if operation.fd == Some(fd) && operation.token.op != Op::Wake {
                 assert!(
@@ -313,14 +313,14 @@ impl Io for SimIo {
         kernel.close(fd);
     }
 
-    fn tidy(&mut self) {}
+    fn trim(&mut self) {}
 
     fn buffers(&mut self) -> &mut Buffers {
         &mut self.buffers
     }
 
-    fn parts(&mut self) -> (&mut SimCalls, &Buffers) {
-        (&mut self.calls, &self.buffers)
+    fn parts(&mut self) -> (&mut SimSyscalls, &Buffers) {
+        (&mut self.syscalls, &self.buffers)
     }
 }
 
@@ -331,10 +331,10 @@ fn failure(op: Op, error: Errno) -> Event {
             result: Err(error),
             more: false,
         },
-        Op::Requests | Op::Replies | Op::JoinedReplies => Event::Datagrams {
+        Op::Requests | Op::Replies | Op::GroReplies => Event::Datagrams {
             result: Err(error),
             more: false,
         },
-        _ => Event::Ready { trouble: true },
+        _ => Event::Ready { failed: true },
     }
 }

@@ -12,7 +12,7 @@ use crate::worker::{Command, Shared};
 
 /// The control plane's side, one step at a time.
 #[derive(Default)]
-pub(super) enum Courier {
+pub(super) enum Driver {
     #[default]
     Idle,
     Batch(Receiver<Batch<Fd>>),
@@ -21,7 +21,7 @@ pub(super) enum Courier {
     Carrying(Vec<DetachedSession<Fd>>),
 }
 
-impl Courier {
+impl Driver {
     pub(super) fn is_idle(&self) -> bool {
         matches!(self, Self::Idle)
     }
@@ -77,7 +77,7 @@ impl Courier {
                 }
             },
             Self::Carrying(parcels) if kernel.rng.u8(..4) == 0 => {
-                shared.deal_out(parcels.into_iter().map(|parcel| carry(parcel, kernel)));
+                shared.distribute(parcels.into_iter().map(|parcel| carry(parcel, kernel)));
                 (shared.mailboxes.iter()).for_each(|mailbox| mailbox.post(Command::Resume));
                 Self::Idle
             }

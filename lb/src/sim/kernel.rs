@@ -8,11 +8,11 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::datagram::{DatagramSocket, Ledger};
+use super::datagram::{DatagramLog, DatagramSocket};
 use super::stream::{Link, Stream, window};
 use crate::io::{
-    Buffers, Calls, Delivery, Errno, Fd, Message, Pipe, Probing, RECEIVE_ALLOWANCE, Result, Source,
-    sys,
+    Buffers, Errno, Fd, KeepaliveConfig, Pipe, RECEIVE_LIMIT, Result, SendQueueInfo, Source,
+    Syscalls, Transmit, sys,
 };
 use crate::{Protocol, Time};
 
@@ -50,7 +50,7 @@ pub(super) struct Kernel {
     pub(super) fault_odds: u32,
     pub(super) objects: BTreeMap<Fd, Object>,
     pub(super) streams: Vec<Stream>,
-    pub(super) ledger: Ledger,
+    pub(super) log: DatagramLog,
     pub(super) udp_headers: bool,
     pub(super) dead_backends: Vec<SocketAddr>,
     /// Whether the proxy has been told to cut connections.
@@ -69,7 +69,7 @@ pub(super) enum Object {
 }
 
 /// One worker's handle on the kernel.
-pub(super) struct SimCalls(pub(super) Rc<RefCell<Kernel>>);
+pub(super) struct SimSyscalls(pub(super) Rc<RefCell<Kernel>>);
 
 impl Kernel {
     /// Takes the lowest free number, as Linux does, so that a stale descriptor hits someone else.
@@ -186,7 +186,7 @@ impl Kernel {
                 let written = sink.written.saturating_sub(source.header_for_backend.len());
                 let held = read.saturating_sub(written);
                 assert!(
-                    held <= PIPE_SIZE.max(RECEIVE_ALLOWANCE + Buffers::CAPACITY),
+                    held <= PIPE_SIZE.max(RECEIVE_LIMIT + Buffers::CAPACITY),
                     "{held} bytes are held"
                 );
             }
@@ -234,7 +234,7 @@ impl Kernel {
     }
 }
 
-impl Calls for SimCalls {
+impl Syscalls for SimSyscalls {
     fn dial(&mut self, protocol: Protocol, _from: Source, to: SocketAddr) -> Result<Fd> {
         let kernel = &mut *self.0.borrow_mut();
         if kernel.inject("out of descriptors") {
@@ -273,19 +273,19 @@ impl Calls for SimCalls {
         }
     }
 
-    fn acknowledge(&mut self, fd: Fd) {
+    fn quickack(&mut self, fd: Fd) {
         self.0.borrow_mut().stream(fd).delays_acks = false;
     }
 
-    fn enable_keepalive(&mut self, fd: Fd, _probing: Probing) {
+    fn enable_keepalive(&mut self, fd: Fd, _probing: KeepaliveConfig) {
         let was_on = std::mem::replace(&mut self.0.borrow_mut().stream(fd).keepalive, true);
         assert!(!was_on, "keepalive was set up twice");
     }
 
-    fn delivery(&mut self, fd: Fd) -> Delivery {
+    fn send_queue(&mut self, fd: Fd) -> SendQueueInfo {
         let kernel = &mut *self.0.borrow_mut();
         let (now, stream) = (kernel.now, kernel.stream(fd));
-        Delivery {
+        SendQueueInfo {
             pending: stream.delivered < stream.written && !stream.peer_reset,
             since_last_sent: now.since(stream.last_delivery),
             unanswered_for: Duration::ZERO,
@@ -293,7 +293,7 @@ impl Calls for SimCalls {
     }
 
     fn has_unacknowledged(&mut self, fd: Fd) -> bool {
-        self.delivery(fd).pending
+        self.send_queue(fd).pending
     }
 
     fn is_local(&mut self, _address: SocketAddr) -> bool {
@@ -361,9 +361,9 @@ impl Calls for SimCalls {
         bytes.copy_from_slice(&std::mem::take(kernel.pipe(pipe)));
     }
 
-    fn send_datagrams(&mut self, fd: Fd, message: &Message<'_>) -> Result<()> {
+    fn send_datagrams(&mut self, fd: Fd, transmit: &Transmit<'_>) -> Result<()> {
         let kernel = &mut *self.0.borrow_mut();
-        if let Some(len) = message.segment_len {
+        if let Some(len) = transmit.segment_len {
             let refused = len > 1472;
             kernel.seen.insert(if refused {
                 "segmentation refused"
@@ -375,7 +375,7 @@ impl Calls for SimCalls {
             }
         }
         let Some(backend) = kernel.datagram_socket(fd).backend else {
-            kernel.ledger.answer(message);
+            kernel.log.answer(transmit);
             return Ok(());
         };
         if let Some(error) = kernel.datagram_socket(fd).error.take() {
@@ -388,14 +388,19 @@ impl Calls for SimCalls {
         let mut socket = std::mem::take(kernel.datagram_socket(fd));
         let dead = kernel.dead_backends.contains(&backend);
         kernel
-            .ledger
-            .forward(&mut socket, message, kernel.udp_headers, dead);
+            .log
+            .forward(&mut socket, transmit, kernel.udp_headers, dead);
         *kernel.datagram_socket(fd) = socket;
         Ok(())
     }
 
-    fn send_beside(&mut self, listener: Fd, _port: u16, message: &Message<'_>) -> Result<()> {
-        self.send_datagrams(listener, message)
+    fn send_on_new_socket(
+        &mut self,
+        listener: Fd,
+        _port: u16,
+        transmit: &Transmit<'_>,
+    ) -> Result<()> {
+        self.send_datagrams(listener, transmit)
     }
 
     fn clear_errors(&mut self, fd: Fd) -> bool {
@@ -403,10 +408,10 @@ impl Calls for SimCalls {
         false
     }
 
-    fn join_datagrams(&mut self, fd: Fd) {
+    fn enable_gro(&mut self, fd: Fd) {
         let kernel = &mut *self.0.borrow_mut();
         kernel.seen.insert("replies joined");
-        kernel.datagram_socket(fd).joins = true;
+        kernel.datagram_socket(fd).gro_enabled = true;
     }
 
     fn datagrams_dropped(&mut self, fd: Fd) -> u32 {
@@ -414,7 +419,7 @@ impl Calls for SimCalls {
         0
     }
 
-    fn hang_up(&mut self, _: Fd, _: bool) {
+    fn shutdown_shared(&mut self, _: Fd, _: bool) {
         unreachable!("no simulated socket is in two processes");
     }
 

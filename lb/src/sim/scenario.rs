@@ -10,9 +10,9 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::datagram::{DatagramSocket, Ledger};
+use super::datagram::{DatagramLog, DatagramSocket};
 use super::engine::SimIo;
-use super::handover::Courier;
+use super::handover::Driver;
 use super::kernel::{Kernel, Object};
 use super::stream::{Link, Stream};
 use crate::io::Fd;
@@ -34,7 +34,7 @@ pub(super) struct Scenario {
     rng: Rng,
     shared: Arc<Shared>,
     workers: Vec<Worker<SimIo>>,
-    courier: Courier,
+    driver: Driver,
     ended: Arc<Ended>,
     snapshot: Snapshot,
     listener: Listener,
@@ -75,7 +75,7 @@ impl Scenario {
             fault_odds: [5, 20, 200][rng.usize(..3)],
             objects: BTreeMap::new(),
             streams: Vec::new(),
-            ledger: Ledger::default(),
+            log: DatagramLog::default(),
             udp_headers: listener.send_proxy_udp.is_some(),
             dead_backends: backends[..rng.usize(..2)]
                 .iter()
@@ -113,7 +113,7 @@ impl Scenario {
             workers: workers.collect(),
             backend_limit: (rng.u8(..3) == 0).then(|| rng.u32(1..4)),
             ports: ports.into(),
-            courier: Courier::default(),
+            driver: Driver::default(),
             kernel,
             rng,
             shared,
@@ -135,12 +135,12 @@ impl Scenario {
                 0..=3 => self.connect_client(),
                 4..=9 => self.send_datagrams(),
                 10 => self.reload(),
-                11..=14 if hands_over => self.courier.begin(&self.shared, &mut self.rng),
+                11..=14 if hands_over => self.driver.begin(&self.shared, &mut self.rng),
                 _ => {}
             }
             self.step();
         }
-        self.step_until("the hand-over has ended", |this| this.courier.is_idle());
+        self.step_until("the hand-over has ended", |this| this.driver.is_idle());
         let cut_short = self.rng.u8(..8) == 0;
         if !cut_short {
             self.step_until("every connection has ended", Self::is_idle);
@@ -169,7 +169,7 @@ impl Scenario {
             for stream in kernel.streams.iter_mut().filter(|_| self.rng.u8(..3) == 0) {
                 stream.step(&mut kernel.rng, kernel.now);
             }
-            self.courier.step(&self.shared, kernel);
+            self.driver.step(&self.shared, kernel);
         }
         let worker = &mut self.workers[self.rng.usize(..WORKERS)];
         worker.turn();
@@ -210,14 +210,12 @@ impl Scenario {
             .iter()
             .map(|&cause| stats.traffic.sum(|t| &t.drops[cause]))
             .sum();
-        let accounted = kernel.ledger.requests_forwarded + drops;
+        let accounted = kernel.log.requests_forwarded + drops;
         assert!(
-            accounted <= kernel.ledger.requests_sent,
+            accounted <= kernel.log.requests_sent,
             "a request was counted twice"
         );
-        streams_are_closed
-            && accounted == kernel.ledger.requests_sent
-            && self.shared.flows.get() == 0
+        streams_are_closed && accounted == kernel.log.requests_sent && self.shared.flows.get() == 0
     }
 
     fn connect_client(&mut self) {
@@ -248,8 +246,8 @@ impl Scenario {
 
     fn send_datagrams(&mut self) {
         let kernel = &mut *self.kernel.borrow_mut();
-        if let Some(Object::Datagram(front)) = kernel.objects.get_mut(&self.udp_fd) {
-            kernel.ledger.send_burst(&mut self.rng, front);
+        if let Some(Object::Datagram(shard)) = kernel.objects.get_mut(&self.udp_fd) {
+            kernel.log.send_burst(&mut self.rng, shard);
         }
     }
 
@@ -309,7 +307,7 @@ impl Scenario {
     fn check_datagram_counts(&self) {
         let traffic = &self.listener.state.stats.traffic;
         let counted = traffic.sum(|t| &t.forwarded.datagrams[Direction::ToBackend]);
-        assert_eq!(counted, self.kernel.borrow().ledger.requests_forwarded);
+        assert_eq!(counted, self.kernel.borrow().log.requests_forwarded);
     }
 
     fn check_all_is_given_back(&self) {

@@ -117,7 +117,7 @@ impl Listener {
 
     /// The address to dial from in place of one of ours. A reply could not find its way back to one
     /// that means something only on this host or link.
-    pub(crate) fn poses_as(&self, client: IpAddr) -> Option<IpAddr> {
+    pub(crate) fn transparent_source(&self, client: IpAddr) -> Option<IpAddr> {
         let client = self.transparent.then(|| client.to_canonical())?;
         let is_link_local = matches!(client, IpAddr::V6(ip) if ip.is_unicast_link_local());
         let is_routable =
@@ -136,7 +136,7 @@ impl Listener {
     /// The pool for a TCP client, who may have been greeted under earlier rules. `None` if these
     /// have no route for it, or expect other bytes than it will send.
     pub(crate) fn pool_for(&self, greeted: Option<&TlsInfo>) -> Option<Key<Pool>> {
-        let is_terminated = greeted.is_some_and(|facts| facts.negotiated.is_some());
+        let is_terminated = greeted.is_some_and(|info| info.negotiated.is_some());
         match &self.sni {
             _ if is_terminated != self.tls.is_some() => None,
             Some(routes) => routes.get(greeted?.server_name.as_deref()),

@@ -8,18 +8,18 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 pub(super) use self::handover::Readiness;
-use super::dialer::{Attempt, Caller, Dialer};
-use super::greeting::Greeting;
+use super::client_tls::ClientTls;
+use super::close;
+use super::dialer::{Attempt, DialRequest, Dialer};
 use super::keepalive::Keepalive;
 use super::relay::Relay;
-use super::watchdog;
-use crate::balance::{BackendId, Lease};
-use crate::io::{Calls, Event, Fd, Io, Op, Token};
+use crate::balance::{BackendId, BackendPermit};
+use crate::io::{Event, Fd, Io, Op, Syscalls, Token};
 use crate::proxy_header::{self, Addresses, Invalid, Tlvs};
 use crate::snapshot::Admission;
 use crate::stats::{Direction, TcpError};
 use crate::tls::TlsInfo;
-use crate::worker::{Alarm, Context, Front, Owner, RETRY_DELAY};
+use crate::worker::{Context, PortShard, RETRY_DELAY, TimerHandle, TimerKey};
 use crate::{CloseReason, Listener, Phase, Protocol, Session, Side, Time};
 
 pub(super) struct Connection {
@@ -27,29 +27,29 @@ pub(super) struct Connection {
     stage: Stage,
     pub(super) touched: bool,
     /// It is being frozen for a hand-over.
-    pub(super) is_leaving: bool,
-    alarm: Alarm,
+    pub(super) is_detaching: bool,
+    timer: TimerHandle,
     keepalive: Keepalive,
     opened: Time,
     listener: Arc<Listener>,
     admission: Option<Admission>,
     /// Until a backend is connected.
     dialer: Option<Box<Dialer>>,
-    lease: Option<Lease>,
+    permit: Option<BackendPermit>,
     peer: SocketAddr,
     /// With an unspecified IP on a wildcard port.
     local: SocketAddr,
-    claim: Option<Box<Claim>>,
+    proxied: Option<Box<ProxyInfo>>,
     /// On a listener that reads TLS hellos.
-    greeting: Option<Box<Greeting>>,
+    client_tls: Option<Box<ClientTls>>,
 }
 
 #[derive(Clone, Copy, Eq, PartialEq)]
 enum Stage {
     /// Waiting for a PROXY header.
-    Handshake,
+    ProxyHeader,
     /// Waiting for a TLS hello, or for the rest of the handshake.
-    Greeting,
+    ClientTls,
     Dialing,
     Relaying,
     /// Waiting for operations to finish, so that the sockets can be closed.
@@ -57,7 +57,7 @@ enum Stage {
 }
 
 /// What a PROXY header said.
-struct Claim {
+struct ProxyInfo {
     addresses: Option<Addresses>,
     tlvs: Tlvs,
 }
@@ -66,19 +66,19 @@ impl Connection {
     pub(super) fn new<I: Io>(
         cx: &mut Context<I>,
         slot: u32,
-        front: &Front,
+        shard: &PortShard,
         fd: Fd,
         peer: SocketAddr,
     ) -> Self {
-        let bound = front.port.socket.address().local();
-        let local = match front.port.socket.is_capturing() {
-            true => cx.io.calls().local_address(fd).unwrap_or(bound),
+        let bound = shard.port.socket.address().local();
+        let local = match shard.port.socket.is_tproxy() {
+            true => cx.io.syscalls().local_address(fd).unwrap_or(bound),
             false => bound,
         };
-        let listener = front.port.listener_for(peer.ip(), local).clone();
+        let listener = shard.port.listener_for(peer.ip(), local).clone();
         listener.state.stats.connections.add(1);
-        let dialer = front.pool(&cx.snapshot, listener.pool).map(|pool| {
-            let mut dialer = Box::new(Dialer::new(slot, front, listener.pool, pool.clone()));
+        let dialer = shard.pool(&cx.snapshot, listener.pool).map(|pool| {
+            let mut dialer = Box::new(Dialer::new(slot, shard, listener.pool, pool.clone()));
             if listener.sni.is_some() {
                 dialer.await_server_name(&cx.snapshot);
             }
@@ -86,19 +86,19 @@ impl Connection {
         });
         let mut connection = Self {
             relay: Relay::new(slot, fd, listener.traffic(cx.worker).clone(), cx.now),
-            stage: Stage::Handshake,
+            stage: Stage::ProxyHeader,
             touched: false,
-            is_leaving: false,
-            alarm: Alarm::default(),
+            is_detaching: false,
+            timer: TimerHandle::default(),
             keepalive: Keepalive::new(cx.now),
             opened: cx.now,
             admission: None,
             dialer,
-            lease: None,
+            permit: None,
             peer,
             local,
-            claim: None,
-            greeting: None,
+            proxied: None,
+            client_tls: None,
             listener,
         };
         if let Err(fault) = connection.admit() {
@@ -109,7 +109,10 @@ impl Connection {
 
     pub(super) fn handle<I: Io>(&mut self, cx: &mut Context<I>, token: Token, event: Event) {
         let side = token.side();
-        if let Some(dialer) = self.dialer.as_mut().filter(|dialer| dialer.is_securing())
+        if let Some(dialer) = self
+            .dialer
+            .as_mut()
+            .filter(|dialer| dialer.is_handshaking())
             && side == Side::Backend
         {
             return dialer.handle_handshake(cx, event);
@@ -119,9 +122,9 @@ impl Connection {
                 self.relay.handle_received(cx, side, result, more)
             }
             (Event::Sent { buffer, result }, _) => self.relay.handle_sent(cx, side, buffer, result),
-            (Event::Ready { trouble }, Op::Connect) => self.handle_connect(cx, trouble),
+            (Event::Ready { failed }, Op::Connect) => self.handle_connect(cx, failed),
             (Event::Ready { .. }, Op::Readable) => {
-                let splice = self.stage == Stage::Relaying && !self.is_leaving;
+                let splice = self.stage == Stage::Relaying && !self.is_detaching;
                 self.relay.handle_readable(cx, side, splice);
             }
             (Event::Ready { .. }, _) => self.relay.handle_writable(side, cx.now),
@@ -129,15 +132,15 @@ impl Connection {
         }
     }
 
-    pub(super) fn handle_alarm<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) {
-        cx.timers.clear(Owner::Connection(slot), &mut self.alarm);
+    pub(super) fn handle_timeout<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) {
+        cx.timers.clear(TimerKey::Connection(slot), &mut self.timer);
         if let Some(quiet) = self.listener.keepalive
-            && let Some(fault) = self.keepalive.handle_alarm(cx, &self.relay, quiet)
+            && let Some(fault) = self.keepalive.handle_timeout(cx, &self.relay, quiet)
         {
             self.abort(fault);
         }
         if self.stage == Stage::Relaying
-            && let Some(fault) = watchdog::timeout(cx, &mut self.relay, &self.listener)
+            && let Some(fault) = close::timeout(cx, &mut self.relay, &self.listener)
         {
             self.abort(fault);
         }
@@ -156,46 +159,46 @@ impl Connection {
 
     /// Acts on what has happened. Returns how it ended, once it is ready to be [closed](Self::close).
     pub(super) fn advance<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) -> Option<CloseReason> {
-        if let Err(ending) = self.step(cx) {
-            self.stage = Stage::Closing(ending);
+        if let Err(reason) = self.step(cx) {
+            self.stage = Stage::Closing(reason);
             let dialer_is_quiet = self
                 .dialer
                 .as_mut()
-                .is_none_or(|dialer| dialer.wind_down(cx));
-            if self.relay.wind_down(cx) && dialer_is_quiet {
-                cx.timers.clear(Owner::Connection(slot), &mut self.alarm);
-                return Some(ending);
+                .is_none_or(|dialer| dialer.cancel_io(cx));
+            if self.relay.cancel_io(cx) && dialer_is_quiet {
+                cx.timers.clear(TimerKey::Connection(slot), &mut self.timer);
+                return Some(reason);
             }
         }
         let deadline = self.deadline(cx.now);
         cx.timers
-            .call_by(Owner::Connection(slot), &mut self.alarm, deadline);
+            .arm(TimerKey::Connection(slot), &mut self.timer, deadline);
         None
     }
 
-    pub(super) fn close<I: Io>(mut self, cx: &mut Context<I>, ending: CloseReason) {
-        if let CloseReason::Failed(fault) = ending {
+    pub(super) fn close<I: Io>(mut self, cx: &mut Context<I>, reason: CloseReason) {
+        if let CloseReason::Failed(fault) = reason {
             self.listener.state.stats.errors[fault].add(1);
         }
-        self.judge_backend(cx, ending);
-        cx.report(ending, |cx| self.session(cx));
+        self.record_outcome(cx, reason);
+        cx.report(reason, |cx| self.session(cx));
         // Before the peers can tell, so that one who reconnects at once finds its place free.
         self.admission = None;
-        if let Some(lease) = self.lease.take() {
-            cx.release(lease);
+        if let Some(permit) = self.permit.take() {
+            cx.release(permit);
         }
         for fd in Side::BOTH
             .into_iter()
             .filter_map(|side| self.relay.fd(side))
         {
             // The kernel can still deliver a complete stream that we have stopped waiting for.
-            let has_failed = matches!(ending, CloseReason::Failed(_)) && !self.relay.is_lingering();
+            let has_failed = matches!(reason, CloseReason::Failed(_)) && !self.relay.is_lingering();
             if has_failed {
-                cx.io.calls().reset_on_close(fd);
+                cx.io.syscalls().reset_on_close(fd);
             }
             if cx.shared.are_fds_shared() {
                 cx.io.forget(fd);
-                cx.io.calls().hang_up(fd, has_failed);
+                cx.io.syscalls().shutdown_shared(fd, has_failed);
             }
             cx.io.close(fd);
         }
@@ -205,23 +208,23 @@ impl Connection {
     /// has yet to get through is given another.
     pub(super) fn lose_backend(&mut self, fault: TcpError) {
         match &mut self.dialer {
-            Some(dialer) => dialer.disown_attempt(),
+            Some(dialer) => dialer.abandon_attempt(),
             None => self.abort(fault),
         }
     }
 
     pub(super) fn backend(&self) -> Option<BackendId> {
-        let dialled = || self.dialer.as_ref()?.lease();
-        self.lease
+        let dialled = || self.dialer.as_ref()?.permit();
+        self.permit
             .as_ref()
             .or_else(dialled)
-            .map(|lease| lease.backend.id)
+            .map(|permit| permit.backend.id)
     }
 
     pub(super) fn session<I: Io>(&self, cx: &mut Context<I>) -> Session {
         let addresses = self.addresses(&mut cx.io);
-        let backend = match (&self.lease, &self.dialer) {
-            (Some(lease), _) => Some((&lease.pool, &lease.backend)),
+        let backend = match (&self.permit, &self.dialer) {
+            (Some(permit), _) => Some((&permit.pool, &permit.backend)),
             (None, Some(dialer)) => dialer
                 .last_tried
                 .as_ref()
@@ -235,11 +238,11 @@ impl Connection {
             destination: addresses.destination,
             peer: self.peer,
             tlvs: self
-                .claim
+                .proxied
                 .as_ref()
-                .map(|claim| claim.tlvs.clone())
+                .map(|proxied| proxied.tlvs.clone())
                 .unwrap_or_default(),
-            tls: self.tls_facts(),
+            tls: self.tls_info(),
             backend: backend.map(|(pool, backend)| {
                 (
                     pool.clone(),
@@ -248,7 +251,7 @@ impl Connection {
                 )
             }),
             phase: match self.stage {
-                Stage::Handshake | Stage::Greeting => Phase::Handshake,
+                Stage::ProxyHeader | Stage::ClientTls => Phase::Handshake,
                 Stage::Dialing if self.dialer.as_ref().is_some_and(|d| d.is_queued()) => {
                     Phase::Queued
                 }
@@ -260,7 +263,7 @@ impl Connection {
             },
             age: cx.now.since(self.opened),
             idle: cx.now.since(self.relay.last_active),
-            bytes: if self.lease.is_some() {
+            bytes: if self.permit.is_some() {
                 self.relay.bytes
             } else {
                 [0; Direction::COUNT]
@@ -283,44 +286,46 @@ impl Connection {
     }
 
     fn admit_client(&mut self) -> Result<(), TcpError> {
-        let client = self.claimed().map_or(self.peer, |claimed| claimed.source);
+        let client = self
+            .proxied_addresses()
+            .map_or(self.peer, |addresses| addresses.source);
         let admission = self.admission.as_mut().expect("admitted on accept");
         self.listener.admit_client(admission, client.ip())?;
         self.stage = Stage::Dialing;
         if self.listener.reads_hello() {
-            (self.stage, self.greeting) = (Stage::Greeting, Some(Box::default()));
+            (self.stage, self.client_tls) = (Stage::ClientTls, Some(Box::default()));
         }
         Ok(())
     }
 
     fn step<I: Io>(&mut self, cx: &mut Context<I>) -> Result<(), CloseReason> {
-        if self.stage == Stage::Handshake {
+        if self.stage == Stage::ProxyHeader {
             self.read_header(cx)?;
         }
         let reads_ahead = match self.stage {
-            Stage::Greeting => self.greet(cx)?,
-            stage => stage == Stage::Handshake,
+            Stage::ClientTls => self.advance_client_tls(cx)?,
+            stage => stage == Stage::ProxyHeader,
         };
         match self.stage {
-            Stage::Closing(ending) => return Err(ending),
+            Stage::Closing(reason) => return Err(reason),
             Stage::Dialing => self.dial(cx).map_err(CloseReason::Failed)?,
-            Stage::Handshake | Stage::Greeting | Stage::Relaying => {}
+            Stage::ProxyHeader | Stage::ClientTls | Stage::Relaying => {}
         }
         self.relay.advance(cx, reads_ahead);
         if self.stage != Stage::Relaying {
             return Ok(());
         }
         self.note_answer(cx.now);
-        if let Some(ending) = watchdog::verdict(cx, &mut self.relay) {
-            return Err(ending);
+        if let Some(reason) = close::should_close(cx, &mut self.relay) {
+            return Err(reason);
         }
         // A client that is slow to read its last bytes keeps no place at a backend that is done.
         if self.relay.is_lingering()
             && !self.relay.awaits_acknowledgement(cx, Side::Backend)
-            && let Some(lease) = &mut self.lease
+            && let Some(permit) = &mut self.permit
         {
-            lease.vacate();
-            cx.nudge(&lease.pool);
+            permit.release();
+            cx.wake_waiter(&permit.pool);
         }
         Ok(())
     }
@@ -333,7 +338,7 @@ impl Connection {
                 .as_ref()
                 .map_or(0, |header| header.as_ref().map_or(0, |header| header.len));
             outcome = decoded.map(|header| {
-                header.map(|header| Claim {
+                header.map(|header| ProxyInfo {
                     addresses: header.addresses,
                     tlvs: Tlvs::copy_of(header.tlvs),
                 })
@@ -342,8 +347,8 @@ impl Connection {
         });
         let has_ended = self.relay.has_ended(Side::Client);
         let fault = match outcome {
-            Ok(Some(claim)) => {
-                self.claim = Some(Box::new(claim));
+            Ok(Some(proxied)) => {
+                self.proxied = Some(Box::new(proxied));
                 return self.admit_client().map_err(CloseReason::Failed);
             }
             // A port scan, or someone's health check.
@@ -364,15 +369,15 @@ impl Connection {
     }
 
     /// Returns whether more is needed from the client.
-    fn greet<I: Io>(&mut self, cx: &mut Context<I>) -> Result<bool, CloseReason> {
-        let greeting = self.greeting.as_mut().expect("made on admission");
-        if !greeting.advance(cx, &mut self.relay, &self.listener)? {
+    fn advance_client_tls<I: Io>(&mut self, cx: &mut Context<I>) -> Result<bool, CloseReason> {
+        let client_tls = self.client_tls.as_mut().expect("made on admission");
+        if !client_tls.advance(cx, &mut self.relay, &self.listener)? {
             return match cx.now < self.opened + self.listener.handshake_timeout {
-                true => Ok(!greeting.place.is_waiting),
+                true => Ok(!client_tls.queue_entry.is_waiting),
                 false => Err(CloseReason::Failed(TcpError::TlsTimeout)),
             };
         }
-        let pool = self.listener.pool_for(Some(&greeting.facts));
+        let pool = self.listener.pool_for(Some(&client_tls.info));
         let (dialer, pool) =
             (self.dialer.as_mut().zip(pool)).ok_or(CloseReason::Failed(TcpError::NoBackend))?;
         dialer.route_to(pool).map_err(CloseReason::Failed)?;
@@ -391,20 +396,22 @@ impl Connection {
         }
         if let Some((attempt, done)) = self.dialer.as_mut().and_then(|d| d.advance_handshake(cx)) {
             self.attach(cx, attempt, None);
-            self.relay.secure_backend(cx, done);
+            self.relay.start_backend_tls(cx, done);
             return Ok(());
         }
         self.follow_reload(cx)?;
         let (local, fd) = (self.local, self.relay.fd(Side::Client));
-        let client = self.claimed().map_or(self.peer, |claimed| claimed.source);
-        let caller = Caller {
+        let client = self
+            .proxied_addresses()
+            .map_or(self.peer, |addresses| addresses.source);
+        let request = DialRequest {
             client,
             peer: self.peer,
-            posing_as: self.listener.poses_as(client.ip()),
+            transparent_source: self.listener.transparent_source(client.ip()),
             masquerade_backends: &self.listener.masquerade_backends,
             destination_port: self
-                .claimed()
-                .map_or(local, |claimed| claimed.destination)
+                .proxied_addresses()
+                .map_or(local, |addresses| addresses.destination)
                 .port(),
             local,
             local_address: |io: &mut I| resolve_local(io, local, fd),
@@ -412,12 +419,12 @@ impl Connection {
         self.dialer
             .as_mut()
             .ok_or(TcpError::NoBackend)?
-            .advance(cx, &caller)
+            .advance(cx, &request)
     }
 
-    fn handle_connect<I: Io>(&mut self, cx: &mut Context<I>, trouble: bool) {
+    fn handle_connect<I: Io>(&mut self, cx: &mut Context<I>, failed: bool) {
         let dialer = self.dialer.as_mut().expect("only a dialer connects");
-        let Some((attempt, error)) = dialer.handle_connect(cx, trouble) else {
+        let Some((attempt, error)) = dialer.handle_connect(cx, failed) else {
             return;
         };
         let version = dialer
@@ -425,17 +432,17 @@ impl Connection {
             .settings
             .send_proxy
             .unwrap_or(self.listener.send_proxy);
-        let greeted = self.greeting.as_ref().map(|greeting| &greeting.facts);
+        let tls_info = self.client_tls.as_ref().map(|client_tls| &client_tls.info);
         let mut header = version.map(|version| {
             let none = Tlvs::default();
-            let tlvs = self.claim.as_ref().map_or(&none, |claim| &claim.tlvs);
-            let own = greeted.and_then(|facts| facts.tlvs(tlvs));
+            let tlvs = self.proxied.as_ref().map_or(&none, |proxied| &proxied.tlvs);
+            let own = tls_info.and_then(|info| info.tlvs(tlvs));
             let tlvs = own.as_ref().unwrap_or(tlvs);
             proxy_header::encode(version, Protocol::Tcp, self.addresses(&mut cx.io), tlvs)
         });
         let dialer = self.dialer.as_mut().expect("only a dialer connects");
         if let Some(attempt) =
-            dialer.secure(cx, attempt, &mut header, greeted.and_then(TlsInfo::alpn))
+            dialer.start_tls(cx, attempt, &mut header, tls_info.and_then(TlsInfo::alpn))
         {
             self.attach(cx, attempt, header);
             if let Some(error) = error {
@@ -445,9 +452,9 @@ impl Connection {
     }
 
     fn attach<I: Io>(&mut self, cx: &mut Context<I>, attempt: Attempt, header: Option<Vec<u8>>) {
-        let traffic = attempt.lease.backend.stats.traffic.of(cx.worker).clone();
+        let traffic = attempt.permit.backend.stats.traffic.of(cx.worker).clone();
         self.relay.attach_backend(cx, attempt.fd, traffic, header);
-        self.lease = Some(attempt.lease);
+        self.permit = Some(attempt.permit);
         if let Some(dialer) = self.dialer.take() {
             self.await_answer(dialer.pool, cx.now);
         }
@@ -458,13 +465,13 @@ impl Connection {
 
     fn deadline(&self, now: Time) -> Time {
         let of_stage = match self.stage {
-            Stage::Handshake | Stage::Greeting => self.opened + self.listener.handshake_timeout,
+            Stage::ProxyHeader | Stage::ClientTls => self.opened + self.listener.handshake_timeout,
             Stage::Dialing => self
                 .dialer
                 .as_ref()
                 .map_or(Time::NEVER, |dialer| dialer.deadline(now)),
             Stage::Relaying => {
-                watchdog::deadline(now, &self.relay, &self.listener).min(self.answer_deadline())
+                close::deadline(now, &self.relay, &self.listener).min(self.answer_deadline())
             }
             Stage::Closing(_) => return now + RETRY_DELAY,
         };
@@ -472,23 +479,23 @@ impl Connection {
         of_stage.min(self.listener.keepalive.map_or(Time::NEVER, of_keepalive))
     }
 
-    fn tls_facts(&self) -> Option<Box<TlsInfo>> {
-        let mut facts = self
-            .greeting
+    fn tls_info(&self) -> Option<Box<TlsInfo>> {
+        let mut info = self
+            .client_tls
             .as_ref()
-            .map(|greeting| Box::new(greeting.facts.clone()));
+            .map(|client_tls| Box::new(client_tls.info.clone()));
         if let Some(error) = self.relay.tls_error() {
-            facts.get_or_insert_default().error = Some(error.to_string().into());
+            info.get_or_insert_default().error = Some(error.to_string().into());
         }
-        facts
+        info
     }
 
-    fn claimed(&self) -> Option<Addresses> {
-        self.claim.as_ref()?.addresses
+    fn proxied_addresses(&self) -> Option<Addresses> {
+        self.proxied.as_ref()?.addresses
     }
 
     fn addresses(&self, io: &mut impl Io) -> Addresses {
-        self.claimed().unwrap_or_else(|| Addresses {
+        self.proxied_addresses().unwrap_or_else(|| Addresses {
             source: self.peer,
             destination: resolve_local(io, self.local, self.relay.fd(Side::Client)),
         })
@@ -498,6 +505,6 @@ impl Connection {
 fn resolve_local(io: &mut impl Io, local: SocketAddr, fd: Option<Fd>) -> SocketAddr {
     let asked = fd.filter(|_| local.ip().is_unspecified());
     asked
-        .and_then(|fd| io.calls().local_address(fd).ok())
+        .and_then(|fd| io.syscalls().local_address(fd).ok())
         .unwrap_or(local)
 }

@@ -1,17 +1,19 @@
 //! Getting a client a connected backend: choosing, queueing and retrying.
 
 mod route;
-mod secure;
+mod tls;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::secure::Handshake;
-use crate::balance::{BackendId, Hop, Lease, Refusal, Request, Step, Ticket, Waiter};
-use crate::io::{Calls, Errno, Fd, Io, Op, Token};
+use self::tls::Handshake;
+use crate::balance::{
+    BackendId, BackendPermit, LocalSocket, PickError, Request, Step, Ticket, Waiter,
+};
+use crate::io::{Errno, Fd, Io, Op, Syscalls, Token};
 use crate::stats::{BackendError, Resource, TcpError};
-use crate::worker::{Context, DialError, Front, RETRY_DELAY};
+use crate::worker::{Context, DialError, PortShard, RETRY_DELAY};
 use crate::{
     Backend, Key, ListenAddress, Networks, Pool, Port, Protocol, Side, Snapshot, Table, Time,
 };
@@ -23,7 +25,7 @@ pub(super) struct Dialer {
     slot: u32,
     port: Key<Port>,
     /// What we dial is never captured, so it cannot lead back to such a port.
-    is_captured: bool,
+    is_tproxy: bool,
     pool_key: Key<Pool>,
     /// The newest version that goes with the connection's listener.
     pub(super) pool: Arc<Pool>,
@@ -48,35 +50,35 @@ enum State {
         since: Time,
     },
     /// We had no descriptor, port or memory.
-    Starved {
+    Exhausted {
         since: Time,
     },
     Connecting {
         attempt: Attempt,
-        given_up: Option<GivenUp>,
+        abort: Option<Abort>,
     },
-    Securing(Box<Handshake>),
+    BackendTls(Box<Handshake>),
 }
 
 /// Why a connect in flight is being cancelled.
 #[derive(Clone, Copy, Eq, PartialEq)]
-enum GivenUp {
+enum Abort {
     TimedOut,
     /// Its backend has gone down or been removed, and may keep no connection.
-    Disowned,
+    BackendGone,
 }
 
 pub(super) struct Attempt {
     pub(super) fd: Fd,
-    pub(super) lease: Lease,
+    pub(super) permit: BackendPermit,
     began: Time,
 }
 
 /// What the choice of a backend depends on.
-pub(super) struct Caller<'a, F> {
+pub(super) struct DialRequest<'a, F> {
     pub(super) client: SocketAddr,
     pub(super) peer: SocketAddr,
-    pub(super) posing_as: Option<IpAddr>,
+    pub(super) transparent_source: Option<IpAddr>,
     pub(super) masquerade_backends: &'a Networks,
     pub(super) destination_port: u16,
     /// Where the client reached us; its IP is unspecified on a wildcard port.
@@ -87,7 +89,7 @@ pub(super) struct Caller<'a, F> {
 
 impl Attempt {
     fn record_success(&self, port: u16, now: Time) {
-        let backend = &self.lease.backend;
+        let backend = &self.permit.backend;
         backend.record_success(Protocol::Tcp, port, Step::Connect, now);
         backend.stats.connections.add(1);
         backend.stats.connect_time.record(now.since(self.began));
@@ -95,11 +97,11 @@ impl Attempt {
 }
 
 impl Dialer {
-    pub(super) fn new(slot: u32, front: &Front, pool_key: Key<Pool>, pool: Arc<Pool>) -> Self {
+    pub(super) fn new(slot: u32, shard: &PortShard, pool_key: Key<Pool>, pool: Arc<Pool>) -> Self {
         Self {
             slot,
-            port: front.key,
-            is_captured: front.port.socket.is_capturing(),
+            port: shard.key,
+            is_tproxy: shard.port.socket.is_tproxy(),
             pool_key,
             pool,
             pools: None,
@@ -116,71 +118,71 @@ impl Dialer {
     pub(super) fn advance<I: Io>(
         &mut self,
         cx: &mut Context<I>,
-        caller: &Caller<'_, impl Fn(&mut I) -> SocketAddr>,
+        request: &DialRequest<'_, impl Fn(&mut I) -> SocketAddr>,
     ) -> Result<(), TcpError> {
-        if let State::Connecting { attempt, given_up } = &mut self.state {
+        if let State::Connecting { attempt, abort } = &mut self.state {
             if cx.now >= attempt.began + self.pool.settings.connect_timeout {
-                given_up.get_or_insert(GivenUp::TimedOut);
+                abort.get_or_insert(Abort::TimedOut);
             }
-            if given_up.is_some() {
+            if abort.is_some() {
                 cx.io.cancel(connect_token(self.slot), attempt.fd);
             }
             return Ok(());
         }
-        if self.is_securing() {
+        if self.is_handshaking() {
             return Ok(());
         }
-        self.local_port = caller.local.port();
-        let arrival = Hop {
+        self.local_port = request.local.port();
+        let arrival = LocalSocket {
             protocol: Protocol::Tcp,
-            from: caller.peer,
-            to_port: caller.local.port(),
+            from: request.peer,
+            to_port: request.local.port(),
         };
         let mut passed_over = self.tried.clone();
         while self.tried.len() <= self.pool.settings.retries as usize {
-            let mut lease = match self.pick(cx, caller, &passed_over) {
-                Ok(lease) => lease,
-                Err(Refusal::Wait) => return self.queue(cx),
-                Err(Refusal::NoBackend) if passed_over.len() > self.tried.len() => {
-                    return self.starve(cx);
+            let mut permit = match self.pick(cx, request, &passed_over) {
+                Ok(permit) => permit,
+                Err(PickError::Wait) => return self.queue(cx),
+                Err(PickError::NoBackend) if passed_over.len() > self.tried.len() => {
+                    return self.await_resources(cx);
                 }
-                Err(Refusal::NoBackend) => break,
+                Err(PickError::NoBackend) => break,
             };
-            passed_over.push(lease.backend.id);
-            self.last_tried = Some(lease.backend.clone());
-            let target = lease.backend.target(caller.local.port());
-            let is_loop = !self.is_captured
-                && target.port() == caller.local.port()
-                && target == (caller.local_address)(&mut cx.io);
-            let posing_as =
-                (caller.posing_as).filter(|_| !caller.masquerade_backends.contains(target.ip()));
+            passed_over.push(permit.backend.id);
+            self.last_tried = Some(permit.backend.clone());
+            let target = permit.backend.target(request.local.port());
+            let is_loop = !self.is_tproxy
+                && target.port() == request.local.port()
+                && target == (request.local_address)(&mut cx.io);
+            let transparent_source = (request.transparent_source)
+                .filter(|_| !request.masquerade_backends.contains(target.ip()));
             let result = match is_loop {
                 true => Err(DialError::Backend(BackendError::Loop)),
-                false => cx.dial(arrival, &self.pool, &mut lease, target, posing_as),
+                false => cx.dial(arrival, &self.pool, &mut permit, target, transparent_source),
             };
             match result {
                 Ok(fd) => {
                     cx.io.watch(connect_token(self.slot), fd);
                     let attempt = Attempt {
                         fd,
-                        lease,
+                        permit,
                         began: cx.now,
                     };
                     self.enter(
                         cx,
                         State::Connecting {
                             attempt,
-                            given_up: None,
+                            abort: None,
                         },
                     );
                     return Ok(());
                 }
-                Err(DialError::Backend(cause)) => self.pass_over(cx, lease, Some(cause)),
+                Err(DialError::Backend(cause)) => self.fail_attempt(cx, permit, Some(cause)),
                 // Ports run out for one backend at a time.
-                Err(DialError::Exhausted(Resource::Ports)) => cx.release(lease),
+                Err(DialError::Exhausted(Resource::Ports)) => cx.release(permit),
                 Err(DialError::Exhausted(_)) => {
-                    cx.release(lease);
-                    return self.starve(cx);
+                    cx.release(permit);
+                    return self.await_resources(cx);
                 }
             }
         }
@@ -191,24 +193,23 @@ impl Dialer {
     pub(super) fn handle_connect<I: Io>(
         &mut self,
         cx: &mut Context<I>,
-        trouble: bool,
+        failed: bool,
     ) -> Option<(Attempt, Option<Errno>)> {
-        let State::Connecting { attempt, given_up } =
-            std::mem::replace(&mut self.state, State::Ready)
+        let State::Connecting { attempt, abort } = std::mem::replace(&mut self.state, State::Ready)
         else {
             unreachable!("no connect was in flight");
         };
         let fd = attempt.fd;
-        let error = if trouble {
-            cx.io.calls().take_error(fd).err()
+        let error = if failed {
+            cx.io.syscalls().take_error(fd).err()
         } else {
             None
         };
-        let blame = match (error, given_up) {
-            (_, Some(GivenUp::Disowned)) => None,
-            (None, Some(GivenUp::TimedOut)) if trouble => Some(BackendError::Timeout),
+        let cause = match (error, abort) {
+            (_, Some(Abort::BackendGone)) => None,
+            (None, Some(Abort::TimedOut)) if failed => Some(BackendError::Timeout),
             // The wait itself failed or was cancelled.
-            (None, None) if trouble => None,
+            (None, None) if failed => None,
             // After a reset it did connect, and what it sent first can still be read.
             (None | Some(Errno::CONNRESET | Errno::PIPE), _) => {
                 if self.pool.settings.tls.is_none() {
@@ -221,28 +222,28 @@ impl Dialer {
                 DialError::Exhausted(_) => None,
             },
         };
-        self.drop_attempt(cx, attempt, blame);
+        self.close_attempt(cx, attempt, cause);
         None
     }
 
-    pub(super) fn disown_attempt(&mut self) {
+    pub(super) fn abandon_attempt(&mut self) {
         match &mut self.state {
-            State::Connecting { given_up, .. } => *given_up = Some(GivenUp::Disowned),
-            State::Securing(handshake) => handshake.given_up = Some(None),
+            State::Connecting { abort, .. } => *abort = Some(Abort::BackendGone),
+            State::BackendTls(handshake) => handshake.abort = Some(None),
             _ => {}
         }
     }
 
-    pub(super) fn lease(&self) -> Option<&Lease> {
+    pub(super) fn permit(&self) -> Option<&BackendPermit> {
         match &self.state {
-            State::Connecting { attempt, .. } => Some(&attempt.lease),
-            State::Securing(handshake) => Some(&handshake.attempt.lease),
+            State::Connecting { attempt, .. } => Some(&attempt.permit),
+            State::BackendTls(handshake) => Some(&handshake.attempt.permit),
             _ => None,
         }
     }
 
     /// Leaves the queue and cancels a connect. Returns true once none is in flight.
-    pub(super) fn wind_down<I: Io>(&mut self, cx: &mut Context<I>) -> bool {
+    pub(super) fn cancel_io<I: Io>(&mut self, cx: &mut Context<I>) -> bool {
         if let State::Connecting { attempt, .. } = &self.state {
             cx.io.cancel(connect_token(self.slot), attempt.fd);
             return false;
@@ -260,13 +261,10 @@ impl Dialer {
             State::Ready => Time::NEVER,
             State::Queued { .. } if self.pool.is_starting() => now + QUEUE_POLL,
             State::Queued { since, .. } => (*since + settings.queue_timeout).min(now + QUEUE_POLL),
-            State::Starved { .. }
-            | State::Connecting {
-                given_up: Some(_), ..
-            } => now + RETRY_DELAY,
+            State::Exhausted { .. } | State::Connecting { abort: Some(_), .. } => now + RETRY_DELAY,
             State::Connecting { attempt, .. } => attempt.began + settings.connect_timeout,
-            State::Securing(handshake) if handshake.given_up.is_some() => now + RETRY_DELAY,
-            State::Securing(handshake) => handshake.attempt.began + settings.connect_timeout,
+            State::BackendTls(handshake) if handshake.abort.is_some() => now + RETRY_DELAY,
+            State::BackendTls(handshake) => handshake.attempt.began + settings.connect_timeout,
         }
     }
 
@@ -275,27 +273,27 @@ impl Dialer {
     }
 
     /// The address of the port that the client came by, if that is still open.
-    pub(super) fn front(&self, snapshot: &Snapshot) -> Option<ListenAddress> {
+    pub(super) fn shard(&self, snapshot: &Snapshot) -> Option<ListenAddress> {
         Some(self.port(snapshot)?.socket.address())
     }
 
     fn pick<I: Io, F>(
         &self,
         cx: &Context<I>,
-        caller: &Caller<'_, F>,
+        request: &DialRequest<'_, F>,
         tried: &[BackendId],
-    ) -> Result<Lease, Refusal> {
+    ) -> Result<BackendPermit, PickError> {
         // A retry has had its turn already.
         let first = self.pool.state.queue.first().filter(|_| tried.is_empty());
         if first.is_some_and(|first| first != self.waiter(cx)) {
-            return Err(Refusal::Wait);
+            return Err(PickError::Wait);
         }
         self.pool.pick(&Request {
             protocol: Protocol::Tcp,
-            client: caller.client,
-            posing_as: caller.posing_as,
-            destination_port: caller.destination_port,
-            local_port: caller.local.port(),
+            client: request.client,
+            transparent_source: request.transparent_source,
+            destination_port: request.destination_port,
+            local_port: request.local.port(),
             tried,
             now: cx.now,
         })
@@ -320,19 +318,19 @@ impl Dialer {
                     },
                 );
                 // A place may have come free before anyone could see us waiting.
-                cx.nudge(&self.pool.state);
+                cx.wake_waiter(&self.pool.state);
             }
         }
         Ok(())
     }
 
-    fn starve<I: Io>(&mut self, cx: &mut Context<I>) -> Result<(), TcpError> {
+    fn await_resources<I: Io>(&mut self, cx: &mut Context<I>) -> Result<(), TcpError> {
         match self.state {
-            State::Starved { since } if cx.now >= since + self.pool.settings.connect_timeout => {
+            State::Exhausted { since } if cx.now >= since + self.pool.settings.connect_timeout => {
                 return Err(TcpError::OutOfResources);
             }
-            State::Starved { .. } => {}
-            _ => self.enter(cx, State::Starved { since: cx.now }),
+            State::Exhausted { .. } => {}
+            _ => self.enter(cx, State::Exhausted { since: cx.now }),
         }
         Ok(())
     }
@@ -341,20 +339,25 @@ impl Dialer {
         if let State::Queued { ticket, .. } = std::mem::replace(&mut self.state, state) {
             let pool = ticket.pool.clone();
             drop(ticket);
-            cx.nudge(&pool);
+            cx.wake_waiter(&pool);
         }
     }
 
     /// Uses up an attempt on this backend.
-    fn pass_over<I: Io>(&mut self, cx: &mut Context<I>, lease: Lease, blame: Option<BackendError>) {
-        if let Some(cause) = blame {
-            cx.blame(&self.pool, &lease, self.local_port, Step::Connect, cause);
+    fn fail_attempt<I: Io>(
+        &mut self,
+        cx: &mut Context<I>,
+        permit: BackendPermit,
+        cause: Option<BackendError>,
+    ) {
+        if let Some(cause) = cause {
+            cx.record_failure(&self.pool, &permit, self.local_port, Step::Connect, cause);
         }
-        if blame == Some(BackendError::Loop) {
+        if cause == Some(BackendError::Loop) {
             self.last_fault = TcpError::Loop;
         }
-        self.tried.push(lease.backend.id);
-        cx.release(lease);
+        self.tried.push(permit.backend.id);
+        cx.release(permit);
     }
 
     fn waiter<I>(&self, cx: &Context<I>) -> Waiter {

@@ -10,16 +10,16 @@ use super::connection::{Connection, Readiness};
 use crate::handover::{Batch, DetachedSession, Limit, MAX_SOCKETS};
 use crate::io::{Fd, Io};
 use crate::stats::TcpError;
-use crate::worker::{Context, Front};
+use crate::worker::{Context, PortShard};
 use crate::{Backend, Listener, OnLoss, Pool};
 
 /// A batch is frozen while it travels, so it stops growing at this many unsent bytes.
 const MAX_BATCH_BYTES: usize = 2 << 20;
 /// Bounds one turn's search among connections that cannot leave.
-const MAX_LOOKS: usize = 16_384;
+const MAX_SCANNED: usize = 16_384;
 
 /// A batch that waits for its connections' operations to end.
-pub(super) struct Departure {
+pub(super) struct PendingDetach {
     batch: Batch<Fd>,
     freezing: usize,
     reply: mpsc::Sender<Batch<Fd>>,
@@ -34,10 +34,10 @@ impl Connections {
         reply: mpsc::Sender<Batch<Fd>>,
     ) {
         let (mut freezing, mut unready, mut bytes) = (0, 0, 0);
-        let end = self.slots.capacity().min(self.next_to_leave + MAX_LOOKS);
-        while self.next_to_leave < end && freezing < MAX_SOCKETS / 2 && bytes < MAX_BATCH_BYTES {
-            let slot = self.next_to_leave;
-            self.next_to_leave += 1;
+        let end = self.slots.capacity().min(self.next_to_detach + MAX_SCANNED);
+        while self.next_to_detach < end && freezing < MAX_SOCKETS / 2 && bytes < MAX_BATCH_BYTES {
+            let slot = self.next_to_detach;
+            self.next_to_detach += 1;
             match self.slots.get(slot).map(|found| found.readiness(cx)) {
                 None | Some(Readiness::Never) => continue,
                 Some(Readiness::Now) => {}
@@ -48,19 +48,19 @@ impl Connections {
                 }
             }
             let connection = self.touch(slot as u32);
-            connection.is_leaving = true;
+            connection.is_detaching = true;
             (freezing, bytes) = (freezing + 1, bytes + connection.unsent_len());
         }
-        let is_last = self.next_to_leave >= self.slots.capacity();
+        let is_last = self.next_to_detach >= self.slots.capacity();
         if is_last {
-            self.next_to_leave = 0;
+            self.next_to_detach = 0;
         }
         let batch = Batch {
             parcels: Vec::with_capacity(freezing),
             is_last,
             unready,
         };
-        self.departure = Some(Departure {
+        self.detach = Some(PendingDetach {
             batch,
             freezing,
             reply,
@@ -80,7 +80,7 @@ impl Connections {
     pub(crate) fn adopt<'a, I: Io>(
         &mut self,
         cx: &mut Context<I>,
-        arrivals: impl Iterator<Item = (DetachedSession<Fd>, Option<&'a Front>)>,
+        arrivals: impl Iterator<Item = (DetachedSession<Fd>, Option<&'a PortShard>)>,
     ) {
         let snapshot = cx.snapshot.clone();
         let strict: HashMap<_, &Pool> = (snapshot.pools.iter())
@@ -113,29 +113,29 @@ impl Connections {
     }
 
     /// In place of advancing a connection that is leaving. Returns false if it stays after all.
-    pub(super) fn see_off<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) -> bool {
-        let departure = self.departure.as_mut().expect("set with `is_leaving`");
+    pub(super) fn try_detach<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) -> bool {
+        let detach = self.detach.as_mut().expect("set with `is_leaving`");
         let connection = &mut self.slots[slot as usize];
         let readiness = connection.readiness(cx);
         if matches!(readiness, Readiness::Later | Readiness::Never) {
-            departure.batch.unready += usize::from(readiness == Readiness::Later);
-            connection.is_leaving = false;
-            departure.freezing -= 1;
+            detach.batch.unready += usize::from(readiness == Readiness::Later);
+            connection.is_detaching = false;
+            detach.freezing -= 1;
             return false;
         }
         if connection.freeze(cx, slot) {
             let parcel = self.slots.remove(slot as usize).pack(cx);
-            departure.batch.parcels.push(parcel);
-            departure.freezing -= 1;
+            detach.batch.parcels.push(parcel);
+            detach.freezing -= 1;
             cx.shared.connections_elsewhere.fetch_add(1, Relaxed);
             cx.shared.connections.lower();
         }
         true
     }
 
-    pub(super) fn send_off(&mut self) {
-        if let Some(Departure { batch, reply, .. }) =
-            self.departure.take_if(|departure| departure.freezing == 0)
+    pub(super) fn finish_batch(&mut self) {
+        if let Some(PendingDetach { batch, reply, .. }) =
+            self.detach.take_if(|detach| detach.freezing == 0)
         {
             // The receiver waits for as long as it takes.
             let _ = reply.send(batch);

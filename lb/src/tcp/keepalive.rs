@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use super::relay::Relay;
-use crate::io::{Calls, Io, Probing};
+use crate::io::{Io, KeepaliveConfig, Syscalls};
 use crate::stats::TcpError;
 use crate::worker::Context;
 use crate::{Side, Time};
@@ -16,7 +16,7 @@ use crate::{Side, Time};
 const MIN_AGE: Duration = Duration::from_secs(1);
 
 pub(super) struct Keepalive {
-    last_look: Time,
+    last_check: Time,
     /// By [`Side`].
     enabled: [bool; 2],
     had_bytes_in_flight: bool,
@@ -25,7 +25,7 @@ pub(super) struct Keepalive {
 impl Keepalive {
     pub(super) fn new(now: Time) -> Self {
         Self {
-            last_look: now,
+            last_check: now,
             enabled: [false; 2],
             had_bytes_in_flight: false,
         }
@@ -34,7 +34,7 @@ impl Keepalive {
     /// For a connection from another process, which may have had bytes in flight.
     pub(super) fn resumed(now: Time, enabled: [bool; 2]) -> Self {
         Self {
-            last_look: now,
+            last_check: now,
             enabled,
             had_bytes_in_flight: true,
         }
@@ -47,16 +47,16 @@ impl Keepalive {
     pub(super) fn deadline(&self, relay: &Relay, quiet: Duration) -> Time {
         let is_due = |side: Side| !self.enabled[side as usize] && relay.fd(side).is_some();
         if Side::BOTH.into_iter().any(is_due) {
-            self.last_look + MIN_AGE
-        } else if self.had_bytes_in_flight || relay.last_active >= self.last_look {
-            self.last_look + quiet / 2
+            self.last_check + MIN_AGE
+        } else if self.had_bytes_in_flight || relay.last_active >= self.last_check {
+            self.last_check + quiet / 2
         } else {
             Time::NEVER
         }
     }
 
     /// Says who has vanished, once the other side has all its bytes.
-    pub(super) fn handle_alarm<I: Io>(
+    pub(super) fn handle_timeout<I: Io>(
         &mut self,
         cx: &mut Context<I>,
         relay: &Relay,
@@ -65,19 +65,19 @@ impl Keepalive {
         if cx.now < self.deadline(relay, quiet) {
             return None;
         }
-        self.last_look = cx.now;
-        let probing = Probing::after(quiet);
+        self.last_check = cx.now;
+        let config = KeepaliveConfig::after(quiet);
         let [client, backend] = Side::BOTH.map(|side| {
             let Some(fd) = relay.fd(side) else {
                 return (false, false);
             };
             if !std::mem::replace(&mut self.enabled[side as usize], true) {
-                cx.io.calls().enable_keepalive(fd, probing);
+                cx.io.syscalls().enable_keepalive(fd, config);
             }
-            let delivery = cx.io.calls().delivery(fd);
+            let send_queue = cx.io.syscalls().send_queue(fd);
             (
-                delivery.pending || relay.has_unsent(side),
-                delivery.unanswered_for >= probing.total(),
+                send_queue.pending || relay.has_unsent(side),
+                send_queue.unanswered_for >= config.total(),
             )
         });
         let ((client_is_owed, client_is_gone), (backend_is_owed, backend_is_gone)) =

@@ -1,34 +1,34 @@
 //! A worker's TCP connections.
 
-mod backlog;
+mod backend_tls;
 mod backoff;
+mod client_tls;
+mod close;
 mod connection;
 mod dialer;
-mod greeting;
 mod handover;
+mod handshake_queue;
 mod keepalive;
-mod pace;
 mod pipes;
 mod relay;
-mod securing;
+mod splice_heuristic;
 mod unsent;
-mod watchdog;
 
 use std::mem;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-pub(crate) use backlog::Backlog;
 use foldhash::HashMap;
+pub(crate) use handshake_queue::HandshakeQueue;
 pub(crate) use pipes::{MAX_PIPES, Pipes};
 use slab::Slab;
 
 use self::connection::Connection;
-use self::handover::Departure;
+use self::handover::PendingDetach;
 use crate::balance::BackendId;
-use crate::io::{Calls, Event, Fd, Io, Token};
+use crate::io::{Event, Fd, Io, Syscalls, Token};
 use crate::stats::TcpError;
-use crate::worker::{Context, Front};
+use crate::worker::{Context, PortShard};
 use crate::{OnLoss, Pool, Session, Snapshot, Status};
 
 /// With fewer connections to serve, a direct call gets the bytes out sooner. The simulator has few
@@ -40,16 +40,16 @@ pub(crate) struct Connections {
     slots: Slab<Connection>,
     /// Those to advance at the end of this turn.
     touched: Vec<u32>,
-    departure: Option<Departure>,
+    detach: Option<PendingDetach>,
     /// The slot where the search for the next batch begins.
-    next_to_leave: usize,
+    next_to_detach: usize,
 }
 
 impl Connections {
     pub(crate) fn open<I: Io>(
         &mut self,
         cx: &mut Context<I>,
-        front: &Front,
+        shard: &PortShard,
         fd: Fd,
         peer: SocketAddr,
     ) {
@@ -57,7 +57,7 @@ impl Connections {
         cx.stats().connections.add(1);
         let slot = self.slots.vacant_key() as u32;
         self.slots
-            .insert(Connection::new(cx, slot, front, fd, peer));
+            .insert(Connection::new(cx, slot, shard, fd, peer));
         self.touch(slot);
     }
 
@@ -65,8 +65,8 @@ impl Connections {
         self.touch(token.slot).handle(cx, token, event);
     }
 
-    pub(crate) fn handle_alarm<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) {
-        self.touch(slot).handle_alarm(cx, slot);
+    pub(crate) fn handle_timeout<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) {
+        self.touch(slot).handle_timeout(cx, slot);
     }
 
     /// The slot may have been freed or reused since, which does no harm.
@@ -77,17 +77,17 @@ impl Connections {
     }
 
     pub(crate) fn advance<I: Io>(&mut self, cx: &mut Context<I>) {
-        for slot in mem::take(&mut cx.nudged) {
+        for slot in mem::take(&mut cx.woken_waiters) {
             if self.slots.contains(slot as usize) {
                 self.touch(slot);
             }
         }
         cx.batches_sends = self.touched.len() >= MIN_BATCH;
         self.advance_touched(cx);
-        if !cx.backlog.is_empty() {
-            self.shake_hands(cx);
+        if !cx.handshake_queue.is_empty() {
+            self.run_handshakes(cx);
         }
-        self.send_off();
+        self.finish_batch();
     }
 
     /// Acts on the pools that have changed since `old`.
@@ -97,7 +97,7 @@ impl Connections {
         for change in new.pools.changes_since(&old.pools) {
             let (old, new) = (change.old.map(Arc::as_ref), change.new.map(Arc::as_ref));
             if let Some(old) = old {
-                cx.nudge(&old.state);
+                cx.wake_waiter(&old.state);
                 lost.extend(removed_backends(old, new).map(|id| (id, TcpError::BackendRemoved)));
             }
             if let Some(new) = new {
@@ -140,29 +140,29 @@ impl Connections {
         for slot in touched.drain(..) {
             let connection = &mut self.slots[slot as usize];
             connection.touched = false;
-            if connection.is_leaving && self.see_off(cx, slot) {
+            if connection.is_detaching && self.try_detach(cx, slot) {
                 continue;
             }
-            if let Some(ending) = self.slots[slot as usize].advance(cx, slot) {
-                self.slots.remove(slot as usize).close(cx, ending);
+            if let Some(reason) = self.slots[slot as usize].advance(cx, slot) {
+                self.slots.remove(slot as usize).close(cx, reason);
                 cx.shared.connections.lower();
             }
         }
         self.touched = touched;
     }
 
-    fn shake_hands<I: Io>(&mut self, cx: &mut Context<I>) {
-        let limit = cx.io.calls().cpu_time() + backlog::BUDGET;
-        while let Some(slot) = cx.backlog.call_next() {
+    fn run_handshakes<I: Io>(&mut self, cx: &mut Context<I>) {
+        let limit = cx.io.syscalls().cpu_time() + handshake_queue::BUDGET;
+        while let Some(slot) = cx.handshake_queue.pop_next() {
             if self.slots.contains(slot as usize) {
                 self.touch(slot);
                 self.advance_touched(cx);
             }
-            if cx.backlog.is_empty() || cx.io.calls().cpu_time() >= limit {
+            if cx.handshake_queue.is_empty() || cx.io.syscalls().cpu_time() >= limit {
                 break;
             }
         }
-        cx.backlog.end_turn();
+        cx.handshake_queue.end_turn();
     }
 
     /// `change` says whether the connection needs to be advanced.

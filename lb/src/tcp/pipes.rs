@@ -1,6 +1,6 @@
 //! A worker's pipes for `splice`.
 
-use crate::io::{Calls, Pipe};
+use crate::io::{Pipe, Syscalls};
 
 /// Stalled streams may keep all but one; that one is always emptied after use.
 pub(crate) const MAX_PIPES: usize = 16;
@@ -16,10 +16,10 @@ pub(crate) struct Pipes {
 
 impl Pipes {
     /// An empty pipe, and whether it is the last, which the caller may not keep.
-    pub(super) fn take(&mut self, calls: &mut impl Calls) -> Option<(Pipe, bool)> {
+    pub(super) fn take(&mut self, syscalls: &mut impl Syscalls) -> Option<(Pipe, bool)> {
         self.used_this_second = true;
         while self.idle.len() < 2 && self.open < MAX_PIPES && !self.refused_this_second {
-            match calls.open_pipe() {
+            match syscalls.open_pipe() {
                 Ok(pipe) => {
                     self.idle.insert(0, pipe);
                     self.open += 1;
@@ -35,17 +35,17 @@ impl Pipes {
     }
 
     /// For a pipe that still holds bytes.
-    pub(super) fn discard(&mut self, calls: &mut impl Calls, pipe: Pipe) {
-        calls.close_pipe(pipe);
+    pub(super) fn discard(&mut self, syscalls: &mut impl Syscalls, pipe: Pipe) {
+        syscalls.close_pipe(pipe);
         self.open -= 1;
     }
 
     /// Call once a second.
-    pub(crate) fn tidy(&mut self, calls: &mut impl Calls) {
+    pub(crate) fn trim(&mut self, syscalls: &mut impl Syscalls) {
         self.refused_this_second = false;
         if !std::mem::take(&mut self.used_this_second) {
             while let Some(pipe) = self.idle.pop() {
-                self.discard(calls, pipe);
+                self.discard(syscalls, pipe);
             }
         }
     }

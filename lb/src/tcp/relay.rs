@@ -3,17 +3,17 @@
 //! Call the `handle_` methods as completions come, then [`Relay::advance`] once per turn.
 
 mod handover;
-mod secure;
+mod tls;
 
 use std::mem;
 use std::sync::Arc;
 
-use self::secure::Codecs;
+use self::tls::Codecs;
 use super::backoff::SenderBackoff;
-use super::pace::Pace;
+use super::splice_heuristic::SpliceHeuristic;
 use super::unsent::Unsent;
 use crate::handover::Output;
-use crate::io::{Buffer, Calls, Errno, Fd, Io, Op, RECEIVE_ALLOWANCE, Result, Token, is_transient};
+use crate::io::{Buffer, Errno, Fd, Io, Op, RECEIVE_LIMIT, Result, Syscalls, Token, is_transient};
 use crate::stats::{Direction, ListenerTraffic, Resource, TcpError, Traffic};
 use crate::worker::Context;
 use crate::{Side, Time};
@@ -40,7 +40,7 @@ pub(super) struct Relay {
     /// The first error on either socket.
     pub(super) fault: Option<TcpError>,
     /// Bytes have been thrown away because their receiver was gone.
-    pub(super) spoke_in_vain: bool,
+    pub(super) discarded_bytes: bool,
     listener_traffic: Arc<ListenerTraffic>,
     backend_traffic: Option<Arc<Traffic>>,
     /// Once either side is under TLS.
@@ -60,7 +60,7 @@ struct End {
     aborted: bool,
     /// A backend's socket starts so, for its first ACK to ride on our first write.
     delays_acks: bool,
-    pace: Pace,
+    splice_heuristic: SpliceHeuristic,
     /// What is waiting to be written to it.
     unsent: Unsent,
 }
@@ -70,7 +70,7 @@ enum Input {
     #[default]
     Open,
     /// The stream ended during a send, which may have taken the error that says why.
-    EndedInDoubt,
+    EndedDuringSend,
     Ended,
 }
 
@@ -108,7 +108,7 @@ impl Relay {
             first_fin: None,
             has_lingered: false,
             fault: None,
-            spoke_in_vain: false,
+            discarded_bytes: false,
             listener_traffic: traffic,
             backend_traffic: None,
             codecs: None,
@@ -159,7 +159,7 @@ impl Relay {
             self.end_mut(from).reading = Reading::Idle;
         }
         match result {
-            Ok(Some(buffer)) if self.codecs.is_some() => self.receive_securely(cx, from, buffer),
+            Ok(Some(buffer)) if self.codecs.is_some() => self.receive_tls(cx, from, buffer),
             Ok(Some(buffer)) => {
                 self.note_read(from, buffer.len(), cx.now);
                 self.end_mut(from.other()).unsent.append(cx, buffer);
@@ -168,9 +168,9 @@ impl Relay {
                 self.last_active = cx.now;
                 self.first_fin.get_or_insert(from);
                 let end = self.end_mut(from);
-                let in_doubt = end.writing == Writing::Sending;
-                end.input = if in_doubt {
-                    Input::EndedInDoubt
+                let is_sending = end.writing == Writing::Sending;
+                end.input = if is_sending {
+                    Input::EndedDuringSend
                 } else {
                     Input::Ended
                 };
@@ -194,7 +194,7 @@ impl Relay {
     ) {
         let end = self.end_mut(to);
         end.writing = Writing::Idle;
-        if end.input == Input::EndedInDoubt {
+        if end.input == Input::EndedDuringSend {
             end.input = Input::Ended;
         }
         let rest = self.unwritten(cx, to, buffer, result);
@@ -216,7 +216,7 @@ impl Relay {
         self.end_mut(from).reading = Reading::Idle;
         if splice && !self.splice(cx, from) {
             // A plain read can tell a FIN from an urgent mark, where a splice stops alike.
-            self.end_mut(from).pace = Pace::default();
+            self.end_mut(from).splice_heuristic = SpliceHeuristic::default();
         }
     }
 
@@ -248,7 +248,7 @@ impl Relay {
         for side in Side::BOTH {
             let end = self.end(side);
             if let (Some(fd), Reading::Idle) = (end.fd, end.reading)
-                && let Err(error) = cx.io.calls().take_error(fd)
+                && let Err(error) = cx.io.syscalls().take_error(fd)
             {
                 self.handle_error(side, error);
             }
@@ -271,12 +271,12 @@ impl Relay {
             && backend.writing != Writing::Sending
             && mem::take(&mut backend.delays_acks)
         {
-            cx.io.calls().acknowledge(fd);
+            cx.io.syscalls().quickack(fd);
         }
     }
 
     /// Throws away what is unsent and cancels what is in flight. Returns true once nothing is.
-    pub(super) fn wind_down<I: Io>(&mut self, cx: &mut Context<I>) -> bool {
+    pub(super) fn cancel_io<I: Io>(&mut self, cx: &mut Context<I>) -> bool {
         for end in &mut self.ends {
             end.unsent.discard(cx);
             // What is still received must not be written behind that gap.
@@ -344,14 +344,14 @@ impl Relay {
         self.bytes[to.other().outward()] > MIN_WINDOW
             && self
                 .fd(to)
-                .is_some_and(|fd| cx.io.calls().has_unacknowledged(fd))
+                .is_some_and(|fd| cx.io.syscalls().has_unacknowledged(fd))
     }
 
     /// Sends the FINs that a close would have, for a relay that is drained and stays open.
     pub(super) fn linger<I: Io>(&mut self, cx: &mut Context<I>) {
         if !mem::replace(&mut self.has_lingered, true) {
             for fd in self.ends.iter().filter_map(|end| end.fd) {
-                cx.io.calls().send_fin(fd);
+                cx.io.syscalls().send_fin(fd);
             }
         }
     }
@@ -372,7 +372,7 @@ impl Relay {
         }
         if self.is_broken(to) {
             self.end_mut(to).unsent.discard(cx);
-            self.spoke_in_vain = true;
+            self.discarded_bytes = true;
         }
     }
 
@@ -388,17 +388,17 @@ impl Relay {
                 return;
             }
             Unsent::Fresh(buffer) => {
-                let (calls, buffers) = cx.io.parts();
-                let result = calls.write(fd, buffers.bytes(&buffer), fin_follows);
+                let (syscalls, buffers) = cx.io.parts();
+                let result = syscalls.write(fd, buffers.bytes(&buffer), fin_follows);
                 self.unwritten(cx, to, buffer, result).into()
             }
             Unsent::Stored(mut bytes) => {
-                let result = cx.io.calls().write(fd, &bytes, fin_follows);
+                let result = cx.io.syscalls().write(fd, &bytes, fin_follows);
                 bytes.drain(..self.written(to, result));
                 bytes.into()
             }
             Unsent::Piped { pipe, len } => {
-                let result = cx.io.calls().splice_out(&pipe, fd, len);
+                let result = cx.io.syscalls().splice_out(&pipe, fd, len);
                 match len - self.written(to, result) {
                     0 => return cx.pipes.put_back(pipe),
                     len => Unsent::Piped { pipe, len },
@@ -431,7 +431,7 @@ impl Relay {
         }
         // When both directions are done, closing sends it.
         if !self.is_drained(to) || self.fault.is_some() {
-            cx.io.calls().send_fin(fd);
+            cx.io.syscalls().send_fin(fd);
         }
         self.end_mut(to).output = Output::Shut;
     }
@@ -446,7 +446,7 @@ impl Relay {
             return;
         }
         let sink = self.end(from.other());
-        let is_worth_splicing = end.pace.streaming && self.codecs.is_none();
+        let is_worth_splicing = end.splice_heuristic.streaming && self.codecs.is_none();
         self.end_mut(from).reading =
             if is_worth_splicing && sink.fd.is_some() && sink.output == Output::Open {
                 cx.io.watch(self.token(Op::Readable, from), fd);
@@ -459,18 +459,14 @@ impl Relay {
 
     /// Moves what `from` has through a pipe. Returns false if nothing moved.
     fn splice<I: Io>(&mut self, cx: &mut Context<I>, from: Side) -> bool {
-        let (Some(fd), Some((pipe, is_last))) = (self.fd(from), cx.pipes.take(cx.io.calls()))
+        let (Some(fd), Some((pipe, is_last))) = (self.fd(from), cx.pipes.take(cx.io.syscalls()))
         else {
             cx.exhausted(Resource::Pipes);
             return false;
         };
         // What stalls in the last pipe must be copied out, so it takes only what we may store.
-        let limit = if is_last {
-            RECEIVE_ALLOWANCE
-        } else {
-            SPLICE_LIMIT
-        };
-        let len = match cx.io.calls().splice_in(fd, &pipe, limit) {
+        let limit = if is_last { RECEIVE_LIMIT } else { SPLICE_LIMIT };
+        let len = match cx.io.syscalls().splice_in(fd, &pipe, limit) {
             Ok(len @ 1..) => len,
             result => {
                 cx.pipes.put_back(pipe);
@@ -522,7 +518,7 @@ impl Relay {
     }
 
     fn note_read(&mut self, from: Side, len: usize, now: Time) {
-        self.end_mut(from).pace.record(len);
+        self.end_mut(from).splice_heuristic.record(len);
         if self.is_broken(from.other()) {
             return;
         }

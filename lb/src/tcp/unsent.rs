@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use crate::io::{Buffer, Calls, Io, Pipe};
+use crate::io::{Buffer, Io, Pipe, Syscalls};
 use crate::worker::Context;
 
 #[derive(Default)]
@@ -58,7 +58,7 @@ impl Unsent {
         match mem::take(self) {
             Self::Nothing | Self::Stored(_) => {}
             Self::Fresh(buffer) => cx.io.buffers().release(buffer),
-            Self::Piped { pipe, .. } => cx.pipes.discard(cx.io.calls(), pipe),
+            Self::Piped { pipe, .. } => cx.pipes.discard(cx.io.syscalls(), pipe),
         }
     }
 
@@ -73,7 +73,7 @@ impl Unsent {
             }
             Self::Piped { pipe, len } => {
                 let mut bytes = vec![0; len];
-                cx.io.calls().read_pipe(&pipe, &mut bytes);
+                cx.io.syscalls().read_pipe(&pipe, &mut bytes);
                 cx.pipes.put_back(pipe);
                 bytes
             }

@@ -33,7 +33,7 @@ enum Role {
 
 /// What came of received bytes.
 #[derive(Default)]
-pub(crate) struct Opened {
+pub(crate) struct Decrypted {
     pub(crate) plain: Vec<u8>,
     /// Records to send back: a handshake's next flight, or an alert.
     pub(crate) reply: Vec<u8>,
@@ -42,7 +42,7 @@ pub(crate) struct Opened {
 /// A worker's room for the bytes of whichever connection it is serving.
 #[derive(Default)]
 pub(crate) struct Scratch {
-    pub(crate) opened: Opened,
+    pub(crate) decrypted: Decrypted,
     pub(crate) sealed: Vec<u8>,
 }
 
@@ -72,18 +72,18 @@ impl Codec {
 
     /// Its hello is the reply to [opening](Self::open) no bytes.
     pub(crate) fn client(
-        encryption: &BackendTlsConfig,
+        config: &BackendTlsConfig,
         name: ServerName<'static>,
         alpn: Option<&[u8]>,
     ) -> Result<Box<Self>, Error> {
-        let (config, alpn) = (encryption.configs.current(), alpn.map(Vec::from));
+        let (config, alpn) = (config.configs.current(), alpn.map(Vec::from));
         let connection =
             UnbufferedClientConnection::new_with_alpn(config, name, Vec::from_iter(alpn))?;
         Ok(Self::new(Role::Client(connection)))
     }
 
     /// Decrypts `wire` in place and appends to `out`, which is of use after an error too.
-    pub(crate) fn open(&mut self, wire: &mut [u8], out: &mut Opened) -> Result<(), Error> {
+    pub(crate) fn open(&mut self, wire: &mut [u8], out: &mut Decrypted) -> Result<(), Error> {
         if self.hellos_to_swap == 0 {
             return self.open_records(wire, out);
         }
@@ -101,7 +101,7 @@ impl Codec {
         Ok(())
     }
 
-    fn open_records(&mut self, mut wire: &mut [u8], out: &mut Opened) -> Result<(), Error> {
+    fn open_records(&mut self, mut wire: &mut [u8], out: &mut Decrypted) -> Result<(), Error> {
         // Only the record that straddles two reads is copied.
         let mut pending = mem::take(&mut self.pending);
         while !pending.is_empty() && !wire.is_empty() {
@@ -167,7 +167,7 @@ impl Codec {
     }
 
     /// Returns how many bytes it is done with.
-    fn process(&mut self, wire: &mut [u8], out: &mut Opened) -> Result<usize, Error> {
+    fn process(&mut self, wire: &mut [u8], out: &mut Decrypted) -> Result<usize, Error> {
         let mut used = 0;
         while !self.peer_has_closed {
             let (len, step) = self.step(&mut wire[used..], out);
@@ -187,7 +187,7 @@ impl Codec {
         Ok(wire.len())
     }
 
-    fn step(&mut self, wire: &mut [u8], out: &mut Opened) -> (usize, Result<Step, Error>) {
+    fn step(&mut self, wire: &mut [u8], out: &mut Decrypted) -> (usize, Result<Step, Error>) {
         match &mut self.role {
             Role::Server(server) => collect(server.process_tls_records(wire), out),
             Role::Client(client) => collect(client.process_tls_records(wire), out),
@@ -249,7 +249,7 @@ enum Step {
 
 fn collect<Data>(
     status: UnbufferedStatus<'_, '_, Data>,
-    out: &mut Opened,
+    out: &mut Decrypted,
 ) -> (usize, Result<Step, Error>) {
     let mut used = status.discard;
     let step = status.state.map_err(Error::from).and_then(|state| {

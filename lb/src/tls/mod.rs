@@ -3,8 +3,8 @@
 //! The control plane reads the files and makes rustls's configurations. Nothing here does I/O.
 
 mod codec;
-mod facts;
 mod hello;
+mod info;
 pub mod invalid_name;
 mod names;
 pub mod x509;
@@ -16,9 +16,9 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 pub use codec::explain;
-pub(crate) use codec::{Codec, Error, Opened, Scratch};
-pub use facts::{Negotiated, TlsInfo};
+pub(crate) use codec::{Codec, Decrypted, Error, Scratch};
 pub(crate) use hello::{Hello, HelloReader, Invalid};
+pub use info::{Negotiated, TlsInfo};
 pub use names::Names;
 use rustls::pki_types::ServerName;
 use rustls::sign::CertifiedKey;

@@ -5,18 +5,18 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::outbox::{Line, Outbox};
-use super::{OverflowMeter, wire};
-use crate::balance::{Lease, Step};
-use crate::io::{Calls, Errno, Fd, Io, Message, Op, is_transient};
+use super::turn_buffer::{DatagramList, TurnBuffer};
+use super::{OverflowMeter, header};
+use crate::balance::{BackendPermit, Step};
+use crate::io::{Errno, Fd, Io, Op, Syscalls, Transmit, is_transient};
 use crate::proxy_header::{self, Addresses, Tlvs, Version};
 use crate::stats::{Direction, DropReason, ListenerTraffic, Traffic};
-use crate::worker::{Alarm, Context, DialError, Front};
+use crate::worker::{Context, DialError, PortShard, TimerHandle};
 use crate::{DatagramHeader, Listener, Phase, Port, Protocol, Session, Time};
 
 /// What the kernel takes in one segmented send.
 const MAX_SEGMENTS: usize = 64;
-const MAX_RUN_LEN: usize = 65_507;
+const MAX_GSO_LEN: usize = 65_507;
 
 const BURST: usize = 4;
 
@@ -27,31 +27,31 @@ const CONGESTION_PAUSE: Duration = Duration::from_millis(100);
 pub(super) struct FlowKey {
     pub(super) peer: SocketAddr,
     pub(super) local: SocketAddr,
-    pub(super) claimed: Option<Addresses>,
+    pub(super) proxied: Option<Addresses>,
 }
 
 /// The way back to a client.
 #[derive(Clone)]
-pub(super) struct Origin {
+pub(super) struct ReturnPath {
     pub(super) key: FlowKey,
     pub(super) listener: Arc<Listener>,
-    pub(super) front: Fd,
+    pub(super) shard: Fd,
     /// Whether the socket must be told which address to send from.
     pub(super) wildcard: bool,
-    /// For a captured client, the raw socket that sends in place of `front`.
-    pub(super) replier: Option<Fd>,
+    /// For a captured client, the raw socket that sends in place of `shard`.
+    pub(super) raw_reply: Option<Fd>,
 }
 
 pub(super) struct Flow {
-    pub(super) origin: Origin,
+    pub(super) path: ReturnPath,
     pub(super) fd: Fd,
-    pub(super) lease: Lease,
-    pub(super) lines: [Line; Direction::COUNT],
+    pub(super) permit: BackendPermit,
+    pub(super) pending: [DatagramList; Direction::COUNT],
     pub(super) touched: bool,
     /// The receive in flight.
     pub(super) receiving: Option<Op>,
     /// Its replies have come in a burst, so it pays to let the kernel join them.
-    pub(super) bursts: bool,
+    pub(super) gro_enabled: bool,
     /// Whether the client's next datagram comes here.
     pub(super) current: bool,
     /// The snapshot in which its backend was last seen to be good.
@@ -60,8 +60,8 @@ pub(super) struct Flow {
     pub(super) replies_owed: u64,
     pub(super) last_active: Time,
     /// Its place in the order of eviction.
-    pub(super) listed_at: Time,
-    pub(super) alarm: Alarm,
+    pub(super) lru_time: Time,
+    pub(super) timer: TimerHandle,
     pub(super) overflow: OverflowMeter,
     pub(super) traffic: Arc<ListenerTraffic>,
     pub(super) tlvs: Tlvs,
@@ -81,7 +81,7 @@ pub(super) struct Flow {
 }
 
 /// Datagrams from the head of a line that can leave in one send.
-struct Run {
+struct GsoBatch {
     count: usize,
     payload_len: usize,
     segment_len: usize,
@@ -89,78 +89,83 @@ struct Run {
 
 impl FlowKey {
     pub(super) fn addresses(&self) -> Addresses {
-        self.claimed.unwrap_or(Addresses {
+        self.proxied.unwrap_or(Addresses {
             source: self.peer,
             destination: self.local,
         })
     }
 }
 
-impl Origin {
+impl ReturnPath {
     /// Whether a changed port would still take this client.
-    pub(super) fn is_welcome_at(&self, port: &Port) -> bool {
+    pub(super) fn is_allowed_on(&self, port: &Port) -> bool {
         let key = &self.key;
-        if port.socket.is_capturing() && port.destinations.get(key.local).is_none() {
+        if port.socket.is_tproxy() && port.destinations.get(key.local).is_none() {
             return false;
         }
         let listener = port.listener_for(key.peer.ip(), key.local);
-        let believed = key.claimed.is_none() || listener.accept_proxy_from.contains(key.peer.ip());
+        let believed = key.proxied.is_none() || listener.accept_proxy_from.contains(key.peer.ip());
         believed && listener.permits(key.addresses().source.ip())
     }
 
-    pub(super) fn at(front: &Front, key: FlowKey) -> Self {
+    pub(super) fn at(shard: &PortShard, key: FlowKey) -> Self {
         Self {
             key,
-            listener: front.port.listener_for(key.peer.ip(), key.local).clone(),
-            replier: front.port.socket.replier(front.fd),
-            front: front.fd,
-            wildcard: front.port.socket.address().local().ip().is_unspecified(),
+            listener: shard.port.listener_for(key.peer.ip(), key.local).clone(),
+            raw_reply: shard.port.socket.raw_reply(shard.fd),
+            shard: shard.fd,
+            wildcard: shard.port.socket.address().local().ip().is_unspecified(),
         }
     }
 }
 
 impl Flow {
-    pub(super) fn new<I: Io>(cx: &Context<I>, origin: Origin, fd: Fd, lease: Lease) -> Self {
+    pub(super) fn new<I: Io>(
+        cx: &Context<I>,
+        path: ReturnPath,
+        fd: Fd,
+        permit: BackendPermit,
+    ) -> Self {
         let mut flow = Self {
             fd,
-            lines: Default::default(),
+            pending: Default::default(),
             touched: false,
             receiving: None,
-            bursts: false,
+            gro_enabled: false,
             current: true,
             checked_version: cx.snapshot_version,
             requests: 0,
             replies_owed: 0,
             last_active: cx.now,
-            listed_at: cx.now,
-            alarm: Alarm::default(),
+            lru_time: cx.now,
+            timer: TimerHandle::default(),
             overflow: OverflowMeter::default(),
-            traffic: origin.listener.state.stats.traffic.of(cx.worker).clone(),
+            traffic: path.listener.state.stats.traffic.of(cx.worker).clone(),
             tlvs: Tlvs::default(),
-            backend_traffic: lease.backend.stats.traffic.of(cx.worker).clone(),
+            backend_traffic: permit.backend.stats.traffic.of(cx.worker).clone(),
             header: Vec::new(),
-            header_mode: origin.listener.send_proxy_udp,
+            header_mode: path.listener.send_proxy_udp,
             source_checked: cx.now,
             congested_until: Time::default(),
             segment_limits: [usize::MAX; Direction::COUNT],
             bytes: [0; Direction::COUNT],
             opened: cx.now,
-            origin,
-            lease,
+            path,
+            permit,
         };
         flow.write_header();
         flow
     }
 
     pub(super) fn expiry(&self) -> Time {
-        self.last_active + self.origin.listener.udp_idle_timeout
+        self.last_active + self.path.listener.udp_idle_timeout
     }
 
     /// Whether its backend may still have it.
     pub(super) fn may_stay<I: Io>(&mut self, cx: &Context<I>) -> bool {
         if self.checked_version != cx.snapshot_version {
-            let pool = cx.snapshot.pools.get(self.origin.listener.pool);
-            if !pool.is_some_and(|pool| pool.keeps_flows_on(self.lease.backend.id)) {
+            let pool = cx.snapshot.pools.get(self.path.listener.pool);
+            if !pool.is_some_and(|pool| pool.keeps_flows_on(self.permit.backend.id)) {
                 return false;
             }
             self.checked_version = cx.snapshot_version;
@@ -168,11 +173,11 @@ impl Flow {
         true
     }
 
-    pub(super) fn blame_backend<I: Io>(&self, cx: &Context<I>, error: Errno) {
-        let pool = cx.snapshot.pools.get(self.origin.listener.pool);
+    pub(super) fn record_failure<I: Io>(&self, cx: &Context<I>, error: Errno) {
+        let pool = cx.snapshot.pools.get(self.path.listener.pool);
         if let (Some(pool), DialError::Backend(cause)) = (pool, error.into()) {
-            let port = self.origin.key.local.port();
-            cx.blame(pool, &self.lease, port, Step::Answer, cause);
+            let port = self.path.key.local.port();
+            cx.record_failure(pool, &self.permit, port, Step::Answer, cause);
         }
     }
 
@@ -185,7 +190,7 @@ impl Flow {
     }
 
     pub(super) fn write_header(&mut self) {
-        let addresses = self.origin.key.addresses();
+        let addresses = self.path.key.addresses();
         let encode = |_| proxy_header::encode(Version::V2, Protocol::Udp, addresses, &self.tlvs);
         self.header = self.header_mode.map(encode).unwrap_or_default();
     }
@@ -206,16 +211,16 @@ impl Flow {
     pub(super) fn flush<I: Io>(
         &mut self,
         cx: &mut Context<I>,
-        outbox: &Outbox,
+        turn_buffer: &TurnBuffer,
         direction: Direction,
     ) -> Result<(), Errno> {
         let mut retried = false;
-        while !self.lines[direction].is_empty() {
-            let run = self.next_run(outbox, direction);
-            let result = self.send(cx, outbox, direction, &run);
+        while !self.pending[direction].is_empty() {
+            let batch = self.next_batch(turn_buffer, direction);
+            let result = self.send(cx, turn_buffer, direction, &batch);
             let is_harmless = direction == Direction::ToBackend
                 && result.is_err_and(|error| !is_transient(error))
-                && cx.io.calls().clear_errors(self.fd);
+                && cx.io.syscalls().clear_errors(self.fd);
             let discard = match result {
                 Ok(()) => None,
                 // The error was an earlier datagram's, and says nothing of the backend.
@@ -224,9 +229,9 @@ impl Flow {
                     continue;
                 }
                 Err(Errno::INVAL | Errno::MSGSIZE | Errno::IO | Errno::OPNOTSUPP)
-                    if run.count > 1 =>
+                    if batch.count > 1 =>
                 {
-                    self.segment_limits[direction] = run.segment_len;
+                    self.segment_limits[direction] = batch.segment_len;
                     continue;
                 }
                 // It may be an earlier datagram's "fragmentation needed".
@@ -237,23 +242,23 @@ impl Flow {
                 Err(_) => Some(DropReason::Unreachable),
             };
             retried = false;
-            outbox.pop(&mut self.lines[direction], run.count);
+            turn_buffer.pop(&mut self.pending[direction], batch.count);
             match discard {
-                Some(cause) => self.traffic.drops[cause].add(run.count as u64),
-                None => self.count_sent(direction, &run),
+                Some(cause) => self.traffic.drops[cause].add(batch.count as u64),
+                None => self.count_sent(direction, &batch),
             }
         }
         Ok(())
     }
 
-    pub(super) fn discard_requests(&mut self, outbox: &Outbox, cause: DropReason) {
-        let line = std::mem::take(&mut self.lines[Direction::ToBackend]);
-        self.traffic.drops[cause].add(outbox.iter(line).count() as u64);
+    pub(super) fn discard_requests(&mut self, turn_buffer: &TurnBuffer, cause: DropReason) {
+        let list = std::mem::take(&mut self.pending[Direction::ToBackend]);
+        self.traffic.drops[cause].add(turn_buffer.iter(list).count() as u64);
     }
 
     pub(super) fn session(&self, now: Time) -> Session {
-        let Origin { key, listener, .. } = &self.origin;
-        let backend = &self.lease.backend;
+        let ReturnPath { key, listener, .. } = &self.path;
+        let backend = &self.permit.backend;
         Session {
             protocol: Protocol::Udp,
             tls: None,
@@ -263,7 +268,7 @@ impl Flow {
             peer: key.peer,
             tlvs: self.tlvs.clone(),
             backend: Some((
-                self.lease.pool.clone(),
+                self.permit.pool.clone(),
                 backend.clone(),
                 backend.target(key.local.port()),
             )),
@@ -276,58 +281,58 @@ impl Flow {
 
     /// The kernel cuts a run at equal lengths, so only its last datagram may be shorter, and none
     /// may be empty.
-    fn next_run(&self, outbox: &Outbox, direction: Direction) -> Run {
+    fn next_batch(&self, turn_buffer: &TurnBuffer, direction: Direction) -> GsoBatch {
         let header_len = self.header(direction).len();
-        let mut lens = outbox
-            .iter(self.lines[direction])
+        let mut lens = turn_buffer
+            .iter(self.pending[direction])
             .map(|payload| payload.len());
         let first = lens.next().expect("the line is not empty");
-        let mut run = Run {
+        let mut batch = GsoBatch {
             count: 1,
             payload_len: first,
             segment_len: header_len + first,
         };
         let header_goes_once = header_len > 0 && self.header_goes_once();
-        let is_raw = direction == Direction::ToClient && self.origin.replier.is_some();
-        if header_goes_once || is_raw || run.segment_len >= self.segment_limits[direction] {
-            return run;
+        let is_raw = direction == Direction::ToClient && self.path.raw_reply.is_some();
+        if header_goes_once || is_raw || batch.segment_len >= self.segment_limits[direction] {
+            return batch;
         }
         for len in lens.take(MAX_SEGMENTS - 1) {
-            let total = run.payload_len + len + (run.count + 1) * header_len;
-            if len > first || header_len + len == 0 || total > MAX_RUN_LEN {
+            let total = batch.payload_len + len + (batch.count + 1) * header_len;
+            if len > first || header_len + len == 0 || total > MAX_GSO_LEN {
                 break;
             }
-            run.count += 1;
-            run.payload_len += len;
+            batch.count += 1;
+            batch.payload_len += len;
             if len < first {
                 break;
             }
         }
-        run
+        batch
     }
 
     fn send<I: Io>(
         &mut self,
         cx: &mut Context<I>,
-        outbox: &Outbox,
+        turn_buffer: &TurnBuffer,
         direction: Direction,
-        run: &Run,
+        batch: &GsoBatch,
     ) -> Result<(), Errno> {
         let now = cx.now;
-        let (calls, buffers) = cx.io.parts();
+        let (syscalls, buffers) = cx.io.parts();
         let header = self.header(direction);
-        let payloads = outbox.iter(self.lines[direction]).take(run.count);
-        let mut payloads = payloads.map(|payload| outbox.bytes(buffers, payload));
-        if let (Direction::ToClient, Some(replier)) = (direction, self.origin.replier) {
+        let payloads = turn_buffer.iter(self.pending[direction]).take(batch.count);
+        let mut payloads = payloads.map(|payload| turn_buffer.bytes(buffers, payload));
+        if let (Direction::ToClient, Some(raw_reply)) = (direction, self.path.raw_reply) {
             return send_raw(
-                calls,
-                replier,
-                &self.origin.key,
+                syscalls,
+                raw_reply,
+                &self.path.key,
                 payloads.next().unwrap_or_default(),
             );
         }
         let (single, mut several);
-        let parts: &[IoSlice<'_>] = if run.count == 1 && header.is_empty() {
+        let parts: &[IoSlice<'_>] = if batch.count == 1 && header.is_empty() {
             single = [IoSlice::new(payloads.next().unwrap_or_default())];
             &single
         } else {
@@ -341,48 +346,51 @@ impl Flow {
                 .count();
             &several[..count]
         };
-        let Origin {
+        let ReturnPath {
             key,
-            front,
+            shard,
             wildcard,
             ..
-        } = &self.origin;
+        } = &self.path;
         let (fd, to, from) = match direction {
             Direction::ToBackend => (self.fd, None, None),
             Direction::ToClient => {
                 let from = Some(key.local.ip()).filter(|ip| *wildcard && !ip.is_unspecified());
-                (*front, Some(key.peer), from)
+                (*shard, Some(key.peer), from)
             }
         };
-        let segment_len = (run.count > 1).then_some(run.segment_len as u16);
-        let mut message = Message {
+        let segment_len = (batch.count > 1).then_some(batch.segment_len as u16);
+        let mut transmit = Transmit {
             parts,
             segment_len,
             to,
             from,
         };
-        let result = calls.send_datagrams(fd, &message);
+        let result = syscalls.send_datagrams(fd, &transmit);
         if result != Err(Errno::AGAIN) || to.is_none() || now < self.congested_until {
             return result;
         }
         // All clients of a listener share its send buffer. Datagrams to a few that have left the
         // link can fill it, since they wait there for ARP or neighbour discovery.
-        message.from = Some(key.local.ip()).filter(|ip| !ip.is_unspecified());
-        if calls.send_beside(fd, key.local.port(), &message).is_ok() {
+        transmit.from = Some(key.local.ip()).filter(|ip| !ip.is_unspecified());
+        if syscalls
+            .send_on_new_socket(fd, key.local.port(), &transmit)
+            .is_ok()
+        {
             return Ok(());
         }
         self.congested_until = now + CONGESTION_PAUSE;
         result
     }
 
-    fn count_sent(&mut self, direction: Direction, run: &Run) {
-        let (count, len) = (run.count as u64, run.payload_len as u64);
+    fn count_sent(&mut self, direction: Direction, batch: &GsoBatch) {
+        let (count, len) = (batch.count as u64, batch.payload_len as u64);
         self.bytes[direction] += len;
         for traffic in [&self.traffic.forwarded, &*self.backend_traffic] {
             traffic.datagrams[direction].add(count);
             traffic.bytes[direction].add(len);
         }
-        self.bursts |= direction == Direction::ToClient && run.count >= BURST;
+        self.gro_enabled |= direction == Direction::ToClient && batch.count >= BURST;
         if count > 1 {
             self.traffic.segmented_datagrams.add(count);
         }
@@ -403,16 +411,21 @@ impl Flow {
     }
 }
 
-fn send_raw(calls: &mut impl Calls, fd: Fd, key: &FlowKey, payload: &[u8]) -> Result<(), Errno> {
-    let header = wire::header(key.local, key.peer, payload);
+fn send_raw(
+    syscalls: &mut impl Syscalls,
+    fd: Fd,
+    key: &FlowKey,
+    payload: &[u8],
+) -> Result<(), Errno> {
+    let header = header::encode(key.local, key.peer, payload);
     // A raw socket would read the port as a protocol.
     let mut to = key.peer;
     to.set_port(0);
-    let message = Message {
+    let transmit = Transmit {
         parts: &[IoSlice::new(&header), IoSlice::new(payload)],
         segment_len: None,
         to: Some(to),
         from: Some(key.local.ip()),
     };
-    calls.send_datagrams(fd, &message)
+    syscalls.send_datagrams(fd, &transmit)
 }

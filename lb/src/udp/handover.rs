@@ -12,29 +12,29 @@ use foldhash::HashMap;
 
 use self::forwarding::Forwarded;
 use self::rehashing::Rehashing;
-use super::flow::{Flow, FlowKey, Origin};
+use super::flow::{Flow, FlowKey, ReturnPath};
 use super::table::Slot;
 use super::{Flows, OverflowMeter};
-use crate::balance::Lease;
+use crate::balance::BackendPermit;
 use crate::handover::{
-    Batch, Binding, CANCEL_INTERVAL, ClaimRecord, DetachedSession, FlowRecord, FlowSelection,
-    FrontRecord, HeldSlots, Kind, MAX_SOCKETS, Record,
+    Batch, Binding, CANCEL_INTERVAL, DetachedSession, FlowRecord, FlowSelection, HeldSlots, Kind,
+    MAX_SOCKETS, ProxyRecord, Record, ShardRecord,
 };
-use crate::io::{Calls, Fd, Io, Token};
-use crate::worker::{Context, Front, Owner, Ports, RETRY_DELAY};
+use crate::io::{Fd, Io, Syscalls, Token};
+use crate::worker::{Context, PortShard, Ports, RETRY_DELAY, TimerKey};
 use crate::{Port, Protocol, Time};
 
 /// The flows that are on their way to another process or worker.
 #[derive(Default)]
-pub(super) struct Transit {
-    departure: Option<Departure>,
+pub(super) struct FlowHandover {
+    detach: Option<PendingDetach>,
     forwarded: HashMap<FlowKey, Box<Forwarded>>,
     rehashing: Rehashing,
     next_cancel: Time,
 }
 
 /// A batch that waits for its flows' receives to end.
-struct Departure {
+struct PendingDetach {
     selection: FlowSelection,
     slots: Vec<u32>,
     /// Whether `slots` had all the selected flows.
@@ -58,7 +58,7 @@ impl Flows {
         }
         let slots = Vec::from_iter(self.select(ports, selection).take(MAX_SOCKETS));
         self.handover.next_cancel = cx.now;
-        self.handover.departure = Some(Departure {
+        self.handover.detach = Some(PendingDetach {
             selection,
             is_all: slots.len() < MAX_SOCKETS,
             parcels: Vec::with_capacity(slots.len()),
@@ -67,9 +67,9 @@ impl Flows {
         });
     }
 
-    /// When [`see_off`](Self::see_off) has more to do, if no completion comes first.
+    /// When [`try_detach`](Self::try_detach) has more to do, if no completion comes first.
     pub(crate) fn deadline(&self) -> Time {
-        if self.handover.departure.is_some() || self.handover.rehashing.has_transfers() {
+        if self.handover.detach.is_some() || self.handover.rehashing.has_transfers() {
             self.handover.next_cancel
         } else {
             Time::NEVER
@@ -78,7 +78,7 @@ impl Flows {
 
     /// Call after [`advance`](Self::advance), when no flow has a datagram to send, and before
     /// receives are started again.
-    pub(crate) fn see_off<I: Io>(&mut self, cx: &mut Context<I>, ports: &Ports) {
+    pub(crate) fn try_detach<I: Io>(&mut self, cx: &mut Context<I>, ports: &Ports) {
         if self.deadline() == Time::NEVER {
             return;
         }
@@ -87,52 +87,52 @@ impl Flows {
             self.handover.next_cancel = cx.now + CANCEL_INTERVAL;
         }
         self.advance_transfers(cx, must_cancel);
-        let Some(mut departure) = self.handover.departure.take() else {
+        let Some(mut detach) = self.handover.detach.take() else {
             return;
         };
-        departure.slots.retain(|&slot| {
-            let Some(front) = self.table.get(slot).map(|flow| flow.origin.front) else {
+        detach.slots.retain(|&slot| {
+            let Some(shard) = self.table.get(slot).map(|flow| flow.path.shard) else {
                 return false;
             };
-            let is_held = ports.is_held(front);
+            let is_held = ports.is_held(shard);
             // The slot may have gone to a flow of another port.
-            if departure.selection == FlowSelection::Held && !is_held {
+            if detach.selection == FlowSelection::Held && !is_held {
                 return false;
             }
             if !self.stop_receiving(cx, slot, must_cancel) {
                 return true;
             }
-            let parcel = self.pack(cx, slot, ports.name(front), !is_held);
-            departure.parcels.push(parcel);
+            let parcel = self.pack(cx, slot, ports.name(shard), !is_held);
+            detach.parcels.push(parcel);
             false
         });
-        if !departure.slots.is_empty() {
-            self.handover.departure = Some(departure);
+        if !detach.slots.is_empty() {
+            self.handover.detach = Some(detach);
             return;
         }
-        let is_last = match departure.selection {
+        let is_last = match detach.selection {
             // A flow that changed its backend meanwhile has a new slot.
             FlowSelection::Held => self.select(ports, FlowSelection::Held).next().is_none(),
-            FlowSelection::Any | FlowSelection::Forwarded => departure.is_all,
+            FlowSelection::Any | FlowSelection::Forwarded => detach.is_all,
         };
         // The receiver waits for as long as it takes.
-        let _ = departure.reply.send(Batch {
-            parcels: departure.parcels,
+        let _ = detach.reply.send(Batch {
+            parcels: detach.parcels,
             is_last,
             unready: 0,
         });
     }
 
-    /// In place of [`handle_alarm`](Self::handle_alarm) while a predecessor may forward requests,
+    /// In place of [`handle_timeout`](Self::handle_timeout) while a predecessor may forward requests,
     /// since a flow that looks idle here may not be.
-    pub(crate) fn postpone_alarm<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) {
+    pub(crate) fn postpone_timeout<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) {
         let Some(flow) = self.table.get(slot) else {
-            return self.handle_alarm(cx, slot);
+            return self.handle_timeout(cx, slot);
         };
-        cx.timers.clear(Owner::Flow(slot), &mut flow.alarm);
-        (cx.timers).call_by(
-            Owner::Flow(slot),
-            &mut flow.alarm,
+        cx.timers.clear(TimerKey::Flow(slot), &mut flow.timer);
+        (cx.timers).arm(
+            TimerKey::Flow(slot),
+            &mut flow.timer,
             cx.now + 10 * RETRY_DELAY,
         );
     }
@@ -140,14 +140,14 @@ impl Flows {
     /// Whether a port would take the client of a flow's record.
     pub(crate) fn is_welcome(record: &Record, port: &Port) -> bool {
         let key = key_of(record);
-        let origin = Origin {
+        let path = ReturnPath {
             key,
             listener: port.listener.clone(),
-            front: port.socket.shards[0],
+            shard: port.socket.shards[0],
             wildcard: false,
-            replier: None,
+            raw_reply: None,
         };
-        origin.is_welcome_at(port)
+        path.is_allowed_on(port)
     }
 
     /// A flow whose client can no longer reach it ends here.
@@ -155,7 +155,7 @@ impl Flows {
         &mut self,
         cx: &mut Context<I>,
         parcel: DetachedSession<Fd>,
-        front: Option<&Front>,
+        shard: Option<&PortShard>,
         is_unplaced: bool,
     ) {
         let record = parcel.record;
@@ -169,16 +169,21 @@ impl Flows {
         if is_unplaced {
             self.handover.rehashing.add(key);
         }
-        let origin = front.map(|front| (Origin::at(front, key), &front.port));
-        let origin = origin.filter(|(origin, port)| origin.is_welcome_at(port));
-        let (Some((origin, _)), Some((pool, backend)), Kind::Flow(state)) =
-            (origin, parcel.home.backend, record.kind)
+        let path = shard.map(|shard| (ReturnPath::at(shard, key), &shard.port));
+        let path = path.filter(|(path, port)| path.is_allowed_on(port));
+        let (Some((path, _)), Some((pool, backend)), Kind::Flow(state)) =
+            (path, parcel.home.backend, record.kind)
         else {
             return cx.io.close(fd);
         };
-        let lease = Lease::resumed(pool, backend, Protocol::Udp);
-        let mut flow = Flow::new(cx, origin, fd, lease);
-        flow.set_tlvs(record.claim.map(|claim| claim.tlvs).unwrap_or_default());
+        let permit = BackendPermit::resumed(pool, backend, Protocol::Udp);
+        let mut flow = Flow::new(cx, path, fd, permit);
+        flow.set_tlvs(
+            record
+                .proxied
+                .map(|proxied| proxied.tlvs)
+                .unwrap_or_default(),
+        );
         if state.has_sent_header {
             flow.note_header_sent();
         }
@@ -188,15 +193,15 @@ impl Flows {
         }
         flow.current = state.is_current;
         if !flow.current {
-            flow.lease.vacate();
+            flow.permit.release();
         }
-        (flow.bursts, flow.bytes) = (state.bursts, record.bytes);
+        (flow.gro_enabled, flow.bytes) = (state.gro_enabled, record.bytes);
         (flow.requests, flow.replies_owed) = (state.requests, state.replies_owed);
         flow.opened = cx.now.minus_micros(record.age_us);
         flow.last_active = cx.now.minus_micros(record.idle_us);
-        (flow.listed_at, flow.checked_version) = (flow.last_active, 0);
-        flow.overflow = OverflowMeter::starting_at(cx.io.calls().datagrams_dropped(fd));
-        let listener = flow.origin.listener.clone();
+        (flow.lru_time, flow.checked_version) = (flow.last_active, 0);
+        flow.overflow = OverflowMeter::starting_at(cx.io.syscalls().datagrams_dropped(fd));
+        let listener = flow.path.listener.clone();
         self.install(cx, flow);
         if listener.state.stats.flows_active.get() > listener.udp_max_flows.get() {
             self.shed(cx);
@@ -205,7 +210,7 @@ impl Flows {
 
     fn select(&self, ports: &Ports, selection: FlowSelection) -> impl Iterator<Item = u32> {
         let is_selected = move |&(_, flow): &(u32, &Flow)| {
-            selection == FlowSelection::Any || ports.is_held(flow.origin.front)
+            selection == FlowSelection::Any || ports.is_held(flow.path.shard)
         };
         let slots = self.table.slots_by_age();
         let flows = slots.filter_map(|slot| match &self.table.slots[slot as usize] {
@@ -229,41 +234,42 @@ impl Flows {
         &mut self,
         cx: &mut Context<I>,
         slot: u32,
-        front: Option<FrontRecord>,
+        shard: Option<ShardRecord>,
         reads_port: bool,
     ) -> DetachedSession<Fd> {
         let is_current = self.table.flow(slot).current;
         let is_forwarded = reads_port && Self::can_forward(self.table.flow(slot));
         let mut flow = self.table.remove(slot);
-        flow.overflow.count(cx.io.calls(), flow.fd, &flow.traffic);
-        cx.timers.clear(Owner::Flow(slot), &mut flow.alarm);
+        flow.overflow
+            .count(cx.io.syscalls(), flow.fd, &flow.traffic);
+        cx.timers.clear(TimerKey::Flow(slot), &mut flow.timer);
         cx.io.forget(flow.fd);
         cx.shared.flows.lower();
         let state = FlowRecord {
             is_current,
-            bursts: flow.bursts,
+            gro_enabled: flow.gro_enabled,
             has_sent_header: flow.has_sent_header(),
             requests: flow.requests,
             replies_owed: flow.replies_owed,
-            is_unplaced: self.handover.rehashing.is_unplaced(&flow.origin.key),
+            is_unplaced: self.handover.rehashing.is_unplaced(&flow.path.key),
         };
-        let home = Binding::of(&flow.origin.listener.state, Some(&flow.lease));
+        let home = Binding::of(&flow.path.listener.state, Some(&flow.permit));
         // Leaving the table has freed its place.
-        let lease = (home.backend.clone().filter(|_| is_current))
-            .map(|(pool, backend)| Lease::resumed(pool, backend, Protocol::Udp));
+        let permit = (home.backend.clone().filter(|_| is_current))
+            .map(|(pool, backend)| BackendPermit::resumed(pool, backend, Protocol::Udp));
         let parcel = DetachedSession {
-            record: record_of(&flow, &home, front, Kind::Flow(state), cx.now),
+            record: record_of(&flow, &home, shard, Kind::Flow(state), cx.now),
             sockets: vec![flow.fd],
             unsent: Default::default(),
             home,
             places: HeldSlots {
                 _admission: None,
-                _lease: lease,
+                _permit: permit,
                 is_forwarded,
             },
         };
         if is_forwarded {
-            self.start_forwarding(cx, flow, front);
+            self.start_forwarding(cx, flow, shard);
         }
         parcel
     }
@@ -272,20 +278,20 @@ impl Flows {
 fn record_of(
     flow: &Flow,
     home: &Binding,
-    front: Option<FrontRecord>,
+    shard: Option<ShardRecord>,
     kind: Kind,
     now: Time,
 ) -> Record {
-    let key = flow.origin.key;
-    let has_claim = key.claimed.is_some() || !flow.tlvs.is_empty();
+    let key = flow.path.key;
+    let is_proxied = key.proxied.is_some() || !flow.tlvs.is_empty();
     Record {
         listener: home.listener.name.clone(),
         backend: home.backend_record(),
-        front,
+        shard,
         peer: key.peer,
         local: key.local,
-        claim: has_claim.then(|| ClaimRecord {
-            addresses: key.claimed,
+        proxied: is_proxied.then(|| ProxyRecord {
+            addresses: key.proxied,
             tlvs: flow.tlvs.clone(),
         }),
         age_us: now.micros_since(flow.opened),
@@ -299,6 +305,9 @@ fn key_of(record: &Record) -> FlowKey {
     FlowKey {
         peer: record.peer,
         local: record.local,
-        claimed: record.claim.as_ref().and_then(|claim| claim.addresses),
+        proxied: record
+            .proxied
+            .as_ref()
+            .and_then(|proxied| proxied.addresses),
     }
 }

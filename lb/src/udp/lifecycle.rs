@@ -5,59 +5,57 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::Flows;
-use super::flow::{Flow, Origin};
+use super::flow::{Flow, ReturnPath};
 use super::table::{ListenerId, Slot};
-use crate::balance::{BackendId, Hop, Lease, Request, Step};
-use crate::io::{Calls, Errno, Fd, Io, Op, Token};
+use crate::balance::{BackendId, BackendPermit, LocalSocket, Request, Step};
+use crate::io::{Errno, Fd, Io, Op, Syscalls, Token};
 use crate::stats::{BackendError, Direction, DropReason, Resource};
-use crate::worker::{Command, Context, DialError, Front, Owner, RETRY_DELAY};
+use crate::worker::{Command, Context, DialError, PortShard, RETRY_DELAY, TimerKey};
 use crate::{CloseReason, Host, ListenAddress, Listener, Pool, Protocol};
 
 /// How many flows one new client may evict in search of a port or a descriptor.
 const MAX_EVICTIONS: usize = 4;
 
 impl Flows {
-    /// Rehomes or ends each flow after a change of the UDP ports, of which `fronts` are left.
+    /// Rehomes or ends each flow after a change of the UDP ports, of which `shards` are left.
     pub(crate) fn follow_ports<'a, I: Io>(
         &mut self,
         cx: &mut Context<I>,
-        fronts: impl Iterator<Item = &'a Front>,
+        shards: impl Iterator<Item = &'a PortShard>,
     ) {
         if self.table.live() == 0 {
             return;
         }
         // A capturing socket has the clients of any port.
-        let mut by_port: HashMap<Option<u16>, Vec<&Front>> = HashMap::default();
-        for front in fronts {
-            let socket = &front.port.socket;
-            let port = (!socket.is_capturing()).then_some(socket.address().port);
-            by_port.entry(port).or_default().push(front);
+        let mut by_port: HashMap<Option<u16>, Vec<&PortShard>> = HashMap::default();
+        for shard in shards {
+            let socket = &shard.port.socket;
+            let port = (!socket.is_tproxy()).then_some(socket.address().port);
+            by_port.entry(port).or_default().push(shard);
         }
         for slot in self.live_slots() {
-            let origin = &self.table.flow(slot).origin;
-            let local = origin.key.local;
+            let path = &self.table.flow(slot).path;
+            let local = path.key.local;
             let asked = ListenAddress {
                 protocol: Protocol::Udp,
-                host: Host::reached(local, origin.key.peer),
+                host: Host::reached(local, path.key.peer),
                 port: local.port(),
             };
-            let port = origin.replier.is_none().then_some(local.port());
+            let port = path.raw_reply.is_none().then_some(local.port());
             let candidates = by_port.get(&port).into_iter().flatten();
             let home = candidates
-                .filter(|front| {
-                    front.fd == origin.front || front.port.socket.address().covers(asked)
-                })
-                .max_by_key(|front| front.fd == origin.front);
+                .filter(|shard| shard.fd == path.shard || shard.port.socket.address().covers(asked))
+                .max_by_key(|shard| shard.fd == path.shard);
             match home {
-                Some(front) if origin.is_welcome_at(&front.port) => self.rehome(cx, slot, front),
+                Some(shard) if path.is_allowed_on(&shard.port) => self.rebind(cx, slot, shard),
                 _ => self.end(cx, slot, CloseReason::Stopped),
             }
         }
     }
 
-    pub(crate) fn end_all<I: Io>(&mut self, cx: &mut Context<I>, ending: CloseReason) {
+    pub(crate) fn end_all<I: Io>(&mut self, cx: &mut Context<I>, reason: CloseReason) {
         for slot in self.live_slots() {
-            self.end(cx, slot, ending);
+            self.end(cx, slot, reason);
         }
     }
 
@@ -65,7 +63,7 @@ impl Flows {
     pub(crate) fn shed<I: Io>(&mut self, cx: &mut Context<I>) {
         for id in self.table.listeners().collect::<Vec<_>>() {
             while let Some(slot) = self.table.oldest(id) {
-                let listener = &self.table.flow(slot).origin.listener;
+                let listener = &self.table.flow(slot).path.listener;
                 let (bound, active) = (
                     listener.udp_max_flows.get(),
                     listener.state.stats.flows_active.get(),
@@ -85,17 +83,17 @@ impl Flows {
     pub(super) fn begin<I: Io>(
         &mut self,
         cx: &mut Context<I>,
-        origin: Origin,
+        path: ReturnPath,
     ) -> Result<u32, DropReason> {
         let pool = cx
             .snapshot
             .pools
-            .get(origin.listener.pool)
+            .get(path.listener.pool)
             .ok_or(DropReason::NoBackend)?
             .clone();
-        let others_must_shed = self.make_room(cx, &origin.listener);
-        let (fd, lease) = self.dial(cx, &pool, &origin)?;
-        let slot = self.insert(cx, Flow::new(cx, origin, fd, lease));
+        let others_must_shed = self.make_room(cx, &path.listener);
+        let (fd, permit) = self.dial(cx, &pool, &path)?;
+        let slot = self.insert(cx, Flow::new(cx, path, fd, permit));
         if others_must_shed {
             ask_others_to_shed(cx);
         }
@@ -104,7 +102,7 @@ impl Flows {
 
     /// Blames the flow's backend for `error`, and gives the client and its unsent requests to
     /// another, if there is one that is not in `tried`. Returns the new flow's slot.
-    pub(super) fn move_on<I: Io>(
+    pub(super) fn fail_over<I: Io>(
         &mut self,
         cx: &mut Context<I>,
         slot: u32,
@@ -112,104 +110,105 @@ impl Flows {
         tried: &mut Vec<BackendId>,
     ) -> Option<u32> {
         let flow = self.table.flow(slot);
-        flow.blame_backend(cx, error);
+        flow.record_failure(cx, error);
         // If the flow stays, a backend that comes back knows nothing of it.
         flow.write_header();
-        let pool = cx.snapshot.pools.get(flow.origin.listener.pool)?.clone();
-        tried.push(flow.lease.backend.id);
-        let has_requests = !flow.lines[Direction::ToBackend].is_empty();
+        let pool = cx.snapshot.pools.get(flow.path.listener.pool)?.clone();
+        tried.push(flow.permit.backend.id);
+        let has_requests = !flow.pending[Direction::ToBackend].is_empty();
         if !(flow.current || has_requests) || tried.len() > pool.settings.retries.max(1) as usize {
             return None;
         }
         // Evicts nothing, since that could be this very flow.
-        let (fd, lease) = dial_once(cx, &pool, &flow.origin, tried).ok()?;
-        let successor = Flow::new(cx, flow.origin.clone(), fd, lease);
-        Some(self.replace(cx, slot, successor))
+        let (fd, permit) = dial_once(cx, &pool, &flow.path, tried).ok()?;
+        let replacement = Flow::new(cx, flow.path.clone(), fd, permit);
+        Some(self.replace(cx, slot, replacement))
     }
 
     /// Gives a flow a new socket to the same backend, and blames nobody. Returns the new flow's slot.
     pub(super) fn reopen<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) -> Option<u32> {
         let flow = self.table.flow(slot);
-        let pool = cx.snapshot.pools.get(flow.origin.listener.pool)?.clone();
-        let old = &flow.lease;
-        let mut lease = Lease::resumed(old.pool.clone(), old.backend.clone(), Protocol::Udp);
-        lease.mark = pool.member(old.backend.id).map_or(old.mark, |it| it.mark);
-        let fd = connect(cx, &pool, &flow.origin, &mut lease).ok()?;
-        let mut successor = Flow::new(cx, flow.origin.clone(), fd, lease);
-        successor.header_mode = flow.header_mode;
-        successor.write_header();
-        Some(self.replace(cx, slot, successor))
+        let pool = cx.snapshot.pools.get(flow.path.listener.pool)?.clone();
+        let old = &flow.permit;
+        let mut permit =
+            BackendPermit::resumed(old.pool.clone(), old.backend.clone(), Protocol::Udp);
+        permit.mark = pool.member(old.backend.id).map_or(old.mark, |it| it.mark);
+        let fd = connect(cx, &pool, &flow.path, &mut permit).ok()?;
+        let mut replacement = Flow::new(cx, flow.path.clone(), fd, permit);
+        replacement.header_mode = flow.header_mode;
+        replacement.write_header();
+        Some(self.replace(cx, slot, replacement))
     }
 
-    /// Ends a flow, and gives its client and its unsent requests to `successor`.
-    fn replace<I: Io>(&mut self, cx: &mut Context<I>, slot: u32, mut successor: Flow) -> u32 {
+    /// Ends a flow, and gives its client and its unsent requests to `replacement`.
+    fn replace<I: Io>(&mut self, cx: &mut Context<I>, slot: u32, mut replacement: Flow) -> u32 {
         let flow = self.table.flow(slot);
-        successor.set_tlvs(flow.tlvs.clone());
-        let requests = std::mem::take(&mut flow.lines[Direction::ToBackend]);
-        successor.lines[Direction::ToBackend] = requests;
-        successor.requests = self.outbox.iter(requests).count() as u32;
-        let replies = flow.origin.listener.udp_replies.unwrap_or(0);
-        successor.replies_owed = u64::from(successor.requests) * u64::from(replies);
-        successor.current = flow.current;
-        if !successor.current {
-            successor.lease.vacate();
+        replacement.set_tlvs(flow.tlvs.clone());
+        let requests = std::mem::take(&mut flow.pending[Direction::ToBackend]);
+        replacement.pending[Direction::ToBackend] = requests;
+        replacement.requests = self.turn_buffer.iter(requests).count() as u32;
+        let replies = flow.path.listener.udp_replies.unwrap_or(0);
+        replacement.replies_owed = u64::from(replacement.requests) * u64::from(replies);
+        replacement.current = flow.current;
+        if !replacement.current {
+            replacement.permit.release();
         }
         self.end(cx, slot, CloseReason::Moved);
-        self.insert(cx, successor)
+        self.insert(cx, replacement)
     }
 
-    pub(super) fn end<I: Io>(&mut self, cx: &mut Context<I>, slot: u32, ending: CloseReason) {
+    pub(super) fn end<I: Io>(&mut self, cx: &mut Context<I>, slot: u32, reason: CloseReason) {
         let mut flow = self.table.remove(slot);
         for direction in Direction::ALL {
-            if flow.flush(cx, &self.outbox, direction).is_err() {
-                flow.discard_requests(&self.outbox, DropReason::Unreachable);
+            if flow.flush(cx, &self.turn_buffer, direction).is_err() {
+                flow.discard_requests(&self.turn_buffer, DropReason::Unreachable);
             }
         }
-        flow.overflow.count(cx.io.calls(), flow.fd, &flow.traffic);
-        cx.timers.clear(Owner::Flow(slot), &mut flow.alarm);
+        flow.overflow
+            .count(cx.io.syscalls(), flow.fd, &flow.traffic);
+        cx.timers.clear(TimerKey::Flow(slot), &mut flow.timer);
         if flow.receiving.is_some() {
             // The receive keeps the socket alive, but its port may be needed now.
-            cx.io.calls().release_port(flow.fd);
+            cx.io.syscalls().release_port(flow.fd);
             self.cancel_receive(cx, slot);
         }
         cx.io.close(flow.fd);
         cx.shared.flows.lower();
-        cx.report(ending, |cx| flow.session(cx.now));
-        cx.release(flow.lease);
+        cx.report(reason, |cx| flow.session(cx.now));
+        cx.release(flow.permit);
     }
 
     pub(super) fn cancel_receive<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) {
-        if let Slot::Cancelling { op, fd, alarm } = &mut self.table.slots[slot as usize] {
+        if let Slot::Cancelling { op, fd, timer } = &mut self.table.slots[slot as usize] {
             cx.io.cancel(Token::new(*op, slot), *fd);
-            cx.timers.clear(Owner::Flow(slot), alarm);
+            cx.timers.clear(TimerKey::Flow(slot), timer);
             cx.timers
-                .call_by(Owner::Flow(slot), alarm, cx.now + RETRY_DELAY);
+                .arm(TimerKey::Flow(slot), timer, cx.now + RETRY_DELAY);
         }
     }
 
     /// Puts a flow under the port that now gets its client's datagrams.
-    pub(super) fn rehome<I: Io>(&mut self, cx: &mut Context<I>, slot: u32, front: &Front) {
-        self.table.delist(slot);
+    pub(super) fn rebind<I: Io>(&mut self, cx: &mut Context<I>, slot: u32, shard: &PortShard) {
+        self.table.lru_remove(slot);
         let flow = self.table.flow(slot);
-        flow.origin = Origin::at(front, flow.origin.key);
-        flow.traffic = flow.origin.listener.traffic(cx.worker).clone();
+        flow.path = ReturnPath::at(shard, flow.path.key);
+        flow.traffic = flow.path.listener.traffic(cx.worker).clone();
         flow.checked_version = 0;
-        let listener = &flow.origin.listener;
+        let listener = &flow.path.listener;
         let pool = cx.snapshot.pools.get(listener.pool);
-        let is_member = pool.is_some_and(|pool| pool.member(flow.lease.backend.id).is_some());
+        let is_member = pool.is_some_and(|pool| pool.member(flow.permit.backend.id).is_some());
         if is_member && flow.header_mode != listener.send_proxy_udp {
             flow.header_mode = listener.send_proxy_udp;
             flow.write_header();
         }
         let expiry = flow.expiry();
-        cx.timers
-            .call_by(Owner::Flow(slot), &mut flow.alarm, expiry);
-        self.table.enlist(slot);
+        cx.timers.arm(TimerKey::Flow(slot), &mut flow.timer, expiry);
+        self.table.lru_insert(slot);
     }
 
     fn insert<I: Io>(&mut self, cx: &mut Context<I>, flow: Flow) -> u32 {
-        flow.origin.listener.state.stats.flows.add(1);
-        flow.lease.backend.stats.connections.add(1);
+        flow.path.listener.state.stats.flows.add(1);
+        flow.permit.backend.stats.connections.add(1);
         self.install(cx, flow)
     }
 
@@ -218,8 +217,11 @@ impl Flows {
         cx.shared.flows.raise();
         let expiry = flow.expiry();
         let slot = self.table.insert(flow);
-        cx.timers
-            .call_by(Owner::Flow(slot), &mut self.table.flow(slot).alarm, expiry);
+        cx.timers.arm(
+            TimerKey::Flow(slot),
+            &mut self.table.flow(slot).timer,
+            expiry,
+        );
         cx.parked.push_back(Token::new(Op::Replies, slot));
         slot
     }
@@ -250,11 +252,11 @@ impl Flows {
         &mut self,
         cx: &mut Context<I>,
         pool: &Pool,
-        origin: &Origin,
-    ) -> Result<(Fd, Lease), DropReason> {
+        path: &ReturnPath,
+    ) -> Result<(Fd, BackendPermit), DropReason> {
         let mut tried = Vec::new();
         for _ in 0..MAX_EVICTIONS {
-            match dial_once(cx, pool, origin, &mut tried) {
+            match dial_once(cx, pool, path, &mut tried) {
                 Err(DropReason::OutOfResources) if self.evict_any(cx) => self.shed(cx),
                 result => return result,
             }
@@ -268,7 +270,7 @@ impl Flows {
 
     fn evict_any<I: Io>(&mut self, cx: &mut Context<I>) -> bool {
         self.table
-            .most_expendable()
+            .eviction_candidate()
             .map(|slot| self.evict(cx, slot))
             .is_some()
     }
@@ -276,7 +278,7 @@ impl Flows {
     fn evict<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) {
         self.table
             .flow(slot)
-            .origin
+            .path
             .listener
             .state
             .stats
@@ -301,32 +303,32 @@ fn ask_others_to_shed<I: Io>(cx: &Context<I>) {
 fn dial_once<I: Io>(
     cx: &mut Context<I>,
     pool: &Pool,
-    origin: &Origin,
+    path: &ReturnPath,
     tried: &mut Vec<BackendId>,
-) -> Result<(Fd, Lease), DropReason> {
-    let (local, addresses) = (origin.key.local, origin.key.addresses());
-    let posing_as = origin.listener.poses_as(addresses.source.ip());
+) -> Result<(Fd, BackendPermit), DropReason> {
+    let (local, addresses) = (path.key.local, path.key.addresses());
+    let transparent_source = path.listener.transparent_source(addresses.source.ip());
     let mut discard = DropReason::NoBackend;
     for _ in 0..=pool.settings.retries {
         let request = Request {
             protocol: Protocol::Udp,
             client: addresses.source,
-            posing_as,
+            transparent_source,
             destination_port: addresses.destination.port(),
             local_port: local.port(),
             tried,
             now: cx.now,
         };
-        let mut lease = pool.pick(&request).or(Err(discard))?;
-        let cause = match connect(cx, pool, origin, &mut lease) {
-            Ok(fd) => return Ok((fd, lease)),
+        let mut permit = pool.pick(&request).or(Err(discard))?;
+        let cause = match connect(cx, pool, path, &mut permit) {
+            Ok(fd) => return Ok((fd, permit)),
             Err(DialError::Backend(cause)) => cause,
             Err(DialError::Exhausted(resource)) => {
                 if resource == Resource::Ports {
                     cx.shared.lower_flow_ceiling(cx.now);
                     ask_others_to_shed(cx);
                 }
-                cx.release(lease);
+                cx.release(permit);
                 return Err(DropReason::OutOfResources);
             }
         };
@@ -335,9 +337,9 @@ fn dial_once<I: Io>(
         } else {
             DropReason::Unreachable
         };
-        tried.push(lease.backend.id);
-        cx.blame(pool, &lease, local.port(), Step::Answer, cause);
-        cx.release(lease);
+        tried.push(permit.backend.id);
+        cx.record_failure(pool, &permit, local.port(), Step::Answer, cause);
+        cx.release(permit);
     }
     Err(discard)
 }
@@ -346,21 +348,22 @@ fn dial_once<I: Io>(
 fn connect<I: Io>(
     cx: &mut Context<I>,
     pool: &Pool,
-    origin: &Origin,
-    lease: &mut Lease,
+    path: &ReturnPath,
+    permit: &mut BackendPermit,
 ) -> Result<Fd, DialError> {
-    let Origin { key, listener, .. } = origin;
-    let target = lease.backend.target(key.local.port());
+    let ReturnPath { key, listener, .. } = path;
+    let target = permit.backend.target(key.local.port());
     // What we dial is never captured.
-    if target == key.local && origin.replier.is_none() {
+    if target == key.local && path.raw_reply.is_none() {
         return Err(DialError::Backend(BackendError::Loop));
     }
-    let arrival = Hop {
+    let arrival = LocalSocket {
         protocol: Protocol::Udp,
         from: key.peer,
         to_port: key.local.port(),
     };
-    let posing_as = listener.poses_as(key.addresses().source.ip());
-    let posing_as = posing_as.filter(|_| !listener.masquerade_backends.contains(target.ip()));
-    cx.dial(arrival, pool, lease, target, posing_as)
+    let transparent_source = listener.transparent_source(key.addresses().source.ip());
+    let transparent_source =
+        transparent_source.filter(|_| !listener.masquerade_backends.contains(target.ip()));
+    cx.dial(arrival, pool, permit, target, transparent_source)
 }

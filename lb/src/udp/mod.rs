@@ -6,12 +6,12 @@
 
 mod flow;
 mod handover;
+mod header;
 mod lifecycle;
-mod outbox;
 mod overflow;
 mod source;
 mod table;
-mod wire;
+mod turn_buffer;
 
 use std::mem;
 use std::net::SocketAddr;
@@ -19,25 +19,25 @@ use std::sync::Arc;
 
 pub(crate) use overflow::OverflowMeter;
 
-use self::flow::{Flow, FlowKey, Origin};
-use self::handover::Transit;
-use self::outbox::{Outbox, Payload};
+use self::flow::{Flow, FlowKey, ReturnPath};
+use self::handover::FlowHandover;
 use self::source::SourceCheck;
 use self::table::{FlowTable, Slot};
+use self::turn_buffer::{Payload, TurnBuffer};
 use crate::balance::Step;
-use crate::io::{Calls, Datagrams, Errno, Io, Op, Token, is_transient};
+use crate::io::{Datagrams, Errno, Io, Op, Syscalls, Token, is_transient};
 use crate::proxy_header::{self, Decoded, Invalid, Tlvs, Version};
 use crate::stats::{Direction, DropReason};
-use crate::worker::{Context, Front, Owner};
+use crate::worker::{Context, PortShard, TimerKey};
 use crate::{CloseReason, Listener, Protocol, Session, Time};
 
 #[derive(Default)]
 pub(crate) struct Flows {
     table: FlowTable,
-    outbox: Outbox,
+    turn_buffer: TurnBuffer,
     /// Those with datagrams to send at the end of this turn.
     touched: Vec<u32>,
-    handover: Transit,
+    handover: FlowHandover,
     sources: SourceCheck,
 }
 
@@ -45,23 +45,23 @@ impl Flows {
     pub(crate) fn handle_requests<I: Io>(
         &mut self,
         cx: &mut Context<I>,
-        front: &Front,
+        shard: &PortShard,
         datagrams: Datagrams,
     ) {
-        let (envelope, payloads) = self.outbox.hold(datagrams);
-        let bound = front.port.socket.address().local();
-        let local = match (envelope.to, envelope.to_port) {
+        let (meta, payloads) = self.turn_buffer.hold(datagrams);
+        let bound = shard.port.socket.address().local();
+        let local = match (meta.to, meta.to_port) {
             (Some(ip), port) => SocketAddr::new(ip, port.unwrap_or(bound.port())),
             (None, _) => bound,
         };
-        let listener = front.port.listener_for(envelope.from.ip(), local);
+        let listener = shard.port.listener_for(meta.from.ip(), local);
         let key = FlowKey {
-            peer: envelope.from,
+            peer: meta.from,
             local,
-            claimed: None,
+            proxied: None,
         };
         for payload in payloads {
-            if let Err(cause) = self.handle_request(cx, front, listener, key, payload) {
+            if let Err(cause) = self.handle_request(cx, shard, listener, key, payload) {
                 listener.traffic(cx.worker).drops[cause].add(1);
             }
         }
@@ -77,12 +77,12 @@ impl Flows {
         let slot = token.slot;
         let flow = match &mut self.table.slots[slot as usize] {
             Slot::Live(flow) => flow,
-            Slot::Cancelling { alarm, .. } => {
+            Slot::Cancelling { timer, .. } => {
                 if let Ok(late) = result {
                     cx.io.buffers().release(late.buffer);
                 }
                 if !more {
-                    cx.timers.clear(Owner::Flow(slot), alarm);
+                    cx.timers.clear(TimerKey::Flow(slot), timer);
                     self.table.slots.remove(slot as usize);
                 }
                 return;
@@ -93,18 +93,18 @@ impl Flows {
             cx.park(Token::new(Op::Replies, slot));
         }
         let is_harmless = result.as_ref().is_err_and(|&error| !is_transient(error))
-            && cx.io.calls().clear_errors(flow.fd);
+            && cx.io.syscalls().clear_errors(flow.fd);
         match result {
             Ok(datagrams) => {
                 if let Some(at) = flow.overflow.note(&datagrams, cx.now) {
-                    cx.timers.call_by(Owner::Flow(slot), &mut flow.alarm, at);
+                    cx.timers.arm(TimerKey::Flow(slot), &mut flow.timer, at);
                 }
-                let (backend, port) = (&flow.lease.backend, flow.origin.key.local.port());
+                let (backend, port) = (&flow.permit.backend, flow.path.key.local.port());
                 backend.record_success(Protocol::Udp, port, Step::Answer, cx.now);
                 flow.source_checked = cx.now;
-                for payload in self.outbox.hold(datagrams).1 {
-                    self.outbox
-                        .push(&mut flow.lines[Direction::ToClient], payload);
+                for payload in self.turn_buffer.hold(datagrams).1 {
+                    self.turn_buffer
+                        .push(&mut flow.pending[Direction::ToClient], payload);
                     flow.replies_owed = flow.replies_owed.saturating_sub(1);
                 }
                 self.touch(slot, cx.now);
@@ -112,14 +112,14 @@ impl Flows {
             // "Fragmentation needed" only teaches the kernel the path's MTU.
             Err(error) if is_harmless || is_transient(error) || error == Errno::MSGSIZE => {}
             Err(error) => {
-                if let Some(successor) = self.move_on(cx, slot, error, &mut Vec::new()) {
-                    self.touch(successor, cx.now);
+                if let Some(replacement) = self.fail_over(cx, slot, error, &mut Vec::new()) {
+                    self.touch(replacement, cx.now);
                 }
             }
         }
     }
 
-    pub(crate) fn handle_alarm<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) {
+    pub(crate) fn handle_timeout<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) {
         let Some(flow) = self.table.get(slot) else {
             return self.cancel_receive(cx, slot);
         };
@@ -127,10 +127,10 @@ impl Flows {
         if cx.now >= expiry {
             return self.end(cx, slot, CloseReason::Expired);
         }
-        flow.overflow.count(cx.io.calls(), flow.fd, &flow.traffic);
-        cx.timers.clear(Owner::Flow(slot), &mut flow.alarm);
-        cx.timers
-            .call_by(Owner::Flow(slot), &mut flow.alarm, expiry);
+        flow.overflow
+            .count(cx.io.syscalls(), flow.fd, &flow.traffic);
+        cx.timers.clear(TimerKey::Flow(slot), &mut flow.timer);
+        cx.timers.arm(TimerKey::Flow(slot), &mut flow.timer, expiry);
     }
 
     /// The slot may have been freed or reused since, which does no harm.
@@ -139,13 +139,13 @@ impl Flows {
         let Some(flow) = self.table.get(slot).filter(may_start) else {
             return;
         };
-        let op = if flow.bursts {
-            Op::JoinedReplies
+        let op = if flow.gro_enabled {
+            Op::GroReplies
         } else {
             Op::Replies
         };
-        if flow.bursts {
-            cx.io.calls().join_datagrams(flow.fd);
+        if flow.gro_enabled {
+            cx.io.syscalls().enable_gro(flow.fd);
         }
         flow.receiving = Some(op);
         cx.io.receive_datagrams(Token::new(op, slot), flow.fd);
@@ -165,11 +165,11 @@ impl Flows {
             let slot = self.send_requests(cx, slot);
             let flow = self.table.flow(slot);
             // Only the way to the backend can fail.
-            let _ = flow.flush(cx, &self.outbox, Direction::ToClient);
-            if flow.bursts && flow.receiving == Some(Op::Replies) {
+            let _ = flow.flush(cx, &self.turn_buffer, Direction::ToClient);
+            if flow.gro_enabled && flow.receiving == Some(Op::Replies) {
                 cx.io.cancel(Token::new(Op::Replies, slot), flow.fd);
             }
-            if flow.origin.listener.udp_replies.is_some()
+            if flow.path.listener.udp_replies.is_some()
                 && flow.replies_owed == 0
                 && flow.requests > 0
             {
@@ -179,7 +179,7 @@ impl Flows {
             }
         }
         self.touched = touched;
-        self.outbox.clear(cx.io.buffers());
+        self.turn_buffer.clear(cx.io.buffers());
     }
 
     pub(crate) fn sessions(&self, now: Time) -> impl Iterator<Item = Session> {
@@ -198,15 +198,15 @@ impl Flows {
     fn handle_request<I: Io>(
         &mut self,
         cx: &mut Context<I>,
-        front: &Front,
+        shard: &PortShard,
         listener: &Arc<Listener>,
         mut key: FlowKey,
         mut payload: Payload,
     ) -> Result<(), DropReason> {
         let mut new_tlvs = None;
         let found = if listener.accept_proxy_from.contains(key.peer.ip()) {
-            let header = decode_header(self.outbox.bytes(cx.io.buffers(), &payload))?;
-            key.claimed = header.addresses;
+            let header = decode_header(self.turn_buffer.bytes(cx.io.buffers(), &payload))?;
+            key.proxied = header.addresses;
             let found = self.table.find(&key);
             let same = |slot| {
                 let flow = self.table.flow(slot);
@@ -222,12 +222,12 @@ impl Flows {
         if found.is_none() && self.forward_for_successor(cx, &key, &payload) {
             return Ok(());
         }
-        let mut slot = match found.filter(|&slot| self.keep(cx, slot, front, listener)) {
+        let mut slot = match found.filter(|&slot| self.keep(cx, slot, shard, listener)) {
             Some(slot) => slot,
             None if !listener.permits(key.addresses().source.ip()) => {
                 return Err(DropReason::Denied);
             }
-            None => self.begin(cx, Origin::at(front, key))?,
+            None => self.begin(cx, ReturnPath::at(shard, key))?,
         };
         if let Some(tlvs) = new_tlvs {
             slot = self.send_requests(cx, slot);
@@ -235,8 +235,8 @@ impl Flows {
         }
 
         let flow = self.table.flow(slot);
-        self.outbox
-            .push(&mut flow.lines[Direction::ToBackend], payload);
+        self.turn_buffer
+            .push(&mut flow.pending[Direction::ToBackend], payload);
         flow.requests = flow.requests.saturating_add(1);
         flow.replies_owed = flow
             .replies_owed
@@ -256,16 +256,16 @@ impl Flows {
         &mut self,
         cx: &mut Context<I>,
         slot: u32,
-        front: &Front,
+        shard: &PortShard,
         listener: &Arc<Listener>,
     ) -> bool {
-        let origin = &self.table.flow(slot).origin;
-        if origin.front != front.fd || !Arc::ptr_eq(&origin.listener, listener) {
-            if !origin.is_welcome_at(&front.port) {
+        let path = &self.table.flow(slot).path;
+        if path.shard != shard.fd || !Arc::ptr_eq(&path.listener, listener) {
+            if !path.is_allowed_on(&shard.port) {
                 self.end(cx, slot, CloseReason::Stopped);
                 return false;
             }
-            self.rehome(cx, slot, front);
+            self.rebind(cx, slot, shard);
         }
         let stays = self.table.flow(slot).may_stay(cx);
         if !stays {
@@ -277,34 +277,34 @@ impl Flows {
     /// Returns the flow's slot, which is a new one if it had to move to another backend.
     fn send_requests<I: Io>(&mut self, cx: &mut Context<I>, mut slot: u32) -> u32 {
         let mut tried = Vec::new();
-        let mut stranded = false;
-        if self.is_source_in_doubt(cx, slot) && self.has_lost_source(cx, slot) {
+        let mut has_no_fallback = false;
+        if self.should_check_source(cx, slot) && self.has_lost_source(cx, slot) {
             slot = self.reopen(cx, slot).unwrap_or(slot);
         }
         let mut has_reopened = false;
-        while let Err(error) = self
-            .table
-            .flow(slot)
-            .flush(cx, &self.outbox, Direction::ToBackend)
+        while let Err(error) =
+            self.table
+                .flow(slot)
+                .flush(cx, &self.turn_buffer, Direction::ToBackend)
         {
-            if stranded {
+            if has_no_fallback {
                 self.table
                     .flow(slot)
-                    .discard_requests(&self.outbox, DropReason::Unreachable);
+                    .discard_requests(&self.turn_buffer, DropReason::Unreachable);
                 break;
             }
-            let successor = if !mem::replace(&mut has_reopened, true)
+            let replacement = if !mem::replace(&mut has_reopened, true)
                 && error != Errno::CONNREFUSED
                 && self.has_lost_source(cx, slot)
             {
                 self.reopen(cx, slot)
             } else {
-                self.move_on(cx, slot, error, &mut tried)
+                self.fail_over(cx, slot, error, &mut tried)
             };
-            match successor {
-                Some(successor) => slot = successor,
+            match replacement {
+                Some(replacement) => slot = replacement,
                 // The error was an earlier datagram's, so the backend may be back by now.
-                None => stranded = true,
+                None => has_no_fallback = true,
             }
         }
         slot
@@ -313,10 +313,10 @@ impl Flows {
     fn end_answered<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) {
         let flow = self.table.flow(slot);
         // A flow that awaits no reply ends too soon to hear any but a local refusal.
-        if flow.origin.listener.udp_replies == Some(0)
-            && let Err(error) = cx.io.calls().take_error(flow.fd)
+        if flow.path.listener.udp_replies == Some(0)
+            && let Err(error) = cx.io.syscalls().take_error(flow.fd)
         {
-            flow.blame_backend(cx, error);
+            flow.record_failure(cx, error);
         }
         self.end(cx, slot, CloseReason::Answered);
     }

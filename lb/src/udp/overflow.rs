@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::Time;
-use crate::io::{Calls, Datagrams, Fd};
+use crate::io::{Datagrams, Fd, Syscalls};
 use crate::stats::{DropReason, ListenerTraffic};
 
 /// Less than any socket buffer holds, in the kernel's reckoning of a datagram's size.
@@ -31,11 +31,16 @@ impl OverflowMeter {
         (self.volume >= SUSPICIOUS_VOLUME).then(|| now + DELAY)
     }
 
-    pub(crate) fn count(&mut self, calls: &mut impl Calls, fd: Fd, traffic: &ListenerTraffic) {
+    pub(crate) fn count(
+        &mut self,
+        syscalls: &mut impl Syscalls,
+        fd: Fd,
+        traffic: &ListenerTraffic,
+    ) {
         if self.volume < SUSPICIOUS_VOLUME {
             return;
         }
-        let dropped = calls.datagrams_dropped(fd);
+        let dropped = syscalls.datagrams_dropped(fd);
         traffic.drops[DropReason::ReceiveOverflow].add(dropped.wrapping_sub(self.counted).into());
         *self = Self::starting_at(dropped);
     }

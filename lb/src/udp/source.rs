@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::Flows;
 use crate::Time;
-use crate::io::{Calls, Io};
+use crate::io::{Io, Syscalls};
 use crate::stats::Direction;
 use crate::worker::Context;
 
@@ -20,23 +20,21 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 pub(super) struct SourceCheck(Option<(IpAddr, Time)>);
 
 impl Flows {
-    pub(super) fn is_source_in_doubt<I>(&mut self, cx: &Context<I>, slot: u32) -> bool {
+    pub(super) fn should_check_source<I>(&mut self, cx: &Context<I>, slot: u32) -> bool {
         let flow = self.table.flow(slot);
         cx.now >= flow.source_checked + CHECK_INTERVAL
-            && flow.lease.backend.address.is_ipv6()
-            && !flow.lines[Direction::ToBackend].is_empty()
+            && flow.permit.backend.address.is_ipv6()
+            && !flow.pending[Direction::ToBackend].is_empty()
     }
 
     pub(super) fn has_lost_source<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) -> bool {
         let flow = self.table.flow(slot);
         flow.source_checked = cx.now;
-        let Ok(source) = cx.io.calls().local_address(flow.fd) else {
+        let Ok(source) = cx.io.syscalls().local_address(flow.fd) else {
             return false;
         };
         // A transparent flow has the client's address, which never was this host's.
-        if source.ip() == flow.origin.key.addresses().source.ip()
-            && flow.origin.listener.transparent
-        {
+        if source.ip() == flow.path.key.addresses().source.ip() && flow.path.listener.transparent {
             return false;
         }
         let was_seen_lately = |(ip, at): (IpAddr, Time)| {
@@ -45,7 +43,7 @@ impl Flows {
         if self.sources.0.is_some_and(was_seen_lately) {
             return false;
         }
-        let is_local = cx.io.calls().is_local(source);
+        let is_local = cx.io.syscalls().is_local(source);
         self.sources.0 = is_local.then_some((source.ip(), cx.now));
         !is_local
     }

@@ -8,7 +8,7 @@ use slab::Slab;
 
 use super::flow::{Flow, FlowKey};
 use crate::io::{Fd, Op};
-use crate::worker::Alarm;
+use crate::worker::TimerHandle;
 use crate::{ListenerState, Time};
 
 #[derive(Default)]
@@ -18,7 +18,7 @@ pub(super) struct FlowTable {
     current: HashMap<FlowKey, u32>,
     /// For each listener, its flows by when they were last known to be active. A busy flow is moved
     /// up only when it comes to be evicted, so that datagrams need not touch this.
-    by_age: HashMap<ListenerId, BTreeSet<(Time, u32)>>,
+    lru: HashMap<ListenerId, BTreeSet<(Time, u32)>>,
     live: usize,
 }
 
@@ -29,7 +29,7 @@ pub(super) enum Slot {
     Cancelling {
         op: Op,
         fd: Fd,
-        alarm: Alarm,
+        timer: TimerHandle,
     },
 }
 
@@ -41,10 +41,10 @@ impl FlowTable {
     pub(super) fn insert(&mut self, flow: Flow) -> u32 {
         let slot = self.slots.vacant_key() as u32;
         if flow.current {
-            self.current.insert(flow.origin.key, slot);
+            self.current.insert(flow.path.key, slot);
         }
         self.slots.insert(Slot::Live(flow));
-        self.enlist(slot);
+        self.lru_insert(slot);
         self.live += 1;
         slot
     }
@@ -52,14 +52,14 @@ impl FlowTable {
     /// The slot stays taken while the flow has a receive in flight.
     pub(super) fn remove(&mut self, slot: u32) -> Flow {
         self.supersede(slot);
-        self.delist(slot);
+        self.lru_remove(slot);
         self.live -= 1;
         let flow = self.flow(slot);
         let removed = if let Some(op) = flow.receiving {
             let cancelling = Slot::Cancelling {
                 op,
                 fd: flow.fd,
-                alarm: Alarm::default(),
+                timer: TimerHandle::default(),
             };
             std::mem::replace(&mut self.slots[slot as usize], cancelling)
         } else {
@@ -76,8 +76,8 @@ impl FlowTable {
         let flow = self.flow(slot);
         if std::mem::take(&mut flow.current) {
             // It must not keep its own successor from a backend with a limit.
-            flow.lease.vacate();
-            let key = flow.origin.key;
+            flow.permit.release();
+            let key = flow.path.key;
             self.current.remove(&key);
         }
     }
@@ -107,7 +107,7 @@ impl FlowTable {
 
     /// The live flows, each listener's oldest first. Unlike `iter`, it passes over no free slots.
     pub(super) fn slots_by_age(&self) -> impl Iterator<Item = u32> {
-        self.by_age.values().flatten().map(|&(_, slot)| slot)
+        self.lru.values().flatten().map(|&(_, slot)| slot)
     }
 
     pub(super) fn live(&self) -> usize {
@@ -115,23 +115,23 @@ impl FlowTable {
     }
 
     pub(super) fn count(&self, listener: ListenerId) -> usize {
-        self.by_age.get(&listener).map_or(0, BTreeSet::len)
+        self.lru.get(&listener).map_or(0, BTreeSet::len)
     }
 
     pub(super) fn listeners(&self) -> impl Iterator<Item = ListenerId> {
-        self.by_age.keys().copied()
+        self.lru.keys().copied()
     }
 
     /// The listener's flow that has been quiet for longest.
     pub(super) fn oldest(&mut self, listener: ListenerId) -> Option<u32> {
-        let flows = self.by_age.get_mut(&listener)?;
+        let flows = self.lru.get_mut(&listener)?;
         loop {
-            let &(listed_at, slot) = flows.first()?;
+            let &(lru_time, slot) = flows.first()?;
             match &mut self.slots[slot as usize] {
-                Slot::Live(flow) if flow.last_active > listed_at => {
+                Slot::Live(flow) if flow.last_active > lru_time => {
                     flows.pop_first();
-                    flow.listed_at = flow.last_active;
-                    flows.insert((flow.listed_at, slot));
+                    flow.lru_time = flow.last_active;
+                    flows.insert((flow.lru_time, slot));
                 }
                 _ => return Some(slot),
             }
@@ -139,9 +139,9 @@ impl FlowTable {
     }
 
     /// The oldest flow of the listener that has the most, so that a flood pays for itself.
-    pub(super) fn most_expendable(&mut self) -> Option<u32> {
+    pub(super) fn eviction_candidate(&mut self) -> Option<u32> {
         let sizes = self
-            .by_age
+            .lru
             .iter()
             .filter_map(|(&id, flows)| Some((flows.len(), *flows.first()?, id)));
         let (.., listener) = sizes.max()?;
@@ -149,29 +149,29 @@ impl FlowTable {
     }
 
     /// Counts the flow as one of its listener's.
-    pub(super) fn enlist(&mut self, slot: u32) {
+    pub(super) fn lru_insert(&mut self, slot: u32) {
         let flow = self.flow(slot);
-        let state = &flow.origin.listener.state;
+        let state = &flow.path.listener.state;
         state.stats.flows_active.raise();
-        let (listener, listed_at) = (ListenerId::of(state), flow.listed_at);
-        self.by_age
+        let (listener, lru_time) = (ListenerId::of(state), flow.lru_time);
+        self.lru
             .entry(listener)
             .or_default()
-            .insert((listed_at, slot));
+            .insert((lru_time, slot));
     }
 
-    pub(super) fn delist(&mut self, slot: u32) {
+    pub(super) fn lru_remove(&mut self, slot: u32) {
         let flow = self.flow(slot);
-        let state = &flow.origin.listener.state;
+        let state = &flow.path.listener.state;
         state.stats.flows_active.lower();
-        let (listener, listed_at) = (ListenerId::of(state), flow.listed_at);
+        let (listener, lru_time) = (ListenerId::of(state), flow.lru_time);
         let flows = self
-            .by_age
+            .lru
             .get_mut(&listener)
             .expect("every live flow is listed");
-        flows.remove(&(listed_at, slot));
+        flows.remove(&(lru_time, slot));
         if flows.is_empty() {
-            self.by_age.remove(&listener);
+            self.lru.remove(&listener);
         }
     }
 

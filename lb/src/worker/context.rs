@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Command, Shared, Timers};
-use crate::balance::{Hop, Lease, MAX_HOPS, PortShortages, Step};
-use crate::io::{Calls, Errno, Fd, Io, Source, Token};
+use crate::balance::{BackendPermit, LocalSocket, MAX_HOPS, PortShortages, Step};
+use crate::io::{Errno, Fd, Io, Source, Syscalls, Token};
 use crate::stats::{BackendError, Resource, WorkerStats};
-use crate::tcp::{Backlog, Pipes};
+use crate::tcp::{HandshakeQueue, Pipes};
 use crate::tls::Scratch;
 use crate::{CloseReason, Pool, PoolState, Protocol, Session, Snapshot, Time, WorkerEvent};
 
@@ -27,13 +27,13 @@ pub(crate) struct Context<I> {
     pub(crate) timers: Timers,
     pub(crate) pipes: Pipes,
     pub(crate) scratch: Scratch,
-    pub(crate) backlog: Backlog,
+    pub(crate) handshake_queue: HandshakeQueue,
     /// Whether this turn has enough to send for one submission to beat a call for each.
     pub(crate) batches_sends: bool,
     /// Reads to start at the end of the turn, in order, as far as there are buffers for them.
     pub(crate) parked: VecDeque<Token>,
     /// Queued connections of this worker whose turn may have come.
-    pub(crate) nudged: Vec<u32>,
+    pub(crate) woken_waiters: Vec<u32>,
     port_shortages: PortShortages,
 }
 
@@ -57,10 +57,10 @@ impl<I: Io> Context<I> {
             timers: Timers::default(),
             pipes: Pipes::default(),
             scratch: Scratch::default(),
-            backlog: Backlog::default(),
+            handshake_queue: HandshakeQueue::default(),
             batches_sends: false,
             parked: VecDeque::new(),
-            nudged: Vec::new(),
+            woken_waiters: Vec::new(),
             port_shortages: PortShortages::default(),
         }
     }
@@ -79,7 +79,7 @@ impl<I: Io> Context<I> {
             resource,
             Resource::Descriptors | Resource::Ports | Resource::Memory
         ) {
-            self.shared.notice_exhausted(resource, self.now);
+            self.shared.report_exhausted(resource, self.now);
         }
     }
 
@@ -95,34 +95,36 @@ impl<I: Io> Context<I> {
     /// any of the pool's source addresses that will do.
     pub(crate) fn dial(
         &mut self,
-        arrival: Hop,
+        arrival: LocalSocket,
         pool: &Pool,
-        lease: &mut Lease,
+        permit: &mut BackendPermit,
         target: SocketAddr,
-        posing_as: Option<IpAddr>,
+        transparent_source: Option<IpAddr>,
     ) -> Result<Fd, DialError> {
         let protocol = arrival.protocol;
         // A backend would keep for itself a reply to its own address.
-        let posing_as = posing_as.filter(|&client| client != target.ip());
+        let transparent_source = transparent_source.filter(|&client| client != target.ip());
         let mut attempt = |address| {
             let from = Source {
                 address,
-                transparent: posing_as.is_some(),
-                mark: lease.mark,
+                transparent: transparent_source.is_some(),
+                mark: permit.mark,
             };
             self.dial_from(protocol, from, target)
         };
-        let as_client = posing_as.map(|client| SocketAddr::new(client, 0));
-        let mut sources = pool.sources_for(target).filter(|_| posing_as.is_none());
+        let as_client = transparent_source.map(|client| SocketAddr::new(client, 0));
+        let mut sources = pool
+            .sources_for(target)
+            .filter(|_| transparent_source.is_none());
         let mut result = attempt(sources.next().unwrap_or(as_client));
         while let (Err(_), Some(source)) = (result, sources.next()) {
             result = attempt(source);
         }
         let fd = result?;
-        self.refuse_loops(arrival, lease, fd, target)
+        self.refuse_loops(arrival, permit, fd, target)
             .map_err(|cause| {
                 if protocol == Protocol::Tcp {
-                    self.io.calls().reset_on_close(fd);
+                    self.io.syscalls().reset_on_close(fd);
                 }
                 self.io.close(fd);
                 DialError::Backend(cause)
@@ -131,24 +133,24 @@ impl<I: Io> Context<I> {
     }
 
     /// Counts a backend's failure, towards its passive health too. The client came in on `port`.
-    pub(crate) fn blame(
+    pub(crate) fn record_failure(
         &self,
         pool: &Pool,
-        lease: &Lease,
+        permit: &BackendPermit,
         port: u16,
         step: Step,
         cause: BackendError,
     ) {
         let passive = pool.settings.passive_health;
-        lease.backend.stats.errors[cause].add(1);
-        if lease
+        permit.backend.stats.errors[cause].add(1);
+        if permit
             .backend
-            .record_failure(lease.protocol, port, step, passive, self.now)
+            .record_failure(permit.protocol, port, step, passive, self.now)
             && let Some(passive) = passive
         {
             self.shared.observer.notice(WorkerEvent::Ejected {
-                pool: lease.pool.clone(),
-                backend: lease.backend.clone(),
+                pool: permit.pool.clone(),
+                backend: permit.backend.clone(),
                 cause,
                 duration: passive.duration,
             });
@@ -157,38 +159,45 @@ impl<I: Io> Context<I> {
 
     /// Reports a failure of TLS with a backend. Only the first of a run is reported, so that the log
     /// is not flooded.
-    pub(crate) fn report_tls_failure(&self, lease: &Lease, port: u16, reason: &dyn Display) {
-        if !lease.backend.failed_lately(Protocol::Tcp, port) {
+    pub(crate) fn report_tls_failure(
+        &self,
+        permit: &BackendPermit,
+        port: u16,
+        reason: &dyn Display,
+    ) {
+        if !permit.backend.failed_lately(Protocol::Tcp, port) {
             self.shared.observer.notice(WorkerEvent::HandshakeFailed {
-                pool: lease.pool.clone(),
-                backend: lease.backend.clone(),
+                pool: permit.pool.clone(),
+                backend: permit.backend.clone(),
                 reason: reason.to_string(),
             });
         }
     }
 
     /// Gives a backend's place to whoever waits for one.
-    pub(crate) fn release(&mut self, lease: Lease) {
-        let pool = lease.give_back();
-        self.nudge(&pool);
+    pub(crate) fn release(&mut self, permit: BackendPermit) {
+        let pool = permit.give_back();
+        self.wake_waiter(&pool);
     }
 
-    pub(crate) fn nudge(&mut self, pool: &PoolState) {
+    pub(crate) fn wake_waiter(&mut self, pool: &PoolState) {
         match pool.queue.first() {
-            Some(first) if first.worker == self.worker => self.nudged.push(first.slot),
-            Some(first) => self.shared.mailboxes[first.worker].post(Command::Nudge(first.slot)),
+            Some(first) if first.worker == self.worker => self.woken_waiters.push(first.slot),
+            Some(first) => {
+                self.shared.mailboxes[first.worker].post(Command::WakeWaiter(first.slot))
+            }
             None => {}
         }
     }
 
     pub(crate) fn report(
         &mut self,
-        ending: CloseReason,
+        reason: CloseReason,
         session: impl FnOnce(&mut Self) -> Session,
     ) {
         if self.snapshot.report_sessions {
             let session = session(self);
-            self.shared.observer.session_ended(session, ending);
+            self.shared.observer.session_ended(session, reason);
         }
     }
 
@@ -205,7 +214,7 @@ impl<I: Io> Context<I> {
         if is_tcp && !self.port_shortages.may_try(path, self.now) {
             return Err(NO_PORTS);
         }
-        let result = self.io.calls().dial(protocol, from, target);
+        let result = self.io.syscalls().dial(protocol, from, target);
         let result = result.map_err(DialError::from);
         if let Err(DialError::Exhausted(resource)) = result {
             self.exhausted(resource);
@@ -218,29 +227,29 @@ impl<I: Io> Context<I> {
 
     fn refuse_loops(
         &mut self,
-        arrival: Hop,
-        lease: &mut Lease,
+        arrival: LocalSocket,
+        permit: &mut BackendPermit,
         fd: Fd,
         target: SocketAddr,
     ) -> Result<(), BackendError> {
         let is_local = |from: &SocketAddr| from.ip() == target.ip() || target.ip().is_loopback();
-        let Some(from) = self.io.calls().local_address(fd).ok().filter(is_local) else {
+        let Some(from) = self.io.syscalls().local_address(fd).ok().filter(is_local) else {
             return Ok(());
         };
         // A port that nobody holds can be given to this very socket, which then hears itself.
         if from == target {
             return Err(BackendError::Refused);
         }
-        let hops = self.shared.trails.hops_before(arrival) + 1;
+        let hops = self.shared.loop_table.hops_before(arrival) + 1;
         if hops > MAX_HOPS {
             return Err(BackendError::Loop);
         }
-        let departure = Hop {
+        let departure = LocalSocket {
             from,
             to_port: target.port(),
             ..arrival
         };
-        lease.trail = Some(self.shared.trails.leave(departure, hops));
+        permit.loop_guard = Some(self.shared.loop_table.register(departure, hops));
         Ok(())
     }
 }

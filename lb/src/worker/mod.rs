@@ -4,8 +4,8 @@
 //! acts on those that it touched. So whatever arrived together leaves together: a burst of
 //! datagrams in one send, last bytes with their FIN.
 
+mod coalescing;
 mod context;
-mod pacing;
 mod placement;
 mod ports;
 mod shared;
@@ -16,15 +16,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+use coalescing::Coalescing;
 pub(crate) use context::{Context, DialError, RETRY_DELAY};
-use pacing::Pacing;
 pub(crate) use placement::Endpoints;
-pub(crate) use ports::{Front, Ports};
+pub(crate) use ports::{Acceptor as PortShard, Ports};
 pub(crate) use shared::{Command, Shared};
-pub(crate) use timers::{Alarm, Owner, Timers};
+pub(crate) use timers::{TimerHandle, TimerKey, Timers};
 
-use crate::handover::Arrival;
-use crate::io::{Calls, Completion, Event, Io, Op, Token, sys};
+use crate::handover::Incoming;
+use crate::io::{Completion, Event, Io, Op, Syscalls, Token, sys};
 use crate::stats::{Resource, TcpError};
 use crate::tcp::Connections;
 use crate::udp::Flows;
@@ -37,7 +37,7 @@ const TICK: Duration = Duration::from_secs(1);
 const CATCH_UP: Duration = Duration::from_millis(200);
 
 /// Keeps a mass expiry from stalling traffic.
-const ALARMS_PER_TURN: usize = 256;
+const TIMERS_PER_TURN: usize = 256;
 
 pub(crate) struct Worker<I> {
     pub(crate) cx: Context<I>,
@@ -45,9 +45,9 @@ pub(crate) struct Worker<I> {
     connections: Connections,
     flows: Flows,
     completions: Vec<Completion>,
-    pacing: Pacing,
+    coalescing: Coalescing,
     next_tick: Time,
-    alarms_held_until: Time,
+    timers_held_until: Time,
     /// The most sessions there have been since memory was last given back.
     peak_sessions: usize,
     unsettled: bool,
@@ -63,9 +63,9 @@ impl<I: Io> Worker<I> {
             connections: Connections::default(),
             flows: Flows::default(),
             completions: Vec::new(),
-            pacing: Pacing::default(),
+            coalescing: Coalescing::default(),
             next_tick: Time::default(),
-            alarms_held_until: Time::default(),
+            timers_held_until: Time::default(),
             peak_sessions: 0,
             unsettled: false,
             stopping: false,
@@ -88,11 +88,11 @@ impl<I: Io> Worker<I> {
         let now = self
             .cx
             .io
-            .wait(deadline, self.pacing.gather(), &mut completions);
-        self.pacing
-            .record(&completions, now, || self.cx.io.calls().cpu_time());
+            .wait(deadline, self.coalescing.batch_wait(), &mut completions);
+        self.coalescing
+            .record(&completions, now, || self.cx.io.syscalls().cpu_time());
         if now.since(self.cx.now) > TICK + CATCH_UP {
-            self.alarms_held_until = now + CATCH_UP;
+            self.timers_held_until = now + CATCH_UP;
         }
         self.cx.now = now;
 
@@ -103,10 +103,10 @@ impl<I: Io> Worker<I> {
         }
         self.completions = completions;
         if woken {
-            self.read_mail();
+            self.poll_commands();
         }
-        if now >= self.alarms_held_until {
-            self.ring_alarms();
+        if now >= self.timers_held_until {
+            self.fire_timers();
         }
         self.peak_sessions = self.peak_sessions.max(self.sessions());
         self.advance();
@@ -122,8 +122,8 @@ impl<I: Io> Worker<I> {
 
     fn deadline(&self) -> Time {
         if !self.cx.parked.is_empty()
-            || !self.cx.backlog.is_empty()
-            || !self.cx.nudged.is_empty()
+            || !self.cx.handshake_queue.is_empty()
+            || !self.cx.woken_waiters.is_empty()
             || self.ports.has_work()
         {
             return self.cx.now;
@@ -131,7 +131,7 @@ impl<I: Io> Worker<I> {
         self.cx
             .timers
             .next()
-            .max(self.alarms_held_until)
+            .max(self.timers_held_until)
             .min(self.next_tick)
             .min(self.flows.deadline())
             .min(self.ports.deadline())
@@ -157,17 +157,17 @@ impl<I: Io> Worker<I> {
         }
     }
 
-    fn ring_alarms(&mut self) {
+    fn fire_timers(&mut self) {
         let cx = &mut self.cx;
-        for _ in 0..ALARMS_PER_TURN {
+        for _ in 0..TIMERS_PER_TURN {
             match cx.timers.pop_due(cx.now) {
-                Some(Owner::Connection(slot)) => self.connections.handle_alarm(cx, slot),
-                Some(Owner::Flow(slot)) if self.ports.holds_udp() => {
-                    self.flows.postpone_alarm(cx, slot)
+                Some(TimerKey::Connection(slot)) => self.connections.handle_timeout(cx, slot),
+                Some(TimerKey::Flow(slot)) if self.ports.holds_udp() => {
+                    self.flows.postpone_timeout(cx, slot)
                 }
-                Some(Owner::Flow(slot)) => self.flows.handle_alarm(cx, slot),
-                Some(Owner::Port(slot)) => self.ports.handle_alarm(cx, slot),
-                Some(Owner::Rationing) => self.ports.handle_rationing_alarm(cx),
+                Some(TimerKey::Flow(slot)) => self.flows.handle_timeout(cx, slot),
+                Some(TimerKey::Port(slot)) => self.ports.handle_timeout(cx, slot),
+                Some(TimerKey::Throttle) => self.ports.handle_throttle_timeout(cx),
                 None => break,
             }
         }
@@ -177,7 +177,7 @@ impl<I: Io> Worker<I> {
         let cx = &mut self.cx;
         // Flows go first: they end only there, so none closes with a receive still unsubmitted.
         self.flows.advance(cx);
-        self.flows.see_off(cx, &self.ports);
+        self.flows.try_detach(cx, &self.ports);
         let mut starved_ports = Vec::new();
         for _ in 0..cx.parked.len().min(cx.io.buffers().available()) {
             let token = cx.parked.pop_front().expect("counted above");
@@ -209,10 +209,10 @@ impl<I: Io> Worker<I> {
         }
     }
 
-    fn read_mail(&mut self) {
+    fn poll_commands(&mut self) {
         let shared = self.cx.shared.clone();
         let mailbox = &shared.mailboxes[self.cx.worker];
-        self.cx.io.calls().clear_wake(mailbox.wake_fd());
+        self.cx.io.syscalls().clear_wake(mailbox.wake_fd());
         self.cx.io.watch(Token::new(Op::Wake, 0), mailbox.wake_fd());
 
         let latest = shared.latest();
@@ -226,14 +226,14 @@ impl<I: Io> Worker<I> {
             self.unsettled = true;
         }
         for command in mailbox.take_commands() {
-            self.obey(command);
+            self.handle_command(command);
         }
     }
 
-    fn obey(&mut self, command: Command) {
+    fn handle_command(&mut self, command: Command) {
         let cx = &mut self.cx;
         match command {
-            Command::Nudge(slot) => cx.nudged.push(slot),
+            Command::WakeWaiter(slot) => cx.woken_waiters.push(slot),
             Command::ShedFlows => self.flows.shed(cx),
             Command::List {
                 filter,
@@ -263,8 +263,8 @@ impl<I: Io> Worker<I> {
             Command::ClaimFlows {
                 endpoints,
                 worker,
-                front,
-            } => self.flows.transfer(endpoints, worker, front),
+                shard,
+            } => self.flows.transfer(endpoints, worker, shard),
             Command::EndClaim(endpoints) => self.end_claim(endpoints),
             Command::CountLimits(reply) => drop(reply.send(self.connections.count_limits())),
             Command::Adopt(arrivals) => self.adopt(arrivals),
@@ -276,14 +276,14 @@ impl<I: Io> Worker<I> {
         }
     }
 
-    fn adopt(&mut self, arrivals: Vec<Arrival>) {
+    fn adopt(&mut self, arrivals: Vec<Incoming>) {
         let mut connections = Vec::new();
         for arrival in arrivals {
-            let front = arrival.front.and_then(|fd| self.ports.find(fd));
+            let shard = arrival.shard.and_then(|fd| self.ports.find(fd));
             if arrival.parcel.record.is_connection() {
-                connections.push((arrival.parcel, front));
+                connections.push((arrival.parcel, shard));
             } else {
-                (self.flows).adopt(&mut self.cx, arrival.parcel, front, arrival.is_unplaced);
+                (self.flows).adopt(&mut self.cx, arrival.parcel, shard, arrival.is_unplaced);
             }
         }
         if !connections.is_empty() {
@@ -301,7 +301,7 @@ impl<I: Io> Worker<I> {
         };
         for datagrams in waiting {
             match self.ports.find(fd) {
-                Some(front) => self.flows.handle_requests(&mut self.cx, front, datagrams),
+                Some(shard) => self.flows.handle_requests(&mut self.cx, shard, datagrams),
                 None => self.cx.io.buffers().release(datagrams.buffer),
             }
         }
@@ -315,15 +315,15 @@ impl<I: Io> Worker<I> {
         if cx.io.take_overflow() {
             cx.exhausted(Resource::Completions);
         }
-        if cx.shared.has_rivals() {
-            self.ports.accept_anew(cx.now);
+        if cx.shared.has_fd_sharers() {
+            self.ports.rearm_accepts(cx.now);
         }
         self.flows.prune_unplaced(cx);
         for endpoints in self.flows.overdue_claims(cx.now) {
             cx.shared.mailboxes[cx.worker].post(Command::EndClaim(endpoints));
         }
-        cx.io.tidy();
-        cx.pipes.tidy(cx.io.calls());
+        cx.io.trim();
+        cx.pipes.trim(cx.io.syscalls());
 
         // Only after a great fall, since it walks the whole heap.
         if sessions + 8 < self.peak_sessions / 4 {

@@ -123,17 +123,17 @@ impl PortIndex {
             Kind::Connection(_) => Protocol::Tcp,
             Kind::Flow(_) | Kind::Requests(_) => Protocol::Udp,
         };
-        let front = record.front.as_ref();
-        let recorded = front.and_then(|front| self.get(snapshot, front.address.into()));
+        let shard = record.shard.as_ref();
+        let recorded = shard.and_then(|shard| self.get(snapshot, shard.address.into()));
         let mut receivers = Endpoints::new(record.peer, record.local).receivers(protocol);
         let port = recorded
-            .filter(|port| protocol == Protocol::Tcp || port.socket.is_capturing())
+            .filter(|port| protocol == Protocol::Tcp || port.socket.is_tproxy())
             .or_else(|| receivers.find_map(|address| self.get(snapshot, address)))
             .or(recorded)?;
         let has_moved = !recorded.is_some_and(|recorded| Arc::ptr_eq(recorded, port));
         Some(Placement {
             port,
-            shard: front.map_or(0, |front| front.shard) % port.socket.shards.len(),
+            shard: shard.map_or(0, |shard| shard.index) % port.socket.shards.len(),
             is_unplaced: matches!(&record.kind, Kind::Flow(flow) if has_moved || flow.is_unplaced),
         })
     }

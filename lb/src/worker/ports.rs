@@ -1,7 +1,7 @@
 //! The listening sockets that one worker serves.
 
 mod handover;
-mod rationing;
+mod throttle;
 
 use std::net::SocketAddr;
 use std::sync::{Arc, mpsc};
@@ -10,17 +10,17 @@ use std::time::Duration;
 use foldhash::{HashMap, HashSet};
 use slab::Slab;
 
-use self::handover::Renewal;
-use self::rationing::Rationing;
-use super::{Alarm, Context, Owner, RETRY_DELAY};
+use self::handover::Rearm;
+use self::throttle::AcceptThrottle;
+use super::{Context, RETRY_DELAY, TimerHandle, TimerKey};
 use crate::handover::CANCEL_INTERVAL;
-use crate::io::{Calls, Datagrams, Errno, Fd, Io, Op, Result, Token};
+use crate::io::{Datagrams, Errno, Fd, Io, Op, Result, Syscalls, Token};
 use crate::tcp::Connections;
 use crate::udp::{Flows, OverflowMeter};
 use crate::{Key, ListenAddress, Listener, Pool, Port, Protocol, Snapshot, Time};
 
 /// The most accepts in flight on one socket.
-const MAX_LANES: u32 = 32;
+const MAX_ACCEPTS_IN_FLIGHT: u32 = 32;
 
 /// Bounds the emptying of a removed port's queue, which new clients keep refilling.
 const MAX_LAST_ACCEPTS: usize = 65_536;
@@ -30,12 +30,12 @@ const REHASH_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(crate) struct Ports {
-    slots: Slab<Front>,
+    slots: Slab<Acceptor>,
     by_fd: HashMap<Fd, u32>,
     touched: Vec<u32>,
     retiring: usize,
     turn: u64,
-    rationing: Rationing,
+    throttle: AcceptThrottle,
     /// By [`Protocol`]: new sockets are left to another process.
     held: [bool; 2],
     /// Every TCP socket is left to another process.
@@ -44,17 +44,17 @@ pub(crate) struct Ports {
     stopping: Vec<u32>,
     /// Dropped once none has.
     awaiting_quiet: Vec<mpsc::Sender<()>>,
-    renewal: Option<Renewal>,
+    rearm: Option<Rearm>,
 }
 
 /// One socket of a [`Port`].
-pub(crate) struct Front {
+pub(crate) struct Acceptor {
     pub(crate) key: Key<Port>,
     pub(crate) port: Arc<Port>,
     pub(crate) fd: Fd,
     shared: bool,
     /// One bit for each accept, or the one receive, in flight.
-    lanes: u32,
+    in_flight: u32,
     /// A wait for a client is in flight, in place of accepts.
     is_watched: bool,
     /// It has a client, and waits for its turn while accepts are rationed.
@@ -68,7 +68,7 @@ pub(crate) struct Front {
     /// Waiting for its alarm or for a buffer.
     paused: bool,
     touched: bool,
-    alarm: Alarm,
+    timer: TimerHandle,
     overflow: OverflowMeter,
     /// Set once the port has left the snapshot, which may have lost its pool too.
     retired_with: Option<Option<Arc<Pool>>>,
@@ -101,10 +101,10 @@ impl Ports {
             // An unplaced flow may wait on a worker that reads no shard of its socket.
             let unread = (new.ports.iter().filter(|_| flows.has_unplaced()))
                 .filter(|(_, port)| port.socket.shards_of(worker, workers).is_empty())
-                .map(|(key, port)| Front::new(key, port, port.socket.shards[0], false));
+                .map(|(key, port)| Acceptor::new(key, port, port.socket.shards[0], false));
             let unread = Vec::from_iter(unread);
-            let fronts = self.live().chain(&unread);
-            flows.follow_ports(cx, fronts.filter(|front| !front.is_tcp()));
+            let acceptors = self.live().chain(&unread);
+            flows.follow_ports(cx, acceptors.filter(|acceptor| !acceptor.is_tcp()));
         }
     }
 
@@ -130,14 +130,14 @@ impl Ports {
         result: Result<(Fd, SocketAddr)>,
         connections: &mut Connections,
     ) {
-        let front = self.touch(token.slot);
-        front.lanes &= !(1 << token.lane);
+        let acceptor = self.touch(token.slot);
+        acceptor.in_flight &= !(1 << token.lane);
         match result {
             Ok((fd, peer)) => {
-                front.accepted_this_turn += 1;
-                connections.open(cx, front, fd, peer);
+                acceptor.accepted_this_turn += 1;
+                connections.open(cx, acceptor, fd, peer);
             }
-            Err(error) => front.handle_accept_error(cx, token.slot, error),
+            Err(error) => acceptor.handle_accept_error(cx, token.slot, error),
         }
     }
 
@@ -149,39 +149,41 @@ impl Ports {
         more: bool,
         flows: &mut Flows,
     ) {
-        let front = &mut self.slots[token.slot as usize];
+        let acceptor = &mut self.slots[token.slot as usize];
         match result {
-            Ok(datagrams) if front.retired_with.is_some() => {
+            Ok(datagrams) if acceptor.retired_with.is_some() => {
                 cx.io.buffers().release(datagrams.buffer)
             }
             Ok(datagrams) => {
-                if let Some(at) = front.overflow.note(&datagrams, cx.now) {
+                if let Some(at) = acceptor.overflow.note(&datagrams, cx.now) {
                     cx.timers
-                        .call_by(Owner::Port(token.slot), &mut front.alarm, at);
+                        .arm(TimerKey::Port(token.slot), &mut acceptor.timer, at);
                 }
-                if let Some(datagrams) = flows.claim_flow(cx, front, datagrams) {
-                    flows.handle_requests(cx, front, datagrams);
+                if let Some(datagrams) = flows.claim_flow(cx, acceptor, datagrams) {
+                    flows.handle_requests(cx, acceptor, datagrams);
                 }
             }
             Err(Errno::NOBUFS) => {
-                front.paused = true;
+                acceptor.paused = true;
                 cx.park(token);
             }
             Err(_) if more => {}
-            Err(_) => front.pause(cx, token.slot),
+            Err(_) => acceptor.pause(cx, token.slot),
         }
         if !more {
-            self.touch(token.slot).lanes = 0;
+            self.touch(token.slot).in_flight = 0;
         }
     }
 
-    pub(super) fn handle_alarm<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) {
-        let front = self.touch(slot);
-        cx.timers.clear(Owner::Port(slot), &mut front.alarm);
-        front.paused = false;
-        if !front.is_tcp() {
-            let traffic = front.listener().traffic(cx.worker).clone();
-            front.overflow.count(cx.io.calls(), front.fd, &traffic);
+    pub(super) fn handle_timeout<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) {
+        let acceptor = self.touch(slot);
+        cx.timers.clear(TimerKey::Port(slot), &mut acceptor.timer);
+        acceptor.paused = false;
+        if !acceptor.is_tcp() {
+            let traffic = acceptor.listener().traffic(cx.worker).clone();
+            acceptor
+                .overflow
+                .count(cx.io.syscalls(), acceptor.fd, &traffic);
         }
     }
 
@@ -194,22 +196,22 @@ impl Ports {
     /// Starts or cancels operations on the ports that this turn touched.
     pub(super) fn advance<I: Io>(&mut self, cx: &mut Context<I>, connections: &mut Connections) {
         self.turn += 1;
-        self.renew_accepts(cx);
-        self.ration(cx, connections);
+        self.advance_rearm(cx);
+        self.throttle_accepts(cx, connections);
         for slot in self.touched.drain(..) {
-            let front = &mut self.slots[slot as usize];
-            front.touched = false;
-            if front.retired_with.is_none() && front.is_held {
-                front.let_go(cx, slot);
-            } else if front.takes_clients() && self.rationing.is_on {
-                front.watch(cx, slot);
-            } else if front.retired_with.is_none() {
-                front.listen(cx, slot, self.turn);
-            } else if front.let_go(cx, slot) {
-                if front.is_tcp() && !front.is_held {
-                    front.accept_the_rest(cx, connections);
+            let acceptor = &mut self.slots[slot as usize];
+            acceptor.touched = false;
+            if acceptor.retired_with.is_none() && acceptor.is_held {
+                acceptor.quiesce(cx, slot);
+            } else if acceptor.is_accepting() && self.throttle.is_on {
+                acceptor.watch(cx, slot);
+            } else if acceptor.retired_with.is_none() {
+                acceptor.listen(cx, slot, self.turn);
+            } else if acceptor.quiesce(cx, slot) {
+                if acceptor.is_tcp() && !acceptor.is_held {
+                    acceptor.drain_accept_queue(cx, connections);
                 }
-                self.by_fd.remove(&front.fd);
+                self.by_fd.remove(&acceptor.fd);
                 self.slots.remove(slot as usize);
                 self.retiring -= 1;
             }
@@ -251,16 +253,16 @@ impl Ports {
     }
 
     fn touch_all(&mut self) {
-        for (slot, front) in &mut self.slots {
-            if !std::mem::replace(&mut front.touched, true) {
+        for (slot, acceptor) in &mut self.slots {
+            if !std::mem::replace(&mut acceptor.touched, true) {
                 self.touched.push(slot as u32);
             }
         }
     }
 
-    fn live(&self) -> impl Iterator<Item = &Front> {
-        let fronts = self.slots.iter().map(|(_, front)| front);
-        fronts.filter(|front| front.retired_with.is_none())
+    fn live(&self) -> impl Iterator<Item = &Acceptor> {
+        let acceptors = self.slots.iter().map(|(_, acceptor)| acceptor);
+        acceptors.filter(|acceptor| acceptor.retired_with.is_none())
     }
 
     fn serve<I: Io>(
@@ -272,38 +274,38 @@ impl Ports {
         shared: bool,
     ) {
         let slot = *self.by_fd.entry(fd).or_insert_with(|| {
-            let slot = self.slots.insert(Front {
+            let slot = self.slots.insert(Acceptor {
                 is_held: self.held[port.socket.address().protocol as usize],
-                overflow: OverflowMeter::starting_at(cx.io.calls().datagrams_dropped(fd)),
-                ..Front::new(key, port, fd, shared)
+                overflow: OverflowMeter::starting_at(cx.io.syscalls().datagrams_dropped(fd)),
+                ..Acceptor::new(key, port, fd, shared)
             });
             slot as u32
         });
-        let front = self.touch(slot);
-        (front.key, front.port) = (key, port.clone());
-        if front.retired_with.take().is_some() {
+        let acceptor = self.touch(slot);
+        (acceptor.key, acceptor.port) = (key, port.clone());
+        if acceptor.retired_with.take().is_some() {
             self.retiring -= 1;
         }
     }
 
     fn retire(&mut self, slot: u32, snapshot: &Snapshot) {
-        let front = self.touch(slot);
-        if front.retired_with.is_none() {
-            front.retired_with = Some(snapshot.pools.get(front.listener().pool).cloned());
+        let acceptor = self.touch(slot);
+        if acceptor.retired_with.is_none() {
+            acceptor.retired_with = Some(snapshot.pools.get(acceptor.listener().pool).cloned());
             self.retiring += 1;
         }
     }
 
-    fn touch(&mut self, slot: u32) -> &mut Front {
-        let front = &mut self.slots[slot as usize];
-        if !std::mem::replace(&mut front.touched, true) {
+    fn touch(&mut self, slot: u32) -> &mut Acceptor {
+        let acceptor = &mut self.slots[slot as usize];
+        if !std::mem::replace(&mut acceptor.touched, true) {
             self.touched.push(slot);
         }
-        front
+        acceptor
     }
 }
 
-impl Front {
+impl Acceptor {
     /// The pool of one of the port's listeners.
     pub(crate) fn pool<'a>(
         &'a self,
@@ -322,7 +324,7 @@ impl Front {
             port: port.clone(),
             fd,
             shared,
-            lanes: 0,
+            in_flight: 0,
             is_watched: false,
             is_readable: false,
             is_held: false,
@@ -331,18 +333,18 @@ impl Front {
             last_accepting_turn: 0,
             paused: false,
             touched: false,
-            alarm: Alarm::default(),
+            timer: TimerHandle::default(),
             overflow: OverflowMeter::default(),
             retired_with: None,
         }
     }
 
-    fn takes_clients(&self) -> bool {
+    fn is_accepting(&self) -> bool {
         self.is_tcp() && !self.is_held && self.retired_with.is_none()
     }
 
     fn has_operations(&self) -> bool {
-        self.lanes != 0 || self.is_watched
+        self.in_flight != 0 || self.is_watched
     }
 
     fn protocol(&self) -> Protocol {
@@ -370,7 +372,7 @@ impl Front {
         }
         match self.protocol() {
             Protocol::Tcp => self.accept_more(cx, slot, accepted, turn),
-            Protocol::Udp if self.lanes != 0 => {}
+            Protocol::Udp if self.in_flight != 0 => {}
             // The socket's own buffer holds the datagrams meanwhile.
             Protocol::Udp
                 if self
@@ -380,7 +382,7 @@ impl Front {
                 self.pause(cx, slot);
             }
             Protocol::Udp => {
-                self.lanes = 1;
+                self.in_flight = 1;
                 cx.io
                     .receive_datagrams(Token::new(Op::Requests, slot), self.fd);
             }
@@ -394,7 +396,7 @@ impl Front {
             self.last_accepting_turn = turn;
         }
         let wanted = if in_burst {
-            (2 * accepted).clamp(1, MAX_LANES)
+            (2 * accepted).clamp(1, MAX_ACCEPTS_IN_FLIGHT)
         } else {
             1
         };
@@ -402,10 +404,10 @@ impl Front {
         let affordable = cx
             .shared
             .accepts_allowed_at_once(room)
-            .min(MAX_LANES as usize) as u32;
-        while self.lanes.count_ones() < wanted.min(affordable) {
-            let lane = self.lanes.trailing_ones() as u8;
-            self.lanes |= 1 << lane;
+            .min(MAX_ACCEPTS_IN_FLIGHT as usize) as u32;
+        while self.in_flight.count_ones() < wanted.min(affordable) {
+            let lane = self.in_flight.trailing_ones() as u8;
+            self.in_flight |= 1 << lane;
             cx.io.accept(
                 Token {
                     op: Op::Accept,
@@ -419,23 +421,23 @@ impl Front {
     }
 
     /// Returns true once the socket has nothing in flight, and wakes this worker no more.
-    fn let_go<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) -> bool {
+    fn quiesce<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) -> bool {
         if self.has_operations() {
-            self.cancel_lanes(cx, slot);
+            self.cancel_in_flight(cx, slot);
             self.cancel_watch(cx, slot);
             self.pause_for(cx, slot, CANCEL_INTERVAL);
             return false;
         }
-        cx.timers.clear(Owner::Port(slot), &mut self.alarm);
+        cx.timers.clear(TimerKey::Port(slot), &mut self.timer);
         self.paused = false;
         cx.io.forget(self.fd);
         true
     }
 
     /// The queued clients think that they are connected, and closing would reset them.
-    fn accept_the_rest<I: Io>(&self, cx: &mut Context<I>, connections: &mut Connections) {
+    fn drain_accept_queue<I: Io>(&self, cx: &mut Context<I>, connections: &mut Connections) {
         for _ in 0..MAX_LAST_ACCEPTS {
-            match cx.io.calls().accept_now(self.fd) {
+            match cx.io.syscalls().accept_now(self.fd) {
                 Ok((fd, peer)) => connections.open(cx, self, fd, peer),
                 Err(Errno::CONNABORTED) => {}
                 Err(_) => break,
@@ -443,12 +445,14 @@ impl Front {
         }
     }
 
-    fn cancel_lanes<I: Io>(&self, cx: &mut Context<I>, slot: u32) {
+    fn cancel_in_flight<I: Io>(&self, cx: &mut Context<I>, slot: u32) {
         let op = match self.protocol() {
             Protocol::Tcp => Op::Accept,
             Protocol::Udp => Op::Requests,
         };
-        for lane in (0..MAX_LANES as u8).filter(|lane| self.lanes & (1 << lane) != 0) {
+        for lane in
+            (0..MAX_ACCEPTS_IN_FLIGHT as u8).filter(|lane| self.in_flight & (1 << lane) != 0)
+        {
             cx.io.cancel(Token { op, lane, slot }, self.fd);
         }
     }
@@ -459,6 +463,6 @@ impl Front {
 
     fn pause_for<I: Io>(&mut self, cx: &mut Context<I>, slot: u32, delay: Duration) {
         self.paused = true;
-        (cx.timers).call_by(Owner::Port(slot), &mut self.alarm, cx.now + delay);
+        (cx.timers).arm(TimerKey::Port(slot), &mut self.timer, cx.now + delay);
     }
 }

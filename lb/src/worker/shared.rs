@@ -9,8 +9,8 @@ use std::time::Duration;
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::placement::{Endpoints, PortIndex, Unplaced};
-use crate::balance::Trails;
-use crate::handover::{Arrival, Batch, DetachedSession, FlowSelection, Limit};
+use crate::balance::LoopTable;
+use crate::handover::{Batch, DetachedSession, FlowSelection, Incoming, Limit};
 use crate::io::Fd;
 use crate::stats::{Gauge, Resource, WorkerStats};
 use crate::udp::Flows;
@@ -18,7 +18,7 @@ use crate::{
     ListenAddress, ListenSocket, Observer, Protocol, Session, Snapshot, Time, WorkerEvent,
 };
 
-const NOTICE_INTERVAL: Duration = Duration::from_secs(10);
+const REPORT_INTERVAL: Duration = Duration::from_secs(10);
 const FLOW_CEILING_LIFE: Duration = Duration::from_secs(10);
 
 /// A wedged worker's unanswered listings beyond this many are dropped.
@@ -29,7 +29,7 @@ pub(crate) struct Shared {
     pub(crate) observer: Arc<dyn Observer>,
     pub(crate) connections: Gauge,
     pub(crate) flows: Gauge,
-    pub(crate) trails: Arc<Trails>,
+    pub(crate) loop_table: Arc<LoopTable>,
     /// How many other processes may have copies of our sockets.
     pub(crate) fd_sharers: AtomicUsize,
     /// A successor has copies of our sockets, and reads only those that we have stopped reading.
@@ -39,17 +39,17 @@ pub(crate) struct Shared {
     pub(crate) connections_elsewhere: AtomicUsize,
     pub(crate) unplaced: Unplaced,
     /// Whether a worker has begun to ration accepts since this was last cleared.
-    pub(crate) has_rationed: AtomicBool,
+    pub(crate) has_throttled: AtomicBool,
     /// Kept between batches, since making it takes as long as there are ports.
     port_index: Mutex<PortIndex>,
     /// How many sessions have been dealt out, which says whose turn it is.
-    dealt: AtomicUsize,
+    distributed: AtomicUsize,
     descriptor_budget: AtomicUsize,
     /// How many flows the host has ports for, as last found out, and until when that is believed.
     flow_ceiling: AtomicUsize,
     flow_ceiling_until: AtomicU64,
     latest: Mutex<Published>,
-    next_notice: [AtomicU64; Resource::COUNT],
+    next_report: [AtomicU64; Resource::COUNT],
 }
 
 #[derive(Clone, Default)]
@@ -71,7 +71,7 @@ pub(crate) struct Mailbox {
 
 pub(crate) enum Command {
     /// The connection in this slot is first in a queue, and a backend may have room.
-    Nudge(u32),
+    WakeWaiter(u32),
     /// Another worker took a flow past a shared bound, having less than its share.
     ShedFlows,
     List {
@@ -99,16 +99,16 @@ pub(crate) enum Command {
         selection: FlowSelection,
         reply: mpsc::Sender<Batch<Fd>>,
     },
-    /// Another worker has got a datagram of an unplaced flow, on its socket `front`.
+    /// Another worker has got a datagram of an unplaced flow, on its socket `shard`.
     ClaimFlows {
         endpoints: Endpoints,
         worker: usize,
-        front: Fd,
+        shard: Fd,
     },
     /// The claimed flows that still exist have been sent.
     EndClaim(Endpoints),
     CountLimits(mpsc::Sender<Vec<(Limit, u32)>>),
-    Adopt(Vec<Arrival>),
+    Adopt(Vec<Incoming>),
     Stop,
 }
 
@@ -125,15 +125,15 @@ impl Shared {
             is_handing_over: AtomicBool::new(false),
             connections_elsewhere: AtomicUsize::new(0),
             unplaced: Unplaced::default(),
-            has_rationed: AtomicBool::new(false),
+            has_throttled: AtomicBool::new(false),
             port_index: Mutex::default(),
-            dealt: AtomicUsize::new(0),
+            distributed: AtomicUsize::new(0),
             descriptor_budget: AtomicUsize::new(usize::MAX),
-            trails: Arc::default(),
+            loop_table: Arc::default(),
             flow_ceiling: AtomicUsize::new(0),
             flow_ceiling_until: AtomicU64::new(0),
             latest: Mutex::default(),
-            next_notice: Default::default(),
+            next_report: Default::default(),
         })
     }
 
@@ -160,19 +160,19 @@ impl Shared {
     }
 
     pub(crate) fn are_fds_shared(&self) -> bool {
-        self.is_handing_over.load(Relaxed) || self.has_rivals()
+        self.is_handing_over.load(Relaxed) || self.has_fd_sharers()
     }
 
     /// Whether a process that may be stopped can have accepts in flight on our sockets.
-    pub(crate) fn has_rivals(&self) -> bool {
+    pub(crate) fn has_fd_sharers(&self) -> bool {
         self.fd_sharers.load(Relaxed) > 0
     }
 
     /// Gives each session to the worker that reads its port, or else to the next in turn.
-    pub(crate) fn deal_out(&self, parcels: impl Iterator<Item = DetachedSession<Fd>>) {
+    pub(crate) fn distribute(&self, parcels: impl Iterator<Item = DetachedSession<Fd>>) {
         let (index, snapshot) = self.index_ports();
         let workers = self.mailboxes.len();
-        let mut hands: Vec<Vec<Arrival>> = (0..workers).map(|_| Vec::new()).collect();
+        let mut per_worker: Vec<Vec<Incoming>> = (0..workers).map(|_| Vec::new()).collect();
         for parcel in parcels {
             let record = &parcel.record;
             if record.is_connection() {
@@ -184,21 +184,21 @@ impl Shared {
             let placement = index.place(&snapshot, record);
             let reader = (placement.as_ref())
                 .and_then(|placed| placed.port.socket.reader_of(placed.shard, workers));
-            let next = || self.dealt.fetch_add(1, Relaxed) % workers;
+            let next = || self.distributed.fetch_add(1, Relaxed) % workers;
             let worker = reader.map_or_else(next, |(worker, _)| worker);
             let is_unplaced = placement.is_some_and(|placed| placed.is_unplaced);
             if is_unplaced {
                 (self.unplaced).insert(Endpoints::new(record.peer, record.local), worker);
             }
-            hands[worker].push(Arrival {
+            per_worker[worker].push(Incoming {
                 parcel,
-                front: reader.map(|(_, fd)| fd),
+                shard: reader.map(|(_, fd)| fd),
                 is_unplaced,
             });
         }
-        for (mailbox, hand) in self.mailboxes.iter().zip(hands) {
-            if !hand.is_empty() {
-                mailbox.post(Command::Adopt(hand));
+        for (mailbox, incoming) in self.mailboxes.iter().zip(per_worker) {
+            if !incoming.is_empty() {
+                mailbox.post(Command::Adopt(incoming));
             }
         }
     }
@@ -255,7 +255,7 @@ impl Shared {
     }
 
     /// Whether the accepts that `sockets` listening sockets keep in flight could overdraw the budget.
-    pub(crate) fn must_ration_accepts(&self, sockets: usize) -> bool {
+    pub(crate) fn must_throttle_accepts(&self, sockets: usize) -> bool {
         let in_flight = sockets * self.mailboxes.len();
         self.room_for_connections()
             < in_flight
@@ -285,9 +285,9 @@ impl Shared {
             .store((now + FLOW_CEILING_LIFE).0, Relaxed);
     }
 
-    pub(super) fn notice_exhausted(&self, resource: Resource, now: Time) {
-        let due = |next: u64| (Time(next) <= now).then_some((now + NOTICE_INTERVAL).0);
-        if self.next_notice[resource]
+    pub(super) fn report_exhausted(&self, resource: Resource, now: Time) {
+        let due = |next: u64| (Time(next) <= now).then_some((now + REPORT_INTERVAL).0);
+        if self.next_report[resource]
             .fetch_update(Relaxed, Relaxed, due)
             .is_ok()
         {
@@ -300,9 +300,9 @@ impl Mailbox {
     pub(crate) fn post(&self, command: Command) {
         let mut commands = lock(&self.commands);
         let needless = match command {
-            Command::Nudge(slot) => commands
+            Command::WakeWaiter(slot) => commands
                 .iter()
-                .any(|c| matches!(c, Command::Nudge(s) if *s == slot)),
+                .any(|c| matches!(c, Command::WakeWaiter(s) if *s == slot)),
             Command::ShedFlows => commands.iter().any(|c| matches!(c, Command::ShedFlows)),
             Command::List { .. } | Command::CountLimits(_) => {
                 commands.len() >= MAX_PENDING_COMMANDS

@@ -9,35 +9,35 @@ use crate::Time;
 /// Traffic only ever makes a deadline later, so it is not moved: its owner is called early, finds
 /// nothing due and sets the next. That keeps this off the path of reads.
 #[derive(Default)]
-pub(crate) struct Timers(BTreeSet<(Time, Owner)>);
+pub(crate) struct Timers(BTreeSet<(Time, TimerKey)>);
 
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub(crate) enum Owner {
+pub(crate) enum TimerKey {
     Connection(u32),
     Flow(u32),
     Port(u32),
     /// All TCP ports, while accepts are rationed.
-    Rationing,
+    Throttle,
 }
 
 /// Its owner's record of the deadline that is set.
-pub(crate) struct Alarm(Time);
+pub(crate) struct TimerHandle(Time);
 
 impl Timers {
     /// Makes sure that `owner` is called no later than `at`.
-    pub(crate) fn call_by(&mut self, owner: Owner, alarm: &mut Alarm, at: Time) {
-        if at < alarm.0 {
-            self.clear(owner, alarm);
+    pub(crate) fn arm(&mut self, owner: TimerKey, timer: &mut TimerHandle, at: Time) {
+        if at < timer.0 {
+            self.clear(owner, timer);
             self.0.insert((at, owner));
-            alarm.0 = at;
+            timer.0 = at;
         }
     }
 
     /// The owner must do this when it is called, and before its slot is freed.
-    pub(crate) fn clear(&mut self, owner: Owner, alarm: &mut Alarm) {
-        if alarm.0 != Time::NEVER {
-            self.0.remove(&(alarm.0, owner));
-            alarm.0 = Time::NEVER;
+    pub(crate) fn clear(&mut self, owner: TimerKey, timer: &mut TimerHandle) {
+        if timer.0 != Time::NEVER {
+            self.0.remove(&(timer.0, owner));
+            timer.0 = Time::NEVER;
         }
     }
 
@@ -45,14 +45,14 @@ impl Timers {
         self.0.first().map_or(Time::NEVER, |&(at, _)| at)
     }
 
-    pub(super) fn pop_due(&mut self, now: Time) -> Option<Owner> {
+    pub(super) fn pop_due(&mut self, now: Time) -> Option<TimerKey> {
         (self.next() <= now)
             .then(|| self.0.pop_first())?
             .map(|(_, owner)| owner)
     }
 }
 
-impl Default for Alarm {
+impl Default for TimerHandle {
     fn default() -> Self {
         Self(Time::NEVER)
     }

@@ -5,8 +5,8 @@
 #![allow(unsafe_code)]
 
 mod buffer_ring;
-mod refusal;
 mod sleeper;
+mod unavailable;
 
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
@@ -16,15 +16,15 @@ use std::time::Duration;
 use foldhash::HashMap;
 use io_uring::types::{self, RecvMsgOut, SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
-pub use refusal::UringUnavailable;
+pub use unavailable::UringUnavailable;
 
 use self::buffer_ring::{BufferRing, GROUP};
 use self::sleeper::Sleeper;
 use super::message::{self, CONTROL_SPACE, NAME_SPACE};
 use super::sys::{self, Kernel};
 use super::{
-    Buffer, Buffers, Completion, Datagrams, Envelope, Errno, Event, Fd, Gather, Io, Op,
-    RECEIVE_ALLOWANCE, Result, Token,
+    BatchWait, Buffer, Buffers, Completion, Datagrams, Errno, Event, Fd, Io, Op, RECEIVE_LIMIT,
+    RecvMeta, Result, Token,
 };
 use crate::Time;
 
@@ -228,7 +228,7 @@ impl Uring {
                     result: stream_bytes(&mut self.buffers, buffer, result).map(bare_datagram),
                     more,
                 },
-                Op::Requests | Op::JoinedReplies => Event::Datagrams {
+                Op::Requests | Op::GroReplies => Event::Datagrams {
                     result: datagrams(&mut self.buffers, buffer, result, &self.datagram_layout),
                     more,
                 },
@@ -255,9 +255,9 @@ impl Uring {
                     continue;
                 }
                 Op::Wake | Op::Connect | Op::Readable | Op::Writable => {
-                    let trouble = (libc::POLLERR | libc::POLLHUP) as usize;
+                    let failed = (libc::POLLERR | libc::POLLHUP) as usize;
                     Event::Ready {
-                        trouble: !result.is_ok_and(|events| events & trouble == 0),
+                        failed: !result.is_ok_and(|events| events & failed == 0),
                     }
                 }
             };
@@ -283,20 +283,20 @@ impl Uring {
 }
 
 impl Io for Uring {
-    type Calls = Kernel;
+    type Syscalls = Kernel;
 
     fn wait(
         &mut self,
         deadline: Time,
-        gather: Option<Gather>,
+        batch_wait: Option<BatchWait>,
         completions: &mut Vec<Completion>,
     ) -> Time {
         let timeout = deadline.since(Time::now());
-        match gather {
+        match batch_wait {
             _ if timeout.is_zero() => self.enter(0, timeout),
             // Sends complete at once, so they do not count.
-            Some(Gather { count, patience }) => {
-                self.enter(self.sends_in_flight + count, timeout.min(patience))
+            Some(BatchWait { count, max_delay }) => {
+                self.enter(self.sends_in_flight + count, timeout.min(max_delay))
             }
             None if self.sleeper.is_some() => self.wait_outside_ring(timeout),
             None => self.enter(1, timeout),
@@ -322,7 +322,7 @@ impl Io for Uring {
         let fd = types::Fd(fd.0);
         let entry = if self.has_capped_multishot {
             opcode::RecvMulti::new(fd, GROUP)
-                .total_len(RECEIVE_ALLOWANCE as u32)
+                .total_len(RECEIVE_LIMIT as u32)
                 .build()
         } else {
             let entry = opcode::Recv::new(fd, std::ptr::null_mut(), 0);
@@ -380,7 +380,7 @@ impl Io for Uring {
         sys::close(fd);
     }
 
-    fn tidy(&mut self) {
+    fn trim(&mut self) {
         self.buffer_ring.shrink_to_demand();
         if self.ring.completion().is_empty() && !self.ring.submission().cq_overflow() {
             self.buffers.trim();
@@ -430,7 +430,7 @@ fn stream_bytes(
 fn bare_datagram(buffer: Option<Buffer>) -> Datagrams {
     Datagrams {
         buffer: buffer.unwrap_or(Buffer::EMPTY),
-        envelope: Envelope::BLANK,
+        meta: RecvMeta::BLANK,
     }
 }
 
@@ -445,13 +445,13 @@ fn datagrams(
     let parsed = RecvMsgOut::parse(buffers.bytes(&buffer), layout)
         .ok()
         .and_then(|out| {
-            let envelope = message::envelope(out.name_data(), out.control_data())?;
-            Some((envelope, out.payload_data().len()))
+            let meta = message::meta(out.name_data(), out.control_data())?;
+            Some((meta, out.payload_data().len()))
         });
-    let Some((envelope, len)) = parsed else {
+    let Some((meta, len)) = parsed else {
         buffers.release(buffer);
         return Err(Errno::AGAIN);
     };
     buffer.narrow(buffer.len() - len..buffer.len());
-    Ok(Datagrams { buffer, envelope })
+    Ok(Datagrams { buffer, meta })
 }

@@ -3,20 +3,20 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Claim, Connection, Stage, resolve_local};
-use crate::balance::Lease;
+use super::{Connection, ProxyInfo, Stage, resolve_local};
+use crate::balance::BackendPermit;
 use crate::handover::{
-    Binding, CANCEL_INTERVAL, ClaimRecord, ConnectionRecord, DetachedSession, FrontRecord,
-    HeldSlots, Kind, Limit, Record,
+    Binding, CANCEL_INTERVAL, ConnectionRecord, DetachedSession, HeldSlots, Kind, Limit,
+    ProxyRecord, Record, ShardRecord,
 };
 use crate::io::{Fd, Io};
 use crate::stats::TcpError;
+use crate::tcp::client_tls::ClientTls;
 use crate::tcp::dialer::Dialer;
-use crate::tcp::greeting::Greeting;
 use crate::tcp::keepalive::Keepalive;
 use crate::tcp::relay::Relay;
 use crate::time::micros;
-use crate::worker::{Alarm, Context, Front, Owner};
+use crate::worker::{Context, PortShard, TimerHandle, TimerKey};
 use crate::{Key, Listener, ListenerState, Protocol, Side};
 
 #[derive(Clone, Copy, Eq, PartialEq)]
@@ -31,13 +31,13 @@ pub(in crate::tcp) enum Readiness {
 
 impl Connection {
     pub(in crate::tcp) fn readiness<I>(&self, cx: &Context<I>) -> Readiness {
-        let waits = |dialer: &Dialer| dialer.is_queued() && dialer.front(&cx.snapshot).is_some();
+        let waits = |dialer: &Dialer| dialer.is_queued() && dialer.shard(&cx.snapshot).is_some();
         match self.stage {
-            _ if self.listener.tls.is_some() || !self.relay.can_leave() => Readiness::Never,
+            _ if self.listener.tls.is_some() || !self.relay.can_detach() => Readiness::Never,
             Stage::Closing(_) => Readiness::Never,
             Stage::Relaying => Readiness::Now,
             Stage::Dialing if self.dialer.as_deref().is_some_and(waits) => Readiness::Queued,
-            Stage::Handshake | Stage::Greeting | Stage::Dialing => Readiness::Later,
+            Stage::ProxyHeader | Stage::ClientTls | Stage::Dialing => Readiness::Later,
         }
     }
 
@@ -45,14 +45,16 @@ impl Connection {
     pub(in crate::tcp) fn limits(&self) -> impl Iterator<Item = Limit> {
         let listener = || self.listener.state.clone();
         let admission = self.admission.as_ref();
-        let client = self.claimed().map_or(self.peer, |claimed| claimed.source);
-        let lease = (self.lease.as_ref()).or_else(|| self.dialer.as_ref()?.lease());
+        let client = self
+            .proxied_addresses()
+            .map_or(self.peer, |addresses| addresses.source);
+        let permit = (self.permit.as_ref()).or_else(|| self.dialer.as_ref()?.permit());
         let limits = [
             admission.map(|_| Limit::Listener(listener())),
             (admission.filter(|admission| admission.counts_for_client()))
                 .map(|_| Limit::Client(listener(), client.ip())),
-            (lease.filter(|lease| lease.is_counted()))
-                .map(|lease| Limit::Backend(lease.pool.clone(), lease.backend.clone())),
+            (permit.filter(|permit| permit.is_counted()))
+                .map(|permit| Limit::Backend(permit.pool.clone(), permit.backend.clone())),
         ];
         limits.into_iter().flatten()
     }
@@ -64,21 +66,21 @@ impl Connection {
     /// In place of `advance`. Returns true once it can be [packed](Self::pack).
     pub(in crate::tcp) fn freeze<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) -> bool {
         let is_quiet = self.relay.freeze(cx);
-        let owner = Owner::Connection(slot);
+        let owner = TimerKey::Connection(slot);
         match is_quiet {
-            true => cx.timers.clear(owner, &mut self.alarm),
-            false => (cx.timers).call_by(owner, &mut self.alarm, cx.now + CANCEL_INTERVAL),
+            true => cx.timers.clear(owner, &mut self.timer),
+            false => (cx.timers).arm(owner, &mut self.timer, cx.now + CANCEL_INTERVAL),
         }
         is_quiet
     }
 
     pub(in crate::tcp) fn pack<I: Io>(mut self, cx: &mut Context<I>) -> DetachedSession<Fd> {
-        let front = self.dialer.as_mut().and_then(|dialer| {
-            dialer.wind_down(cx);
-            dialer.front(&cx.snapshot)
+        let shard = self.dialer.as_mut().and_then(|dialer| {
+            dialer.cancel_io(cx);
+            dialer.shard(&cx.snapshot)
         });
         // A successor that listens on one address needs to know which the client asked for.
-        if front.is_some() {
+        if shard.is_some() {
             self.local = resolve_local(&mut cx.io, self.local, self.relay.fd(Side::Client));
         }
         let [
@@ -91,27 +93,27 @@ impl Connection {
             backend,
             first_fin: self.relay.first_fin,
             fault: self.relay.fault.map(|fault| fault.label().to_owned()),
-            spoke_in_vain: self.relay.spoke_in_vain,
-            was_greeted: self.greeting.is_some(),
-            server_name: (self.greeting).and_then(|greeting| greeting.facts.server_name),
-            counts_for_client: admission.is_some_and(|place| place.counts_for_client()),
+            discarded_bytes: self.relay.discarded_bytes,
+            hello_read: self.client_tls.is_some(),
+            server_name: (self.client_tls).and_then(|client_tls| client_tls.info.server_name),
+            counts_for_client: admission.is_some_and(|queue_entry| queue_entry.counts_for_client()),
             idle_timeout_us: rules.idle_timeout.map(micros),
             keepalive_us: rules.keepalive.map(micros),
             half_close_timeout_us: micros(rules.half_close_timeout),
         };
-        let home = Binding::of(&rules.state, self.lease.as_ref());
+        let home = Binding::of(&rules.state, self.permit.as_ref());
         let record = Record {
             listener: rules.state.name.clone(),
             backend: home.backend_record(),
-            front: front.map(|address| FrontRecord {
+            shard: shard.map(|address| ShardRecord {
                 address: address.into(),
-                shard: 0,
+                index: 0,
             }),
             peer: self.peer,
             local: self.local,
-            claim: self.claim.map(|claim| ClaimRecord {
-                addresses: claim.addresses,
-                tlvs: claim.tlvs,
+            proxied: self.proxied.map(|proxied| ProxyRecord {
+                addresses: proxied.addresses,
+                tlvs: proxied.tlvs,
             }),
             age_us: cx.now.micros_since(self.opened),
             idle_us: cx.now.micros_since(self.relay.last_active),
@@ -125,18 +127,18 @@ impl Connection {
             home,
             places: HeldSlots {
                 _admission: self.admission,
-                _lease: self.lease,
+                _permit: self.permit,
                 is_forwarded: false,
             },
         }
     }
 
-    /// `front` is for one that has no backend yet. `share` may swap rules for equal ones that it
+    /// `shard` is for one that has no backend yet. `share` may swap rules for equal ones that it
     /// has seen before.
     pub(in crate::tcp) fn unpack<I: Io>(
         cx: &mut Context<I>,
         slot: u32,
-        (parcel, front): (DetachedSession<Fd>, Option<&Front>),
+        (parcel, shard): (DetachedSession<Fd>, Option<&PortShard>),
         share: impl FnOnce(Listener) -> Arc<Listener>,
     ) -> Self {
         let DetachedSession {
@@ -150,9 +152,9 @@ impl Connection {
         let Kind::Connection(state) = record.kind else {
             unreachable!("parcels are sorted by kind");
         };
-        let front = front.filter(|_| home.backend.is_none());
-        let listener = match front {
-            Some(front) => (front.port.listener_for(record.peer.ip(), record.local)).clone(),
+        let shard = shard.filter(|_| home.backend.is_none());
+        let listener = match shard {
+            Some(shard) => (shard.port.listener_for(record.peer.ip(), record.local)).clone(),
             None => share(rules_of(&state, home.listener)),
         };
 
@@ -163,47 +165,52 @@ impl Connection {
         let backend_fd = sockets.get(1).copied();
         relay.unpack(Side::Backend, &state.backend, backend_fd, to_backend);
         (relay.bytes, relay.first_fin) = (record.bytes, state.first_fin);
-        relay.spoke_in_vain = state.spoke_in_vain;
+        relay.discarded_bytes = state.discarded_bytes;
         relay.fault = state.fault.map(|label| {
             let known = TcpError::ALL
                 .into_iter()
                 .find(|fault| fault.label() == label);
             known.unwrap_or(TcpError::ClientReset)
         });
-        let lease = home.backend.map(|(pool, backend)| {
+        let permit = home.backend.map(|(pool, backend)| {
             relay.count_for(backend.stats.traffic.of(cx.worker).clone());
-            Lease::resumed(pool, backend, Protocol::Tcp)
+            BackendPermit::resumed(pool, backend, Protocol::Tcp)
         });
 
-        let greeting = (state.was_greeted).then(|| Box::new(Greeting::done(state.server_name)));
-        let dialer = front.and_then(|front| {
-            let key = listener.pool_for(greeting.as_ref().map(|greeting| &greeting.facts))?;
-            let pool = front.pool(&cx.snapshot, key)?.clone();
-            Some(Box::new(Dialer::new(slot, front, key, pool)))
+        let client_tls = (state.hello_read).then(|| Box::new(ClientTls::done(state.server_name)));
+        let dialer = shard.and_then(|shard| {
+            let key = listener.pool_for(client_tls.as_ref().map(|client_tls| &client_tls.info))?;
+            let pool = shard.pool(&cx.snapshot, key)?.clone();
+            Some(Box::new(Dialer::new(slot, shard, key, pool)))
         });
-        let claimed = record.claim.as_ref().and_then(|claim| claim.addresses);
-        let client = claimed.map_or(record.peer, |claimed| claimed.source).ip();
+        let proxied_addresses = record
+            .proxied
+            .as_ref()
+            .and_then(|proxied| proxied.addresses);
+        let client = proxied_addresses
+            .map_or(record.peer, |addresses| addresses.source)
+            .ip();
         let enabled = [state.client.has_keepalive, state.backend.has_keepalive];
         Self {
             relay,
-            stage: match lease {
+            stage: match permit {
                 Some(_) => Stage::Relaying,
                 None => Stage::Dialing,
             },
             touched: false,
-            is_leaving: false,
-            alarm: Alarm::default(),
+            is_detaching: false,
+            timer: TimerHandle::default(),
             keepalive: Keepalive::resumed(cx.now, enabled),
             opened: cx.now.minus_micros(record.age_us),
             admission: Some(listener.readmit(state.counts_for_client.then_some(client))),
             listener,
             dialer,
-            lease,
+            permit,
             peer: record.peer,
             local: record.local,
-            claim: (record.claim)
-                .map(|ClaimRecord { addresses, tlvs }| Box::new(Claim { addresses, tlvs })),
-            greeting,
+            proxied: (record.proxied)
+                .map(|ProxyRecord { addresses, tlvs }| Box::new(ProxyInfo { addresses, tlvs })),
+            client_tls,
         }
     }
 

@@ -19,14 +19,14 @@ const ANSWER_WINDOW: Duration = Duration::from_secs(10);
 
 impl Connection {
     pub(super) fn await_answer(&mut self, pool: Arc<Pool>, now: Time) {
-        if let Some(lease) = &mut self.lease {
+        if let Some(permit) = &mut self.permit {
             let until = now + ANSWER_WINDOW;
-            lease.unanswered = Some(Unanswered { pool, until });
+            permit.unanswered = Some(Unanswered { pool, until });
         }
     }
 
     pub(super) fn answer_deadline(&self) -> Time {
-        let unanswered = self.lease.as_ref().and_then(|it| it.unanswered.as_ref());
+        let unanswered = self.permit.as_ref().and_then(|it| it.unanswered.as_ref());
         unanswered.map_or(Time::NEVER, |unanswered| unanswered.until)
     }
 
@@ -37,32 +37,32 @@ impl Connection {
     }
 
     /// Counts how the connection ended, for or against its backend.
-    pub(super) fn judge_backend<I: Io>(&mut self, cx: &Context<I>, ending: CloseReason) {
-        let cause = match ending {
+    pub(super) fn record_outcome<I: Io>(&mut self, cx: &Context<I>, reason: CloseReason) {
+        let cause = match reason {
             CloseReason::Closed(_) => return self.record_answer(cx.now),
             CloseReason::Failed(TcpError::BackendReset) => BackendError::Reset,
             CloseReason::Failed(TcpError::BackendTlsError) => BackendError::Tls,
             _ => return,
         };
-        let Some(lease) = &self.lease else { return };
+        let Some(permit) = &self.permit else { return };
         // Many servers reset a client that leaves without a request, as another balancer's probe does.
         let was_probe = self.relay.first_fin == Some(Side::Client)
             && self.relay.bytes[Direction::ToBackend] == 0;
-        let Some(unanswered) = lease.unanswered.as_ref().filter(|_| !was_probe) else {
-            return lease.backend.stats.errors[cause].add(1);
+        let Some(unanswered) = permit.unanswered.as_ref().filter(|_| !was_probe) else {
+            return permit.backend.stats.errors[cause].add(1);
         };
         let port = self.local.port();
         if let Some(error) = self.relay.tls_error() {
-            cx.report_tls_failure(lease, port, error);
+            cx.report_tls_failure(permit, port, error);
         }
-        cx.blame(&unanswered.pool, lease, port, Step::Answer, cause);
+        cx.record_failure(&unanswered.pool, permit, port, Step::Answer, cause);
     }
 
     fn record_answer(&mut self, now: Time) {
-        if let Some(lease) = &mut self.lease
-            && lease.unanswered.take().is_some()
+        if let Some(permit) = &mut self.permit
+            && permit.unanswered.take().is_some()
         {
-            let backend = &lease.backend;
+            let backend = &permit.backend;
             backend.record_success(Protocol::Tcp, self.local.port(), Step::Answer, now);
         }
     }

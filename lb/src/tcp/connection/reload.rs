@@ -11,9 +11,11 @@ use crate::worker::Context;
 impl Connection {
     /// Call before a backend is chosen.
     pub(super) fn follow_reload<I>(&mut self, cx: &Context<I>) -> Result<(), TcpError> {
-        let client = self.claimed().map_or(self.peer, |claimed| claimed.source);
+        let client = self
+            .proxied_addresses()
+            .map_or(self.peer, |addresses| addresses.source);
         let dialer = self.dialer.as_mut().ok_or(TcpError::NoBackend)?;
-        if !dialer.notice_snapshot(cx) {
+        if !dialer.is_new_snapshot(cx) {
             return Ok(());
         }
         let old = &self.listener;
@@ -21,13 +23,13 @@ impl Connection {
         let would_pass = |new: &Listener| {
             old.tls.is_none()
                 && new.reads_hello() == old.reads_hello()
-                && new.accept_proxy_from.contains(self.peer.ip()) == self.claim.is_some()
+                && new.accept_proxy_from.contains(self.peer.ip()) == self.proxied.is_some()
                 && new.permits(client.ip())
         };
-        let greeted = self.greeting.as_ref().map(|greeting| &greeting.facts);
+        let tls_info = self.client_tls.as_ref().map(|client_tls| &client_tls.info);
         let newest = dialer.port(&cx.snapshot).and_then(|port| {
             let new = port.listener_for(self.peer.ip(), self.local);
-            let key = new.pool_for(greeted)?;
+            let key = new.pool_for(tls_info)?;
             let pool = cx.snapshot.pools.get(key)?;
             (Arc::ptr_eq(new, old) || would_pass(new)).then_some((new, key, pool))
         });

@@ -27,8 +27,8 @@ impl Dialer {
     }
 
     /// Returns true once for each snapshot, and never in the middle of an attempt.
-    pub(in crate::tcp) fn notice_snapshot<I>(&mut self, cx: &Context<I>) -> bool {
-        !matches!(self.state, State::Connecting { .. } | State::Securing(_))
+    pub(in crate::tcp) fn is_new_snapshot<I>(&mut self, cx: &Context<I>) -> bool {
+        !matches!(self.state, State::Connecting { .. } | State::BackendTls(_))
             && std::mem::replace(&mut self.checked_version, cx.snapshot_version)
                 != cx.snapshot_version
     }

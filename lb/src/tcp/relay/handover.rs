@@ -5,14 +5,14 @@ use std::sync::Arc;
 use super::{End, Input, Relay};
 use crate::Side;
 use crate::handover::EndRecord;
-use crate::io::{Calls, Fd, Io};
+use crate::io::{Fd, Io, Syscalls};
 use crate::stats::Traffic;
 use crate::tcp::unsent::Unsent;
 use crate::worker::Context;
 
 impl Relay {
     /// The keys of a TLS session cannot leave the process.
-    pub(in crate::tcp) fn can_leave(&self) -> bool {
+    pub(in crate::tcp) fn can_detach(&self) -> bool {
         self.codecs.is_none()
     }
 
@@ -41,7 +41,7 @@ impl Relay {
         let mut end = std::mem::take(self.end_mut(side));
         if let Some(fd) = end.fd {
             if end.delays_acks {
-                cx.io.calls().acknowledge(fd);
+                cx.io.syscalls().quickack(fd);
             }
             cx.io.forget(fd);
         }

@@ -66,9 +66,9 @@ fn connect(suite: SupportedCipherSuite) -> [Box<Codec>; 2] {
     let mut ends = [Role::Client(client.unwrap()), Role::Server(server.unwrap())].map(Codec::new);
     let mut flight = Vec::new();
     for turn in 0..5 {
-        let mut opened = Opened::default();
-        ends[turn % 2].open(&mut flight, &mut opened).unwrap();
-        flight = opened.reply;
+        let mut decrypted = Decrypted::default();
+        ends[turn % 2].open(&mut flight, &mut decrypted).unwrap();
+        flight = decrypted.reply;
     }
     ends
 }

@@ -7,19 +7,19 @@ use std::sync::Arc;
 
 use crate::Time;
 use crate::handover::{
-    Batch, Binding, DetachedSession, FrontRecord, HeldSlots, Kind, MAX_SOCKETS, Record,
+    Batch, Binding, DetachedSession, HeldSlots, Kind, MAX_SOCKETS, Record, ShardRecord,
 };
 use crate::io::{Fd, Io};
 use crate::stats::Direction;
 use crate::udp::Flows;
 use crate::udp::flow::{Flow, FlowKey};
-use crate::udp::outbox::Payload;
+use crate::udp::turn_buffer::Payload;
 use crate::worker::Context;
 
 /// A flow that has been packed. Its counts start from zero, and its parcel owns its socket.
 pub(super) struct Forwarded {
     flow: Flow,
-    front: Option<FrontRecord>,
+    shard: Option<ShardRecord>,
 }
 
 impl Flows {
@@ -35,8 +35,11 @@ impl Flows {
             return false;
         };
         let flow = &mut forwarded.flow;
-        (self.outbox).push(&mut flow.lines[Direction::ToBackend], payload.clone());
-        if flow.flush(cx, &self.outbox, Direction::ToBackend).is_err() {
+        (self.turn_buffer).push(&mut flow.pending[Direction::ToBackend], payload.clone());
+        if flow
+            .flush(cx, &self.turn_buffer, Direction::ToBackend)
+            .is_err()
+        {
             // The backend is gone, or the successor has ended the flow.
             let fd = flow.fd;
             self.stop_forwarding(cx, key, fd);
@@ -49,7 +52,7 @@ impl Flows {
 
     /// Whether two processes can serve the flow at once. Neither could count all its datagrams.
     pub(super) fn can_forward(flow: &Flow) -> bool {
-        let listener = &flow.origin.listener;
+        let listener = &flow.path.listener;
         flow.current && listener.udp_replies.is_none() && listener.udp_requests.is_none()
     }
 
@@ -57,12 +60,12 @@ impl Flows {
         &mut self,
         cx: &Context<I>,
         mut flow: Flow,
-        front: Option<FrontRecord>,
+        shard: Option<ShardRecord>,
     ) {
         flow.requests = 0;
         flow.bytes = [0; Direction::COUNT];
-        let key = flow.origin.key;
-        let forwarded = Box::new(Forwarded { flow, front });
+        let key = flow.path.key;
+        let forwarded = Box::new(Forwarded { flow, shard });
         // Its descriptor stays open, so it still counts against the budget.
         if self.handover.forwarded.insert(key, forwarded).is_none() {
             cx.shared.flows.raise();
@@ -113,14 +116,14 @@ impl Flows {
 
 impl Forwarded {
     fn report(self: Box<Self>, now: Time) -> DetachedSession<Fd> {
-        let Self { flow, front } = *self;
+        let Self { flow, shard } = *self;
         let home = Binding {
-            listener: Arc::clone(&flow.origin.listener.state),
+            listener: Arc::clone(&flow.path.listener.state),
             backend: None,
         };
         let kind = Kind::Requests(flow.requests);
         DetachedSession {
-            record: super::record_of(&flow, &home, front, kind, now),
+            record: super::record_of(&flow, &home, shard, kind, now),
             sockets: Vec::new(),
             unsent: Default::default(),
             home,

@@ -9,11 +9,11 @@ use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
 
-use crate::handover::Arrival;
+use crate::handover::Incoming;
 use crate::io::{Datagrams, Fd, Io};
 use crate::udp::Flows;
 use crate::udp::flow::FlowKey;
-use crate::worker::{Command, Context, Endpoints, Front};
+use crate::worker::{Command, Context, Endpoints, PortShard};
 use crate::{ListenAddress, Protocol, Time};
 
 /// After this long without an answer, the client gets a new flow.
@@ -32,7 +32,7 @@ pub(super) struct Rehashing {
 
 /// Datagrams that wait for their flows to come from another worker.
 struct Claim {
-    front: Fd,
+    shard: Fd,
     datagrams: Vec<Datagrams>,
     deadline: Time,
 }
@@ -42,7 +42,7 @@ struct Transfer {
     endpoints: Endpoints,
     keys: Vec<FlowKey>,
     worker: usize,
-    front: Fd,
+    shard: Fd,
 }
 
 impl Flows {
@@ -50,7 +50,7 @@ impl Flows {
     pub(crate) fn expect_rehash<I: Io>(&mut self, cx: &Context<I>, added: &HashSet<ListenAddress>) {
         for slot in self.live_slots() {
             let flow = self.table.flow(slot);
-            let key = flow.origin.key;
+            let key = flow.path.key;
             let mut receivers = endpoints(&key).receivers(Protocol::Udp);
             if flow.current && receivers.any(|address| added.contains(&address)) {
                 cx.shared.unplaced.insert(endpoints(&key), cx.worker);
@@ -63,18 +63,18 @@ impl Flows {
     pub(crate) fn claim_flow<I: Io>(
         &mut self,
         cx: &Context<I>,
-        front: &Front,
+        shard: &PortShard,
         datagrams: Datagrams,
     ) -> Option<Datagrams> {
         let claims = &mut self.handover.rehashing.claims;
         if claims.is_empty() && cx.shared.unplaced.is_empty() {
             return Some(datagrams);
         }
-        let mut local = front.port.socket.address().local();
-        if let Some(ip) = datagrams.envelope.to {
-            local = (ip, datagrams.envelope.to_port.unwrap_or(local.port())).into();
+        let mut local = shard.port.socket.address().local();
+        if let Some(ip) = datagrams.meta.to {
+            local = (ip, datagrams.meta.to_port.unwrap_or(local.port())).into();
         }
-        let peer = datagrams.envelope.from;
+        let peer = datagrams.meta.from;
         let endpoints = Endpoints::new(peer, local);
         if let Some(claim) = claims.get_mut(&endpoints) {
             claim.datagrams.push(datagrams);
@@ -83,7 +83,7 @@ impl Flows {
         let plain = FlowKey {
             peer,
             local,
-            claimed: None,
+            proxied: None,
         };
         if self.table.find(&plain).is_some() {
             return Some(datagrams);
@@ -94,10 +94,10 @@ impl Flows {
         cx.shared.mailboxes[owner].post(Command::ClaimFlows {
             endpoints,
             worker: cx.worker,
-            front: front.fd,
+            shard: shard.fd,
         });
         let claim = Claim {
-            front: front.fd,
+            shard: shard.fd,
             datagrams: vec![datagrams],
             deadline: cx.now + CLAIM_TIMEOUT,
         };
@@ -105,15 +105,15 @@ impl Flows {
         None
     }
 
-    /// Begins to give flows to the worker that has claimed them for its socket `front`.
-    pub(crate) fn transfer(&mut self, endpoints: Endpoints, worker: usize, front: Fd) {
+    /// Begins to give flows to the worker that has claimed them for its socket `shard`.
+    pub(crate) fn transfer(&mut self, endpoints: Endpoints, worker: usize, shard: Fd) {
         let rehashing = &mut self.handover.rehashing;
         let keys = rehashing.unplaced.remove(&endpoints).unwrap_or_default();
         rehashing.transfers.push(Transfer {
             endpoints,
             keys,
             worker,
-            front,
+            shard,
         });
         self.handover.next_cancel = Time::default();
     }
@@ -121,7 +121,7 @@ impl Flows {
     /// Returns the datagrams that waited for a claim, and the socket that they came from.
     pub(crate) fn end_claim(&mut self, endpoints: Endpoints) -> Option<(Fd, Vec<Datagrams>)> {
         let claim = self.handover.rehashing.claims.remove(&endpoints)?;
-        Some((claim.front, claim.datagrams))
+        Some((claim.shard, claim.datagrams))
     }
 
     pub(crate) fn has_claims(&self) -> bool {
@@ -171,9 +171,9 @@ impl Flows {
                 if !self.stop_receiving(cx, slot, must_cancel) {
                     return true;
                 }
-                arrivals.push(Arrival {
+                arrivals.push(Incoming {
                     parcel: self.pack(cx, slot, None, false),
-                    front: Some(transfer.front),
+                    shard: Some(transfer.shard),
                     is_unplaced: false,
                 });
                 false

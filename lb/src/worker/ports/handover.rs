@@ -3,19 +3,19 @@
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use super::{Front, Ports};
-use crate::handover::FrontRecord;
+use super::{Acceptor, Ports};
+use crate::handover::ShardRecord;
 use crate::io::{Fd, Io};
 use crate::worker::Context;
 use crate::{ListenSocket, Protocol, Time};
 
 /// Accepts are renewed a few ports at a time, so that thousands of ports hold up no connection.
 /// A ring may deliver as few as 20 completions in a turn, and traffic would queue behind more.
-const RENEWALS_PER_STEP: usize = 16;
-const RENEWAL_STEP: Duration = Duration::from_millis(1);
+const REARMS_PER_STEP: usize = 16;
+const REARM_STEP: Duration = Duration::from_millis(1);
 
 /// A pass over the TCP ports that cancels their accepts.
-pub(super) struct Renewal {
+pub(super) struct Rearm {
     next_slot: usize,
     due: Time,
 }
@@ -25,7 +25,8 @@ impl Ports {
         self.held[protocol as usize] = true;
         self.is_standby |= protocol == Protocol::Tcp;
         self.awaiting_quiet.push(reply);
-        let slots = self.slots_where(|front| front.protocol() == protocol && !front.is_held);
+        let slots =
+            self.slots_where(|acceptor| acceptor.protocol() == protocol && !acceptor.is_held);
         self.set_held(slots, true);
     }
 
@@ -41,7 +42,7 @@ impl Ports {
     pub(in crate::worker) fn resume(&mut self) {
         self.held = [false; 2];
         self.is_standby = false;
-        self.set_held(self.slots_where(|front| front.is_held), false);
+        self.set_held(self.slots_where(|acceptor| acceptor.is_held), false);
     }
 
     pub(in crate::worker) fn resume_sockets(&mut self, sockets: &[Arc<ListenSocket>]) {
@@ -57,12 +58,12 @@ impl Ports {
     /// Whether this worker has stopped reading the socket for a hand-over.
     pub(crate) fn is_held(&self, fd: Fd) -> bool {
         self.find(fd)
-            .map_or(self.holds_udp(), |front| front.is_held)
+            .map_or(self.holds_udp(), |acceptor| acceptor.is_held)
     }
 
     /// An accept that starts looks at the queue, where one in flight only waits to be woken.
-    pub(in crate::worker) fn accept_anew(&mut self, now: Time) {
-        self.renewal.get_or_insert(Renewal {
+    pub(in crate::worker) fn rearm_accepts(&mut self, now: Time) {
+        self.rearm.get_or_insert(Rearm {
             next_slot: 0,
             due: now,
         });
@@ -70,28 +71,28 @@ impl Ports {
 
     /// When [`advance`](Self::advance) has more to do, if no completion comes first.
     pub(in crate::worker) fn deadline(&self) -> Time {
-        (self.renewal.as_ref()).map_or(Time::NEVER, |renewal| renewal.due)
+        (self.rearm.as_ref()).map_or(Time::NEVER, |rearm| rearm.due)
     }
 
-    pub(in crate::worker) fn find(&self, fd: Fd) -> Option<&Front> {
-        let front = &self.slots[*self.by_fd.get(&fd)? as usize];
-        front.retired_with.is_none().then_some(front)
+    pub(in crate::worker) fn find(&self, fd: Fd) -> Option<&Acceptor> {
+        let acceptor = &self.slots[*self.by_fd.get(&fd)? as usize];
+        acceptor.retired_with.is_none().then_some(acceptor)
     }
 
     /// What another process knows this socket by.
-    pub(crate) fn name(&self, fd: Fd) -> Option<FrontRecord> {
+    pub(crate) fn name(&self, fd: Fd) -> Option<ShardRecord> {
         let socket = &self.find(fd)?.port.socket;
-        Some(FrontRecord {
+        Some(ShardRecord {
             address: socket.address().into(),
-            shard: socket.shards.iter().position(|&shard| shard == fd)?,
+            index: socket.shards.iter().position(|&shard| shard == fd)?,
         })
     }
 
     /// Answers the holds, once their sockets have nothing in flight.
     pub(in crate::worker) fn report_quiet(&mut self) {
         let is_quiet = |slot: &mut u32| {
-            let front = self.slots.get(*slot as usize);
-            !front.is_some_and(|front| front.is_held && front.has_operations())
+            let acceptor = self.slots.get(*slot as usize);
+            !acceptor.is_some_and(|acceptor| acceptor.is_held && acceptor.has_operations())
         };
         while self.stopping.pop_if(is_quiet).is_some() {}
         if self.stopping.is_empty() {
@@ -99,19 +100,19 @@ impl Ports {
         }
     }
 
-    pub(super) fn renew_accepts<I: Io>(&mut self, cx: &mut Context<I>) {
-        let Some(renewal) = self.renewal.take_if(|renewal| renewal.due <= cx.now) else {
+    pub(super) fn advance_rearm<I: Io>(&mut self, cx: &mut Context<I>) {
+        let Some(rearm) = self.rearm.take_if(|rearm| rearm.due <= cx.now) else {
             return;
         };
-        let next_slot = renewal.next_slot + RENEWALS_PER_STEP;
-        for slot in renewal.next_slot..next_slot {
-            if let Some(front) = self.slots.get(slot).filter(|front| front.is_tcp()) {
-                front.cancel_lanes(cx, slot as u32);
+        let next_slot = rearm.next_slot + REARMS_PER_STEP;
+        for slot in rearm.next_slot..next_slot {
+            if let Some(acceptor) = self.slots.get(slot).filter(|acceptor| acceptor.is_tcp()) {
+                acceptor.cancel_in_flight(cx, slot as u32);
             }
         }
-        self.renewal = (next_slot < self.slots.capacity()).then_some(Renewal {
+        self.rearm = (next_slot < self.slots.capacity()).then_some(Rearm {
             next_slot,
-            due: cx.now + RENEWAL_STEP,
+            due: cx.now + REARM_STEP,
         });
     }
 
@@ -124,9 +125,9 @@ impl Ports {
         }
     }
 
-    fn slots_where(&self, test: impl Fn(&Front) -> bool) -> Vec<u32> {
-        let fronts = self.slots.iter().filter(|(_, front)| test(front));
-        fronts.map(|(slot, _)| slot as u32).collect()
+    fn slots_where(&self, test: impl Fn(&Acceptor) -> bool) -> Vec<u32> {
+        let acceptors = self.slots.iter().filter(|(_, acceptor)| test(acceptor));
+        acceptors.map(|(slot, _)| slot as u32).collect()
     }
 
     fn slots_of(&self, sockets: &[Arc<ListenSocket>]) -> Vec<u32> {

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use crate::io::{Buffer, Buffers, Datagrams, Envelope};
+use crate::io::{Buffer, Buffers, Datagrams, RecvMeta};
 
 #[derive(Default)]
-pub(super) struct Outbox {
+pub(super) struct TurnBuffer {
     held: Vec<Buffer>,
     entries: Vec<Entry>,
 }
@@ -19,7 +19,7 @@ pub(super) struct Payload {
 
 /// One flow's datagrams for one direction: a list threaded through the outbox.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Line {
+pub(super) struct DatagramList {
     ends: Option<(u32, u32)>,
 }
 
@@ -28,20 +28,20 @@ struct Entry {
     next: Option<u32>,
 }
 
-impl Outbox {
+impl TurnBuffer {
     /// Keeps the buffer until [`clear`](Self::clear), and cuts it into its datagrams.
     pub(super) fn hold(
         &mut self,
         datagrams: Datagrams,
-    ) -> (Envelope, impl Iterator<Item = Payload> + use<>) {
-        let Datagrams { buffer, envelope } = datagrams;
+    ) -> (RecvMeta, impl Iterator<Item = Payload> + use<>) {
+        let Datagrams { buffer, meta } = datagrams;
         let (held, len) = (self.held.len() as u32, buffer.len() as u32);
         self.held.push(buffer);
         // An empty datagram is still a datagram.
-        let step = envelope.segment_len.map_or(len.max(1), u32::from);
+        let step = meta.segment_len.map_or(len.max(1), u32::from);
         let starts = (0..len.max(1)).step_by(step as usize);
         (
-            envelope,
+            meta,
             starts.map(move |start| Payload {
                 held,
                 range: start..len.min(start + step),
@@ -49,31 +49,31 @@ impl Outbox {
         )
     }
 
-    pub(super) fn push(&mut self, line: &mut Line, payload: Payload) {
+    pub(super) fn push(&mut self, list: &mut DatagramList, payload: Payload) {
         let index = self.entries.len() as u32;
         self.entries.push(Entry {
             payload,
             next: None,
         });
-        match &mut line.ends {
+        match &mut list.ends {
             Some((_, last)) => {
                 self.entries[std::mem::replace(last, index) as usize].next = Some(index)
             }
-            None => line.ends = Some((index, index)),
+            None => list.ends = Some((index, index)),
         }
     }
 
-    pub(super) fn iter(&self, line: Line) -> impl Iterator<Item = &Payload> {
-        let first = line.ends.map(|(first, _)| &self.entries[first as usize]);
+    pub(super) fn iter(&self, list: DatagramList) -> impl Iterator<Item = &Payload> {
+        let first = list.ends.map(|(first, _)| &self.entries[first as usize]);
         let entries = std::iter::successors(first, |entry| {
             entry.next.map(|next| &self.entries[next as usize])
         });
         entries.map(|entry| &entry.payload)
     }
 
-    pub(super) fn pop(&self, line: &mut Line, count: usize) {
+    pub(super) fn pop(&self, list: &mut DatagramList, count: usize) {
         for _ in 0..count {
-            line.ends = line
+            list.ends = list
                 .ends
                 .and_then(|(first, last)| Some((self.entries[first as usize].next?, last)));
         }
@@ -103,7 +103,7 @@ impl Payload {
     }
 }
 
-impl Line {
+impl DatagramList {
     pub(super) fn is_empty(self) -> bool {
         self.ends.is_none()
     }

@@ -8,19 +8,19 @@ const LARGE_READS_TO_START: u8 = 2;
 const SMALL_READS_TO_STOP: u8 = 4;
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Pace {
+pub(super) struct SpliceHeuristic {
     pub(super) streaming: bool,
     /// Reads in a row that speak for the other way.
     streak: u8,
 }
 
-impl Pace {
+impl SpliceHeuristic {
     pub(super) fn record(&mut self, len: usize) {
-        let (dissents, enough) = match self.streaming {
+        let (favours_switch, enough) = match self.streaming {
             false => (len >= LARGE_READ, LARGE_READS_TO_START),
             true => (len < SMALL_READ, SMALL_READS_TO_STOP),
         };
-        self.streak = if dissents { self.streak + 1 } else { 0 };
+        self.streak = if favours_switch { self.streak + 1 } else { 0 };
         if self.streak == enough {
             *self = Self {
                 streaming: !self.streaming,

@@ -8,9 +8,9 @@ use std::mem;
 
 use super::{Input, Output, Reading, Relay, Writing};
 use crate::Side;
-use crate::io::{Buffer, Calls, Io};
+use crate::io::{Buffer, Io, Syscalls};
 use crate::stats::{Direction, TcpError};
-use crate::tcp::securing::Securing;
+use crate::tcp::backend_tls::BackendTls;
 use crate::tls::{self, Codec};
 use crate::worker::Context;
 
@@ -36,7 +36,7 @@ impl Relay {
     }
 
     /// Puts a side under TLS, given what came of the bytes that followed its handshake.
-    pub(in crate::tcp) fn secure<I: Io>(
+    pub(in crate::tcp) fn start_tls<I: Io>(
         &mut self,
         cx: &mut Context<I>,
         side: Side,
@@ -46,14 +46,18 @@ impl Relay {
     ) {
         self.codecs.get_or_insert_default().by_side[side as usize] = Some(codec);
         self.forward(cx, side, plain);
-        self.conclude(cx, side, result);
+        self.handle_decrypted(cx, side, result);
         if self.has_ended(side) {
             self.check_truncation(side);
         }
     }
 
     /// Takes over from the handshake on a backend that has just been attached.
-    pub(in crate::tcp) fn secure_backend<I: Io>(&mut self, cx: &mut Context<I>, done: Securing) {
+    pub(in crate::tcp) fn start_backend_tls<I: Io>(
+        &mut self,
+        cx: &mut Context<I>,
+        done: BackendTls,
+    ) {
         let backend = self.end_mut(Side::Backend);
         let early = backend.unsent.take_bytes(cx);
         backend.delays_acks = false;
@@ -64,9 +68,9 @@ impl Relay {
             backend.writing = Writing::Watching;
         }
         // Our last flight and the client's first bytes leave together.
-        backend.unsent = done.opened.reply.into();
+        backend.unsent = done.decrypted.reply.into();
         let result = done.late_error.map_or(Ok(()), Err);
-        self.secure(cx, Side::Backend, done.codec, &done.opened.plain, result);
+        self.start_tls(cx, Side::Backend, done.codec, &done.decrypted.plain, result);
         self.send_payload(cx, Side::Backend, &early);
         if let Some(error) = done.socket_error {
             self.handle_error(Side::Backend, error);
@@ -85,7 +89,7 @@ impl Relay {
         }
     }
 
-    pub(super) fn receive_securely<I: Io>(
+    pub(super) fn receive_tls<I: Io>(
         &mut self,
         cx: &mut Context<I>,
         from: Side,
@@ -94,13 +98,16 @@ impl Relay {
         if self.end(from).input != Input::Open {
             return cx.io.buffers().release(buffer);
         }
-        let mut opened = mem::take(&mut cx.scratch.opened);
+        let mut decrypted = mem::take(&mut cx.scratch.decrypted);
         let bytes = cx.io.buffers().bytes_mut(&mut buffer);
-        match self.codec(from).map(|codec| codec.open(bytes, &mut opened)) {
+        match self
+            .codec(from)
+            .map(|codec| codec.open(bytes, &mut decrypted))
+        {
             Some(result) => {
-                self.send_records(cx, from, &opened.reply);
-                self.forward(cx, from, &opened.plain);
-                self.conclude(cx, from, result);
+                self.send_records(cx, from, &decrypted.reply);
+                self.forward(cx, from, &decrypted.plain);
+                self.handle_decrypted(cx, from, result);
             }
             None => {
                 self.note_read(from, buffer.len(), cx.now);
@@ -112,9 +119,9 @@ impl Relay {
             }
         }
         cx.io.buffers().release(buffer);
-        opened.plain.clear();
-        opened.reply.clear();
-        cx.scratch.opened = opened;
+        decrypted.plain.clear();
+        decrypted.reply.clear();
+        cx.scratch.decrypted = decrypted;
     }
 
     /// Call at the end of a side's TCP stream. Without a close_notify, anyone on the path could
@@ -124,7 +131,7 @@ impl Relay {
             .codec(side)
             .is_some_and(|codec| !codec.peer_has_closed())
         {
-            self.break_off(
+            self.abort_side(
                 side,
                 [TcpError::ClientTruncated, TcpError::BackendTruncated],
             );
@@ -151,7 +158,12 @@ impl Relay {
     }
 
     /// Acts on how decrypting has left a side's stream.
-    fn conclude<I: Io>(&mut self, cx: &Context<I>, side: Side, result: Result<(), tls::Error>) {
+    fn handle_decrypted<I: Io>(
+        &mut self,
+        cx: &Context<I>,
+        side: Side,
+        result: Result<(), tls::Error>,
+    ) {
         match result {
             Err(error) => self.handle_tls_error(side, error),
             Ok(()) if self.has_notified_close(side) => {
@@ -182,7 +194,7 @@ impl Relay {
         seal: impl FnOnce(&mut Codec, &mut I, &mut Vec<u8>) -> Result<usize, tls::Error>,
     ) {
         if self.is_broken(to) {
-            self.spoke_in_vain = true;
+            self.discarded_bytes = true;
             return;
         }
         let mut room = mem::take(&mut cx.scratch.sealed);
@@ -198,7 +210,7 @@ impl Relay {
     fn send_now<I: Io>(&mut self, cx: &mut Context<I>, to: Side, mut wire: &[u8]) {
         let is_ready = !self.has_unsent(to) && self.end(to).output == Output::Open;
         if let Some(fd) = self.fd(to).filter(|_| is_ready && !wire.is_empty()) {
-            let result = cx.io.calls().write(fd, wire, false);
+            let result = cx.io.syscalls().write(fd, wire, false);
             wire = &wire[self.written(to, result)..];
         }
         if !wire.is_empty() {
@@ -218,11 +230,11 @@ impl Relay {
             .get_or_insert_default()
             .error
             .get_or_insert(error);
-        self.break_off(side, errors);
+        self.abort_side(side, errors);
     }
 
     /// Treats a side as if it had been reset. `errors` is by [`Side`].
-    fn break_off(&mut self, side: Side, errors: [TcpError; 2]) {
+    fn abort_side(&mut self, side: Side, errors: [TcpError; 2]) {
         self.fault.get_or_insert(errors[side as usize]);
         let end = self.end_mut(side);
         (end.input, end.output, end.aborted) = (Input::Ended, Output::Broken, true);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::relay::Relay;
-use crate::io::{Calls, Io};
+use crate::io::{Io, Syscalls};
 use crate::stats::TcpError;
 use crate::worker::Context;
 use crate::{CloseReason, Listener, Side, Time};
@@ -15,7 +15,7 @@ const POLL: Duration = Duration::from_secs(1);
 const WRITER_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The end that the sockets' own state calls for, if any.
-pub(super) fn verdict<I: Io>(cx: &mut Context<I>, relay: &mut Relay) -> Option<CloseReason> {
+pub(super) fn should_close<I: Io>(cx: &mut Context<I>, relay: &mut Relay) -> Option<CloseReason> {
     let Some(fault) = relay.fault else {
         let done = Side::BOTH.iter().all(|&side| relay.is_drained(side));
         let closed_by = relay.first_fin.filter(|_| done)?;
@@ -34,7 +34,7 @@ pub(super) fn verdict<I: Io>(cx: &mut Context<I>, relay: &mut Relay) -> Option<C
         let mut in_kernel = relay.fd(side).into_iter();
         !relay.is_broken(side)
             && (!relay.is_drained(side.other())
-                || in_kernel.any(|fd| cx.io.calls().has_unacknowledged(fd)))
+                || in_kernel.any(|fd| cx.io.syscalls().has_unacknowledged(fd)))
     };
     (!Side::BOTH.into_iter().any(owed)).then_some(CloseReason::Failed(fault))
 }
@@ -57,9 +57,11 @@ pub(super) fn timeout<I: Io>(
         let Some(fd) = relay.fd(side).filter(|_| !relay.is_broken(side)) else {
             continue;
         };
-        let delivery = cx.io.calls().delivery(fd);
-        relay.last_active = relay.last_active.max(now.before(delivery.since_last_sent));
-        undelivered |= delivery.pending || relay.has_unsent(side);
+        let send_queue = cx.io.syscalls().send_queue(fd);
+        relay.last_active = relay
+            .last_active
+            .max(now.before(send_queue.since_last_sent));
+        undelivered |= send_queue.pending || relay.has_unsent(side);
     }
     let expired = limits(relay, listener).filter(|&(span, _)| overdue(relay, span));
     // Waiting for a reader is not silence.
@@ -94,13 +96,13 @@ fn limits(
     let idle = listener
         .idle_timeout
         .map(|span| (span, TcpError::IdleTimeout));
-    let patience = listener.half_close_timeout;
+    let timeout = listener.half_close_timeout;
     let closing = match relay.fault {
-        Some(fault) if relay.spoke_in_vain => Some((patience.min(WRITER_TIMEOUT), fault)),
-        Some(fault) => Some((patience, fault)),
+        Some(fault) if relay.discarded_bytes => Some((timeout.min(WRITER_TIMEOUT), fault)),
+        Some(fault) => Some((timeout, fault)),
         None => relay
             .first_fin
-            .map(|_| (patience, TcpError::HalfCloseTimeout)),
+            .map(|_| (timeout, TcpError::HalfCloseTimeout)),
     };
     [idle, closing].into_iter().flatten()
 }

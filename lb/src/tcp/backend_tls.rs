@@ -3,21 +3,21 @@
 //! It has the socket to itself until it has succeeded. So the client's bytes stay where they are,
 //! and after a failure they can go to another backend.
 
-use super::backlog::{Place, Progress};
+use super::handshake_queue::{Progress, QueueEntry};
 use crate::Side;
-use crate::io::{Calls, Errno, Event, Fd, Io, Op, Token, is_transient};
-use crate::tls::{self, Codec, Opened};
+use crate::io::{Errno, Event, Fd, Io, Op, Syscalls, Token, is_transient};
+use crate::tls::{self, Codec, Decrypted};
 use crate::worker::Context;
 
-pub(super) struct Securing {
+pub(super) struct BackendTls {
     slot: u32,
     pub(super) fd: Fd,
     pub(super) codec: Box<Codec>,
-    pub(super) place: Place,
+    pub(super) queue_entry: QueueEntry,
     has_begun: bool,
     received: Vec<u8>,
     /// What the backend has said behind its handshake, and what we have yet to write.
-    pub(super) opened: Opened,
+    pub(super) decrypted: Decrypted,
     /// A fault in what followed the handshake.
     pub(super) late_error: Option<tls::Error>,
     pub(super) socket_error: Option<Errno>,
@@ -34,17 +34,17 @@ pub(super) enum Failure {
     Closed,
 }
 
-impl Securing {
+impl BackendTls {
     /// `header` goes ahead of the hello.
     pub(super) fn new(slot: u32, fd: Fd, codec: Box<Codec>, header: Vec<u8>) -> Self {
         Self {
             slot,
             fd,
             codec,
-            place: Place::default(),
+            queue_entry: QueueEntry::default(),
             has_begun: false,
             received: Vec::new(),
-            opened: Opened {
+            decrypted: Decrypted {
                 plain: Vec::new(),
                 reply: header,
             },
@@ -77,17 +77,17 @@ impl Securing {
     pub(super) fn advance<I: Io>(&mut self, cx: &mut Context<I>) -> Result<bool, Failure> {
         let is_first = !std::mem::replace(&mut self.has_begun, true);
         if is_first {
-            self.codec.open(&mut [], &mut self.opened)?;
+            self.codec.open(&mut [], &mut self.decrypted)?;
         } else if !self.received.is_empty() {
             if !cx
-                .backlog
-                .admits(self.slot, &mut self.place, Progress::Begun)
+                .handshake_queue
+                .take_turn(self.slot, &mut self.queue_entry, Progress::Begun)
             {
                 return Ok(false);
             }
             let result = self
                 .codec
-                .open(&mut std::mem::take(&mut self.received), &mut self.opened);
+                .open(&mut std::mem::take(&mut self.received), &mut self.decrypted);
             if !self.codec.is_handshaking() {
                 self.late_error = result.err();
                 return Ok(true);
@@ -96,12 +96,12 @@ impl Securing {
         }
         self.write(cx);
         if is_first {
-            cx.io.calls().acknowledge(self.fd);
+            cx.io.syscalls().quickack(self.fd);
         }
         if self.has_ended || self.codec.peer_has_closed() {
             return Err(Failure::Closed);
         }
-        if !self.opened.reply.is_empty() && !std::mem::replace(&mut self.is_watching, true) {
+        if !self.decrypted.reply.is_empty() && !std::mem::replace(&mut self.is_watching, true) {
             cx.io.watch(self.token(Op::Writable), self.fd);
         }
         if !std::mem::replace(&mut self.is_receiving, true) {
@@ -111,7 +111,7 @@ impl Securing {
     }
 
     /// Cancels what is in flight. Returns true once nothing is.
-    pub(super) fn wind_down<I: Io>(&self, cx: &mut Context<I>) -> bool {
+    pub(super) fn cancel_io<I: Io>(&self, cx: &mut Context<I>) -> bool {
         for (in_flight, op) in [
             (self.is_receiving, Op::Receive),
             (self.is_watching, Op::Writable),
@@ -124,11 +124,15 @@ impl Securing {
     }
 
     fn write<I: Io>(&mut self, cx: &mut Context<I>) {
-        if self.opened.reply.is_empty() || self.is_watching {
+        if self.decrypted.reply.is_empty() || self.is_watching {
             return;
         }
-        match cx.io.calls().write(self.fd, &self.opened.reply, false) {
-            Ok(len) => drop(self.opened.reply.drain(..len)),
+        match cx
+            .io
+            .syscalls()
+            .write(self.fd, &self.decrypted.reply, false)
+        {
+            Ok(len) => drop(self.decrypted.reply.drain(..len)),
             Err(error) => self.note_error(error),
         }
     }

@@ -12,7 +12,7 @@ use crate::{Backend, Balance, Listener, Pool, Protocol, client_slot, flow_slot};
 
 /// The direct-return listeners at one moment, by address.
 #[derive(Default)]
-pub struct VipTable(HashMap<IpAddr, Vec<Front>>);
+pub struct VipTable(HashMap<IpAddr, Vec<PortEntry>>);
 
 pub struct Service {
     /// Of its rules, only `allow` and `deny` apply.
@@ -38,21 +38,21 @@ pub struct L2NextHop {
     pub destination: [u8; 6],
 }
 
-struct Front {
+struct PortEntry {
     protocol: Protocol,
     ports: RangeInclusive<u16>,
     service: Arc<Service>,
 }
 
-pub(super) enum Verdict<'a> {
-    For(&'a Service, Result<Chosen<'a>, DropReason>),
-    UnmatchedPacket(UnmatchedPacket),
+pub(super) enum Lookup<'a> {
+    Found(&'a Service, Result<Target<'a>, DropReason>),
+    Unmatched(UnmatchedPacket),
     /// The kernel's own announcements on the device.
     Ignore,
 }
 
-pub(super) struct Chosen<'a> {
-    pub(super) hop: &'a DsrBackend,
+pub(super) struct Target<'a> {
+    pub(super) backend: &'a DsrBackend,
     pub(super) wire: &'a L2NextHop,
 }
 
@@ -71,27 +71,27 @@ impl VipTable {
         ports: RangeInclusive<u16>,
         service: Arc<Service>,
     ) {
-        let fronts = self.0.entry(address).or_default();
+        let entries = self.0.entry(address).or_default();
         let key = (protocol, *ports.start());
-        let place = fronts.partition_point(|front| (front.protocol, *front.ports.start()) < key);
-        let front = Front {
+        let place = entries.partition_point(|entry| (entry.protocol, *entry.ports.start()) < key);
+        let entry = PortEntry {
             protocol,
             ports,
             service,
         };
-        fronts.insert(place, front);
+        entries.insert(place, entry);
     }
 
-    pub(super) fn judge(&self, bytes: &[u8], fragments: &mut Fragments) -> Verdict<'_> {
+    pub(super) fn lookup(&self, bytes: &[u8], fragments: &mut Fragments) -> Lookup<'_> {
         let Some(packet) = packet::parse(bytes) else {
-            return Verdict::UnmatchedPacket(UnmatchedPacket::Malformed);
+            return Lookup::Unmatched(UnmatchedPacket::Malformed);
         };
         let service = match self.service(&packet, fragments) {
             Ok(service) => service,
-            Err(_) if packet.front.is_multicast() => return Verdict::Ignore,
-            Err(cause) => return Verdict::UnmatchedPacket(cause),
+            Err(_) if packet.vip.is_multicast() => return Lookup::Ignore,
+            Err(cause) => return Lookup::Unmatched(cause),
         };
-        Verdict::For(service, service.choose(&packet))
+        Lookup::Found(service, service.choose(&packet))
     }
 
     fn service(
@@ -99,20 +99,17 @@ impl VipTable {
         packet: &Packet,
         fragments: &mut Fragments,
     ) -> Result<&Service, UnmatchedPacket> {
-        let fronts = self
-            .0
-            .get(&packet.front)
-            .ok_or(UnmatchedPacket::NoListener)?;
+        let entries = self.0.get(&packet.vip).ok_or(UnmatchedPacket::NoListener)?;
         let at = |protocol, port| {
             let key = (protocol, port);
-            let after = fronts.partition_point(|f| (f.protocol, *f.ports.start()) <= key);
-            (fronts[..after].last()).filter(|f| f.protocol == protocol && f.ports.contains(&port))
+            let after = entries.partition_point(|f| (f.protocol, *f.ports.start()) <= key);
+            (entries[..after].last()).filter(|f| f.protocol == protocol && f.ports.contains(&port))
         };
-        let front = match packet.kind {
+        let entry = match packet.kind {
             Kind::Flow { protocol, port, .. } => at(protocol, port),
             Kind::Fragment { protocol, id, port } => {
-                let datagram = (packet.client, packet.front, id);
-                let mut candidates = fronts.iter().filter(|front| front.protocol == protocol);
+                let datagram = (packet.client, packet.vip, id);
+                let mut candidates = entries.iter().filter(|entry| entry.protocol == protocol);
                 match (fragments.port(datagram, port), candidates.next()) {
                     (Some(port), _) => at(protocol, port),
                     (None, Some(one))
@@ -123,17 +120,17 @@ impl VipTable {
                     (None, only) => only,
                 }
             }
-            Kind::Ping => fronts.first(),
+            Kind::Ping => entries.first(),
             Kind::Other => None,
         };
-        front
-            .map(|front| &*front.service)
+        entry
+            .map(|entry| &*entry.service)
             .ok_or(UnmatchedPacket::NoListener)
     }
 }
 
 impl Service {
-    fn choose(&self, packet: &Packet) -> Result<Chosen<'_>, DropReason> {
+    fn choose(&self, packet: &Packet) -> Result<Target<'_>, DropReason> {
         if !self.listener.permits(packet.client) {
             return Err(DropReason::Denied);
         }
@@ -147,10 +144,10 @@ impl Service {
             _ => client_slot(packet.client),
         };
         let owner = self.pool.maglev_owner(slot);
-        let hop = owner.and_then(|owner| self.hops.get(owner as usize));
-        let hop = hop.ok_or(DropReason::NoBackend)?;
-        let wire = hop.wire.as_ref().ok_or(DropReason::Unreachable)?;
-        Ok(Chosen { hop, wire })
+        let backend = owner.and_then(|owner| self.hops.get(owner as usize));
+        let backend = backend.ok_or(DropReason::NoBackend)?;
+        let wire = backend.wire.as_ref().ok_or(DropReason::Unreachable)?;
+        Ok(Target { backend, wire })
     }
 }
 

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 pub(super) const HEADER_LEN: usize = 8;
 
 /// A payload too long for the length field is left for the kernel to refuse.
-pub(super) fn header(from: SocketAddr, to: SocketAddr, payload: &[u8]) -> [u8; HEADER_LEN] {
+pub(super) fn encode(from: SocketAddr, to: SocketAddr, payload: &[u8]) -> [u8; HEADER_LEN] {
     let len = (HEADER_LEN + payload.len()) as u16;
     let fields = [from.port(), to.port(), len];
     let pseudo = [libc::IPPROTO_UDP as u16, len];
@@ -73,7 +73,7 @@ mod tests {
             .concat();
             for payload in [&payload[..2], &payload] {
                 let ips = [10, 96, 0, 10, 10, 244, 1, 2];
-                assert!(verifies(&ips, header(from, to, payload), payload));
+                assert!(verifies(&ips, encode(from, to, payload), payload));
             }
         }
     }

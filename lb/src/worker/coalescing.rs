@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use crate::Time;
-use crate::io::{Completion, Event, Gather, Op, RECEIVE_ALLOWANCE, Token};
+use crate::io::{BatchWait, Completion, Event, Op, RECEIVE_LIMIT, Token};
 
 /// How often the decision is made.
 const WINDOW: Duration = Duration::from_millis(4);
@@ -26,15 +26,15 @@ const MIN_LOAD_FOR_BURSTS: f64 = 0.4;
 const SLOWDOWN: f64 = 0.85;
 const SLOW_WINDOWS_TO_STOP: u8 = 3;
 /// How many windows a decision stands, before the worker's unpaused load is measured again.
-const TERM: u8 = 50;
+const WINDOWS_PER_DECISION: u8 = 50;
 
-const GATHER: Gather = Gather {
+const BATCH_WAIT: BatchWait = BatchWait {
     count: 64,
-    patience: Duration::from_micros(200),
+    max_delay: Duration::from_micros(200),
 };
 
 #[derive(Default)]
-pub(super) struct Pacing {
+pub(super) struct Coalescing {
     mode: Mode,
     window: Window,
     last_sender: Option<(Token, SocketAddr)>,
@@ -46,13 +46,13 @@ pub(super) struct Pacing {
 enum Mode {
     #[default]
     Eager,
-    Gathering {
+    Batching {
         eager_rate: f64,
         windows_left: u8,
         slow_windows: u8,
     },
     /// Gathering was tried and slowed the clients.
-    Shy { windows_left: u8 },
+    Backoff { windows_left: u8 },
 }
 
 #[derive(Default)]
@@ -65,9 +65,10 @@ struct Window {
     in_bursts: usize,
 }
 
-impl Pacing {
-    pub(super) fn gather(&self) -> Option<Gather> {
-        (matches!(self.mode, Mode::Gathering { .. }) && self.last_turn_had_work).then_some(GATHER)
+impl Coalescing {
+    pub(super) fn batch_wait(&self) -> Option<BatchWait> {
+        (matches!(self.mode, Mode::Batching { .. }) && self.last_turn_had_work)
+            .then_some(BATCH_WAIT)
     }
 
     /// `cpu_time` is this thread's; it costs a system call, and is asked only under load.
@@ -116,12 +117,12 @@ impl Pacing {
                 result: Ok(datagrams),
                 ..
             } => {
-                let sender = Some((completion.token, datagrams.envelope.from));
+                let sender = Some((completion.token, datagrams.meta.from));
                 self.window.in_bursts +=
                     usize::from(std::mem::replace(&mut self.last_sender, sender) == sender);
                 datagrams.buffer.len()
             }
-            Event::Ready { .. } if completion.token.op == Op::Readable => RECEIVE_ALLOWANCE,
+            Event::Ready { .. } if completion.token.op == Op::Readable => RECEIVE_LIMIT,
             Event::Accepted(_) | Event::Ready { .. } => 0,
             _ => return,
         };
@@ -133,28 +134,30 @@ impl Pacing {
 impl Mode {
     fn next(self, rate: f64, suits: bool, is_busy: bool) -> Self {
         match self {
-            Self::Eager if is_busy => Self::Gathering {
+            Self::Eager if is_busy => Self::Batching {
                 eager_rate: rate,
-                windows_left: TERM,
+                windows_left: WINDOWS_PER_DECISION,
                 slow_windows: 0,
             },
             Self::Eager
-            | Self::Gathering {
+            | Self::Batching {
                 windows_left: 0, ..
             }
-            | Self::Shy { windows_left: 0 } => Self::Eager,
-            Self::Shy { windows_left } => Self::Shy {
+            | Self::Backoff { windows_left: 0 } => Self::Eager,
+            Self::Backoff { windows_left } => Self::Backoff {
                 windows_left: windows_left - 1,
             },
-            Self::Gathering {
+            Self::Batching {
                 eager_rate,
                 windows_left,
                 slow_windows,
             } => {
                 let is_slow = !suits || rate < eager_rate * SLOWDOWN;
                 match if is_slow { slow_windows + 1 } else { 0 } {
-                    SLOW_WINDOWS_TO_STOP => Self::Shy { windows_left: TERM },
-                    slow_windows => Self::Gathering {
+                    SLOW_WINDOWS_TO_STOP => Self::Backoff {
+                        windows_left: WINDOWS_PER_DECISION,
+                    },
+                    slow_windows => Self::Batching {
                         eager_rate,
                         windows_left: windows_left - 1,
                         slow_windows,
@@ -171,7 +174,13 @@ mod tests {
     use crate::io::Errno;
 
     /// Feeds windows of accepts at `rate` per second and `load`, and says whether it then gathers.
-    fn run(pacing: &mut Pacing, cpu: &mut Duration, windows: usize, rate: f64, load: f64) -> bool {
+    fn run(
+        coalescing: &mut Coalescing,
+        cpu: &mut Duration,
+        windows: usize,
+        rate: f64,
+        load: f64,
+    ) -> bool {
         let accept = |_| Completion {
             token: Token::new(Op::Accept, 0),
             event: Event::Accepted(Err(Errno::AGAIN)),
@@ -181,9 +190,9 @@ mod tests {
             .collect();
         for _ in 0..windows {
             *cpu += WINDOW.mul_f64(load);
-            pacing.record(&completions, pacing.window.began + WINDOW, || *cpu);
+            coalescing.record(&completions, coalescing.window.began + WINDOW, || *cpu);
         }
-        pacing.gather().is_some()
+        coalescing.batch_wait().is_some()
     }
 
     #[test]
@@ -191,7 +200,7 @@ mod tests {
         for (rate, load, gathers) in [(200e3, 0.9, true), (200e3, 0.6, false), (10e3, 1.0, false)] {
             assert_eq!(
                 run(
-                    &mut Pacing::default(),
+                    &mut Coalescing::default(),
                     &mut Duration::default(),
                     5,
                     rate,
@@ -204,14 +213,26 @@ mod tests {
 
     #[test]
     fn gathering_stops_if_it_slows_the_clients_and_is_tried_again_later() {
-        let (pacing, cpu) = (&mut Pacing::default(), &mut Duration::default());
-        assert!(run(pacing, cpu, 5, 200e3, 0.9));
+        let (coalescing, cpu) = (&mut Coalescing::default(), &mut Duration::default());
+        assert!(run(coalescing, cpu, 5, 200e3, 0.9));
         assert!(
-            run(pacing, cpu, 10, 200e3, 0.5),
+            run(coalescing, cpu, 10, 200e3, 0.5),
             "a lighter load is what it is for"
         );
-        assert!(!run(pacing, cpu, SLOW_WINDOWS_TO_STOP.into(), 100e3, 0.5));
-        assert!(!run(pacing, cpu, TERM.into(), 200e3, 0.9));
-        assert!(run(pacing, cpu, 3, 200e3, 0.9));
+        assert!(!run(
+            coalescing,
+            cpu,
+            SLOW_WINDOWS_TO_STOP.into(),
+            100e3,
+            0.5
+        ));
+        assert!(!run(
+            coalescing,
+            cpu,
+            WINDOWS_PER_DECISION.into(),
+            200e3,
+            0.9
+        ));
+        assert!(run(coalescing, cpu, 3, 200e3, 0.9));
     }
 }

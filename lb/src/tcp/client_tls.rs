@@ -3,11 +3,11 @@
 //!
 //! Until then the relay gathers what the client sends as early bytes, untouched.
 
-use super::backlog::{Place, Progress};
+use super::handshake_queue::{Progress, QueueEntry};
 use super::relay::Relay;
 use crate::io::Io;
 use crate::stats::{Handshake, TcpError};
-use crate::tls::{self, Codec, Hello, HelloReader, Invalid, Opened, TlsInfo};
+use crate::tls::{self, Codec, Decrypted, Hello, HelloReader, Invalid, TlsInfo};
 use crate::worker::Context;
 use crate::{CloseReason, Listener, Side};
 
@@ -15,9 +15,9 @@ use crate::{CloseReason, Listener, Side};
 const UNKNOWN_NAME: [u8; 7] = [21, 3, 3, 0, 2, 2, 112];
 
 #[derive(Default)]
-pub(super) struct Greeting {
-    pub(super) facts: TlsInfo,
-    pub(super) place: Place,
+pub(super) struct ClientTls {
+    pub(super) info: TlsInfo,
+    pub(super) queue_entry: QueueEntry,
     state: State,
 }
 
@@ -27,15 +27,15 @@ enum State {
     Done,
 }
 
-impl Greeting {
+impl ClientTls {
     /// For a client whose hello another process has read.
     pub(super) fn done(server_name: Option<Box<str>>) -> Self {
         Self {
-            facts: TlsInfo {
+            info: TlsInfo {
                 server_name,
                 ..TlsInfo::default()
             },
-            place: Place::default(),
+            queue_entry: QueueEntry::default(),
             state: State::Done,
         }
     }
@@ -47,13 +47,13 @@ impl Greeting {
         relay: &mut Relay,
         listener: &Listener,
     ) -> Result<bool, CloseReason> {
-        let has_spoken = relay.has_unsent(Side::Backend);
-        if matches!(self.state, State::Hello(_)) && !has_spoken && relay.has_ended(Side::Client) {
+        let has_sent = relay.has_unsent(Side::Backend);
+        if matches!(self.state, State::Hello(_)) && !has_sent && relay.has_ended(Side::Client) {
             // A port scan, or someone's health check.
             return Err(CloseReason::Closed(Side::Client));
         }
         self.read_hello(cx, relay, listener)
-            .and_then(|()| self.shake_hands(cx, relay, listener))
+            .and_then(|()| self.run_handshakes(cx, relay, listener))
             .map_err(CloseReason::Failed)?;
         Ok(matches!(self.state, State::Done))
     }
@@ -81,7 +81,7 @@ impl Greeting {
             Ok(None) | Err(Invalid::Malformed) => return Err(TcpError::TlsMalformed),
             Err(Invalid::TooLong) => return Err(TcpError::TlsTooLong),
         };
-        self.facts.server_name.clone_from(&hello.name);
+        self.info.server_name.clone_from(&hello.name);
         if !takes(hello.name.as_deref()) {
             relay.send_records(cx, Side::Client, &UNKNOWN_NAME);
             return Err(TcpError::TlsUnknownName);
@@ -96,7 +96,7 @@ impl Greeting {
         Ok(())
     }
 
-    fn shake_hands<I: Io>(
+    fn run_handshakes<I: Io>(
         &mut self,
         cx: &mut Context<I>,
         relay: &mut Relay,
@@ -105,18 +105,22 @@ impl Greeting {
         let State::Handshake(codec, progress) = &mut self.state else {
             return Ok(());
         };
-        let has_news = relay.has_unsent(Side::Backend);
+        let has_input = relay.has_unsent(Side::Backend);
         // One that left before our first flight is not worth a signature.
-        if relay.has_ended(Side::Client) && (!has_news || matches!(progress, Progress::New)) {
+        if relay.has_ended(Side::Client) && (!has_input || matches!(progress, Progress::New)) {
             return Err(relay.fault.unwrap_or(TcpError::TlsHandshake));
         }
-        if !has_news || !cx.backlog.admits(relay.slot(), &mut self.place, *progress) {
+        if !has_input
+            || !cx
+                .handshake_queue
+                .take_turn(relay.slot(), &mut self.queue_entry, *progress)
+        {
             return Ok(());
         }
         *progress = Progress::Begun;
-        let mut opened = Opened::default();
-        let result = codec.open(&mut relay.take_early_bytes(cx), &mut opened);
-        relay.send_records(cx, Side::Client, &opened.reply);
+        let mut decrypted = Decrypted::default();
+        let result = codec.open(&mut relay.take_early_bytes(cx), &mut decrypted);
+        relay.send_records(cx, Side::Client, &decrypted.reply);
         if codec.is_handshaking() {
             let has_left = codec.peer_has_closed() || relay.has_ended(Side::Client);
             result.map_err(|error| self.fail(&error))?;
@@ -126,7 +130,7 @@ impl Greeting {
                 Ok(())
             };
         }
-        let negotiated = self.facts.negotiated.insert(codec.negotiated());
+        let negotiated = self.info.negotiated.insert(codec.negotiated());
         let kind = if negotiated.resumed {
             Handshake::Resumed
         } else {
@@ -134,13 +138,13 @@ impl Greeting {
         };
         listener.state.stats.handshakes[kind].add(1);
         if let State::Handshake(codec, _) = std::mem::replace(&mut self.state, State::Done) {
-            relay.secure(cx, Side::Client, codec, &opened.plain, result);
+            relay.start_tls(cx, Side::Client, codec, &decrypted.plain, result);
         }
         Ok(())
     }
 
     fn fail(&mut self, error: &tls::Error) -> TcpError {
-        self.facts.error = Some(error.to_string().into());
+        self.info.error = Some(error.to_string().into());
         match error.concerns_certificate() {
             true => TcpError::TlsClientCertificate,
             false => TcpError::TlsHandshake,

@@ -12,12 +12,12 @@ pub(super) const BUDGET: Duration = Duration::from_millis(1);
 
 /// Slots of connections. One that has been freed or reused since does no harm.
 #[derive(Default)]
-pub(crate) struct Backlog {
+pub(crate) struct HandshakeQueue {
     /// By [`Progress`]. They take turns, so that a flood of hellos cannot make the handshakes that
     /// we have already paid for time out.
     queues: [VecDeque<u32>; 2],
     last: usize,
-    called: Option<u32>,
+    current: Option<u32>,
 }
 
 #[derive(Clone, Copy)]
@@ -28,35 +28,40 @@ pub(super) enum Progress {
 
 /// Whether a handshake is in the backlog.
 #[derive(Default)]
-pub(super) struct Place {
+pub(super) struct QueueEntry {
     pub(super) is_waiting: bool,
 }
 
-impl Backlog {
+impl HandshakeQueue {
     pub(crate) fn is_empty(&self) -> bool {
         self.queues.iter().all(VecDeque::is_empty)
     }
 
     /// Whether a step may be taken now. If not, ask again at each advance until it may.
-    pub(super) fn admits(&mut self, slot: u32, place: &mut Place, progress: Progress) -> bool {
-        let is_called = self.called.take_if(|called| *called == slot).is_some();
-        if !mem::replace(&mut place.is_waiting, !is_called) && !is_called {
+    pub(super) fn take_turn(
+        &mut self,
+        slot: u32,
+        queue_entry: &mut QueueEntry,
+        progress: Progress,
+    ) -> bool {
+        let is_current = self.current.take_if(|current| *current == slot).is_some();
+        if !mem::replace(&mut queue_entry.is_waiting, !is_current) && !is_current {
             self.queues[progress as usize].push_back(slot);
         }
-        is_called
+        is_current
     }
 
     /// The connection to advance next, which will be admitted.
-    pub(super) fn call_next(&mut self) -> Option<u32> {
+    pub(super) fn pop_next(&mut self) -> Option<u32> {
         self.last ^= 1;
         let other = self.last ^ 1;
-        self.called =
+        self.current =
             (self.queues[self.last].pop_front()).or_else(|| self.queues[other].pop_front());
-        self.called
+        self.current
     }
 
     pub(super) fn end_turn(&mut self) {
-        self.called = None;
+        self.current = None;
     }
 }
 
@@ -66,17 +71,17 @@ mod tests {
 
     #[test]
     fn begun_handshakes_do_not_wait_behind_a_flood() {
-        let mut backlog = Backlog::default();
+        let mut handshake_queue = HandshakeQueue::default();
         for slot in 0..100 {
-            assert!(!backlog.admits(slot, &mut Place::default(), Progress::New));
+            assert!(!handshake_queue.take_turn(slot, &mut QueueEntry::default(), Progress::New));
         }
-        let place = &mut Place::default();
+        let queue_entry = &mut QueueEntry::default();
         for _ in 0..2 {
-            assert!(!backlog.admits(100, place, Progress::Begun));
+            assert!(!handshake_queue.take_turn(100, queue_entry, Progress::Begun));
         }
-        assert_eq!(backlog.call_next(), Some(100));
-        assert!(backlog.admits(100, place, Progress::Begun));
-        let rest = std::iter::from_fn(|| backlog.call_next());
+        assert_eq!(handshake_queue.pop_next(), Some(100));
+        assert!(handshake_queue.take_turn(100, queue_entry, Progress::Begun));
+        let rest = std::iter::from_fn(|| handshake_queue.pop_next());
         assert!(rest.eq(0..100));
     }
 }

@@ -4,21 +4,21 @@ use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{BackendId, Pool};
-use crate::handover::{BalancerState, Ejection, Stay};
+use crate::handover::{AffinityEntry, BalancerState, Ejection};
 use crate::{Protocol, Time};
 
 impl Pool {
     pub fn export_state(&self, now: Time) -> BalancerState {
         let address_of = |id| Some(self.member(id)?.backend.address);
-        let mut habits = BalancerState {
+        let mut state = BalancerState {
             turn: self.state.turn.load(Relaxed),
-            incumbent: address_of(BackendId(self.state.current.load(Relaxed))),
+            active_backend: address_of(BackendId(self.state.current.load(Relaxed))),
             ..BalancerState::default()
         };
         for backend in self.members.iter().map(|member| &member.backend) {
             for protocol in [Protocol::Tcp, Protocol::Udp] {
                 if let Some((failures @ 1.., until)) = backend.failures(protocol).of_only_port() {
-                    habits.ejections.push(Ejection {
+                    state.ejections.push(Ejection {
                         backend: backend.address,
                         protocol,
                         failures,
@@ -29,27 +29,30 @@ impl Pool {
         }
         if let Some(affinity) = self.state.affinity() {
             affinity.for_each(now, |client, backend, until| {
-                habits
+                state
                     .affinity
-                    .extend(address_of(backend).map(|backend| Stay {
+                    .extend(address_of(backend).map(|backend| AffinityEntry {
                         client,
                         backend,
                         left_us: until.micros_since(now),
                     }));
             });
         }
-        habits
+        state
     }
 
     /// Leaves out what concerns a backend or a feature that this pool lacks.
-    pub fn import_state(&self, habits: &BalancerState, now: Time) {
+    pub fn import_state(&self, state: &BalancerState, now: Time) {
         let backends = self.members.iter().rev().map(|member| &member.backend);
         let backends: HashMap<_, _> = backends.map(|found| (found.address, found)).collect();
-        self.state.turn.store(habits.turn, Relaxed);
-        if let Some(incumbent) = habits.incumbent.and_then(|address| backends.get(&address)) {
-            self.state.current.store(incumbent.id.0, Relaxed);
+        self.state.turn.store(state.turn, Relaxed);
+        if let Some(active_backend) = state
+            .active_backend
+            .and_then(|address| backends.get(&address))
+        {
+            self.state.current.store(active_backend.id.0, Relaxed);
         }
-        let ejections = habits.ejections.iter();
+        let ejections = state.ejections.iter();
         for ejection in ejections.filter(|_| self.settings.passive_health.is_some()) {
             if let Some(backend) = backends.get(&ejection.backend) {
                 let until = now.plus_micros(ejection.left_us);
@@ -57,10 +60,10 @@ impl Pool {
                 failures.restore(ejection.failures, until);
             }
         }
-        for stay in (habits.affinity.iter()).filter(|_| self.settings.affinity.is_some()) {
-            if let Some(backend) = backends.get(&stay.backend) {
+        for entry in (state.affinity.iter()).filter(|_| self.settings.affinity.is_some()) {
+            if let Some(backend) = backends.get(&entry.backend) {
                 let affinity = self.state.affinity.get_or_init(Box::default);
-                affinity.remember(stay.client, backend.id, now.plus_micros(stay.left_us));
+                affinity.remember(entry.client, backend.id, now.plus_micros(entry.left_us));
             }
         }
     }

@@ -7,11 +7,11 @@ use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::{Front, Ports};
-use crate::io::{Calls, Errno, Io, Op, Token};
+use super::{Acceptor, Ports};
+use crate::io::{Errno, Io, Op, Syscalls, Token};
 use crate::stats::Resource;
 use crate::tcp::Connections;
-use crate::worker::{Alarm, Context, Owner};
+use crate::worker::{Context, TimerHandle, TimerKey};
 
 /// How often the budget is read again while nothing else happens.
 const INTERVAL: Duration = Duration::from_millis(10);
@@ -20,9 +20,9 @@ const ACCEPTS_PER_TURN: usize = 64;
 const WATCH_LANE: u8 = 2;
 
 #[derive(Default)]
-pub(super) struct Rationing {
+pub(super) struct AcceptThrottle {
     pub(super) is_on: bool,
-    alarm: Alarm,
+    timer: TimerHandle,
     /// The ports that have clients waiting.
     readable: VecDeque<u32>,
 }
@@ -33,27 +33,28 @@ impl Ports {
     }
 
     pub(in crate::worker) fn handle_readable<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) {
-        let is_rationing = self.rationing.is_on;
-        let front = self.touch(slot);
-        front.is_watched = false;
+        let is_throttling = self.throttle.is_on;
+        let acceptor = self.touch(slot);
+        acceptor.is_watched = false;
         // epoll must register the socket anew for an accept.
-        cx.io.forget(front.fd);
-        if is_rationing && !std::mem::replace(&mut front.is_readable, true) {
-            self.rationing.readable.push_back(slot);
+        cx.io.forget(acceptor.fd);
+        if is_throttling && !std::mem::replace(&mut acceptor.is_readable, true) {
+            self.throttle.readable.push_back(slot);
         }
     }
 
-    pub(in crate::worker) fn handle_rationing_alarm<I: Io>(&mut self, cx: &mut Context<I>) {
-        cx.timers.clear(Owner::Rationing, &mut self.rationing.alarm);
-        if self.must_ration(cx) {
+    pub(in crate::worker) fn handle_throttle_timeout<I: Io>(&mut self, cx: &mut Context<I>) {
+        cx.timers
+            .clear(TimerKey::Throttle, &mut self.throttle.timer);
+        if self.must_throttle(cx) {
             if cx.shared.room_for_connections() == 0 {
                 cx.exhausted(Resource::Descriptors);
             }
             return;
         }
         // A quiet port goes on waiting to be readable, and accepts as usual once it is.
-        self.rationing.is_on = false;
-        while let Some(slot) = self.rationing.readable.pop_front() {
+        self.throttle.is_on = false;
+        while let Some(slot) = self.throttle.readable.pop_front() {
             if self.slots.contains(slot as usize) {
                 self.touch(slot).is_readable = false;
             }
@@ -61,64 +62,68 @@ impl Ports {
     }
 
     /// Starts rationing if it is due, and accepts as many waiting clients as there is room for.
-    pub(super) fn ration<I: Io>(&mut self, cx: &mut Context<I>, connections: &mut Connections) {
-        if !self.rationing.is_on {
-            let takes_clients = |&slot: &u32| self.slots[slot as usize].takes_clients();
-            if !self.touched.iter().any(takes_clients) || !self.must_ration(cx) {
+    pub(super) fn throttle_accepts<I: Io>(
+        &mut self,
+        cx: &mut Context<I>,
+        connections: &mut Connections,
+    ) {
+        if !self.throttle.is_on {
+            let is_accepting = |&slot: &u32| self.slots[slot as usize].is_accepting();
+            if !self.touched.iter().any(is_accepting) || !self.must_throttle(cx) {
                 return;
             }
-            self.rationing.is_on = true;
-            cx.shared.has_rationed.store(true, Relaxed);
+            self.throttle.is_on = true;
+            cx.shared.has_throttled.store(true, Relaxed);
             self.touch_all();
         }
         for _ in 0..ACCEPTS_PER_TURN {
             let has_room = cx.shared.room_for_connections() > 0;
-            let Some(slot) = self.rationing.readable.pop_front_if(|_| has_room) else {
+            let Some(slot) = self.throttle.readable.pop_front_if(|_| has_room) else {
                 break;
             };
             self.accept_one(cx, slot, connections);
         }
         let has_room = cx.shared.room_for_connections() > 0;
         let mut next = cx.now;
-        if !has_room || self.rationing.readable.is_empty() {
+        if !has_room || self.throttle.readable.is_empty() {
             next = next + INTERVAL;
         }
-        (cx.timers).call_by(Owner::Rationing, &mut self.rationing.alarm, next);
+        (cx.timers).arm(TimerKey::Throttle, &mut self.throttle.timer, next);
     }
 
     fn accept_one<I: Io>(&mut self, cx: &mut Context<I>, slot: u32, connections: &mut Connections) {
         // The slot may have been freed or reused since it was queued.
-        let front = self.slots.get(slot as usize);
-        if !front.is_some_and(|front| front.is_readable) {
+        let acceptor = self.slots.get(slot as usize);
+        if !acceptor.is_some_and(|acceptor| acceptor.is_readable) {
             return;
         }
-        let front = self.touch(slot);
-        if !front.takes_clients() {
-            front.is_readable = false;
+        let acceptor = self.touch(slot);
+        if !acceptor.is_accepting() {
+            acceptor.is_readable = false;
             return;
         }
-        match cx.io.calls().accept_now(front.fd) {
+        match cx.io.syscalls().accept_now(acceptor.fd) {
             Ok((fd, peer)) => {
-                connections.open(cx, front, fd, peer);
-                self.rationing.readable.push_back(slot);
+                connections.open(cx, acceptor, fd, peer);
+                self.throttle.readable.push_back(slot);
             }
             Err(error) => {
-                front.is_readable = false;
-                front.handle_accept_error(cx, slot, error);
+                acceptor.is_readable = false;
+                acceptor.handle_accept_error(cx, slot, error);
             }
         }
     }
 
-    fn must_ration<I: Io>(&self, cx: &Context<I>) -> bool {
-        !self.is_standby && cx.shared.must_ration_accepts(self.slots.len())
+    fn must_throttle<I: Io>(&self, cx: &Context<I>) -> bool {
+        !self.is_standby && cx.shared.must_throttle_accepts(self.slots.len())
     }
 }
 
-impl Front {
+impl Acceptor {
     /// Replaces the accepts in flight with a wait for a client.
     pub(super) fn watch<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) {
-        let must_wait = self.is_watched || self.is_readable || (self.paused && self.lanes == 0);
-        if !must_wait && self.let_go(cx, slot) {
+        let must_wait = self.is_watched || self.is_readable || (self.paused && self.in_flight == 0);
+        if !must_wait && self.quiesce(cx, slot) {
             self.is_watched = true;
             cx.io.watch(watch_token(slot), self.fd);
         }

@@ -5,13 +5,13 @@
 /// The candidates lie along a line, each as long as its weight, and the turns step round that line
 /// by a stride near its golden section. So no table grows with the weights, and the workers share
 /// nothing but a counter.
-pub(super) struct Rotation {
+pub(super) struct WeightedRoundRobin {
     /// Where each candidate's stretch ends.
     ends: Vec<u64>,
     stride: u64,
 }
 
-impl Rotation {
+impl WeightedRoundRobin {
     /// There is at least one weight, and none is 0.
     pub(super) fn new(weights: &[u32]) -> Self {
         let unit = weights.iter().fold(0, |unit, &w| gcd(unit, w.into()));
