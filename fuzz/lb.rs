@@ -1,8 +1,8 @@
 //! The data plane's targets. Built as a module of `ringway-lb`, whose parsers are private.
 
-use crate::Protocol;
-use crate::handover::Record;
+use crate::addr::Protocol;
 use crate::proxy_header::{self, Addresses, MAX_LEN, Tlvs, Version};
+use crate::record::Record;
 use crate::tls::HelloReader;
 use crate::tls::x509::Certificate;
 

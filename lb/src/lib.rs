@@ -8,7 +8,10 @@
 //! [`Backend`]) are shared between snapshots: reuse the same `Arc`, and counters, limits, rotation
 //! and passive health carry over.
 
+mod addr;
 mod balance;
+mod context;
+mod cow_table;
 pub mod direct;
 #[cfg(fuzzing)]
 #[path = "../../fuzz/lb.rs"]
@@ -16,9 +19,12 @@ pub mod fuzz;
 pub mod handover;
 mod io;
 mod listen;
+mod loop_detect;
 mod plane;
 pub mod proxy_header;
+mod record;
 mod report;
+mod side;
 #[cfg(test)]
 mod sim;
 mod snapshot;
@@ -26,21 +32,23 @@ pub mod stats;
 mod tcp;
 mod time;
 pub mod tls;
+mod tls_client;
 mod udp;
 mod worker;
 
+pub use addr::{Host, ListenAddress, Protocol};
 pub use balance::{
     Affinity, Backend, Balance, MAGLEV_SEED, MAGLEV_SLOTS, Member, OnAllDown, OnLoss,
     PassiveHealth, Pool, PoolSettings, PoolState, RemovedBackends, Status, UdpOnRemoval,
-    client_slot, flow_slot,
 };
-pub use io::sys::{SmallBuffers, trim_heap};
+pub use cow_table::{Key, Table};
+pub use io::process::trim_heap;
 pub use io::uring::UringUnavailable;
-pub use listen::{BindError, Host, ListenAddress, ListenSocket, Protocol};
+pub use listen::{BindError, ListenSocket, SmallBuffers};
 pub use plane::{DataPlane, Engine, EngineChoice, StartError};
-pub use report::{CloseReason, Observer, Phase, Session, Side, WorkerEvent};
+pub use report::{CloseReason, Observer, Phase, Session, WorkerEvent};
+pub use side::Side;
 pub use snapshot::{
-    DatagramHeader, Destinations, Key, Listener, ListenerState, Networks, Port, Snapshot,
-    SourceOverride, Table,
+    DatagramHeader, Destinations, Listener, ListenerState, Networks, Port, Snapshot, SourceOverride,
 };
 pub use time::Time;

@@ -4,12 +4,13 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
+use crate::addr::Protocol;
+use crate::balance::{Backend, PoolState};
 use crate::proxy_header::Tlvs;
+use crate::side::Side;
+use crate::snapshot::ListenerState;
 use crate::stats::{BackendError, Direction, Resource, TcpError};
 use crate::tls::TlsInfo;
-use crate::{Backend, ListenerState, PoolState, Protocol};
 
 /// Called on the workers' threads, so it must never block: hand the news to a bounded queue.
 pub trait Observer: Send + Sync {
@@ -87,13 +88,6 @@ pub enum CloseReason {
     Stopped,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Side {
-    Client,
-    Backend,
-}
-
 impl Session {
     /// Oldest first. It never holds more than twice `limit`.
     pub(crate) fn oldest(sessions: impl Iterator<Item = Self>, limit: usize) -> Vec<Self> {
@@ -110,41 +104,5 @@ impl Session {
         }
         cut(&mut kept);
         kept
-    }
-}
-
-impl TcpError {
-    /// The peer that ended the connection, or `None` if we did.
-    pub fn side(self) -> Option<Side> {
-        match self {
-            Self::ClientReset
-            | Self::ClientVanished
-            | Self::ClientTlsError
-            | Self::ClientTruncated => Some(Side::Client),
-            Self::BackendReset
-            | Self::BackendVanished
-            | Self::BackendTlsError
-            | Self::BackendTruncated => Some(Side::Backend),
-            _ => None,
-        }
-    }
-}
-
-impl Side {
-    pub(crate) const BOTH: [Self; 2] = [Self::Client, Self::Backend];
-
-    pub(crate) fn other(self) -> Self {
-        match self {
-            Self::Client => Self::Backend,
-            Self::Backend => Self::Client,
-        }
-    }
-
-    /// The way that this side's bytes travel.
-    pub(crate) fn outward(self) -> Direction {
-        match self {
-            Self::Client => Direction::ToBackend,
-            Self::Backend => Direction::ToClient,
-        }
     }
 }

@@ -4,7 +4,8 @@
 //! connection opens or closes is shared.
 
 use std::ops::Index;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -281,7 +282,9 @@ impl<T: Default> PerWorker<T> {
     /// Adds up one count over all workers.
     pub fn sum(&self, count: impl Fn(&T) -> &LocalCounter) -> u64 {
         let workers = self.workers.iter().filter_map(OnceLock::get);
-        let shards = (workers.map(|shard| &**shard)).chain(self.direct.get().into_iter().flatten());
+        let shards = workers
+            .map(|shard| &**shard)
+            .chain(self.direct.get().into_iter().flatten());
         shards.map(|shard| count(shard).get()).sum()
     }
 

@@ -1,14 +1,15 @@
 //! Which backend each client address had last, over all workers.
 
 use std::net::IpAddr;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Duration;
 
 use dashmap::{DashMap, Entry};
 
-use super::{BackendId, BackendPermit, PickError};
-use crate::Time;
+use super::BackendId;
 use crate::stats::Counter;
+use crate::time::Time;
 
 /// Beyond this, new clients are served without being remembered.
 pub(super) const MAX_CLIENTS: usize = 65_536;
@@ -36,23 +37,22 @@ impl Affinity {
 
     /// Has `choose` pick, given the client's last backend, and remembers the result until `until`.
     /// A client's entry is locked meanwhile, so that two workers cannot choose differently.
-    pub(super) fn pick(
+    pub(super) fn pick<T, E>(
         &self,
         client: IpAddr,
-        (now, until): (Time, Time),
-        choose: impl FnOnce(Option<BackendId>) -> Result<BackendPermit, PickError>,
-    ) -> Result<BackendPermit, PickError> {
+        now: Time,
+        timeout: Duration,
+        choose: impl FnOnce(Option<BackendId>) -> Result<(BackendId, T), E>,
+    ) -> Result<T, E> {
         self.sweep(now);
         let entry = self.clients.entry(client);
         let last = match &entry {
-            Entry::Occupied(client_entry) if now < client_entry.get().until => {
-                Some(client_entry.get().backend)
-            }
+            Entry::Occupied(found) if now < found.get().until => Some(found.get().backend),
             _ => None,
         };
-        let permit = choose(last)?;
-        self.fill(entry, permit.backend.id, until);
-        Ok(permit)
+        let (backend, choice) = choose(last)?;
+        self.fill(entry, backend, now + timeout);
+        Ok(choice)
     }
 
     pub(super) fn remember(&self, client: IpAddr, backend: BackendId, until: Time) {
@@ -61,16 +61,8 @@ impl Affinity {
 
     /// Visits each client that has not timed out, with its backend and the end of its stay.
     pub(super) fn for_each(&self, now: Time, mut visit: impl FnMut(IpAddr, BackendId, Time)) {
-        for client_entry in self
-            .clients
-            .iter()
-            .filter(|client_entry| now < client_entry.until)
-        {
-            visit(
-                *client_entry.key(),
-                client_entry.backend,
-                client_entry.until,
-            );
+        for found in self.clients.iter().filter(|found| now < found.until) {
+            visit(*found.key(), found.backend, found.until);
         }
     }
 
@@ -90,9 +82,9 @@ impl Affinity {
             return;
         }
         let mut expired = 0;
-        self.clients.retain(|_, client_entry| {
-            expired += usize::from(client_entry.until <= now);
-            now < client_entry.until
+        self.clients.retain(|_, found| {
+            expired += usize::from(found.until <= now);
+            now < found.until
         });
         self.len.fetch_sub(expired, Relaxed);
     }

@@ -2,11 +2,13 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::passive::{Failures, PassiveHealth, Step};
+use crate::addr::Protocol;
 use crate::stats::BackendStats;
-use crate::{Protocol, Time};
+use crate::time::Time;
 
 /// One address in one pool. Keep the same one for as long as it stays there.
 pub struct Backend {

@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{BackendId, Pool};
-use crate::handover::{AffinityEntry, BalancerState, Ejection};
-use crate::{Protocol, Time};
+use crate::addr::Protocol;
+use crate::record::{AffinityEntry, BalancerState, Ejection};
+use crate::time::Time;
 
 impl Pool {
     pub fn export_state(&self, now: Time) -> BalancerState {
@@ -29,13 +30,14 @@ impl Pool {
         }
         if let Some(affinity) = self.state.affinity() {
             affinity.for_each(now, |client, backend, until| {
-                state
-                    .affinity
-                    .extend(address_of(backend).map(|backend| AffinityEntry {
+                if let Some(backend) = address_of(backend) {
+                    let left_us = until.micros_since(now);
+                    state.affinity.push(AffinityEntry {
                         client,
                         backend,
-                        left_us: until.micros_since(now),
-                    }));
+                        left_us,
+                    });
+                }
             });
         }
         state
@@ -60,7 +62,8 @@ impl Pool {
                 failures.restore(ejection.failures, until);
             }
         }
-        for entry in (state.affinity.iter()).filter(|_| self.settings.affinity.is_some()) {
+        let entries = state.affinity.iter();
+        for entry in entries.filter(|_| self.settings.affinity.is_some()) {
             if let Some(backend) = backends.get(&entry.backend) {
                 let affinity = self.state.affinity.get_or_init(Box::default);
                 affinity.remember(entry.client, backend.id, now.plus_micros(entry.left_us));

@@ -19,7 +19,7 @@ const SKIP_SEED: u32 = 3;
 const MAX_LAZY_CANDIDATES: usize = 64;
 
 /// The slot of a flow; in nftables, `jhash ip saddr . th sport . th dport mod 16381 seed 1`.
-pub fn flow_slot(client: SocketAddr, destination_port: u16) -> usize {
+pub(crate) fn flow_slot(client: SocketAddr, destination_port: u16) -> usize {
     let mut key = [0; 24];
     let len = write_address(&mut key, client.ip());
     // nftables pads each field to four bytes.
@@ -29,7 +29,7 @@ pub fn flow_slot(client: SocketAddr, destination_port: u16) -> usize {
 }
 
 /// The slot of an address; in nftables, `jhash ip saddr mod 16381 seed 1`.
-pub fn client_slot(client: IpAddr) -> usize {
+pub(crate) fn client_slot(client: IpAddr) -> usize {
     let mut key = [0; 24];
     let len = write_address(&mut key, client);
     slot(&key[..len])

@@ -4,30 +4,30 @@ mod affinity;
 mod backend;
 mod handover;
 mod jhash;
-mod loop_detect;
+
 mod maglev;
 mod passive;
+mod permit;
 mod pick;
 mod pool;
 mod queue;
 mod removed;
 mod round_robin;
-mod shortage;
 
-pub use affinity::Affinity;
-pub use backend::Backend;
-pub(crate) use backend::BackendId;
-pub(crate) use loop_detect::{LocalSocket, LoopGuard, LoopTable, MAX_HOPS};
-pub use maglev::{MAGLEV_SEED, MAGLEV_SLOTS, client_slot, flow_slot};
-pub use passive::PassiveHealth;
-pub(crate) use passive::Step;
-pub(crate) use pick::{BackendPermit, PickError, Request, Unanswered};
-pub use pool::{
+pub use self::affinity::Affinity;
+pub use self::backend::Backend;
+pub(crate) use self::backend::BackendId;
+pub use self::maglev::{MAGLEV_SEED, MAGLEV_SLOTS};
+pub(crate) use self::maglev::{client_slot, flow_slot};
+pub use self::passive::PassiveHealth;
+pub(crate) use self::passive::Step;
+pub(crate) use self::permit::{BackendPermit, Ticket};
+pub(crate) use self::pick::{PickError, Request};
+pub use self::pool::{
     Balance, Member, OnAllDown, OnLoss, Pool, PoolSettings, PoolState, Status, UdpOnRemoval,
 };
-pub(crate) use queue::{Ticket, Waiter};
-pub use removed::RemovedBackends;
-pub(crate) use shortage::PortShortages;
+pub(crate) use self::queue::Waiter;
+pub use self::removed::RemovedBackends;
 
 #[cfg(test)]
 mod tests;

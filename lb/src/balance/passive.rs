@@ -1,10 +1,11 @@
 //! Passive health: ejecting a backend for the clients that it has failed in a row.
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64};
 use std::time::Duration;
 
-use crate::Time;
+use crate::time::Time;
 
 /// How many further ports of one backend can have failures on record at once.
 const PORT_RECORDS: usize = 128;

@@ -1,15 +1,14 @@
 //! Choosing a backend for one client.
 
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::pool::{Method, Tier};
 use super::{
-    Backend, BackendId, Balance, LoopGuard, MAGLEV_SLOTS, Member, Pool, PoolState, client_slot,
-    flow_slot,
+    BackendId, BackendPermit, Balance, MAGLEV_SLOTS, Member, Pool, client_slot, flow_slot,
 };
-use crate::{Protocol, Time};
+use crate::addr::Protocol;
+use crate::time::Time;
 
 /// How many of a method's own choices are looked at before any backend will do.
 const DRAWS: usize = 64;
@@ -25,26 +24,6 @@ pub(crate) struct Request<'a> {
     /// Backends that have already failed this client.
     pub(crate) tried: &'a [BackendId],
     pub(crate) now: Time,
-}
-
-/// One of a backend's active connections, given back on drop.
-pub(crate) struct BackendPermit {
-    pub(crate) backend: Arc<Backend>,
-    pub(crate) pool: Arc<PoolState>,
-    pub(crate) mark: u32,
-    pub(crate) protocol: Protocol,
-    /// Set once dialled, if the backend is on this host.
-    pub(crate) loop_guard: Option<Box<LoopGuard>>,
-    /// Set on a new TCP connection until its backend has shown that it serves.
-    pub(crate) unanswered: Option<Unanswered>,
-    is_counted: bool,
-}
-
-/// A connection that its backend has accepted, and on which it has sent nothing yet.
-pub(crate) struct Unanswered {
-    pub(crate) pool: Arc<Pool>,
-    /// A reset after this time is not held against the backend.
-    pub(crate) until: Time,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -64,8 +43,10 @@ impl Pool {
             return self.choose(request, None);
         };
         let affinity = self.state.affinity.get_or_init(Box::default);
-        let span = (request.now, request.now + timeout);
-        affinity.pick(request.client.ip(), span, |last| self.choose(request, last))
+        affinity.pick(request.client.ip(), request.now, timeout, |last| {
+            self.choose(request, last)
+                .map(|permit| (permit.backend.id, permit))
+        })
     }
 
     /// Takes `last` if it is among the backends that would otherwise be chosen from.
@@ -89,44 +70,6 @@ impl Pool {
             }
         }
         Err(PickError::NoBackend)
-    }
-}
-
-impl BackendPermit {
-    /// For a session that another process began, whatever the backend's limit is now.
-    pub(crate) fn resumed(pool: Arc<PoolState>, backend: Arc<Backend>, protocol: Protocol) -> Self {
-        backend.stats.active.raise();
-        Self {
-            backend,
-            pool,
-            mark: 0,
-            protocol,
-            loop_guard: None,
-            unanswered: None,
-            is_counted: true,
-        }
-    }
-
-    pub(crate) fn is_counted(&self) -> bool {
-        self.is_counted
-    }
-
-    /// Stops counting towards the backend's load and limit.
-    pub(crate) fn release(&mut self) {
-        if std::mem::take(&mut self.is_counted) {
-            self.backend.stats.active.lower();
-        }
-    }
-
-    /// Returns the pool, whose queue should now be looked at.
-    pub(crate) fn give_back(self) -> Arc<PoolState> {
-        self.pool.clone()
-    }
-}
-
-impl Drop for BackendPermit {
-    fn drop(&mut self) {
-        self.release();
     }
 }
 
@@ -183,7 +126,9 @@ impl<'a> Search<'a> {
         let candidates = &self.tier.candidates;
         let turn = self.pool.state.turn.fetch_add(1, Relaxed);
         let (before, after) = candidates.split_at((turn % candidates.len() as u64) as usize);
-        let (_, best) = (after.iter().chain(before))
+        let (_, best) = after
+            .iter()
+            .chain(before)
             .map(|&index| self.member(index))
             .filter(|member| self.is_eligible(member) && has_room(member))
             .map(|member| (load(member), member))
@@ -236,10 +181,8 @@ impl<'a> Search<'a> {
     }
 
     fn ejected_until(&self, member: &Member) -> Time {
-        let request = self.request;
-        member
-            .backend
-            .ejected_until(request.protocol, request.local_port)
+        let backend = &member.backend;
+        backend.ejected_until(self.request.protocol, self.request.local_port)
     }
 
     /// The share of its weight that a backend in slow start has earned, in (0, 1].
@@ -250,24 +193,27 @@ impl<'a> Search<'a> {
         }
         let readmitted = Some(self.ejected_until(member)).filter(|&at| at > Time::default());
         match member.up_since.max(readmitted) {
-            Some(began) => (self.request.now.since(began).div_duration_f64(span)).clamp(0.01, 1.0),
+            Some(began) => self
+                .request
+                .now
+                .since(began)
+                .div_duration_f64(span)
+                .clamp(0.01, 1.0),
             None => 1.0,
         }
     }
 
     fn permit(&self, member: &Member) -> Option<BackendPermit> {
         let active = &member.backend.stats.active;
-        active
-            .raise_below(own_limit(member))
-            .then(|| BackendPermit {
-                backend: member.backend.clone(),
-                pool: self.pool.state.clone(),
-                mark: member.mark,
-                protocol: self.request.protocol,
-                loop_guard: None,
-                unanswered: None,
-                is_counted: true,
-            })
+        let permit = || {
+            BackendPermit::counted(
+                self.pool.state.clone(),
+                member.backend.clone(),
+                self.request.protocol,
+                member.mark,
+            )
+        };
+        active.raise_below(own_limit(member)).then(permit)
     }
 
     fn member(&self, index: u32) -> &'a Member {

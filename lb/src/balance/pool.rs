@@ -1,17 +1,20 @@
 //! A set of backends with their health, prepared for choosing.
 
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
+
+use parking_lot::Mutex;
 
 use super::queue::Queue;
 use super::round_robin::WeightedRoundRobin;
 use super::{Affinity, Backend, BackendId, MAGLEV_SLOTS, PassiveHealth, RemovedBackends, maglev};
-use crate::Time;
-use crate::listen::scope_id;
+use crate::addr::scope_id;
 use crate::proxy_header::Version;
-use crate::tls::BackendTlsConfig;
+use crate::time::Time;
+use crate::tls_client::BackendTlsConfig;
 
 /// Immutable: build a new one when its members, their health or its settings change.
 pub struct Pool {
@@ -29,6 +32,7 @@ pub struct Pool {
 }
 
 /// A pool's identity: its name, rotation and queue.
+#[derive(Default)]
 pub struct PoolState {
     pub name: String,
     pub removed: RemovedBackends,
@@ -162,11 +166,8 @@ impl Pool {
             let ids: Vec<u64> = candidates
                 .map(|&index| members[index as usize].backend.id.0)
                 .collect();
-            if let Some(&first) = ids
-                .first()
-                .filter(|_| !ids.contains(&state.current.load(Relaxed)))
-            {
-                state.current.store(first, Relaxed);
+            if !ids.is_empty() && !ids.contains(&state.current.load(Relaxed)) {
+                state.current.store(ids[0], Relaxed);
             }
         }
         let mut by_id: Vec<u32> = indices().collect();
@@ -222,7 +223,9 @@ impl Pool {
 
     pub(crate) fn member(&self, id: BackendId) -> Option<&Member> {
         let member = |index: u32| &self.members[index as usize];
-        let found = (self.by_id).binary_search_by_key(&id, |&index| member(index).backend.id);
+        let found = self
+            .by_id
+            .binary_search_by_key(&id, |&index| member(index).backend.id);
         found.ok().map(|position| member(self.by_id[position]))
     }
 
@@ -260,13 +263,7 @@ impl PoolState {
     pub fn new(name: impl Into<String>) -> Arc<Self> {
         Arc::new(Self {
             name: name.into(),
-            removed: RemovedBackends::default(),
-            queue: Queue::default(),
-            turn: AtomicU64::new(0),
-            current: AtomicU64::new(0),
-            source_turn: AtomicUsize::new(0),
-            affinity: OnceLock::new(),
-            maglev: Mutex::default(),
+            ..Self::default()
         })
     }
 
@@ -335,7 +332,7 @@ impl Tier {
             Balance::Maglev | Balance::ClientIp => {
                 let chosen = candidates.iter().map(|&index| &members[index as usize]);
                 let weighted = chosen.map(|member| (member.backend.address, member.weight));
-                let mut tables = state.maglev.lock().unwrap_or_else(PoisonError::into_inner);
+                let mut tables = state.maglev.lock();
                 let latest = &mut tables[usize::from(is_backup)];
                 let table = maglev::Table::new(weighted.collect(), latest.upgrade());
                 *latest = Arc::downgrade(&table);

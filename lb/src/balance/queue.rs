@@ -1,10 +1,10 @@
 //! Clients waiting for a backend to have room, in order of arrival over all workers.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
-use super::PoolState;
+use parking_lot::Mutex;
 
 /// Bounded by the descriptor budget, since each waiter is an accepted connection.
 #[derive(Default)]
@@ -21,46 +21,30 @@ pub(crate) struct Waiter {
     pub(crate) slot: u32,
 }
 
-/// A place in a pool's queue, given up on drop.
-pub(crate) struct Ticket {
-    pub(crate) pool: Arc<PoolState>,
-    number: u64,
-}
-
 impl Queue {
     pub(crate) fn first(&self) -> Option<Waiter> {
         if !self.occupied.load(SeqCst) {
             return None;
         }
-        self.lock().values().next().copied()
+        self.waiters.lock().values().next().copied()
     }
 
     pub(super) fn len(&self) -> usize {
-        self.lock().len()
+        self.waiters.lock().len()
     }
 
-    fn lock(&self) -> MutexGuard<'_, BTreeMap<u64, Waiter>> {
-        self.waiters.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl Ticket {
-    pub(crate) fn take(pool: &Arc<PoolState>, waiter: Waiter) -> Self {
-        let mut waiters = pool.queue.lock();
+    /// Appends a waiter, and returns the number to remove it by.
+    pub(super) fn push(&self, waiter: Waiter) -> u64 {
+        let mut waiters = self.waiters.lock();
         let number = waiters.last_key_value().map_or(0, |(last, _)| last + 1);
         waiters.insert(number, waiter);
-        pool.queue.occupied.store(true, SeqCst);
-        Self {
-            pool: pool.clone(),
-            number,
-        }
+        self.occupied.store(true, SeqCst);
+        number
     }
-}
 
-impl Drop for Ticket {
-    fn drop(&mut self) {
-        let mut waiters = self.pool.queue.lock();
-        waiters.remove(&self.number);
-        self.pool.queue.occupied.store(!waiters.is_empty(), SeqCst);
+    pub(super) fn remove(&self, number: u64) {
+        let mut waiters = self.waiters.lock();
+        waiters.remove(&number);
+        self.occupied.store(!waiters.is_empty(), SeqCst);
     }
 }

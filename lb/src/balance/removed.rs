@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use super::Backend;
 
@@ -16,13 +18,13 @@ type ByAddress = BTreeMap<SocketAddr, Vec<Arc<Backend>>>;
 
 impl RemovedBackends {
     pub fn insert(&self, backend: Arc<Backend>) {
-        let mut all = self.lock();
+        let mut all = self.0.lock();
         all.entry(backend.address).or_default().push(backend);
     }
 
     /// Takes out a backend with this address, by preference the one with this name.
     pub fn take(&self, name: &str, address: SocketAddr) -> Option<Arc<Backend>> {
-        let mut all = self.lock();
+        let mut all = self.0.lock();
         let at_address = all.get_mut(&address).filter(|found| !found.is_empty())?;
         let namesake = at_address.iter().position(|found| found.name == name);
         Some(at_address.remove(namesake.unwrap_or(0)))
@@ -30,7 +32,7 @@ impl RemovedBackends {
 
     /// The backends that have connections or flows now.
     pub fn in_use(&self) -> Vec<Arc<Backend>> {
-        let all = self.lock();
+        let all = self.0.lock();
         let backends = all.values().flatten();
         backends.filter(|found| is_active(found)).cloned().collect()
     }
@@ -38,16 +40,12 @@ impl RemovedBackends {
     /// Forgets the backends that have no connection and can get none, since no snapshot has them.
     /// Returns whether any are left.
     pub fn prune(&self) -> bool {
-        let mut all = self.lock();
+        let mut all = self.0.lock();
         all.retain(|_, at_address| {
             at_address.retain(|backend| is_active(backend) || Arc::strong_count(backend) > 1);
             !at_address.is_empty()
         });
         !all.is_empty()
-    }
-
-    fn lock(&self) -> MutexGuard<'_, ByAddress> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

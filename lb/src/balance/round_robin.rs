@@ -16,7 +16,8 @@ impl WeightedRoundRobin {
     pub(super) fn new(weights: &[u32]) -> Self {
         let unit = weights.iter().fold(0, |unit, &w| gcd(unit, w.into()));
         let mut length = 0;
-        let ends: Vec<u64> = (weights.iter())
+        let ends: Vec<u64> = weights
+            .iter()
             .map(|&weight| {
                 length += u64::from(weight) / unit;
                 length

@@ -2,7 +2,8 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::*;
-use crate::{Protocol, Time};
+use crate::addr::Protocol;
+use crate::time::Time;
 
 const NOW: Time = Time(100_000_000);
 

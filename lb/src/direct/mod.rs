@@ -11,9 +11,11 @@ mod vip_table;
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Acquire, Ordering::Release};
-use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Once};
 
+use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::io::Errno;
 
@@ -62,9 +64,10 @@ impl Forwarder {
         /// The kernel's limit.
         const MAX_QUEUES: usize = 256;
         inherited.truncate(workers);
-        let tuns = match inherited.is_empty() {
-            true => open_queues(device, workers.min(MAX_QUEUES))?,
-            false => inherited,
+        let tuns = if inherited.is_empty() {
+            open_queues(device, workers.min(MAX_QUEUES))?
+        } else {
+            inherited
         };
         let forwarder = Self(Arc::new(Shared {
             published: Once::new(),
@@ -74,13 +77,13 @@ impl Forwarder {
             queues: tuns.iter().map(|_| QueueStats::default()).collect(),
         }));
         let attached = forwarder.attach(tuns).inspect_err(|_| forwarder.stop())?;
-        *lock(&forwarder.0.device) = Some(attached);
+        *forwarder.0.device.lock() = Some(attached);
         Ok(forwarder)
     }
 
     /// Makes the device anew, and lets go of the old one. The new one is down.
     pub fn remake(&self, device: &str) -> io::Result<()> {
-        if let Some(current) = &mut *lock(&self.0.device) {
+        if let Some(current) = &mut *self.0.device.lock() {
             current.detach();
             *current = self.attach(open_queues(device, self.0.queues.len())?)?;
         }
@@ -89,36 +92,32 @@ impl Forwarder {
 
     /// Whether the threads have lost their device.
     pub fn is_detached(&self) -> bool {
-        let device = lock(&self.0.device);
-        device
-            .as_ref()
-            .is_none_or(|device| device.is_detached.load(Acquire))
+        let is_detached = |device: &Device| device.is_detached.load(Acquire);
+        self.0.device.lock().as_deref().is_none_or(is_detached)
     }
 
     pub fn publish(&self, table: VipTable) {
-        *lock(&self.0.table) = Arc::new(table);
+        *self.0.table.lock() = Arc::new(table);
         self.0.version.fetch_add(1, Release);
         self.0.published.call_once(|| ());
     }
 
     /// The device's queues, for a successor.
     pub fn descriptors(&self) -> Vec<Arc<OwnedFd>> {
-        let device = lock(&self.0.device);
-        device
-            .as_ref()
-            .map_or_else(Vec::new, |device| device.queues.clone())
+        let device = self.0.device.lock().clone();
+        device.map_or_else(Vec::new, |device| device.queues.clone())
     }
 
     /// Ends the threads, and lets go of the device.
     pub fn stop(&self) {
-        if let Some(device) = lock(&self.0.device).take() {
+        if let Some(device) = self.0.device.lock().take() {
             device.detach();
         }
         self.0.published.call_once(|| ());
     }
 
     pub fn is_stopped(&self) -> bool {
-        lock(&self.0.device).is_none()
+        self.0.device.lock().is_none()
     }
 
     pub fn queues(&self) -> &[QueueStats] {
@@ -180,7 +179,7 @@ fn serve(shared: &Shared, device: &Device, queue: usize, sender: &OwnedFd) {
         };
         let latest = shared.version.load(Acquire);
         if std::mem::replace(&mut version, latest) != latest {
-            table = lock(&shared.table).clone();
+            table = shared.table.lock().clone();
         }
         let packet = &frame[ETHERNET_LEN + OFFLOAD_LEN..];
         let len = packet.len() as u64;
@@ -195,23 +194,14 @@ fn serve(shared: &Shared, device: &Device, queue: usize, sender: &OwnedFd) {
         let sent = outcome.and_then(|target| send(sender, frame, &target).map(|()| target.backend));
         let traffic = service.listener.state.stats.traffic.of_queue(queue);
         match sent {
-            Ok(backend) => {
+            Ok(DsrBackend { backend, .. }) => {
                 stats.forwarded.add(1);
                 traffic.forwarded.add_packets(1, len);
-                backend
-                    .backend
-                    .stats
-                    .traffic
-                    .of_queue(queue)
-                    .add_packets(1, len);
+                backend.stats.traffic.of_queue(queue).add_packets(1, len);
             }
             Err(cause) => traffic.drops[cause].add(1),
         }
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn send(sender: &OwnedFd, frame: &mut [u8], target: &Target<'_>) -> Result<(), DropReason> {

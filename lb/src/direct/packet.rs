@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use crate::Protocol;
+use crate::addr::Protocol;
 
 const ICMP: u8 = 1;
 const TCP: u8 = 6;

@@ -6,8 +6,9 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::{io, mem};
 
-use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+
+use crate::io::sockopt::{last_error, set_option};
 
 /// One queue of the device. The first makes the device, which goes when the last is closed.
 pub fn open_queue(device: &str, is_first: bool) -> io::Result<OwnedFd> {
@@ -18,10 +19,8 @@ pub fn open_queue(device: &str, is_first: bool) -> io::Result<OwnedFd> {
         .open("/dev/net/tun")?;
     // SAFETY: `ifreq` is integers, and a pointer that may be null.
     let mut request: libc::ifreq = unsafe { mem::zeroed() };
-    for (letter, byte) in request.ifr_name[..libc::IFNAMSIZ - 1]
-        .iter_mut()
-        .zip(device.bytes())
-    {
+    let name = &mut request.ifr_name[..libc::IFNAMSIZ - 1];
+    for (letter, byte) in name.iter_mut().zip(device.bytes()) {
         *letter = byte as libc::c_char;
     }
     let flags = libc::IFF_TUN | libc::IFF_NO_PI | libc::IFF_VNET_HDR | libc::IFF_MULTI_QUEUE;
@@ -29,15 +28,12 @@ pub fn open_queue(device: &str, is_first: bool) -> io::Result<OwnedFd> {
     request.ifr_ifru.ifru_flags = (flags | exclusive) as libc::c_short;
     // With these, 64 KiB of a stream cross as one packet, and no checksum is computed.
     let offloads = libc::TUN_F_CSUM | libc::TUN_F_TSO4 | libc::TUN_F_TSO6 | libc::TUN_F_TSO_ECN;
+    let fd = tun.as_raw_fd();
     // SAFETY: the first request reads and writes one `ifreq`, which outlives it; the second takes
     // its argument by value.
     let failed = unsafe {
-        libc::ioctl(tun.as_raw_fd(), libc::TUNSETIFF, &raw mut request) < 0
-            || libc::ioctl(
-                tun.as_raw_fd(),
-                libc::TUNSETOFFLOAD,
-                libc::c_ulong::from(offloads),
-            ) < 0
+        libc::ioctl(fd, libc::TUNSETIFF, &raw mut request) < 0
+            || libc::ioctl(fd, libc::TUNSETOFFLOAD, libc::c_ulong::from(offloads)) < 0
     };
     if failed {
         return Err(io::Error::last_os_error());
@@ -50,21 +46,7 @@ pub(super) fn open_sender() -> io::Result<OwnedFd> {
     const PACKET_VNET_HDR: libc::c_int = 15;
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let socket = socket_with(AddressFamily::PACKET, SocketType::RAW, flags, None)?;
-    let on: libc::c_int = 1;
-    let (value, len) = ((&raw const on).cast(), size_of_val(&on) as _);
-    // SAFETY: the pointer comes with its length, and is only read during the call.
-    if unsafe {
-        libc::setsockopt(
-            socket.as_raw_fd(),
-            libc::SOL_PACKET,
-            PACKET_VNET_HDR,
-            value,
-            len,
-        )
-    } < 0
-    {
-        return Err(io::Error::last_os_error());
-    }
+    set_option(&socket, libc::SOL_PACKET, PACKET_VNET_HDR, 1)?;
     let _ = rustix::net::sockopt::set_socket_send_buffer_size_force(&socket, 8 << 20);
     Ok(socket)
 }
@@ -85,19 +67,8 @@ pub(super) fn send(
         sll_addr: [0; 8],
     };
     let (to, to_len) = ((&raw const to).cast(), size_of_val(&to) as _);
+    let fd = socket.as_raw_fd();
     // SAFETY: both pointers come with their lengths, and are only read during the call.
-    let sent = unsafe {
-        libc::sendto(
-            socket.as_raw_fd(),
-            frame.as_ptr().cast(),
-            frame.len(),
-            0,
-            to,
-            to_len,
-        )
-    };
-    match sent {
-        0.. => Ok(()),
-        _ => Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)),
-    }
+    let sent = unsafe { libc::sendto(fd, frame.as_ptr().cast(), frame.len(), 0, to, to_len) };
+    if sent < 0 { Err(last_error()) } else { Ok(()) }
 }

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use super::packet::{Kind, parse};
 use super::vip_table::{Fragments, Lookup};
 use super::*;
-use crate::{
-    Backend, Balance, Listener, ListenerState, Member, Pool, PoolSettings, PoolState, Protocol,
-    Table,
-};
+use crate::addr::Protocol;
+use crate::balance::{Backend, Balance, Member, Pool, PoolSettings, PoolState};
+use crate::cow_table::Table;
+use crate::snapshot::{Listener, ListenerState};
 
 /// A client, the address it asks for, and a router between them, in each family.
 const HOSTS: [[&str; 3]; 2] = [

@@ -7,8 +7,10 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::packet::{self, Kind, Packet};
+use crate::addr::Protocol;
+use crate::balance::{Backend, Balance, Pool, client_slot, flow_slot};
+use crate::snapshot::Listener;
 use crate::stats::{DropReason, UnmatchedPacket};
-use crate::{Backend, Balance, Listener, Pool, Protocol, client_slot, flow_slot};
 
 /// The direct-return listeners at one moment, by address.
 #[derive(Default)]
@@ -103,7 +105,9 @@ impl VipTable {
         let at = |protocol, port| {
             let key = (protocol, port);
             let after = entries.partition_point(|f| (f.protocol, *f.ports.start()) <= key);
-            (entries[..after].last()).filter(|f| f.protocol == protocol && f.ports.contains(&port))
+            entries[..after]
+                .last()
+                .filter(|f| f.protocol == protocol && f.ports.contains(&port))
         };
         let entry = match packet.kind {
             Kind::Flow { protocol, port, .. } => at(protocol, port),

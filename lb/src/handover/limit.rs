@@ -5,7 +5,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use crate::{Backend, ListenerState, PoolState};
+use crate::balance::{Backend, PoolState};
+use crate::snapshot::ListenerState;
 
 /// Two are equal if they refer to the same counter.
 #[derive(Clone)]

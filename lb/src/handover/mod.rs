@@ -5,22 +5,16 @@
 //! process that packed it.
 
 mod limit;
-mod record;
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::limit::Limit;
-pub use self::record::{
-    Address, BackendRecord, BalancerState, ConnectionRecord, EndRecord, FlowRecord, Kind, Output,
-    ProxyRecord, Record, ShardRecord,
-};
-pub(crate) use self::record::{AffinityEntry, Ejection};
-use crate::balance::BackendPermit;
+use crate::balance::{Backend, BackendPermit, PoolState};
 use crate::io::Fd;
-use crate::snapshot::Admission;
-use crate::{Backend, ListenerState, PoolState};
+pub use crate::record::{Address, BackendRecord, BalancerState, Kind, Record};
+use crate::snapshot::{Admission, ListenerState};
 
 /// The most sockets in one [`Batch`]. Linux passes 253 in a message.
 pub const MAX_SOCKETS: usize = 250;
@@ -28,10 +22,10 @@ pub const MAX_SOCKETS: usize = 250;
 /// A cancel can miss its operation, and the session or port is held until it is repeated.
 pub(crate) const CANCEL_INTERVAL: Duration = Duration::from_millis(5);
 
-pub struct DetachedSession<S = OwnedFd> {
+pub struct DetachedSession {
     pub record: Record,
     /// The client's and then the backend's, as far as the session has them.
-    pub sockets: Vec<S>,
+    pub sockets: Vec<OwnedFd>,
     /// What has yet to be written to the client, and to the backend.
     pub unsent: [Vec<u8>; 2],
     pub home: Binding,
@@ -65,8 +59,8 @@ pub enum FlowSelection {
 }
 
 /// The next few of a worker's connections or flows.
-pub struct Batch<S = OwnedFd> {
-    pub parcels: Vec<DetachedSession<S>>,
+pub struct Batch {
+    pub parcels: Vec<DetachedSession>,
     /// Whether the worker has now looked at them all. The next batch starts from the first again.
     pub is_last: bool,
     /// How many were passed over that can leave later, once they have a backend.
@@ -75,27 +69,17 @@ pub struct Batch<S = OwnedFd> {
 
 /// A parcel for one worker, with the listening socket that its record names.
 pub(crate) struct Incoming {
-    pub(crate) parcel: DetachedSession<Fd>,
+    pub(crate) parcel: DetachedSession,
     pub(crate) shard: Option<Fd>,
     /// The flow's next datagram may reach another worker.
     pub(crate) is_unplaced: bool,
 }
 
-impl<S> DetachedSession<S> {
+impl DetachedSession {
     /// Whether a worker still sends on its socket. If so, the socket must stay open until the
     /// parcel is adopted again, or the last [`FlowSelection::Forwarded`] batch has been taken.
     pub fn is_forwarded(&self) -> bool {
         self.places.is_forwarded
-    }
-
-    pub(crate) fn map_sockets<T>(self, change: impl FnMut(S) -> T) -> DetachedSession<T> {
-        DetachedSession {
-            sockets: self.sockets.into_iter().map(change).collect(),
-            record: self.record,
-            unsent: self.unsent,
-            home: self.home,
-            places: self.places,
-        }
     }
 }
 

@@ -12,6 +12,10 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use super::Result;
 
 /// Address space for many large buffers, of which only the pages in recent use are resident.
+///
+/// Invariant: a [`Buffer`] is used only with the pool that issued it. Each worker has one pool, and
+/// no buffer leaves its thread. Ids are bounds-checked all the same, so a foreign buffer could not
+/// reach outside the mapping.
 pub(crate) struct Buffers {
     memory: Mapping,
     /// A stack, so that the buffer used next is the one most likely to be in cache.
@@ -59,31 +63,24 @@ impl Buffers {
         if buffer.len() == 0 {
             return &[];
         }
+        let start = self.address(buffer.id);
         // SAFETY: the range lies within the buffer, and nobody else has it while `buffer` exists:
         // `fill` and the kernel write only to buffers that have no handle.
-        unsafe {
-            slice::from_raw_parts(
-                self.address(buffer.id).add(buffer.start as usize),
-                buffer.len(),
-            )
-        }
+        unsafe { slice::from_raw_parts(start.add(buffer.start as usize), buffer.len()) }
     }
 
     pub(crate) fn bytes_mut(&mut self, buffer: &mut Buffer) -> &mut [u8] {
         if buffer.len() == 0 {
             return &mut [];
         }
+        let start = self.address(buffer.id);
         // SAFETY: as for `bytes`; and with `self` borrowed, no other slice of any buffer exists.
-        unsafe {
-            slice::from_raw_parts_mut(
-                self.address(buffer.id).add(buffer.start as usize),
-                buffer.len(),
-            )
-        }
+        unsafe { slice::from_raw_parts_mut(start.add(buffer.start as usize), buffer.len()) }
     }
 
     pub(crate) fn release(&mut self, buffer: Buffer) {
         if buffer.id != Buffer::EMPTY.id {
+            assert!(usize::from(buffer.id) < self.count);
             self.free.push(buffer.id);
         }
     }
@@ -160,20 +157,15 @@ impl Buffers {
             return;
         }
         self.touched_since_trim = 0;
+        let start = self.memory.start().cast();
         // SAFETY: no buffer holds data, so zeroing them all loses nothing.
-        let _ = unsafe {
-            mm::madvise(
-                self.memory.start().cast(),
-                self.memory.len,
-                Advice::LinuxDontNeed,
-            )
-        };
+        let _ = unsafe { mm::madvise(start, self.memory.len, Advice::LinuxDontNeed) };
     }
 
     fn address(&self, id: u16) -> *mut u8 {
-        self.memory
-            .start()
-            .wrapping_add(usize::from(id) * Self::CAPACITY)
+        assert!(usize::from(id) < self.count);
+        let offset = usize::from(id) * Self::CAPACITY;
+        self.memory.start().wrapping_add(offset)
     }
 }
 

@@ -10,12 +10,12 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::net::{self, RecvFlags};
 
-use super::sys::{self, Kernel};
+use super::kernel::Kernel;
 use super::{
     BatchWait, Buffer, Buffers, Completion, Errno, Event, Fd, Io, Op, Result, Syscalls, Token,
     message,
 };
-use crate::Time;
+use crate::time::Time;
 
 const EVENTS_PER_WAIT: usize = 128;
 
@@ -39,6 +39,7 @@ pub(crate) struct Epoll {
     next_serial: u32,
 }
 
+#[derive(Default)]
 struct Socket {
     /// Tells events for this socket from late ones for an earlier holder of its number.
     serial: u32,
@@ -74,12 +75,7 @@ impl Epoll {
             self.next_serial = self.next_serial.wrapping_add(1);
             Socket {
                 serial: self.next_serial,
-                interest: EventFlags::empty(),
-                readable: false,
-                read_until_empty: false,
-                reader: None,
-                writer: None,
-                accepts: Vec::new(),
+                ..Socket::default()
             }
         })
     }
@@ -106,24 +102,14 @@ impl Epoll {
             return;
         };
         let accept = socket.accepts.iter().position(|&pending| pending == token);
-        let pending = (accept.map(|lane| socket.accepts.swap_remove(lane)))
+        let pending = accept
+            .map(|lane| socket.accepts.swap_remove(lane))
             .or_else(|| socket.reader.take_if(|pending| *pending == token))
             .or_else(|| socket.writer.take_if(|pending| *pending == token));
         if pending.is_none() {
             return;
         }
-        let event = match token.op {
-            Op::Accept => Event::Accepted(Err(error)),
-            Op::Receive => Event::Received {
-                result: Err(error),
-                more: false,
-            },
-            Op::Requests | Op::Replies | Op::GroReplies => Event::Datagrams {
-                result: Err(error),
-                more: false,
-            },
-            _ => Event::Ready { failed: true },
-        };
+        let event = Event::failed(token.op, error);
         self.finished.push(Completion { token, event });
     }
 
@@ -154,10 +140,8 @@ impl Epoll {
         if (failed || flags.contains(EventFlags::OUT))
             && let Some(token) = socket.writer.take()
         {
-            self.finished.push(Completion {
-                token,
-                event: Event::Ready { failed },
-            });
+            let event = Event::Ready { failed };
+            self.finished.push(Completion { token, event });
         }
         socket.read_until_empty |= failed || flags.intersects(EventFlags::RDHUP | EventFlags::PRI);
         if (failed || flags.intersects(READING)) && !mem::replace(&mut socket.readable, true) {
@@ -219,10 +203,7 @@ impl Epoll {
                 match message::receive(fd, &mut self.buffers, deliver) {
                     Ok(true) => return self.due.push(fd),
                     Ok(false) | Err(Errno::AGAIN) => return socket.readable = false,
-                    Err(error) => Event::Datagrams {
-                        result: Err(error),
-                        more: false,
-                    },
+                    Err(error) => Event::failed(token.op, error),
                 }
             }
             _ => Event::Ready { failed: false },
@@ -251,11 +232,8 @@ impl Io for Epoll {
             {
                 std::thread::sleep((batch_wait.max_delay / 2).min(deadline.since(Time::now())));
             }
-            self.poll(if has_work {
-                Duration::ZERO
-            } else {
-                deadline.since(Time::now())
-            });
+            let until = if has_work { Time::default() } else { deadline };
+            self.poll(until.since(Time::now()));
             let count = self.due.len();
             for index in 0..count {
                 self.read(self.due[index]);
@@ -271,12 +249,9 @@ impl Io for Epoll {
         let socket = self.socket(listener);
         socket.accepts.push(token);
         if socket.interest.is_empty() {
-            let exclusive = if shared {
-                EventFlags::EXCLUSIVE
-            } else {
-                EventFlags::empty()
-            };
-            self.register(token, listener, EventFlags::IN | exclusive);
+            let mut interest = EventFlags::IN;
+            interest.set(EventFlags::EXCLUSIVE, shared);
+            self.register(token, listener, interest);
         }
     }
 
@@ -295,13 +270,10 @@ impl Io for Epoll {
     }
 
     fn send(&mut self, token: Token, fd: Fd, buffer: Buffer, fin_follows: bool) {
-        let result = self
-            .kernel
-            .write(fd, self.buffers.bytes(&buffer), fin_follows);
-        self.finished.push(Completion {
-            token,
-            event: Event::Sent { buffer, result },
-        });
+        let bytes = self.buffers.bytes(&buffer);
+        let result = self.kernel.write(fd, bytes, fin_follows);
+        let event = Event::Sent { buffer, result };
+        self.finished.push(Completion { token, event });
     }
 
     fn watch(&mut self, token: Token, fd: Fd) {
@@ -313,10 +285,9 @@ impl Io for Epoll {
             socket.reader = Some(token);
             socket.readable = false;
         }
-        let writing = socket
-            .writer
-            .map_or(EventFlags::empty(), |_| EventFlags::OUT);
-        self.register(token, fd, READING | writing);
+        let mut interest = READING;
+        interest.set(EventFlags::OUT, socket.writer.is_some());
+        self.register(token, fd, interest);
     }
 
     fn cancel(&mut self, token: Token, fd: Fd) {
@@ -329,9 +300,8 @@ impl Io for Epoll {
         }
     }
 
-    fn close(&mut self, fd: Fd) {
-        self.sockets.remove(&fd);
-        sys::close(fd);
+    fn close(&mut self, socket: OwnedFd) {
+        self.sockets.remove(&Fd::of(&socket));
     }
 
     fn trim(&mut self) {

@@ -7,9 +7,9 @@ use std::{mem, ptr};
 use libc::{c_int, cmsghdr, msghdr};
 use socket2::SockAddr;
 
-use super::sys::last_error;
+use super::sockopt::last_error;
 use super::{Buffers, Datagrams, Errno, Fd, RecvMeta, Result, Transmit};
-use crate::listen::canonical;
+use crate::addr::canonical;
 
 /// Room for an IPv6 socket address, rounded up to keep what follows aligned.
 pub(super) const NAME_SPACE: usize = 32;
@@ -53,7 +53,8 @@ pub(super) fn meta(name: &[u8], mut control: &[u8]) -> Option<RecvMeta> {
             }
             (libc::SOL_IP, libc::IP_ORIGDSTADDR) | (libc::SOL_IPV6, libc::IPV6_ORIGDSTADDR) => {
                 let to = address(data)?;
-                (meta.to, meta.to_port) = (Some(to.ip()), Some(to.port()));
+                meta.to = Some(to.ip());
+                meta.to_port = Some(to.port());
             }
             (libc::SOL_UDP, libc::UDP_GRO) => {
                 let len = c_int::from_ne_bytes(field(data, 0)?);
@@ -67,7 +68,10 @@ pub(super) fn meta(name: &[u8], mut control: &[u8]) -> Option<RecvMeta> {
 }
 
 pub(super) fn send(fd: Fd, message: &Transmit<'_>) -> Result<()> {
-    let mut control = Control::default();
+    let mut control = Control {
+        bytes: [0; CONTROL_SPACE],
+        len: 0,
+    };
     if let Some(len) = message.segment_len {
         control.push(libc::SOL_UDP, libc::UDP_SEGMENT, &len.to_ne_bytes());
     }
@@ -86,19 +90,13 @@ pub(super) fn send(fd: Fd, message: &Transmit<'_>) -> Result<()> {
     }
 
     let to = message.to.map(SockAddr::from);
-    let (name, name_len) = (to.as_ref()).map_or((ptr::null(), 0), |to| (to.as_ptr(), to.len()));
+    let (name, name_len) = to
+        .as_ref()
+        .map_or((ptr::null(), 0), |to| (to.as_ptr(), to.len()));
     let sent = if let ([part], 0) = (message.parts, control.len) {
+        let bytes = part.as_ptr().cast();
         // SAFETY: both pointers come with their lengths, and are only read during the call.
-        unsafe {
-            libc::sendto(
-                fd.0,
-                part.as_ptr().cast(),
-                part.len(),
-                0,
-                name.cast(),
-                name_len,
-            )
-        }
+        unsafe { libc::sendto(fd.0, bytes, part.len(), 0, name.cast(), name_len) }
     } else {
         let mut header = empty_header();
         header.msg_name = name.cast_mut().cast();
@@ -188,9 +186,7 @@ pub(super) fn receive_error(fd: Fd) -> Option<libc::sock_extended_err> {
     // SAFETY: the header points only to `control`, with its length.
     let status = unsafe { libc::recvmsg(fd.0, &raw mut header, libc::MSG_ERRQUEUE) };
     // The error is the only control message, since such a socket asks for no others.
-    let error = control[HEADER_LEN..]
-        .as_ptr()
-        .cast::<libc::sock_extended_err>();
+    let error: *const libc::sock_extended_err = control[HEADER_LEN..].as_ptr().cast();
     // SAFETY: the structure is in bounds, and it is all integers.
     (status >= 0).then(|| unsafe { error.read_unaligned() })
 }
@@ -206,15 +202,6 @@ struct Control {
     len: usize,
 }
 
-impl Default for Control {
-    fn default() -> Self {
-        Self {
-            bytes: [0; CONTROL_SPACE],
-            len: 0,
-        }
-    }
-}
-
 impl Control {
     fn push(&mut self, level: c_int, kind: c_int, data: &[u8]) {
         let len = HEADER_LEN + data.len();
@@ -222,7 +209,9 @@ impl Control {
         space[HEADER_LEN..].copy_from_slice(data);
         // SAFETY: integers may all be zero.
         let mut header: cmsghdr = unsafe { mem::zeroed() };
-        (header.cmsg_len, header.cmsg_level, header.cmsg_type) = (len as _, level, kind);
+        header.cmsg_len = len as _;
+        header.cmsg_level = level;
+        header.cmsg_type = kind;
         // SAFETY: `space` is at least a header long.
         unsafe { space.as_mut_ptr().cast::<cmsghdr>().write_unaligned(header) };
         self.len += aligned(len);

@@ -4,21 +4,26 @@
 
 mod buffers;
 pub(crate) mod epoll;
+mod fd;
+mod kernel;
 mod message;
-pub(crate) mod sys;
+pub(crate) mod process;
+pub(crate) mod sockopt;
 mod token;
 pub(crate) mod uring;
 
 use std::io::IoSlice;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::os::fd::RawFd;
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-pub(crate) use buffers::{Buffer, Buffers};
 pub(crate) use rustix::io::{Errno, Result};
-pub(crate) use token::{Op, Token};
 
-use crate::{Protocol, Time};
+pub(crate) use self::buffers::{Buffer, Buffers};
+pub(crate) use self::fd::Fd;
+pub(crate) use self::token::{Op, Token};
+use crate::addr::Protocol;
+use crate::time::Time;
 
 /// A [`receive`](Io::receive) ends once it has brought this many bytes. It is what a direction can
 /// pile up, plus one buffer, after its receiver stalls.
@@ -31,6 +36,10 @@ pub(crate) const RECEIVE_LIMIT: usize = 128 * 1024;
 /// until then its descriptor must stay open. Completions of different tokens come in any order.
 pub(crate) trait Io {
     type Syscalls: Syscalls;
+
+    /// How many connections a turn must serve before one submission of their sends beats a system call
+    /// for each.
+    const MIN_SEND_BATCH: usize = 8;
 
     /// Starts what was queued and sleeps until something completes, at most until `deadline`.
     /// Returns the time.
@@ -65,7 +74,8 @@ pub(crate) trait Io {
     /// Says that a socket which stays open, with nothing in flight, is no longer this worker's.
     fn forget(&mut self, fd: Fd);
 
-    fn close(&mut self, fd: Fd);
+    /// Closes a socket, and drops whatever the engine remembers of it.
+    fn close(&mut self, socket: OwnedFd);
 
     /// Called once a second, to give back memory that a burst took.
     fn trim(&mut self);
@@ -88,8 +98,8 @@ pub(crate) trait Io {
 /// System calls that return at once.
 pub(crate) trait Syscalls {
     /// Opens a socket and begins to connect it.
-    fn dial(&mut self, protocol: Protocol, from: Source, to: SocketAddr) -> Result<Fd>;
-    fn accept_now(&mut self, listener: Fd) -> Result<(Fd, SocketAddr)>;
+    fn dial(&mut self, protocol: Protocol, from: Source, to: SocketAddr) -> Result<OwnedFd>;
+    fn accept_now(&mut self, listener: Fd) -> Result<(OwnedFd, SocketAddr)>;
     fn local_address(&mut self, fd: Fd) -> Result<SocketAddr>;
     /// Reads and clears the socket's pending error.
     fn take_error(&mut self, fd: Fd) -> Result<()>;
@@ -152,14 +162,10 @@ pub(crate) struct Source {
     pub(crate) mark: u32,
 }
 
-/// A descriptor as plain data. Whoever got it from `accept` or `dial` must [`Io::close`] it.
-#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
-pub(crate) struct Fd(pub(crate) RawFd);
-
 #[derive(Debug)]
 pub(crate) struct Pipe {
-    pub(crate) read: Fd,
-    pub(crate) write: Fd,
+    pub(crate) read: OwnedFd,
+    pub(crate) write: OwnedFd,
 }
 
 /// Asks a wait to end only once `count` things have arrived, or after `max_delay`.
@@ -178,7 +184,7 @@ pub(crate) struct Completion {
 /// Where there is a `more`, the completion is final unless it is set.
 #[derive(Debug)]
 pub(crate) enum Event {
-    Accepted(Result<(Fd, SocketAddr)>),
+    Accepted(Result<(OwnedFd, SocketAddr)>),
     /// `None` is the end of the stream. `NOBUFS` means that no buffer was free.
     Received {
         result: Result<Option<Buffer>>,
@@ -216,7 +222,31 @@ pub(crate) struct RecvMeta {
     pub(crate) segment_len: Option<u16>,
 }
 
+impl Event {
+    /// The final event of an operation that has failed.
+    pub(crate) fn failed(op: Op, error: Errno) -> Self {
+        match op {
+            Op::Accept => Self::Accepted(Err(error)),
+            Op::Receive => Self::Received {
+                result: Err(error),
+                more: false,
+            },
+            Op::Requests | Op::Replies | Op::GroReplies => Self::Datagrams {
+                result: Err(error),
+                more: false,
+            },
+            _ => Self::Ready { failed: true },
+        }
+    }
+}
+
 impl RecvMeta {
+    /// The address that the sender asked for, on a socket that is bound to `bound`.
+    pub(crate) fn local(&self, bound: SocketAddr) -> SocketAddr {
+        let port = self.to_port.unwrap_or(bound.port());
+        self.to.map_or(bound, |ip| SocketAddr::new(ip, port))
+    }
+
     pub(crate) const BLANK: Self = Self {
         from: SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0),
         to: None,

@@ -1,6 +1,6 @@
 //! Names for operations in flight.
 
-use crate::Side;
+use crate::side::Side;
 
 /// A slot is not reused while any of its operations is in flight, so no generation is needed.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]

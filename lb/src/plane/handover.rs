@@ -1,23 +1,19 @@
 //! The plane's part in a hand-over. What waits for the workers does so for as long as they take.
 
-use std::os::fd::IntoRawFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc;
 use std::time::Duration;
 
 use super::DataPlane;
+use crate::addr::{ListenAddress, Protocol};
+use crate::context::Command;
 use crate::handover::{Batch, DetachedSession, FlowSelection, Limit};
-use crate::io::{Fd, sys};
-use crate::worker::Command;
-use crate::{ListenAddress, Protocol};
 
 impl DataPlane {
     /// Waits until no worker takes anything from the ports of this protocol, present or future.
     /// Clients and datagrams then wait in the kernel, for whichever process reads next.
     pub fn hold(&self, protocol: Protocol) {
-        self.ask_all(|reply| Command::Hold { protocol, reply })
-            .iter()
-            .for_each(drop);
+        for () in self.ask_all(|reply| Command::Hold { protocol, reply }) {}
     }
 
     /// As [`hold`](Self::hold), for the ports with these addresses.
@@ -27,20 +23,19 @@ impl DataPlane {
             sockets: sockets.clone(),
             reply,
         });
-        replies.iter().for_each(drop);
+        for () in replies {}
     }
 
     /// Ends the hold of the ports with these addresses.
     pub fn resume_ports(&self, addresses: &[ListenAddress]) {
         let sockets = self.shared.sockets(addresses);
-        for mailbox in &self.shared.mailboxes {
-            mailbox.post(Command::ResumeSockets(sockets.clone()));
-        }
+        self.shared
+            .broadcast(|| Command::ResumeSockets(sockets.clone()));
     }
 
     /// Ends every [`hold`](Self::hold).
     pub fn resume(&self) {
-        (self.shared.mailboxes.iter()).for_each(|mailbox| mailbox.post(Command::Resume));
+        self.shared.broadcast(|| Command::Resume);
     }
 
     /// Says that a process which may be stopped has copies of our sockets. A client whose arrival
@@ -61,7 +56,8 @@ impl DataPlane {
     /// Keeps descriptors free for so many connections of the other process. The number follows those
     /// that are released and adopted, so set it to 0 when the hand-over has ended.
     pub fn set_connections_elsewhere(&self, count: u32) {
-        (self.shared.connections_elsewhere).store(count as usize, Relaxed);
+        let elsewhere = &self.shared.budget.connections_elsewhere;
+        elsewhere.store(count as usize, Relaxed);
     }
 
     /// Takes the next few connections out of a worker. Not for several threads at once.
@@ -106,33 +102,30 @@ impl DataPlane {
     /// Each must have the sockets that its record [asks for](crate::handover::Record::sockets), and
     /// a backend if its record has one.
     pub fn adopt(&self, parcels: Vec<DetachedSession>) {
-        let disown =
-            |parcel: DetachedSession| parcel.map_sockets(|socket| Fd(socket.into_raw_fd()));
-        self.shared.distribute(parcels.into_iter().map(disown));
+        self.shared.distribute(parcels);
     }
 
-    fn ask_all<T>(&self, command: impl Fn(mpsc::Sender<T>) -> Command) -> mpsc::Receiver<T> {
+    /// Posts a command to every worker. The channel closes once all have answered.
+    pub(super) fn ask_all<T>(
+        &self,
+        command: impl Fn(mpsc::Sender<T>) -> Command,
+    ) -> mpsc::Receiver<T> {
         let (reply, replies) = mpsc::channel();
-        for mailbox in &self.shared.mailboxes {
-            mailbox.post(command(reply.clone()));
-        }
+        self.shared.broadcast(|| command(reply.clone()));
         replies
     }
 
     fn release(
         &self,
         worker: usize,
-        command: impl FnOnce(mpsc::Sender<Batch<Fd>>) -> Command,
+        command: impl FnOnce(mpsc::Sender<Batch>) -> Command,
     ) -> Batch {
         let (reply, replies) = mpsc::channel();
         self.shared.mailboxes[worker].post(command(reply));
-        let batch = replies.recv().ok();
-        Batch {
-            is_last: batch.as_ref().is_none_or(|batch| batch.is_last),
-            unready: batch.as_ref().map_or(0, |batch| batch.unready),
-            parcels: (batch.into_iter().flat_map(|batch| batch.parcels))
-                .map(|parcel| parcel.map_sockets(sys::own))
-                .collect(),
-        }
+        replies.recv().unwrap_or(Batch {
+            parcels: Vec::new(),
+            is_last: true,
+            unready: 0,
+        })
     }
 }

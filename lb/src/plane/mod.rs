@@ -9,12 +9,14 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
+use crate::context::{Command, MAX_PIPES, Shared};
 use crate::io::epoll::Epoll;
-use crate::io::uring::Uring;
-use crate::io::{Io, sys};
+use crate::io::uring::{Uring, UringUnavailable};
+use crate::io::{Io, process};
+use crate::report::{Observer, Session};
+use crate::snapshot::Snapshot;
 use crate::stats::WorkerStats;
-use crate::worker::{Command, Shared, Worker};
-use crate::{Observer, Session, Snapshot, UringUnavailable};
+use crate::worker::Worker;
 
 /// The running data plane. Only [`list_sessions`](Self::list_sessions), [`stop`](Self::stop) and
 /// the steps
@@ -57,7 +59,7 @@ impl DataPlane {
         choice: EngineChoice,
         observer: Arc<dyn Observer>,
     ) -> Result<Self, StartError> {
-        sys::prepare_process();
+        process::prepare_process();
         let start = |engine| Self::start_on(engine, workers.get(), observer.clone());
         match choice {
             EngineChoice::Only(engine) => start(engine),
@@ -97,25 +99,28 @@ impl DataPlane {
     /// It can be passed by the few accepts that were under way, so leave a reserve. Each worker
     /// also keeps up to [`Self::DESCRIPTORS_PER_WORKER`] for itself.
     pub fn set_descriptor_budget(&self, descriptors: usize) {
-        self.shared.set_descriptor_budget(descriptors);
+        self.shared.budget.set_descriptors(descriptors);
     }
 
     /// Whether a worker has begun to ration accepts since the last call, which it does near the
     /// descriptor budget.
     pub fn take_rationed(&self) -> bool {
-        self.shared.has_throttled.swap(false, Ordering::Relaxed)
+        self.shared
+            .budget
+            .has_throttled
+            .swap(false, Ordering::Relaxed)
     }
 
     /// A ring or epoll instance, a wake-up descriptor, and pipes while it carries streams.
-    pub const DESCRIPTORS_PER_WORKER: usize = 2 + 2 * crate::tcp::MAX_PIPES;
+    pub const DESCRIPTORS_PER_WORKER: usize = 2 + 2 * MAX_PIPES;
 
     /// Live TCP connections, those of removed listeners included.
     pub fn connections(&self) -> usize {
-        self.shared.connections.get() as usize
+        self.shared.budget.connections.get() as usize
     }
 
     pub fn flows(&self) -> usize {
-        self.shared.flows.get() as usize
+        self.shared.budget.flows.get() as usize
     }
 
     pub fn workers(&self) -> impl ExactSizeIterator<Item = &WorkerStats> {
@@ -131,29 +136,25 @@ impl DataPlane {
         timeout: Duration,
     ) -> (Vec<Session>, usize) {
         let filter = Arc::new(filter);
-        let (reply, replies) = mpsc::channel();
-        for mailbox in &self.shared.mailboxes {
-            mailbox.post(Command::List {
-                filter: filter.clone(),
-                limit,
-                reply: reply.clone(),
-            });
-        }
-        drop(reply);
+        let replies = self.ask_all(|reply| Command::List {
+            filter: filter.clone(),
+            limit,
+            reply,
+        });
         let deadline = Instant::now() + timeout;
         let next = || replies.recv_timeout(deadline.saturating_duration_since(Instant::now()));
-        let batches = std::iter::repeat_with(next).map_while(Result::ok);
-        let mut missing = self.shared.mailboxes.len();
-        let sessions = Session::oldest(batches.inspect(|_| missing -= 1).flatten(), limit);
-        (sessions, missing)
+        let batches = Vec::from_iter(std::iter::repeat_with(next).map_while(Result::ok));
+        let missing = self.shared.mailboxes.len() - batches.len();
+        (
+            Session::oldest(batches.into_iter().flatten(), limit),
+            missing,
+        )
     }
 
     /// Resets the connections that are left, and waits until the workers have ended. Returns false
     /// if one had not within `timeout`.
     pub fn stop(&self, timeout: Duration) -> bool {
-        for mailbox in &self.shared.mailboxes {
-            mailbox.post(Command::Stop);
-        }
+        self.shared.broadcast(|| Command::Stop);
         let deadline = Instant::now() + timeout;
         while !self.threads.iter().all(JoinHandle::is_finished) {
             if Instant::now() >= deadline {

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use proxy_protocol::{ProxyHeader, version1, version2};
 
 use super::{Addresses, V2_FIXED_LEN, V2_SIGNATURE, Version, tlv};
-use crate::listen::canonical;
+use crate::addr::canonical;
 
 /// The longest version 2 header that we take.
 pub const MAX_LEN: usize = 16 * 1024;
@@ -146,43 +146,36 @@ fn check_tlvs(header: &[u8], start: usize) -> Result<(), Invalid> {
 fn addresses(mut header: &[u8]) -> Result<Option<Addresses>, Invalid> {
     use {version1::ProxyAddresses as V1, version2::ProxyAddresses as V2};
 
-    let pair = |source: SocketAddr, destination: SocketAddr| Addresses {
-        source: canonical(source),
-        destination: canonical(destination),
+    let pair = |source: SocketAddr, destination: SocketAddr| {
+        Some(Addresses {
+            source: canonical(source),
+            destination: canonical(destination),
+        })
     };
-    Ok(
-        match proxy_protocol::parse(&mut header).or(Err(Invalid::Malformed))? {
-            ProxyHeader::Version1 {
-                addresses:
-                    V1::Ipv4 {
-                        source,
-                        destination,
-                    },
-            }
-            | ProxyHeader::Version2 {
-                addresses:
-                    V2::Ipv4 {
-                        source,
-                        destination,
-                    },
-                ..
-            } => Some(pair(source.into(), destination.into())),
-            ProxyHeader::Version1 {
-                addresses:
-                    V1::Ipv6 {
-                        source,
-                        destination,
-                    },
-            }
-            | ProxyHeader::Version2 {
-                addresses:
-                    V2::Ipv6 {
-                        source,
-                        destination,
-                    },
-                ..
-            } => Some(pair(source.into(), destination.into())),
+    let parsed = proxy_protocol::parse(&mut header).or(Err(Invalid::Malformed))?;
+    Ok(match parsed {
+        ProxyHeader::Version1 { addresses } => match addresses {
+            V1::Ipv4 {
+                source,
+                destination,
+            } => pair(source.into(), destination.into()),
+            V1::Ipv6 {
+                source,
+                destination,
+            } => pair(source.into(), destination.into()),
+            V1::Unknown => None,
+        },
+        ProxyHeader::Version2 { addresses, .. } => match addresses {
+            V2::Ipv4 {
+                source,
+                destination,
+            } => pair(source.into(), destination.into()),
+            V2::Ipv6 {
+                source,
+                destination,
+            } => pair(source.into(), destination.into()),
             _ => None,
         },
-    )
+        _ => None,
+    })
 }

@@ -7,7 +7,7 @@ use proxy_protocol::version1::ProxyAddresses as V1;
 use proxy_protocol::version2::{ProxyAddresses as V2, ProxyCommand, ProxyTransportProtocol};
 
 use super::{Addresses, Tlvs, V2_FIXED_LEN, Version, tlv};
-use crate::Protocol;
+use crate::addr::Protocol;
 
 /// The header for a client. Version 1 has no room for `tlvs`, and is for TCP only.
 pub fn encode(version: Version, protocol: Protocol, addresses: Addresses, tlvs: &Tlvs) -> Vec<u8> {

@@ -10,10 +10,11 @@ mod tlv;
 
 use std::net::SocketAddr;
 
-pub use decode::{Decoded, Invalid, MAX_LEN, decode};
-pub use encode::{encode, encode_local};
 use serde::{Deserialize, Serialize};
-pub use tlv::Tlvs;
+
+pub use self::decode::{Decoded, Invalid, MAX_LEN, decode};
+pub use self::encode::{encode, encode_local};
+pub use self::tlv::Tlvs;
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Version {

@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
-use crate::Protocol;
+use crate::addr::Protocol;
 
 fn seeded(cases: u32) -> Config {
     Config {

@@ -41,7 +41,8 @@ impl Tlvs {
 
     /// A copy in which each of these types has the given value, or is left out. Each value is short.
     pub(crate) fn replacing(&self, own: &[(u8, Option<&[u8]>)]) -> Self {
-        let kept = (fields(&self.0).flatten())
+        let kept = fields(&self.0)
+            .flatten()
             .filter(|field| own.iter().all(|&(kind, _)| kind != field.kind))
             .map(|field| (field.kind, &self.0[field.value]));
         let added = own.iter().filter_map(|&(kind, value)| Some((kind, value?)));

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -11,7 +12,8 @@ use crate::io::{
     BatchWait, Buffer, Buffers, Completion, Datagrams, Errno, Event, Fd, Io, Op, RECEIVE_LIMIT,
     Token,
 };
-use crate::{Side, Time};
+use crate::side::Side;
+use crate::time::Time;
 
 pub(super) struct SimIo {
     syscalls: SimSyscalls,
@@ -109,7 +111,9 @@ impl SimIo {
             .fd
             .filter(|_| !operation.cancelled || kernel.rng.bool())
         else {
-            return operation.cancelled.then(|| failure(op, Errno::CANCELED));
+            return operation
+                .cancelled
+                .then(|| Event::failed(op, Errno::CANCELED));
         };
         match op {
             Op::Wake => {
@@ -117,7 +121,9 @@ impl SimIo {
                 let ready = poll(&mut wake, Some(&Timespec::default())) == Ok(1);
                 ready.then_some(Event::Ready { failed: false })
             }
-            Op::Accept if kernel.inject("out of descriptors") => Some(failure(op, Errno::MFILE)),
+            Op::Accept if kernel.inject("out of descriptors") => {
+                Some(Event::failed(op, Errno::MFILE))
+            }
             Op::Accept => kernel
                 .accept(fd)
                 .ok()
@@ -146,7 +152,7 @@ impl SimIo {
             }
             _ if self.buffers.available() == 0 => {
                 kernel.seen.insert("empty buffer ring");
-                Some(failure(op, Errno::NOBUFS))
+                Some(Event::failed(op, Errno::NOBUFS))
             }
             Op::Receive => {
                 let limit = if kernel.inject("short read") {
@@ -168,7 +174,7 @@ impl SimIo {
             Op::Requests | Op::Replies | Op::GroReplies => {
                 let socket = kernel.datagram_socket(fd);
                 if let Some(error) = socket.error.take() {
-                    return Some(failure(op, error));
+                    return Some(Event::failed(op, error));
                 }
                 assert!(
                     op != Op::Replies || !socket.gro_enabled,
@@ -198,6 +204,9 @@ impl SimIo {
 
 impl Io for SimIo {
     type Syscalls = SimSyscalls;
+
+    /// A run has few connections, and must try both ways of sending.
+    const MIN_SEND_BATCH: usize = 2;
 
     fn wait(
         &mut self,
@@ -294,7 +303,8 @@ impl Io for SimIo {
         );
     }
 
-    fn close(&mut self, fd: Fd) {
+    fn close(&mut self, socket: OwnedFd) {
+        let fd = Fd::of(&socket);
         let kernel = &mut *self.syscalls.0.borrow_mut();
         for operation in &mut self.operations {
             if operation.fd == Some(fd) && operation.token.op != Op::Wake {
@@ -321,20 +331,5 @@ impl Io for SimIo {
 
     fn parts(&mut self) -> (&mut SimSyscalls, &Buffers) {
         (&mut self.syscalls, &self.buffers)
-    }
-}
-
-fn failure(op: Op, error: Errno) -> Event {
-    match op {
-        Op::Accept => Event::Accepted(Err(error)),
-        Op::Receive => Event::Received {
-            result: Err(error),
-            more: false,
-        },
-        Op::Requests | Op::Replies | Op::GroReplies => Event::Datagrams {
-            result: Err(error),
-            more: false,
-        },
-        _ => Event::Ready { failed: true },
     }
 }

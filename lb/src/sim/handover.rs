@@ -5,20 +5,20 @@ use std::sync::mpsc::{self, Receiver, TryRecvError};
 use fastrand::Rng;
 
 use super::kernel::Kernel;
-use crate::Protocol;
-use crate::handover::{Batch, DetachedSession, FlowSelection, Kind};
-use crate::io::Fd;
-use crate::worker::{Command, Shared};
+use crate::addr::Protocol;
+use crate::context::{Command, Shared};
+use crate::handover::{Batch, DetachedSession, FlowSelection};
+use crate::record::Kind;
 
 /// The control plane's side, one step at a time.
 #[derive(Default)]
 pub(super) enum Driver {
     #[default]
     Idle,
-    Batch(Receiver<Batch<Fd>>),
+    Batch(Receiver<Batch>),
     Holding(Receiver<()>),
-    Flows(Receiver<Batch<Fd>>, Vec<DetachedSession<Fd>>),
-    Carrying(Vec<DetachedSession<Fd>>),
+    Flows(Receiver<Batch>, Vec<DetachedSession>),
+    Carrying(Vec<DetachedSession>),
 }
 
 impl Driver {
@@ -77,8 +77,13 @@ impl Driver {
                 }
             },
             Self::Carrying(parcels) if kernel.rng.u8(..4) == 0 => {
-                shared.distribute(parcels.into_iter().map(|parcel| carry(parcel, kernel)));
-                (shared.mailboxes.iter()).for_each(|mailbox| mailbox.post(Command::Resume));
+                shared.distribute(
+                    parcels
+                        .into_iter()
+                        .map(|parcel| carry(parcel, kernel))
+                        .collect(),
+                );
+                shared.broadcast(|| Command::Resume);
                 Self::Idle
             }
             unchanged => unchanged,
@@ -86,7 +91,7 @@ impl Driver {
     }
 }
 
-fn carry(mut parcel: DetachedSession<Fd>, kernel: &mut Kernel) -> DetachedSession<Fd> {
+fn carry(mut parcel: DetachedSession, kernel: &mut Kernel) -> DetachedSession {
     let stored = serde_json::to_string(&parcel.record).unwrap();
     parcel.record = serde_json::from_str(&stored).unwrap();
     assert_eq!(parcel.record.sockets(), parcel.sockets.len());

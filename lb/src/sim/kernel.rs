@@ -3,18 +3,21 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::time::Duration;
 
 use fastrand::Rng;
+use rustix::event::{EventfdFlags, eventfd};
 
 use super::datagram::{DatagramLog, DatagramSocket};
 use super::stream::{Link, Stream, window};
+use crate::addr::Protocol;
 use crate::io::{
     Buffers, Errno, Fd, KeepaliveConfig, Pipe, RECEIVE_LIMIT, Result, SendQueueInfo, Source,
-    Syscalls, Transmit, sys,
+    Syscalls, Transmit,
 };
-use crate::{Protocol, Time};
+use crate::time::Time;
 
 /// What must happen in some run for the search to count.
 pub(super) const EVENTS: [&str; 21] = [
@@ -72,18 +75,23 @@ pub(super) enum Object {
 pub(super) struct SimSyscalls(pub(super) Rc<RefCell<Kernel>>);
 
 impl Kernel {
-    /// Takes the lowest free number, as Linux does, so that a stale descriptor hits someone else.
-    pub(super) fn open(&mut self, object: Object) -> Fd {
-        let fd = (0..)
-            .map(Fd)
-            .find(|fd| !self.objects.contains_key(fd))
-            .unwrap();
-        self.objects.insert(fd, object);
-        fd
+    /// Backs the object with a real descriptor, so that it can be owned. Linux gives out the lowest
+    /// free number, so a stale descriptor is likely to hit another object.
+    pub(super) fn open(&mut self, object: Object) -> OwnedFd {
+        let owner = placeholder();
+        let earlier = self.objects.insert(Fd::of(&owner), object);
+        assert!(
+            earlier.is_none(),
+            "a descriptor was dropped behind the engine's back"
+        );
+        owner
     }
 
     pub(super) fn object(&mut self, fd: Fd) -> &mut Object {
-        self.trace = self.trace.wrapping_mul(31).wrapping_add(fd.0 as u64);
+        self.trace = self
+            .trace
+            .wrapping_mul(31)
+            .wrapping_add(self.objects.len() as u64);
         self.objects
             .get_mut(&fd)
             .expect("a closed descriptor was used")
@@ -116,7 +124,7 @@ impl Kernel {
         happens
     }
 
-    pub(super) fn accept(&mut self, listener: Fd) -> Result<(Fd, SocketAddr)> {
+    pub(super) fn accept(&mut self, listener: Fd) -> Result<(OwnedFd, SocketAddr)> {
         let Object::Listener(queue) = self.object(listener) else {
             panic!("{listener:?} is no listener");
         };
@@ -227,7 +235,7 @@ impl Kernel {
     }
 
     fn pipe(&mut self, pipe: &Pipe) -> &mut Vec<u8> {
-        match self.object(pipe.read) {
+        match self.object(Fd::of(&pipe.read)) {
             Object::Pipe(bytes) => bytes,
             _ => panic!("{pipe:?} is no pipe"),
         }
@@ -235,7 +243,7 @@ impl Kernel {
 }
 
 impl Syscalls for SimSyscalls {
-    fn dial(&mut self, protocol: Protocol, _from: Source, to: SocketAddr) -> Result<Fd> {
+    fn dial(&mut self, protocol: Protocol, _from: Source, to: SocketAddr) -> Result<OwnedFd> {
         let kernel = &mut *self.0.borrow_mut();
         if kernel.inject("out of descriptors") {
             return Err([Errno::MFILE, Errno::ADDRNOTAVAIL][kernel.rng.usize(..2)]);
@@ -256,7 +264,7 @@ impl Syscalls for SimSyscalls {
         Ok(kernel.open(Object::Stream(kernel.streams.len() - 1)))
     }
 
-    fn accept_now(&mut self, listener: Fd) -> Result<(Fd, SocketAddr)> {
+    fn accept_now(&mut self, listener: Fd) -> Result<(OwnedFd, SocketAddr)> {
         self.0.borrow_mut().accept(listener)
     }
 
@@ -321,15 +329,14 @@ impl Syscalls for SimSyscalls {
         if kernel.rng.u8(..3) == 0 {
             return Err(Errno::MFILE);
         }
-        let fd = kernel.open(Object::Pipe(Vec::new()));
         Ok(Pipe {
-            read: fd,
-            write: fd,
+            read: kernel.open(Object::Pipe(Vec::new())),
+            write: placeholder(),
         })
     }
 
     fn close_pipe(&mut self, pipe: Pipe) {
-        self.0.borrow_mut().close(pipe.read);
+        self.0.borrow_mut().close(Fd::of(&pipe.read));
     }
 
     fn splice_in(&mut self, from: Fd, pipe: &Pipe, limit: usize) -> Result<usize> {
@@ -432,6 +439,10 @@ impl Syscalls for SimSyscalls {
     }
 
     fn clear_wake(&mut self, fd: Fd) {
-        sys::Kernel.clear_wake(fd);
+        let _ = rustix::io::read(fd, &mut [0; 8]);
     }
+}
+
+fn placeholder() -> OwnedFd {
+    eventfd(0, EventfdFlags::CLOEXEC).unwrap()
 }

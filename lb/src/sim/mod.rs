@@ -12,7 +12,7 @@ mod kernel;
 mod scenario;
 mod stream;
 
-use scenario::Scenario;
+use self::scenario::Scenario;
 
 const DEFAULT_SEEDS: u64 = 600;
 

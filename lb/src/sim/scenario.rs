@@ -15,10 +15,11 @@ use super::engine::SimIo;
 use super::handover::Driver;
 use super::kernel::{Kernel, Object};
 use super::stream::{Link, Stream};
+use crate::context::{Command, Shared};
 use crate::io::Fd;
 use crate::proxy_header::{self, Addresses, Tlvs, Version};
 use crate::stats::{Counter, Direction, DropReason};
-use crate::worker::{Command, Shared, Worker};
+use crate::worker::Worker;
 use crate::*;
 
 const WORKERS: usize = 2;
@@ -85,11 +86,12 @@ impl Scenario {
             seen: BTreeSet::new(),
             trace: 0,
         };
-        let tcp_fd = kernel.open(Object::Listener(VecDeque::new()));
-        let udp_fd = kernel.open(Object::Datagram(DatagramSocket::default()));
+        let tcp = kernel.open(Object::Listener(VecDeque::new()));
+        let udp = kernel.open(Object::Datagram(DatagramSocket::default()));
+        let [tcp_fd, udp_fd] = [&tcp, &udp].map(Fd::of);
         let ports = [
-            (Protocol::Tcp, Host::Ip(TCP_PORT.ip()), tcp_fd),
-            (Protocol::Udp, Host::Any, udp_fd),
+            (Protocol::Tcp, Host::Ip(TCP_PORT.ip()), tcp),
+            (Protocol::Udp, Host::Any, udp),
         ]
         .map(|(protocol, host, fd)| {
             let address = ListenAddress {
@@ -97,7 +99,7 @@ impl Scenario {
                 host,
                 port: TCP_PORT.port(),
             };
-            let socket = Arc::new(ListenSocket::simulated(address, fd));
+            let socket = Arc::new(ListenSocket::new(address, vec![fd.into()]));
             snapshot
                 .ports
                 .insert(Port::new(socket, Arc::new(listener.clone())))
@@ -106,7 +108,7 @@ impl Scenario {
         let kernel = Rc::new(RefCell::new(kernel));
         let ended = Arc::new(Ended::default());
         let shared = Arc::new(Shared::new(WORKERS, ended.clone()).unwrap());
-        shared.set_descriptor_budget([8, 24, 1000][rng.usize(..3)]);
+        shared.budget.set_descriptors([8, 24, 1000][rng.usize(..3)]);
         let workers =
             (0..WORKERS).map(|index| Worker::new(SimIo::new(&kernel), index, shared.clone()));
         let mut scenario = Self {
@@ -147,10 +149,7 @@ impl Scenario {
             self.check_datagram_counts();
         }
         self.kernel.borrow_mut().may_abort = true;
-        self.shared
-            .mailboxes
-            .iter()
-            .for_each(|mailbox| mailbox.post(Command::Stop));
+        self.shared.broadcast(|| Command::Stop);
         self.step_until("the workers have stopped", |this| {
             this.workers.iter().all(Worker::has_stopped)
         });
@@ -215,7 +214,9 @@ impl Scenario {
             accounted <= kernel.log.requests_sent,
             "a request was counted twice"
         );
-        streams_are_closed && accounted == kernel.log.requests_sent && self.shared.flows.get() == 0
+        streams_are_closed
+            && accounted == kernel.log.requests_sent
+            && self.shared.budget.flows.get() == 0
     }
 
     fn connect_client(&mut self) {
@@ -270,7 +271,9 @@ impl Scenario {
                 max_connections: self.backend_limit,
                 ..Member::new(backend.clone())
             };
-            members.extend((rng.u8(..8) > 0).then_some(member));
+            if rng.u8(..8) > 0 {
+                members.push(member);
+            }
         }
         let closes = rng.u8(..40) == 0;
         self.kernel.borrow_mut().may_abort |= closes;
@@ -327,8 +330,8 @@ impl Scenario {
         let gauges = [
             &stats.connections_active,
             &stats.flows_active,
-            &self.shared.connections,
-            &self.shared.flows,
+            &self.shared.budget.connections,
+            &self.shared.budget.flows,
         ];
         let mut gauges = gauges
             .into_iter()

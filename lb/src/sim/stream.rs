@@ -6,8 +6,8 @@ use std::sync::LazyLock;
 
 use fastrand::Rng;
 
-use crate::Time;
 use crate::io::{Errno, Result};
+use crate::time::Time;
 
 pub(super) const LONGEST: usize = 600_000;
 
@@ -94,7 +94,8 @@ impl Stream {
         match self.link {
             Link::Connecting(Some(Ok(()))) => self.link = Link::Up,
             Link::Connecting(Some(Err(error))) => {
-                (self.link, self.error) = (Link::Failed, Some(error))
+                self.link = Link::Failed;
+                self.error = Some(error);
             }
             Link::Up if self.peer_reset || self.delays_acks && self.written == 0 => {}
             Link::Up if self.delivered < self.written && rng.bool() => {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use foldhash::fast::FixedState;
 
-use crate::Listener;
+use super::Listener;
 
 const BUCKETS: usize = 256;
 

@@ -3,13 +3,15 @@
 use std::net::IpAddr;
 use std::num::NonZeroU32;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use dashmap::DashMap;
 
-use super::{Key, Networks};
-use crate::Pool;
+use super::Networks;
+use crate::balance::Pool;
+use crate::cow_table::Key;
 use crate::proxy_header::Version;
 use crate::stats::{ListenerStats, ListenerTraffic, TcpError};
 use crate::tls::{Routes, Termination, TlsInfo};
@@ -78,7 +80,10 @@ pub struct ListenerState {
 /// A connection's place within its listener's limits, given up on drop.
 pub(crate) struct Admission {
     state: Arc<ListenerState>,
-    client: Option<IpAddr>,
+    /// Whether it counts against `max_connections`. A refused connection does not.
+    pub(crate) is_counted: bool,
+    /// The address whose `max_connections_per_client` it counts against.
+    pub(crate) client: Option<IpAddr>,
 }
 
 impl Listener {
@@ -145,16 +150,14 @@ impl Listener {
     }
 
     /// Counts a new connection, whose client may not be known yet.
-    pub(crate) fn admit(&self) -> Result<Admission, TcpError> {
+    pub(crate) fn admit(&self, admission: &mut Admission) -> Result<(), TcpError> {
         let active = &self.state.stats.connections_active;
         let own_limit = |limit: u32| limit.saturating_sub(self.state.elsewhere.load(Relaxed));
         if !active.raise_below(self.max_connections.map(own_limit)) {
             return Err(TcpError::ListenerLimit);
         }
-        Ok(Admission {
-            state: self.state.clone(),
-            client: None,
-        })
+        admission.is_counted = true;
+        Ok(())
     }
 
     /// Counts a connection that another process admitted, whatever the limits are now.
@@ -165,6 +168,7 @@ impl Listener {
         }
         Admission {
             state: self.state.clone(),
+            is_counted: true,
             client,
         }
     }
@@ -207,8 +211,13 @@ impl ListenerState {
 }
 
 impl Admission {
-    pub(crate) fn counts_for_client(&self) -> bool {
-        self.client.is_some()
+    /// Starts out counted against nothing.
+    pub(crate) fn new(state: Arc<ListenerState>) -> Self {
+        Self {
+            state,
+            is_counted: false,
+            client: None,
+        }
     }
 
     fn release_client(&mut self) {
@@ -224,6 +233,8 @@ impl Admission {
 impl Drop for Admission {
     fn drop(&mut self) {
         self.release_client();
-        self.state.stats.connections_active.lower();
+        if self.is_counted {
+            self.state.stats.connections_active.lower();
+        }
     }
 }

@@ -3,18 +3,18 @@
 mod destinations;
 mod listener;
 mod networks;
-mod table;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-pub use destinations::Destinations;
-pub(crate) use listener::Admission;
-pub use listener::{DatagramHeader, Listener, ListenerState, SourceOverride};
-pub use networks::Networks;
-pub use table::{Key, Table};
-
-use crate::{ListenSocket, Pool};
+pub use self::destinations::Destinations;
+pub(crate) use self::listener::Admission;
+pub use self::listener::{DatagramHeader, Listener, ListenerState, SourceOverride};
+pub use self::networks::Networks;
+use crate::balance::Pool;
+use crate::cow_table::Table;
+use crate::listen::ListenSocket;
+use crate::proxy_header::Addresses;
 
 /// Listeners, backends and health at one moment.
 ///
@@ -49,11 +49,26 @@ impl Port {
         }
     }
 
+    /// Whether this port would take a UDP flow that began under other rules.
+    pub(crate) fn allows_flow(
+        &self,
+        peer: SocketAddr,
+        local: SocketAddr,
+        proxied: Option<Addresses>,
+    ) -> bool {
+        if self.socket.is_tproxy() && self.destinations.get(local).is_none() {
+            return false;
+        }
+        let listener = self.listener_for(peer.ip(), local);
+        let is_trusted = proxied.is_none() || listener.accept_proxy_from.contains(peer.ip());
+        is_trusted && listener.permits(proxied.map_or(peer, |it| it.source).ip())
+    }
+
     /// The rules for a peer that asked for `local`.
     pub(crate) fn listener_for(&self, peer: IpAddr, local: SocketAddr) -> &Arc<Listener> {
         let listener = self.destinations.get(local).unwrap_or(&self.listener);
-        let source_override =
-            (listener.source_overrides.iter()).find(|found| found.peers.contains(peer));
-        source_override.map_or(listener, |source_override| &source_override.listener)
+        let mut overrides = listener.source_overrides.iter();
+        let found = overrides.find(|found| found.peers.contains(peer));
+        found.map_or(listener, |found| &found.listener)
     }
 }

@@ -3,15 +3,16 @@
 //! It has the socket to itself until it has succeeded. So the client's bytes stay where they are,
 //! and after a failure they can go to another backend.
 
-use super::handshake_queue::{Progress, QueueEntry};
-use crate::Side;
+use crate::context::Context;
+use crate::context::handshake_queue::{Progress, QueueEntry};
 use crate::io::{Errno, Event, Fd, Io, Op, Syscalls, Token, is_transient};
+use crate::side::Side;
 use crate::tls::{self, Codec, Decrypted};
-use crate::worker::Context;
 
 pub(super) struct BackendTls {
     slot: u32,
-    pub(super) fd: Fd,
+    /// Owned by the dialer's attempt, which outlives the handshake.
+    fd: Fd,
     pub(super) codec: Box<Codec>,
     pub(super) queue_entry: QueueEntry,
     has_begun: bool,
@@ -79,20 +80,21 @@ impl BackendTls {
         if is_first {
             self.codec.open(&mut [], &mut self.decrypted)?;
         } else if !self.received.is_empty() {
-            if !cx
-                .handshake_queue
-                .take_turn(self.slot, &mut self.queue_entry, Progress::Begun)
-            {
+            let queue = &mut cx.handshake_queue;
+            if !queue.take_turn(self.slot, &mut self.queue_entry, Progress::Begun) {
                 return Ok(false);
             }
-            let result = self
-                .codec
-                .open(&mut std::mem::take(&mut self.received), &mut self.decrypted);
+            let mut received = std::mem::take(&mut self.received);
+            let result = self.codec.open(&mut received, &mut self.decrypted);
             if !self.codec.is_handshaking() {
                 self.late_error = result.err();
                 return Ok(true);
             }
-            result.inspect_err(|_| self.write(cx))?;
+            if let Err(error) = result {
+                // Send the alert that says why.
+                self.write(cx);
+                return Err(error.into());
+            }
         }
         self.write(cx);
         if is_first {
@@ -112,13 +114,11 @@ impl BackendTls {
 
     /// Cancels what is in flight. Returns true once nothing is.
     pub(super) fn cancel_io<I: Io>(&self, cx: &mut Context<I>) -> bool {
-        for (in_flight, op) in [
-            (self.is_receiving, Op::Receive),
-            (self.is_watching, Op::Writable),
-        ] {
-            if in_flight {
-                cx.io.cancel(self.token(op), self.fd);
-            }
+        if self.is_receiving {
+            cx.io.cancel(self.token(Op::Receive), self.fd);
+        }
+        if self.is_watching {
+            cx.io.cancel(self.token(Op::Writable), self.fd);
         }
         !self.is_receiving && !self.is_watching
     }
@@ -139,7 +139,8 @@ impl BackendTls {
 
     fn note_error(&mut self, error: Errno) {
         if !is_transient(error) {
-            (self.socket_error, self.has_ended) = (Some(error), true);
+            self.socket_error = Some(error);
+            self.has_ended = true;
         }
     }
 

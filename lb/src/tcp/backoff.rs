@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use crate::Time;
+use crate::time::Time;
 
 /// `TCP_RTO_MAX`: a sender backs off no further.
 const MAX_BACKOFF: Duration = Duration::from_secs(120);

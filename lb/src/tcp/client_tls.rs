@@ -3,13 +3,15 @@
 //!
 //! Until then the relay gathers what the client sends as early bytes, untouched.
 
-use super::handshake_queue::{Progress, QueueEntry};
 use super::relay::Relay;
+use crate::context::Context;
+use crate::context::handshake_queue::{Progress, QueueEntry};
 use crate::io::Io;
+use crate::report::CloseReason;
+use crate::side::Side;
+use crate::snapshot::Listener;
 use crate::stats::{Handshake, TcpError};
 use crate::tls::{self, Codec, Decrypted, Hello, HelloReader, Invalid, TlsInfo};
-use crate::worker::Context;
-use crate::{CloseReason, Listener, Side};
 
 /// A fatal `unrecognized_name` alert.
 const UNKNOWN_NAME: [u8; 7] = [21, 3, 3, 0, 2, 2, 112];
@@ -72,7 +74,12 @@ impl ClientTls {
             outcome = reader.read(bytes);
             0
         });
-        let takes = |name| (listener.sni.as_ref()).is_none_or(|routes| routes.get(name).is_some());
+        let takes = |name| {
+            listener
+                .sni
+                .as_ref()
+                .is_none_or(|routes| routes.get(name).is_some())
+        };
         let hello = match outcome {
             Ok(Some(hello)) => hello,
             Ok(None) if !relay.has_ended(Side::Client) => return Ok(()),
@@ -145,9 +152,10 @@ impl ClientTls {
 
     fn fail(&mut self, error: &tls::Error) -> TcpError {
         self.info.error = Some(error.to_string().into());
-        match error.concerns_certificate() {
-            true => TcpError::TlsClientCertificate,
-            false => TcpError::TlsHandshake,
+        if error.concerns_certificate() {
+            TcpError::TlsClientCertificate
+        } else {
+            TcpError::TlsHandshake
         }
     }
 }

@@ -3,10 +3,13 @@
 use std::time::Duration;
 
 use super::relay::Relay;
+use crate::context::Context;
 use crate::io::{Io, Syscalls};
+use crate::report::CloseReason;
+use crate::side::Side;
+use crate::snapshot::Listener;
 use crate::stats::TcpError;
-use crate::worker::Context;
-use crate::{CloseReason, Listener, Side, Time};
+use crate::time::Time;
 
 /// How often a half-closed or stalled connection is looked at.
 const POLL: Duration = Duration::from_secs(1);
@@ -20,10 +23,8 @@ pub(super) fn should_close<I: Io>(cx: &mut Context<I>, relay: &mut Relay) -> Opt
         let done = Side::BOTH.iter().all(|&side| relay.is_drained(side));
         let closed_by = relay.first_fin.filter(|_| done)?;
         // The kernel gives up on a closed socket whose peer does not read for some minutes.
-        if Side::BOTH
-            .iter()
-            .any(|&side| relay.awaits_acknowledgement(cx, side))
-        {
+        let is_unacknowledged = |side| relay.awaits_acknowledgement(cx, side);
+        if Side::BOTH.into_iter().any(is_unacknowledged) {
             relay.linger(cx);
             return None;
         }

@@ -5,22 +5,28 @@ mod passive;
 mod reload;
 
 use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 pub(super) use self::handover::Readiness;
+use self::passive::Unanswered;
 use super::client_tls::ClientTls;
 use super::close;
 use super::dialer::{Attempt, DialRequest, Dialer};
 use super::keepalive::Keepalive;
 use super::relay::Relay;
+use crate::addr::Protocol;
 use crate::balance::{BackendId, BackendPermit};
+use crate::context::{Context, PortShard, RETRY_DELAY, TimerHandle, TimerKey};
 use crate::io::{Event, Fd, Io, Op, Syscalls, Token};
 use crate::proxy_header::{self, Addresses, Invalid, Tlvs};
-use crate::snapshot::Admission;
+use crate::record::ProxyInfo;
+use crate::report::{CloseReason, Phase, Session};
+use crate::side::Side;
+use crate::snapshot::{Admission, Listener};
 use crate::stats::{Direction, TcpError};
+use crate::time::Time;
 use crate::tls::TlsInfo;
-use crate::worker::{Context, PortShard, RETRY_DELAY, TimerHandle, TimerKey};
-use crate::{CloseReason, Listener, Phase, Protocol, Session, Side, Time};
 
 pub(super) struct Connection {
     relay: Relay,
@@ -32,10 +38,12 @@ pub(super) struct Connection {
     keepalive: Keepalive,
     opened: Time,
     listener: Arc<Listener>,
-    admission: Option<Admission>,
+    admission: Admission,
     /// Until a backend is connected.
     dialer: Option<Box<Dialer>>,
     permit: Option<BackendPermit>,
+    /// Set from the connect until the backend has shown that it serves.
+    unanswered: Option<Unanswered>,
     peer: SocketAddr,
     /// With an unspecified IP on a wildcard port.
     local: SocketAddr,
@@ -56,25 +64,22 @@ enum Stage {
     Closing(CloseReason),
 }
 
-/// What a PROXY header said.
-struct ProxyInfo {
-    addresses: Option<Addresses>,
-    tlvs: Tlvs,
-}
-
 impl Connection {
     pub(super) fn new<I: Io>(
         cx: &mut Context<I>,
         slot: u32,
         shard: &PortShard,
-        fd: Fd,
+        socket: OwnedFd,
         peer: SocketAddr,
     ) -> Self {
-        let bound = shard.port.socket.address().local();
-        let local = match shard.port.socket.is_tproxy() {
-            true => cx.io.syscalls().local_address(fd).unwrap_or(bound),
-            false => bound,
-        };
+        let mut local = shard.port.socket.address().local();
+        if shard.port.socket.is_tproxy() {
+            local = cx
+                .io
+                .syscalls()
+                .local_address(Fd::of(&socket))
+                .unwrap_or(local);
+        }
         let listener = shard.port.listener_for(peer.ip(), local).clone();
         listener.state.stats.connections.add(1);
         let dialer = shard.pool(&cx.snapshot, listener.pool).map(|pool| {
@@ -85,16 +90,17 @@ impl Connection {
             dialer
         });
         let mut connection = Self {
-            relay: Relay::new(slot, fd, listener.traffic(cx.worker).clone(), cx.now),
+            relay: Relay::new(slot, socket, listener.traffic(cx.worker).clone(), cx.now),
             stage: Stage::ProxyHeader,
             touched: false,
             is_detaching: false,
             timer: TimerHandle::default(),
             keepalive: Keepalive::new(cx.now),
             opened: cx.now,
-            admission: None,
+            admission: Admission::new(listener.state.clone()),
             dialer,
             permit: None,
+            unanswered: None,
             peer,
             local,
             proxied: None,
@@ -161,10 +167,8 @@ impl Connection {
     pub(super) fn advance<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) -> Option<CloseReason> {
         if let Err(reason) = self.step(cx) {
             self.stage = Stage::Closing(reason);
-            let dialer_is_quiet = self
-                .dialer
-                .as_mut()
-                .is_none_or(|dialer| dialer.cancel_io(cx));
+            let dialer = self.dialer.as_mut();
+            let dialer_is_quiet = dialer.is_none_or(|dialer| dialer.cancel_io(cx));
             if self.relay.cancel_io(cx) && dialer_is_quiet {
                 cx.timers.clear(TimerKey::Connection(slot), &mut self.timer);
                 return Some(reason);
@@ -183,14 +187,15 @@ impl Connection {
         self.record_outcome(cx, reason);
         cx.report(reason, |cx| self.session(cx));
         // Before the peers can tell, so that one who reconnects at once finds its place free.
-        self.admission = None;
+        drop(self.admission);
         if let Some(permit) = self.permit.take() {
             cx.release(permit);
         }
-        for fd in Side::BOTH
-            .into_iter()
-            .filter_map(|side| self.relay.fd(side))
-        {
+        for side in Side::BOTH {
+            let Some(socket) = self.relay.take_socket(side) else {
+                continue;
+            };
+            let fd = Fd::of(&socket);
             // The kernel can still deliver a complete stream that we have stopped waiting for.
             let has_failed = matches!(reason, CloseReason::Failed(_)) && !self.relay.is_lingering();
             if has_failed {
@@ -200,7 +205,7 @@ impl Connection {
                 cx.io.forget(fd);
                 cx.io.syscalls().shutdown_shared(fd, has_failed);
             }
-            cx.io.close(fd);
+            cx.io.close(socket);
         }
     }
 
@@ -214,41 +219,34 @@ impl Connection {
     }
 
     pub(super) fn backend(&self) -> Option<BackendId> {
+        self.current_permit().map(|permit| permit.backend.id)
+    }
+
+    /// The permit of the backend that is connected, or is being dialled.
+    fn current_permit(&self) -> Option<&BackendPermit> {
         let dialled = || self.dialer.as_ref()?.permit();
-        self.permit
-            .as_ref()
-            .or_else(dialled)
-            .map(|permit| permit.backend.id)
+        self.permit.as_ref().or_else(dialled)
     }
 
     pub(super) fn session<I: Io>(&self, cx: &mut Context<I>) -> Session {
         let addresses = self.addresses(&mut cx.io);
-        let backend = match (&self.permit, &self.dialer) {
-            (Some(permit), _) => Some((&permit.pool, &permit.backend)),
-            (None, Some(dialer)) => dialer
-                .last_tried
-                .as_ref()
-                .map(|backend| (&dialer.pool.state, backend)),
-            (None, None) => None,
+        let last_tried = || {
+            let dialer = self.dialer.as_ref()?;
+            Some((&dialer.pool.state, dialer.last_tried.as_ref()?))
         };
+        let connected = self.permit.as_ref().map(|it| (&it.pool, &it.backend));
+        let tlvs = self.proxied.as_ref().map(|proxied| proxied.tlvs.clone());
         Session {
             protocol: Protocol::Tcp,
             listener: self.listener.state.clone(),
             client: addresses.source,
             destination: addresses.destination,
             peer: self.peer,
-            tlvs: self
-                .proxied
-                .as_ref()
-                .map(|proxied| proxied.tlvs.clone())
-                .unwrap_or_default(),
+            tlvs: tlvs.unwrap_or_default(),
             tls: self.tls_info(),
-            backend: backend.map(|(pool, backend)| {
-                (
-                    pool.clone(),
-                    backend.clone(),
-                    backend.target(self.local.port()),
-                )
+            backend: connected.or_else(last_tried).map(|(pool, backend)| {
+                let target = backend.target(self.local.port());
+                (pool.clone(), backend.clone(), target)
             }),
             phase: match self.stage {
                 Stage::ProxyHeader | Stage::ClientTls => Phase::Handshake,
@@ -277,24 +275,21 @@ impl Connection {
         if !owes_header && !self.listener.permits(self.peer.ip()) {
             return Err(TcpError::Denied);
         }
-        self.admission = Some(self.listener.admit()?);
+        self.listener.admit(&mut self.admission)?;
         if owes_header {
-            Ok(())
-        } else {
-            self.admit_client()
+            return Ok(());
         }
+        self.admit_client()
     }
 
     fn admit_client(&mut self) -> Result<(), TcpError> {
-        let client = self
-            .proxied_addresses()
-            .map_or(self.peer, |addresses| addresses.source);
-        let admission = self.admission.as_mut().expect("admitted on accept");
-        self.listener.admit_client(admission, client.ip())?;
-        self.stage = Stage::Dialing;
-        if self.listener.reads_hello() {
-            (self.stage, self.client_tls) = (Stage::ClientTls, Some(Box::default()));
-        }
+        let client = self.client().ip();
+        self.listener.admit_client(&mut self.admission, client)?;
+        self.stage = if self.listener.reads_hello() {
+            Stage::ClientTls
+        } else {
+            Stage::Dialing
+        };
         Ok(())
     }
 
@@ -333,16 +328,15 @@ impl Connection {
     fn read_header<I: Io>(&mut self, cx: &mut Context<I>) -> Result<(), CloseReason> {
         let mut outcome = Ok(None);
         self.relay.consume_early_bytes(cx, |bytes| {
-            let decoded = proxy_header::decode(bytes);
-            let len = decoded
-                .as_ref()
-                .map_or(0, |header| header.as_ref().map_or(0, |header| header.len));
-            outcome = decoded.map(|header| {
-                header.map(|header| ProxyInfo {
-                    addresses: header.addresses,
-                    tlvs: Tlvs::copy_of(header.tlvs),
-                })
-            });
+            let (len, decoded) = match proxy_header::decode(bytes) {
+                Ok(Some(header)) => {
+                    let tlvs = Tlvs::copy_of(header.tlvs);
+                    let addresses = header.addresses;
+                    (header.len, Ok(Some(ProxyInfo { addresses, tlvs })))
+                }
+                other => (0, other.map(|_| None)),
+            };
+            outcome = decoded;
             len
         });
         let has_ended = self.relay.has_ended(Side::Client);
@@ -370,16 +364,19 @@ impl Connection {
 
     /// Returns whether more is needed from the client.
     fn advance_client_tls<I: Io>(&mut self, cx: &mut Context<I>) -> Result<bool, CloseReason> {
-        let client_tls = self.client_tls.as_mut().expect("made on admission");
+        let client_tls = self.client_tls.get_or_insert_default();
         if !client_tls.advance(cx, &mut self.relay, &self.listener)? {
-            return match cx.now < self.opened + self.listener.handshake_timeout {
-                true => Ok(!client_tls.queue_entry.is_waiting),
-                false => Err(CloseReason::Failed(TcpError::TlsTimeout)),
-            };
+            if cx.now >= self.opened + self.listener.handshake_timeout {
+                return Err(CloseReason::Failed(TcpError::TlsTimeout));
+            }
+            return Ok(!client_tls.queue_entry.is_waiting);
         }
         let pool = self.listener.pool_for(Some(&client_tls.info));
-        let (dialer, pool) =
-            (self.dialer.as_mut().zip(pool)).ok_or(CloseReason::Failed(TcpError::NoBackend))?;
+        let (dialer, pool) = self
+            .dialer
+            .as_mut()
+            .zip(pool)
+            .ok_or(CloseReason::Failed(TcpError::NoBackend))?;
         dialer.route_to(pool).map_err(CloseReason::Failed)?;
         self.stage = Stage::Dialing;
         Ok(false)
@@ -387,10 +384,8 @@ impl Connection {
 
     fn dial<I: Io>(&mut self, cx: &mut Context<I>) -> Result<(), TcpError> {
         // What a client sent before its reset is still delivered.
-        if let Some(fault) = self
-            .relay
-            .fault
-            .filter(|_| self.relay.is_drained(Side::Client))
+        if let Some(fault) = self.relay.fault
+            && self.relay.is_drained(Side::Client)
         {
             return Err(fault);
         }
@@ -400,39 +395,32 @@ impl Connection {
             return Ok(());
         }
         self.follow_reload(cx)?;
-        let (local, fd) = (self.local, self.relay.fd(Side::Client));
-        let client = self
-            .proxied_addresses()
-            .map_or(self.peer, |addresses| addresses.source);
+        let local = self.local;
+        let fd = self.relay.fd(Side::Client);
+        let client = self.client();
+        let destination = self.proxied_addresses().map_or(local, |it| it.destination);
         let request = DialRequest {
             client,
             peer: self.peer,
             transparent_source: self.listener.transparent_source(client.ip()),
             masquerade_backends: &self.listener.masquerade_backends,
-            destination_port: self
-                .proxied_addresses()
-                .map_or(local, |addresses| addresses.destination)
-                .port(),
+            destination_port: destination.port(),
             local,
             local_address: |io: &mut I| resolve_local(io, local, fd),
         };
-        self.dialer
-            .as_mut()
-            .ok_or(TcpError::NoBackend)?
-            .advance(cx, &request)
+        let dialer = self.dialer.as_mut().ok_or(TcpError::NoBackend)?;
+        dialer.advance(cx, &request)
     }
 
     fn handle_connect<I: Io>(&mut self, cx: &mut Context<I>, failed: bool) {
-        let dialer = self.dialer.as_mut().expect("only a dialer connects");
+        let mut dialer = self.dialer.take().expect("only a dialer connects");
         let Some((attempt, error)) = dialer.handle_connect(cx, failed) else {
+            self.dialer = Some(dialer);
             return;
         };
-        let version = dialer
-            .pool
-            .settings
-            .send_proxy
-            .unwrap_or(self.listener.send_proxy);
-        let tls_info = self.client_tls.as_ref().map(|client_tls| &client_tls.info);
+        let settings = &dialer.pool.settings;
+        let version = settings.send_proxy.unwrap_or(self.listener.send_proxy);
+        let tls_info = self.client_tls.as_ref().map(|tls| &tls.info);
         let mut header = version.map(|version| {
             let none = Tlvs::default();
             let tlvs = self.proxied.as_ref().map_or(&none, |proxied| &proxied.tlvs);
@@ -440,10 +428,9 @@ impl Connection {
             let tlvs = own.as_ref().unwrap_or(tlvs);
             proxy_header::encode(version, Protocol::Tcp, self.addresses(&mut cx.io), tlvs)
         });
-        let dialer = self.dialer.as_mut().expect("only a dialer connects");
-        if let Some(attempt) =
-            dialer.start_tls(cx, attempt, &mut header, tls_info.and_then(TlsInfo::alpn))
-        {
+        let dialer = self.dialer.insert(dialer);
+        let alpn = tls_info.and_then(TlsInfo::alpn);
+        if let Some(attempt) = dialer.start_tls(cx, attempt, &mut header, alpn) {
             self.attach(cx, attempt, header);
             if let Some(error) = error {
                 self.relay.handle_error(Side::Backend, error);
@@ -453,11 +440,13 @@ impl Connection {
 
     fn attach<I: Io>(&mut self, cx: &mut Context<I>, attempt: Attempt, header: Option<Vec<u8>>) {
         let traffic = attempt.permit.backend.stats.traffic.of(cx.worker).clone();
-        self.relay.attach_backend(cx, attempt.fd, traffic, header);
+        self.relay
+            .attach_backend(cx, attempt.socket, traffic, header);
         self.permit = Some(attempt.permit);
-        if let Some(dialer) = self.dialer.take() {
-            self.await_answer(dialer.pool, cx.now);
-        }
+        self.unanswered = self
+            .dialer
+            .take()
+            .map(|dialer| Unanswered::new(dialer.pool, cx.now));
         if self.stage == Stage::Dialing {
             self.stage = Stage::Relaying;
         }
@@ -469,7 +458,7 @@ impl Connection {
             Stage::Dialing => self
                 .dialer
                 .as_ref()
-                .map_or(Time::NEVER, |dialer| dialer.deadline(now)),
+                .map_or(Time::NEVER, |d| d.deadline(now)),
             Stage::Relaying => {
                 close::deadline(now, &self.relay, &self.listener).min(self.answer_deadline())
             }
@@ -483,11 +472,16 @@ impl Connection {
         let mut info = self
             .client_tls
             .as_ref()
-            .map(|client_tls| Box::new(client_tls.info.clone()));
+            .map(|tls| Box::new(tls.info.clone()));
         if let Some(error) = self.relay.tls_error() {
             info.get_or_insert_default().error = Some(error.to_string().into());
         }
         info
+    }
+
+    /// The client's address: the one in its PROXY header, if there was one.
+    fn client(&self) -> SocketAddr {
+        self.proxied_addresses().map_or(self.peer, |it| it.source)
     }
 
     fn proxied_addresses(&self) -> Option<Addresses> {

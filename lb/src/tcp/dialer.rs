@@ -4,19 +4,23 @@ mod route;
 mod tls;
 
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use self::tls::Handshake;
+use crate::addr::{ListenAddress, Protocol};
 use crate::balance::{
-    BackendId, BackendPermit, LocalSocket, PickError, Request, Step, Ticket, Waiter,
+    Backend, BackendId, BackendPermit, PickError, Pool, Request, Step, Ticket, Waiter,
 };
+use crate::context::{Context, DialError, PortShard, RETRY_DELAY};
+use crate::cow_table::{Key, Table};
 use crate::io::{Errno, Fd, Io, Op, Syscalls, Token};
+use crate::loop_detect::LocalSocket;
+use crate::side::Side;
+use crate::snapshot::{Networks, Port, Snapshot};
 use crate::stats::{BackendError, Resource, TcpError};
-use crate::worker::{Context, DialError, PortShard, RETRY_DELAY};
-use crate::{
-    Backend, Key, ListenAddress, Networks, Pool, Port, Protocol, Side, Snapshot, Table, Time,
-};
+use crate::time::Time;
 
 /// A queued client looks again this often, since an ejection ends without telling anyone.
 const QUEUE_POLL: Duration = Duration::from_millis(250);
@@ -63,13 +67,14 @@ enum State {
 /// Why a connect in flight is being cancelled.
 #[derive(Clone, Copy, Eq, PartialEq)]
 enum Abort {
-    TimedOut,
-    /// Its backend has gone down or been removed, and may keep no connection.
-    BackendGone,
+    /// The failure counts against the backend.
+    Failed(BackendError),
+    /// The backend is not at fault: it was removed or marked down, or we were too busy to answer it.
+    NoFault,
 }
 
 pub(super) struct Attempt {
-    pub(super) fd: Fd,
+    pub(super) socket: OwnedFd,
     pub(super) permit: BackendPermit,
     began: Time,
 }
@@ -122,10 +127,11 @@ impl Dialer {
     ) -> Result<(), TcpError> {
         if let State::Connecting { attempt, abort } = &mut self.state {
             if cx.now >= attempt.began + self.pool.settings.connect_timeout {
-                abort.get_or_insert(Abort::TimedOut);
+                abort.get_or_insert(Abort::Failed(BackendError::Timeout));
             }
             if abort.is_some() {
-                cx.io.cancel(connect_token(self.slot), attempt.fd);
+                cx.io
+                    .cancel(connect_token(self.slot), Fd::of(&attempt.socket));
             }
             return Ok(());
         }
@@ -154,27 +160,24 @@ impl Dialer {
             let is_loop = !self.is_tproxy
                 && target.port() == request.local.port()
                 && target == (request.local_address)(&mut cx.io);
-            let transparent_source = (request.transparent_source)
+            let transparent_source = request
+                .transparent_source
                 .filter(|_| !request.masquerade_backends.contains(target.ip()));
-            let result = match is_loop {
-                true => Err(DialError::Backend(BackendError::Loop)),
-                false => cx.dial(arrival, &self.pool, &mut permit, target, transparent_source),
+            let result = if is_loop {
+                Err(DialError::Backend(BackendError::Loop))
+            } else {
+                cx.dial(arrival, &self.pool, &mut permit, target, transparent_source)
             };
             match result {
-                Ok(fd) => {
-                    cx.io.watch(connect_token(self.slot), fd);
+                Ok(socket) => {
+                    cx.io.watch(connect_token(self.slot), Fd::of(&socket));
                     let attempt = Attempt {
-                        fd,
+                        socket,
                         permit,
                         began: cx.now,
                     };
-                    self.enter(
-                        cx,
-                        State::Connecting {
-                            attempt,
-                            abort: None,
-                        },
-                    );
+                    let abort = None;
+                    self.enter(cx, State::Connecting { attempt, abort });
                     return Ok(());
                 }
                 Err(DialError::Backend(cause)) => self.fail_attempt(cx, permit, Some(cause)),
@@ -199,15 +202,11 @@ impl Dialer {
         else {
             unreachable!("no connect was in flight");
         };
-        let fd = attempt.fd;
-        let error = if failed {
-            cx.io.syscalls().take_error(fd).err()
-        } else {
-            None
-        };
+        let take_error = || cx.io.syscalls().take_error(Fd::of(&attempt.socket));
+        let error = failed.then(take_error).and_then(Result::err);
         let cause = match (error, abort) {
-            (_, Some(Abort::BackendGone)) => None,
-            (None, Some(Abort::TimedOut)) if failed => Some(BackendError::Timeout),
+            (_, Some(Abort::NoFault)) => None,
+            (None, Some(Abort::Failed(cause))) if failed => Some(cause),
             // The wait itself failed or was cancelled.
             (None, None) if failed => None,
             // After a reset it did connect, and what it sent first can still be read.
@@ -228,8 +227,8 @@ impl Dialer {
 
     pub(super) fn abandon_attempt(&mut self) {
         match &mut self.state {
-            State::Connecting { abort, .. } => *abort = Some(Abort::BackendGone),
-            State::BackendTls(handshake) => handshake.abort = Some(None),
+            State::Connecting { abort, .. } => *abort = Some(Abort::NoFault),
+            State::BackendTls(handshake) => handshake.abort = Some(Abort::NoFault),
             _ => {}
         }
     }
@@ -245,7 +244,8 @@ impl Dialer {
     /// Leaves the queue and cancels a connect. Returns true once none is in flight.
     pub(super) fn cancel_io<I: Io>(&mut self, cx: &mut Context<I>) -> bool {
         if let State::Connecting { attempt, .. } = &self.state {
-            cx.io.cancel(connect_token(self.slot), attempt.fd);
+            cx.io
+                .cancel(connect_token(self.slot), Fd::of(&attempt.socket));
             return false;
         }
         if !self.end_handshake(cx) {
@@ -309,14 +309,9 @@ impl Dialer {
                 }
             }
             _ => {
-                let ticket = Ticket::take(&self.pool.state, self.waiter(cx));
-                self.enter(
-                    cx,
-                    State::Queued {
-                        ticket,
-                        since: cx.now,
-                    },
-                );
+                let ticket = Ticket::take(self.pool.state.clone(), self.waiter(cx));
+                let since = cx.now;
+                self.enter(cx, State::Queued { ticket, since });
                 // A place may have come free before anyone could see us waiting.
                 cx.wake_waiter(&self.pool.state);
             }

@@ -7,11 +7,12 @@ use foldhash::HashMap;
 
 use super::Connections;
 use super::connection::{Connection, Readiness};
+use crate::balance::{Backend, OnLoss, Pool};
+use crate::context::{Context, PortShard};
 use crate::handover::{Batch, DetachedSession, Limit, MAX_SOCKETS};
-use crate::io::{Fd, Io};
+use crate::io::Io;
+use crate::snapshot::Listener;
 use crate::stats::TcpError;
-use crate::worker::{Context, PortShard};
-use crate::{Backend, Listener, OnLoss, Pool};
 
 /// A batch is frozen while it travels, so it stops growing at this many unsent bytes.
 const MAX_BATCH_BYTES: usize = 2 << 20;
@@ -20,9 +21,9 @@ const MAX_SCANNED: usize = 16_384;
 
 /// A batch that waits for its connections' operations to end.
 pub(super) struct PendingDetach {
-    batch: Batch<Fd>,
+    batch: Batch,
     freezing: usize,
-    reply: mpsc::Sender<Batch<Fd>>,
+    reply: mpsc::Sender<Batch>,
 }
 
 impl Connections {
@@ -31,9 +32,11 @@ impl Connections {
         &mut self,
         cx: &Context<I>,
         with_queued: bool,
-        reply: mpsc::Sender<Batch<Fd>>,
+        reply: mpsc::Sender<Batch>,
     ) {
-        let (mut freezing, mut unready, mut bytes) = (0, 0, 0);
+        let mut freezing = 0;
+        let mut unready = 0;
+        let mut bytes = 0;
         let end = self.slots.capacity().min(self.next_to_detach + MAX_SCANNED);
         while self.next_to_detach < end && freezing < MAX_SOCKETS / 2 && bytes < MAX_BATCH_BYTES {
             let slot = self.next_to_detach;
@@ -49,7 +52,8 @@ impl Connections {
             }
             let connection = self.touch(slot as u32);
             connection.is_detaching = true;
-            (freezing, bytes) = (freezing + 1, bytes + connection.unsent_len());
+            freezing += 1;
+            bytes += connection.unsent_len();
         }
         let is_last = self.next_to_detach >= self.slots.capacity();
         if is_last {
@@ -80,18 +84,21 @@ impl Connections {
     pub(crate) fn adopt<'a, I: Io>(
         &mut self,
         cx: &mut Context<I>,
-        arrivals: impl Iterator<Item = (DetachedSession<Fd>, Option<&'a PortShard>)>,
+        arrivals: impl Iterator<Item = (DetachedSession, Option<&'a PortShard>)>,
     ) {
         let snapshot = cx.snapshot.clone();
-        let strict: HashMap<_, &Pool> = (snapshot.pools.iter())
+        let strict: HashMap<_, &Pool> = snapshot
+            .pools
+            .iter()
             .map(|(_, pool)| (Arc::as_ptr(&pool.state), &**pool))
             .filter(|(_, Pool { settings, .. })| {
                 [settings.on_backend_removed, settings.on_backend_down].contains(&OnLoss::Close)
             })
             .collect();
         let mut shared_rules = HashMap::default();
-        for arrival in arrivals {
-            let loss = (arrival.0.home.backend.as_ref())
+        for (parcel, shard) in arrivals {
+            let backend = parcel.home.backend.as_ref();
+            let loss = backend
                 .and_then(|(pool, backend)| loss_in(strict.get(&Arc::as_ptr(pool))?, backend));
             let share = |rules: Listener| {
                 let timeouts = (
@@ -103,7 +110,7 @@ impl Connections {
                 entry.or_insert_with(|| Arc::new(rules)).clone()
             };
             let slot = self.slots.vacant_key() as u32;
-            let mut connection = Connection::unpack(cx, slot, arrival, share);
+            let mut connection = Connection::unpack(cx, slot, parcel, shard, share);
             if let Some(fault) = loss {
                 connection.abort(fault);
             }
@@ -127,8 +134,8 @@ impl Connections {
             let parcel = self.slots.remove(slot as usize).pack(cx);
             detach.batch.parcels.push(parcel);
             detach.freezing -= 1;
-            cx.shared.connections_elsewhere.fetch_add(1, Relaxed);
-            cx.shared.connections.lower();
+            cx.shared.budget.connections_elsewhere.fetch_add(1, Relaxed);
+            cx.shared.budget.connections.lower();
         }
         true
     }
@@ -143,8 +150,10 @@ impl Connections {
     }
 
     #[cfg(test)]
-    pub(crate) fn client_fds(&self) -> impl Iterator<Item = (u32, Fd)> {
-        (self.slots.iter()).filter_map(|(slot, found)| Some((slot as u32, found.client_fd()?)))
+    pub(crate) fn client_fds(&self) -> impl Iterator<Item = (u32, crate::io::Fd)> {
+        self.slots
+            .iter()
+            .filter_map(|(slot, found)| Some((slot as u32, found.client_fd()?)))
     }
 }
 

@@ -7,10 +7,11 @@
 use std::time::Duration;
 
 use super::relay::Relay;
+use crate::context::Context;
 use crate::io::{Io, KeepaliveConfig, Syscalls};
+use crate::side::Side;
 use crate::stats::TcpError;
-use crate::worker::Context;
-use crate::{Side, Time};
+use crate::time::Time;
 
 /// Most connections are over by now, and are spared the system calls that set keepalive up.
 const MIN_AGE: Duration = Duration::from_secs(1);
@@ -67,21 +68,19 @@ impl Keepalive {
         }
         self.last_check = cx.now;
         let config = KeepaliveConfig::after(quiet);
-        let [client, backend] = Side::BOTH.map(|side| {
-            let Some(fd) = relay.fd(side) else {
-                return (false, false);
-            };
+        let mut is_owed = [false; 2];
+        let mut is_gone = [false; 2];
+        for side in Side::BOTH {
+            let Some(fd) = relay.fd(side) else { continue };
             if !std::mem::replace(&mut self.enabled[side as usize], true) {
                 cx.io.syscalls().enable_keepalive(fd, config);
             }
-            let send_queue = cx.io.syscalls().send_queue(fd);
-            (
-                send_queue.pending || relay.has_unsent(side),
-                send_queue.unanswered_for >= config.total(),
-            )
-        });
-        let ((client_is_owed, client_is_gone), (backend_is_owed, backend_is_gone)) =
-            (client, backend);
+            let queue = cx.io.syscalls().send_queue(fd);
+            is_owed[side as usize] = queue.pending || relay.has_unsent(side);
+            is_gone[side as usize] = queue.unanswered_for >= config.total();
+        }
+        let [client_is_owed, backend_is_owed] = is_owed;
+        let [client_is_gone, backend_is_gone] = is_gone;
         self.had_bytes_in_flight = client_is_owed || backend_is_owed;
         if client_is_gone && (backend_is_gone || !backend_is_owed) {
             Some(TcpError::ClientVanished)

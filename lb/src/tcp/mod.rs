@@ -7,33 +7,29 @@ mod close;
 mod connection;
 mod dialer;
 mod handover;
-mod handshake_queue;
+
 mod keepalive;
-mod pipes;
+
 mod relay;
 mod splice_heuristic;
 mod unsent;
 
 use std::mem;
 use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-pub(crate) use handshake_queue::HandshakeQueue;
-pub(crate) use pipes::{MAX_PIPES, Pipes};
 use slab::Slab;
 
 use self::connection::Connection;
 use self::handover::PendingDetach;
-use crate::balance::BackendId;
-use crate::io::{Event, Fd, Io, Syscalls, Token};
+use crate::balance::{BackendId, OnLoss, Pool, Status};
+use crate::context::{Context, PortShard, handshake_queue};
+use crate::io::{Event, Io, Syscalls, Token};
+use crate::report::Session;
+use crate::snapshot::Snapshot;
 use crate::stats::TcpError;
-use crate::worker::{Context, PortShard};
-use crate::{OnLoss, Pool, Session, Snapshot, Status};
-
-/// With fewer connections to serve, a direct call gets the bytes out sooner. The simulator has few
-/// connections, and must try both ways.
-const MIN_BATCH: usize = if cfg!(test) { 2 } else { 8 };
 
 #[derive(Default)]
 pub(crate) struct Connections {
@@ -50,14 +46,14 @@ impl Connections {
         &mut self,
         cx: &mut Context<I>,
         shard: &PortShard,
-        fd: Fd,
+        socket: OwnedFd,
         peer: SocketAddr,
     ) {
-        cx.shared.connections.raise();
+        cx.shared.budget.connections.raise();
         cx.stats().connections.add(1);
         let slot = self.slots.vacant_key() as u32;
-        self.slots
-            .insert(Connection::new(cx, slot, shard, fd, peer));
+        let connection = Connection::new(cx, slot, shard, socket, peer);
+        self.slots.insert(connection);
         self.touch(slot);
     }
 
@@ -82,7 +78,7 @@ impl Connections {
                 self.touch(slot);
             }
         }
-        cx.batches_sends = self.touched.len() >= MIN_BATCH;
+        cx.batches_sends = self.touched.len() >= I::MIN_SEND_BATCH;
         self.advance_touched(cx);
         if !cx.handshake_queue.is_empty() {
             self.run_handshakes(cx);
@@ -121,9 +117,7 @@ impl Connections {
     }
 
     pub(crate) fn sessions<I: Io>(&self, cx: &mut Context<I>) -> impl Iterator<Item = Session> {
-        self.slots
-            .iter()
-            .map(|(_, connection)| connection.session(cx))
+        self.slots.iter().map(|(_, found)| found.session(cx))
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -145,7 +139,7 @@ impl Connections {
             }
             if let Some(reason) = self.slots[slot as usize].advance(cx, slot) {
                 self.slots.remove(slot as usize).close(cx, reason);
-                cx.shared.connections.lower();
+                cx.shared.budget.connections.lower();
             }
         }
         self.touched = touched;

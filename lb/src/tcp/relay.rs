@@ -6,17 +6,18 @@ mod handover;
 mod tls;
 
 use std::mem;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use self::tls::Codecs;
 use super::backoff::SenderBackoff;
 use super::splice_heuristic::SpliceHeuristic;
 use super::unsent::Unsent;
-use crate::handover::Output;
+use crate::context::Context;
 use crate::io::{Buffer, Errno, Fd, Io, Op, RECEIVE_LIMIT, Result, Syscalls, Token, is_transient};
+use crate::side::Side;
 use crate::stats::{Direction, ListenerTraffic, Resource, TcpError, Traffic};
-use crate::worker::Context;
-use crate::{Side, Time};
+use crate::time::Time;
 
 /// More than any of our pipes holds.
 const SPLICE_LIMIT: usize = 1 << 20;
@@ -51,9 +52,9 @@ pub(super) struct Relay {
 #[derive(Default)]
 struct End {
     /// `None` until it is connected.
-    fd: Option<Fd>,
+    socket: Option<OwnedFd>,
     input: Input,
-    output: Output,
+    output: WriteState,
     reading: Reading,
     writing: Writing,
     /// It was reset or timed out. Reads then end as if at a FIN, which must not be passed on.
@@ -72,6 +73,16 @@ enum Input {
     /// The stream ended during a send, which may have taken the error that says why.
     EndedDuringSend,
     Ended,
+}
+
+/// Whether a socket can still be written to.
+#[derive(Clone, Copy, Default, Eq, PartialEq)]
+enum WriteState {
+    #[default]
+    Open,
+    /// Our FIN has been sent, or will be by the close.
+    Shut,
+    Broken,
 }
 
 #[derive(Clone, Copy, Default, Eq, PartialEq)]
@@ -93,10 +104,21 @@ enum Writing {
     Watching,
 }
 
+impl End {
+    fn fd(&self) -> Option<Fd> {
+        self.socket.as_ref().map(Fd::of)
+    }
+}
+
 impl Relay {
-    pub(super) fn new(slot: u32, client: Fd, traffic: Arc<ListenerTraffic>, now: Time) -> Self {
+    pub(super) fn new(
+        slot: u32,
+        client: OwnedFd,
+        traffic: Arc<ListenerTraffic>,
+        now: Time,
+    ) -> Self {
         let client = End {
-            fd: Some(client),
+            socket: Some(client),
             ..End::default()
         };
         Self {
@@ -119,7 +141,7 @@ impl Relay {
     pub(super) fn attach_backend<I: Io>(
         &mut self,
         cx: &mut Context<I>,
-        fd: Fd,
+        socket: OwnedFd,
         traffic: Arc<Traffic>,
         header: Option<Vec<u8>>,
     ) {
@@ -130,7 +152,8 @@ impl Relay {
         self.last_active = cx.now;
         self.backoff.end_stall(cx.now);
         let backend = self.end_mut(Side::Backend);
-        (backend.fd, backend.delays_acks) = (Some(fd), true);
+        backend.socket = Some(socket);
+        backend.delays_acks = true;
         if let Some(header) = header {
             backend.unsent.prepend(cx, header);
         }
@@ -231,7 +254,7 @@ impl Relay {
     pub(super) fn handle_error(&mut self, side: Side, error: Errno) {
         let is_whole = self.has_notified_close(side);
         let end = self.end_mut(side);
-        end.output = Output::Broken;
+        end.output = WriteState::Broken;
         // EPIPE is a reset that came after a true FIN, or whose error a read has already taken.
         end.aborted |= error != Errno::PIPE && !is_whole;
         let reset = matches!(error, Errno::CONNRESET | Errno::PIPE);
@@ -247,7 +270,7 @@ impl Relay {
     pub(super) fn check_unread_sockets<I: Io>(&mut self, cx: &mut Context<I>) {
         for side in Side::BOTH {
             let end = self.end(side);
-            if let (Some(fd), Reading::Idle) = (end.fd, end.reading)
+            if let (Some(fd), Reading::Idle) = (end.fd(), end.reading)
                 && let Err(error) = cx.io.syscalls().take_error(fd)
             {
                 self.handle_error(side, error);
@@ -267,7 +290,7 @@ impl Relay {
         }
         // Left on, the delay would hold up a backend that speaks first, or that uses Nagle's rule.
         let backend = self.end_mut(Side::Backend);
-        if let (Some(fd), Input::Open) = (backend.fd, backend.input)
+        if let (Some(fd), Input::Open) = (backend.fd(), backend.input)
             && backend.writing != Writing::Sending
             && mem::take(&mut backend.delays_acks)
         {
@@ -280,7 +303,7 @@ impl Relay {
         for end in &mut self.ends {
             end.unsent.discard(cx);
             // What is still received must not be written behind that gap.
-            end.output = Output::Broken;
+            end.output = WriteState::Broken;
         }
         self.cancel(cx)
     }
@@ -296,7 +319,7 @@ impl Relay {
                 Reading::Idle | Reading::Parked => None,
             };
             let write = (end.writing == Writing::Watching).then_some(Op::Writable);
-            for (op, fd) in [read, write].into_iter().filter_map(|op| op.zip(end.fd)) {
+            for (op, fd) in [read, write].into_iter().filter_map(|op| op.zip(end.fd())) {
                 cx.io.cancel(self.token(op, side), fd);
             }
             quiet &= read.is_none() && end.writing == Writing::Idle;
@@ -305,7 +328,11 @@ impl Relay {
     }
 
     pub(super) fn fd(&self, side: Side) -> Option<Fd> {
-        self.end(side).fd
+        self.end(side).fd()
+    }
+
+    pub(super) fn take_socket(&mut self, side: Side) -> Option<OwnedFd> {
+        self.end_mut(side).socket.take()
     }
 
     pub(super) fn has_ended(&self, side: Side) -> bool {
@@ -313,7 +340,7 @@ impl Relay {
     }
 
     pub(super) fn is_broken(&self, side: Side) -> bool {
-        self.end(side).output == Output::Broken
+        self.end(side).output == WriteState::Broken
     }
 
     pub(super) fn has_unsent(&self, to: Side) -> bool {
@@ -350,7 +377,7 @@ impl Relay {
     /// Sends the FINs that a close would have, for a relay that is drained and stays open.
     pub(super) fn linger<I: Io>(&mut self, cx: &mut Context<I>) {
         if !mem::replace(&mut self.has_lingered, true) {
-            for fd in self.ends.iter().filter_map(|end| end.fd) {
+            for fd in self.ends.iter().filter_map(End::fd) {
                 cx.io.syscalls().send_fin(fd);
             }
         }
@@ -362,9 +389,9 @@ impl Relay {
 
     fn flush<I: Io>(&mut self, cx: &mut Context<I>, to: Side) {
         let end = self.end_mut(to);
-        match (&end.unsent, end.fd) {
+        match (&end.unsent, end.fd()) {
             (Unsent::Nothing, _) => return,
-            (_, Some(fd)) if end.output == Output::Open && end.writing == Writing::Idle => {
+            (_, Some(fd)) if end.output == WriteState::Open && end.writing == Writing::Idle => {
                 self.write(cx, to, fd);
             }
             (Unsent::Fresh(_), _) => end.unsent.store(cx),
@@ -408,13 +435,13 @@ impl Relay {
         let token = self.token(Op::Writable, to);
         let end = self.end_mut(to);
         end.unsent = left;
-        if !end.unsent.is_empty() && end.output == Output::Open {
+        if !end.unsent.is_empty() && end.output == WriteState::Open {
             cx.io.watch(token, fd);
             end.writing = Writing::Watching;
             self.backoff.begin_stall(cx.now);
             // What is not read yet is better left in the kernel.
             let source = self.end(to.other());
-            if let (Some(fd), Reading::Receiving) = (source.fd, source.reading) {
+            if let (Some(fd), Reading::Receiving) = (source.fd(), source.reading) {
                 cx.io.cancel(self.token(Op::Receive, to.other()), fd);
             }
         }
@@ -422,7 +449,10 @@ impl Relay {
 
     fn pass_on_fin<I: Io>(&mut self, cx: &mut Context<I>, from: Side) {
         let to = from.other();
-        if !self.is_drained(from) || self.end(from).aborted || self.end(to).output != Output::Open {
+        if !self.is_drained(from)
+            || self.end(from).aborted
+            || self.end(to).output != WriteState::Open
+        {
             return;
         }
         let Some(fd) = self.fd(to) else { return };
@@ -433,13 +463,13 @@ impl Relay {
         if !self.is_drained(to) || self.fault.is_some() {
             cx.io.syscalls().send_fin(fd);
         }
-        self.end_mut(to).output = Output::Shut;
+        self.end_mut(to).output = WriteState::Shut;
     }
 
     /// Reads only once the last read has been written, so a slow receiver slows the sender.
     fn read<I: Io>(&mut self, cx: &mut Context<I>, from: Side, read_ahead: bool) {
         let end = self.end(from);
-        let (Some(fd), Input::Open, Reading::Idle) = (end.fd, end.input, end.reading) else {
+        let (Some(fd), Input::Open, Reading::Idle) = (end.fd(), end.input, end.reading) else {
             return;
         };
         if self.has_unsent(from.other()) && !read_ahead {
@@ -448,7 +478,7 @@ impl Relay {
         let sink = self.end(from.other());
         let is_worth_splicing = end.splice_heuristic.streaming && self.codecs.is_none();
         self.end_mut(from).reading =
-            if is_worth_splicing && sink.fd.is_some() && sink.output == Output::Open {
+            if is_worth_splicing && sink.fd().is_some() && sink.output == WriteState::Open {
                 cx.io.watch(self.token(Op::Readable, from), fd);
                 Reading::Watching
             } else {
@@ -493,7 +523,8 @@ impl Relay {
         self.handle_error(side, error);
         let is_whole = self.has_notified_close(side);
         let end = self.end_mut(side);
-        (end.input, end.aborted) = (Input::Ended, !is_whole);
+        end.input = Input::Ended;
+        end.aborted = !is_whole;
     }
 
     /// Releases a buffer, and returns what a write left of it.

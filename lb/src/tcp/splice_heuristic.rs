@@ -16,9 +16,10 @@ pub(super) struct SpliceHeuristic {
 
 impl SpliceHeuristic {
     pub(super) fn record(&mut self, len: usize) {
-        let (favours_switch, enough) = match self.streaming {
-            false => (len >= LARGE_READ, LARGE_READS_TO_START),
-            true => (len < SMALL_READ, SMALL_READS_TO_STOP),
+        let (favours_switch, enough) = if self.streaming {
+            (len < SMALL_READ, SMALL_READS_TO_STOP)
+        } else {
+            (len >= LARGE_READ, LARGE_READS_TO_START)
         };
         self.streak = if favours_switch { self.streak + 1 } else { 0 };
         if self.streak == enough {

@@ -2,8 +2,8 @@
 
 use std::mem;
 
+use crate::context::Context;
 use crate::io::{Buffer, Io, Pipe, Syscalls};
-use crate::worker::Context;
 
 #[derive(Default)]
 pub(super) enum Unsent {

@@ -10,7 +10,8 @@ use rustls::server::UnbufferedServerConnection;
 use rustls::unbuffered::{ConnectionState, EncodeError, EncryptError, UnbufferedStatus};
 use rustls::{AlertDescription, CertificateError, CommonState, HandshakeKind};
 
-use super::{BackendTlsConfig, Hello, Identity, Negotiated, invalid_name};
+use super::{Hello, Identity, Negotiated, invalid_name};
+use crate::tls_client::BackendTlsConfig;
 
 const RECORD_HEADER_LEN: usize = 5;
 /// Twice the longest handshake message that rustls takes, for the records that it comes in.
@@ -137,9 +138,10 @@ impl Codec {
 
     /// Returns our close_notify the first time, and then nothing.
     pub(crate) fn close<'a>(&mut self, room: &'a mut Vec<u8>) -> Result<&'a [u8], Error> {
-        match mem::replace(&mut self.has_closed, true) {
-            false => self.write(None, room),
-            true => Ok(&[]),
+        if mem::replace(&mut self.has_closed, true) {
+            Ok(&[])
+        } else {
+            self.write(None, room)
         }
     }
 

@@ -9,22 +9,21 @@ pub mod invalid_name;
 mod names;
 pub mod x509;
 
-use std::fmt;
-use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-pub use codec::explain;
-pub(crate) use codec::{Codec, Decrypted, Error, Scratch};
-pub(crate) use hello::{Hello, HelloReader, Invalid};
-pub use info::{Negotiated, TlsInfo};
-pub use names::Names;
-use rustls::pki_types::ServerName;
+use rustls::ServerConfig;
 use rustls::sign::CertifiedKey;
-use rustls::{ClientConfig, ServerConfig};
 
-use crate::{Key, Pool};
+pub use self::codec::explain;
+pub(crate) use self::codec::{Codec, Decrypted, Error, Scratch};
+pub(crate) use self::hello::{Hello, HelloReader, Invalid};
+pub use self::info::{Negotiated, TlsInfo};
+pub use self::names::Names;
+use crate::balance::Pool;
+use crate::cow_table::Key;
+pub use crate::tls_client::{BackendTlsConfig, ClientConfigs};
 
 /// The pool for each server name.
 pub struct Routes {
@@ -50,19 +49,6 @@ pub struct Identity {
     pub config: Arc<ServerConfig>,
     /// The same with the provider of [`invalid_name`], and without resumption.
     pub config_for_invalid_names: Arc<ServerConfig>,
-}
-
-/// How a pool's backends are spoken to.
-#[derive(Clone)]
-pub struct BackendTlsConfig {
-    pub configs: Arc<dyn ClientConfigs>,
-    /// `None` expects each backend's own DNS name, or else its address.
-    pub server_name: Option<ServerName<'static>>,
-}
-
-/// Gives each handshake with a backend its configuration, which holds the sessions to resume.
-pub trait ClientConfigs: Send + Sync {
-    fn current(&self) -> Arc<ClientConfig>;
 }
 
 impl Routes {
@@ -129,30 +115,5 @@ impl Identity {
                 hello.cipher_suites.contains(&suite.suite().into())
                     && suite.usable_for_signature_algorithm(key.algorithm())
             })
-    }
-}
-
-impl BackendTlsConfig {
-    /// The name that a backend's certificate must have.
-    pub fn name_of(&self, host: Option<&str>, ip: IpAddr) -> ServerName<'static> {
-        let of_host = || ServerName::try_from(host?.trim_end_matches('.').to_owned()).ok();
-        let name = self.server_name.clone().or_else(of_host);
-        name.unwrap_or_else(|| ip.into())
-    }
-}
-
-impl PartialEq for BackendTlsConfig {
-    fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.configs, &other.configs) && self.server_name == other.server_name
-    }
-}
-
-impl Eq for BackendTlsConfig {}
-
-impl fmt::Debug for BackendTlsConfig {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Encryption")
-            .field(&self.server_name)
-            .finish()
     }
 }

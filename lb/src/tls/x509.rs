@@ -69,16 +69,17 @@ impl<'a> Certificate<'a> {
         let lists = self.extensions.into_iter().flat_map(Element::children);
         let wrapped = value_of(ALT_NAMES_OID, lists.flat_map(Element::children));
         let lists = wrapped.into_iter().flat_map(Element::children);
-        let mut names: Vec<String> = (lists.flat_map(Element::children))
+        let mut names: Vec<String> = lists
+            .flat_map(Element::children)
             .filter(|name| name.tag == DNS_NAME)
             .map(|name| String::from_utf8_lossy(name.content).into_owned())
             .collect();
         if names.is_empty() {
             names.extend(self.common_name());
         }
-        names
-            .iter_mut()
-            .for_each(|name| name.make_ascii_lowercase());
+        for name in &mut names {
+            name.make_ascii_lowercase();
+        }
         names
     }
 }
@@ -126,7 +127,9 @@ fn elements(mut der: &[u8]) -> impl Iterator<Item = Element<'_>> {
         let (&[tag, first], mut rest) = der.split_first_chunk()?;
         let len = match first {
             ..=0x7f => first.into(),
-            0x81..=0x83 => (rest.split_off(..usize::from(first & 3))?.iter())
+            0x81..=0x83 => rest
+                .split_off(..usize::from(first & 3))?
+                .iter()
                 .fold(0, |len, &byte| len << 8 | usize::from(byte)),
             _ => return None,
         };

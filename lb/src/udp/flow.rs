@@ -7,12 +7,15 @@ use std::time::Duration;
 
 use super::turn_buffer::{DatagramList, TurnBuffer};
 use super::{OverflowMeter, header};
+use crate::addr::Protocol;
 use crate::balance::{BackendPermit, Step};
+use crate::context::{Context, DialError, PortShard, TimerHandle};
 use crate::io::{Errno, Fd, Io, Op, Syscalls, Transmit, is_transient};
 use crate::proxy_header::{self, Addresses, Tlvs, Version};
+use crate::report::{Phase, Session};
+use crate::snapshot::{DatagramHeader, Listener, Port};
 use crate::stats::{Direction, DropReason, ListenerTraffic, Traffic};
-use crate::worker::{Context, DialError, PortShard, TimerHandle};
-use crate::{DatagramHeader, Listener, Phase, Port, Protocol, Session, Time};
+use crate::time::Time;
 
 /// What the kernel takes in one segmented send.
 const MAX_SEGMENTS: usize = 64;
@@ -44,6 +47,7 @@ pub(super) struct ReturnPath {
 
 pub(super) struct Flow {
     pub(super) path: ReturnPath,
+    /// Owned by the flow's slot, or by its detached session while it is forwarded.
     pub(super) fd: Fd,
     pub(super) permit: BackendPermit,
     pub(super) pending: [DatagramList; Direction::COUNT],
@@ -99,13 +103,7 @@ impl FlowKey {
 impl ReturnPath {
     /// Whether a changed port would still take this client.
     pub(super) fn is_allowed_on(&self, port: &Port) -> bool {
-        let key = &self.key;
-        if port.socket.is_tproxy() && port.destinations.get(key.local).is_none() {
-            return false;
-        }
-        let listener = port.listener_for(key.peer.ip(), key.local);
-        let believed = key.proxied.is_none() || listener.accept_proxy_from.contains(key.peer.ip());
-        believed && listener.permits(key.addresses().source.ip())
+        port.allows_flow(self.key.peer, self.key.local, self.key.proxied)
     }
 
     pub(super) fn at(shard: &PortShard, key: FlowKey) -> Self {
@@ -259,6 +257,7 @@ impl Flow {
     pub(super) fn session(&self, now: Time) -> Session {
         let ReturnPath { key, listener, .. } = &self.path;
         let backend = &self.permit.backend;
+        let target = backend.target(key.local.port());
         Session {
             protocol: Protocol::Udp,
             tls: None,
@@ -267,11 +266,7 @@ impl Flow {
             destination: key.addresses().destination,
             peer: key.peer,
             tlvs: self.tlvs.clone(),
-            backend: Some((
-                self.permit.pool.clone(),
-                backend.clone(),
-                backend.target(key.local.port()),
-            )),
+            backend: Some((self.permit.pool.clone(), backend.clone(), target)),
             phase: Phase::Open,
             age: now.since(self.opened),
             idle: now.since(self.last_active),
@@ -324,12 +319,8 @@ impl Flow {
         let payloads = turn_buffer.iter(self.pending[direction]).take(batch.count);
         let mut payloads = payloads.map(|payload| turn_buffer.bytes(buffers, payload));
         if let (Direction::ToClient, Some(raw_reply)) = (direction, self.path.raw_reply) {
-            return send_raw(
-                syscalls,
-                raw_reply,
-                &self.path.key,
-                payloads.next().unwrap_or_default(),
-            );
+            let payload = payloads.next().unwrap_or_default();
+            return send_raw(syscalls, raw_reply, &self.path.key, payload);
         }
         let (single, mut several);
         let parts: &[IoSlice<'_>] = if batch.count == 1 && header.is_empty() {
@@ -340,23 +331,20 @@ impl Flow {
             let pieces = payloads
                 .flat_map(|payload| [header, payload])
                 .filter(|piece| !piece.is_empty());
-            let count = pieces
-                .zip(&mut several)
-                .map(|(piece, part)| *part = IoSlice::new(piece))
-                .count();
+            let mut count = 0;
+            for piece in pieces {
+                several[count] = IoSlice::new(piece);
+                count += 1;
+            }
             &several[..count]
         };
-        let ReturnPath {
-            key,
-            shard,
-            wildcard,
-            ..
-        } = &self.path;
+        let key = &self.path.key;
         let (fd, to, from) = match direction {
             Direction::ToBackend => (self.fd, None, None),
             Direction::ToClient => {
-                let from = Some(key.local.ip()).filter(|ip| *wildcard && !ip.is_unspecified());
-                (*shard, Some(key.peer), from)
+                let from =
+                    Some(key.local.ip()).filter(|ip| self.path.wildcard && !ip.is_unspecified());
+                (self.path.shard, Some(key.peer), from)
             }
         };
         let segment_len = (batch.count > 1).then_some(batch.segment_len as u16);

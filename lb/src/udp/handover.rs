@@ -15,14 +15,23 @@ use self::rehashing::Rehashing;
 use super::flow::{Flow, FlowKey, ReturnPath};
 use super::table::Slot;
 use super::{Flows, OverflowMeter};
+use crate::addr::Protocol;
 use crate::balance::BackendPermit;
+use crate::context::{Context, PortShard, RETRY_DELAY, TimerKey};
 use crate::handover::{
-    Batch, Binding, CANCEL_INTERVAL, DetachedSession, FlowRecord, FlowSelection, HeldSlots, Kind,
-    MAX_SOCKETS, ProxyRecord, Record, ShardRecord,
+    Batch, Binding, CANCEL_INTERVAL, DetachedSession, FlowSelection, HeldSlots, MAX_SOCKETS,
 };
 use crate::io::{Fd, Io, Syscalls, Token};
-use crate::worker::{Context, PortShard, Ports, RETRY_DELAY, TimerKey};
-use crate::{Port, Protocol, Time};
+use crate::record::{FlowRecord, Kind, ProxyInfo, Record, ShardRecord};
+use crate::time::Time;
+
+/// What a handover of flows needs to know of the worker's listening sockets.
+pub(crate) trait PortView {
+    /// The socket with this descriptor, if the worker still serves it.
+    fn shard(&self, fd: Fd) -> Option<&PortShard>;
+    /// Whether the worker has stopped reading the socket for a handover.
+    fn is_held(&self, fd: Fd) -> bool;
+}
 
 /// The flows that are on their way to another process or worker.
 #[derive(Default)]
@@ -39,8 +48,8 @@ struct PendingDetach {
     slots: Vec<u32>,
     /// Whether `slots` had all the selected flows.
     is_all: bool,
-    parcels: Vec<DetachedSession<Fd>>,
-    reply: mpsc::Sender<Batch<Fd>>,
+    parcels: Vec<DetachedSession>,
+    reply: mpsc::Sender<Batch>,
 }
 
 impl Flows {
@@ -48,9 +57,9 @@ impl Flows {
     pub(crate) fn release<I: Io>(
         &mut self,
         cx: &Context<I>,
-        ports: &Ports,
+        ports: &impl PortView,
         selection: FlowSelection,
-        reply: mpsc::Sender<Batch<Fd>>,
+        reply: mpsc::Sender<Batch>,
     ) {
         if selection == FlowSelection::Forwarded {
             let _ = reply.send(self.end_forwarding(cx));
@@ -78,7 +87,7 @@ impl Flows {
 
     /// Call after [`advance`](Self::advance), when no flow has a datagram to send, and before
     /// receives are started again.
-    pub(crate) fn try_detach<I: Io>(&mut self, cx: &mut Context<I>, ports: &Ports) {
+    pub(crate) fn try_detach<I: Io>(&mut self, cx: &mut Context<I>, ports: &impl PortView) {
         if self.deadline() == Time::NEVER {
             return;
         }
@@ -102,7 +111,12 @@ impl Flows {
             if !self.stop_receiving(cx, slot, must_cancel) {
                 return true;
             }
-            let parcel = self.pack(cx, slot, ports.name(shard), !is_held);
+            let parcel = self.pack(
+                cx,
+                slot,
+                ports.shard(shard).and_then(PortShard::record),
+                !is_held,
+            );
             detach.parcels.push(parcel);
             false
         });
@@ -130,31 +144,15 @@ impl Flows {
             return self.handle_timeout(cx, slot);
         };
         cx.timers.clear(TimerKey::Flow(slot), &mut flow.timer);
-        (cx.timers).arm(
-            TimerKey::Flow(slot),
-            &mut flow.timer,
-            cx.now + 10 * RETRY_DELAY,
-        );
-    }
-
-    /// Whether a port would take the client of a flow's record.
-    pub(crate) fn is_welcome(record: &Record, port: &Port) -> bool {
-        let key = key_of(record);
-        let path = ReturnPath {
-            key,
-            listener: port.listener.clone(),
-            shard: port.socket.shards[0],
-            wildcard: false,
-            raw_reply: None,
-        };
-        path.is_allowed_on(port)
+        let at = cx.now + 10 * RETRY_DELAY;
+        cx.timers.arm(TimerKey::Flow(slot), &mut flow.timer, at);
     }
 
     /// A flow whose client can no longer reach it ends here.
     pub(crate) fn adopt<I: Io>(
         &mut self,
         cx: &mut Context<I>,
-        parcel: DetachedSession<Fd>,
+        parcel: DetachedSession,
         shard: Option<&PortShard>,
         is_unplaced: bool,
     ) {
@@ -164,7 +162,12 @@ impl Flows {
         if let Kind::Requests(count) = record.kind {
             return self.add_requests(cx.now, &key, &record, count);
         }
-        let fd = parcel.sockets[0];
+        let socket = parcel
+            .sockets
+            .into_iter()
+            .next()
+            .expect("a flow has a socket");
+        let fd = Fd::of(&socket);
         self.stop_forwarding(cx, &key, fd);
         if is_unplaced {
             self.handover.rehashing.add(key);
@@ -174,7 +177,7 @@ impl Flows {
         let (Some((path, _)), Some((pool, backend)), Kind::Flow(state)) =
             (path, parcel.home.backend, record.kind)
         else {
-            return cx.io.close(fd);
+            return cx.io.close(socket);
         };
         let permit = BackendPermit::resumed(pool, backend, Protocol::Udp);
         let mut flow = Flow::new(cx, path, fd, permit);
@@ -195,26 +198,29 @@ impl Flows {
         if !flow.current {
             flow.permit.release();
         }
-        (flow.gro_enabled, flow.bytes) = (state.gro_enabled, record.bytes);
-        (flow.requests, flow.replies_owed) = (state.requests, state.replies_owed);
+        flow.gro_enabled = state.gro_enabled;
+        flow.bytes = record.bytes;
+        flow.requests = state.requests;
+        flow.replies_owed = state.replies_owed;
         flow.opened = cx.now.minus_micros(record.age_us);
         flow.last_active = cx.now.minus_micros(record.idle_us);
-        (flow.lru_time, flow.checked_version) = (flow.last_active, 0);
+        flow.lru_time = flow.last_active;
+        flow.checked_version = 0;
         flow.overflow = OverflowMeter::starting_at(cx.io.syscalls().datagrams_dropped(fd));
         let listener = flow.path.listener.clone();
-        self.install(cx, flow);
+        self.install(cx, flow, socket);
         if listener.state.stats.flows_active.get() > listener.udp_max_flows.get() {
             self.shed(cx);
         }
     }
 
-    fn select(&self, ports: &Ports, selection: FlowSelection) -> impl Iterator<Item = u32> {
+    fn select(&self, ports: &impl PortView, selection: FlowSelection) -> impl Iterator<Item = u32> {
         let is_selected = move |&(_, flow): &(u32, &Flow)| {
             selection == FlowSelection::Any || ports.is_held(flow.path.shard)
         };
         let slots = self.table.slots_by_age();
         let flows = slots.filter_map(|slot| match &self.table.slots[slot as usize] {
-            Slot::Live(flow) => Some((slot, flow)),
+            Slot::Live(flow, _) => Some((slot, flow)),
             Slot::Cancelling { .. } => None,
         });
         flows.filter(is_selected).map(|(slot, _)| slot)
@@ -236,15 +242,15 @@ impl Flows {
         slot: u32,
         shard: Option<ShardRecord>,
         reads_port: bool,
-    ) -> DetachedSession<Fd> {
+    ) -> DetachedSession {
         let is_current = self.table.flow(slot).current;
         let is_forwarded = reads_port && Self::can_forward(self.table.flow(slot));
-        let mut flow = self.table.remove(slot);
+        let (mut flow, socket) = self.table.remove(slot);
         flow.overflow
             .count(cx.io.syscalls(), flow.fd, &flow.traffic);
         cx.timers.clear(TimerKey::Flow(slot), &mut flow.timer);
         cx.io.forget(flow.fd);
-        cx.shared.flows.lower();
+        cx.shared.budget.flows.lower();
         let state = FlowRecord {
             is_current,
             gro_enabled: flow.gro_enabled,
@@ -255,11 +261,14 @@ impl Flows {
         };
         let home = Binding::of(&flow.path.listener.state, Some(&flow.permit));
         // Leaving the table has freed its place.
-        let permit = (home.backend.clone().filter(|_| is_current))
+        let permit = home
+            .backend
+            .clone()
+            .filter(|_| is_current)
             .map(|(pool, backend)| BackendPermit::resumed(pool, backend, Protocol::Udp));
         let parcel = DetachedSession {
             record: record_of(&flow, &home, shard, Kind::Flow(state), cx.now),
-            sockets: vec![flow.fd],
+            sockets: vec![socket],
             unsent: Default::default(),
             home,
             places: HeldSlots {
@@ -290,7 +299,7 @@ fn record_of(
         shard,
         peer: key.peer,
         local: key.local,
-        proxied: is_proxied.then(|| ProxyRecord {
+        proxied: is_proxied.then(|| ProxyInfo {
             addresses: key.proxied,
             tlvs: flow.tlvs.clone(),
         }),
@@ -305,9 +314,6 @@ fn key_of(record: &Record) -> FlowKey {
     FlowKey {
         peer: record.peer,
         local: record.local,
-        proxied: record
-            .proxied
-            .as_ref()
-            .and_then(|proxied| proxied.addresses),
+        proxied: record.proxied_addresses(),
     }
 }

@@ -1,5 +1,6 @@
 //! How flows begin, move and end, within their bounds.
 
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -7,11 +8,14 @@ use foldhash::HashMap;
 use super::Flows;
 use super::flow::{Flow, ReturnPath};
 use super::table::{ListenerId, Slot};
-use crate::balance::{BackendId, BackendPermit, LocalSocket, Request, Step};
+use crate::addr::{Host, ListenAddress, Protocol};
+use crate::balance::{BackendId, BackendPermit, Pool, Request, Step};
+use crate::context::{Command, Context, DialError, PortShard, RETRY_DELAY, TimerKey};
 use crate::io::{Errno, Fd, Io, Op, Syscalls, Token};
+use crate::loop_detect::LocalSocket;
+use crate::report::CloseReason;
+use crate::snapshot::Listener;
 use crate::stats::{BackendError, Direction, DropReason, Resource};
-use crate::worker::{Command, Context, DialError, PortShard, RETRY_DELAY, TimerKey};
-use crate::{CloseReason, Host, ListenAddress, Listener, Pool, Protocol};
 
 /// How many flows one new client may evict in search of a port or a descriptor.
 const MAX_EVICTIONS: usize = 4;
@@ -64,17 +68,15 @@ impl Flows {
         for id in self.table.listeners().collect::<Vec<_>>() {
             while let Some(slot) = self.table.oldest(id) {
                 let listener = &self.table.flow(slot).path.listener;
-                let (bound, active) = (
-                    listener.udp_max_flows.get(),
-                    listener.state.stats.flows_active.get(),
-                );
+                let bound = listener.udp_max_flows.get();
+                let active = listener.state.stats.flows_active.get();
                 if active <= bound || self.table.count(id) <= bound as usize / cx.workers() {
                     break;
                 }
                 self.evict(cx, slot);
             }
         }
-        while cx.shared.flow_shortage(0, cx.now).is_some()
+        while cx.shared.budget.flow_shortage(0, cx.now).is_some()
             && self.has_share_of_all(cx)
             && self.evict_any(cx)
         {}
@@ -85,15 +87,12 @@ impl Flows {
         cx: &mut Context<I>,
         path: ReturnPath,
     ) -> Result<u32, DropReason> {
-        let pool = cx
-            .snapshot
-            .pools
-            .get(path.listener.pool)
-            .ok_or(DropReason::NoBackend)?
-            .clone();
+        let pool = cx.snapshot.pools.get(path.listener.pool);
+        let pool = pool.ok_or(DropReason::NoBackend)?.clone();
         let others_must_shed = self.make_room(cx, &path.listener);
-        let (fd, permit) = self.dial(cx, &pool, &path)?;
-        let slot = self.insert(cx, Flow::new(cx, path, fd, permit));
+        let (socket, permit) = self.dial(cx, &pool, &path)?;
+        let flow = Flow::new(cx, path, Fd::of(&socket), permit);
+        let slot = self.insert(cx, flow, socket);
         if others_must_shed {
             ask_others_to_shed(cx);
         }
@@ -120,9 +119,9 @@ impl Flows {
             return None;
         }
         // Evicts nothing, since that could be this very flow.
-        let (fd, permit) = dial_once(cx, &pool, &flow.path, tried).ok()?;
-        let replacement = Flow::new(cx, flow.path.clone(), fd, permit);
-        Some(self.replace(cx, slot, replacement))
+        let (socket, permit) = dial_once(cx, &pool, &flow.path, tried).ok()?;
+        let replacement = Flow::new(cx, flow.path.clone(), Fd::of(&socket), permit);
+        Some(self.replace(cx, slot, replacement, socket))
     }
 
     /// Gives a flow a new socket to the same backend, and blames nobody. Returns the new flow's slot.
@@ -133,15 +132,21 @@ impl Flows {
         let mut permit =
             BackendPermit::resumed(old.pool.clone(), old.backend.clone(), Protocol::Udp);
         permit.mark = pool.member(old.backend.id).map_or(old.mark, |it| it.mark);
-        let fd = connect(cx, &pool, &flow.path, &mut permit).ok()?;
-        let mut replacement = Flow::new(cx, flow.path.clone(), fd, permit);
+        let socket = connect(cx, &pool, &flow.path, &mut permit).ok()?;
+        let mut replacement = Flow::new(cx, flow.path.clone(), Fd::of(&socket), permit);
         replacement.header_mode = flow.header_mode;
         replacement.write_header();
-        Some(self.replace(cx, slot, replacement))
+        Some(self.replace(cx, slot, replacement, socket))
     }
 
     /// Ends a flow, and gives its client and its unsent requests to `replacement`.
-    fn replace<I: Io>(&mut self, cx: &mut Context<I>, slot: u32, mut replacement: Flow) -> u32 {
+    fn replace<I: Io>(
+        &mut self,
+        cx: &mut Context<I>,
+        slot: u32,
+        mut replacement: Flow,
+        socket: OwnedFd,
+    ) -> u32 {
         let flow = self.table.flow(slot);
         replacement.set_tlvs(flow.tlvs.clone());
         let requests = std::mem::take(&mut flow.pending[Direction::ToBackend]);
@@ -154,11 +159,11 @@ impl Flows {
             replacement.permit.release();
         }
         self.end(cx, slot, CloseReason::Moved);
-        self.insert(cx, replacement)
+        self.insert(cx, replacement, socket)
     }
 
     pub(super) fn end<I: Io>(&mut self, cx: &mut Context<I>, slot: u32, reason: CloseReason) {
-        let mut flow = self.table.remove(slot);
+        let (mut flow, socket) = self.table.remove(slot);
         for direction in Direction::ALL {
             if flow.flush(cx, &self.turn_buffer, direction).is_err() {
                 flow.discard_requests(&self.turn_buffer, DropReason::Unreachable);
@@ -172,8 +177,8 @@ impl Flows {
             cx.io.syscalls().release_port(flow.fd);
             self.cancel_receive(cx, slot);
         }
-        cx.io.close(flow.fd);
-        cx.shared.flows.lower();
+        cx.io.close(socket);
+        cx.shared.budget.flows.lower();
         cx.report(reason, |cx| flow.session(cx.now));
         cx.release(flow.permit);
     }
@@ -206,17 +211,22 @@ impl Flows {
         self.table.lru_insert(slot);
     }
 
-    fn insert<I: Io>(&mut self, cx: &mut Context<I>, flow: Flow) -> u32 {
+    fn insert<I: Io>(&mut self, cx: &mut Context<I>, flow: Flow, socket: OwnedFd) -> u32 {
         flow.path.listener.state.stats.flows.add(1);
         flow.permit.backend.stats.connections.add(1);
-        self.install(cx, flow)
+        self.install(cx, flow, socket)
     }
 
     /// Starts serving a flow, without counting it as a new one.
-    pub(super) fn install<I: Io>(&mut self, cx: &mut Context<I>, flow: Flow) -> u32 {
-        cx.shared.flows.raise();
+    pub(super) fn install<I: Io>(
+        &mut self,
+        cx: &mut Context<I>,
+        flow: Flow,
+        socket: OwnedFd,
+    ) -> u32 {
+        cx.shared.budget.flows.raise();
         let expiry = flow.expiry();
-        let slot = self.table.insert(flow);
+        let slot = self.table.insert(flow, socket);
         cx.timers.arm(
             TimerKey::Flow(slot),
             &mut self.table.flow(slot).timer,
@@ -229,10 +239,8 @@ impl Flows {
     /// Evicts for a new flow if a bound is reached and this worker has its share. Returns true if it
     /// has not, so that the others must.
     fn make_room<I: Io>(&mut self, cx: &mut Context<I>, listener: &Arc<Listener>) -> bool {
-        let (id, bound) = (
-            ListenerId::of(&listener.state),
-            listener.udp_max_flows.get(),
-        );
+        let id = ListenerId::of(&listener.state);
+        let bound = listener.udp_max_flows.get();
         let mut others_must_shed = false;
         while listener.state.stats.flows_active.get() >= bound && !others_must_shed {
             let has_share = self.table.count(id) >= bound as usize / cx.workers();
@@ -241,7 +249,7 @@ impl Flows {
                 None => others_must_shed = true,
             }
         }
-        if let Some(resource) = cx.shared.flow_shortage(1, cx.now) {
+        if let Some(resource) = cx.shared.budget.flow_shortage(1, cx.now) {
             cx.exhausted(resource);
             others_must_shed |= !(self.has_share_of_all(cx) && self.evict_any(cx));
         }
@@ -253,7 +261,7 @@ impl Flows {
         cx: &mut Context<I>,
         pool: &Pool,
         path: &ReturnPath,
-    ) -> Result<(Fd, BackendPermit), DropReason> {
+    ) -> Result<(OwnedFd, BackendPermit), DropReason> {
         let mut tried = Vec::new();
         for _ in 0..MAX_EVICTIONS {
             match dial_once(cx, pool, path, &mut tried) {
@@ -265,25 +273,17 @@ impl Flows {
     }
 
     fn has_share_of_all<I: Io>(&self, cx: &Context<I>) -> bool {
-        self.table.live() >= cx.shared.flows.get() as usize / cx.workers()
+        self.table.live() >= cx.shared.budget.flows.get() as usize / cx.workers()
     }
 
     fn evict_any<I: Io>(&mut self, cx: &mut Context<I>) -> bool {
-        self.table
-            .eviction_candidate()
-            .map(|slot| self.evict(cx, slot))
-            .is_some()
+        let candidate = self.table.eviction_candidate();
+        candidate.map(|slot| self.evict(cx, slot)).is_some()
     }
 
     fn evict<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) {
-        self.table
-            .flow(slot)
-            .path
-            .listener
-            .state
-            .stats
-            .flows_evicted
-            .add(1);
+        let listener = &self.table.flow(slot).path.listener;
+        listener.state.stats.flows_evicted.add(1);
         self.end(cx, slot, CloseReason::Evicted);
     }
 
@@ -305,8 +305,9 @@ fn dial_once<I: Io>(
     pool: &Pool,
     path: &ReturnPath,
     tried: &mut Vec<BackendId>,
-) -> Result<(Fd, BackendPermit), DropReason> {
-    let (local, addresses) = (path.key.local, path.key.addresses());
+) -> Result<(OwnedFd, BackendPermit), DropReason> {
+    let local = path.key.local;
+    let addresses = path.key.addresses();
     let transparent_source = path.listener.transparent_source(addresses.source.ip());
     let mut discard = DropReason::NoBackend;
     for _ in 0..=pool.settings.retries {
@@ -321,11 +322,11 @@ fn dial_once<I: Io>(
         };
         let mut permit = pool.pick(&request).or(Err(discard))?;
         let cause = match connect(cx, pool, path, &mut permit) {
-            Ok(fd) => return Ok((fd, permit)),
+            Ok(socket) => return Ok((socket, permit)),
             Err(DialError::Backend(cause)) => cause,
             Err(DialError::Exhausted(resource)) => {
                 if resource == Resource::Ports {
-                    cx.shared.lower_flow_ceiling(cx.now);
+                    cx.shared.budget.lower_flow_ceiling(cx.now);
                     ask_others_to_shed(cx);
                 }
                 cx.release(permit);
@@ -350,7 +351,7 @@ fn connect<I: Io>(
     pool: &Pool,
     path: &ReturnPath,
     permit: &mut BackendPermit,
-) -> Result<Fd, DialError> {
+) -> Result<OwnedFd, DialError> {
     let ReturnPath { key, listener, .. } = path;
     let target = permit.backend.target(key.local.port());
     // What we dial is never captured.

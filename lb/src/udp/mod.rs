@@ -14,22 +14,24 @@ mod table;
 mod turn_buffer;
 
 use std::mem;
-use std::net::SocketAddr;
 use std::sync::Arc;
-
-pub(crate) use overflow::OverflowMeter;
 
 use self::flow::{Flow, FlowKey, ReturnPath};
 use self::handover::FlowHandover;
+pub(crate) use self::handover::PortView;
+pub(crate) use self::overflow::OverflowMeter;
 use self::source::SourceCheck;
 use self::table::{FlowTable, Slot};
 use self::turn_buffer::{Payload, TurnBuffer};
+use crate::addr::Protocol;
 use crate::balance::Step;
+use crate::context::{Context, PortShard, TimerKey};
 use crate::io::{Datagrams, Errno, Io, Op, Syscalls, Token, is_transient};
 use crate::proxy_header::{self, Decoded, Invalid, Tlvs, Version};
+use crate::report::{CloseReason, Session};
+use crate::snapshot::Listener;
 use crate::stats::{Direction, DropReason};
-use crate::worker::{Context, PortShard, TimerKey};
-use crate::{CloseReason, Listener, Protocol, Session, Time};
+use crate::time::Time;
 
 #[derive(Default)]
 pub(crate) struct Flows {
@@ -49,11 +51,7 @@ impl Flows {
         datagrams: Datagrams,
     ) {
         let (meta, payloads) = self.turn_buffer.hold(datagrams);
-        let bound = shard.port.socket.address().local();
-        let local = match (meta.to, meta.to_port) {
-            (Some(ip), port) => SocketAddr::new(ip, port.unwrap_or(bound.port())),
-            (None, _) => bound,
-        };
+        let local = meta.local(shard.port.socket.address().local());
         let listener = shard.port.listener_for(meta.from.ip(), local);
         let key = FlowKey {
             peer: meta.from,
@@ -76,7 +74,7 @@ impl Flows {
     ) {
         let slot = token.slot;
         let flow = match &mut self.table.slots[slot as usize] {
-            Slot::Live(flow) => flow,
+            Slot::Live(flow, _) => flow,
             Slot::Cancelling { timer, .. } => {
                 if let Ok(late) = result {
                     cx.io.buffers().release(late.buffer);
@@ -140,13 +138,11 @@ impl Flows {
             return;
         };
         let op = if flow.gro_enabled {
+            cx.io.syscalls().enable_gro(flow.fd);
             Op::GroReplies
         } else {
             Op::Replies
         };
-        if flow.gro_enabled {
-            cx.io.syscalls().enable_gro(flow.fd);
-        }
         flow.receiving = Some(op);
         cx.io.receive_datagrams(Token::new(op, slot), flow.fd);
     }
@@ -155,11 +151,8 @@ impl Flows {
     pub(crate) fn advance<I: Io>(&mut self, cx: &mut Context<I>) {
         let mut touched = mem::take(&mut self.touched);
         for slot in touched.drain(..) {
-            if !self
-                .table
-                .get(slot)
-                .is_some_and(|flow| mem::take(&mut flow.touched))
-            {
+            let flow = self.table.get(slot);
+            if !flow.is_some_and(|flow| mem::take(&mut flow.touched)) {
                 continue;
             }
             let slot = self.send_requests(cx, slot);
@@ -238,13 +231,10 @@ impl Flows {
         self.turn_buffer
             .push(&mut flow.pending[Direction::ToBackend], payload);
         flow.requests = flow.requests.saturating_add(1);
-        flow.replies_owed = flow
-            .replies_owed
-            .saturating_add(listener.udp_replies.unwrap_or(0).into());
-        if listener
-            .udp_requests
-            .is_some_and(|limit| flow.requests >= limit.get())
-        {
+        let replies = listener.udp_replies.unwrap_or(0);
+        flow.replies_owed = flow.replies_owed.saturating_add(replies.into());
+        let limit = listener.udp_requests;
+        if limit.is_some_and(|limit| flow.requests >= limit.get()) {
             self.table.supersede(slot);
         }
         self.touch(slot, cx.now);
@@ -282,15 +272,13 @@ impl Flows {
             slot = self.reopen(cx, slot).unwrap_or(slot);
         }
         let mut has_reopened = false;
-        while let Err(error) =
-            self.table
-                .flow(slot)
-                .flush(cx, &self.turn_buffer, Direction::ToBackend)
-        {
+        loop {
+            let flow = self.table.flow(slot);
+            let Err(error) = flow.flush(cx, &self.turn_buffer, Direction::ToBackend) else {
+                break;
+            };
             if has_no_fallback {
-                self.table
-                    .flow(slot)
-                    .discard_requests(&self.turn_buffer, DropReason::Unreachable);
+                flow.discard_requests(&self.turn_buffer, DropReason::Unreachable);
                 break;
             }
             let replacement = if !mem::replace(&mut has_reopened, true)

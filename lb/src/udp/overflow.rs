@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use crate::Time;
 use crate::io::{Datagrams, Fd, Syscalls};
 use crate::stats::{DropReason, ListenerTraffic};
+use crate::time::Time;
 
 /// Less than any socket buffer holds, in the kernel's reckoning of a datagram's size.
 const SUSPICIOUS_VOLUME: usize = 32 * 1024;

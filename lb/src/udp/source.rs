@@ -7,10 +7,10 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::Flows;
-use crate::Time;
+use crate::context::Context;
 use crate::io::{Io, Syscalls};
 use crate::stats::Direction;
-use crate::worker::Context;
+use crate::time::Time;
 
 /// How long an IPv6 flow may send without a reply before its source address is looked at.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);

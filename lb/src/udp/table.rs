@@ -1,15 +1,17 @@
 //! Where a worker keeps its flows, and which of them is the oldest.
 
 use std::collections::BTreeSet;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use foldhash::HashMap;
 use slab::Slab;
 
 use super::flow::{Flow, FlowKey};
+use crate::context::TimerHandle;
 use crate::io::{Fd, Op};
-use crate::worker::TimerHandle;
-use crate::{ListenerState, Time};
+use crate::snapshot::ListenerState;
+use crate::time::Time;
 
 #[derive(Default)]
 pub(super) struct FlowTable {
@@ -24,13 +26,10 @@ pub(super) struct FlowTable {
 
 #[expect(clippy::large_enum_variant, reason = "nearly every slot is live")]
 pub(super) enum Slot {
-    Live(Flow),
+    /// The flow, and the socket that its `fd` names.
+    Live(Flow, OwnedFd),
     /// Closed, but its receive has yet to complete.
-    Cancelling {
-        op: Op,
-        fd: Fd,
-        timer: TimerHandle,
-    },
+    Cancelling { op: Op, fd: Fd, timer: TimerHandle },
 }
 
 /// Unique while any of the listener's flows lives.
@@ -38,19 +37,19 @@ pub(super) enum Slot {
 pub(super) struct ListenerId(usize);
 
 impl FlowTable {
-    pub(super) fn insert(&mut self, flow: Flow) -> u32 {
+    pub(super) fn insert(&mut self, flow: Flow, socket: OwnedFd) -> u32 {
         let slot = self.slots.vacant_key() as u32;
         if flow.current {
             self.current.insert(flow.path.key, slot);
         }
-        self.slots.insert(Slot::Live(flow));
+        self.slots.insert(Slot::Live(flow, socket));
         self.lru_insert(slot);
         self.live += 1;
         slot
     }
 
     /// The slot stays taken while the flow has a receive in flight.
-    pub(super) fn remove(&mut self, slot: u32) -> Flow {
+    pub(super) fn remove(&mut self, slot: u32) -> (Flow, OwnedFd) {
         self.supersede(slot);
         self.lru_remove(slot);
         self.live -= 1;
@@ -66,7 +65,7 @@ impl FlowTable {
             self.slots.remove(slot as usize)
         };
         match removed {
-            Slot::Live(flow) => flow,
+            Slot::Live(flow, socket) => (flow, socket),
             Slot::Cancelling { .. } => unreachable!("it was live above"),
         }
     }
@@ -88,7 +87,7 @@ impl FlowTable {
 
     pub(super) fn get(&mut self, slot: u32) -> Option<&mut Flow> {
         match self.slots.get_mut(slot as usize)? {
-            Slot::Live(flow) => Some(flow),
+            Slot::Live(flow, _) => Some(flow),
             Slot::Cancelling { .. } => None,
         }
     }
@@ -100,7 +99,7 @@ impl FlowTable {
 
     pub(super) fn iter(&self) -> impl Iterator<Item = (u32, &Flow)> {
         self.slots.iter().filter_map(|(slot, entry)| match entry {
-            Slot::Live(flow) => Some((slot as u32, flow)),
+            Slot::Live(flow, _) => Some((slot as u32, flow)),
             Slot::Cancelling { .. } => None,
         })
     }
@@ -128,7 +127,7 @@ impl FlowTable {
         loop {
             let &(lru_time, slot) = flows.first()?;
             match &mut self.slots[slot as usize] {
-                Slot::Live(flow) if flow.last_active > lru_time => {
+                Slot::Live(flow, _) if flow.last_active > lru_time => {
                     flows.pop_first();
                     flow.lru_time = flow.last_active;
                     flows.insert((flow.lru_time, slot));
@@ -154,10 +153,8 @@ impl FlowTable {
         let state = &flow.path.listener.state;
         state.stats.flows_active.raise();
         let (listener, lru_time) = (ListenerId::of(state), flow.lru_time);
-        self.lru
-            .entry(listener)
-            .or_default()
-            .insert((lru_time, slot));
+        let flows = self.lru.entry(listener).or_default();
+        flows.insert((lru_time, slot));
     }
 
     pub(super) fn lru_remove(&mut self, slot: u32) {
@@ -165,10 +162,7 @@ impl FlowTable {
         let state = &flow.path.listener.state;
         state.stats.flows_active.lower();
         let (listener, lru_time) = (ListenerId::of(state), flow.lru_time);
-        let flows = self
-            .lru
-            .get_mut(&listener)
-            .expect("every live flow is listed");
+        let flows = self.lru.get_mut(&listener).expect("a listed flow");
         flows.remove(&(lru_time, slot));
         if flows.is_empty() {
             self.lru.remove(&listener);

@@ -40,13 +40,11 @@ impl TurnBuffer {
         // An empty datagram is still a datagram.
         let step = meta.segment_len.map_or(len.max(1), u32::from);
         let starts = (0..len.max(1)).step_by(step as usize);
-        (
-            meta,
-            starts.map(move |start| Payload {
-                held,
-                range: start..len.min(start + step),
-            }),
-        )
+        let payloads = starts.map(move |start| Payload {
+            held,
+            range: start..len.min(start + step),
+        });
+        (meta, payloads)
     }
 
     pub(super) fn push(&mut self, list: &mut DatagramList, payload: Payload) {
@@ -87,9 +85,9 @@ impl TurnBuffer {
     /// Every line must be empty by now.
     pub(super) fn clear(&mut self, buffers: &mut Buffers) {
         self.entries.clear();
-        self.held
-            .drain(..)
-            .for_each(|buffer| buffers.release(buffer));
+        for buffer in self.held.drain(..) {
+            buffers.release(buffer);
+        }
     }
 }
 

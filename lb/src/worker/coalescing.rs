@@ -7,8 +7,8 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use crate::Time;
 use crate::io::{BatchWait, Completion, Event, Op, RECEIVE_LIMIT, Token};
+use crate::time::Time;
 
 /// How often the decision is made.
 const WINDOW: Duration = Duration::from_millis(4);
@@ -79,9 +79,9 @@ impl Coalescing {
         cpu_time: impl FnOnce() -> Duration,
     ) {
         self.last_turn_had_work = !completions.is_empty();
-        completions
-            .iter()
-            .for_each(|completion| self.count(completion));
+        for completion in completions {
+            self.count(completion);
+        }
         let span = now.since(self.window.began);
         if span < WINDOW {
             return;
@@ -90,16 +90,11 @@ impl Coalescing {
         let rate = window.arrivals as f64 / span.as_secs_f64();
         let suits = rate >= MIN_RATE && window.bytes <= window.arrivals * MAX_MEAN_LEN;
         let cpu = suits.then(cpu_time);
-        let load = (cpu.zip(window.cpu_at_start)).map_or(0.0, |(end, start)| {
+        let load = cpu.zip(window.cpu_at_start).map_or(0.0, |(end, start)| {
             end.saturating_sub(start).div_duration_f64(span)
         });
         let is_bursty = window.in_bursts * 2 > window.arrivals;
-        let is_busy = load
-            >= if is_bursty {
-                MIN_LOAD_FOR_BURSTS
-            } else {
-                MIN_LOAD
-            };
+        let is_busy = load >= MIN_LOAD || is_bursty && load >= MIN_LOAD_FOR_BURSTS;
         self.mode = self.mode.next(rate, suits, is_busy);
         self.window = Window {
             began: now,

@@ -5,30 +5,23 @@
 //! datagrams in one send, last bytes with their FIN.
 
 mod coalescing;
-mod context;
-mod placement;
 mod ports;
-mod shared;
-mod timers;
 
 use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use coalescing::Coalescing;
-pub(crate) use context::{Context, DialError, RETRY_DELAY};
-pub(crate) use placement::Endpoints;
-pub(crate) use ports::{Acceptor as PortShard, Ports};
-pub(crate) use shared::{Command, Shared};
-pub(crate) use timers::{TimerHandle, TimerKey, Timers};
-
+use self::coalescing::Coalescing;
+use self::ports::Ports;
+use crate::context::{Command, Context, Endpoints, Shared, TimerKey};
 use crate::handover::Incoming;
-use crate::io::{Completion, Event, Io, Op, Syscalls, Token, sys};
+use crate::io::{Completion, Event, Io, Op, Syscalls, Token, process};
+use crate::report::{CloseReason, Session};
 use crate::stats::{Resource, TcpError};
 use crate::tcp::Connections;
-use crate::udp::Flows;
-use crate::{CloseReason, Session, Time};
+use crate::time::Time;
+use crate::udp::{Flows, PortView};
 
 const TICK: Duration = Duration::from_secs(1);
 
@@ -85,10 +78,8 @@ impl<I: Io> Worker<I> {
     pub(crate) fn turn(&mut self) {
         let deadline = self.deadline();
         let mut completions = mem::take(&mut self.completions);
-        let now = self
-            .cx
-            .io
-            .wait(deadline, self.coalescing.batch_wait(), &mut completions);
+        let batch_wait = self.coalescing.batch_wait();
+        let now = self.cx.io.wait(deadline, batch_wait, &mut completions);
         self.coalescing
             .record(&completions, now, || self.cx.io.syscalls().cpu_time());
         if now.since(self.cx.now) > TICK + CATCH_UP {
@@ -128,10 +119,8 @@ impl<I: Io> Worker<I> {
         {
             return self.cx.now;
         }
-        self.cx
-            .timers
-            .next()
-            .max(self.timers_held_until)
+        let next_timer = self.cx.timers.next().max(self.timers_held_until);
+        next_timer
             .min(self.next_tick)
             .min(self.flows.deadline())
             .min(self.ports.deadline())
@@ -193,9 +182,9 @@ impl<I: Io> Worker<I> {
             self.ports.report_quiet();
         }
         // They wait one turn more, or a flood could take every buffer on every turn.
-        starved_ports
-            .into_iter()
-            .for_each(|slot| self.ports.unpark(slot));
+        for slot in starved_ports {
+            self.ports.unpark(slot);
+        }
         if self.stopping {
             self.connections.abort_all(TcpError::Shutdown);
         }
@@ -203,9 +192,8 @@ impl<I: Io> Worker<I> {
 
         if self.unsettled && !self.ports.has_retiring() {
             self.unsettled = false;
-            cx.shared.mailboxes[cx.worker]
-                .settled
-                .store(cx.snapshot_version, SeqCst);
+            let mailbox = &cx.shared.mailboxes[cx.worker];
+            mailbox.settled.store(cx.snapshot_version, SeqCst);
         }
     }
 
@@ -241,14 +229,10 @@ impl<I: Io> Worker<I> {
                 reply,
             } => {
                 let now = cx.now;
-                let all = self
-                    .connections
-                    .sessions(cx)
-                    .chain(self.flows.sessions(now));
-                let _ = reply.send(Session::oldest(
-                    all.filter(|session| filter(session)),
-                    limit,
-                ));
+                let all = self.connections.sessions(cx);
+                let all = all.chain(self.flows.sessions(now));
+                let matching = all.filter(|session| filter(session));
+                let _ = reply.send(Session::oldest(matching, limit));
             }
             Command::Hold { protocol, reply } => self.ports.hold(protocol, reply),
             Command::HoldSockets { sockets, reply } => self.ports.hold_sockets(&sockets, reply),
@@ -279,15 +263,17 @@ impl<I: Io> Worker<I> {
     fn adopt(&mut self, arrivals: Vec<Incoming>) {
         let mut connections = Vec::new();
         for arrival in arrivals {
-            let shard = arrival.shard.and_then(|fd| self.ports.find(fd));
+            let shard = arrival.shard.and_then(|fd| self.ports.shard(fd));
             if arrival.parcel.record.is_connection() {
                 connections.push((arrival.parcel, shard));
             } else {
-                (self.flows).adopt(&mut self.cx, arrival.parcel, shard, arrival.is_unplaced);
+                self.flows
+                    .adopt(&mut self.cx, arrival.parcel, shard, arrival.is_unplaced);
             }
         }
         if !connections.is_empty() {
-            (self.connections).adopt(&mut self.cx, connections.into_iter());
+            self.connections
+                .adopt(&mut self.cx, connections.into_iter());
         }
         if self.stopping {
             self.flows.end_all(&mut self.cx, CloseReason::Stopped);
@@ -300,7 +286,7 @@ impl<I: Io> Worker<I> {
             return;
         };
         for datagrams in waiting {
-            match self.ports.find(fd) {
+            match self.ports.shard(fd) {
                 Some(shard) => self.flows.handle_requests(&mut self.cx, shard, datagrams),
                 None => self.cx.io.buffers().release(datagrams.buffer),
             }
@@ -330,7 +316,7 @@ impl<I: Io> Worker<I> {
             self.connections.shrink();
             self.flows.shrink();
             self.completions = Vec::new();
-            sys::trim_heap();
+            process::trim_heap();
             self.peak_sessions = sessions;
         }
     }

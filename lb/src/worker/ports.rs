@@ -4,6 +4,7 @@ mod handover;
 mod throttle;
 
 use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
@@ -12,12 +13,14 @@ use slab::Slab;
 
 use self::handover::Rearm;
 use self::throttle::AcceptThrottle;
-use super::{Context, RETRY_DELAY, TimerHandle, TimerKey};
+use crate::addr::{ListenAddress, Protocol};
+use crate::context::{Context, PortShard, RETRY_DELAY, Retirement, TimerHandle, TimerKey};
 use crate::handover::CANCEL_INTERVAL;
 use crate::io::{Datagrams, Errno, Fd, Io, Op, Result, Syscalls, Token};
+use crate::snapshot::{Port, Snapshot};
 use crate::tcp::Connections;
+use crate::time::Time;
 use crate::udp::{Flows, OverflowMeter};
-use crate::{Key, ListenAddress, Listener, Pool, Port, Protocol, Snapshot, Time};
 
 /// The most accepts in flight on one socket.
 const MAX_ACCEPTS_IN_FLIGHT: u32 = 32;
@@ -48,10 +51,8 @@ pub(crate) struct Ports {
 }
 
 /// One socket of a [`Port`].
-pub(crate) struct Acceptor {
-    pub(crate) key: Key<Port>,
-    pub(crate) port: Arc<Port>,
-    pub(crate) fd: Fd,
+struct Acceptor {
+    shard: PortShard,
     shared: bool,
     /// One bit for each accept, or the one receive, in flight.
     in_flight: u32,
@@ -70,8 +71,6 @@ pub(crate) struct Acceptor {
     touched: bool,
     timer: TimerHandle,
     overflow: OverflowMeter,
-    /// Set once the port has left the snapshot, which may have lost its pool too.
-    retired_with: Option<Option<Arc<Pool>>>,
 }
 
 impl Ports {
@@ -91,7 +90,7 @@ impl Ports {
         for change in &changes {
             let Some(port) = change.new else { continue };
             for (fd, shared) in port.socket.shards_of(worker, workers) {
-                self.serve(cx, change.key, port, fd, shared);
+                self.serve(cx, PortShard::new(change.key, port, fd), shared);
             }
         }
         let added = changes.iter().filter(|change| change.old.is_none());
@@ -99,12 +98,15 @@ impl Ports {
         self.expect_rehash(cx, old, added, flows);
         if lost_udp {
             // An unplaced flow may wait on a worker that reads no shard of its socket.
-            let unread = (new.ports.iter().filter(|_| flows.has_unplaced()))
+            let unread = new
+                .ports
+                .iter()
+                .filter(|_| flows.has_unplaced())
                 .filter(|(_, port)| port.socket.shards_of(worker, workers).is_empty())
-                .map(|(key, port)| Acceptor::new(key, port, port.socket.shards[0], false));
+                .map(|(key, port)| PortShard::new(key, port, port.socket.shards[0]));
             let unread = Vec::from_iter(unread);
-            let acceptors = self.live().chain(&unread);
-            flows.follow_ports(cx, acceptors.filter(|acceptor| !acceptor.is_tcp()));
+            let shards = self.live().chain(&unread);
+            flows.follow_ports(cx, shards.filter(|shard| shard.protocol() == Protocol::Udp));
         }
     }
 
@@ -127,15 +129,15 @@ impl Ports {
         &mut self,
         cx: &mut Context<I>,
         token: Token,
-        result: Result<(Fd, SocketAddr)>,
+        result: Result<(OwnedFd, SocketAddr)>,
         connections: &mut Connections,
     ) {
         let acceptor = self.touch(token.slot);
         acceptor.in_flight &= !(1 << token.lane);
         match result {
-            Ok((fd, peer)) => {
+            Ok((socket, peer)) => {
                 acceptor.accepted_this_turn += 1;
-                connections.open(cx, acceptor, fd, peer);
+                connections.open(cx, &acceptor.shard, socket, peer);
             }
             Err(error) => acceptor.handle_accept_error(cx, token.slot, error),
         }
@@ -151,16 +153,14 @@ impl Ports {
     ) {
         let acceptor = &mut self.slots[token.slot as usize];
         match result {
-            Ok(datagrams) if acceptor.retired_with.is_some() => {
-                cx.io.buffers().release(datagrams.buffer)
-            }
+            Ok(datagrams) if acceptor.is_retired() => cx.io.buffers().release(datagrams.buffer),
             Ok(datagrams) => {
                 if let Some(at) = acceptor.overflow.note(&datagrams, cx.now) {
                     cx.timers
                         .arm(TimerKey::Port(token.slot), &mut acceptor.timer, at);
                 }
-                if let Some(datagrams) = flows.claim_flow(cx, acceptor, datagrams) {
-                    flows.handle_requests(cx, acceptor, datagrams);
+                if let Some(datagrams) = flows.claim_flow(cx, &acceptor.shard, datagrams) {
+                    flows.handle_requests(cx, &acceptor.shard, datagrams);
                 }
             }
             Err(Errno::NOBUFS) => {
@@ -180,10 +180,10 @@ impl Ports {
         cx.timers.clear(TimerKey::Port(slot), &mut acceptor.timer);
         acceptor.paused = false;
         if !acceptor.is_tcp() {
-            let traffic = acceptor.listener().traffic(cx.worker).clone();
+            let traffic = acceptor.shard.port.listener.traffic(cx.worker).clone();
             acceptor
                 .overflow
-                .count(cx.io.syscalls(), acceptor.fd, &traffic);
+                .count(cx.io.syscalls(), acceptor.shard.fd, &traffic);
         }
     }
 
@@ -201,17 +201,17 @@ impl Ports {
         for slot in self.touched.drain(..) {
             let acceptor = &mut self.slots[slot as usize];
             acceptor.touched = false;
-            if acceptor.retired_with.is_none() && acceptor.is_held {
+            if !acceptor.is_retired() && acceptor.is_held {
                 acceptor.quiesce(cx, slot);
             } else if acceptor.is_accepting() && self.throttle.is_on {
                 acceptor.watch(cx, slot);
-            } else if acceptor.retired_with.is_none() {
+            } else if !acceptor.is_retired() {
                 acceptor.listen(cx, slot, self.turn);
             } else if acceptor.quiesce(cx, slot) {
                 if acceptor.is_tcp() && !acceptor.is_held {
                     acceptor.drain_accept_queue(cx, connections);
                 }
-                self.by_fd.remove(&acceptor.fd);
+                self.by_fd.remove(&acceptor.shard.fd);
                 self.slots.remove(slot as usize);
                 self.retiring -= 1;
             }
@@ -232,7 +232,8 @@ impl Ports {
             return;
         }
         let addresses = old.ports.iter().map(|(_, port)| port.socket.address());
-        let wildcards: HashSet<u16> = (addresses.filter(is_udp))
+        let wildcards: HashSet<u16> = addresses
+            .filter(is_udp)
             .filter(|address| address.local().ip().is_unspecified())
             .map(|address| address.port)
             .collect();
@@ -240,10 +241,8 @@ impl Ports {
         if added.is_empty() {
             return;
         }
-        flows.expect_rehash(
-            cx,
-            &added.iter().map(|port| port.socket.address()).collect(),
-        );
+        let addresses = added.iter().map(|port| port.socket.address());
+        flows.expect_rehash(cx, &addresses.collect());
         // Each worker must have listed its flows before another can miss one.
         let shards = added.iter().flat_map(|port| &port.socket.shards);
         for &slot in shards.filter_map(|fd| self.by_fd.get(fd)) {
@@ -260,38 +259,35 @@ impl Ports {
         }
     }
 
-    fn live(&self) -> impl Iterator<Item = &Acceptor> {
-        let acceptors = self.slots.iter().map(|(_, acceptor)| acceptor);
-        acceptors.filter(|acceptor| acceptor.retired_with.is_none())
+    fn live(&self) -> impl Iterator<Item = &PortShard> {
+        let shards = self.slots.iter().map(|(_, acceptor)| &acceptor.shard);
+        shards.filter(|shard| shard.retirement.is_none())
     }
 
-    fn serve<I: Io>(
-        &mut self,
-        cx: &mut Context<I>,
-        key: Key<Port>,
-        port: &Arc<Port>,
-        fd: Fd,
-        shared: bool,
-    ) {
-        let slot = *self.by_fd.entry(fd).or_insert_with(|| {
-            let slot = self.slots.insert(Acceptor {
-                is_held: self.held[port.socket.address().protocol as usize],
-                overflow: OverflowMeter::starting_at(cx.io.syscalls().datagrams_dropped(fd)),
-                ..Acceptor::new(key, port, fd, shared)
-            });
-            slot as u32
-        });
-        let acceptor = self.touch(slot);
-        (acceptor.key, acceptor.port) = (key, port.clone());
-        if acceptor.retired_with.take().is_some() {
-            self.retiring -= 1;
+    fn serve<I: Io>(&mut self, cx: &mut Context<I>, shard: PortShard, shared: bool) {
+        if let Some(&slot) = self.by_fd.get(&shard.fd) {
+            let old = std::mem::replace(&mut self.touch(slot).shard, shard);
+            self.retiring -= usize::from(old.retirement.is_some());
+            return;
         }
+        let fd = shard.fd;
+        let slot = self.slots.insert(Acceptor {
+            is_held: self.held[shard.protocol() as usize],
+            overflow: OverflowMeter::starting_at(cx.io.syscalls().datagrams_dropped(fd)),
+            ..Acceptor::new(shard, shared)
+        }) as u32;
+        self.by_fd.insert(fd, slot);
+        self.touch(slot);
     }
 
     fn retire(&mut self, slot: u32, snapshot: &Snapshot) {
         let acceptor = self.touch(slot);
-        if acceptor.retired_with.is_none() {
-            acceptor.retired_with = Some(snapshot.pools.get(acceptor.listener().pool).cloned());
+        if !acceptor.is_retired() {
+            let pool = snapshot
+                .pools
+                .get(acceptor.shard.port.listener.pool)
+                .cloned();
+            acceptor.shard.retirement = Some(Retirement { pool });
             self.retiring += 1;
         }
     }
@@ -306,23 +302,9 @@ impl Ports {
 }
 
 impl Acceptor {
-    /// The pool of one of the port's listeners.
-    pub(crate) fn pool<'a>(
-        &'a self,
-        snapshot: &'a Snapshot,
-        key: Key<Pool>,
-    ) -> Option<&'a Arc<Pool>> {
-        match &self.retired_with {
-            Some(pool) if key == self.listener().pool => pool.as_ref(),
-            _ => snapshot.pools.get(key),
-        }
-    }
-
-    fn new(key: Key<Port>, port: &Arc<Port>, fd: Fd, shared: bool) -> Self {
+    fn new(shard: PortShard, shared: bool) -> Self {
         Self {
-            key,
-            port: port.clone(),
-            fd,
+            shard,
             shared,
             in_flight: 0,
             is_watched: false,
@@ -335,28 +317,28 @@ impl Acceptor {
             touched: false,
             timer: TimerHandle::default(),
             overflow: OverflowMeter::default(),
-            retired_with: None,
         }
     }
 
     fn is_accepting(&self) -> bool {
-        self.is_tcp() && !self.is_held && self.retired_with.is_none()
+        self.is_tcp() && !self.is_held && !self.is_retired()
+    }
+
+    fn is_retired(&self) -> bool {
+        self.shard.retirement.is_some()
     }
 
     fn has_operations(&self) -> bool {
         self.in_flight != 0 || self.is_watched
     }
 
-    fn protocol(&self) -> Protocol {
-        self.port.socket.address().protocol
-    }
-
     fn is_tcp(&self) -> bool {
-        self.protocol() == Protocol::Tcp
+        self.shard.protocol() == Protocol::Tcp
     }
 
-    fn listener(&self) -> &Arc<Listener> {
-        &self.port.listener
+    fn is_pool_starting(&self, snapshot: &Snapshot) -> bool {
+        let pool = self.shard.pool(snapshot, self.shard.port.listener.pool);
+        pool.is_some_and(|pool| pool.is_starting())
     }
 
     fn listen<I: Io>(&mut self, cx: &mut Context<I>, slot: u32, turn: u64) {
@@ -370,21 +352,15 @@ impl Acceptor {
         if self.starts_after.is_some() {
             return self.pause_for(cx, slot, Duration::from_millis(1));
         }
-        match self.protocol() {
+        match self.shard.protocol() {
             Protocol::Tcp => self.accept_more(cx, slot, accepted, turn),
             Protocol::Udp if self.in_flight != 0 => {}
             // The socket's own buffer holds the datagrams meanwhile.
-            Protocol::Udp
-                if self
-                    .pool(&cx.snapshot, self.listener().pool)
-                    .is_some_and(|pool| pool.is_starting()) =>
-            {
-                self.pause(cx, slot);
-            }
+            Protocol::Udp if self.is_pool_starting(&cx.snapshot) => self.pause(cx, slot),
             Protocol::Udp => {
                 self.in_flight = 1;
                 cx.io
-                    .receive_datagrams(Token::new(Op::Requests, slot), self.fd);
+                    .receive_datagrams(Token::new(Op::Requests, slot), self.shard.fd);
             }
         }
     }
@@ -400,23 +376,14 @@ impl Acceptor {
         } else {
             1
         };
-        let room = cx.shared.room_for_connections();
-        let affordable = cx
-            .shared
-            .accepts_allowed_at_once(room)
-            .min(MAX_ACCEPTS_IN_FLIGHT as usize) as u32;
-        while self.in_flight.count_ones() < wanted.min(affordable) {
+        let allowed = cx.shared.budget.accepts_allowed_at_once(cx.workers());
+        let wanted = allowed.min(wanted as usize) as u32;
+        while self.in_flight.count_ones() < wanted {
             let lane = self.in_flight.trailing_ones() as u8;
             self.in_flight |= 1 << lane;
-            cx.io.accept(
-                Token {
-                    op: Op::Accept,
-                    lane,
-                    slot,
-                },
-                self.fd,
-                self.shared,
-            );
+            let op = Op::Accept;
+            cx.io
+                .accept(Token { op, lane, slot }, self.shard.fd, self.shared);
         }
     }
 
@@ -430,15 +397,15 @@ impl Acceptor {
         }
         cx.timers.clear(TimerKey::Port(slot), &mut self.timer);
         self.paused = false;
-        cx.io.forget(self.fd);
+        cx.io.forget(self.shard.fd);
         true
     }
 
     /// The queued clients think that they are connected, and closing would reset them.
     fn drain_accept_queue<I: Io>(&self, cx: &mut Context<I>, connections: &mut Connections) {
         for _ in 0..MAX_LAST_ACCEPTS {
-            match cx.io.syscalls().accept_now(self.fd) {
-                Ok((fd, peer)) => connections.open(cx, self, fd, peer),
+            match cx.io.syscalls().accept_now(self.shard.fd) {
+                Ok((socket, peer)) => connections.open(cx, &self.shard, socket, peer),
                 Err(Errno::CONNABORTED) => {}
                 Err(_) => break,
             }
@@ -446,14 +413,14 @@ impl Acceptor {
     }
 
     fn cancel_in_flight<I: Io>(&self, cx: &mut Context<I>, slot: u32) {
-        let op = match self.protocol() {
+        let op = match self.shard.protocol() {
             Protocol::Tcp => Op::Accept,
             Protocol::Udp => Op::Requests,
         };
         for lane in
             (0..MAX_ACCEPTS_IN_FLIGHT as u8).filter(|lane| self.in_flight & (1 << lane) != 0)
         {
-            cx.io.cancel(Token { op, lane, slot }, self.fd);
+            cx.io.cancel(Token { op, lane, slot }, self.shard.fd);
         }
     }
 
@@ -463,6 +430,7 @@ impl Acceptor {
 
     fn pause_for<I: Io>(&mut self, cx: &mut Context<I>, slot: u32, delay: Duration) {
         self.paused = true;
-        (cx.timers).arm(TimerKey::Port(slot), &mut self.timer, cx.now + delay);
+        cx.timers
+            .arm(TimerKey::Port(slot), &mut self.timer, cx.now + delay);
     }
 }

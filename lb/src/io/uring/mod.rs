@@ -2,34 +2,34 @@
 //!
 //! With deferred task work, the kernel touches our memory only while this thread is inside
 //! `io_uring_enter`. Several of the safety arguments below rest on that.
-#![allow(unsafe_code)]
 
 mod buffer_ring;
 mod sleeper;
 mod unavailable;
 
 use std::io::{self, Write};
-use std::os::fd::AsRawFd;
+use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use foldhash::HashMap;
 use io_uring::types::{self, RecvMsgOut, SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
-pub use unavailable::UringUnavailable;
 
 use self::buffer_ring::{BufferRing, GROUP};
 use self::sleeper::Sleeper;
+pub use self::unavailable::UringUnavailable;
+use super::kernel::Kernel;
 use super::message::{self, CONTROL_SPACE, NAME_SPACE};
-use super::sys::{self, Kernel};
+use super::sockopt::errno;
 use super::{
     BatchWait, Buffer, Buffers, Completion, Datagrams, Errno, Event, Fd, Io, Op, RECEIVE_LIMIT,
     RecvMeta, Result, Token,
 };
-use crate::Time;
+use crate::time::Time;
 
 /// Submission and completion entries; the smaller sizes are for a tight memlock limit.
-const RING_SIZES: [(u32, u32); 2] = [(1024, 8192), (64, 512)];
+const RING_SIZES: [[u32; 2]; 2] = [[1024, 8192], [64, 512]];
 
 /// The user data of entries whose completion means nothing to the logic.
 const UNTRACKED: u64 = u64::MAX;
@@ -64,6 +64,7 @@ struct Peer {
 }
 
 impl Uring {
+    #[expect(unsafe_code)]
     pub(crate) fn new() -> std::result::Result<Self, UringUnavailable> {
         let refused = |call: &'static str| move |error| UringUnavailable::new(call, error);
         let mut ring = match open_ring(RING_SIZES[0]) {
@@ -109,7 +110,7 @@ impl Uring {
     fn try_capped_multishot(&mut self) -> io::Result<bool> {
         let (socket, mut peer) = UnixStream::pair()?;
         let token = Token::new(Op::Receive, 0);
-        self.receive(token, Fd(socket.as_raw_fd()));
+        self.receive(token, Fd::of(&socket));
         // Unlike `enter`, this survives a filter that forbids the call.
         self.buffer_ring.restock(&mut self.buffers);
         self.ring.submit()?;
@@ -129,17 +130,16 @@ impl Uring {
                 continue;
             };
             let saw_end = matches!(result, Ok(None));
-            let earlier = completions
-                .drain(..)
-                .filter_map(|completion| match completion.event {
-                    Event::Received { result, .. } => Some(result),
-                    _ => None,
-                });
-            earlier
-                .chain([result])
-                .flatten()
-                .flatten()
-                .for_each(|buffer| self.buffers.release(buffer));
+            for earlier in completions.drain(..) {
+                if let Event::Received { result, .. } = earlier.event
+                    && let Ok(Some(buffer)) = result
+                {
+                    self.buffers.release(buffer);
+                }
+            }
+            if let Ok(Some(buffer)) = result {
+                self.buffers.release(buffer);
+            }
             if !more {
                 return Ok(saw_end);
             }
@@ -148,6 +148,7 @@ impl Uring {
 
     /// # Safety
     /// Whatever `entry` points to stays in place until its final completion.
+    #[expect(unsafe_code)]
     unsafe fn push(&mut self, entry: squeue::Entry) {
         // SAFETY: the caller's promise.
         while unsafe { self.ring.submission().push(&entry) }.is_err() {
@@ -156,6 +157,7 @@ impl Uring {
     }
 
     /// For an entry that points to nothing.
+    #[expect(unsafe_code)]
     fn push_plain(&mut self, entry: squeue::Entry, token: Token) {
         // SAFETY: there is nothing to keep alive but provided buffers, which outlive the ring.
         unsafe { self.push(entry.user_data(token.pack(0))) };
@@ -168,17 +170,11 @@ impl Uring {
         let args = SubmitArgs::new().timespec(&timeout);
         // Otherwise an idle worker shows in `top` as a core stuck in iowait.
         let mut flags = EnterFlags::empty();
-        flags.set(
-            EnterFlags::NO_IOWAIT,
-            self.ring.params().is_feature_no_iowait(),
-        );
+        flags.set(EnterFlags::NO_IOWAIT, self.sleeper.is_none());
         loop {
-            match self
-                .ring
-                .submitter()
-                .submit_with_args_and_flags(wanted, &args, flags)
-                .map_err(sys::errno)
-            {
+            let submitter = self.ring.submitter();
+            let result = submitter.submit_with_args_and_flags(wanted, &args, flags);
+            match result.map_err(errno) {
                 Ok(_) | Err(Errno::TIME | Errno::INTR | Errno::BUSY) => {}
                 // The kernel is out of memory for requests.
                 Err(Errno::AGAIN | Errno::NOMEM) => std::thread::sleep(Duration::from_millis(1)),
@@ -202,6 +198,7 @@ impl Uring {
         self.enter(1, Duration::ZERO);
     }
 
+    #[expect(unsafe_code)]
     fn reap(&mut self, completions: &mut Vec<Completion>) {
         self.overflowed |= self.ring.submission().cq_overflow();
         let mut stale_watches = Vec::new();
@@ -242,10 +239,10 @@ impl Uring {
                 Op::Accept => {
                     let peer = self.accepting.remove(&token).expect("an accept in flight");
                     Event::Accepted(result.map(|fd| {
-                        (
-                            Fd(fd as _),
-                            message::address(&peer.name).expect("an IP socket's peer"),
-                        )
+                        // SAFETY: the accept has just made this descriptor, and nothing else knows it.
+                        let socket = unsafe { OwnedFd::from_raw_fd(fd as _) };
+                        let peer = message::address(&peer.name).expect("an IP socket's peer");
+                        (socket, peer)
                     }))
                 }
                 Op::Writable if more => {
@@ -269,16 +266,12 @@ impl Uring {
         }
     }
 
+    #[expect(unsafe_code)]
     fn push_cancel(&mut self, token: Token) {
         let entry = opcode::AsyncCancel::new(token.pack(0)).build();
+        let entry = entry.flags(squeue::Flags::SKIP_SUCCESS);
         // SAFETY: the entry points to nothing.
-        unsafe {
-            self.push(
-                entry
-                    .flags(squeue::Flags::SKIP_SUCCESS)
-                    .user_data(UNTRACKED),
-            )
-        };
+        unsafe { self.push(entry.user_data(UNTRACKED)) };
     }
 }
 
@@ -305,6 +298,7 @@ impl Io for Uring {
         Time::now()
     }
 
+    #[expect(unsafe_code)]
     fn accept(&mut self, token: Token, listener: Fd, _shared: bool) {
         let peer = Box::new(Peer {
             name: [0; NAME_SPACE],
@@ -332,18 +326,18 @@ impl Io for Uring {
         self.push_plain(entry, token);
     }
 
+    #[expect(unsafe_code)]
     fn receive_datagrams(&mut self, token: Token, fd: Fd) {
         if token.op == Op::Replies {
-            return self.push_plain(
-                opcode::RecvMulti::new(types::Fd(fd.0), GROUP).build(),
-                token,
-            );
+            let entry = opcode::RecvMulti::new(types::Fd(fd.0), GROUP);
+            return self.push_plain(entry.build(), token);
         }
         let entry = opcode::RecvMsgMulti::new(types::Fd(fd.0), &*self.datagram_layout, GROUP);
         // SAFETY: the layout is boxed, never changes and outlives the ring.
         unsafe { self.push(entry.build().user_data(token.pack(0))) };
     }
 
+    #[expect(unsafe_code)]
     fn send(&mut self, token: Token, fd: Fd, buffer: Buffer, fin_follows: bool) {
         let (id, bytes) = (buffer.id(), self.buffers.bytes(&buffer));
         let more = if fin_follows { libc::MSG_MORE } else { 0 };
@@ -376,8 +370,8 @@ impl Io for Uring {
 
     fn forget(&mut self, _fd: Fd) {}
 
-    fn close(&mut self, fd: Fd) {
-        sys::close(fd);
+    fn close(&mut self, socket: OwnedFd) {
+        drop(socket);
     }
 
     fn trim(&mut self) {
@@ -400,7 +394,7 @@ impl Io for Uring {
     }
 }
 
-fn open_ring((submissions, completions): (u32, u32)) -> io::Result<IoUring> {
+fn open_ring([submissions, completions]: [u32; 2]) -> io::Result<IoUring> {
     IoUring::builder()
         .setup_cqsize(completions)
         .setup_submit_all()
@@ -442,13 +436,12 @@ fn datagrams(
     layout: &libc::msghdr,
 ) -> Result<Datagrams> {
     let mut buffer = stream_bytes(buffers, buffer, result)?.ok_or(Errno::AGAIN)?;
-    let parsed = RecvMsgOut::parse(buffers.bytes(&buffer), layout)
-        .ok()
-        .and_then(|out| {
-            let meta = message::meta(out.name_data(), out.control_data())?;
-            Some((meta, out.payload_data().len()))
-        });
-    let Some((meta, len)) = parsed else {
+    let parse = |out: RecvMsgOut<'_>| {
+        let meta = message::meta(out.name_data(), out.control_data())?;
+        Some((meta, out.payload_data().len()))
+    };
+    let out = RecvMsgOut::parse(buffers.bytes(&buffer), layout);
+    let Some((meta, len)) = out.ok().and_then(parse) else {
         buffers.release(buffer);
         return Err(Errno::AGAIN);
     };

@@ -3,21 +3,22 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Connection, ProxyInfo, Stage, resolve_local};
+use super::{Connection, Stage, resolve_local};
+use crate::addr::Protocol;
 use crate::balance::BackendPermit;
-use crate::handover::{
-    Binding, CANCEL_INTERVAL, ConnectionRecord, DetachedSession, HeldSlots, Kind, Limit,
-    ProxyRecord, Record, ShardRecord,
-};
-use crate::io::{Fd, Io};
+use crate::context::{Context, PortShard, TimerHandle, TimerKey};
+use crate::cow_table::Key;
+use crate::handover::{Binding, CANCEL_INTERVAL, DetachedSession, HeldSlots, Limit};
+use crate::io::Io;
+use crate::record::{ConnectionRecord, Kind, Record, ShardRecord};
+use crate::side::Side;
+use crate::snapshot::{Listener, ListenerState};
 use crate::stats::TcpError;
 use crate::tcp::client_tls::ClientTls;
 use crate::tcp::dialer::Dialer;
 use crate::tcp::keepalive::Keepalive;
 use crate::tcp::relay::Relay;
 use crate::time::micros;
-use crate::worker::{Context, PortShard, TimerHandle, TimerKey};
-use crate::{Key, Listener, ListenerState, Protocol, Side};
 
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub(in crate::tcp) enum Readiness {
@@ -44,17 +45,12 @@ impl Connection {
     /// The limits that it counts against.
     pub(in crate::tcp) fn limits(&self) -> impl Iterator<Item = Limit> {
         let listener = || self.listener.state.clone();
-        let admission = self.admission.as_ref();
-        let client = self
-            .proxied_addresses()
-            .map_or(self.peer, |addresses| addresses.source);
-        let permit = (self.permit.as_ref()).or_else(|| self.dialer.as_ref()?.permit());
+        let admission = &self.admission;
+        let permit = self.current_permit().filter(|permit| permit.is_counted());
         let limits = [
-            admission.map(|_| Limit::Listener(listener())),
-            (admission.filter(|admission| admission.counts_for_client()))
-                .map(|_| Limit::Client(listener(), client.ip())),
-            (permit.filter(|permit| permit.is_counted()))
-                .map(|permit| Limit::Backend(permit.pool.clone(), permit.backend.clone())),
+            admission.is_counted.then(|| Limit::Listener(listener())),
+            admission.client.map(|ip| Limit::Client(listener(), ip)),
+            permit.map(|permit| Limit::Backend(permit.pool.clone(), permit.backend.clone())),
         ];
         limits.into_iter().flatten()
     }
@@ -67,14 +63,16 @@ impl Connection {
     pub(in crate::tcp) fn freeze<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) -> bool {
         let is_quiet = self.relay.freeze(cx);
         let owner = TimerKey::Connection(slot);
-        match is_quiet {
-            true => cx.timers.clear(owner, &mut self.timer),
-            false => (cx.timers).arm(owner, &mut self.timer, cx.now + CANCEL_INTERVAL),
+        if is_quiet {
+            cx.timers.clear(owner, &mut self.timer)
+        } else {
+            cx.timers
+                .arm(owner, &mut self.timer, cx.now + CANCEL_INTERVAL)
         }
         is_quiet
     }
 
-    pub(in crate::tcp) fn pack<I: Io>(mut self, cx: &mut Context<I>) -> DetachedSession<Fd> {
+    pub(in crate::tcp) fn pack<I: Io>(mut self, cx: &mut Context<I>) -> DetachedSession {
         let shard = self.dialer.as_mut().and_then(|dialer| {
             dialer.cancel_io(cx);
             dialer.shard(&cx.snapshot)
@@ -83,11 +81,10 @@ impl Connection {
         if shard.is_some() {
             self.local = resolve_local(&mut cx.io, self.local, self.relay.fd(Side::Client));
         }
-        let [
-            (client, client_fd, to_client),
-            (backend, backend_fd, to_backend),
-        ] = Side::BOTH.map(|side| self.relay.pack(cx, side, self.keepalive.is_enabled(side)));
-        let (rules, admission) = (&self.listener, self.admission.as_ref());
+        let [(client, to_client), (backend, to_backend)] =
+            Side::BOTH.map(|side| self.relay.pack(cx, side, self.keepalive.is_enabled(side)));
+        let sockets = Side::BOTH.map(|side| self.relay.take_socket(side));
+        let rules = &self.listener;
         let connection = ConnectionRecord {
             client,
             backend,
@@ -95,8 +92,10 @@ impl Connection {
             fault: self.relay.fault.map(|fault| fault.label().to_owned()),
             discarded_bytes: self.relay.discarded_bytes,
             hello_read: self.client_tls.is_some(),
-            server_name: (self.client_tls).and_then(|client_tls| client_tls.info.server_name),
-            counts_for_client: admission.is_some_and(|queue_entry| queue_entry.counts_for_client()),
+            server_name: self
+                .client_tls
+                .and_then(|client_tls| client_tls.info.server_name),
+            counts_for_client: self.admission.client.is_some(),
             idle_timeout_us: rules.idle_timeout.map(micros),
             keepalive_us: rules.keepalive.map(micros),
             half_close_timeout_us: micros(rules.half_close_timeout),
@@ -111,10 +110,7 @@ impl Connection {
             }),
             peer: self.peer,
             local: self.local,
-            proxied: self.proxied.map(|proxied| ProxyRecord {
-                addresses: proxied.addresses,
-                tlvs: proxied.tlvs,
-            }),
+            proxied: self.proxied.map(|info| *info),
             age_us: cx.now.micros_since(self.opened),
             idle_us: cx.now.micros_since(self.relay.last_active),
             bytes: self.relay.bytes,
@@ -122,11 +118,11 @@ impl Connection {
         };
         DetachedSession {
             record,
-            sockets: client_fd.into_iter().chain(backend_fd).collect(),
+            sockets: sockets.into_iter().flatten().collect(),
             unsent: [to_client, to_backend],
             home,
             places: HeldSlots {
-                _admission: self.admission,
+                _admission: Some(self.admission),
                 _permit: self.permit,
                 is_forwarded: false,
             },
@@ -138,58 +134,59 @@ impl Connection {
     pub(in crate::tcp) fn unpack<I: Io>(
         cx: &mut Context<I>,
         slot: u32,
-        (parcel, shard): (DetachedSession<Fd>, Option<&PortShard>),
+        parcel: DetachedSession,
+        shard: Option<&PortShard>,
         share: impl FnOnce(Listener) -> Arc<Listener>,
     ) -> Self {
-        let DetachedSession {
-            record,
-            sockets,
-            unsent: [to_client, to_backend],
-            home,
-            places,
-        } = parcel;
-        drop(places);
+        drop(parcel.places);
+        let DetachedSession { record, home, .. } = parcel;
+        let client = record
+            .proxied_addresses()
+            .map_or(record.peer, |it| it.source);
         let Kind::Connection(state) = record.kind else {
             unreachable!("parcels are sorted by kind");
         };
         let shard = shard.filter(|_| home.backend.is_none());
         let listener = match shard {
-            Some(shard) => (shard.port.listener_for(record.peer.ip(), record.local)).clone(),
+            Some(shard) => shard
+                .port
+                .listener_for(record.peer.ip(), record.local)
+                .clone(),
             None => share(rules_of(&state, home.listener)),
         };
 
         let traffic = listener.traffic(cx.worker).clone();
         let last_active = cx.now.minus_micros(record.idle_us);
-        let mut relay = Relay::new(slot, sockets[0], traffic, last_active);
-        relay.unpack(Side::Client, &state.client, Some(sockets[0]), to_client);
-        let backend_fd = sockets.get(1).copied();
-        relay.unpack(Side::Backend, &state.backend, backend_fd, to_backend);
-        (relay.bytes, relay.first_fin) = (record.bytes, state.first_fin);
+        let mut sockets = parcel.sockets.into_iter();
+        let socket = sockets.next().expect("a connection has a client socket");
+        let mut relay = Relay::new(slot, socket, traffic, last_active);
+        let [to_client, to_backend] = parcel.unsent;
+        relay.unpack(Side::Client, &state.client, to_client);
+        relay.unpack(Side::Backend, &state.backend, to_backend);
+        relay.bytes = record.bytes;
+        relay.first_fin = state.first_fin;
         relay.discarded_bytes = state.discarded_bytes;
         relay.fault = state.fault.map(|label| {
-            let known = TcpError::ALL
-                .into_iter()
-                .find(|fault| fault.label() == label);
+            let known = TcpError::ALL.into_iter().find(|it| it.label() == label);
             known.unwrap_or(TcpError::ClientReset)
         });
-        let permit = home.backend.map(|(pool, backend)| {
-            relay.count_for(backend.stats.traffic.of(cx.worker).clone());
-            BackendPermit::resumed(pool, backend, Protocol::Tcp)
-        });
+        let permit = home
+            .backend
+            .zip(sockets.next())
+            .map(|((pool, backend), socket)| {
+                relay.resume_backend(socket, backend.stats.traffic.of(cx.worker).clone());
+                BackendPermit::resumed(pool, backend, Protocol::Tcp)
+            });
 
-        let client_tls = (state.hello_read).then(|| Box::new(ClientTls::done(state.server_name)));
+        let client_tls = state
+            .hello_read
+            .then(|| Box::new(ClientTls::done(state.server_name)));
         let dialer = shard.and_then(|shard| {
             let key = listener.pool_for(client_tls.as_ref().map(|client_tls| &client_tls.info))?;
             let pool = shard.pool(&cx.snapshot, key)?.clone();
             Some(Box::new(Dialer::new(slot, shard, key, pool)))
         });
-        let proxied_addresses = record
-            .proxied
-            .as_ref()
-            .and_then(|proxied| proxied.addresses);
-        let client = proxied_addresses
-            .map_or(record.peer, |addresses| addresses.source)
-            .ip();
+
         let enabled = [state.client.has_keepalive, state.backend.has_keepalive];
         Self {
             relay,
@@ -202,20 +199,20 @@ impl Connection {
             timer: TimerHandle::default(),
             keepalive: Keepalive::resumed(cx.now, enabled),
             opened: cx.now.minus_micros(record.age_us),
-            admission: Some(listener.readmit(state.counts_for_client.then_some(client))),
+            admission: listener.readmit(state.counts_for_client.then_some(client.ip())),
             listener,
             dialer,
             permit,
+            unanswered: None,
             peer: record.peer,
             local: record.local,
-            proxied: (record.proxied)
-                .map(|ProxyRecord { addresses, tlvs }| Box::new(ProxyInfo { addresses, tlvs })),
+            proxied: record.proxied.map(Box::new),
             client_tls,
         }
     }
 
     #[cfg(test)]
-    pub(in crate::tcp) fn client_fd(&self) -> Option<Fd> {
+    pub(in crate::tcp) fn client_fd(&self) -> Option<crate::io::Fd> {
         self.relay.fd(Side::Client)
     }
 }

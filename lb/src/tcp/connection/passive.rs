@@ -8,26 +8,35 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Connection;
-use crate::balance::{Step, Unanswered};
+use crate::addr::Protocol;
+use crate::balance::{Pool, Step};
+use crate::context::Context;
 use crate::io::Io;
+use crate::report::CloseReason;
+use crate::side::Side;
 use crate::stats::{BackendError, Direction, TcpError};
-use crate::worker::Context;
-use crate::{CloseReason, Pool, Protocol, Side, Time};
+use crate::time::Time;
 
 /// A backend that keeps a connection this long has served it. Some protocols have no replies.
 const ANSWER_WINDOW: Duration = Duration::from_secs(10);
 
-impl Connection {
-    pub(super) fn await_answer(&mut self, pool: Arc<Pool>, now: Time) {
-        if let Some(permit) = &mut self.permit {
-            let until = now + ANSWER_WINDOW;
-            permit.unanswered = Some(Unanswered { pool, until });
-        }
-    }
+/// A connection that its backend has accepted, and on which the backend has sent nothing yet.
+pub(super) struct Unanswered {
+    pool: Arc<Pool>,
+    /// A reset after this time is not held against the backend.
+    until: Time,
+}
 
+impl Unanswered {
+    pub(super) fn new(pool: Arc<Pool>, now: Time) -> Self {
+        let until = now + ANSWER_WINDOW;
+        Self { pool, until }
+    }
+}
+
+impl Connection {
     pub(super) fn answer_deadline(&self) -> Time {
-        let unanswered = self.permit.as_ref().and_then(|it| it.unanswered.as_ref());
-        unanswered.map_or(Time::NEVER, |unanswered| unanswered.until)
+        self.unanswered.as_ref().map_or(Time::NEVER, |it| it.until)
     }
 
     pub(super) fn note_answer(&mut self, now: Time) {
@@ -48,7 +57,7 @@ impl Connection {
         // Many servers reset a client that leaves without a request, as another balancer's probe does.
         let was_probe = self.relay.first_fin == Some(Side::Client)
             && self.relay.bytes[Direction::ToBackend] == 0;
-        let Some(unanswered) = permit.unanswered.as_ref().filter(|_| !was_probe) else {
+        let Some(unanswered) = self.unanswered.as_ref().filter(|_| !was_probe) else {
             return permit.backend.stats.errors[cause].add(1);
         };
         let port = self.local.port();
@@ -59,8 +68,8 @@ impl Connection {
     }
 
     fn record_answer(&mut self, now: Time) {
-        if let Some(permit) = &mut self.permit
-            && permit.unanswered.take().is_some()
+        if let Some(permit) = &self.permit
+            && self.unanswered.take().is_some()
         {
             let backend = &permit.backend;
             backend.record_success(Protocol::Tcp, self.local.port(), Step::Answer, now);

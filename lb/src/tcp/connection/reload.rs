@@ -4,16 +4,14 @@
 use std::sync::Arc;
 
 use super::Connection;
-use crate::Listener;
+use crate::context::Context;
+use crate::snapshot::Listener;
 use crate::stats::TcpError;
-use crate::worker::Context;
 
 impl Connection {
     /// Call before a backend is chosen.
     pub(super) fn follow_reload<I>(&mut self, cx: &Context<I>) -> Result<(), TcpError> {
-        let client = self
-            .proxied_addresses()
-            .map_or(self.peer, |addresses| addresses.source);
+        let client = self.client();
         let dialer = self.dialer.as_mut().ok_or(TcpError::NoBackend)?;
         if !dialer.is_new_snapshot(cx) {
             return Ok(());

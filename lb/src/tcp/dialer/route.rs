@@ -6,9 +6,11 @@
 use std::sync::Arc;
 
 use super::{Dialer, State};
+use crate::balance::{OnLoss, Pool};
+use crate::context::Context;
+use crate::cow_table::Key;
+use crate::snapshot::{Port, Snapshot};
 use crate::stats::TcpError;
-use crate::worker::Context;
-use crate::{Key, OnLoss, Pool, Port, Snapshot};
 
 impl Dialer {
     /// Keeps the present pools for [`route_to`](Self::route_to).

@@ -2,18 +2,18 @@
 
 use std::mem;
 
-use super::{Attempt, Dialer, State};
-use crate::io::{Event, Io, Syscalls};
+use super::{Abort, Attempt, Dialer, State};
+use crate::context::Context;
+use crate::io::{Event, Fd, Io, Syscalls};
 use crate::stats::BackendError;
 use crate::tcp::backend_tls::BackendTls;
 use crate::tls::Codec;
-use crate::worker::Context;
 
 pub(super) struct Handshake {
     pub(super) attempt: Attempt,
     tls: BackendTls,
     /// Set once it is given up, with what its backend is blamed for.
-    pub(super) abort: Option<Option<BackendError>>,
+    pub(super) abort: Option<Abort>,
 }
 
 impl Dialer {
@@ -30,13 +30,16 @@ impl Dialer {
             return Some(attempt);
         };
         let backend = &attempt.permit.backend;
-        let host = (self.pool.member(backend.id)).and_then(|member| member.host.as_deref());
+        let host = self
+            .pool
+            .member(backend.id)
+            .and_then(|member| member.host.as_deref());
         let name = config.name_of(host, backend.address.ip());
         match Codec::client(config, name, alpn) {
             Ok(codec) => {
                 let header = header.take().unwrap_or_default();
                 self.state = State::BackendTls(Box::new(Handshake {
-                    tls: BackendTls::new(self.slot, attempt.fd, codec, header),
+                    tls: BackendTls::new(self.slot, Fd::of(&attempt.socket), codec, header),
                     attempt,
                     abort: None,
                 }));
@@ -71,7 +74,11 @@ impl Dialer {
         } = &mut **handshake;
         if abort.is_none() && cx.now >= attempt.began + self.pool.settings.connect_timeout {
             // It is not to cause if it has answered, and we have had no time to look.
-            *abort = Some((!tls.queue_entry.is_waiting).then_some(BackendError::Timeout));
+            *abort = Some(if tls.queue_entry.is_waiting {
+                Abort::NoFault
+            } else {
+                Abort::Failed(BackendError::Timeout)
+            });
         }
         if abort.is_none() {
             match tls.advance(cx) {
@@ -83,7 +90,7 @@ impl Dialer {
                 }
                 Err(failure) => {
                     cx.report_tls_failure(&attempt.permit, self.local_port, &failure);
-                    *abort = Some(Some(BackendError::Tls));
+                    *abort = Some(Abort::Failed(BackendError::Tls));
                 }
             }
         }
@@ -98,7 +105,11 @@ impl Dialer {
         };
         let is_quiet = handshake.tls.cancel_io(cx);
         if is_quiet && let Some(handshake) = self.take_handshake() {
-            self.close_attempt(cx, handshake.attempt, handshake.abort.flatten());
+            let cause = match handshake.abort {
+                Some(Abort::Failed(cause)) => Some(cause),
+                Some(Abort::NoFault) | None => None,
+            };
+            self.close_attempt(cx, handshake.attempt, cause);
         }
         is_quiet
     }
@@ -109,8 +120,8 @@ impl Dialer {
         attempt: Attempt,
         cause: Option<BackendError>,
     ) {
-        cx.io.syscalls().reset_on_close(attempt.fd);
-        cx.io.close(attempt.fd);
+        cx.io.syscalls().reset_on_close(Fd::of(&attempt.socket));
+        cx.io.close(attempt.socket);
         self.fail_attempt(cx, attempt.permit, cause);
     }
 

@@ -1,14 +1,15 @@
 //! A relay's part in a hand-over.
 
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use super::{End, Input, Relay};
-use crate::Side;
-use crate::handover::EndRecord;
-use crate::io::{Fd, Io, Syscalls};
+use super::{Input, Relay, WriteState};
+use crate::context::Context;
+use crate::io::{Io, Syscalls};
+use crate::record::{EndRecord, Output};
+use crate::side::Side;
 use crate::stats::Traffic;
 use crate::tcp::unsent::Unsent;
-use crate::worker::Context;
 
 impl Relay {
     /// The keys of a TLS session cannot leave the process.
@@ -37,9 +38,9 @@ impl Relay {
         cx: &mut Context<I>,
         side: Side,
         has_keepalive: bool,
-    ) -> (EndRecord, Option<Fd>, Vec<u8>) {
-        let mut end = std::mem::take(self.end_mut(side));
-        if let Some(fd) = end.fd {
+    ) -> (EndRecord, Vec<u8>) {
+        let end = self.end_mut(side);
+        if let Some(fd) = end.fd() {
             if end.delays_acks {
                 cx.io.syscalls().quickack(fd);
             }
@@ -48,34 +49,33 @@ impl Relay {
         let record = EndRecord {
             has_ended: end.input != Input::Open,
             aborted: end.aborted,
-            output: end.output,
+            output: match end.output {
+                WriteState::Open => Output::Open,
+                WriteState::Shut => Output::Shut,
+                WriteState::Broken => Output::Broken,
+            },
             has_keepalive,
         };
-        (record, end.fd, end.unsent.take_bytes(cx))
+        (record, end.unsent.take_bytes(cx))
     }
 
-    pub(in crate::tcp) fn unpack(
-        &mut self,
-        side: Side,
-        record: &EndRecord,
-        fd: Option<Fd>,
-        unsent: Vec<u8>,
-    ) {
-        *self.end_mut(side) = End {
-            fd,
-            input: match record.has_ended {
-                true => Input::Ended,
-                false => Input::Open,
-            },
-            output: record.output,
-            aborted: record.aborted,
-            unsent: unsent.into(),
-            ..End::default()
+    pub(in crate::tcp) fn unpack(&mut self, side: Side, record: &EndRecord, unsent: Vec<u8>) {
+        let end = self.end_mut(side);
+        if record.has_ended {
+            end.input = Input::Ended;
+        }
+        end.output = match record.output {
+            Output::Open => WriteState::Open,
+            Output::Shut => WriteState::Shut,
+            Output::Broken => WriteState::Broken,
         };
+        end.aborted = record.aborted;
+        end.unsent = unsent.into();
     }
 
     /// For a backend that was connected elsewhere.
-    pub(in crate::tcp) fn count_for(&mut self, backend: Arc<Traffic>) {
-        self.backend_traffic = Some(backend);
+    pub(in crate::tcp) fn resume_backend(&mut self, socket: OwnedFd, traffic: Arc<Traffic>) {
+        self.end_mut(Side::Backend).socket = Some(socket);
+        self.backend_traffic = Some(traffic);
     }
 }

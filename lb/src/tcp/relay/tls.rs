@@ -6,13 +6,13 @@
 
 use std::mem;
 
-use super::{Input, Output, Reading, Relay, Writing};
-use crate::Side;
+use super::{Input, Reading, Relay, WriteState, Writing};
+use crate::context::Context;
 use crate::io::{Buffer, Io, Syscalls};
+use crate::side::Side;
 use crate::stats::{Direction, TcpError};
 use crate::tcp::backend_tls::BackendTls;
 use crate::tls::{self, Codec};
-use crate::worker::Context;
 
 #[derive(Default)]
 pub(super) struct Codecs {
@@ -84,7 +84,7 @@ impl Relay {
         to: Side,
         wire: &[u8],
     ) {
-        if self.end(to).output == Output::Open {
+        if self.end(to).output == WriteState::Open {
             self.send_now(cx, to, wire);
         }
     }
@@ -112,9 +112,8 @@ impl Relay {
             None => {
                 self.note_read(from, buffer.len(), cx.now);
                 self.send_sealed(cx, from.other(), |codec, io, room| {
-                    codec
-                        .seal(io.buffers().bytes(&buffer), room)
-                        .map(<[u8]>::len)
+                    let plain = io.buffers().bytes(&buffer);
+                    codec.seal(plain, room).map(<[u8]>::len)
                 });
             }
         }
@@ -127,14 +126,9 @@ impl Relay {
     /// Call at the end of a side's TCP stream. Without a close_notify, anyone on the path could
     /// have sent that FIN.
     pub(super) fn check_truncation(&mut self, side: Side) {
-        if self
-            .codec(side)
-            .is_some_and(|codec| !codec.peer_has_closed())
-        {
-            self.abort_side(
-                side,
-                [TcpError::ClientTruncated, TcpError::BackendTruncated],
-            );
+        if self.codec(side).is_some() && !self.has_notified_close(side) {
+            let errors = [TcpError::ClientTruncated, TcpError::BackendTruncated];
+            self.abort_side(side, errors);
         }
     }
 
@@ -170,7 +164,8 @@ impl Relay {
                 self.last_active = cx.now;
                 self.first_fin.get_or_insert(side);
                 let end = self.end_mut(side);
-                (end.input, end.aborted) = (Input::Ended, false);
+                end.input = Input::Ended;
+                end.aborted = false;
             }
             Ok(()) => {}
         }
@@ -208,7 +203,7 @@ impl Relay {
 
     /// Writes what the socket takes, unless earlier bytes wait, and stores the rest.
     fn send_now<I: Io>(&mut self, cx: &mut Context<I>, to: Side, mut wire: &[u8]) {
-        let is_ready = !self.has_unsent(to) && self.end(to).output == Output::Open;
+        let is_ready = !self.has_unsent(to) && self.end(to).output == WriteState::Open;
         if let Some(fd) = self.fd(to).filter(|_| is_ready && !wire.is_empty()) {
             let result = cx.io.syscalls().write(fd, wire, false);
             wire = &wire[self.written(to, result)..];
@@ -226,10 +221,8 @@ impl Relay {
             tls::Error::RecordLimit => [TcpError::TlsRecordLimit; 2],
             tls::Error::Protocol(_) => [TcpError::ClientTlsError, TcpError::BackendTlsError],
         };
-        self.codecs
-            .get_or_insert_default()
-            .error
-            .get_or_insert(error);
+        let codecs = self.codecs.get_or_insert_default();
+        codecs.error.get_or_insert(error);
         self.abort_side(side, errors);
     }
 
@@ -237,7 +230,9 @@ impl Relay {
     fn abort_side(&mut self, side: Side, errors: [TcpError; 2]) {
         self.fault.get_or_insert(errors[side as usize]);
         let end = self.end_mut(side);
-        (end.input, end.output, end.aborted) = (Input::Ended, Output::Broken, true);
+        end.input = Input::Ended;
+        end.output = WriteState::Broken;
+        end.aborted = true;
     }
 
     fn codec(&mut self, side: Side) -> Option<&mut Codec> {

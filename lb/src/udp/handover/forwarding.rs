@@ -5,16 +5,15 @@
 
 use std::sync::Arc;
 
-use crate::Time;
-use crate::handover::{
-    Batch, Binding, DetachedSession, HeldSlots, Kind, MAX_SOCKETS, Record, ShardRecord,
-};
+use crate::context::Context;
+use crate::handover::{Batch, Binding, DetachedSession, HeldSlots, MAX_SOCKETS};
 use crate::io::{Fd, Io};
+use crate::record::{Kind, Record, ShardRecord};
 use crate::stats::Direction;
+use crate::time::Time;
 use crate::udp::Flows;
 use crate::udp::flow::{Flow, FlowKey};
 use crate::udp::turn_buffer::Payload;
-use crate::worker::Context;
 
 /// A flow that has been packed. Its counts start from zero, and its parcel owns its socket.
 pub(super) struct Forwarded {
@@ -35,7 +34,8 @@ impl Flows {
             return false;
         };
         let flow = &mut forwarded.flow;
-        (self.turn_buffer).push(&mut flow.pending[Direction::ToBackend], payload.clone());
+        self.turn_buffer
+            .push(&mut flow.pending[Direction::ToBackend], payload.clone());
         if flow
             .flush(cx, &self.turn_buffer, Direction::ToBackend)
             .is_err()
@@ -68,7 +68,7 @@ impl Flows {
         let forwarded = Box::new(Forwarded { flow, shard });
         // Its descriptor stays open, so it still counts against the budget.
         if self.handover.forwarded.insert(key, forwarded).is_none() {
-            cx.shared.flows.raise();
+            cx.shared.budget.flows.raise();
         }
     }
 
@@ -76,16 +76,16 @@ impl Flows {
         let forwarded = &mut self.handover.forwarded;
         if forwarded.get(key).is_some_and(|found| found.flow.fd == fd) {
             forwarded.remove(key);
-            cx.shared.flows.lower();
+            cx.shared.budget.flows.lower();
         }
     }
 
     /// Stops forwarding for the next few flows, and returns what was sent on them.
-    pub(super) fn end_forwarding<I: Io>(&mut self, cx: &Context<I>) -> Batch<Fd> {
+    pub(super) fn end_forwarding<I: Io>(&mut self, cx: &Context<I>) -> Batch {
         let mut parcels = Vec::new();
         let ended = self.handover.forwarded.extract_if(|_, _| true);
         for (_, forwarded) in ended.take(MAX_SOCKETS) {
-            cx.shared.flows.lower();
+            cx.shared.budget.flows.lower();
             if forwarded.flow.requests > 0 {
                 parcels.push(forwarded.report(cx.now));
             }
@@ -115,7 +115,7 @@ impl Flows {
 }
 
 impl Forwarded {
-    fn report(self: Box<Self>, now: Time) -> DetachedSession<Fd> {
+    fn report(self: Box<Self>, now: Time) -> DetachedSession {
         let Self { flow, shard } = *self;
         let home = Binding {
             listener: Arc::clone(&flow.path.listener.state),

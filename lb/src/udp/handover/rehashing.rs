@@ -1,7 +1,7 @@
 //! Flows whose clients now reach another listening socket, as when `:53` becomes `192.0.2.1:53`.
 //!
 //! The kernel hashes clients over the new socket's shards anew, so only a client's next datagram
-//! shows which worker must have its flow. Until then [`Shared::unplaced`](crate::worker::Shared)
+//! shows which worker must have its flow. Until then [`Shared::unplaced`](crate::context::Shared)
 //! says which worker has it. The worker that gets the datagram keeps it, and claims the flow.
 
 use std::collections::VecDeque;
@@ -9,12 +9,13 @@ use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
 
+use crate::addr::{ListenAddress, Protocol};
+use crate::context::{Command, Context, Endpoints, PortShard};
 use crate::handover::Incoming;
 use crate::io::{Datagrams, Fd, Io};
+use crate::time::Time;
 use crate::udp::Flows;
 use crate::udp::flow::FlowKey;
-use crate::worker::{Command, Context, Endpoints, PortShard};
-use crate::{ListenAddress, Protocol, Time};
 
 /// After this long without an answer, the client gets a new flow.
 const CLAIM_TIMEOUT: Duration = Duration::from_secs(1);
@@ -70,10 +71,7 @@ impl Flows {
         if claims.is_empty() && cx.shared.unplaced.is_empty() {
             return Some(datagrams);
         }
-        let mut local = shard.port.socket.address().local();
-        if let Some(ip) = datagrams.meta.to {
-            local = (ip, datagrams.meta.to_port.unwrap_or(local.port())).into();
-        }
+        let local = datagrams.meta.local(shard.port.socket.address().local());
         let peer = datagrams.meta.from;
         let endpoints = Endpoints::new(peer, local);
         if let Some(claim) = claims.get_mut(&endpoints) {

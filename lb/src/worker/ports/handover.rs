@@ -4,10 +4,12 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use super::{Acceptor, Ports};
-use crate::handover::ShardRecord;
+use crate::addr::Protocol;
+use crate::context::{Context, PortShard};
 use crate::io::{Fd, Io};
-use crate::worker::Context;
-use crate::{ListenSocket, Protocol, Time};
+use crate::listen::ListenSocket;
+use crate::time::Time;
+use crate::udp::PortView;
 
 /// Accepts are renewed a few ports at a time, so that thousands of ports hold up no connection.
 /// A ring may deliver as few as 20 completions in a turn, and traffic would queue behind more.
@@ -26,7 +28,7 @@ impl Ports {
         self.is_standby |= protocol == Protocol::Tcp;
         self.awaiting_quiet.push(reply);
         let slots =
-            self.slots_where(|acceptor| acceptor.protocol() == protocol && !acceptor.is_held);
+            self.slots_where(|acceptor| acceptor.shard.protocol() == protocol && !acceptor.is_held);
         self.set_held(slots, true);
     }
 
@@ -55,12 +57,6 @@ impl Ports {
         self.held[Protocol::Udp as usize]
     }
 
-    /// Whether this worker has stopped reading the socket for a hand-over.
-    pub(crate) fn is_held(&self, fd: Fd) -> bool {
-        self.find(fd)
-            .map_or(self.holds_udp(), |acceptor| acceptor.is_held)
-    }
-
     /// An accept that starts looks at the queue, where one in flight only waits to be woken.
     pub(in crate::worker) fn rearm_accepts(&mut self, now: Time) {
         self.rearm.get_or_insert(Rearm {
@@ -71,21 +67,7 @@ impl Ports {
 
     /// When [`advance`](Self::advance) has more to do, if no completion comes first.
     pub(in crate::worker) fn deadline(&self) -> Time {
-        (self.rearm.as_ref()).map_or(Time::NEVER, |rearm| rearm.due)
-    }
-
-    pub(in crate::worker) fn find(&self, fd: Fd) -> Option<&Acceptor> {
-        let acceptor = &self.slots[*self.by_fd.get(&fd)? as usize];
-        acceptor.retired_with.is_none().then_some(acceptor)
-    }
-
-    /// What another process knows this socket by.
-    pub(crate) fn name(&self, fd: Fd) -> Option<ShardRecord> {
-        let socket = &self.find(fd)?.port.socket;
-        Some(ShardRecord {
-            address: socket.address().into(),
-            index: socket.shards.iter().position(|&shard| shard == fd)?,
-        })
+        self.rearm.as_ref().map_or(Time::NEVER, |rearm| rearm.due)
     }
 
     /// Answers the holds, once their sockets have nothing in flight.
@@ -135,5 +117,18 @@ impl Ports {
         shards
             .filter_map(|fd| self.by_fd.get(fd).copied())
             .collect()
+    }
+}
+
+impl PortView for Ports {
+    fn shard(&self, fd: Fd) -> Option<&PortShard> {
+        let acceptor = &self.slots[*self.by_fd.get(&fd)? as usize];
+        (!acceptor.is_retired()).then_some(&acceptor.shard)
+    }
+
+    fn is_held(&self, fd: Fd) -> bool {
+        let acceptor = self.by_fd.get(&fd).map(|&slot| &self.slots[slot as usize]);
+        let live = acceptor.filter(|acceptor| !acceptor.is_retired());
+        live.map_or(self.holds_udp(), |acceptor| acceptor.is_held)
     }
 }

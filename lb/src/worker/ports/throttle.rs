@@ -8,10 +8,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::{Acceptor, Ports};
+use crate::context::{Context, TimerHandle, TimerKey};
 use crate::io::{Errno, Io, Op, Syscalls, Token};
 use crate::stats::Resource;
 use crate::tcp::Connections;
-use crate::worker::{Context, TimerHandle, TimerKey};
 
 /// How often the budget is read again while nothing else happens.
 const INTERVAL: Duration = Duration::from_millis(10);
@@ -37,7 +37,7 @@ impl Ports {
         let acceptor = self.touch(slot);
         acceptor.is_watched = false;
         // epoll must register the socket anew for an accept.
-        cx.io.forget(acceptor.fd);
+        cx.io.forget(acceptor.shard.fd);
         if is_throttling && !std::mem::replace(&mut acceptor.is_readable, true) {
             self.throttle.readable.push_back(slot);
         }
@@ -47,7 +47,7 @@ impl Ports {
         cx.timers
             .clear(TimerKey::Throttle, &mut self.throttle.timer);
         if self.must_throttle(cx) {
-            if cx.shared.room_for_connections() == 0 {
+            if cx.shared.budget.room_for_connections() == 0 {
                 cx.exhausted(Resource::Descriptors);
             }
             return;
@@ -73,22 +73,23 @@ impl Ports {
                 return;
             }
             self.throttle.is_on = true;
-            cx.shared.has_throttled.store(true, Relaxed);
+            cx.shared.budget.has_throttled.store(true, Relaxed);
             self.touch_all();
         }
         for _ in 0..ACCEPTS_PER_TURN {
-            let has_room = cx.shared.room_for_connections() > 0;
+            let has_room = cx.shared.budget.room_for_connections() > 0;
             let Some(slot) = self.throttle.readable.pop_front_if(|_| has_room) else {
                 break;
             };
             self.accept_one(cx, slot, connections);
         }
-        let has_room = cx.shared.room_for_connections() > 0;
+        let has_room = cx.shared.budget.room_for_connections() > 0;
         let mut next = cx.now;
         if !has_room || self.throttle.readable.is_empty() {
             next = next + INTERVAL;
         }
-        (cx.timers).arm(TimerKey::Throttle, &mut self.throttle.timer, next);
+        cx.timers
+            .arm(TimerKey::Throttle, &mut self.throttle.timer, next);
     }
 
     fn accept_one<I: Io>(&mut self, cx: &mut Context<I>, slot: u32, connections: &mut Connections) {
@@ -102,9 +103,9 @@ impl Ports {
             acceptor.is_readable = false;
             return;
         }
-        match cx.io.syscalls().accept_now(acceptor.fd) {
-            Ok((fd, peer)) => {
-                connections.open(cx, acceptor, fd, peer);
+        match cx.io.syscalls().accept_now(acceptor.shard.fd) {
+            Ok((socket, peer)) => {
+                connections.open(cx, &acceptor.shard, socket, peer);
                 self.throttle.readable.push_back(slot);
             }
             Err(error) => {
@@ -115,7 +116,11 @@ impl Ports {
     }
 
     fn must_throttle<I: Io>(&self, cx: &Context<I>) -> bool {
-        !self.is_standby && cx.shared.must_throttle_accepts(self.slots.len())
+        !self.is_standby
+            && cx
+                .shared
+                .budget
+                .must_throttle_accepts(self.slots.len(), cx.workers())
     }
 }
 
@@ -125,13 +130,13 @@ impl Acceptor {
         let must_wait = self.is_watched || self.is_readable || (self.paused && self.in_flight == 0);
         if !must_wait && self.quiesce(cx, slot) {
             self.is_watched = true;
-            cx.io.watch(watch_token(slot), self.fd);
+            cx.io.watch(watch_token(slot), self.shard.fd);
         }
     }
 
     pub(super) fn cancel_watch<I: Io>(&self, cx: &mut Context<I>, slot: u32) {
         if self.is_watched {
-            cx.io.cancel(watch_token(slot), self.fd);
+            cx.io.cancel(watch_token(slot), self.shard.fd);
         }
     }
 

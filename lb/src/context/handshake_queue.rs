@@ -8,7 +8,7 @@ use std::mem;
 use std::time::Duration;
 
 /// The CPU time in one turn after which no further step is begun.
-pub(super) const BUDGET: Duration = Duration::from_millis(1);
+pub(crate) const BUDGET: Duration = Duration::from_millis(1);
 
 /// Slots of connections. One that has been freed or reused since does no harm.
 #[derive(Default)]
@@ -21,15 +21,15 @@ pub(crate) struct HandshakeQueue {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Progress {
+pub(crate) enum Progress {
     New,
     Begun,
 }
 
 /// Whether a handshake is in the backlog.
 #[derive(Default)]
-pub(super) struct QueueEntry {
-    pub(super) is_waiting: bool,
+pub(crate) struct QueueEntry {
+    pub(crate) is_waiting: bool,
 }
 
 impl HandshakeQueue {
@@ -38,7 +38,7 @@ impl HandshakeQueue {
     }
 
     /// Whether a step may be taken now. If not, ask again at each advance until it may.
-    pub(super) fn take_turn(
+    pub(crate) fn take_turn(
         &mut self,
         slot: u32,
         queue_entry: &mut QueueEntry,
@@ -52,15 +52,16 @@ impl HandshakeQueue {
     }
 
     /// The connection to advance next, which will be admitted.
-    pub(super) fn pop_next(&mut self) -> Option<u32> {
+    pub(crate) fn pop_next(&mut self) -> Option<u32> {
         self.last ^= 1;
         let other = self.last ^ 1;
-        self.current =
-            (self.queues[self.last].pop_front()).or_else(|| self.queues[other].pop_front());
+        self.current = self.queues[self.last]
+            .pop_front()
+            .or_else(|| self.queues[other].pop_front());
         self.current
     }
 
-    pub(super) fn end_turn(&mut self) {
+    pub(crate) fn end_turn(&mut self) {
         self.current = None;
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use dashmap::DashMap;
 
-use crate::Protocol;
+use crate::addr::Protocol;
 
 /// No chain of our own listeners is this long on purpose.
 pub(crate) const MAX_HOPS: u8 = 8;

@@ -2,13 +2,16 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 
 use dashmap::DashMap;
 use foldhash::HashMap;
 
-use crate::handover::{Kind, Record};
-use crate::{Host, Key, ListenAddress, Port, Protocol, Snapshot};
+use crate::addr::{Host, ListenAddress, Protocol};
+use crate::cow_table::Key;
+use crate::record::{Kind, Record};
+use crate::snapshot::{Port, Snapshot};
 
 /// A client's address and the one that it sends to.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
@@ -88,7 +91,9 @@ impl Unplaced {
     }
 
     fn remove_if(&self, endpoints: Endpoints, test: impl Fn(usize) -> bool) -> Option<usize> {
-        let (_, owner) = (self.workers).remove_if(&endpoints, |_, &owner| test(owner))?;
+        let (_, owner) = self
+            .workers
+            .remove_if(&endpoints, |_, &owner| test(owner))?;
         self.len.fetch_sub(1, SeqCst);
         Some(owner)
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::Time;
+use crate::time::Time;
 
 /// At most one deadline for each connection, flow and port.
 ///
@@ -41,11 +41,11 @@ impl Timers {
         }
     }
 
-    pub(super) fn next(&self) -> Time {
+    pub(crate) fn next(&self) -> Time {
         self.0.first().map_or(Time::NEVER, |&(at, _)| at)
     }
 
-    pub(super) fn pop_due(&mut self, now: Time) -> Option<TimerKey> {
+    pub(crate) fn pop_due(&mut self, now: Time) -> Option<TimerKey> {
         (self.next() <= now)
             .then(|| self.0.pop_first())?
             .map(|(_, owner)| owner)

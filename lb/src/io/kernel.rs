@@ -1,70 +1,31 @@
 //! Plain system calls, shared by both engines.
-#![allow(unsafe_code)]
 
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::time::Duration;
-use std::{io, mem};
 
 use libc::c_int;
 use rustix::net::{self, SendFlags, Shutdown, SocketFlags, sockopt};
 use rustix::pipe::{self, PipeFlags, SpliceFlags};
-use rustix::process::{Resource, getrlimit};
 use rustix::time::{ClockId, clock_gettime};
-use socket2::{Domain, SockFilter, SockRef, Socket, TcpKeepalive, Type};
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
+use super::sockopt::{errno, get_option, set_option, size_buffers};
 use super::{
     Errno, Fd, KeepaliveConfig, Pipe, Result, SendQueueInfo, Source, Syscalls, Transmit, message,
 };
-use crate::Protocol;
-use crate::listen::canonical;
+use crate::addr::{Protocol, canonical};
 
-/// Without CAP_NET_ADMIN the kernel lowers these to net.core.rmem_max and wmem_max.
-const UDP_LISTENER_BUFFER: c_int = 8 << 20;
 const UDP_FLOW_BUFFER: c_int = 1 << 20;
 
 /// The sizes to try; an unprivileged user has a budget for all of their pipes.
 const PIPE_SIZES: [usize; 3] = [1 << 20, 256 << 10, 64 << 10];
 
-/// The descriptor table is grown to this at start: 8 bytes of kernel memory each.
-const PREALLOCATED_DESCRIPTORS: u64 = 1 << 17;
-
-/// The kernel gives a UDP listener smaller buffers than we ask for.
-#[derive(Debug, thiserror::Error)]
-#[error(
-    "UDP listeners get {} KiB to receive and {} KiB to send, not the {} KiB that we ask for, so \
-     bursts may be dropped",
-    receive >> 10,
-    send >> 10,
-    UDP_LISTENER_BUFFER >> 10
-)]
-pub struct SmallBuffers {
-    receive: usize,
-    send: usize,
-}
-
-impl SmallBuffers {
-    /// Asks as a listener does, and returns what the kernel gave if that is less.
-    pub fn detect() -> Option<Self> {
-        let socket = Socket::new(Domain::IPV4, Type::DGRAM, None).ok()?;
-        size_buffers(&socket, UDP_LISTENER_BUFFER);
-        // The kernel reports twice what it granted, to allow for its own overhead.
-        let receive = socket.recv_buffer_size().ok()? / 2;
-        let send = socket.send_buffer_size().ok()? / 2;
-        (receive.min(send) < UDP_LISTENER_BUFFER as usize).then_some(Self { receive, send })
-    }
-
-    pub fn advice(&self) -> String {
-        let size = UDP_LISTENER_BUFFER;
-        format!("sysctl -w net.core.rmem_max={size} net.core.wmem_max={size}")
-    }
-}
-
 /// The real kernel.
 pub(crate) struct Kernel;
 
 impl Syscalls for Kernel {
-    fn dial(&mut self, protocol: Protocol, from: Source, to: SocketAddr) -> Result<Fd> {
+    fn dial(&mut self, protocol: Protocol, from: Source, to: SocketAddr) -> Result<OwnedFd> {
         let kind = match protocol {
             Protocol::Tcp => Type::STREAM,
             Protocol::Udp => Type::DGRAM,
@@ -101,18 +62,18 @@ impl Syscalls for Kernel {
             net::bind(&socket, &from).map_err(no_address_is_no_route)?;
         }
         match net::connect(&socket, &to) {
-            Ok(()) | Err(Errno::INPROGRESS) => Ok(Fd(socket.into_raw_fd())),
+            Ok(()) | Err(Errno::INPROGRESS) => Ok(socket.into()),
             // Only for TCP does it mean that the ports have run out.
             Err(error) if protocol == Protocol::Udp => Err(no_address_is_no_route(error)),
             Err(error) => Err(error),
         }
     }
 
-    fn accept_now(&mut self, listener: Fd) -> Result<(Fd, SocketAddr)> {
+    fn accept_now(&mut self, listener: Fd) -> Result<(OwnedFd, SocketAddr)> {
         let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
         let (socket, peer) = net::acceptfrom_with(listener, flags)?;
         let peer = SocketAddr::try_from(peer.ok_or(Errno::CONNABORTED)?)?;
-        Ok((Fd(socket.into_raw_fd()), canonical(peer)))
+        Ok((socket, canonical(peer)))
     }
 
     fn local_address(&mut self, fd: Fd) -> Result<SocketAddr> {
@@ -135,6 +96,7 @@ impl Syscalls for Kernel {
         let _ = SockRef::from(&fd).set_tcp_keepalive(&keepalive);
     }
 
+    #[expect(unsafe_code)]
     fn send_queue(&mut self, fd: Fd) -> SendQueueInfo {
         const TCP_CLOSE: u8 = 7;
         // SAFETY: `tcp_info` is all integers.
@@ -190,27 +152,23 @@ impl Syscalls for Kernel {
         if !PIPE_SIZES.iter().any(resized) {
             return Err(Errno::NOMEM);
         }
-        Ok(Pipe {
-            read: Fd(read.into_raw_fd()),
-            write: Fd(write.into_raw_fd()),
-        })
+        Ok(Pipe { read, write })
     }
 
     fn close_pipe(&mut self, pipe: Pipe) {
-        close(pipe.read);
-        close(pipe.write);
+        drop(pipe);
     }
 
     fn splice_in(&mut self, from: Fd, pipe: &Pipe, limit: usize) -> Result<usize> {
-        pipe::splice(from, None, pipe.write, None, limit, SpliceFlags::NONBLOCK)
+        pipe::splice(from, None, &pipe.write, None, limit, SpliceFlags::NONBLOCK)
     }
 
     fn splice_out(&mut self, pipe: &Pipe, to: Fd, len: usize) -> Result<usize> {
-        pipe::splice(pipe.read, None, to, None, len, SpliceFlags::NONBLOCK)
+        pipe::splice(&pipe.read, None, to, None, len, SpliceFlags::NONBLOCK)
     }
 
     fn read_pipe(&mut self, pipe: &Pipe, bytes: &mut [u8]) {
-        let read = rustix::io::read(pipe.read, &mut *bytes);
+        let read = rustix::io::read(&pipe.read, &mut *bytes);
         assert_eq!(read, Ok(bytes.len()), "a pipe lost bytes that we put in it");
     }
 
@@ -244,7 +202,7 @@ impl Syscalls for Kernel {
             socket.set_mark(mark).map_err(errno)?;
         }
         net::bind(&socket, &nowhere)?;
-        message::send(Fd(socket.as_raw_fd()), transmit)
+        message::send(Fd::of(&socket), transmit)
     }
 
     fn clear_errors(&mut self, fd: Fd) -> bool {
@@ -257,6 +215,7 @@ impl Syscalls for Kernel {
         let _ = set_option(&fd, libc::SOL_UDP, libc::UDP_GRO, 1);
     }
 
+    #[expect(unsafe_code)]
     fn datagrams_dropped(&mut self, fd: Fd) -> u32 {
         // SAFETY: an array of integers.
         let info: [u32; 9] = unsafe { get_option(fd, libc::SOL_SOCKET, libc::SO_MEMINFO) };
@@ -264,9 +223,10 @@ impl Syscalls for Kernel {
     }
 
     fn shutdown_shared(&mut self, fd: Fd, with_reset: bool) {
-        match with_reset {
-            true => drop(net::connect_unspec(fd)),
-            false => self.send_fin(fd),
+        if with_reset {
+            let _ = net::connect_unspec(fd);
+        } else {
+            self.send_fin(fd)
         }
     }
 
@@ -285,106 +245,8 @@ impl Syscalls for Kernel {
     }
 }
 
-impl AsFd for Fd {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: an `Fd` is used only until its owner closes it, which the simulator checks.
-        unsafe { BorrowedFd::borrow_raw(self.0) }
-    }
-}
-
-pub(super) fn close(fd: Fd) {
-    // SAFETY: the caller owns the descriptor, and does not use it again.
-    unsafe { rustix::io::close(fd.0) };
-}
-
-/// Does now what would otherwise stall the workers later.
-pub(crate) fn prepare_process() {
-    // Each doubling of the descriptor table stops a threaded process for milliseconds.
-    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    let last = limit.min(PREALLOCATED_DESCRIPTORS).saturating_sub(1);
-    if let Ok((read, _)) = pipe::pipe_with(PipeFlags::CLOEXEC) {
-        let _ = rustix::io::fcntl_dupfd_cloexec(read, last as _);
-    }
-    // Left alone, glibc raises this as it goes, and then keeps what a burst took.
-    #[cfg(target_env = "gnu")]
-    // SAFETY: no pointers are involved.
-    unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 256 * 1024)
-    };
-}
-
-/// For a descriptor that its worker has given up, in place of closing it.
-pub(crate) fn own(fd: Fd) -> OwnedFd {
-    // SAFETY: it is open, and the worker that owned it has forgotten it.
-    unsafe { OwnedFd::from_raw_fd(fd.0) }
-}
-
-/// Hands freed heap pages back to the kernel.
-pub fn trim_heap() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: no pointers are involved.
-    unsafe {
-        libc::malloc_trim(0)
-    };
-}
-
-pub(crate) fn prepare_udp_listener(socket: &Socket, local: SocketAddr) -> io::Result<()> {
-    size_buffers(socket, UDP_LISTENER_BUFFER);
-    Kernel.enable_gro(Fd(socket.as_raw_fd()));
-    if local.ip().is_unspecified() {
-        // A dual-stack socket needs both.
-        set_option(socket, libc::SOL_IP, libc::IP_PKTINFO, 1)?;
-        if local.is_ipv6() {
-            set_option(socket, libc::SOL_IPV6, libc::IPV6_RECVPKTINFO, 1)?;
-        }
-    }
-    Ok(())
-}
-
-/// Has each datagram come with the address and port that it was sent to.
-pub(crate) fn report_destinations(socket: &Socket, local: SocketAddr) -> Result<()> {
-    match local {
-        SocketAddr::V4(_) => set_option(socket, libc::SOL_IP, libc::IP_RECVORIGDSTADDR, 1),
-        SocketAddr::V6(_) => set_option(socket, libc::SOL_IPV6, libc::IPV6_RECVORIGDSTADDR, 1),
-    }
-}
-
-/// A raw UDP socket that only sends. A UDP socket would have to bind each port that it answers
-/// from, and so clash with any daemon on a wildcard address.
-pub(crate) fn open_raw_reply_socket(local: IpAddr) -> io::Result<Socket> {
-    let local = SocketAddr::new(local, 0);
-    let (kind, protocol) = (Type::RAW.nonblocking(), socket2::Protocol::UDP);
-    let socket = Socket::new(Domain::for_address(local), kind, Some(protocol))?;
-    // It would get a copy of every datagram: bound, of few; with the filter, of none.
-    socket.attach_filter(&[SockFilter::new(
-        (libc::BPF_RET | libc::BPF_K) as u16,
-        0,
-        0,
-        0,
-    )])?;
-    socket.bind(&local.into())?;
-    size_buffers(&socket, UDP_LISTENER_BUFFER);
-    if local.is_ipv4() {
-        // It would never hear "fragmentation needed".
-        set_option(
-            &socket,
-            libc::SOL_IP,
-            libc::IP_MTU_DISCOVER,
-            libc::IP_PMTUDISC_DONT,
-        )?;
-    }
-    Ok(socket)
-}
-
-pub(super) fn last_error() -> Errno {
-    errno(io::Error::last_os_error())
-}
-
-pub(super) fn errno(error: io::Error) -> Errno {
-    Errno::from_io_error(&error).unwrap_or(Errno::IO)
-}
-
 /// The bytes that a TCP socket has yet to send or to have acknowledged.
+#[expect(unsafe_code)]
 fn send_queue_len(fd: Fd) -> c_int {
     let mut len: c_int = 0;
     // SAFETY: this request writes one int.
@@ -411,49 +273,5 @@ fn no_address_is_no_route(error: Errno) -> Errno {
         Errno::NETUNREACH
     } else {
         error
-    }
-}
-
-/// Makes room for bursts. The socket works without, so failures do not matter.
-fn size_buffers(socket: &Socket, buffer: c_int) {
-    for (forced, capped) in [
-        (libc::SO_RCVBUFFORCE, libc::SO_RCVBUF),
-        (libc::SO_SNDBUFFORCE, libc::SO_SNDBUF),
-    ] {
-        let _ = set_option(socket, libc::SOL_SOCKET, forced, buffer)
-            .or_else(|_| set_option(socket, libc::SOL_SOCKET, capped, buffer));
-    }
-}
-
-fn set_option(socket: &impl AsFd, level: c_int, name: c_int, value: c_int) -> Result<()> {
-    let len = size_of::<c_int>() as _;
-    // SAFETY: the pointer comes with its length, and is only read during the call.
-    let status = unsafe {
-        libc::setsockopt(
-            socket.as_fd().as_raw_fd(),
-            level,
-            name,
-            (&raw const value).cast(),
-            len,
-        )
-    };
-    if status < 0 {
-        Err(last_error())
-    } else {
-        Ok(())
-    }
-}
-
-/// Whatever the kernel does not fill in is zero.
-///
-/// # Safety
-/// Any bytes must make a valid `T`.
-unsafe fn get_option<T>(fd: Fd, level: c_int, name: c_int) -> T {
-    let mut len = size_of::<T>() as libc::socklen_t;
-    // SAFETY: the kernel writes at most `len` bytes, and the caller vouches for the rest.
-    unsafe {
-        let mut value: T = mem::zeroed();
-        libc::getsockopt(fd.0, level, name, (&raw mut value).cast(), &raw mut len);
-        value
     }
 }

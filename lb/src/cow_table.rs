@@ -187,7 +187,9 @@ mod tests {
         table.replace(keys[700], 7);
         let added = table.insert(42);
 
-        let changes: Vec<_> = (table.changes_since(&before).iter())
+        let changes: Vec<_> = table
+            .changes_since(&before)
+            .iter()
             .map(|c| (c.key, c.old.map(|v| **v), c.new.map(|v| **v)))
             .collect();
         assert_eq!(

@@ -16,7 +16,7 @@ pub(crate) struct Pipes {
 
 impl Pipes {
     /// An empty pipe, and whether it is the last, which the caller may not keep.
-    pub(super) fn take(&mut self, syscalls: &mut impl Syscalls) -> Option<(Pipe, bool)> {
+    pub(crate) fn take(&mut self, syscalls: &mut impl Syscalls) -> Option<(Pipe, bool)> {
         self.used_this_second = true;
         while self.idle.len() < 2 && self.open < MAX_PIPES && !self.refused_this_second {
             match syscalls.open_pipe() {
@@ -30,12 +30,12 @@ impl Pipes {
         Some((self.idle.pop()?, self.idle.is_empty()))
     }
 
-    pub(super) fn put_back(&mut self, empty: Pipe) {
+    pub(crate) fn put_back(&mut self, empty: Pipe) {
         self.idle.push(empty);
     }
 
     /// For a pipe that still holds bytes.
-    pub(super) fn discard(&mut self, syscalls: &mut impl Syscalls, pipe: Pipe) {
+    pub(crate) fn discard(&mut self, syscalls: &mut impl Syscalls, pipe: Pipe) {
         syscalls.close_pipe(pipe);
         self.open -= 1;
     }

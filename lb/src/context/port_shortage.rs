@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
-use crate::Time;
+use crate::time::Time;
 
 /// The wait grows by this for each path that is short of ports, which bounds their total cost.
 const WAIT_PER_PATH: Duration = Duration::from_millis(100);

@@ -9,8 +9,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
+use crate::addr::{Host, ListenAddress, Protocol};
 use crate::proxy_header::{Addresses, Tlvs};
-use crate::{Host, ListenAddress, Protocol, Side};
+use crate::side::Side;
 
 #[derive(Debug, Deserialize, Serialize)]
 pub struct Record {
@@ -23,7 +24,7 @@ pub struct Record {
     pub(crate) peer: SocketAddr,
     pub(crate) local: SocketAddr,
     #[serde(rename = "claim")]
-    pub(crate) proxied: Option<ProxyRecord>,
+    pub(crate) proxied: Option<ProxyInfo>,
     pub(crate) age_us: u64,
     pub(crate) idle_us: u64,
     /// To the backend, and to the client.
@@ -40,7 +41,7 @@ pub struct BackendRecord {
 
 /// One shard of a listening socket.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
-pub struct ShardRecord {
+pub(crate) struct ShardRecord {
     pub(crate) address: Address,
     #[serde(rename = "shard")]
     pub(crate) index: usize,
@@ -60,7 +61,7 @@ pub struct Address {
 
 /// What a PROXY header said.
 #[derive(Debug, Deserialize, Serialize)]
-pub struct ProxyRecord {
+pub(crate) struct ProxyInfo {
     pub(crate) addresses: Option<Addresses>,
     pub(crate) tlvs: Tlvs,
 }
@@ -95,7 +96,7 @@ pub struct ConnectionRecord {
 }
 
 #[derive(Debug, Deserialize, Serialize)]
-pub struct EndRecord {
+pub(crate) struct EndRecord {
     pub(crate) has_ended: bool,
     pub(crate) aborted: bool,
     pub(crate) output: Output,
@@ -103,10 +104,9 @@ pub struct EndRecord {
 }
 
 /// Whether a socket can still be written to.
-#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Output {
-    #[default]
+pub(crate) enum Output {
     Open,
     Shut,
     Broken,
@@ -157,7 +157,8 @@ pub(crate) struct AffinityEntry {
 impl BalancerState {
     /// Leaves out the affinity entries that are in `known`, and adds the rest to it.
     pub fn omit_known(&mut self, known: &mut HashSet<(IpAddr, SocketAddr)>) {
-        (self.affinity).retain(|entry| known.insert((entry.client, entry.backend)));
+        self.affinity
+            .retain(|entry| known.insert((entry.client, entry.backend)));
     }
 }
 
@@ -168,6 +169,11 @@ impl Record {
 
     pub fn is_flow(&self) -> bool {
         matches!(self.kind, Kind::Flow(_))
+    }
+
+    /// The addresses that a PROXY header gave, if any.
+    pub(crate) fn proxied_addresses(&self) -> Option<Addresses> {
+        self.proxied.as_ref()?.addresses
     }
 
     /// How many sockets come with it.

@@ -1,0 +1,131 @@
+//! Opening a socket to a backend: the choice of source address, and the check for loops.
+
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::OwnedFd;
+
+use super::Context;
+use crate::addr::Protocol;
+use crate::balance::{BackendPermit, Pool};
+use crate::io::{Errno, Fd, Io, Source, Syscalls};
+use crate::loop_detect::{LocalSocket, MAX_HOPS};
+use crate::stats::{BackendError, Resource};
+
+/// Why a backend could not be reached.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum DialError {
+    /// Our own shortage, for which no backend is blamed.
+    Exhausted(Resource),
+    Backend(BackendError),
+}
+
+impl<I: Io> Context<I> {
+    /// Begins to connect to `target` for a client that came by `arrival`: as that client, or from
+    /// any of the pool's source addresses that will do.
+    pub(crate) fn dial(
+        &mut self,
+        arrival: LocalSocket,
+        pool: &Pool,
+        permit: &mut BackendPermit,
+        target: SocketAddr,
+        transparent_source: Option<IpAddr>,
+    ) -> Result<OwnedFd, DialError> {
+        let protocol = arrival.protocol;
+        // A backend would keep for itself a reply to its own address.
+        let transparent_source = transparent_source.filter(|&client| client != target.ip());
+        let mut attempt = |address| {
+            let from = Source {
+                address,
+                transparent: transparent_source.is_some(),
+                mark: permit.mark,
+            };
+            self.dial_from(protocol, from, target)
+        };
+        let as_client = transparent_source.map(|client| SocketAddr::new(client, 0));
+        let mut sources = pool
+            .sources_for(target)
+            .filter(|_| transparent_source.is_none());
+        let mut result = attempt(sources.next().unwrap_or(as_client));
+        while result.is_err()
+            && let Some(source) = sources.next()
+        {
+            result = attempt(source);
+        }
+        let socket = result?;
+        let fd = Fd::of(&socket);
+        if let Err(cause) = self.refuse_loops(arrival, permit, fd, target) {
+            if protocol == Protocol::Tcp {
+                self.io.syscalls().reset_on_close(fd);
+            }
+            self.io.close(socket);
+            return Err(DialError::Backend(cause));
+        }
+        Ok(socket)
+    }
+
+    fn dial_from(
+        &mut self,
+        protocol: Protocol,
+        from: Source,
+        target: SocketAddr,
+    ) -> Result<OwnedFd, DialError> {
+        const NO_PORTS: DialError = DialError::Exhausted(Resource::Ports);
+        // UDP frees a port by evicting a flow, so it may try again at once.
+        let is_tcp = protocol == Protocol::Tcp;
+        let path = (from.address, target);
+        if is_tcp && !self.port_shortages.may_try(path, self.now) {
+            return Err(NO_PORTS);
+        }
+        let result = self.io.syscalls().dial(protocol, from, target);
+        let result = result.map_err(DialError::from);
+        if let Err(DialError::Exhausted(resource)) = result {
+            self.exhausted(resource);
+        }
+        if is_tcp && matches!(result, Err(NO_PORTS)) {
+            self.port_shortages.note(path, self.now);
+        }
+        result
+    }
+
+    fn refuse_loops(
+        &mut self,
+        arrival: LocalSocket,
+        permit: &mut BackendPermit,
+        fd: Fd,
+        target: SocketAddr,
+    ) -> Result<(), BackendError> {
+        let is_local = |from: &SocketAddr| from.ip() == target.ip() || target.ip().is_loopback();
+        let Some(from) = self.io.syscalls().local_address(fd).ok().filter(is_local) else {
+            return Ok(());
+        };
+        // A port that nobody holds can be given to this very socket, which then hears itself.
+        if from == target {
+            return Err(BackendError::Refused);
+        }
+        let hops = self.shared.loop_table.hops_before(arrival) + 1;
+        if hops > MAX_HOPS {
+            return Err(BackendError::Loop);
+        }
+        let departure = LocalSocket {
+            from,
+            to_port: target.port(),
+            ..arrival
+        };
+        permit.loop_guard = Some(self.shared.loop_table.register(departure, hops));
+        Ok(())
+    }
+}
+
+impl From<Errno> for DialError {
+    fn from(error: Errno) -> Self {
+        match error {
+            Errno::MFILE | Errno::NFILE => Self::Exhausted(Resource::Descriptors),
+            Errno::NOMEM | Errno::NOBUFS => Self::Exhausted(Resource::Memory),
+            Errno::ADDRNOTAVAIL | Errno::ADDRINUSE | Errno::AGAIN => {
+                Self::Exhausted(Resource::Ports)
+            }
+            Errno::CONNREFUSED => Self::Backend(BackendError::Refused),
+            Errno::TIMEDOUT => Self::Backend(BackendError::Timeout),
+            _ => Self::Backend(BackendError::Unreachable),
+        }
+    }
+}

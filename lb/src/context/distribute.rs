@@ -1,0 +1,83 @@
+//! Spreading another process's sessions over the workers.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::MutexGuard;
+
+use super::placement::{Endpoints, PortIndex};
+use super::shared::Published;
+use super::{Command, Shared};
+use crate::addr::ListenAddress;
+use crate::handover::{DetachedSession, Incoming};
+use crate::listen::ListenSocket;
+use crate::snapshot::Snapshot;
+
+impl Shared {
+    /// Gives each session to the worker that reads its port, or else to the next in turn.
+    pub(crate) fn distribute(&self, parcels: Vec<DetachedSession>) {
+        let (index, snapshot) = self.index_ports();
+        let workers = self.mailboxes.len();
+        let mut per_worker: Vec<Vec<Incoming>> = (0..workers).map(|_| Vec::new()).collect();
+        for parcel in parcels {
+            let record = &parcel.record;
+            if record.is_connection() {
+                // Here already, so that no one takes the plane for empty while they are in the post.
+                self.budget.adopt_connection();
+            }
+            let placement = index.place(&snapshot, record);
+            let reader = placement
+                .as_ref()
+                .and_then(|placed| placed.port.socket.reader_of(placed.shard, workers));
+            let next = || self.distributed.fetch_add(1, Relaxed) % workers;
+            let worker = reader.map_or_else(next, |(worker, _)| worker);
+            let is_unplaced = placement.is_some_and(|placed| placed.is_unplaced);
+            if is_unplaced {
+                self.unplaced
+                    .insert(Endpoints::new(record.peer, record.local), worker);
+            }
+            per_worker[worker].push(Incoming {
+                parcel,
+                shard: reader.map(|(_, fd)| fd),
+                is_unplaced,
+            });
+        }
+        for (mailbox, incoming) in self.mailboxes.iter().zip(per_worker) {
+            if !incoming.is_empty() {
+                mailbox.post(Command::Adopt(incoming));
+            }
+        }
+    }
+
+    /// Leaves out the flows whose clients no port would take.
+    pub(crate) fn retain_served(&self, parcels: &mut Vec<DetachedSession>) {
+        let (index, snapshot) = self.index_ports();
+        parcels.retain(|DetachedSession { record, .. }| {
+            let placement = || index.place(&snapshot, record);
+            !record.is_flow()
+                || placement().is_some_and(|placed| {
+                    placed
+                        .port
+                        .allows_flow(record.peer, record.local, record.proxied_addresses())
+                })
+        });
+    }
+
+    /// Those of the addresses' sockets that are served.
+    pub(crate) fn sockets(&self, addresses: &[ListenAddress]) -> Arc<[Arc<ListenSocket>]> {
+        let (index, snapshot) = self.index_ports();
+        let ports = addresses
+            .iter()
+            .filter_map(|&address| index.get(&snapshot, address));
+        ports.map(|port| port.socket.clone()).collect()
+    }
+
+    fn index_ports(&self) -> (MutexGuard<'_, PortIndex>, Arc<Snapshot>) {
+        let mut index = self.port_index.lock();
+        let Published { version, snapshot } = self.latest();
+        if index.version != version {
+            *index = PortIndex::new(version, &snapshot);
+        }
+        (index, snapshot)
+    }
+}

@@ -1,0 +1,119 @@
+//! Commands to a worker, and the eventfd that wakes it.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, mpsc};
+
+use parking_lot::Mutex;
+use rustix::event::{EventfdFlags, eventfd};
+
+use super::placement::Endpoints;
+use crate::addr::Protocol;
+use crate::handover::{Batch, FlowSelection, Incoming, Limit};
+use crate::io::Fd;
+use crate::listen::ListenSocket;
+use crate::report::Session;
+use crate::stats::WorkerStats;
+
+/// A wedged worker's unanswered listings beyond this many are dropped.
+const MAX_PENDING_COMMANDS: usize = 64;
+
+/// A worker's letter box. The worker takes its lock only when woken.
+pub(crate) struct Mailbox {
+    pub(crate) stats: WorkerStats,
+    /// The version of the last snapshot that the worker has fully applied.
+    pub(crate) settled: AtomicU64,
+    /// The version of the last snapshot that it has begun to serve.
+    pub(crate) applied: AtomicU64,
+    commands: Mutex<Vec<Command>>,
+    wake: OwnedFd,
+}
+
+pub(crate) enum Command {
+    /// The connection in this slot is first in a queue, and a backend may have room.
+    WakeWaiter(u32),
+    /// Another worker took a flow past a shared bound, having less than its share.
+    ShedFlows,
+    List {
+        filter: Arc<dyn Fn(&Session) -> bool + Send + Sync>,
+        limit: usize,
+        reply: mpsc::Sender<Vec<Session>>,
+    },
+    /// `reply` is dropped once the protocol's ports have nothing in flight.
+    Hold {
+        protocol: Protocol,
+        reply: mpsc::Sender<()>,
+    },
+    /// As `Hold`, for some sockets.
+    HoldSockets {
+        sockets: Arc<[Arc<ListenSocket>]>,
+        reply: mpsc::Sender<()>,
+    },
+    Resume,
+    ResumeSockets(Arc<[Arc<ListenSocket>]>),
+    ReleaseConnections {
+        with_queued: bool,
+        reply: mpsc::Sender<Batch>,
+    },
+    ReleaseFlows {
+        selection: FlowSelection,
+        reply: mpsc::Sender<Batch>,
+    },
+    /// Another worker has got a datagram of an unplaced flow, on its socket `shard`.
+    ClaimFlows {
+        endpoints: Endpoints,
+        worker: usize,
+        shard: Fd,
+    },
+    /// The claimed flows that still exist have been sent.
+    EndClaim(Endpoints),
+    CountLimits(mpsc::Sender<Vec<(Limit, u32)>>),
+    Adopt(Vec<Incoming>),
+    Stop,
+}
+
+impl Mailbox {
+    pub(crate) fn post(&self, command: Command) {
+        let mut commands = self.commands.lock();
+        let mut pending = commands.iter();
+        let needless = match command {
+            Command::WakeWaiter(slot) => {
+                pending.any(|c| matches!(c, Command::WakeWaiter(s) if *s == slot))
+            }
+            Command::ShedFlows => pending.any(|c| matches!(c, Command::ShedFlows)),
+            Command::List { .. } | Command::CountLimits(_) => {
+                commands.len() >= MAX_PENDING_COMMANDS
+            }
+            _ => false,
+        };
+        if !needless {
+            commands.push(command);
+            drop(commands);
+            self.wake();
+        }
+    }
+
+    pub(crate) fn take_commands(&self) -> Vec<Command> {
+        std::mem::take(&mut self.commands.lock())
+    }
+
+    pub(crate) fn wake_fd(&self) -> Fd {
+        Fd::of(&self.wake)
+    }
+
+    pub(super) fn new() -> io::Result<Self> {
+        Ok(Self {
+            stats: WorkerStats::default(),
+            settled: AtomicU64::new(0),
+            applied: AtomicU64::new(0),
+            commands: Mutex::default(),
+            wake: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+        })
+    }
+
+    pub(super) fn wake(&self) {
+        // It can only fail on a full counter, which is as good as a wake-up.
+        let _ = rustix::io::write(&self.wake, &1_u64.to_ne_bytes());
+    }
+}

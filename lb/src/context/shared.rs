@@ -1,0 +1,120 @@
+//! What the workers and the control plane have in common.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::budget::Budget;
+use super::mailbox::{Command, Mailbox};
+use super::placement::{PortIndex, Unplaced};
+use crate::loop_detect::LoopTable;
+use crate::report::{Observer, WorkerEvent};
+use crate::snapshot::Snapshot;
+use crate::stats::Resource;
+use crate::time::Time;
+
+const REPORT_INTERVAL: Duration = Duration::from_secs(10);
+pub(crate) struct Shared {
+    pub(crate) mailboxes: Box<[Mailbox]>,
+    pub(crate) observer: Arc<dyn Observer>,
+    pub(crate) budget: Budget,
+    pub(crate) loop_table: Arc<LoopTable>,
+    /// How many other processes may have copies of our sockets.
+    pub(crate) fd_sharers: AtomicUsize,
+    /// A successor has copies of our sockets, and reads only those that we have stopped reading.
+    pub(crate) is_handing_over: AtomicBool,
+
+    pub(crate) unplaced: Unplaced,
+
+    /// Kept between batches, since making it takes as long as there are ports.
+    pub(super) port_index: Mutex<PortIndex>,
+    /// How many sessions have been dealt out, which says whose turn it is.
+    pub(super) distributed: AtomicUsize,
+    latest: Mutex<Published>,
+    next_report: [AtomicU64; Resource::COUNT],
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Published {
+    pub(crate) version: u64,
+    pub(crate) snapshot: Arc<Snapshot>,
+}
+
+impl Shared {
+    pub(crate) fn new(workers: usize, observer: Arc<dyn Observer>) -> io::Result<Self> {
+        let mailboxes = (0..workers).map(|_| Mailbox::new());
+        let budget = Budget::default();
+        budget.set_descriptors(usize::MAX);
+        Ok(Self {
+            mailboxes: mailboxes.collect::<Result<_, _>>()?,
+            observer,
+            budget,
+            fd_sharers: AtomicUsize::new(0),
+            is_handing_over: AtomicBool::new(false),
+
+            unplaced: Unplaced::default(),
+
+            port_index: Mutex::default(),
+            distributed: AtomicUsize::new(0),
+
+            loop_table: Arc::default(),
+
+            latest: Mutex::default(),
+            next_report: Default::default(),
+        })
+    }
+
+    pub(crate) fn publish(&self, snapshot: Snapshot) {
+        let mut latest = self.latest.lock();
+        latest.version += 1;
+        let replaced = std::mem::replace(&mut latest.snapshot, Arc::new(snapshot));
+        drop(latest);
+        drop(replaced);
+        for mailbox in &self.mailboxes {
+            mailbox.wake();
+        }
+    }
+
+    /// Posts a command to every worker.
+    pub(crate) fn broadcast(&self, command: impl Fn() -> Command) {
+        for mailbox in &self.mailboxes {
+            mailbox.post(command());
+        }
+    }
+
+    pub(crate) fn latest(&self) -> Published {
+        self.latest.lock().clone()
+    }
+
+    pub(crate) fn is_settled(&self) -> bool {
+        let version = self.latest.lock().version;
+        let mut mailboxes = self.mailboxes.iter();
+        mailboxes.all(|mailbox| mailbox.settled.load(SeqCst) == version)
+    }
+
+    pub(crate) fn have_all_applied(&self, version: u64) -> bool {
+        let mut mailboxes = self.mailboxes.iter();
+        mailboxes.all(|mailbox| mailbox.applied.load(SeqCst) >= version)
+    }
+
+    pub(crate) fn are_fds_shared(&self) -> bool {
+        self.is_handing_over.load(Relaxed) || self.has_fd_sharers()
+    }
+
+    /// Whether a process that may be stopped can have accepts in flight on our sockets.
+    pub(crate) fn has_fd_sharers(&self) -> bool {
+        self.fd_sharers.load(Relaxed) > 0
+    }
+
+    pub(crate) fn report_exhausted(&self, resource: Resource, now: Time) {
+        let due = |next: u64| (Time(next) <= now).then_some((now + REPORT_INTERVAL).0);
+        let next_report = &self.next_report[resource];
+        if next_report.fetch_update(Relaxed, Relaxed, due).is_ok() {
+            self.observer.notice(WorkerEvent::Exhausted(resource));
+        }
+    }
+}
