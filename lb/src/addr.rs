@@ -39,7 +39,7 @@ impl ListenAddress {
         self.covers(other) || other.covers(self)
     }
 
-    /// The address that clients ask for; its IP is unspecified if there can be several.
+    /// Returns the socket address to bind. Its IP is unspecified for a wildcard host.
     pub fn local(self) -> SocketAddr {
         match self.host {
             Host::Any => (Ipv6Addr::UNSPECIFIED, self.port).into(),
@@ -50,7 +50,7 @@ impl ListenAddress {
 }
 
 impl Host {
-    /// `None` for every address.
+    /// Returns the IP address, or `None` for [`Host::Any`].
     pub fn ip(self) -> Option<IpAddr> {
         match self {
             Self::Any => None,
@@ -67,7 +67,7 @@ impl Host {
         }
     }
 
-    /// `scope_id` counts only for a link-local address.
+    /// Makes a host for one address. `scope_id` counts only if the address is link-local.
     pub fn new(ip: IpAddr, scope_id: u32) -> Self {
         match ip {
             IpAddr::V6(ip) if scope_id != 0 && ip.is_unicast_link_local() => {

@@ -33,7 +33,7 @@ type Slot<T> = Option<(Key<T>, Arc<T>)>;
 type Chunk<T> = [Slot<T>; CHUNK];
 
 impl<T> Key<T> {
-    /// Finds nothing in any table.
+    /// A key that finds nothing in any table.
     pub(crate) const NONE: Self = Self {
         index: u32::MAX,
         serial: u64::MAX,
@@ -54,7 +54,7 @@ impl<T> Table<T> {
         key
     }
 
-    /// Panics if the entry was removed.
+    /// Replaces an entry's value. Panics if the entry was removed.
     pub fn replace(&mut self, key: Key<T>, value: impl Into<Arc<T>>) {
         assert!(self.get(key).is_some(), "{key:?} names no entry");
         *self.slot_mut(key) = Some((key, value.into()));

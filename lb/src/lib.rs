@@ -7,6 +7,19 @@
 //! Objects that must outlive a change ([`ListenSocket`], [`ListenerState`], [`PoolState`] and
 //! [`Backend`]) are shared between snapshots: reuse the same `Arc`, and counters, limits, rotation
 //! and passive health carry over.
+//!
+//! # Layers
+//!
+//! A module imports only from those before it in this list.
+//!
+//! 1. `time`, `addr`, `stats`, `side`, `cow_table`: plain types.
+//! 2. `io`, `proxy_header`, `loop_detect`, `tls_client`: the engines, and small building blocks.
+//! 3. `listen`, `record`: listening sockets, and the handover's wire format.
+//! 4. `balance`, `tls`, `snapshot`: what the control plane configures.
+//! 5. `report`, `handover`: what the workers give back.
+//! 6. `context`: what a worker hands to its sessions, and what the workers share.
+//! 7. `tcp`, `udp`, `direct`: forwarding.
+//! 8. `worker`, `plane`: the event loop, and the threads that run it.
 
 mod addr;
 mod balance;

@@ -1,5 +1,5 @@
-//! Notices traffic that keeps coming back to us, which no check of the configuration can rule out:
-//! names resolve anew, and floating addresses arrive.
+//! Detects traffic that loops back to our own listeners. No check of the configuration can rule
+//! that out, since names resolve anew and VIPs move.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -8,14 +8,14 @@ use dashmap::DashMap;
 
 use crate::addr::Protocol;
 
-/// No chain of our own listeners is this long on purpose.
+/// The most times that a client may pass through us. No deliberate chain of listeners is this long.
 pub(crate) const MAX_HOPS: u8 = 8;
 
 /// Our sockets to addresses of this host, each with how often its client has passed through us.
 #[derive(Default)]
 pub(crate) struct LoopTable(DashMap<LocalSocket, u8, foldhash::fast::RandomState>);
 
-/// What both ends of a local socket know about it.
+/// Identifies a connection or flow within this host, by what both of its ends know.
 #[derive(Clone, Copy, Eq, Hash, PartialEq)]
 pub(crate) struct LocalSocket {
     pub(crate) protocol: Protocol,
@@ -30,7 +30,7 @@ pub(crate) struct LoopGuard {
 }
 
 impl LoopTable {
-    /// 0 for anyone but ourselves.
+    /// Returns how often the client has passed through us, which is 0 unless the socket is ours.
     pub(crate) fn hops_before(&self, arrival: LocalSocket) -> u8 {
         self.0.get(&arrival).map_or(0, |hops| *hops)
     }

@@ -1,8 +1,8 @@
 //! The state of sessions and pools as plain data.
 //!
-//! This is part of the hand-over format, which every later release must read: a field may be added
-//! with a default, and none may be renamed or change its meaning. Times are spans of microseconds,
-//! since two containers need not share a clock.
+//! This is part of the handover format, which every later release must read: a field may be added
+//! with a default, and none may change its name on the wire or its meaning. Times are spans of
+//! microseconds, since two containers need not share a clock.
 
 use std::collections::HashSet;
 use std::net::{IpAddr, SocketAddr};
@@ -16,9 +16,9 @@ use crate::side::Side;
 #[derive(Debug, Deserialize, Serialize)]
 pub struct Record {
     pub listener: String,
-    /// `None` for a client that waits in a queue.
+    /// The backend, or `None` for a client that waits in a queue.
     pub backend: Option<BackendRecord>,
-    /// For a flow, and for a client that waits in a queue.
+    /// The listening socket of a flow, or of a client that waits in a queue.
     #[serde(rename = "front")]
     pub(crate) shard: Option<ShardRecord>,
     pub(crate) peer: SocketAddr,
@@ -27,7 +27,7 @@ pub struct Record {
     pub(crate) proxied: Option<ProxyInfo>,
     pub(crate) age_us: u64,
     pub(crate) idle_us: u64,
-    /// To the backend, and to the client.
+    /// The bytes forwarded to the backend, and to the client.
     pub(crate) bytes: [u64; 2],
     pub(crate) kind: Kind,
 }
@@ -47,11 +47,11 @@ pub(crate) struct ShardRecord {
     pub(crate) index: usize,
 }
 
-/// A [`ListenAddress`].
+/// The wire form of a [`ListenAddress`].
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
 pub struct Address {
     protocol: Protocol,
-    /// `None` for every address of both families.
+    /// The IP address, or `None` for every address of both families.
     ip: Option<IpAddr>,
     /// The interface of a link-local address.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -71,8 +71,8 @@ pub(crate) struct ProxyInfo {
 pub enum Kind {
     Connection(ConnectionRecord),
     Flow(FlowRecord),
-    /// Not a session: the predecessor has forwarded so many requests on a flow since it gave it up.
-    /// The record's `bytes` are theirs.
+    /// Not a session, but the number of requests that the predecessor has forwarded on a flow since
+    /// it detached it. The record's `bytes` count those requests.
     Requests(u32),
 }
 
@@ -89,7 +89,7 @@ pub struct ConnectionRecord {
     pub(crate) hello_read: bool,
     pub(crate) server_name: Option<Box<str>>,
     pub(crate) counts_for_client: bool,
-    /// The rules that it was accepted under, as far as they still matter.
+    /// This and the next two fields are the timeouts that the connection was accepted under.
     pub(crate) idle_timeout_us: Option<u64>,
     pub(crate) keepalive_us: Option<u64>,
     pub(crate) half_close_timeout_us: u64,
@@ -114,21 +114,21 @@ pub(crate) enum Output {
 
 #[derive(Debug, Deserialize, Serialize)]
 pub struct FlowRecord {
-    /// Whether the client's next datagram belongs to it.
+    /// Whether the client's next datagram belongs to this flow.
     pub(crate) is_current: bool,
-    /// Whether the kernel may join its replies.
+    /// Whether the flow's socket has `UDP_GRO` set, or is about to.
     #[serde(rename = "bursts")]
     pub(crate) gro_enabled: bool,
-    /// Whether its one PROXY header has gone.
+    /// Whether the flow was to send one PROXY header, and has.
     pub(crate) has_sent_header: bool,
     pub(crate) requests: u32,
     pub(crate) replies_owed: u64,
-    /// Whether its next datagram may reach another shard than its record names.
+    /// Whether the flow's next datagram may reach another shard than the record names.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) is_unplaced: bool,
 }
 
-/// What a pool has learnt from its traffic. Backends go by their address.
+/// What a pool has learnt from its traffic. Backends are identified by their address.
 #[derive(Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct BalancerState {
     pub(crate) turn: u64,
@@ -176,7 +176,7 @@ impl Record {
         self.proxied.as_ref()?.addresses
     }
 
-    /// How many sockets come with it.
+    /// Returns how many sockets come with the record.
     pub fn sockets(&self) -> usize {
         match self.kind {
             Kind::Connection(_) => 1 + usize::from(self.backend.is_some()),

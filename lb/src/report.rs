@@ -12,11 +12,12 @@ use crate::snapshot::ListenerState;
 use crate::stats::{BackendError, Direction, Resource, TcpError};
 use crate::tls::TlsInfo;
 
-/// Called on the workers' threads, so it must never block: hand the news to a bounded queue.
+/// Receives the workers' events. It runs on their threads, so it must never block: pass each event
+/// to a bounded queue.
 pub trait Observer: Send + Sync {
     fn notice(&self, notice: WorkerEvent);
 
-    /// Called only while [`Snapshot::report_sessions`](crate::Snapshot) is set.
+    /// Reports a finished session, while [`Snapshot::report_sessions`](crate::Snapshot) is set.
     fn session_ended(&self, session: Session, reason: CloseReason);
 }
 
@@ -28,7 +29,7 @@ pub enum WorkerEvent {
         cause: BackendError,
         duration: Duration,
     },
-    /// TLS with a backend failed, where the last attempt had not.
+    /// A TLS handshake with a backend failed, and the attempt before it had not.
     HandshakeFailed {
         pool: Arc<PoolState>,
         backend: Arc<Backend>,
@@ -42,15 +43,15 @@ pub enum WorkerEvent {
 pub struct Session {
     pub protocol: Protocol,
     pub listener: Arc<ListenerState>,
-    /// As claimed by a PROXY header, if there was one.
+    /// The client's address, from its PROXY header if there was one.
     pub client: SocketAddr,
-    /// The address that the client asked for; likewise.
+    /// The address that the client asked for, from its PROXY header if there was one.
     pub destination: SocketAddr,
-    /// Who really sent us the packets.
+    /// The address that the packets really came from.
     pub peer: SocketAddr,
     pub tlvs: Tlvs,
     pub tls: Option<Box<TlsInfo>>,
-    /// The last one that was tried, and the address that it was dialled at.
+    /// The last backend that was tried, with its pool and the address that was dialled.
     pub backend: Option<(Arc<PoolState>, Arc<Backend>, SocketAddr)>,
     pub phase: Phase,
     pub age: Duration,
@@ -89,7 +90,7 @@ pub enum CloseReason {
 }
 
 impl Session {
-    /// Oldest first. It never holds more than twice `limit`.
+    /// Returns the `limit` oldest sessions, oldest first. It holds about twice `limit` at most.
     pub(crate) fn oldest(sessions: impl Iterator<Item = Self>, limit: usize) -> Vec<Self> {
         let cut = |kept: &mut Vec<Self>| {
             kept.sort_by_key(|session| std::cmp::Reverse(session.age));

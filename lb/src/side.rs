@@ -21,7 +21,7 @@ impl Side {
         }
     }
 
-    /// The way that this side's bytes travel.
+    /// The direction in which this side's bytes travel.
     pub(crate) fn outward(self) -> Direction {
         match self {
             Self::Client => Direction::ToBackend,

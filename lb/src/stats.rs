@@ -105,7 +105,7 @@ labels! {
         Loop = "loop",
         OutOfResources = "out_of_resources",
         TooBig = "too_big",
-        /// The kernel dropped it before we read it. Counted up to a second late.
+        /// The kernel dropped the datagram before we read it. This is counted up to a second late.
         ReceiveOverflow = "receive_overflow",
         SendOverflow = "send_overflow",
         Unreachable = "unreachable",
@@ -132,7 +132,7 @@ labels! {
 }
 
 labels! {
-    /// Something of ours that can run out.
+    /// A resource of ours that can run out.
     Resource {
         Descriptors = "descriptors",
         Ports = "ports",
@@ -147,11 +147,12 @@ labels! {
 }
 
 labels! {
-    /// Why a packet that came to a direct-return address belongs to no listener.
+    /// Why a packet that came to a DSR address belongs to no listener.
     UnmatchedPacket {
         Malformed = "malformed",
         NoListener = "no_listener",
-        /// Listeners share its address, and its first fragment has not been seen.
+        /// Several listeners share the address, and the datagram's first fragment has not been
+        /// seen.
         Fragment = "fragment",
     }
 }
@@ -171,7 +172,8 @@ pub struct ListenerStats {
 pub struct BackendStats {
     /// TCP connections that were established, and UDP flows.
     pub connections: Counter,
-    /// Includes connections that are still being dialled. A renamed backend shares it.
+    /// The sessions that count against the limit, including connections that are still being
+    /// dialled. A renamed backend shares this gauge.
     pub active: Arc<Gauge>,
     pub errors: [Counter; BackendError::COUNT],
     pub ejections: Counter,
@@ -184,11 +186,11 @@ pub struct BackendStats {
 pub struct WorkerStats {
     pub connections: LocalCounter,
     pub exhausted: [LocalCounter; Resource::COUNT],
-    /// Grows at least once a second, unless the worker is wedged.
+    /// A count that grows at least once a second, unless the worker is stuck.
     pub heartbeats: LocalCounter,
 }
 
-/// Payload, without PROXY headers.
+/// Counts of forwarded payload, without PROXY headers.
 #[derive(Default)]
 #[repr(align(64))]
 pub struct Traffic {
@@ -207,7 +209,7 @@ pub struct ListenerTraffic {
 /// One `T` for each worker, made when that worker first needs it.
 pub struct PerWorker<T> {
     workers: Box<[OnceLock<Arc<T>>]>,
-    /// For direct return: one for each queue of the TUN device, and a last for the fast path.
+    /// The shards of DSR: one for each queue of the TUN device, and a last one for the fast path.
     direct: OnceLock<Box<[T]>>,
 }
 
@@ -224,7 +226,8 @@ pub struct Gauge(AtomicU32);
 
 #[derive(Default)]
 pub struct Histogram {
-    /// Not cumulative. The last is for what exceeds every one of [`Self::BOUNDS`].
+    /// The samples in each bucket, not cumulative. The last is for those above all
+    /// [`Self::BOUNDS`].
     pub buckets: [Counter; Self::BOUNDS.len() + 1],
     pub sum_micros: Counter,
 }
@@ -271,7 +274,7 @@ impl BackendStats {
 }
 
 impl Traffic {
-    /// Direct return counts whole packets, and sees only those that go to a backend.
+    /// Counts DSR traffic, which is whole packets and only those that go to a backend.
     pub(crate) fn add_packets(&self, packets: u64, bytes: u64) {
         self.datagrams[Direction::ToBackend].add(packets);
         self.bytes[Direction::ToBackend].add(bytes);
@@ -329,7 +332,8 @@ impl LocalCounter {
     }
 }
 
-// Sequentially consistent, so that a queued client and a leaving one cannot miss each other.
+// A gauge is sequentially consistent, so that a client that joins a queue and a connection that
+// closes cannot miss each other.
 impl Gauge {
     pub fn get(&self) -> u32 {
         self.0.load(SeqCst)

@@ -19,7 +19,7 @@ impl Time {
         Self(now.tv_sec as u64 * 1_000_000 + now.tv_nsec as u64 / 1_000)
     }
 
-    /// Zero if `earlier` is in fact later.
+    /// Returns the time since `earlier`, or zero if that is in fact later.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_micros(self.micros_since(earlier))
     }

@@ -1,4 +1,4 @@
-//! How a pool speaks TLS to its backends.
+//! A pool's settings for TLS towards its backends.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -7,11 +7,11 @@ use std::sync::Arc;
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 
-/// How a pool's backends are spoken to.
+/// The rustls configuration and the server name to use with a pool's backends.
 #[derive(Clone)]
 pub struct BackendTlsConfig {
     pub configs: Arc<dyn ClientConfigs>,
-    /// `None` expects each backend's own DNS name, or else its address.
+    /// The name to expect. With `None` it is each backend's own DNS name, or else its address.
     pub server_name: Option<ServerName<'static>>,
 }
 

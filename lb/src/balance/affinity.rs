@@ -1,4 +1,4 @@
-//! Which backend each client address had last, over all workers.
+//! Client affinity: the backend that each client address had last, shared by all workers.
 
 use std::net::IpAddr;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,15 +11,15 @@ use super::BackendId;
 use crate::stats::Counter;
 use crate::time::Time;
 
-/// Beyond this, new clients are served without being remembered.
+/// The most clients that a pool remembers. Further clients are served without affinity.
 pub(super) const MAX_CLIENTS: usize = 65_536;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 
 pub struct Affinity {
-    /// Picks for a client that there was no room to remember.
+    /// Counts the picks for clients that did not fit in the table.
     pub overflows: Counter,
     clients: DashMap<IpAddr, AffinityEntry>,
-    /// Asking the map would lock every shard.
+    /// The number of entries. Asking the map would lock every shard.
     len: AtomicUsize,
     next_sweep: AtomicU64,
 }
@@ -30,13 +30,13 @@ struct AffinityEntry {
 }
 
 impl Affinity {
-    /// Some of them may have timed out.
+    /// Returns the number of entries, including expired ones that have not been swept yet.
     pub fn clients(&self) -> usize {
         self.len.load(Relaxed)
     }
 
-    /// Has `choose` pick, given the client's last backend, and remembers the result until `until`.
-    /// A client's entry is locked meanwhile, so that two workers cannot choose differently.
+    /// Calls `choose` with the client's last backend, and remembers its choice for `timeout`. The
+    /// client's entry is locked meanwhile, so that two workers cannot choose differently.
     pub(super) fn pick<T, E>(
         &self,
         client: IpAddr,
@@ -59,7 +59,7 @@ impl Affinity {
         self.fill(self.clients.entry(client), backend, until);
     }
 
-    /// Visits each client that has not timed out, with its backend and the end of its stay.
+    /// Visits each client that has not expired, with its backend and its expiry time.
     pub(super) fn for_each(&self, now: Time, mut visit: impl FnMut(IpAddr, BackendId, Time)) {
         for found in self.clients.iter().filter(|found| now < found.until) {
             visit(*found.key(), found.backend, found.until);

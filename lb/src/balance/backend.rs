@@ -10,21 +10,21 @@ use crate::addr::Protocol;
 use crate::stats::BackendStats;
 use crate::time::Time;
 
-/// One address in one pool. Keep the same one for as long as it stays there.
+/// One address in one pool. Reuse the same `Backend` for as long as the address stays in the pool.
 pub struct Backend {
-    /// For people only: Maglev goes by the address.
+    /// The name in logs and metrics. Maglev hashes the address instead.
     pub name: String,
-    /// Port 0 stands for the port that the client used.
+    /// The address to dial. Port 0 stands for the port that the client used.
     pub address: SocketAddr,
     pub stats: BackendStats,
     pub(crate) id: BackendId,
-    /// Its connections that older processes still serve. They count towards its load and limit.
+    /// The connections that older processes still serve. They count towards the load and the limit.
     pub(crate) elsewhere: Arc<AtomicU32>,
-    /// By [`Protocol`], since one may be dead while the other answers.
+    /// Passive health for each [`Protocol`], since one may be dead while the other answers.
     passive: Arc<[Failures; 2]>,
 }
 
-/// Never reused within a process.
+/// Identifies a backend. An id is never reused within a process.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub(crate) struct BackendId(pub(super) u64);
 
@@ -58,14 +58,14 @@ impl Backend {
         })
     }
 
-    /// Whether it is ejected as a whole, for either protocol. A backend that is dialled on several
-    /// ports never is.
+    /// Whether the whole backend is ejected, for either protocol. A backend that is dialled on
+    /// several ports is only ever ejected port by port.
     pub fn is_ejected(&self, now: Time) -> bool {
         let mut records = self.passive.iter().filter_map(Failures::of_only_port);
         records.any(|(_, until)| now < until)
     }
 
-    /// Where to dial for a client that came in on `port`.
+    /// Returns the address to dial for a client that came in on `port`.
     pub fn target(&self, port: u16) -> SocketAddr {
         let mut target = self.address;
         if target.port() == 0 {
@@ -83,7 +83,7 @@ impl Backend {
         self.failures(protocol).in_a_row(self.target(port).port()) > 0
     }
 
-    /// Returns whether this failure began an ejection.
+    /// Counts a failure, and returns whether it began an ejection.
     pub(crate) fn record_failure(
         &self,
         protocol: Protocol,

@@ -1,4 +1,4 @@
-//! Passing on what a pool has learnt from its traffic.
+//! Exporting and importing a pool's round-robin position, ejections and affinity in a handover.
 
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
@@ -43,7 +43,7 @@ impl Pool {
         state
     }
 
-    /// Leaves out what concerns a backend or a feature that this pool lacks.
+    /// Restores exported state, except what concerns a backend or a feature that this pool lacks.
     pub fn import_state(&self, state: &BalancerState, now: Time) {
         let backends = self.members.iter().rev().map(|member| &member.backend);
         let backends: HashMap<_, _> = backends.map(|found| (found.address, found)).collect();

@@ -8,14 +8,14 @@ use std::sync::{Arc, OnceLock};
 
 use super::jhash::jhash;
 
-/// Prime, as the filling needs.
+/// The size of the lookup table. It must be prime, so that each permutation visits every slot.
 pub const MAGLEV_SLOTS: usize = 16_381;
 pub const MAGLEV_SEED: u32 = 1;
 
 const OFFSET_SEED: u32 = 2;
 const SKIP_SEED: u32 = 3;
 
-/// A table with more candidates takes too long to fill on a worker.
+/// The most candidates for which a worker fills the table. A larger table would stall it.
 const MAX_LAZY_CANDIDATES: usize = 64;
 
 /// The slot of a flow; in nftables, `jhash ip saddr . th sport . th dport mod 16381 seed 1`.
@@ -48,7 +48,8 @@ pub(super) struct Table {
 type Candidate = (SocketAddr, u32);
 
 impl Table {
-    /// Returns `previous` if the candidates are the same. There is at least one, and no weight is 0.
+    /// Makes a table, or returns `previous` if its candidates are the same. There must be at least
+    /// one candidate, and no weight may be 0.
     pub(super) fn new(candidates: Box<[Candidate]>, previous: Option<Arc<Self>>) -> Arc<Self> {
         let was_used = match previous {
             Some(previous) if previous.candidates == candidates => return previous,
@@ -68,7 +69,7 @@ impl Table {
         Arc::new(table)
     }
 
-    /// The position among the candidates of the one that has this slot.
+    /// Returns the index of the candidate that owns this slot.
     pub(super) fn owner(&self, slot: usize) -> usize {
         let offset = slot * self.bits;
         let mask = u32::MAX >> (32 - self.bits);
@@ -87,7 +88,7 @@ impl Table {
     }
 }
 
-/// For each slot, a position among the candidates.
+/// Assigns each slot to a candidate, and returns their indices.
 fn fill(candidates: &[Candidate]) -> Vec<u32> {
     let mut permutations: Vec<_> = (0..)
         .zip(candidates)
@@ -100,7 +101,7 @@ fn fill(candidates: &[Candidate]) -> Vec<u32> {
     let mut vacant = MAGLEV_SLOTS;
     loop {
         for permutation in &mut permutations {
-            // The heaviest claims a slot in every round, the others in their share of the rounds.
+            // The heaviest backend takes a slot in every round, and the others in proportion.
             permutation.credit += permutation.weight;
             if permutation.credit < heaviest {
                 continue;
@@ -121,7 +122,7 @@ fn fill(candidates: &[Candidate]) -> Vec<u32> {
     }
 }
 
-/// A backend walking its own permutation of the slots.
+/// One backend's order of preference among the slots, and its progress through it.
 struct Permutation {
     index: u32,
     identity: String,
@@ -133,7 +134,7 @@ struct Permutation {
 
 impl Permutation {
     fn new(index: u32, (address, weight): Candidate) -> Self {
-        // Not the name: nodes agree as long as they reach the same addresses.
+        // Hash the address and not the name, so that nodes agree whatever they call the backend.
         let identity = format!("{} {}", address.ip(), address.port());
         Self {
             index,

@@ -1,4 +1,4 @@
-//! Passive health: ejecting a backend for the clients that it has failed in a row.
+//! Passive health: ejecting a backend that has failed several clients in a row.
 
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
@@ -16,12 +16,12 @@ pub struct PassiveHealth {
     pub duration: Duration,
 }
 
-/// What a backend can get right or wrong for a client.
+/// The stage of serving a client at which a backend succeeds or fails.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum Step {
-    /// Taking the TCP connection, with its TLS handshake.
+    /// Accepting the TCP connection, including its TLS handshake.
     Connect,
-    /// Answering, or at least not resetting, what it has taken.
+    /// Answering on the connection or flow, or at least not resetting it.
     Answer,
 }
 
@@ -31,13 +31,13 @@ pub(crate) enum Step {
 pub(super) struct Failures {
     /// The record of the first port that was dialled. Most backends have no other.
     first: Record,
-    /// Further ports share these by their remainder, so that no lock is needed.
+    /// The records of further ports, indexed by port modulo the length, so that no lock is needed.
     others: OnceLock<Box<[Record]>>,
 }
 
 #[derive(Default)]
 struct Record {
-    /// 0 while the record is unused.
+    /// The backend's port, or 0 while the record is unused.
     port: AtomicU16,
     /// Failures in a row, by [`Step`].
     counts: [AtomicU32; 2],
@@ -65,7 +65,7 @@ impl Failures {
         self.first.ejected_until.store(ejected_until.0, Relaxed);
     }
 
-    /// Returns whether this failure began an ejection.
+    /// Counts a failure, and returns whether it began an ejection.
     pub(super) fn record_failure(
         &self,
         port: u16,
@@ -75,7 +75,7 @@ impl Failures {
     ) -> bool {
         let record = self.slot(port);
         if record.port.load(Relaxed) != port {
-            // Another port's ejection is worth more than this port's first failure.
+            // Keep another port's ejection, which matters more than this port's first failure.
             if now < record.until() {
                 return false;
             }
@@ -92,7 +92,7 @@ impl Failures {
     /// Forgets the failures at this step and before it.
     pub(super) fn record_success(&self, port: u16, step: Step, now: Time) {
         let record = self.slot(port);
-        // Looking first keeps the cache line shared while all is well.
+        // Reading before writing keeps the cache line shared while the backend is healthy.
         if record.in_a_row() == 0 || record.port.load(Relaxed) != port {
             return;
         }
@@ -112,7 +112,7 @@ impl Failures {
         (record.port.load(Relaxed) == port).then_some(record)
     }
 
-    /// The place of this port's record, which another port may hold now.
+    /// Returns the record that this port maps to. Another port may hold it now.
     fn slot(&self, port: u16) -> &Record {
         let claim = |owner: u16| (owner == 0).then_some(port);
         match self.first.port.fetch_update(Relaxed, Relaxed, claim) {

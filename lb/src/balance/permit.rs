@@ -6,13 +6,14 @@ use super::{Backend, PoolState, Waiter};
 use crate::addr::Protocol;
 use crate::loop_detect::LoopGuard;
 
-/// One of a backend's active connections, given back on drop.
+/// Counts one session towards a backend's load and limit, until it is dropped.
 pub(crate) struct BackendPermit {
     pub(crate) backend: Arc<Backend>,
     pub(crate) pool: Arc<PoolState>,
     pub(crate) mark: u32,
     pub(crate) protocol: Protocol,
-    /// Set once dialled, if the backend is on this host.
+    /// The session's entry in the loop table. It is set once dialled, if the backend is on this
+    /// host.
     pub(crate) loop_guard: Option<Box<LoopGuard>>,
 
     is_counted: bool,
@@ -25,7 +26,7 @@ pub(crate) struct Ticket {
 }
 
 impl BackendPermit {
-    /// For a session that another process began, whatever the backend's limit is now.
+    /// Counts a session that has its backend already, even if that exceeds the backend's limit.
     pub(crate) fn resumed(pool: Arc<PoolState>, backend: Arc<Backend>, protocol: Protocol) -> Self {
         backend.stats.active.raise();
         Self::counted(pool, backend, protocol, 0)

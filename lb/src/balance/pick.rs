@@ -10,7 +10,7 @@ use super::{
 use crate::addr::Protocol;
 use crate::time::Time;
 
-/// How many of a method's own choices are looked at before any backend will do.
+/// How many of the balancing method's choices are tried before any eligible backend is taken.
 const DRAWS: usize = 64;
 
 pub(crate) struct Request<'a> {
@@ -19,7 +19,8 @@ pub(crate) struct Request<'a> {
     pub(crate) destination_port: u16,
     /// The port that the client came in on. A PROXY header can claim another destination.
     pub(crate) local_port: u16,
-    /// An address that must be dialled from, which rules out the backends of the other family.
+    /// The client address to dial from in transparent mode. It rules out backends of the other
+    /// family.
     pub(crate) transparent_source: Option<IpAddr>,
     /// Backends that have already failed this client.
     pub(crate) tried: &'a [BackendId],
@@ -29,12 +30,12 @@ pub(crate) struct Request<'a> {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum PickError {
     NoBackend,
-    /// There are backends to be had, but not yet.
+    /// The pool is still starting, or every eligible backend is at its limit.
     Wait,
 }
 
 impl Pool {
-    /// Prefers primaries to backups, and both to whatever passive health has ejected.
+    /// Chooses a backend. Primaries come before backups, and both before ejected backends.
     pub(crate) fn pick(&self, request: &Request<'_>) -> Result<BackendPermit, PickError> {
         if self.is_starting() {
             return Err(PickError::Wait);
@@ -82,7 +83,7 @@ struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    /// `None` if every eligible backend is at its limit.
+    /// Picks within the tier. Returns `None` if every eligible backend is at its limit.
     fn run(&self) -> Option<BackendPermit> {
         let preferred = match &self.tier.method {
             Method::RoundRobin(round_robin) => self.draw(|_| {
@@ -106,8 +107,8 @@ impl<'a> Search<'a> {
         self.permit(self.eligible().find(|member| member.backend.id == last)?)
     }
 
-    /// Takes the first of `next`'s offers that will do. An offer is a member and a number that
-    /// decides whether it is passed over for its slow start.
+    /// Takes the first usable member that `next` yields. With each member comes a number, which
+    /// decides whether slow start skips it.
     fn draw(&self, next: impl FnMut(usize) -> (u32, u64)) -> Option<BackendPermit> {
         (0..DRAWS).map(next).find_map(|(index, number)| {
             let member = self.member(index);
@@ -122,7 +123,7 @@ impl<'a> Search<'a> {
             let active = f64::from(member.backend.stats.active.get()) + f64::from(elsewhere);
             (active + 1.0) / (f64::from(member.weight) * self.ramp(member))
         };
-        // Ties go round, or an idle pool would always choose its first backend.
+        // Rotate the starting point. Otherwise an idle pool would always choose its first backend.
         let candidates = &self.tier.candidates;
         let turn = self.pool.state.turn.fetch_add(1, Relaxed);
         let (before, after) = candidates.split_at((turn % candidates.len() as u64) as usize);
@@ -136,7 +137,7 @@ impl<'a> Search<'a> {
         self.permit(best)
     }
 
-    /// For `first` without failback: the backend in use, replaced only once it is out of service.
+    /// Picks for `first` without failback, which keeps one backend until it is out of service.
     fn active_backend(&self) -> Option<BackendPermit> {
         if self.pool.settings.balance != (Balance::First { failback: false }) {
             return None;
@@ -149,7 +150,7 @@ impl<'a> Search<'a> {
         let active_backend = candidates.map(|&index| self.member(index)).find(in_service);
         let member = match active_backend {
             Some(member) if self.is_eligible(member) => member,
-            // One failed attempt is no reason to move everyone.
+            // This client has already tried it, but one failure is no reason to move every client.
             Some(_) => return None,
             None => self.eligible().next()?,
         };
@@ -225,7 +226,7 @@ fn has_room(member: &Member) -> bool {
     own_limit(member).is_none_or(|limit| member.backend.stats.active.get() < limit)
 }
 
-/// What older processes leave of the backend's limit.
+/// Returns the backend's limit, less the connections that older processes still serve.
 fn own_limit(member: &Member) -> Option<u32> {
     let limit = member.max_connections?;
     Some(limit.saturating_sub(member.backend.elsewhere.load(Relaxed)))

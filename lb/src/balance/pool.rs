@@ -16,7 +16,8 @@ use crate::proxy_header::Version;
 use crate::time::Time;
 use crate::tls_client::BackendTlsConfig;
 
-/// Immutable: build a new one when its members, their health or its settings change.
+/// A pool at one moment. It is immutable: build a new one when its members, their health or its
+/// settings change.
 pub struct Pool {
     pub(crate) state: Arc<PoolState>,
     pub(crate) settings: PoolSettings,
@@ -27,11 +28,11 @@ pub struct Pool {
     by_id: Vec<u32>,
     /// Nothing is up, and `on_all_down` says to try anyway.
     trying_all: bool,
-    /// Changes with the pool's configuration, and not with its health.
+    /// A number that changes with the pool's configuration, and not with its health.
     pub(crate) revision: u64,
 }
 
-/// A pool's identity: its name, rotation and queue.
+/// The part of a pool that outlives a change: its name, queue and balancing state.
 #[derive(Default)]
 pub struct PoolState {
     pub name: String,
@@ -49,8 +50,8 @@ pub struct PoolState {
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub struct PoolSettings {
     pub balance: Balance,
-    /// A client address keeps its backend, while that takes new clients, until it has opened
-    /// nothing for this long.
+    /// The affinity timeout. A client address keeps its backend, while that takes new clients,
+    /// until the address has opened no session for this long.
     pub affinity: Option<Duration>,
     pub connect_timeout: Duration,
     pub retries: u32,
@@ -61,11 +62,12 @@ pub struct PoolSettings {
     pub udp_on_backend_removed: UdpOnRemoval,
     pub on_all_down: OnAllDown,
     pub passive_health: Option<PassiveHealth>,
-    /// If set, overrides the listener's; `Some(None)` switches the header off.
+    /// Overrides the listener's PROXY header version, if set. `Some(None)` switches the header off.
     pub send_proxy: Option<Option<Version>>,
-    /// Used in turn, each for the backends of its family. With none of a family, the kernel chooses.
+    /// The addresses to dial from, in turn, each for the backends of its family. For a family that
+    /// has none, the kernel chooses.
     pub source_addresses: Vec<SocketAddr>,
-    /// For TCP.
+    /// TLS towards the backends. It applies to TCP only.
     pub tls: Option<BackendTlsConfig>,
     /// The first checks or name look-ups are still under way. Until some backend is up, clients
     /// wait instead of being refused.
@@ -75,26 +77,27 @@ pub struct PoolSettings {
 #[derive(Clone)]
 pub struct Member {
     pub backend: Arc<Backend>,
-    /// With 0, it gets no new clients.
+    /// The backend's relative share of new clients. With 0 it gets none.
     pub weight: u32,
     pub backup: bool,
-    /// TCP connections and UDP flows together.
+    /// The limit on TCP connections and UDP flows together.
     pub max_connections: Option<u32>,
     pub status: Status,
-    /// When its slow start began; `None` for no ramp.
+    /// When slow start began, or `None` for full weight at once.
     pub up_since: Option<Time>,
-    /// `SO_MARK` for the sockets that lead to it; 0 for none.
+    /// The `SO_MARK` of sockets to this backend, or 0 for none.
     pub mark: u32,
-    /// The DNS name that led to it, which TLS expects in its certificate.
+    /// The DNS name that resolved to this backend, which TLS expects in its certificate.
     pub host: Option<Arc<str>>,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Status {
     Up,
-    /// No new clients; its connections and flows stay.
+    /// The backend gets no new clients. Its connections and flows stay.
     Draining,
-    /// No new clients; its flows move, and its connections follow `on_backend_down`.
+    /// The backend gets no new clients. Its flows move, and its connections follow
+    /// `on_backend_down`.
     Down,
 }
 
@@ -104,7 +107,7 @@ pub enum Balance {
     LeastConnections,
     Maglev,
     ClientIp,
-    /// In the members' order, passing over those that are at their limit.
+    /// Takes the first member, in configured order, that is below its limit.
     First {
         failback: bool,
     },
@@ -159,7 +162,8 @@ impl Pool {
             Tier::new(&state, settings.balance, &members, candidates.collect())
         });
         let tiers: Vec<Tier> = tiers.collect();
-        // Whether or not a client comes meanwhile: an idle node must not go back to the old one.
+        // Fail over now, without waiting for a client. Otherwise an idle node would return to the
+        // old backend when it recovers.
         let is_undecided = trying_all || settings.starting && state.current.load(Relaxed) == 0;
         if settings.balance == (Balance::First { failback: false }) && !is_undecided {
             let candidates = tiers.iter().flat_map(|tier| &tier.candidates);
@@ -183,7 +187,7 @@ impl Pool {
         }
     }
 
-    /// Give a pool a new `revision` when its configuration changes.
+    /// Sets the revision, which must be new whenever the pool's configuration changes.
     pub fn with_revision(self, revision: u64) -> Self {
         Self { revision, ..self }
     }
@@ -207,7 +211,7 @@ impl Pool {
         slots.map(|slot| self.maglev_owner(slot)).collect()
     }
 
-    /// One of [`maglev_slots`](Self::maglev_slots).
+    /// Returns the entry of [`maglev_slots`](Self::maglev_slots) for one slot.
     pub(crate) fn maglev_owner(&self, slot: usize) -> Option<u32> {
         let tier = self.tiers.first()?;
         match &tier.method {
@@ -267,7 +271,7 @@ impl PoolState {
         })
     }
 
-    /// `None` until a client has needed it.
+    /// Returns the affinity table, which is made when the first client needs it.
     pub fn affinity(&self) -> Option<&Affinity> {
         self.affinity.get().map(|table| &**table)
     }

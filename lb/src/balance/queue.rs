@@ -6,10 +6,10 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::Mutex;
 
-/// Bounded by the descriptor budget, since each waiter is an accepted connection.
+/// A pool's queue. The descriptor budget bounds it, since each waiter is an accepted connection.
 #[derive(Default)]
 pub(crate) struct Queue {
-    /// Spares the lock while nobody waits.
+    /// Whether anyone waits. It saves taking the lock while the queue is empty.
     occupied: AtomicBool,
     waiters: Mutex<BTreeMap<u64, Waiter>>,
 }

@@ -8,6 +8,8 @@ use parking_lot::Mutex;
 
 use super::Backend;
 
+/// The backends that a pool has lost.
+///
 /// A backend that returns is taken from here, so that its earlier connections still count towards
 /// its limit and still follow its health. The list is bounded by the connections.
 #[derive(Default)]

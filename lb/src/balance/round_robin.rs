@@ -1,5 +1,7 @@
 //! Weighted round robin, as a function of the turn's number.
 
+/// A stateless weighted round robin.
+///
 /// Each cycle gives every candidate exactly its weight in turns, spread over the cycle.
 ///
 /// The candidates lie along a line, each as long as its weight, and the turns step round that line
@@ -12,7 +14,7 @@ pub(super) struct WeightedRoundRobin {
 }
 
 impl WeightedRoundRobin {
-    /// There is at least one weight, and none is 0.
+    /// Makes the schedule. There must be at least one weight, and none may be 0.
     pub(super) fn new(weights: &[u32]) -> Self {
         let unit = weights.iter().fold(0, |unit, &w| gcd(unit, w.into()));
         let mut length = 0;
@@ -35,7 +37,7 @@ impl WeightedRoundRobin {
         Self { ends, stride }
     }
 
-    /// The position among the weights of whoever has this turn.
+    /// Returns the index of the weight whose turn this is.
     pub(super) fn at(&self, turn: u64) -> usize {
         let length = self.ends[self.ends.len() - 1];
         let point = u128::from(turn) * u128::from(self.stride) % u128::from(length);

@@ -1,3 +1,5 @@
+//! Tests of the balancing methods, passive health and affinity.
+
 use std::net::SocketAddr;
 use std::time::Duration;
 

@@ -64,8 +64,8 @@ impl Budget {
         self.room_for_connections() < (sockets * workers).min(margin).max(1)
     }
 
-    /// What there would be too little of with `extra` more flows. They leave a quarter of the
-    /// descriptors to TCP, which cannot evict them.
+    /// Returns the resource that `extra` more flows would exhaust, if any. Flows leave a quarter of
+    /// the descriptors to TCP, which cannot evict them.
     pub(crate) fn flow_shortage(&self, extra: usize, now: Time) -> Option<Resource> {
         let flows = self.flows.get() as usize + extra;
         let budget = self.descriptors.load(Relaxed);
@@ -77,8 +77,9 @@ impl Budget {
         (has_ceiling && flows > self.flow_ceiling.load(Relaxed)).then_some(Resource::Ports)
     }
 
-    /// Call when UDP ports run out. Keeping some spare lets every worker have one, and makes it
-    /// less likely that a new flow gets the port, and the late replies, of the one just evicted.
+    /// Caps the flows below their present number, after UDP ports have run out. Spare ports let
+    /// every worker have one. They also make it less likely that a new flow gets the port, and the
+    /// late replies, of the flow just evicted.
     pub(crate) fn lower_flow_ceiling(&self, now: Time) {
         let flows = self.flows.get() as usize;
         self.flow_ceiling.store(flows - flows.div_ceil(8), Relaxed);

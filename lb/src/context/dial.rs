@@ -13,14 +13,15 @@ use crate::stats::{BackendError, Resource};
 /// Why a backend could not be reached.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum DialError {
-    /// Our own shortage, for which no backend is blamed.
+    /// We ran out of a resource. It does not count against the backend.
     Exhausted(Resource),
     Backend(BackendError),
 }
 
 impl<I: Io> Context<I> {
-    /// Begins to connect to `target` for a client that came by `arrival`: as that client, or from
-    /// any of the pool's source addresses that will do.
+    /// Begins to connect to `target` for the client whose socket is `arrival`. It dials from
+    /// `transparent_source` if that is set, and otherwise tries the pool's source addresses in
+    /// turn.
     pub(crate) fn dial(
         &mut self,
         arrival: LocalSocket,
@@ -30,7 +31,7 @@ impl<I: Io> Context<I> {
         transparent_source: Option<IpAddr>,
     ) -> Result<OwnedFd, DialError> {
         let protocol = arrival.protocol;
-        // A backend would keep for itself a reply to its own address.
+        // Do not dial from the backend's own address: its replies would never leave its host.
         let transparent_source = transparent_source.filter(|&client| client != target.ip());
         let mut attempt = |address| {
             let from = Source {
@@ -69,7 +70,7 @@ impl<I: Io> Context<I> {
         target: SocketAddr,
     ) -> Result<OwnedFd, DialError> {
         const NO_PORTS: DialError = DialError::Exhausted(Resource::Ports);
-        // UDP frees a port by evicting a flow, so it may try again at once.
+        // Only TCP backs off. UDP frees a port by evicting a flow, so it may try again at once.
         let is_tcp = protocol == Protocol::Tcp;
         let path = (from.address, target);
         if is_tcp && !self.port_shortages.may_try(path, self.now) {
@@ -97,7 +98,8 @@ impl<I: Io> Context<I> {
         let Some(from) = self.io.syscalls().local_address(fd).ok().filter(is_local) else {
             return Ok(());
         };
-        // A port that nobody holds can be given to this very socket, which then hears itself.
+        // If nothing listens on the target port, the kernel can pick it as the source port, and the
+        // socket then connects to itself.
         if from == target {
             return Err(BackendError::Refused);
         }

@@ -22,7 +22,8 @@ impl Shared {
         for parcel in parcels {
             let record = &parcel.record;
             if record.is_connection() {
-                // Here already, so that no one takes the plane for empty while they are in the post.
+                // Count the connection now and not when the worker adopts it, so that a drain does
+                // not see zero while it is queued.
                 self.budget.adopt_connection();
             }
             let placement = index.place(&snapshot, record);
@@ -49,7 +50,7 @@ impl Shared {
         }
     }
 
-    /// Leaves out the flows whose clients no port would take.
+    /// Drops the flows whose clients no port would take.
     pub(crate) fn retain_served(&self, parcels: &mut Vec<DetachedSession>) {
         let (index, snapshot) = self.index_ports();
         parcels.retain(|DetachedSession { record, .. }| {
@@ -63,7 +64,7 @@ impl Shared {
         });
     }
 
-    /// Those of the addresses' sockets that are served.
+    /// Returns the listening sockets of those addresses that are served.
     pub(crate) fn sockets(&self, addresses: &[ListenAddress]) -> Arc<[Arc<ListenSocket>]> {
         let (index, snapshot) = self.index_ports();
         let ports = addresses

@@ -10,11 +10,11 @@ use std::time::Duration;
 /// The CPU time in one turn after which no further step is begun.
 pub(crate) const BUDGET: Duration = Duration::from_millis(1);
 
-/// Slots of connections. One that has been freed or reused since does no harm.
+/// The slots of the waiting connections. A slot that has been freed or reused since does no harm.
 #[derive(Default)]
 pub(crate) struct HandshakeQueue {
-    /// By [`Progress`]. They take turns, so that a flood of hellos cannot make the handshakes that
-    /// we have already paid for time out.
+    /// One queue for each [`Progress`]. They alternate, so that a flood of hellos cannot make the
+    /// handshakes that we have already paid for time out.
     queues: [VecDeque<u32>; 2],
     last: usize,
     current: Option<u32>,
@@ -26,7 +26,7 @@ pub(crate) enum Progress {
     Begun,
 }
 
-/// Whether a handshake is in the backlog.
+/// Records whether a handshake is queued, so that it is not queued twice.
 #[derive(Default)]
 pub(crate) struct QueueEntry {
     pub(crate) is_waiting: bool,
@@ -37,7 +37,8 @@ impl HandshakeQueue {
         self.queues.iter().all(VecDeque::is_empty)
     }
 
-    /// Whether a step may be taken now. If not, ask again at each advance until it may.
+    /// Returns whether the handshake may take a step now, and queues it if not. Ask again at each
+    /// advance.
     pub(crate) fn take_turn(
         &mut self,
         slot: u32,
@@ -51,7 +52,7 @@ impl HandshakeQueue {
         is_current
     }
 
-    /// The connection to advance next, which will be admitted.
+    /// Returns the connection to advance next, whose `take_turn` will succeed.
     pub(crate) fn pop_next(&mut self) -> Option<u32> {
         self.last ^= 1;
         let other = self.last ^ 1;

@@ -16,15 +16,15 @@ use crate::listen::ListenSocket;
 use crate::report::Session;
 use crate::stats::WorkerStats;
 
-/// A wedged worker's unanswered listings beyond this many are dropped.
+/// Listings are dropped while this many commands wait, so that a stuck worker's mailbox is bounded.
 const MAX_PENDING_COMMANDS: usize = 64;
 
-/// A worker's letter box. The worker takes its lock only when woken.
+/// One worker's pending commands and its progress. The worker takes the lock only when woken.
 pub(crate) struct Mailbox {
     pub(crate) stats: WorkerStats,
     /// The version of the last snapshot that the worker has fully applied.
     pub(crate) settled: AtomicU64,
-    /// The version of the last snapshot that it has begun to serve.
+    /// The version of the last snapshot that the worker has begun to serve.
     pub(crate) applied: AtomicU64,
     commands: Mutex<Vec<Command>>,
     wake: OwnedFd,
@@ -33,19 +33,19 @@ pub(crate) struct Mailbox {
 pub(crate) enum Command {
     /// The connection in this slot is first in a queue, and a backend may have room.
     WakeWaiter(u32),
-    /// Another worker took a flow past a shared bound, having less than its share.
+    /// Evict flows: a worker with less than its share has taken the total past a shared limit.
     ShedFlows,
     List {
         filter: Arc<dyn Fn(&Session) -> bool + Send + Sync>,
         limit: usize,
         reply: mpsc::Sender<Vec<Session>>,
     },
-    /// `reply` is dropped once the protocol's ports have nothing in flight.
+    /// Stop reading this protocol's ports. `reply` is dropped once they have nothing in flight.
     Hold {
         protocol: Protocol,
         reply: mpsc::Sender<()>,
     },
-    /// As `Hold`, for some sockets.
+    /// Stop reading these sockets. `reply` is dropped once they have nothing in flight.
     HoldSockets {
         sockets: Arc<[Arc<ListenSocket>]>,
         reply: mpsc::Sender<()>,
@@ -60,7 +60,8 @@ pub(crate) enum Command {
         selection: FlowSelection,
         reply: mpsc::Sender<Batch>,
     },
-    /// Another worker has got a datagram of an unplaced flow, on its socket `shard`.
+    /// Send these unplaced flows to `worker`, which has received their datagram on its socket
+    /// `shard`.
     ClaimFlows {
         endpoints: Endpoints,
         worker: usize,
@@ -113,7 +114,7 @@ impl Mailbox {
     }
 
     pub(super) fn wake(&self) {
-        // It can only fail on a full counter, which is as good as a wake-up.
+        // The write fails only if the counter is full, and the worker is then woken anyway.
         let _ = rustix::io::write(&self.wake, &1_u64.to_ne_bytes());
     }
 }

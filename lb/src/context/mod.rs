@@ -1,4 +1,5 @@
-//! What every port, connection and flow of a worker is handed with each event.
+//! What a worker hands to its ports, connections and flows with each event, and the state that the
+//! workers share.
 
 mod budget;
 mod dial;
@@ -37,7 +38,7 @@ use crate::stats::{BackendError, Resource, WorkerStats};
 use crate::time::Time;
 use crate::tls::Scratch;
 
-/// How long to wait before asking again for a resource that ran out, or for a cancel.
+/// How long to wait before asking again for a resource that ran out, or repeating a cancel.
 pub(crate) const RETRY_DELAY: Duration = Duration::from_millis(50);
 
 pub(crate) struct Context<I> {
@@ -51,7 +52,7 @@ pub(crate) struct Context<I> {
     pub(crate) pipes: Pipes,
     pub(crate) scratch: Scratch,
     pub(crate) handshake_queue: HandshakeQueue,
-    /// Whether this turn has enough to send for one submission to beat a call for each.
+    /// Whether this turn submits its sends together, and not with a system call each.
     pub(crate) batches_sends: bool,
     /// Reads to start at the end of the turn, in order, as far as there are buffers for them.
     pub(crate) parked: VecDeque<Token>,
@@ -95,7 +96,8 @@ impl<I: Io> Context<I> {
         }
     }
 
-    /// Puts off a read that found no buffer. Asking again at once would spin.
+    /// Defers a read to the end of the turn. Restarting it at once would spin while no buffer is
+    /// free.
     pub(crate) fn park(&mut self, token: Token) {
         if self.io.buffers().available() == 0 {
             self.exhausted(Resource::Buffers);
@@ -103,7 +105,8 @@ impl<I: Io> Context<I> {
         self.parked.push_back(token);
     }
 
-    /// Counts a backend's failure, towards its passive health too. The client came in on `port`.
+    /// Counts a backend's failure in its metrics and its passive health. The client came in on
+    /// `port`.
     pub(crate) fn record_failure(
         &self,
         pool: &Pool,
@@ -144,7 +147,7 @@ impl<I: Io> Context<I> {
         }
     }
 
-    /// Gives a backend's place to whoever waits for one.
+    /// Drops a permit, and wakes the first client that waits for one.
     pub(crate) fn release(&mut self, permit: BackendPermit) {
         let pool = permit.pool.clone();
         drop(permit);

@@ -2,12 +2,13 @@
 
 use crate::io::{Pipe, Syscalls};
 
-/// Stalled streams may keep all but one; that one is always emptied after use.
+/// The most pipes that a worker opens. Stalled streams may keep all but one, which is always
+/// emptied after use.
 pub(crate) const MAX_PIPES: usize = 16;
 
 #[derive(Default)]
 pub(crate) struct Pipes {
-    /// All empty.
+    /// The pipes that are not in use. All are empty.
     idle: Vec<Pipe>,
     open: usize,
     used_this_second: bool,
@@ -15,7 +16,7 @@ pub(crate) struct Pipes {
 }
 
 impl Pipes {
-    /// An empty pipe, and whether it is the last, which the caller may not keep.
+    /// Returns an empty pipe, and whether it is the last one, which the caller may not keep.
     pub(crate) fn take(&mut self, syscalls: &mut impl Syscalls) -> Option<(Pipe, bool)> {
         self.used_this_second = true;
         while self.idle.len() < 2 && self.open < MAX_PIPES && !self.refused_this_second {
@@ -34,13 +35,13 @@ impl Pipes {
         self.idle.push(empty);
     }
 
-    /// For a pipe that still holds bytes.
+    /// Closes a pipe, which may still hold bytes.
     pub(crate) fn discard(&mut self, syscalls: &mut impl Syscalls, pipe: Pipe) {
         syscalls.close_pipe(pipe);
         self.open -= 1;
     }
 
-    /// Call once a second.
+    /// Closes the idle pipes if none was used since the last call. Call it once a second.
     pub(crate) fn trim(&mut self, syscalls: &mut impl Syscalls) {
         self.refused_this_second = false;
         if !std::mem::take(&mut self.used_this_second) {

@@ -21,11 +21,12 @@ pub(crate) struct Endpoints {
     port: u16,
 }
 
-/// The worker that has each UDP flow whose next datagram may reach any worker.
+/// Maps each unplaced flow to the worker that has it. A UDP flow is unplaced when its listening
+/// socket has changed, so that its next datagram may reach any worker.
 #[derive(Default)]
 pub(crate) struct Unplaced {
     workers: DashMap<Endpoints, usize>,
-    /// Spares datagrams the map's locks while it is empty.
+    /// The number of entries. It saves datagrams the map's locks while the map is empty.
     len: AtomicUsize,
 }
 
@@ -117,7 +118,8 @@ impl PortIndex {
         snapshot.ports.get(*self.keys.get(&address)?)
     }
 
-    /// `None` if the session needs no port, or none would get its client.
+    /// Finds the socket for a session. Returns `None` if it needs none, or none would get its
+    /// client.
     pub(super) fn place<'a>(
         &self,
         snapshot: &'a Snapshot,

@@ -13,7 +13,7 @@ use crate::snapshot::{Port, Snapshot};
 pub(crate) struct PortShard {
     pub(crate) key: Key<Port>,
     pub(crate) port: Arc<Port>,
-    /// Owned by `port`.
+    /// The socket, which `port` owns.
     pub(crate) fd: Fd,
     /// Set once the port has left the snapshot.
     pub(crate) retirement: Option<Retirement>,

@@ -30,9 +30,9 @@ pub(crate) struct Shared {
 
     pub(crate) unplaced: Unplaced,
 
-    /// Kept between batches, since making it takes as long as there are ports.
+    /// The latest snapshot's ports by address. It is cached, since building it visits every port.
     pub(super) port_index: Mutex<PortIndex>,
-    /// How many sessions have been dealt out, which says whose turn it is.
+    /// How many sessions have been distributed round robin, which decides the next worker.
     pub(super) distributed: AtomicUsize,
     latest: Mutex<Published>,
     next_report: [AtomicU64; Resource::COUNT],

@@ -1,13 +1,13 @@
-//! Deadlines.
+//! A worker's timers.
 
 use std::collections::BTreeSet;
 
 use crate::time::Time;
 
-/// At most one deadline for each connection, flow and port.
+/// Holds at most one deadline for each connection, flow and port.
 ///
-/// Traffic only ever makes a deadline later, so it is not moved: its owner is called early, finds
-/// nothing due and sets the next. That keeps this off the path of reads.
+/// Traffic only ever makes a deadline later, so a timer is not moved: it fires early, and its owner
+/// finds nothing due and arms it again. That keeps timers off the path of reads.
 #[derive(Default)]
 pub(crate) struct Timers(BTreeSet<(Time, TimerKey)>);
 
@@ -16,15 +16,15 @@ pub(crate) enum TimerKey {
     Connection(u32),
     Flow(u32),
     Port(u32),
-    /// All TCP ports, while accepts are rationed.
+    /// The timer of all TCP ports while accepts are throttled.
     Throttle,
 }
 
-/// Its owner's record of the deadline that is set.
+/// The deadline that is armed for one [`TimerKey`]. The timer's owner keeps it.
 pub(crate) struct TimerHandle(Time);
 
 impl Timers {
-    /// Makes sure that `owner` is called no later than `at`.
+    /// Arms the timer to fire no later than `at`. An earlier deadline stays.
     pub(crate) fn arm(&mut self, owner: TimerKey, timer: &mut TimerHandle, at: Time) {
         if at < timer.0 {
             self.clear(owner, timer);
@@ -33,7 +33,7 @@ impl Timers {
         }
     }
 
-    /// The owner must do this when it is called, and before its slot is freed.
+    /// Disarms the timer. The owner must do this when it fires, and before its slot is freed.
     pub(crate) fn clear(&mut self, owner: TimerKey, timer: &mut TimerHandle) {
         if timer.0 != Time::NEVER {
             self.0.remove(&(timer.0, owner));

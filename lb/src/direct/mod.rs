@@ -1,7 +1,8 @@
-//! Direct return: packets from a TUN device, given a backend's Ethernet address and sent on.
+//! Direct server return (DSR): reads packets from a TUN device, and sends them to a backend's
+//! Ethernet address.
 //!
-//! Nothing is remembered about a flow, so any balancer with the same [`VipTable`] chooses alike.
-//! Each queue of the device has a thread that reads and sends, since a ring gains nothing here.
+//! No state is kept for a flow, so every balancer with the same [`VipTable`] chooses alike. Each
+//! queue of the device has a thread that reads and sends, since io_uring gains nothing here.
 
 mod packet;
 mod sys;
@@ -24,7 +25,7 @@ pub use self::vip_table::{DsrBackend, L2NextHop, Service, VipTable};
 use self::vip_table::{Fragments, Lookup, Target};
 use crate::stats::{DropReason, LocalCounter, UnmatchedPacket};
 
-/// `struct virtio_net_hdr`, which says what checksums and segmentation are still to be done.
+/// The size of `struct virtio_net_hdr`, which says what checksums and segmentation are still due.
 const OFFLOAD_LEN: usize = 10;
 const ETHERNET_LEN: usize = 14;
 const MAX_PACKET_LEN: usize = 40 + 65_535;
@@ -44,16 +45,16 @@ struct Shared {
     version: AtomicU64,
     published: Once,
     queues: Box<[QueueStats]>,
-    /// `None` once stopped.
+    /// The current TUN device, or `None` once stopped.
     device: Mutex<Option<Arc<Device>>>,
 }
 
-/// One incarnation of the TUN device. Its threads end with it.
+/// One instance of the TUN device. Its threads end with it.
 struct Device {
     queues: Vec<Arc<OwnedFd>>,
-    /// Set when we let go of it, or someone has deleted it.
+    /// Whether we have released the device, or someone has deleted it.
     is_detached: AtomicBool,
-    /// Readable once detached.
+    /// An eventfd that wakes the threads once the device is detached.
     wake: OwnedFd,
 }
 
@@ -61,7 +62,7 @@ impl Forwarder {
     /// Makes the device, which is down, with a queue for each worker; or reads the `inherited`
     /// queues of another process's device. Needs CAP_NET_ADMIN and CAP_NET_RAW.
     pub fn start(device: &str, workers: usize, mut inherited: Vec<OwnedFd>) -> io::Result<Self> {
-        /// The kernel's limit.
+        /// The kernel's limit on the queues of a TUN device.
         const MAX_QUEUES: usize = 256;
         inherited.truncate(workers);
         let tuns = if inherited.is_empty() {
@@ -81,7 +82,7 @@ impl Forwarder {
         Ok(forwarder)
     }
 
-    /// Makes the device anew, and lets go of the old one. The new one is down.
+    /// Releases the device and creates a new one, which is down.
     pub fn remake(&self, device: &str) -> io::Result<()> {
         if let Some(current) = &mut *self.0.device.lock() {
             current.detach();
@@ -108,7 +109,7 @@ impl Forwarder {
         device.map_or_else(Vec::new, |device| device.queues.clone())
     }
 
-    /// Ends the threads, and lets go of the device.
+    /// Ends the threads, and releases the device.
     pub fn stop(&self) {
         if let Some(device) = self.0.device.lock().take() {
             device.detach();
@@ -165,7 +166,7 @@ fn serve(shared: &Shared, device: &Device, queue: usize, sender: &OwnedFd) {
     let stats = &shared.queues[queue];
     shared.published.wait();
     while !device.is_detached.load(Acquire) {
-        // Room is left in front, so that the packet need not move.
+        // Leave room for the Ethernet header, so that the packet need not move.
         let frame = match rustix::io::read(tun, &mut buffer[ETHERNET_LEN..]) {
             Ok(len) if len > OFFLOAD_LEN => &mut buffer[..ETHERNET_LEN + len],
             // Someone has deleted the device.
@@ -214,7 +215,9 @@ fn send(sender: &OwnedFd, frame: &mut [u8], target: &Target<'_>) -> Result<(), D
     }
 }
 
-/// Turns room, offload header and packet into offload header, Ethernet header and packet.
+/// Inserts the Ethernet header, and returns the EtherType. `frame` holds spare room, the offload
+/// header and the packet; afterwards it holds the offload header, the Ethernet header and the
+/// packet.
 fn add_ethernet_header(frame: &mut [u8], wire: &L2NextHop) -> u16 {
     frame.copy_within(ETHERNET_LEN..ETHERNET_LEN + OFFLOAD_LEN, 0);
     // `hdr_len` and `csum_start` count from the start of the frame, and are 0 if unused.

@@ -35,7 +35,7 @@ pub(super) enum Kind {
     Other,
 }
 
-/// `None` if it is cut short or is not IP.
+/// Parses a packet's headers. Returns `None` if it is truncated or is not IP.
 pub(super) fn parse(bytes: &[u8]) -> Option<Packet> {
     let ip = Ip::parse(bytes)?;
     let icmp = if ip.source.is_ipv4() { ICMP } else { ICMP_V6 };
@@ -53,7 +53,7 @@ pub(super) fn parse(bytes: &[u8]) -> Option<Packet> {
             Kind::Fragment { protocol, id, port }
         }
         _ if ip.protocol != icmp => Kind::Other,
-        // No error is large enough to be cut up.
+        // No ICMP error is large enough to be fragmented, so this is part of a ping.
         (
             _,
             Some(Fragment {
@@ -73,7 +73,8 @@ pub(super) fn parse(bytes: &[u8]) -> Option<Packet> {
     })
 }
 
-/// An error comes from some router and quotes a reply, so the flow is that reply's, reversed.
+/// Finds the flow that an ICMP error is about. The error comes from some router and quotes a reply,
+/// so the flow is that reply's, reversed.
 fn quoted_flow(error: &Ip<'_>) -> Option<Packet> {
     let reply = Ip::parse(error.payload.get(8..)?)?;
     let has_ports = reply.fragment.is_none_or(|fragment| fragment.is_first);
@@ -175,7 +176,7 @@ impl<'a> Ip<'a> {
         }
     }
 
-    /// The source's, then the destination's.
+    /// Returns the source port and the destination port.
     fn ports(&self) -> Option<(u16, u16)> {
         let port = |at| field(self.payload, at).map(u16::from_be_bytes);
         port(0).zip(port(2))

@@ -10,7 +10,8 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
 use crate::io::sockopt::{last_error, set_option};
 
-/// One queue of the device. The first makes the device, which goes when the last is closed.
+/// Opens one queue of the TUN device. The first creates the device, which lasts until the last is
+/// closed.
 pub fn open_queue(device: &str, is_first: bool) -> io::Result<OwnedFd> {
     let tun = File::options()
         .read(true)
@@ -26,7 +27,7 @@ pub fn open_queue(device: &str, is_first: bool) -> io::Result<OwnedFd> {
     let flags = libc::IFF_TUN | libc::IFF_NO_PI | libc::IFF_VNET_HDR | libc::IFF_MULTI_QUEUE;
     let exclusive = if is_first { libc::IFF_TUN_EXCL } else { 0 };
     request.ifr_ifru.ifru_flags = (flags | exclusive) as libc::c_short;
-    // With these, 64 KiB of a stream cross as one packet, and no checksum is computed.
+    // With these offloads, 64 KiB of a stream cross as one packet, and no checksum is computed.
     let offloads = libc::TUN_F_CSUM | libc::TUN_F_TSO4 | libc::TUN_F_TSO6 | libc::TUN_F_TSO_ECN;
     let fd = tun.as_raw_fd();
     // SAFETY: the first request reads and writes one `ifreq`, which outlives it; the second takes

@@ -1,3 +1,5 @@
+//! Tests of packet parsing and of the look-up of backends.
+
 use std::net::IpAddr;
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! Which backend each packet is for.
+//! Looking up the listener and the backend of a DSR packet.
 
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
@@ -12,26 +12,26 @@ use crate::balance::{Backend, Balance, Pool, client_slot, flow_slot};
 use crate::snapshot::Listener;
 use crate::stats::{DropReason, UnmatchedPacket};
 
-/// The direct-return listeners at one moment, by address.
+/// The DSR listeners at one moment, by VIP.
 #[derive(Default)]
 pub struct VipTable(HashMap<IpAddr, Vec<PortEntry>>);
 
 pub struct Service {
-    /// Of its rules, only `allow` and `deny` apply.
+    /// The listener. Of its rules, only `allow` and `deny` apply.
     pub listener: Arc<Listener>,
     pub pool: Arc<Pool>,
-    /// One for each of the pool's members, in their order.
+    /// One entry for each of the pool's members, in their order.
     pub hops: Vec<DsrBackend>,
 }
 
 pub struct DsrBackend {
     pub backend: Arc<Backend>,
-    /// `None` while this host cannot reach it. Its packets are then dropped and not given to
-    /// another, since the other balancers would disagree.
+    /// The next hop, or `None` while this host cannot reach the backend. Its packets are then
+    /// dropped and not given to another backend, since the other balancers would disagree.
     pub wire: Option<L2NextHop>,
 }
 
-/// How to address a frame.
+/// The interface and Ethernet addresses that lead to a backend.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct L2NextHop {
     /// The interface's index.
@@ -49,7 +49,7 @@ struct PortEntry {
 pub(super) enum Lookup<'a> {
     Found(&'a Service, Result<Target<'a>, DropReason>),
     Unmatched(UnmatchedPacket),
-    /// The kernel's own announcements on the device.
+    /// Multicast that the kernel itself sends on the device, which is not counted.
     Ignore,
 }
 
@@ -62,7 +62,7 @@ pub(super) struct Target<'a> {
 /// and a protocol; a newer datagram may take an older one's place.
 pub(super) struct Fragments(Box<[Option<(Datagram, u16)>]>);
 
-/// Its source, destination and identifier.
+/// A fragmented datagram's source, destination and IP identifier.
 type Datagram = (IpAddr, IpAddr, u32);
 
 impl VipTable {
@@ -144,7 +144,8 @@ impl Service {
             } if self.pool.settings.balance != Balance::ClientIp => {
                 flow_slot(SocketAddr::new(packet.client, client_port), port)
             }
-            // The first fragment too, or it would part from the others.
+            // Hash the address alone. That includes a first fragment, which must stay with the
+            // others.
             _ => client_slot(packet.client),
         };
         let owner = self.pool.maglev_owner(slot);

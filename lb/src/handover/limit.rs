@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use crate::balance::{Backend, PoolState};
 use crate::snapshot::ListenerState;
 
-/// Two are equal if they refer to the same counter.
+/// A connection limit. Two limits are equal if they refer to the same counter.
 #[derive(Clone)]
 pub enum Limit {
     Listener(Arc<ListenerState>),

@@ -19,12 +19,12 @@ use crate::snapshot::{Admission, ListenerState};
 /// The most sockets in one [`Batch`]. Linux passes 253 in a message.
 pub const MAX_SOCKETS: usize = 250;
 
-/// A cancel can miss its operation, and the session or port is held until it is repeated.
+/// How often a cancel is repeated. One can miss its operation, which holds up the session or port.
 pub(crate) const CANCEL_INTERVAL: Duration = Duration::from_millis(5);
 
 pub struct DetachedSession {
     pub record: Record,
-    /// The client's and then the backend's, as far as the session has them.
+    /// The client's socket and then the backend's, as far as the session has them.
     pub sockets: Vec<OwnedFd>,
     /// What has yet to be written to the client, and to the backend.
     pub unsent: [Vec<u8>; 2],
@@ -32,14 +32,14 @@ pub struct DetachedSession {
     pub places: HeldSlots,
 }
 
-/// What the names in a [`Record`] stand for in this process.
+/// The listener and backend that the names in a [`Record`] stand for in this process.
 #[derive(Clone)]
 pub struct Binding {
     pub listener: Arc<ListenerState>,
     pub backend: Option<(Arc<PoolState>, Arc<Backend>)>,
 }
 
-/// Keeps a session that has left counted against the limits of its listener and backend.
+/// Keeps a detached session counted against the limits of its listener and backend.
 #[derive(Default)]
 pub struct HeldSlots {
     pub(crate) _admission: Option<Admission>,
@@ -50,24 +50,26 @@ pub struct HeldSlots {
 /// Which of a worker's flows a [`Batch`] is taken from.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub enum FlowSelection {
-    /// Any. The worker [forwards](DetachedSession::is_forwarded) requests for those whose port it reads.
+    /// All flows. The worker [forwards](DetachedSession::is_forwarded) requests for those whose
+    /// port it still reads.
     Any,
-    /// Those whose port is held.
+    /// The flows whose port is held.
     Held,
-    /// Those that it forwards for. It stops, and reports their [`Kind::Requests`].
+    /// The flows that the worker forwards for. It stops, and reports their [`Kind::Requests`].
     Forwarded,
 }
 
 /// The next few of a worker's connections or flows.
 pub struct Batch {
     pub parcels: Vec<DetachedSession>,
-    /// Whether the worker has now looked at them all. The next batch starts from the first again.
+    /// Whether the worker has now scanned all its sessions. The next batch starts from the first
+    /// again.
     pub is_last: bool,
-    /// How many were passed over that can leave later, once they have a backend.
+    /// How many connections were skipped that can be detached later, once they have a backend.
     pub unready: usize,
 }
 
-/// A parcel for one worker, with the listening socket that its record names.
+/// A session for one worker to adopt, with the listening socket that its record names.
 pub(crate) struct Incoming {
     pub(crate) parcel: DetachedSession,
     pub(crate) shard: Option<Fd>,
@@ -76,8 +78,8 @@ pub(crate) struct Incoming {
 }
 
 impl DetachedSession {
-    /// Whether a worker still sends on its socket. If so, the socket must stay open until the
-    /// parcel is adopted again, or the last [`FlowSelection::Forwarded`] batch has been taken.
+    /// Whether a worker still sends on this flow's socket. If so, the socket must stay open until
+    /// the session is adopted again, or the last [`FlowSelection::Forwarded`] batch has been taken.
     pub fn is_forwarded(&self) -> bool {
         self.places.is_forwarded
     }

@@ -18,7 +18,7 @@ use super::Result;
 /// reach outside the mapping.
 pub(crate) struct Buffers {
     memory: Mapping,
-    /// A stack, so that the buffer used next is the one most likely to be in cache.
+    /// The free ids. As a stack, it yields the buffer that is most likely to be in cache.
     free: Vec<u16>,
     count: usize,
     /// Buffers that the kernel holds, ready to fill.
@@ -95,7 +95,8 @@ impl Buffers {
         self.count - self.available()
     }
 
-    /// Lets `read` write to a free buffer; it says how many bytes it wrote. `None` if none is free.
+    /// Lets `read` write to a free buffer and return the length. Returns `None` if no buffer is
+    /// free.
     pub(crate) fn fill(
         &mut self,
         read: impl FnOnce(&mut [u8]) -> Result<usize>,
@@ -125,6 +126,8 @@ impl Buffers {
         self.offered
     }
 
+    /// Takes back an offered buffer that now holds `len` bytes.
+    ///
     /// # Safety
     /// `id` is on offer, and the kernel has finished with it.
     pub(super) unsafe fn claim(&mut self, id: u16, len: usize) -> Buffer {
@@ -148,9 +151,10 @@ impl Buffers {
         self.free.push(id);
     }
 
-    /// Call once a second. After a quiet one, returns the pages that busier times touched.
+    /// Returns to the kernel the pages that a burst touched, after a quiet second. Call it once a
+    /// second.
     ///
-    /// Claim whatever the kernel has filled first, or it is lost.
+    /// Claim whatever the kernel has filled first, since unclaimed data is lost.
     pub(super) fn trim(&mut self) {
         let quiet = std::mem::take(&mut self.fills_this_second) < 64;
         if !quiet || self.in_use() > 0 || self.touched_since_trim < 256 * 1024 {
@@ -170,7 +174,7 @@ impl Buffers {
 }
 
 impl Buffer {
-    /// No bytes, in none of the pool's buffers.
+    /// An empty buffer that belongs to no pool.
     pub(super) const EMPTY: Self = Self {
         id: u16::MAX,
         start: 0,

@@ -43,11 +43,12 @@ pub(crate) struct Epoll {
 struct Socket {
     /// Tells events for this socket from late ones for an earlier holder of its number.
     serial: u32,
-    /// Empty while it is not registered.
+    /// The registered events. It is empty while the socket is not registered.
     interest: EventFlags,
-    /// Edges come once, so they are remembered until a read finds the socket drained.
+    /// Whether the socket may have data. An edge comes once, so it is remembered until a read finds
+    /// the socket drained.
     readable: bool,
-    /// A FIN or urgent mark can stop a read early, so a short one no longer means drained.
+    /// Whether a short read may have left data behind, as it can at a FIN or an urgent mark.
     read_until_empty: bool,
     reader: Option<Token>,
     writer: Option<Token>,
@@ -80,8 +81,8 @@ impl Epoll {
         })
     }
 
-    /// Also makes the kernel report whatever is ready now. If it is out of memory for that, the
-    /// operation fails, and the logic tries again.
+    /// Adds or modifies a registration, which also makes the kernel report whatever is ready now.
+    /// If the kernel is out of memory, the operation fails and its caller tries again.
     fn register(&mut self, token: Token, fd: Fd, interest: EventFlags) {
         let socket = self.socket(fd);
         let data = EventData::new_u64(u64::from(socket.serial) << 32 | fd.0 as u64);
@@ -114,7 +115,7 @@ impl Epoll {
     }
 
     fn poll(&mut self, timeout: Duration) {
-        // Whole milliseconds, so that kernels without `epoll_pwait2` will do.
+        // Round up to milliseconds, so that kernels without `epoll_pwait2` work.
         let timeout = Duration::from_millis(timeout.as_micros().div_ceil(1000) as u64);
         let timeout = Timespec::try_from(timeout).ok();
         let mut events = mem::take(&mut self.events);
@@ -151,8 +152,9 @@ impl Epoll {
 
     fn accept_waiting(&mut self, fd: Fd) {
         let socket = self.sockets.get_mut(&fd).expect("the caller found it");
-        // A paused listener must not wake us. A shared one goes to the back of the line, or the
-        // kernel would wake the same worker every time.
+        // Remove a paused listener, which must not wake us. Remove and add a shared one, which
+        // moves us to the back of its wait queue. Otherwise the kernel would wake the same worker
+        // every time.
         if socket.accepts.is_empty() || socket.interest.contains(EventFlags::EXCLUSIVE) {
             let _ = epoll::delete(&self.epoll, fd);
             let interest = mem::take(&mut socket.interest);
@@ -222,7 +224,7 @@ impl Io for Epoll {
         batch_wait: Option<BatchWait>,
         completions: &mut Vec<Completion>,
     ) -> Time {
-        // Results of sends go back without a system call, but never twice in a row.
+        // Return the results of sends without polling, but never twice in a row.
         self.polled_last_time = self.finished.is_empty() || !self.polled_last_time;
         if self.polled_last_time {
             let has_work = !self.finished.is_empty() || !self.due.is_empty();
@@ -281,7 +283,7 @@ impl Io for Epoll {
         if matches!(token.op, Op::Connect | Op::Writable) {
             socket.writer = Some(token);
         } else {
-            // The logic has read behind our back, so only the kernel knows what is left.
+            // The caller has read the socket directly, so only the kernel knows what is left.
             socket.reader = Some(token);
             socket.readable = false;
         }

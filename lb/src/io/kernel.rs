@@ -18,7 +18,7 @@ use crate::addr::{Protocol, canonical};
 
 const UDP_FLOW_BUFFER: c_int = 1 << 20;
 
-/// The sizes to try; an unprivileged user has a budget for all of their pipes.
+/// The pipe sizes to try. An unprivileged user has a limit on all of their pipes together.
 const PIPE_SIZES: [usize; 3] = [1 << 20, 256 << 10, 64 << 10];
 
 /// The real kernel.
@@ -40,7 +40,7 @@ impl Syscalls for Kernel {
             }
             Protocol::Udp => {
                 size_buffers(&socket, UDP_FLOW_BUFFER);
-                // Otherwise we would hear of a closed port, but not of a dead host.
+                // Without `IP_RECVERR` we would hear of a closed port, but not of a dead host.
                 match to {
                     SocketAddr::V4(_) => set_option(&socket, libc::SOL_IP, libc::IP_RECVERR, 1)?,
                     SocketAddr::V6(_) => {
@@ -53,17 +53,17 @@ impl Syscalls for Kernel {
             socket.set_mark(from.mark).map_err(errno)?;
         }
         if from.transparent {
-            // Serves both families.
+            // `IP_TRANSPARENT` applies to IPv6 sockets too.
             socket.set_ip_transparent_v4(true).map_err(errno)?;
         }
         if let Some(from) = from.address {
-            // Left to `connect`, one port can serve once for each backend.
+            // Let `connect` choose the port, so that one port can be used once for each backend.
             set_option(&socket, libc::SOL_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1)?;
             net::bind(&socket, &from).map_err(no_address_is_no_route)?;
         }
         match net::connect(&socket, &to) {
             Ok(()) | Err(Errno::INPROGRESS) => Ok(socket.into()),
-            // Only for TCP does it mean that the ports have run out.
+            // `EADDRNOTAVAIL` means that the ports have run out only for TCP.
             Err(error) if protocol == Protocol::Udp => Err(no_address_is_no_route(error)),
             Err(error) => Err(error),
         }
@@ -138,7 +138,7 @@ impl Syscalls for Kernel {
     }
 
     fn send_fin(&mut self, fd: Fd) {
-        // It fails only if the connection is gone, which the next read or write will tell.
+        // This fails only if the connection is gone, which the next read or write will report.
         let _ = net::shutdown(fd, Shutdown::Write);
     }
 
@@ -254,8 +254,8 @@ fn send_queue_len(fd: Fd) -> c_int {
     len
 }
 
-/// Whether an error leaves open that the next datagram arrives: one was too big, was malformed, or
-/// lost a fragment.
+/// Whether an error concerns one datagram and not the peer: the datagram was too big, was
+/// malformed, or lost a fragment.
 fn is_about_one_datagram(error: &libc::sock_extended_err) -> bool {
     const ICMP_TIME_EXCEEDED: u8 = 11;
     const ICMP6_TIME_EXCEEDED: u8 = 3;

@@ -75,7 +75,7 @@ pub(super) fn send(fd: Fd, message: &Transmit<'_>) -> Result<()> {
     if let Some(len) = message.segment_len {
         control.push(libc::SOL_UDP, libc::UDP_SEGMENT, &len.to_ne_bytes());
     }
-    // In both, the interface index stays 0: the routing table chooses the way back.
+    // The interface index stays 0 in both families, so that the routing table chooses the way back.
     let mut info = [0; 20];
     match message.from {
         Some(IpAddr::V4(from)) => {
@@ -105,7 +105,8 @@ pub(super) fn send(fd: Fd, message: &Transmit<'_>) -> Result<()> {
         header.msg_iovlen = message.parts.len() as _;
         header.msg_control = control.bytes.as_mut_ptr().cast();
         header.msg_controllen = control.len as _;
-        // SAFETY: as above; an `IoSlice` is laid out as an `iovec`.
+        // SAFETY: the header's pointers come with their lengths, and are only read during the call.
+        // An `IoSlice` is laid out as an `iovec`.
         unsafe { libc::sendmsg(fd.0, &header, 0) }
     };
     if sent < 0 { Err(last_error()) } else { Ok(()) }
@@ -171,7 +172,7 @@ pub(super) fn receive(
         }
     }
     for slot in slots.rev() {
-        // SAFETY: likewise.
+        // SAFETY: the buffer was offered above, and the call has returned without using it.
         unsafe { buffers.withdraw(slot.id) };
     }
     Ok(result? == room)

@@ -25,10 +25,12 @@ pub(crate) use self::token::{Op, Token};
 use crate::addr::Protocol;
 use crate::time::Time;
 
-/// A [`receive`](Io::receive) ends once it has brought this many bytes. It is what a direction can
-/// pile up, plus one buffer, after its receiver stalls.
+/// A [`receive`](Io::receive) ends once it has brought this many bytes. One direction of a relay
+/// stores at most this much, plus one buffer, after its receiver stalls.
 pub(crate) const RECEIVE_LIMIT: usize = 128 * 1024;
 
+/// An I/O engine.
+///
 /// Operations that complete later.
 ///
 /// Each yields exactly one final [`Completion`], cancelled or not, and its token may not be used
@@ -50,14 +52,14 @@ pub(crate) trait Io {
         completions: &mut Vec<Completion>,
     ) -> Time;
 
-    /// Takes one client. `shared` says that other workers accept from this socket too.
+    /// Accepts one client. `shared` says that other workers accept from this socket too.
     fn accept(&mut self, token: Token, listener: Fd, shared: bool);
 
-    /// Brings stream bytes, in one completion or several.
+    /// Receives stream bytes, in one completion or several.
     fn receive(&mut self, token: Token, fd: Fd);
 
-    /// Brings datagrams, in any number of completions. For [`Op::Replies`] their envelopes may be
-    /// blank, which is cheaper.
+    /// Receives datagrams, in any number of completions. For [`Op::Replies`] their [`RecvMeta`] may
+    /// be blank, which is cheaper.
     fn receive_datagrams(&mut self, token: Token, fd: Fd);
 
     /// Sends what fits without waiting. With `fin_follows` the kernel may hold the last segment
@@ -68,16 +70,18 @@ pub(crate) trait Io {
     /// except for [`Op::Connect`].
     fn watch(&mut self, token: Token, fd: Fd);
 
-    /// Asks an operation to end soon. It may succeed anyway, or miss the request: ask again.
+    /// Asks an operation to end soon. It may succeed anyway, or miss the request, so repeat the
+    /// call until it has completed.
     fn cancel(&mut self, token: Token, fd: Fd);
 
-    /// Says that a socket which stays open, with nothing in flight, is no longer this worker's.
+    /// Drops whatever the engine remembers of a socket that stays open. Nothing may be in flight on
+    /// it.
     fn forget(&mut self, fd: Fd);
 
     /// Closes a socket, and drops whatever the engine remembers of it.
     fn close(&mut self, socket: OwnedFd);
 
-    /// Called once a second, to give back memory that a burst took.
+    /// Gives back memory that a burst took. Call it once a second.
     fn trim(&mut self);
 
     /// Whether completions have had to queue up in the kernel since the last call.
@@ -91,7 +95,7 @@ pub(crate) trait Io {
         self.parts().0
     }
 
-    /// For a call that reads from a buffer.
+    /// Borrows the system calls and the buffers together, for a call that reads from a buffer.
     fn parts(&mut self) -> (&mut Self::Syscalls, &Buffers);
 }
 
@@ -103,28 +107,30 @@ pub(crate) trait Syscalls {
     fn local_address(&mut self, fd: Fd) -> Result<SocketAddr>;
     /// Reads and clears the socket's pending error.
     fn take_error(&mut self, fd: Fd) -> Result<()>;
-    /// Ends the delay of ACKs that a dialled TCP socket starts with, and sends any that is due.
+    /// Sets `TCP_QUICKACK`, which sends any ACK that is due. A dialled socket starts with delayed
+    /// ACKs.
     fn quickack(&mut self, fd: Fd);
     fn enable_keepalive(&mut self, fd: Fd, config: KeepaliveConfig);
     fn send_queue(&mut self, fd: Fd) -> SendQueueInfo;
-    /// [`SendQueueInfo::pending`] alone, which is cheaper when the answer is no.
+    /// Returns [`SendQueueInfo::pending`] alone, which is cheaper when the answer is no.
     fn has_unacknowledged(&mut self, fd: Fd) -> bool;
     /// Whether this host can still send from an address.
     fn is_local(&mut self, address: SocketAddr) -> bool;
 
-    /// `fin_follows` is as for [`Io::send`].
+    /// Writes what fits without waiting. `fin_follows` is as for [`Io::send`].
     fn write(&mut self, fd: Fd, bytes: &[u8], fin_follows: bool) -> Result<usize>;
     fn send_fin(&mut self, fd: Fd);
     /// Makes the coming close a reset.
     fn reset_on_close(&mut self, fd: Fd);
-    /// Does what the coming close would, for a socket that another process may have open too.
+    /// Sends the FIN or reset that a close would. A close sends neither while another process has
+    /// the socket open too.
     fn shutdown_shared(&mut self, fd: Fd, with_reset: bool);
 
     fn open_pipe(&mut self) -> Result<Pipe>;
     fn close_pipe(&mut self, pipe: Pipe);
     fn splice_in(&mut self, from: Fd, pipe: &Pipe, limit: usize) -> Result<usize>;
     fn splice_out(&mut self, pipe: &Pipe, to: Fd, len: usize) -> Result<usize>;
-    /// Fills `bytes`; the pipe holds at least that many.
+    /// Fills `bytes` from a pipe that holds at least that many.
     fn read_pipe(&mut self, pipe: &Pipe, bytes: &mut [u8]);
 
     fn send_datagrams(&mut self, fd: Fd, transmit: &Transmit<'_>) -> Result<()>;
@@ -138,7 +144,7 @@ pub(crate) trait Syscalls {
     /// Empties a UDP socket's queue of errors, which would otherwise crowd out its datagrams.
     /// Returns true if there were some, and each was about one datagram and not about the peer.
     fn clear_errors(&mut self, fd: Fd) -> bool;
-    /// Lets the kernel join a sender's datagrams, which then must be received with envelopes.
+    /// Sets `UDP_GRO`. The socket's datagrams must then be received with their [`RecvMeta`].
     fn enable_gro(&mut self, fd: Fd);
     /// How many datagrams the kernel has dropped for want of room on this socket. It wraps.
     fn datagrams_dropped(&mut self, fd: Fd) -> u32;
@@ -154,11 +160,11 @@ pub(crate) trait Syscalls {
 /// Our end of a connection to a backend.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Source {
-    /// Its port is 0. `None` leaves the choice to the kernel.
+    /// The address to bind, with port 0. `None` leaves the choice to the kernel.
     pub(crate) address: Option<SocketAddr>,
     /// The address is a client's, and not one of this host.
     pub(crate) transparent: bool,
-    /// `SO_MARK`; 0 for none.
+    /// The socket's `SO_MARK`, or 0 for none.
     pub(crate) mark: u32,
 }
 
@@ -168,7 +174,7 @@ pub(crate) struct Pipe {
     pub(crate) write: OwnedFd,
 }
 
-/// Asks a wait to end only once `count` things have arrived, or after `max_delay`.
+/// Asks a wait to end only once `count` events have arrived, or after `max_delay`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct BatchWait {
     pub(crate) count: usize,
@@ -181,11 +187,11 @@ pub(crate) struct Completion {
     pub(crate) event: Event,
 }
 
-/// Where there is a `more`, the completion is final unless it is set.
+/// The outcome of an operation. It is final unless `more` is set.
 #[derive(Debug)]
 pub(crate) enum Event {
     Accepted(Result<(OwnedFd, SocketAddr)>),
-    /// `None` is the end of the stream. `NOBUFS` means that no buffer was free.
+    /// Stream bytes, or `None` at the end of the stream. `NOBUFS` means that no buffer was free.
     Received {
         result: Result<Option<Buffer>>,
         more: bool,
@@ -198,13 +204,14 @@ pub(crate) enum Event {
         buffer: Buffer,
         result: Result<usize>,
     },
-    /// With `failed` the socket has an error or has hung up, or the watch was cancelled.
+    /// A watch has ended. With `failed`, the socket has an error or has hung up, or the watch was
+    /// cancelled.
     Ready {
         failed: bool,
     },
 }
 
-/// One datagram, or several from one sender that the kernel has joined.
+/// One datagram, or several from one sender that GRO has joined.
 #[derive(Debug)]
 pub(crate) struct Datagrams {
     pub(crate) buffer: Buffer,
@@ -214,11 +221,11 @@ pub(crate) struct Datagrams {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RecvMeta {
     pub(crate) from: SocketAddr,
-    /// The address that was asked, on a wildcard or capturing socket.
+    /// The destination address, on a wildcard or TPROXY socket.
     pub(crate) to: Option<IpAddr>,
-    /// The port that was asked, on a capturing socket.
+    /// The destination port, on a TPROXY socket.
     pub(crate) to_port: Option<u16>,
-    /// If joined: the length of each datagram but the last, which may be shorter.
+    /// With GRO, the length of each datagram but the last, which may be shorter.
     pub(crate) segment_len: Option<u16>,
 }
 
@@ -255,11 +262,11 @@ impl RecvMeta {
     };
 }
 
-/// One datagram to send, or several for the kernel to cut apart.
+/// One datagram to send, or several for GSO to cut apart.
 pub(crate) struct Transmit<'a> {
     pub(crate) parts: &'a [IoSlice<'a>],
     pub(crate) segment_len: Option<u16>,
-    /// `None` on a connected socket.
+    /// The destination, or `None` on a connected socket.
     pub(crate) to: Option<SocketAddr>,
     pub(crate) from: Option<IpAddr>,
 }
@@ -274,7 +281,7 @@ pub(crate) struct SendQueueInfo {
     pub(crate) unanswered_for: Duration,
 }
 
-/// The kernel's keepalive timetable, in the whole seconds that it takes.
+/// The timing of TCP keepalive probes, in the whole seconds that the kernel takes.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct KeepaliveConfig {
     quiet: Duration,

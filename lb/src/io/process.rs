@@ -6,7 +6,7 @@ use rustix::process::{Resource, getrlimit};
 /// The descriptor table is grown to this at start: 8 bytes of kernel memory each.
 const PREALLOCATED_DESCRIPTORS: u64 = 1 << 17;
 
-/// Does now what would otherwise stall the workers later.
+/// Grows the descriptor table and tunes `malloc`, so that neither troubles the workers later.
 #[expect(unsafe_code)]
 pub(crate) fn prepare_process() {
     // Each doubling of the descriptor table stops a threaded process for milliseconds.
@@ -15,7 +15,7 @@ pub(crate) fn prepare_process() {
     if let Ok((read, _)) = pipe::pipe_with(PipeFlags::CLOEXEC) {
         let _ = rustix::io::fcntl_dupfd_cloexec(read, last as _);
     }
-    // Left alone, glibc raises this as it goes, and then keeps what a burst took.
+    // Fix the mmap threshold. Otherwise glibc raises it as it goes, and keeps what a burst took.
     #[cfg(target_env = "gnu")]
     // SAFETY: no pointers are involved.
     unsafe {

@@ -8,7 +8,7 @@ use socket2::Socket;
 
 use super::{Errno, Fd, Result};
 
-/// Makes room for bursts. The socket works without, so failures do not matter.
+/// Enlarges a socket's buffers for bursts. It works with small ones too, so failures are ignored.
 pub(crate) fn size_buffers(socket: &Socket, buffer: c_int) {
     for (forced, capped) in [
         (libc::SO_RCVBUFFORCE, libc::SO_RCVBUF),
@@ -35,7 +35,7 @@ pub(crate) fn set_option(
     }
 }
 
-/// Whatever the kernel does not fill in is zero.
+/// Reads a socket option. Whatever the kernel does not fill in is zero.
 ///
 /// # Safety
 /// Any bytes must make a valid `T`.

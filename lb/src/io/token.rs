@@ -2,7 +2,8 @@
 
 use crate::side::Side;
 
-/// A slot is not reused while any of its operations is in flight, so no generation is needed.
+/// Names an operation in flight. A slot is not reused while any of its operations is in flight, so
+/// no generation is needed.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub(crate) struct Token {
     pub(crate) op: Op,
@@ -66,7 +67,7 @@ impl Token {
             | u64::from(self.slot)
     }
 
-    /// `None` for bits that `pack` never gives, such as `u64::MAX`.
+    /// Reverses `pack`. Returns `None` for bits that it never gives, such as `u64::MAX`.
     pub(super) fn unpack(bits: u64) -> Option<(Self, u16)> {
         let token = Self {
             op: *Op::ALL.get((bits >> 56) as usize)?,

@@ -22,13 +22,14 @@ pub struct ListenSocket {
     sockets: Vec<Socket>,
     pub(crate) shards: Vec<Fd>,
     is_tproxy: bool,
-    /// For captured UDP, a raw socket beside each shard.
+    /// For UDP under TPROXY, the raw socket that sends each shard's replies.
     raw_reply_sockets: Vec<Socket>,
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum BindError {
-    /// After a `kill -9` this can last some milliseconds, so try again briefly at start.
+    /// Another socket has the address. After a `kill -9` this can last some milliseconds, so try
+    /// again briefly at start.
     #[error("{0} is in use; stop its owner or choose another address")]
     InUse(ListenAddress),
     #[error("{0} needs privilege; grant CAP_NET_BIND_SERVICE or choose a port from 1024 up")]
@@ -84,7 +85,7 @@ impl ListenSocket {
         }
     }
 
-    /// With the port that the kernel chose, if 0 was asked for.
+    /// Returns the bound address, with the port that the kernel chose if 0 was asked for.
     pub fn address(&self) -> ListenAddress {
         self.address
     }
@@ -100,7 +101,7 @@ impl ListenSocket {
             .try_for_each(|socket| socket.set_mark(mark))
     }
 
-    /// Lets `tproxy` hand it the clients of any address and port, who are then served by their
+    /// Makes this a TPROXY socket, which gets clients of any address and port and serves them by
     /// [`Port::destinations`](crate::Port). All that it sends bears `mark`. It must be bound to one
     /// address, and needs CAP_NET_ADMIN; for UDP, CAP_NET_RAW too.
     pub fn capture(mut self, mark: u32) -> io::Result<Self> {
@@ -156,7 +157,8 @@ impl ListenSocket {
         self.address.protocol == Protocol::Tcp && self.shards.len() < workers
     }
 
-    /// A flow's datagrams must all meet one worker. Starting from the port spreads a range.
+    /// Returns the only worker that reads a shard, since a flow's datagrams must all reach one
+    /// worker. Adding the port spreads a range of ports over the workers.
     fn owner_of(&self, shard: usize, workers: usize) -> usize {
         (usize::from(self.address.port) + shard) % workers
     }
@@ -195,7 +197,8 @@ fn open(address: ListenAddress, join: bool) -> io::Result<Socket> {
     if local.is_ipv6() {
         socket.set_only_v6(address.host != Host::Any)?;
     }
-    // A standby must be able to bind an address that it does not hold yet. Serves both families.
+    // A standby must be able to bind a VIP that it does not hold yet. `IP_FREEBIND` applies to IPv6
+    // sockets too.
     socket.set_freebind_v4(true)?;
     match address.protocol {
         Protocol::Tcp => {
@@ -211,7 +214,8 @@ fn open(address: ListenAddress, join: bool) -> io::Result<Socket> {
         // The kernel lowers this to net.core.somaxconn.
         socket.listen(i32::MAX)?;
     }
-    // Set only now, it admits our own siblings, while a second instance's first bind still fails.
+    // Set after the bind, `SO_REUSEPORT` admits our other shards, while a second instance's first
+    // bind still fails.
     socket.set_reuse_port(true)?;
     Ok(socket)
 }

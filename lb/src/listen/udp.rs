@@ -9,7 +9,8 @@ use socket2::{Domain, SockFilter, Socket, Type};
 use crate::io::Result;
 use crate::io::sockopt::{set_option, size_buffers};
 
-/// Without CAP_NET_ADMIN the kernel lowers these to net.core.rmem_max and wmem_max.
+/// The buffer size to ask for. Without CAP_NET_ADMIN the kernel lowers it to net.core.rmem_max and
+/// wmem_max.
 const UDP_LISTENER_BUFFER: c_int = 8 << 20;
 
 /// The kernel gives a UDP listener smaller buffers than we ask for.
@@ -27,7 +28,7 @@ pub struct SmallBuffers {
 }
 
 impl SmallBuffers {
-    /// Asks as a listener does, and returns what the kernel gave if that is less.
+    /// Sizes a test socket as a listener's, and returns what the kernel gave if that is less.
     pub fn detect() -> Option<Self> {
         let socket = Socket::new(Domain::IPV4, Type::DGRAM, None).ok()?;
         size_buffers(&socket, UDP_LISTENER_BUFFER);
@@ -47,7 +48,7 @@ pub(super) fn prepare(socket: &Socket, local: SocketAddr) -> io::Result<()> {
     size_buffers(socket, UDP_LISTENER_BUFFER);
     let _ = set_option(socket, libc::SOL_UDP, libc::UDP_GRO, 1);
     if local.ip().is_unspecified() {
-        // A dual-stack socket needs both.
+        // A dual-stack socket needs the option of each family.
         set_option(socket, libc::SOL_IP, libc::IP_PKTINFO, 1)?;
         if local.is_ipv6() {
             set_option(socket, libc::SOL_IPV6, libc::IPV6_RECVPKTINFO, 1)?;
@@ -56,7 +57,7 @@ pub(super) fn prepare(socket: &Socket, local: SocketAddr) -> io::Result<()> {
     Ok(())
 }
 
-/// Has each datagram come with the address and port that it was sent to.
+/// Asks for the original destination address and port with each datagram.
 pub(super) fn report_destinations(socket: &Socket, local: SocketAddr) -> Result<()> {
     match local {
         SocketAddr::V4(_) => set_option(socket, libc::SOL_IP, libc::IP_RECVORIGDSTADDR, 1),
@@ -64,19 +65,20 @@ pub(super) fn report_destinations(socket: &Socket, local: SocketAddr) -> Result<
     }
 }
 
-/// A raw UDP socket that only sends. A UDP socket would have to bind each port that it answers
-/// from, and so clash with any daemon on a wildcard address.
+/// Opens a raw UDP socket that only sends. An ordinary UDP socket would have to bind each port that
+/// it answers from, and so clash with any daemon on a wildcard address.
 pub(super) fn open_raw_reply_socket(local: IpAddr) -> io::Result<Socket> {
     let local = SocketAddr::new(local, 0);
     let (kind, protocol) = (Type::RAW.nonblocking(), socket2::Protocol::UDP);
     let socket = Socket::new(Domain::for_address(local), kind, Some(protocol))?;
-    // It would get a copy of every datagram: bound, of few; with the filter, of none.
+    // A raw socket gets a copy of every UDP datagram. The bind spares it most, and the filter the
+    // rest.
     let drop_all = SockFilter::new((libc::BPF_RET | libc::BPF_K) as u16, 0, 0, 0);
     socket.attach_filter(&[drop_all])?;
     socket.bind(&local.into())?;
     size_buffers(&socket, UDP_LISTENER_BUFFER);
     if local.is_ipv4() {
-        // It would never hear "fragmentation needed".
+        // Do not set DF, since this socket would never hear "fragmentation needed".
         let may_fragment = libc::IP_PMTUDISC_DONT;
         set_option(&socket, libc::SOL_IP, libc::IP_MTU_DISCOVER, may_fragment)?;
     }

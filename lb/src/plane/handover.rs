@@ -1,4 +1,5 @@
-//! The plane's part in a hand-over. What waits for the workers does so for as long as they take.
+//! The data plane's part in a handover. Calls that wait for the workers have no timeout, unless
+//! they take one.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc;
@@ -16,7 +17,7 @@ impl DataPlane {
         for () in self.ask_all(|reply| Command::Hold { protocol, reply }) {}
     }
 
-    /// As [`hold`](Self::hold), for the ports with these addresses.
+    /// Does as [`hold`](Self::hold), for the ports with these addresses only.
     pub fn hold_ports(&self, addresses: &[ListenAddress]) {
         let sockets = self.shared.sockets(addresses);
         let replies = self.ask_all(|reply| Command::HoldSockets {
@@ -38,8 +39,9 @@ impl DataPlane {
         self.shared.broadcast(|| Command::Resume);
     }
 
-    /// Says that a process which may be stopped has copies of our sockets. A client whose arrival
-    /// woke only that one is then picked up within a second, and a close reaches the peer anyway.
+    /// Notes that another process, which may be stopped, has copies of our sockets. Workers then
+    /// rearm their accepts every second, in case it took a wake-up, and shut sockets down before
+    /// closing them.
     pub fn begin_fd_sharing(&self) {
         self.shared.fd_sharers.fetch_add(1, Relaxed);
     }
@@ -48,19 +50,20 @@ impl DataPlane {
         self.shared.fd_sharers.fetch_sub(1, Relaxed);
     }
 
-    /// Says that a successor has copies of our sockets, so that a close must reach the peer anyway.
+    /// Notes whether a successor has copies of our sockets. Workers then shut sockets down before
+    /// closing them, so that the peer sees the close.
     pub fn set_handing_over(&self, is_handing_over: bool) {
         self.shared.is_handing_over.store(is_handing_over, Relaxed);
     }
 
-    /// Keeps descriptors free for so many connections of the other process. The number follows those
-    /// that are released and adopted, so set it to 0 when the hand-over has ended.
+    /// Reserves descriptors for this many connections of the other process. The number follows
+    /// those that are released and adopted, so set it to 0 when the handover has ended.
     pub fn set_connections_elsewhere(&self, count: u32) {
         let elsewhere = &self.shared.budget.connections_elsewhere;
         elsewhere.store(count as usize, Relaxed);
     }
 
-    /// Takes the next few connections out of a worker. Not for several threads at once.
+    /// Detaches the next batch of a worker's connections. Only one thread may call this at a time.
     pub fn release_connections(&self, worker: usize, with_queued: bool) -> Batch {
         self.release(worker, |reply| Command::ReleaseConnections {
             with_queued,
@@ -68,13 +71,13 @@ impl DataPlane {
         })
     }
 
-    /// Takes the next few flows out of a worker. Not for several threads at once.
+    /// Detaches the next batch of a worker's flows. Only one thread may call this at a time.
     pub fn release_flows(&self, worker: usize, selection: FlowSelection) -> Batch {
         self.release(worker, |reply| Command::ReleaseFlows { selection, reply })
     }
 
-    /// How many connections count against each limit. A limit comes once for each worker that has
-    /// any. `None` if a worker has not answered within `timeout`.
+    /// Returns how many connections count against each limit, or `None` if a worker has not
+    /// answered within `timeout`. A limit is listed once for each worker that has such connections.
     pub fn count_limits(&self, timeout: Duration) -> Option<Vec<(Limit, u32)>> {
         let replies = self.ask_all(Command::CountLimits);
         let mut counts = Vec::new();
@@ -94,13 +97,13 @@ impl DataPlane {
         }
     }
 
-    /// Leaves out the flows whose clients no port would take, and which would so end on arrival.
+    /// Drops the flows whose clients no port would take, since they would end on arrival.
     pub fn retain_served(&self, parcels: &mut Vec<DetachedSession>) {
         self.shared.retain_served(parcels);
     }
 
-    /// Each must have the sockets that its record [asks for](crate::handover::Record::sockets), and
-    /// a backend if its record has one.
+    /// Gives sessions to the workers. Each must have the sockets that its record [asks
+    /// for](crate::handover::Record::sockets), and a backend if its record has one.
     pub fn adopt(&self, parcels: Vec<DetachedSession>) {
         self.shared.distribute(parcels);
     }

@@ -19,8 +19,7 @@ use crate::stats::WorkerStats;
 use crate::worker::Worker;
 
 /// The running data plane. Only [`list_sessions`](Self::list_sessions), [`stop`](Self::stop) and
-/// the steps
-/// of a hand-over block.
+/// the steps of a handover block.
 pub struct DataPlane {
     shared: Arc<Shared>,
     threads: Vec<JoinHandle<()>>,
@@ -36,7 +35,7 @@ pub enum Engine {
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum EngineChoice {
-    /// io_uring, or epoll where the ring is refused.
+    /// Uses io_uring, or epoll where io_uring is unavailable.
     Auto,
     Only(Engine),
 }
@@ -83,12 +82,13 @@ impl DataPlane {
         self.uring_unavailable.as_ref()
     }
 
-    /// Each snapshot must descend from the one before.
+    /// Sends a snapshot to the workers. It must be a changed clone of the previous one.
     pub fn publish(&self, snapshot: Snapshot) {
         self.shared.publish(snapshot);
     }
 
-    /// Whether every worker serves the latest snapshot, and has let go of the sockets that it lacks.
+    /// Whether every worker serves the latest snapshot, and has released the sockets that were
+    /// removed.
     pub fn is_settled(&self) -> bool {
         self.shared.is_settled()
     }
@@ -102,7 +102,7 @@ impl DataPlane {
         self.shared.budget.set_descriptors(descriptors);
     }
 
-    /// Whether a worker has begun to ration accepts since the last call, which it does near the
+    /// Whether a worker has begun to throttle accepts since the last call, which it does near the
     /// descriptor budget.
     pub fn take_rationed(&self) -> bool {
         self.shared
@@ -111,7 +111,8 @@ impl DataPlane {
             .swap(false, Ordering::Relaxed)
     }
 
-    /// A ring or epoll instance, a wake-up descriptor, and pipes while it carries streams.
+    /// The descriptors that a worker needs for itself: a ring or epoll instance, an eventfd, and
+    /// pipes.
     pub const DESCRIPTORS_PER_WORKER: usize = 2 + 2 * MAX_PIPES;
 
     /// Live TCP connections, those of removed listeners included.
@@ -203,7 +204,7 @@ impl fmt::Display for Engine {
     }
 }
 
-/// `open` runs on the new thread, since a ring belongs to the thread that made it.
+/// Starts a worker's thread. `open` runs on it, since a ring belongs to the thread that made it.
 fn spawn<I: Io + 'static>(
     index: usize,
     shared: Arc<Shared>,

@@ -18,8 +18,8 @@ pub struct Decoded<'a> {
     pub version: Version,
     /// How many bytes the header takes; the rest is payload.
     pub len: usize,
-    /// `None` where the socket's own addresses apply: LOCAL, UNKNOWN, UNSPEC, or a family that is
-    /// not IP.
+    /// The addresses in the header. It is `None` where the socket's own apply: for LOCAL, UNKNOWN,
+    /// UNSPEC, or a family that is not IP.
     pub addresses: Option<Addresses>,
     pub tlvs: &'a [u8],
 }
@@ -33,7 +33,7 @@ pub enum Invalid {
     Checksum,
 }
 
-/// `Ok(None)` means that the bytes so far are only the start of a header.
+/// Decodes the header that `bytes` begin with. Returns `Ok(None)` while it is incomplete.
 pub fn decode(bytes: &[u8]) -> Result<Option<Decoded<'_>>, Invalid> {
     let begins = |signature: &[u8]| bytes.iter().zip(signature).all(|(a, b)| a == b);
     if begins(V2_SIGNATURE) {
@@ -102,7 +102,7 @@ fn decode_v2(header: &[u8]) -> Result<Decoded<'_>, Invalid> {
     if is_local {
         return Ok(decoded);
     }
-    // Also checks that the family and transport exist, and that the addresses fit.
+    // This also checks that the family and transport exist, and that the addresses fit.
     let claimed = addresses(header)?;
     let has_transport = header[13] & 0x0f != 0;
     decoded.addresses = claimed.filter(|_| has_transport);
@@ -142,7 +142,7 @@ fn check_tlvs(header: &[u8], start: usize) -> Result<(), Invalid> {
     Ok(())
 }
 
-/// `header` must be a whole frame.
+/// Reads the addresses from a complete header.
 fn addresses(mut header: &[u8]) -> Result<Option<Addresses>, Invalid> {
     use {version1::ProxyAddresses as V1, version2::ProxyAddresses as V2};
 

@@ -1,4 +1,4 @@
-//! Writing headers.
+//! Encoding PROXY headers.
 
 use std::net::{SocketAddr, SocketAddrV6};
 
@@ -82,7 +82,7 @@ fn append_tlvs(header: &mut Vec<u8>, block: &[u8]) {
     }
 }
 
-/// A header cannot mix families.
+/// Maps an IPv4 address to IPv6, since a header cannot mix families.
 fn as_ipv6(address: SocketAddr) -> SocketAddrV6 {
     match address {
         SocketAddr::V4(v4) => SocketAddrV6::new(v4.ip().to_ipv6_mapped(), v4.port(), 0, 0),

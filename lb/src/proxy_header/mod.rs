@@ -30,7 +30,7 @@ pub struct Addresses {
 }
 
 const V2_SIGNATURE: &[u8; 12] = b"\r\n\r\n\0\r\nQUIT\n";
-/// The signature, version and command, family and transport, and length.
+/// The length of the signature, version and command, family and transport, and length field.
 const V2_FIXED_LEN: usize = 16;
 
 #[cfg(test)]

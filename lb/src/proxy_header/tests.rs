@@ -1,3 +1,5 @@
+//! Tests of the PROXY header codec, with the `ppp` crate as a second opinion.
+
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use proptest::collection::vec;

@@ -22,7 +22,7 @@ impl Tlvs {
         self.0.is_empty()
     }
 
-    /// `block` is from a header that was decoded.
+    /// Copies the block of a header that `decode` has checked.
     pub(crate) fn copy_of(block: &[u8]) -> Self {
         let mut copy: Box<[u8]> = block.into();
         if let Some(checksum) = checksum_range(block) {
@@ -39,7 +39,8 @@ impl Tlvs {
             && self.0[skip.end..] == block[skip.end..]
     }
 
-    /// A copy in which each of these types has the given value, or is left out. Each value is short.
+    /// Returns a copy in which each of these types has the given value, or is left out. Each value
+    /// must fit a 16-bit length.
     pub(crate) fn replacing(&self, own: &[(u8, Option<&[u8]>)]) -> Self {
         let kept = fields(&self.0)
             .flatten()
@@ -77,7 +78,7 @@ pub(super) struct Field {
     pub(super) value: Range<usize>,
 }
 
-/// Yields `None`, and then ends, where a field runs past the block.
+/// Iterates over a block's fields. It yields `None`, and then ends, where one runs past the block.
 pub(super) fn fields(block: &[u8]) -> impl Iterator<Item = Option<Field>> {
     let mut position = 0;
     std::iter::from_fn(move || {

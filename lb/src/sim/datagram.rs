@@ -17,7 +17,7 @@ pub(super) struct DatagramSocket {
     pub(super) queue: VecDeque<(RecvMeta, Vec<u8>)>,
     pub(super) error: Option<Errno>,
     pub(super) gro_enabled: bool,
-    /// For a flow's socket.
+    /// The backend that a flow's socket is connected to.
     pub(super) backend: Option<SocketAddr>,
     /// The one client that has used it, and the number of its last datagram.
     last: Option<(u8, u16)>,
@@ -35,7 +35,7 @@ pub(super) struct DatagramLog {
 }
 
 impl DatagramLog {
-    /// One client sends a burst, which the kernel may join.
+    /// Lets one client send a burst, which GRO may join.
     pub(super) fn send_burst(&mut self, rng: &mut Rng, shard: &mut DatagramSocket) {
         let client = rng.u8(..CLIENTS);
         let usual = [3, 100, 1200, 9000][rng.usize(..4)];
@@ -132,7 +132,7 @@ impl DatagramLog {
         content(client, lens.len() as u16 - 1, len)
     }
 
-    /// `None` for an empty datagram.
+    /// Checks a payload, and returns its client and number. An empty datagram has neither.
     fn identify(&self, payload: &[u8]) -> Option<(u8, u16)> {
         let (client, number) = match *payload {
             [] => return None,
@@ -148,7 +148,7 @@ impl DatagramLog {
     }
 }
 
-/// Cuts a message as the kernel would.
+/// Cuts a transmit into datagrams, as GSO would.
 fn split(transmit: &Transmit<'_>) -> Vec<Vec<u8>> {
     let whole = transmit
         .parts

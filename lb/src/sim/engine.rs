@@ -1,4 +1,4 @@
-//! Operations that complete later: late, out of order and in spite of cancels.
+//! The simulated engine. Its operations complete late, out of order and in spite of cancels.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -20,7 +20,7 @@ pub(super) struct SimIo {
     buffers: Buffers,
     multishot: bool,
     operations: Vec<Operation>,
-    /// Done in the kernel, but not yet told.
+    /// Completions that have happened, but have not been reported yet.
     undelivered: Vec<Completion>,
     /// The stream of each connection slot's client.
     clients: BTreeMap<u32, usize>,
@@ -28,7 +28,7 @@ pub(super) struct SimIo {
 
 struct Operation {
     token: Token,
-    /// `None` once the descriptor has been closed under it.
+    /// The operation's socket, or `None` once it has been closed under the operation.
     fd: Option<Fd>,
     submitted: bool,
     cancelled: bool,
@@ -49,7 +49,7 @@ impl SimIo {
         }
     }
 
-    /// Between turns the logic may hold no buffer.
+    /// Checks that the worker holds no buffer between turns.
     pub(super) fn check_buffers(&self) {
         let sending = self
             .operations
@@ -75,7 +75,8 @@ impl SimIo {
         );
     }
 
-    /// An adopted connection may never read its client, which is how the others become known.
+    /// Records a slot's client. Other clients become known when they are read, but an adopted
+    /// connection may never read.
     pub(super) fn note_client(&mut self, slot: u32, fd: Fd) {
         if let Object::Stream(index) = self.syscalls.0.borrow().objects[&fd] {
             self.clients.insert(slot, index);
@@ -268,7 +269,7 @@ impl Io for SimIo {
         if token.side() == Side::Client {
             self.clients.insert(token.slot, index);
         } else {
-            // The logic has settled on this backend.
+            // The worker has settled on this backend.
             let streams = &mut kernel.borrow_mut().streams;
             let client = streams[index].partner.expect("it was dialled for a client");
             streams[client].partner = Some(index);

@@ -1,4 +1,4 @@
-//! Hand-overs in the midst of traffic, with the records passing through their stored form.
+//! Handovers in the midst of traffic, with the records passing through their stored form.
 
 use std::sync::mpsc::{self, Receiver, TryRecvError};
 

@@ -1,4 +1,4 @@
-//! Descriptors, and the calls that return at once.
+//! The simulated kernel: descriptors, and the system calls that return at once.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -183,7 +183,7 @@ impl Kernel {
         self.objects.remove(&fd);
     }
 
-    /// No direction may hold more than a pipe, or an allowance and a buffer.
+    /// Checks that no direction holds more than a pipe, or the receive limit and a buffer.
     pub(super) fn check_memory(&self) {
         for (index, sink) in self.streams.iter().enumerate() {
             if let Some(source) = self
@@ -216,7 +216,7 @@ impl Kernel {
 
     fn check_reset(&mut self, index: usize) {
         let stream = &self.streams[index];
-        // A backend that the logic gave up on has a client, but is not that client's backend.
+        // A backend that the worker gave up on has a client, but is not that client's backend.
         let is_paired = |source: &&Stream| source.partner == Some(index);
         let owed = !stream.peer_reset && !self.may_abort;
         let Some(source) = self.partner(index).filter(is_paired).filter(|_| owed) else {
@@ -325,7 +325,7 @@ impl Syscalls for SimSyscalls {
 
     fn open_pipe(&mut self) -> Result<Pipe> {
         let kernel = &mut *self.0.borrow_mut();
-        // Scarce, so that the last pipe gets used.
+        // Keep pipes scarce, so that the last pipe gets used.
         if kernel.rng.u8(..3) == 0 {
             return Err(Errno::MFILE);
         }

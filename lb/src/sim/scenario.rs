@@ -1,4 +1,5 @@
-//! One run: two workers, random settings, clients, reloads and hand-overs, then a check that all is given back.
+//! One run: two workers with random settings, clients, reloads and handovers, then a check for
+//! leaks.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};

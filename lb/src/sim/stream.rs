@@ -51,7 +51,7 @@ pub(super) struct Stream {
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(super) enum Link {
-    /// `None` never answers.
+    /// The connect will have this outcome. With `None` it is never answered.
     Connecting(Option<Result<()>>),
     Up,
     Failed,
@@ -126,7 +126,8 @@ impl Stream {
         self.peer_reset || self.link == Link::Failed
     }
 
-    /// As in Linux: bytes first, then a FIN, then the error, once; after that it looks like a FIN.
+    /// Reads as in Linux: bytes first, then a FIN, then the error, once. After that it looks like a
+    /// FIN.
     pub(super) fn take(&mut self, limit: usize) -> Result<Vec<u8>> {
         if self.read == self.arrived {
             return match (self.peer_fin, self.peer_reset) {

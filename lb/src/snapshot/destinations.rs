@@ -1,4 +1,4 @@
-//! The addresses behind a capturing socket.
+//! The addresses that a TPROXY socket serves.
 
 use std::hash::BuildHasher;
 use std::net::SocketAddr;
@@ -18,7 +18,7 @@ type Bucket = HashMap<SocketAddr, Arc<Listener>>;
 pub struct Destinations(Option<Arc<[Arc<Bucket>; BUCKETS]>>);
 
 impl Destinations {
-    /// `None` removes the address.
+    /// Sets the listener of an address. `None` removes the address.
     pub fn set(&mut self, address: SocketAddr, listener: Option<Arc<Listener>>) {
         let empty = || Arc::new(std::array::from_fn(|_| Arc::default()));
         let buckets = Arc::make_mut(self.0.get_or_insert_with(empty));

@@ -21,29 +21,31 @@ use crate::tls::{Routes, Termination, TlsInfo};
 #[derive(Clone)]
 pub struct Listener {
     pub state: Arc<ListenerState>,
-    /// For UDP, and for TCP unless there is `sni`.
+    /// The pool for UDP, and for TCP unless there is `sni`.
     pub pool: Key<Pool>,
     pub sni: Option<Arc<Routes>>,
     pub tls: Option<Arc<Termination>>,
-    /// Dial from the client's address, and so only backends of its family. Needs CAP_NET_ADMIN.
+    /// Whether to dial from the client's address, and so only backends of its family. Needs
+    /// CAP_NET_ADMIN.
     pub transparent: bool,
-    /// Backends whose reply to a client's address would not pass us. They see ours all the same.
+    /// Backends that are dialled from our own address even in transparent mode (SNAT), because
+    /// their reply to a client's address would not pass through us.
     pub masquerade_backends: Networks,
-    /// The first that has the peer replaces these rules.
+    /// Rules by source network. The first that contains the peer replaces this listener's.
     pub source_overrides: Vec<SourceOverride>,
-    /// For TCP.
+    /// The version of the PROXY header to send to TCP backends.
     pub send_proxy: Option<Version>,
     pub send_proxy_udp: Option<DatagramHeader>,
     pub accept_proxy_from: Networks,
-    /// `None` allows everyone.
+    /// The clients that are allowed. `None` allows everyone.
     pub allow: Option<Networks>,
     pub deny: Networks,
-    /// For TCP.
+    /// The limit on TCP connections.
     pub max_connections: Option<u32>,
-    /// For TCP. Only connections accepted while this is set count towards it.
+    /// The limit on TCP connections from one address. Only those accepted while it is set count.
     pub max_connections_per_client: Option<u32>,
     pub idle_timeout: Option<Duration>,
-    /// Quiet time before the first probe.
+    /// The idle time before the first TCP keepalive probe.
     pub keepalive: Option<Duration>,
     pub handshake_timeout: Duration,
     pub half_close_timeout: Duration,
@@ -53,7 +55,7 @@ pub struct Listener {
     pub udp_requests: Option<NonZeroU32>,
 }
 
-/// Other rules for some peers. They share the listener's state, and have no exceptions themselves.
+/// Other rules for some peers. They share the listener's state, and have no overrides themselves.
 #[derive(Clone)]
 pub struct SourceOverride {
     pub peers: Arc<Networks>,
@@ -67,17 +69,17 @@ pub enum DatagramHeader {
     First,
 }
 
-/// A listener's identity: its name and counts.
+/// The part of a listener that outlives a change: its name and counts.
 pub struct ListenerState {
     pub name: String,
     pub stats: ListenerStats,
-    /// Its connections that older processes still serve. They count towards its limit.
+    /// The connections that older processes still serve. They count towards the listener's limit.
     pub(crate) elsewhere: AtomicU32,
-    /// With the connections of older processes.
+    /// The connections of each client address, including those that older processes serve.
     pub(crate) per_client: DashMap<IpAddr, u32>,
 }
 
-/// A connection's place within its listener's limits, given up on drop.
+/// Counts a connection against its listener's limits, until it is dropped.
 pub(crate) struct Admission {
     state: Arc<ListenerState>,
     /// Whether it counts against `max_connections`. A refused connection does not.
@@ -120,8 +122,8 @@ impl Listener {
         allowed && !self.deny.contains(client)
     }
 
-    /// The address to dial from in place of one of ours. A reply could not find its way back to one
-    /// that means something only on this host or link.
+    /// Returns the client address to dial from in transparent mode. Loopback, link-local and
+    /// similar addresses are left out, since a reply could not be routed back to them.
     pub(crate) fn transparent_source(&self, client: IpAddr) -> Option<IpAddr> {
         let client = self.transparent.then(|| client.to_canonical())?;
         let is_link_local = matches!(client, IpAddr::V6(ip) if ip.is_unicast_link_local());
@@ -138,8 +140,8 @@ impl Listener {
         self.sni.is_some() || self.tls.is_some()
     }
 
-    /// The pool for a TCP client, who may have been greeted under earlier rules. `None` if these
-    /// have no route for it, or expect other bytes than it will send.
+    /// Returns the pool for a TCP client, whose hello may have been read under earlier rules. It is
+    /// `None` if these rules have no route for the client, or differ on whether TLS is terminated.
     pub(crate) fn pool_for(&self, greeted: Option<&TlsInfo>) -> Option<Key<Pool>> {
         let is_terminated = greeted.is_some_and(|info| info.negotiated.is_some());
         match &self.sni {
@@ -186,7 +188,7 @@ impl Listener {
             return Ok(());
         };
         let mut count = self.state.per_client.entry(client).or_insert(0);
-        // Counted even when refused, so that the drop removes an entry made for nothing.
+        // Count the client even if it is refused, so that the release removes a newly made entry.
         *count += 1;
         admission.client = Some(client);
         if *count > limit {
@@ -211,7 +213,7 @@ impl ListenerState {
 }
 
 impl Admission {
-    /// Starts out counted against nothing.
+    /// Makes an admission that counts against no limit yet.
     pub(crate) fn new(state: Arc<ListenerState>) -> Self {
         Self {
             state,

@@ -1,4 +1,4 @@
-//! What the workers are told to do.
+//! The configuration and health that the control plane publishes to the workers.
 
 mod destinations;
 mod listener;
@@ -35,7 +35,8 @@ pub struct Snapshot {
 #[derive(Clone)]
 pub struct Port {
     pub socket: Arc<ListenSocket>,
-    /// On a [capturing](ListenSocket::capture) socket, for the addresses that `destinations` lacks.
+    /// The port's listener. On a TPROXY socket it serves only the addresses that `destinations`
+    /// lacks.
     pub listener: Arc<Listener>,
     pub destinations: Destinations,
 }

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 /// An IPv4-mapped address or network counts as IPv4. `::/0` holds no IPv4 address.
 #[derive(Clone, Debug, Default, Eq, PartialEq)]
 pub struct Networks {
-    /// Sorted and disjoint.
+    /// The networks, sorted and disjoint.
     networks: Vec<IpNet>,
 }
 

@@ -11,15 +11,16 @@ use crate::tls::{self, Codec, Decrypted};
 
 pub(super) struct BackendTls {
     slot: u32,
-    /// Owned by the dialer's attempt, which outlives the handshake.
+    /// The backend's socket. The dialer's attempt owns it, and outlives the handshake.
     fd: Fd,
     pub(super) codec: Box<Codec>,
     pub(super) queue_entry: QueueEntry,
     has_begun: bool,
     received: Vec<u8>,
-    /// What the backend has said behind its handshake, and what we have yet to write.
+    /// The plaintext that followed the backend's handshake, and the records that we have yet to
+    /// write.
     pub(super) decrypted: Decrypted,
-    /// A fault in what followed the handshake.
+    /// An error in the records that followed the handshake.
     pub(super) late_error: Option<tls::Error>,
     pub(super) socket_error: Option<Errno>,
     has_ended: bool,
@@ -36,7 +37,7 @@ pub(super) enum Failure {
 }
 
 impl BackendTls {
-    /// `header` goes ahead of the hello.
+    /// Prepares a handshake. The PROXY `header` is sent ahead of the hello.
     pub(super) fn new(slot: u32, fd: Fd, codec: Box<Codec>, header: Vec<u8>) -> Self {
         Self {
             slot,
@@ -74,7 +75,8 @@ impl BackendTls {
         }
     }
 
-    /// Returns true once the handshake has succeeded. The relay then takes over what is in flight.
+    /// Advances the handshake, and returns true once it has succeeded. The relay then takes over
+    /// what is in flight.
     pub(super) fn advance<I: Io>(&mut self, cx: &mut Context<I>) -> Result<bool, Failure> {
         let is_first = !std::mem::replace(&mut self.has_begun, true);
         if is_first {

@@ -1,8 +1,8 @@
-//! Allowing for a sender that we have held back.
+//! Keeps timeouts from counting a sender's silence that we have caused.
 //!
 //! While a relay does not read, its full receive buffer may drop a segment or refuse window probes,
 //! and the sender doubles its retransmission timeout each time. After reading resumes, the sender
-//! can therefore stay silent for as long again. That silence is of our making.
+//! can therefore stay silent for as long again.
 
 use std::time::Duration;
 
@@ -12,13 +12,13 @@ use crate::time::Time;
 const MAX_BACKOFF: Duration = Duration::from_secs(120);
 
 pub(super) struct SenderBackoff {
-    /// [`Time::NEVER`] while no sender is held back.
+    /// When the current stall began, or [`Time::NEVER`] if there is none.
     stalled_since: Time,
     ends: Time,
 }
 
 impl SenderBackoff {
-    /// A new connection's client is held back until there is a backend.
+    /// Starts in a stall, since a client is not read until there is a backend.
     pub(super) fn new(now: Time) -> Self {
         Self {
             stalled_since: now,
@@ -30,7 +30,8 @@ impl SenderBackoff {
         self.stalled_since = self.stalled_since.min(now);
     }
 
-    /// Stalls that follow each other closely add up, since the window may stay shut between them.
+    /// Ends a stall, and extends the allowance by its length. Stalls that follow each other closely
+    /// add up, since the window may stay shut between them.
     pub(super) fn end_stall(&mut self, now: Time) {
         let began = std::mem::replace(&mut self.stalled_since, Time::NEVER);
         if began != Time::NEVER {

@@ -30,7 +30,7 @@ enum State {
 }
 
 impl ClientTls {
-    /// For a client whose hello another process has read.
+    /// Makes the finished state, for a client whose hello another process has read.
     pub(super) fn done(server_name: Option<Box<str>>) -> Self {
         Self {
             info: TlsInfo {
@@ -42,7 +42,7 @@ impl ClientTls {
         }
     }
 
-    /// Returns true once it is done.
+    /// Reads the hello and advances the handshake. Returns true once a backend can be chosen.
     pub(super) fn advance<I: Io>(
         &mut self,
         cx: &mut Context<I>,
@@ -51,7 +51,8 @@ impl ClientTls {
     ) -> Result<bool, CloseReason> {
         let has_sent = relay.has_unsent(Side::Backend);
         if matches!(self.state, State::Hello(_)) && !has_sent && relay.has_ended(Side::Client) {
-            // A port scan, or someone's health check.
+            // A client that closes without a byte is a port scan or a health check, and not an
+            // error.
             return Err(CloseReason::Closed(Side::Client));
         }
         self.read_hello(cx, relay, listener)
@@ -113,7 +114,7 @@ impl ClientTls {
             return Ok(());
         };
         let has_input = relay.has_unsent(Side::Backend);
-        // One that left before our first flight is not worth a signature.
+        // A client that left before our first flight is not worth the cost of a signature.
         if relay.has_ended(Side::Client) && (!has_input || matches!(progress, Progress::New)) {
             return Err(relay.fault.unwrap_or(TcpError::TlsHandshake));
         }

@@ -11,18 +11,20 @@ use crate::snapshot::Listener;
 use crate::stats::TcpError;
 use crate::time::Time;
 
-/// How often a half-closed or stalled connection is looked at.
+/// How often a half-closed or stalled connection is checked.
 const POLL: Duration = Duration::from_secs(1);
 
-/// How long a peer that writes on, to a receiver that is gone, may put off reading its last bytes.
+/// How long a peer may delay reading its last bytes while it still writes to a receiver that is
+/// gone.
 const WRITER_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// The end that the sockets' own state calls for, if any.
+/// Returns why the connection should close now, if its FINs or errors say so.
 pub(super) fn should_close<I: Io>(cx: &mut Context<I>, relay: &mut Relay) -> Option<CloseReason> {
     let Some(fault) = relay.fault else {
         let done = Side::BOTH.iter().all(|&side| relay.is_drained(side));
         let closed_by = relay.first_fin.filter(|_| done)?;
-        // The kernel gives up on a closed socket whose peer does not read for some minutes.
+        // Stay open until all is acknowledged: the kernel gives up on a closed socket whose peer
+        // does not read for some minutes.
         let is_unacknowledged = |side| relay.awaits_acknowledgement(cx, side);
         if Side::BOTH.into_iter().any(is_unacknowledged) {
             relay.linger(cx);
@@ -30,7 +32,7 @@ pub(super) fn should_close<I: Io>(cx: &mut Context<I>, relay: &mut Relay) -> Opt
         }
         return Some(CloseReason::Closed(closed_by));
     };
-    // A reset discards whatever has not been acknowledged, so it waits for the last bytes.
+    // A reset discards whatever has not been acknowledged, so wait for the last bytes to arrive.
     let owed = |side: Side| {
         let mut in_kernel = relay.fd(side).into_iter();
         !relay.is_broken(side)
@@ -40,7 +42,7 @@ pub(super) fn should_close<I: Io>(cx: &mut Context<I>, relay: &mut Relay) -> Opt
     (!Side::BOTH.into_iter().any(owed)).then_some(CloseReason::Failed(fault))
 }
 
-/// The timeout that has run out, if any. Call when the alarm rings.
+/// Returns the timeout that has expired, if any. Call it when the connection's timer fires.
 pub(super) fn timeout<I: Io>(
     cx: &mut Context<I>,
     relay: &mut Relay,
@@ -65,16 +67,16 @@ pub(super) fn timeout<I: Io>(
         undelivered |= send_queue.pending || relay.has_unsent(side);
     }
     let expired = limits(relay, listener).filter(|&(span, _)| overdue(relay, span));
-    // Waiting for a reader is not silence.
+    // Time spent waiting for a slow reader does not count towards the half-close timeout.
     expired
         .map(|(_, fault)| fault)
         .find(|&fault| fault != TcpError::HalfCloseTimeout || !undelivered)
 }
 
-/// When to look again.
+/// Returns when the connection must be checked next.
 pub(super) fn deadline(now: Time, relay: &Relay, listener: &Listener) -> Time {
     let poll = if relay.fault.is_some() || relay.is_lingering() {
-        // No event tells of an acknowledgement.
+        // Poll, since no event reports an acknowledgement.
         now + (now.since(relay.last_active) / 4).clamp(Duration::from_millis(1), POLL)
     } else if relay.first_fin.is_some() || relay.is_stalled() {
         now + POLL
@@ -89,7 +91,7 @@ pub(super) fn deadline(now: Time, relay: &Relay, listener: &Listener) -> Time {
         .fold(poll, |next, (at, _)| next.min(at))
 }
 
-/// The spans of quiet that end the connection in its present state.
+/// Returns the timeouts that apply in the connection's present state, each with its error.
 fn limits(
     relay: &Relay,
     listener: &Listener,

@@ -32,23 +32,23 @@ pub(super) struct Connection {
     relay: Relay,
     stage: Stage,
     pub(super) touched: bool,
-    /// It is being frozen for a hand-over.
+    /// Whether the connection is being frozen for a handover.
     pub(super) is_detaching: bool,
     timer: TimerHandle,
     keepalive: Keepalive,
     opened: Time,
     listener: Arc<Listener>,
     admission: Admission,
-    /// Until a backend is connected.
+    /// The search for a backend, until one is connected.
     dialer: Option<Box<Dialer>>,
     permit: Option<BackendPermit>,
-    /// Set from the connect until the backend has shown that it serves.
+    /// Present from the connect until the backend has shown that it serves.
     unanswered: Option<Unanswered>,
     peer: SocketAddr,
-    /// With an unspecified IP on a wildcard port.
+    /// The address that the client reached. Its IP is unspecified on a wildcard port.
     local: SocketAddr,
     proxied: Option<Box<ProxyInfo>>,
-    /// On a listener that reads TLS hellos.
+    /// The client's hello and handshake, on a listener that reads them.
     client_tls: Option<Box<ClientTls>>,
 }
 
@@ -163,7 +163,8 @@ impl Connection {
         }
     }
 
-    /// Acts on what has happened. Returns how it ended, once it is ready to be [closed](Self::close).
+    /// Acts on this turn's events. Returns the reason to [close](Self::close), once nothing is in
+    /// flight.
     pub(super) fn advance<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) -> Option<CloseReason> {
         if let Err(reason) = self.step(cx) {
             self.stage = Stage::Closing(reason);
@@ -186,7 +187,8 @@ impl Connection {
         }
         self.record_outcome(cx, reason);
         cx.report(reason, |cx| self.session(cx));
-        // Before the peers can tell, so that one who reconnects at once finds its place free.
+        // Release the limits before the peers see the close, so that a client can reconnect at
+        // once.
         drop(self.admission);
         if let Some(permit) = self.permit.take() {
             cx.release(permit);
@@ -196,7 +198,8 @@ impl Connection {
                 continue;
             };
             let fd = Fd::of(&socket);
-            // The kernel can still deliver a complete stream that we have stopped waiting for.
+            // Do not reset a lingering connection: the kernel can still deliver its complete
+            // streams.
             let has_failed = matches!(reason, CloseReason::Failed(_)) && !self.relay.is_lingering();
             if has_failed {
                 cx.io.syscalls().reset_on_close(fd);
@@ -209,8 +212,8 @@ impl Connection {
         }
     }
 
-    /// Lets go of a backend that is lost: an established connection is reset, while a client that
-    /// has yet to get through is given another.
+    /// Handles the loss of the backend. An established connection is reset, while a client that is
+    /// still connecting is given another backend.
     pub(super) fn lose_backend(&mut self, fault: TcpError) {
         match &mut self.dialer {
             Some(dialer) => dialer.abandon_attempt(),
@@ -271,7 +274,7 @@ impl Connection {
 
     fn admit(&mut self) -> Result<(), TcpError> {
         let owes_header = self.listener.accept_proxy_from.contains(self.peer.ip());
-        // A denied client must not take a place, even for a moment.
+        // A denied client must not count against the limit, even for a moment.
         if !owes_header && !self.listener.permits(self.peer.ip()) {
             return Err(TcpError::Denied);
         }
@@ -314,7 +317,7 @@ impl Connection {
         if let Some(reason) = close::should_close(cx, &mut self.relay) {
             return Err(reason);
         }
-        // A client that is slow to read its last bytes keeps no place at a backend that is done.
+        // Release a backend that is done, even if the client is slow to read its last bytes.
         if self.relay.is_lingering()
             && !self.relay.awaits_acknowledgement(cx, Side::Backend)
             && let Some(permit) = &mut self.permit
@@ -345,7 +348,8 @@ impl Connection {
                 self.proxied = Some(Box::new(proxied));
                 return self.admit_client().map_err(CloseReason::Failed);
             }
-            // A port scan, or someone's health check.
+            // A client that closes without a byte is a port scan or a health check, and not an
+            // error.
             Ok(None) if has_ended && !self.relay.has_unsent(Side::Backend) => {
                 return Err(CloseReason::Closed(Side::Client));
             }
@@ -362,7 +366,7 @@ impl Connection {
         Err(CloseReason::Failed(fault))
     }
 
-    /// Returns whether more is needed from the client.
+    /// Advances TLS with the client. Returns whether more bytes are needed from it.
     fn advance_client_tls<I: Io>(&mut self, cx: &mut Context<I>) -> Result<bool, CloseReason> {
         let client_tls = self.client_tls.get_or_insert_default();
         if !client_tls.advance(cx, &mut self.relay, &self.listener)? {

@@ -22,18 +22,19 @@ use crate::snapshot::{Networks, Port, Snapshot};
 use crate::stats::{BackendError, Resource, TcpError};
 use crate::time::Time;
 
-/// A queued client looks again this often, since an ejection ends without telling anyone.
+/// How often a queued client tries again, since no event marks the end of an ejection.
 const QUEUE_POLL: Duration = Duration::from_millis(250);
 
 pub(super) struct Dialer {
     slot: u32,
     port: Key<Port>,
-    /// What we dial is never captured, so it cannot lead back to such a port.
+    /// Whether the client came by TPROXY. Our own connects are not redirected, so they cannot loop
+    /// back to such a port.
     is_tproxy: bool,
     pool_key: Key<Pool>,
-    /// The newest version that goes with the connection's listener.
+    /// The newest version of the pool that matches the connection's listener.
     pub(super) pool: Arc<Pool>,
-    /// The pools as they were at accept, while a server name has yet to choose among them.
+    /// The pools as they were at accept, kept until the server name has chosen one.
     pools: Option<Table<Pool>>,
     /// The version of the snapshot that `pool` was last compared with.
     checked_version: u64,
@@ -47,13 +48,13 @@ pub(super) struct Dialer {
 }
 
 enum State {
-    /// To choose a backend at the next advance.
+    /// A backend is chosen at the next advance.
     Ready,
     Queued {
         ticket: Ticket,
         since: Time,
     },
-    /// We had no descriptor, port or memory.
+    /// We had no descriptor, port or memory, and will try again shortly.
     Exhausted {
         since: Time,
     },
@@ -64,7 +65,7 @@ enum State {
     BackendTls(Box<Handshake>),
 }
 
-/// Why a connect in flight is being cancelled.
+/// Why a connect or handshake in flight is being cancelled.
 #[derive(Clone, Copy, Eq, PartialEq)]
 enum Abort {
     /// The failure counts against the backend.
@@ -88,7 +89,7 @@ pub(super) struct DialRequest<'a, F> {
     pub(super) destination_port: u16,
     /// Where the client reached us; its IP is unspecified on a wildcard port.
     pub(super) local: SocketAddr,
-    /// The whole address, which may take a system call.
+    /// Returns `local` with its IP filled in, which may take a system call.
     pub(super) local_address: F,
 }
 
@@ -192,7 +193,8 @@ impl Dialer {
         Err(self.last_fault)
     }
 
-    /// Returns the attempt if it connected, with any error that has come on its heels.
+    /// Handles the end of a connect. Returns the attempt if it connected, with any error that
+    /// directly followed.
     pub(super) fn handle_connect<I: Io>(
         &mut self,
         cx: &mut Context<I>,
@@ -209,7 +211,8 @@ impl Dialer {
             (None, Some(Abort::Failed(cause))) if failed => Some(cause),
             // The wait itself failed or was cancelled.
             (None, None) if failed => None,
-            // After a reset it did connect, and what it sent first can still be read.
+            // A reset means that the connect succeeded, and what the backend sent first can still
+            // be read.
             (None | Some(Errno::CONNRESET | Errno::PIPE), _) => {
                 if self.pool.settings.tls.is_none() {
                     attempt.record_success(self.local_port, cx.now);
@@ -283,7 +286,7 @@ impl Dialer {
         request: &DialRequest<'_, F>,
         tried: &[BackendId],
     ) -> Result<BackendPermit, PickError> {
-        // A retry has had its turn already.
+        // A first attempt must not overtake the queue. A retry has had its turn already.
         let first = self.pool.state.queue.first().filter(|_| tried.is_empty());
         if first.is_some_and(|first| first != self.waiter(cx)) {
             return Err(PickError::Wait);
@@ -312,7 +315,7 @@ impl Dialer {
                 let ticket = Ticket::take(self.pool.state.clone(), self.waiter(cx));
                 let since = cx.now;
                 self.enter(cx, State::Queued { ticket, since });
-                // A place may have come free before anyone could see us waiting.
+                // A backend may have got room just before we joined the queue.
                 cx.wake_waiter(&self.pool.state);
             }
         }
@@ -338,7 +341,7 @@ impl Dialer {
         }
     }
 
-    /// Uses up an attempt on this backend.
+    /// Counts a failed attempt, and rules its backend out for this client.
     fn fail_attempt<I: Io>(
         &mut self,
         cx: &mut Context<I>,

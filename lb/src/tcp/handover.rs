@@ -1,4 +1,4 @@
-//! Giving up a worker's connections batch by batch, and taking in another process's.
+//! Detaching a worker's connections batch by batch, and adopting another process's.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
@@ -14,9 +14,9 @@ use crate::io::Io;
 use crate::snapshot::Listener;
 use crate::stats::TcpError;
 
-/// A batch is frozen while it travels, so it stops growing at this many unsent bytes.
+/// A batch stops growing at this many unsent bytes, since its connections are frozen in transit.
 const MAX_BATCH_BYTES: usize = 2 << 20;
-/// Bounds one turn's search among connections that cannot leave.
+/// The most slots that one batch scans, so that connections that must stay cannot stall a turn.
 const MAX_SCANNED: usize = 16_384;
 
 /// A batch that waits for its connections' operations to end.
@@ -119,7 +119,8 @@ impl Connections {
         }
     }
 
-    /// In place of advancing a connection that is leaving. Returns false if it stays after all.
+    /// Freezes a detaching connection, and packs it once it is quiet. Returns false if it must stay
+    /// after all.
     pub(super) fn try_detach<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) -> bool {
         let detach = self.detach.as_mut().expect("set with `is_leaving`");
         let connection = &mut self.slots[slot as usize];
@@ -144,7 +145,7 @@ impl Connections {
         if let Some(PendingDetach { batch, reply, .. }) =
             self.detach.take_if(|detach| detach.freezing == 0)
         {
-            // The receiver waits for as long as it takes.
+            // The send cannot fail, since the receiver waits without a timeout.
             let _ = reply.send(batch);
         }
     }

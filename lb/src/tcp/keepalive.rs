@@ -13,12 +13,12 @@ use crate::side::Side;
 use crate::stats::TcpError;
 use crate::time::Time;
 
-/// Most connections are over by now, and are spared the system calls that set keepalive up.
+/// The age at which keepalive is enabled. Most connections end sooner, and save the system calls.
 const MIN_AGE: Duration = Duration::from_secs(1);
 
 pub(super) struct Keepalive {
     last_check: Time,
-    /// By [`Side`].
+    /// Whether keepalive is enabled on each [`Side`].
     enabled: [bool; 2],
     had_bytes_in_flight: bool,
 }
@@ -32,7 +32,7 @@ impl Keepalive {
         }
     }
 
-    /// For a connection from another process, which may have had bytes in flight.
+    /// Makes the state of an adopted connection, which may have bytes in flight.
     pub(super) fn resumed(now: Time, enabled: [bool; 2]) -> Self {
         Self {
             last_check: now,
@@ -56,7 +56,8 @@ impl Keepalive {
         }
     }
 
-    /// Says who has vanished, once the other side has all its bytes.
+    /// Enables keepalive, and checks both peers. It reports one as vanished only once the other has
+    /// received all its bytes.
     pub(super) fn handle_timeout<I: Io>(
         &mut self,
         cx: &mut Context<I>,

@@ -34,7 +34,7 @@ use crate::stats::TcpError;
 #[derive(Default)]
 pub(crate) struct Connections {
     slots: Slab<Connection>,
-    /// Those to advance at the end of this turn.
+    /// The connections to advance at the end of this turn.
     touched: Vec<u32>,
     detach: Option<PendingDetach>,
     /// The slot where the search for the next batch begins.
@@ -65,7 +65,8 @@ impl Connections {
         self.touch(slot).handle_timeout(cx, slot);
     }
 
-    /// The slot may have been freed or reused since, which does no harm.
+    /// Lets a parked read start again. The slot may have been freed or reused since, which does no
+    /// harm.
     pub(crate) fn unpark(&mut self, token: Token) {
         if self.slots.contains(token.slot as usize) {
             self.touch(token.slot).unpark(token.side());
@@ -159,7 +160,7 @@ impl Connections {
         cx.handshake_queue.end_turn();
     }
 
-    /// `change` says whether the connection needs to be advanced.
+    /// Calls `change` on every connection, and touches those for which it returns true.
     fn for_each(&mut self, mut change: impl FnMut(&mut Connection) -> bool) {
         for (slot, connection) in &mut self.slots {
             if change(connection) && !mem::replace(&mut connection.touched, true) {

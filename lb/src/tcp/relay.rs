@@ -19,10 +19,10 @@ use crate::side::Side;
 use crate::stats::{Direction, ListenerTraffic, Resource, TcpError, Traffic};
 use crate::time::Time;
 
-/// More than any of our pipes holds.
+/// The length to ask `splice` for, which is enough to fill any of our pipes.
 const SPLICE_LIMIT: usize = 1 << 20;
 
-/// A larger message is sent at once, while it is still in cache.
+/// The largest send that is batched. A larger one is sent at once, while it is still in cache.
 const MAX_BATCHED_LEN: usize = 4096;
 
 /// This many bytes fit any peer's first receive window, so they never wait for a reader.
@@ -30,7 +30,7 @@ const MIN_WINDOW: u64 = 1024;
 
 pub(super) struct Relay {
     slot: u32,
-    /// By [`Side`].
+    /// The socket of each [`Side`].
     ends: [End; 2],
     pub(super) bytes: [u64; Direction::COUNT],
     pub(super) last_active: Time,
@@ -44,25 +44,27 @@ pub(super) struct Relay {
     pub(super) discarded_bytes: bool,
     listener_traffic: Arc<ListenerTraffic>,
     backend_traffic: Option<Arc<Traffic>>,
-    /// Once either side is under TLS.
+    /// The TLS state, once either side uses TLS.
     codecs: Option<Box<Codecs>>,
 }
 
-/// One socket.
+/// One side's socket and its state.
 #[derive(Default)]
 struct End {
-    /// `None` until it is connected.
+    /// The socket. A backend's is `None` until it is connected.
     socket: Option<OwnedFd>,
     input: Input,
     output: WriteState,
     reading: Reading,
     writing: Writing,
-    /// It was reset or timed out. Reads then end as if at a FIN, which must not be passed on.
+    /// Whether the socket was reset or timed out. Reads then end as if at a FIN, which must not be
+    /// passed on.
     aborted: bool,
-    /// A backend's socket starts so, for its first ACK to ride on our first write.
+    /// Whether ACKs are still delayed. A backend's socket starts so, for its first ACK to ride on
+    /// our first write.
     delays_acks: bool,
     splice_heuristic: SpliceHeuristic,
-    /// What is waiting to be written to it.
+    /// The bytes that wait to be written to this socket.
     unsent: Unsent,
 }
 
@@ -137,7 +139,7 @@ impl Relay {
         }
     }
 
-    /// `header` goes ahead of what the client has sent so far.
+    /// Adds the backend's socket. The PROXY `header` goes ahead of what the client has sent so far.
     pub(super) fn attach_backend<I: Io>(
         &mut self,
         cx: &mut Context<I>,
@@ -234,11 +236,13 @@ impl Relay {
         }
     }
 
-    /// `splice` is false if the connection is closing or leaving, and so only awaits this completion.
+    /// Splices from a readable socket. `splice` is false if the connection is closing or detaching,
+    /// and only awaits this completion.
     pub(super) fn handle_readable<I: Io>(&mut self, cx: &mut Context<I>, from: Side, splice: bool) {
         self.end_mut(from).reading = Reading::Idle;
         if splice && !self.splice(cx, from) {
-            // A plain read can tell a FIN from an urgent mark, where a splice stops alike.
+            // Go back to plain reads. A splice stops alike at a FIN and at an urgent mark, and a
+            // read can tell them apart.
             self.end_mut(from).splice_heuristic = SpliceHeuristic::default();
         }
     }
@@ -250,7 +254,7 @@ impl Relay {
         }
     }
 
-    /// Notes an error that left the socket's received bytes still to be read.
+    /// Records a socket error. The bytes that the socket has received can still be read.
     pub(super) fn handle_error(&mut self, side: Side, error: Errno) {
         let is_whole = self.has_notified_close(side);
         let end = self.end_mut(side);
@@ -288,7 +292,8 @@ impl Relay {
             self.pass_on_fin(cx, from);
             self.read(cx, from, read_ahead);
         }
-        // Left on, the delay would hold up a backend that speaks first, or that uses Nagle's rule.
+        // End the delay of ACKs. It would hold up a backend that speaks first, or uses Nagle's
+        // algorithm.
         let backend = self.end_mut(Side::Backend);
         if let (Some(fd), Input::Open) = (backend.fd(), backend.input)
             && backend.writing != Writing::Sending
@@ -302,13 +307,13 @@ impl Relay {
     pub(super) fn cancel_io<I: Io>(&mut self, cx: &mut Context<I>) -> bool {
         for end in &mut self.ends {
             end.unsent.discard(cx);
-            // What is still received must not be written behind that gap.
+            // Bytes that still arrive must not be written after the discarded ones.
             end.output = WriteState::Broken;
         }
         self.cancel(cx)
     }
 
-    /// Returns true if nothing is in flight.
+    /// Cancels the reads and watches in flight. Returns true if nothing is in flight.
     fn cancel<I: Io>(&self, cx: &mut Context<I>) -> bool {
         let mut quiet = true;
         for side in Side::BOTH {
@@ -439,7 +444,7 @@ impl Relay {
             cx.io.watch(token, fd);
             end.writing = Writing::Watching;
             self.backoff.begin_stall(cx.now);
-            // What is not read yet is better left in the kernel.
+            // Stop reading the sender, so that its bytes wait in the kernel and not in our memory.
             let source = self.end(to.other());
             if let (Some(fd), Reading::Receiving) = (source.fd(), source.reading) {
                 cx.io.cancel(self.token(Op::Receive, to.other()), fd);
@@ -459,14 +464,15 @@ impl Relay {
         if self.codecs.is_some() && !self.notify_close(cx, to) {
             return;
         }
-        // When both directions are done, closing sends it.
+        // When both directions are done, the close sends the FIN.
         if !self.is_drained(to) || self.fault.is_some() {
             cx.io.syscalls().send_fin(fd);
         }
         self.end_mut(to).output = WriteState::Shut;
     }
 
-    /// Reads only once the last read has been written, so a slow receiver slows the sender.
+    /// Starts a read, but only once the last has been written, so that a slow receiver slows the
+    /// sender.
     fn read<I: Io>(&mut self, cx: &mut Context<I>, from: Side, read_ahead: bool) {
         let end = self.end(from);
         let (Some(fd), Input::Open, Reading::Idle) = (end.fd(), end.input, end.reading) else {
@@ -494,7 +500,8 @@ impl Relay {
             cx.exhausted(Resource::Pipes);
             return false;
         };
-        // What stalls in the last pipe must be copied out, so it takes only what we may store.
+        // If the last pipe stalls, its bytes must be copied out, so fill it only as far as we may
+        // store.
         let limit = if is_last { RECEIVE_LIMIT } else { SPLICE_LIMIT };
         let len = match cx.io.syscalls().splice_in(fd, &pipe, limit) {
             Ok(len @ 1..) => len,
@@ -540,7 +547,7 @@ impl Relay {
         rest
     }
 
-    /// How many bytes a write took.
+    /// Returns how many bytes a write took, and records its error.
     fn written(&mut self, to: Side, result: Result<usize>) -> usize {
         if let Some(error) = result.err().filter(|&error| !is_transient(error)) {
             self.handle_error(to, error);
@@ -556,7 +563,8 @@ impl Relay {
         let (direction, len) = (from.outward(), len as u64);
         self.last_active = now;
         self.bytes[direction] += len;
-        // Earlier bytes may yet turn out to be a header, and are counted on connecting.
+        // Bytes that come before there is a backend may be a header, so `attach_backend` counts
+        // them.
         if let Some(backend_traffic) = &self.backend_traffic {
             backend_traffic.bytes[direction].add(len);
             self.listener_traffic.forwarded.bytes[direction].add(len);

@@ -10,7 +10,7 @@ const SMALL_READS_TO_STOP: u8 = 4;
 #[derive(Clone, Copy, Default)]
 pub(super) struct SpliceHeuristic {
     pub(super) streaming: bool,
-    /// Reads in a row that speak for the other way.
+    /// How many reads in a row have favoured switching between copy and splice.
     streak: u8,
 }
 

@@ -9,9 +9,9 @@ use crate::io::{Buffer, Io, Pipe, Syscalls};
 pub(super) enum Unsent {
     #[default]
     Nothing,
-    /// Received in this turn, and to be sent or stored by its end.
+    /// Bytes that were received in this turn, and must be sent or stored by its end.
     Fresh(Buffer),
-    /// Never empty.
+    /// Bytes that were copied to the heap. The vector is never empty.
     Stored(Vec<u8>),
     Piped {
         pipe: Pipe,

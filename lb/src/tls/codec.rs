@@ -14,7 +14,8 @@ use super::{Hello, Identity, Negotiated, invalid_name};
 use crate::tls_client::BackendTlsConfig;
 
 const RECORD_HEADER_LEN: usize = 5;
-/// Twice the longest handshake message that rustls takes, for the records that it comes in.
+/// The most incomplete input to keep: twice rustls's longest handshake message, to allow for record
+/// headers.
 const MAX_PENDING: usize = 128 * 1024;
 
 pub(crate) struct Codec {
@@ -32,7 +33,7 @@ enum Role {
     Client(UnbufferedClientConnection),
 }
 
-/// What came of received bytes.
+/// The output of decrypting received records.
 #[derive(Default)]
 pub(crate) struct Decrypted {
     pub(crate) plain: Vec<u8>,
@@ -40,14 +41,14 @@ pub(crate) struct Decrypted {
     pub(crate) reply: Vec<u8>,
 }
 
-/// A worker's room for the bytes of whichever connection it is serving.
+/// A worker's reusable buffers, for whichever connection it is serving.
 #[derive(Default)]
 pub(crate) struct Scratch {
     pub(crate) decrypted: Decrypted,
     pub(crate) sealed: Vec<u8>,
 }
 
-/// After one, the codec must not be used again.
+/// A fatal TLS error, after which the codec must not be used again.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
     #[error("{}", explain(.0))]
@@ -58,7 +59,8 @@ pub(crate) enum Error {
 }
 
 impl Codec {
-    /// For the client that has sent `hello`, whose bytes are the first to [open](Self::open).
+    /// Makes the server's end for a client that has sent `hello`. [Open](Self::open) the hello's
+    /// bytes first.
     pub(crate) fn server(identity: &Identity, hello: &Hello) -> Result<Box<Self>, Error> {
         let (config, hellos_to_swap) = if hello.name_is_invalid {
             (&identity.config_for_invalid_names, 2)
@@ -71,7 +73,7 @@ impl Codec {
         Ok(codec)
     }
 
-    /// Its hello is the reply to [opening](Self::open) no bytes.
+    /// Makes the client's end. [Open](Self::open) an empty slice to get its hello.
     pub(crate) fn client(
         config: &BackendTlsConfig,
         name: ServerName<'static>,
@@ -83,7 +85,8 @@ impl Codec {
         Ok(Self::new(Role::Client(connection)))
     }
 
-    /// Decrypts `wire` in place and appends to `out`, which is of use after an error too.
+    /// Decrypts `wire` in place and appends to `out`. After an error, `out` may still hold
+    /// plaintext and an alert.
     pub(crate) fn open(&mut self, wire: &mut [u8], out: &mut Decrypted) -> Result<(), Error> {
         if self.hellos_to_swap == 0 {
             return self.open_records(wire, out);
@@ -149,7 +152,7 @@ impl Codec {
         self.state().is_handshaking()
     }
 
-    /// Whether its close_notify has come, so that its stream is known to be whole.
+    /// Whether the peer's close_notify has come, so that its stream is known to be complete.
     pub(crate) fn peer_has_closed(&self) -> bool {
         self.peer_has_closed
     }
@@ -168,7 +171,7 @@ impl Codec {
         })
     }
 
-    /// Returns how many bytes it is done with.
+    /// Processes the complete records in `wire`, and returns how many bytes that used.
     fn process(&mut self, wire: &mut [u8], out: &mut Decrypted) -> Result<usize, Error> {
         let mut used = 0;
         while !self.peer_has_closed {
@@ -179,7 +182,7 @@ impl Codec {
                 Ok(Step::Blocked) => return Ok(used),
                 Ok(Step::PeerClosed) => self.peer_has_closed = true,
                 Err(error) => {
-                    // It has queued an alert that tells the peer why.
+                    // rustls has queued an alert that tells the peer why.
                     while self.state().wants_write() && self.step(&mut [], out).1.is_ok() {}
                     return Err(error);
                 }
@@ -218,7 +221,7 @@ impl Codec {
 }
 
 impl Error {
-    /// Whether we found the peer's certificate missing or wanting.
+    /// Whether the peer's certificate was missing or invalid.
     pub(crate) fn concerns_certificate(&self) -> bool {
         use rustls::Error::{InvalidCertificate, NoCertificatesPresented};
         matches!(
@@ -228,7 +231,7 @@ impl Error {
     }
 }
 
-/// An error in an operator's words, for the common ones that rustls gives as a bare code.
+/// Describes an error for an operator. rustls gives some common ones as a bare code.
 pub fn explain(error: &rustls::Error) -> String {
     use rustls::Error::{AlertReceived, InvalidCertificate};
     match error {
@@ -238,7 +241,7 @@ pub fn explain(error: &rustls::Error) -> String {
         AlertReceived(AlertDescription::CertificateRequired) => {
             "the peer requires a client certificate; set `cert` and `key`".to_owned()
         }
-        // Some quote every name in the peer's certificate.
+        // Cut the text, since some errors quote every name in the peer's certificate.
         error => error.to_string().chars().take(300).collect(),
     }
 }
@@ -279,7 +282,8 @@ fn collect<Data>(
     (used, step)
 }
 
-/// Without `plain`, a close_notify. `room` only ever grows, so that it is not zeroed again.
+/// Encrypts `plain`, or a close_notify if it is `None`. `room` only ever grows, so that it is not
+/// zeroed again.
 fn encrypt<'a, Data>(
     status: UnbufferedStatus<'_, '_, Data>,
     plain: Option<&[u8]>,

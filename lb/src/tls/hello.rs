@@ -5,7 +5,7 @@
 
 use rustls::pki_types::ServerName;
 
-/// The longest hello. Post-quantum ones take about 2 KiB.
+/// The longest hello that we take. Post-quantum ones take about 2 KiB.
 const MAX_LEN: usize = 32 * 1024;
 const MAX_RECORD_LEN: usize = 16 * 1024;
 const MAX_NAME_LEN: usize = 255;
@@ -25,7 +25,7 @@ pub(crate) struct HelloReader {
 
 #[derive(Debug, Default, Eq, PartialEq)]
 pub(crate) struct Hello {
-    /// Printable ASCII in lower case, without a final dot.
+    /// The server name: printable ASCII in lower case, without a final dot.
     pub(crate) name: Option<Box<str>>,
     /// The name is neither a DNS name nor an address.
     pub(super) name_is_invalid: bool,
@@ -41,7 +41,8 @@ pub(crate) enum Invalid {
 }
 
 impl HelloReader {
-    /// `stream` is all that the client has sent so far. `None` asks for more.
+    /// Reads the hello from all that the client has sent so far. Returns `None` while it is
+    /// incomplete.
     pub(crate) fn read(&mut self, stream: &[u8]) -> Result<Option<Hello>, Invalid> {
         loop {
             let (len, rest) = match stream[self.position..] {
@@ -101,7 +102,7 @@ pub(super) fn extension_offsets(messages: &[u8]) -> Vec<usize> {
     offsets
 }
 
-/// Reads all that comes before the extensions.
+/// Skips to the extensions, and returns the cipher suites on the way.
 fn cipher_suites<'a>(body: &mut Cursor<'a>) -> Option<Cursor<'a>> {
     let _version_and_random = body.take(34)?;
     let _session_id = body.vector(1)?;
@@ -122,7 +123,7 @@ fn parse(mut body: Cursor<'_>) -> Option<Hello> {
     while !extensions.0.is_empty() {
         let (kind, mut data) = (extensions.number(2)?, extensions.vector(2)?);
         match kind {
-            // A backend might go by the other of two names.
+            // Refuse a second name, since a backend might use the one that we did not route by.
             SERVER_NAME if hello.name.is_some() => return None,
             SERVER_NAME => {
                 let name = host_name(data.vector(2)?)?;
@@ -159,7 +160,7 @@ impl<'a> Cursor<'a> {
         Some(digits.fold(0, |number, &byte| number << 8 | usize::from(byte)))
     }
 
-    /// Bytes behind a length of this width.
+    /// Reads a vector whose length prefix has `width` bytes.
     fn vector(&mut self, width: usize) -> Option<Self> {
         let len = self.number(width)?;
         self.take(len).map(Self)

@@ -20,13 +20,14 @@ const CERTIFICATE_IN_SESSION: u8 = 4;
 pub struct TlsInfo {
     /// The name that the client asked for.
     pub server_name: Option<Box<str>>,
-    /// Once we have finished a handshake with the client.
+    /// The session's parameters, once we have finished a handshake with the client.
     pub negotiated: Option<Negotiated>,
     /// Why TLS failed, on either side.
     pub error: Option<Box<str>>,
 }
 
-/// Versions and ciphers are spelt as OpenSSL does, which is what readers of the TLVs expect.
+/// The parameters of a TLS session. Versions and ciphers are spelt as OpenSSL does, which is what
+/// readers of the TLVs expect.
 #[derive(Clone, Debug)]
 pub struct Negotiated {
     pub version: &'static str,
@@ -43,7 +44,8 @@ impl TlsInfo {
         self.negotiated.as_ref()?.alpn.as_deref()
     }
 
-    /// `claimed` with our own account of TLS in place of its sender's. `None` if we only routed.
+    /// Returns a client's TLVs with those about TLS replaced by ours, or `None` if we did not
+    /// terminate TLS.
     pub(crate) fn tlvs(&self, claimed: &Tlvs) -> Option<Tlvs> {
         let ssl = self.negotiated.as_ref()?.ssl_tlv();
         Some(claimed.replacing(&[

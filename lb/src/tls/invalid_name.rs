@@ -16,7 +16,8 @@ use super::hello::{CLIENT_HELLO, HANDSHAKE_RECORD, extension_offsets};
 const SERVER_NAME: [u8; 2] = [0, 0];
 const PRIVATE_USE: [u8; 2] = [0xff, 0x7e];
 
-/// `base` with hashes that undo the swap. Call it once, since rustls needs its suites leaked.
+/// Returns `base` with hashes that undo the swap. Call it once, since it leaks the suites, as
+/// rustls needs.
 pub fn provider(base: &CryptoProvider) -> CryptoProvider {
     let common = |base: &CipherSuiteCommon| CipherSuiteCommon {
         hash_provider: Box::leak(Box::new(Restoring(base.hash_provider))),
@@ -50,7 +51,7 @@ pub fn swap(messages: &mut [u8]) {
     }
 }
 
-/// Does the same to the first handshake message in `records`. Returns false, and changes nothing,
+/// Does a [`swap`] in the first handshake message in `records`. Returns false, and changes nothing,
 /// while that message is incomplete.
 pub(super) fn swap_in_records(records: &mut [u8]) -> bool {
     let fragments = handshake_fragments(records);

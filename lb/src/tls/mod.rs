@@ -1,4 +1,4 @@
-//! TLS: reading a ClientHello, and the only place where the data plane meets rustls.
+//! TLS: reading a ClientHello, choosing a certificate, and encrypting with rustls.
 //!
 //! The control plane reads the files and makes rustls's configurations. Nothing here does I/O.
 
@@ -28,7 +28,7 @@ pub use crate::tls_client::{BackendTlsConfig, ClientConfigs};
 /// The pool for each server name.
 pub struct Routes {
     pub names: Names<Key<Pool>>,
-    /// For other names, for a hello without one, and for clients that do not speak TLS.
+    /// The pool for other names, for a hello without a name, and for clients that do not speak TLS.
     pub fallback: Option<Key<Pool>>,
 }
 
@@ -40,14 +40,15 @@ pub struct Termination {
 
 /// One certificate, and the rules for the clients that are given it.
 pub struct Identity {
-    /// In lower case.
+    /// The certificate's names, in lower case.
     pub names: Vec<String>,
     pub key: Arc<CertifiedKey>,
     pub validity: RangeInclusive<SystemTime>,
-    /// A digest of what clients must show. Two that differ are not interchangeable.
+    /// A digest of the rules for client certificates. Identities that differ in it are not
+    /// interchangeable.
     pub client_rule: u64,
     pub config: Arc<ServerConfig>,
-    /// The same with the provider of [`invalid_name`], and without resumption.
+    /// `config` with the provider of [`invalid_name`], and without resumption.
     pub config_for_invalid_names: Arc<ServerConfig>,
 }
 
@@ -59,7 +60,7 @@ impl Routes {
 }
 
 impl Termination {
-    /// The first serves the names that none has. `None` if there is no first.
+    /// Indexes the identities by name. The first is the default. Returns `None` if there are none.
     pub fn new(identities: &[Arc<Identity>]) -> Option<Self> {
         let mut by_name = Names::<Vec<_>>::default();
         for identity in identities {
@@ -71,8 +72,8 @@ impl Termination {
         Some(Self { first, by_name })
     }
 
-    /// Of several certificates for one name, the first that is valid now and whose kind of key the
-    /// client can use.
+    /// Chooses the certificate for a hello. Of several for one name, it takes the first that is
+    /// valid now and whose kind of key the client can use.
     pub(crate) fn choose(&self, hello: &Hello) -> &Identity {
         let known = hello
             .name

@@ -2,8 +2,10 @@
 
 use std::collections::HashMap;
 
-/// `*.example.com` stands for every name below `example.com`, at any depth. The most specific
-/// entry wins. All names are in lower case.
+/// A map from server names and wildcards.
+///
+/// `*.example.com` stands for every name below `example.com`, at any depth. The most specific entry
+/// wins. All names are in lower case.
 pub struct Names<T>(HashMap<Box<str>, T>);
 
 impl<T> Names<T> {
@@ -39,7 +41,7 @@ impl<'a, T> FromIterator<(&'a str, T)> for Names<T> {
     }
 }
 
-/// A wildcard is kept as its suffix, so that a look-up need build no string.
+/// Returns a name's key. A wildcard is kept as its suffix, so that a look-up builds no string.
 fn stored(name: &str) -> &str {
     let suffix = name.strip_prefix('*').filter(|rest| rest.starts_with('.'));
     suffix.unwrap_or(name)

@@ -30,7 +30,7 @@ impl<'a> Certificate<'a> {
         let signed = elements(der).next()?.children().next()?;
         let mut fields = signed.children().skip_while(|field| field.tag == VERSION);
         Some(Self {
-            // After the serial number, the signature's algorithm and the issuer.
+            // Skip the serial number, the signature's algorithm and the issuer.
             validity: fields.nth(3)?,
             subject: fields.next()?,
             public_key: fields.next()?.whole,
@@ -38,7 +38,7 @@ impl<'a> Certificate<'a> {
         })
     }
 
-    /// The first and the last moment, each as `YYYYMMDDHHMMSSZ`.
+    /// Returns notBefore and notAfter, each as `YYYYMMDDHHMMSSZ`.
     pub fn validity(&self) -> Option<[String; 2]> {
         let mut times = self.validity.children().map(|time| {
             let text = String::from_utf8_lossy(time.content);
@@ -51,7 +51,7 @@ impl<'a> Certificate<'a> {
         Some([times.next()?, times.next()?])
     }
 
-    /// The subject's first, unless it is absurdly long or is not text.
+    /// Returns the subject's first common name, unless it is longer than 256 bytes or is not text.
     pub fn common_name(&self) -> Option<String> {
         let attributes = self.subject.children().flat_map(Element::children);
         let name =
@@ -64,7 +64,7 @@ impl<'a> Certificate<'a> {
         char::decode_utf16(units).map(Result::ok).collect()
     }
 
-    /// Its DNS names in lower case, or without any its common name.
+    /// Returns the DNS names in lower case, or the common name if there are none.
     pub fn names(&self) -> Vec<String> {
         let lists = self.extensions.into_iter().flat_map(Element::children);
         let wrapped = value_of(ALT_NAMES_OID, lists.flat_map(Element::children));
@@ -89,7 +89,7 @@ pub fn without_trust_settings(der: &[u8]) -> &[u8] {
     elements(der).next().map_or(der, |found| found.whole)
 }
 
-/// Whether those settings, if there are any, let it vouch for `purpose`.
+/// Whether OpenSSL's trust settings, if the certificate has any, let it vouch for `purpose`.
 pub fn trust_settings_allow(der: &[u8], purpose: &[u8]) -> bool {
     let Some(settings) = elements(der).nth(1) else {
         return true;
@@ -121,7 +121,7 @@ fn value_of<'a>(oid: &[u8], mut entries: impl Iterator<Item = Element<'a>>) -> O
     entries.find(has_oid)?.children().last()
 }
 
-/// Ends at the first that is not well-formed DER.
+/// Iterates over DER elements, up to the first that is malformed.
 fn elements(mut der: &[u8]) -> impl Iterator<Item = Element<'_>> {
     std::iter::from_fn(move || {
         let (&[tag, first], mut rest) = der.split_first_chunk()?;

@@ -17,13 +17,14 @@ use crate::snapshot::{DatagramHeader, Listener, Port};
 use crate::stats::{Direction, DropReason, ListenerTraffic, Traffic};
 use crate::time::Time;
 
-/// What the kernel takes in one segmented send.
+/// The most datagrams that the kernel takes in one GSO send.
 const MAX_SEGMENTS: usize = 64;
 const MAX_GSO_LEN: usize = 65_507;
 
 const BURST: usize = 4;
 
-/// How long a flow does without a second socket for its replies, after that one failed too.
+/// How long a flow goes without retrying replies on a new socket, after such a retry has failed
+/// too.
 const CONGESTION_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
@@ -33,7 +34,7 @@ pub(super) struct FlowKey {
     pub(super) proxied: Option<Addresses>,
 }
 
-/// The way back to a client.
+/// The listener and socket through which a flow's replies reach its client.
 #[derive(Clone)]
 pub(super) struct ReturnPath {
     pub(super) key: FlowKey,
@@ -41,50 +42,51 @@ pub(super) struct ReturnPath {
     pub(super) shard: Fd,
     /// Whether the socket must be told which address to send from.
     pub(super) wildcard: bool,
-    /// For a captured client, the raw socket that sends in place of `shard`.
+    /// For a TPROXY client, the raw socket that sends in place of `shard`.
     pub(super) raw_reply: Option<Fd>,
 }
 
 pub(super) struct Flow {
     pub(super) path: ReturnPath,
-    /// Owned by the flow's slot, or by its detached session while it is forwarded.
+    /// The socket to the backend. The flow's slot owns it, or its detached session while it is
+    /// forwarded.
     pub(super) fd: Fd,
     pub(super) permit: BackendPermit,
     pub(super) pending: [DatagramList; Direction::COUNT],
     pub(super) touched: bool,
     /// The receive in flight.
     pub(super) receiving: Option<Op>,
-    /// Its replies have come in a burst, so it pays to let the kernel join them.
+    /// Whether replies have come in a burst, so that GRO is worth enabling.
     pub(super) gro_enabled: bool,
-    /// Whether the client's next datagram comes here.
+    /// Whether the client's next datagram belongs to this flow.
     pub(super) current: bool,
-    /// The snapshot in which its backend was last seen to be good.
+    /// The snapshot version in which the backend was last found usable.
     pub(super) checked_version: u64,
     pub(super) requests: u32,
     pub(super) replies_owed: u64,
     pub(super) last_active: Time,
-    /// Its place in the order of eviction.
+    /// The time under which the flow stands in the LRU list.
     pub(super) lru_time: Time,
     pub(super) timer: TimerHandle,
     pub(super) overflow: OverflowMeter,
     pub(super) traffic: Arc<ListenerTraffic>,
     pub(super) tlvs: Tlvs,
     backend_traffic: Arc<Traffic>,
-    /// Empty if the next request needs none.
+    /// The PROXY header for the next request. It is empty if that needs none.
     header: Vec<u8>,
     /// Which requests get a header. A flow that stays on a removed backend keeps what that expects.
     pub(super) header_mode: Option<DatagramHeader>,
-    /// When its source address was last known to be one of this host.
+    /// When the flow's source address was last known to be on this host.
     pub(super) source_checked: Time,
-    /// The way to the client is congested until then.
+    /// The end of the current [`CONGESTION_PAUSE`].
     congested_until: Time,
-    /// By direction: the path refuses segments from this length up.
+    /// For each direction, the GSO segment length from which the path has refused a send.
     segment_limits: [usize; Direction::COUNT],
     pub(super) bytes: [u64; Direction::COUNT],
     pub(super) opened: Time,
 }
 
-/// Datagrams from the head of a line that can leave in one send.
+/// Datagrams from the head of a list that can leave in one send.
 struct GsoBatch {
     count: usize,
     payload_len: usize,
@@ -159,7 +161,7 @@ impl Flow {
         self.last_active + self.path.listener.udp_idle_timeout
     }
 
-    /// Whether its backend may still have it.
+    /// Whether the flow may stay on its backend under the current snapshot.
     pub(super) fn may_stay<I: Io>(&mut self, cx: &Context<I>) -> bool {
         if self.checked_version != cx.snapshot_version {
             let pool = cx.snapshot.pools.get(self.path.listener.pool);
@@ -179,7 +181,7 @@ impl Flow {
         }
     }
 
-    /// Nothing may be waiting to go to the backend, or it would get the new header.
+    /// Replaces the header's TLVs. Flush the requests first, since they would get the new header.
     pub(super) fn set_tlvs(&mut self, tlvs: Tlvs) {
         self.tlvs = tlvs;
         if !self.header.is_empty() {
@@ -199,13 +201,13 @@ impl Flow {
         }
     }
 
-    /// Whether it was to send one header, and has.
+    /// Whether the flow was to send one PROXY header, and has.
     pub(super) fn has_sent_header(&self) -> bool {
         self.header.is_empty() && self.header_goes_once()
     }
 
-    /// Sends a line's datagrams. It stops at an error that says the backend cannot be reached; the
-    /// datagram that met it has not been sent, and is still first in line.
+    /// Sends the pending datagrams of one direction. It stops at an error that says that the
+    /// backend is unreachable; the datagram that met the error is then still first in the list.
     pub(super) fn flush<I: Io>(
         &mut self,
         cx: &mut Context<I>,
@@ -232,7 +234,7 @@ impl Flow {
                     self.segment_limits[direction] = batch.segment_len;
                     continue;
                 }
-                // It may be an earlier datagram's "fragmentation needed".
+                // Retry once, since the error may be an earlier datagram's "fragmentation needed".
                 Err(Errno::MSGSIZE) if !std::mem::replace(&mut retried, true) => continue,
                 Err(Errno::MSGSIZE) => Some(DropReason::TooBig),
                 Err(error) if is_transient(error) => Some(DropReason::SendOverflow),
@@ -274,8 +276,8 @@ impl Flow {
         }
     }
 
-    /// The kernel cuts a run at equal lengths, so only its last datagram may be shorter, and none
-    /// may be empty.
+    /// Measures the next batch. GSO cuts at equal lengths, so only the last datagram may be
+    /// shorter, and none may be empty.
     fn next_batch(&self, turn_buffer: &TurnBuffer, direction: Direction) -> GsoBatch {
         let header_len = self.header(direction).len();
         let mut lens = turn_buffer

@@ -1,4 +1,4 @@
-//! Giving up a worker's flows, and taking in another process's.
+//! Detaching a worker's flows, and adopting another process's.
 //!
 //! Flows leave in batches while their ports are still read, and `forwarding` sends their requests
 //! meanwhile. So a port is held only for the few flows that began since the last batch.
@@ -85,8 +85,9 @@ impl Flows {
         }
     }
 
-    /// Call after [`advance`](Self::advance), when no flow has a datagram to send, and before
-    /// receives are started again.
+    /// Packs the selected flows whose receives have ended. Call it after
+    /// [`advance`](Self::advance), when no flow has a datagram to send, and before receives are
+    /// started again.
     pub(crate) fn try_detach<I: Io>(&mut self, cx: &mut Context<I>, ports: &impl PortView) {
         if self.deadline() == Time::NEVER {
             return;
@@ -129,7 +130,7 @@ impl Flows {
             FlowSelection::Held => self.select(ports, FlowSelection::Held).next().is_none(),
             FlowSelection::Any | FlowSelection::Forwarded => detach.is_all,
         };
-        // The receiver waits for as long as it takes.
+        // The send cannot fail, since the receiver waits without a timeout.
         let _ = detach.reply.send(Batch {
             parcels: detach.parcels,
             is_last,
@@ -137,8 +138,8 @@ impl Flows {
         });
     }
 
-    /// In place of [`handle_timeout`](Self::handle_timeout) while a predecessor may forward requests,
-    /// since a flow that looks idle here may not be.
+    /// Defers a flow's timer while a predecessor may forward requests, since a flow that looks idle
+    /// here may not be.
     pub(crate) fn postpone_timeout<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) {
         let Some(flow) = self.table.get(slot) else {
             return self.handle_timeout(cx, slot);
@@ -148,7 +149,7 @@ impl Flows {
         cx.timers.arm(TimerKey::Flow(slot), &mut flow.timer, at);
     }
 
-    /// A flow whose client can no longer reach it ends here.
+    /// Takes in a detached flow, or closes it if its client can no longer reach it.
     pub(crate) fn adopt<I: Io>(
         &mut self,
         cx: &mut Context<I>,
@@ -226,7 +227,7 @@ impl Flows {
         flows.filter(is_selected).map(|(slot, _)| slot)
     }
 
-    /// Returns true once the flow has no receive in flight.
+    /// Cancels the flow's receive if `must_cancel`. Returns true once none is in flight.
     fn stop_receiving<I: Io>(&mut self, cx: &mut Context<I>, slot: u32, must_cancel: bool) -> bool {
         let flow = self.table.flow(slot);
         if let Some(op) = flow.receiving.filter(|_| must_cancel) {
@@ -235,7 +236,7 @@ impl Flows {
         flow.receiving.is_none()
     }
 
-    /// `reads_port` says that requests for the flow may still come to this worker.
+    /// Detaches a flow. `reads_port` says that requests for it may still come to this worker.
     fn pack<I: Io>(
         &mut self,
         cx: &mut Context<I>,
@@ -260,7 +261,7 @@ impl Flows {
             is_unplaced: self.handover.rehashing.is_unplaced(&flow.path.key),
         };
         let home = Binding::of(&flow.path.listener.state, Some(&flow.permit));
-        // Leaving the table has freed its place.
+        // Removing the flow released its permit, so take another to keep it counted in transit.
         let permit = home
             .backend
             .clone()

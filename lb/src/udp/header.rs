@@ -4,7 +4,8 @@ use std::net::{IpAddr, SocketAddr};
 
 pub(super) const HEADER_LEN: usize = 8;
 
-/// A payload too long for the length field is left for the kernel to refuse.
+/// Returns the header with its checksum. A payload too long for the length field is left for the
+/// kernel to refuse.
 pub(super) fn encode(from: SocketAddr, to: SocketAddr, payload: &[u8]) -> [u8; HEADER_LEN] {
     let len = (HEADER_LEN + payload.len()) as u16;
     let fields = [from.port(), to.port(), len];
@@ -31,7 +32,8 @@ fn sum_of(ip: IpAddr) -> u64 {
     }
 }
 
-/// Words of 32 bits fold to the same sum as those of 16, in half the steps.
+/// Sums bytes for the checksum. Words of 32 bits fold to the same sum as those of 16, in half the
+/// steps.
 fn sum(bytes: &[u8]) -> u64 {
     let (words, rest) = bytes.as_chunks();
     let mut last = [0; 4];
@@ -44,7 +46,7 @@ fn sum(bytes: &[u8]) -> u64 {
 mod tests {
     use super::*;
 
-    /// The receiver's test, word by word.
+    /// Verifies a checksum word by word, as a receiver does.
     fn verifies(ips: &[u8], header: [u8; HEADER_LEN], payload: &[u8]) -> bool {
         let all = [ips, &[0, 17], &header[4..6], &header, payload, &[0]].concat();
         let words = all

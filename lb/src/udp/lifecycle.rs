@@ -21,7 +21,8 @@ use crate::stats::{BackendError, Direction, DropReason, Resource};
 const MAX_EVICTIONS: usize = 4;
 
 impl Flows {
-    /// Rehomes or ends each flow after a change of the UDP ports, of which `shards` are left.
+    /// Rebinds or ends each flow after a change of the UDP ports. `shards` are the sockets that
+    /// remain.
     pub(crate) fn follow_ports<'a, I: Io>(
         &mut self,
         cx: &mut Context<I>,
@@ -30,7 +31,7 @@ impl Flows {
         if self.table.live() == 0 {
             return;
         }
-        // A capturing socket has the clients of any port.
+        // A TPROXY socket has the clients of any port.
         let mut by_port: HashMap<Option<u16>, Vec<&PortShard>> = HashMap::default();
         for shard in shards {
             let socket = &shard.port.socket;
@@ -63,7 +64,7 @@ impl Flows {
         }
     }
 
-    /// Evicts whatever this worker has beyond its share of a bound that has been passed.
+    /// Evicts this worker's flows while a limit is exceeded and the worker has more than its share.
     pub(crate) fn shed<I: Io>(&mut self, cx: &mut Context<I>) {
         for id in self.table.listeners().collect::<Vec<_>>() {
             while let Some(slot) = self.table.oldest(id) {
@@ -99,8 +100,8 @@ impl Flows {
         Ok(slot)
     }
 
-    /// Blames the flow's backend for `error`, and gives the client and its unsent requests to
-    /// another, if there is one that is not in `tried`. Returns the new flow's slot.
+    /// Counts `error` against the flow's backend, and moves the client and its unsent requests to a
+    /// backend that is not in `tried`, if there is one. Returns the new flow's slot.
     pub(super) fn fail_over<I: Io>(
         &mut self,
         cx: &mut Context<I>,
@@ -110,7 +111,8 @@ impl Flows {
     ) -> Option<u32> {
         let flow = self.table.flow(slot);
         flow.record_failure(cx, error);
-        // If the flow stays, a backend that comes back knows nothing of it.
+        // Send the PROXY header again if the flow stays, since a restarted backend knows nothing of
+        // it.
         flow.write_header();
         let pool = cx.snapshot.pools.get(flow.path.listener.pool)?.clone();
         tried.push(flow.permit.backend.id);
@@ -118,13 +120,14 @@ impl Flows {
         if !(flow.current || has_requests) || tried.len() > pool.settings.retries.max(1) as usize {
             return None;
         }
-        // Evicts nothing, since that could be this very flow.
+        // Dial without evicting, since the victim could be this very flow.
         let (socket, permit) = dial_once(cx, &pool, &flow.path, tried).ok()?;
         let replacement = Flow::new(cx, flow.path.clone(), Fd::of(&socket), permit);
         Some(self.replace(cx, slot, replacement, socket))
     }
 
-    /// Gives a flow a new socket to the same backend, and blames nobody. Returns the new flow's slot.
+    /// Gives a flow a new socket to the same backend, without counting a failure. Returns the new
+    /// flow's slot.
     pub(super) fn reopen<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) -> Option<u32> {
         let flow = self.table.flow(slot);
         let pool = cx.snapshot.pools.get(flow.path.listener.pool)?.clone();
@@ -236,8 +239,8 @@ impl Flows {
         slot
     }
 
-    /// Evicts for a new flow if a bound is reached and this worker has its share. Returns true if it
-    /// has not, so that the others must.
+    /// Evicts for a new flow if a limit is reached and this worker has its share of the flows.
+    /// Returns true if it has less, so that other workers must evict.
     fn make_room<I: Io>(&mut self, cx: &mut Context<I>, listener: &Arc<Listener>) -> bool {
         let id = ListenerId::of(&listener.state);
         let bound = listener.udp_max_flows.get();
@@ -345,7 +348,7 @@ fn dial_once<I: Io>(
     Err(discard)
 }
 
-/// Connects a socket to the lease's backend.
+/// Connects a socket to the permit's backend.
 fn connect<I: Io>(
     cx: &mut Context<I>,
     pool: &Pool,
@@ -354,7 +357,7 @@ fn connect<I: Io>(
 ) -> Result<OwnedFd, DialError> {
     let ReturnPath { key, listener, .. } = path;
     let target = permit.backend.target(key.local.port());
-    // What we dial is never captured.
+    // Our own datagrams are not redirected by TPROXY, so they cannot loop back to such a port.
     if target == key.local && path.raw_reply.is_none() {
         return Err(DialError::Backend(BackendError::Loop));
     }

@@ -37,7 +37,7 @@ use crate::time::Time;
 pub(crate) struct Flows {
     table: FlowTable,
     turn_buffer: TurnBuffer,
-    /// Those with datagrams to send at the end of this turn.
+    /// The flows that have datagrams to send at the end of this turn.
     touched: Vec<u32>,
     handover: FlowHandover,
     sources: SourceCheck,
@@ -131,7 +131,7 @@ impl Flows {
         cx.timers.arm(TimerKey::Flow(slot), &mut flow.timer, expiry);
     }
 
-    /// The slot may have been freed or reused since, which does no harm.
+    /// Starts a flow's receive. The slot may have been freed or reused since, which does no harm.
     pub(crate) fn unpark<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) {
         let may_start = |flow: &&mut Flow| flow.receiving.is_none();
         let Some(flow) = self.table.get(slot).filter(may_start) else {
@@ -157,7 +157,7 @@ impl Flows {
             }
             let slot = self.send_requests(cx, slot);
             let flow = self.table.flow(slot);
-            // Only the way to the backend can fail.
+            // A flush returns an error only towards the backend.
             let _ = flow.flush(cx, &self.turn_buffer, Direction::ToClient);
             if flow.gro_enabled && flow.receiving == Some(Op::Replies) {
                 cx.io.cancel(Token::new(Op::Replies, slot), flow.fd);
@@ -179,7 +179,7 @@ impl Flows {
         self.table.iter().map(move |(_, flow)| flow.session(now))
     }
 
-    /// Flows that are still closing count too.
+    /// Returns the number of flows, including those that are still closing.
     pub(crate) fn len(&self) -> usize {
         self.table.slots.len()
     }
@@ -241,7 +241,7 @@ impl Flows {
         Ok(())
     }
 
-    /// Whether a flow can take its client's next request. If not, it is ended.
+    /// Returns whether a flow can take its client's next request, and ends it if not.
     fn keep<I: Io>(
         &mut self,
         cx: &mut Context<I>,
@@ -264,7 +264,7 @@ impl Flows {
         stays
     }
 
-    /// Returns the flow's slot, which is a new one if it had to move to another backend.
+    /// Sends a flow's pending requests. Returns its slot, which is a new one if it had to move.
     fn send_requests<I: Io>(&mut self, cx: &mut Context<I>, mut slot: u32) -> u32 {
         let mut tried = Vec::new();
         let mut has_no_fallback = false;
@@ -300,7 +300,8 @@ impl Flows {
 
     fn end_answered<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) {
         let flow = self.table.flow(slot);
-        // A flow that awaits no reply ends too soon to hear any but a local refusal.
+        // A flow that awaits no reply ends too soon for ICMP from afar, so check for a local
+        // refusal.
         if flow.path.listener.udp_replies == Some(0)
             && let Err(error) = cx.io.syscalls().take_error(flow.fd)
         {

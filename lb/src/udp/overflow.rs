@@ -6,12 +6,14 @@ use crate::io::{Datagrams, Fd, Syscalls};
 use crate::stats::{DropReason, ListenerTraffic};
 use crate::time::Time;
 
-/// Less than any socket buffer holds, in the kernel's reckoning of a datagram's size.
+/// The volume from which a socket may have overflowed. It is less than any socket buffer holds,
+/// counting the kernel's overhead for each datagram.
 const SUSPICIOUS_VOLUME: usize = 32 * 1024;
 const DATAGRAM_OVERHEAD: usize = 512;
 const DELAY: Duration = Duration::from_secs(1);
 
-/// Asks the kernel only about a socket that has brought enough to have been full.
+/// Counts a socket's drops. It asks the kernel only once the socket has received enough to have
+/// been full.
 #[derive(Default)]
 pub(crate) struct OverflowMeter {
     counted: u32,
@@ -23,7 +25,8 @@ impl OverflowMeter {
         Self { counted, volume: 0 }
     }
 
-    /// Returns when to call [`count`](Self::count), if there is now cause to.
+    /// Records received datagrams. Returns when to call [`count`](Self::count), if that is now
+    /// needed.
     pub(crate) fn note(&mut self, datagrams: &Datagrams, now: Time) -> Option<Time> {
         self.volume = self
             .volume

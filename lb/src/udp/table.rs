@@ -1,4 +1,4 @@
-//! Where a worker keeps its flows, and which of them is the oldest.
+//! A worker's table of flows, and their LRU order.
 
 use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
@@ -16,10 +16,11 @@ use crate::time::Time;
 #[derive(Default)]
 pub(super) struct FlowTable {
     pub(super) slots: Slab<Slot>,
-    /// Randomly seeded, since clients choose the keys.
+    /// The flow that gets each client's next datagram. The hash is randomly seeded, since clients
+    /// choose the keys.
     current: HashMap<FlowKey, u32>,
-    /// For each listener, its flows by when they were last known to be active. A busy flow is moved
-    /// up only when it comes to be evicted, so that datagrams need not touch this.
+    /// Each listener's flows, by when they were last known to be active. A busy flow is moved up
+    /// only when it comes to be evicted, so that datagrams need not touch the list.
     lru: HashMap<ListenerId, BTreeSet<(Time, u32)>>,
     live: usize,
 }
@@ -28,11 +29,12 @@ pub(super) struct FlowTable {
 pub(super) enum Slot {
     /// The flow, and the socket that its `fd` names.
     Live(Flow, OwnedFd),
-    /// Closed, but its receive has yet to complete.
+    /// The flow's socket is closed, but its receive has yet to complete. `fd` only identifies the
+    /// receive to the engine.
     Cancelling { op: Op, fd: Fd, timer: TimerHandle },
 }
 
-/// Unique while any of the listener's flows lives.
+/// Identifies a listener by its state's address, which is unique while any of its flows lives.
 #[derive(Clone, Copy, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub(super) struct ListenerId(usize);
 
@@ -48,7 +50,8 @@ impl FlowTable {
         slot
     }
 
-    /// The slot stays taken while the flow has a receive in flight.
+    /// Removes a flow, and returns it with its socket. The slot stays taken while a receive is in
+    /// flight.
     pub(super) fn remove(&mut self, slot: u32) -> (Flow, OwnedFd) {
         self.supersede(slot);
         self.lru_remove(slot);
@@ -70,11 +73,11 @@ impl FlowTable {
         }
     }
 
-    /// Leaves the flow to its replies, so that the client's next request begins a new one.
+    /// Keeps the flow only for its replies, so that the client's next request begins a new one.
     pub(super) fn supersede(&mut self, slot: u32) {
         let flow = self.flow(slot);
         if std::mem::take(&mut flow.current) {
-            // It must not keep its own successor from a backend with a limit.
+            // Release the permit, which the client's next flow may need if the backend has a limit.
             flow.permit.release();
             let key = flow.path.key;
             self.current.remove(&key);
@@ -92,7 +95,7 @@ impl FlowTable {
         }
     }
 
-    /// For a slot that is known to be live.
+    /// Returns the flow in a slot that is known to be live.
     pub(super) fn flow(&mut self, slot: u32) -> &mut Flow {
         self.get(slot).expect("a live flow")
     }
@@ -147,7 +150,7 @@ impl FlowTable {
         self.oldest(listener)
     }
 
-    /// Counts the flow as one of its listener's.
+    /// Adds the flow to its listener's LRU list and active count.
     pub(super) fn lru_insert(&mut self, slot: u32) {
         let flow = self.flow(slot);
         let state = &flow.path.listener.state;

@@ -1,4 +1,4 @@
-//! The datagrams received in this turn, lined up by flow until its end.
+//! The datagrams received in this turn, listed by flow until the turn ends.
 
 use std::ops::Range;
 
@@ -17,7 +17,7 @@ pub(super) struct Payload {
     range: Range<u32>,
 }
 
-/// One flow's datagrams for one direction: a list threaded through the outbox.
+/// One flow's datagrams for one direction: a linked list within the [`TurnBuffer`].
 #[derive(Clone, Copy, Default)]
 pub(super) struct DatagramList {
     ends: Option<(u32, u32)>,
@@ -82,7 +82,7 @@ impl TurnBuffer {
         &buffers.bytes(&self.held[payload.held as usize])[start as usize..end as usize]
     }
 
-    /// Every line must be empty by now.
+    /// Releases this turn's buffers. Every list must be empty by now.
     pub(super) fn clear(&mut self, buffers: &mut Buffers) {
         self.entries.clear();
         for buffer in self.held.drain(..) {

@@ -1,8 +1,8 @@
-//! When a worker should let work gather before it looks again.
+//! Coalescing of wake-ups, as network cards do with interrupts.
 //!
 //! Sleeping and waking cost more than forwarding a small message. A worker that is nearly always
 //! awake can save most of that with a short pause, which is less than its clients already spend in
-//! its queue. Any other worker must not pause, or it would add to their latency.
+//! its queue. Any other worker must not pause, since that would add to their latency.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -13,16 +13,17 @@ use crate::time::Time;
 /// How often the decision is made.
 const WINDOW: Duration = Duration::from_millis(4);
 
-/// With fewer arrivals per second, a pause would gather next to nothing.
+/// The fewest arrivals per second at which to pause. With fewer, a pause gathers next to nothing.
 const MIN_RATE: f64 = 40_000.0;
-/// Larger messages do better while their buffers are still in cache.
+/// The largest mean message size at which to pause. Larger ones are better sent while in cache.
 const MAX_MEAN_LEN: usize = 4096;
 /// The share of its time that a worker must be running. Bursts of datagrams need less, since
 /// gathering also turns their many sends into one.
 const MIN_LOAD: f64 = 0.75;
 const MIN_LOAD_FOR_BURSTS: f64 = 0.4;
 
-/// A few clients that each wait for their reply are slowed by a pause. It shows as a lower rate.
+/// A rate below this share of the unpaused rate means that pausing slows the clients. That happens
+/// when a few clients each wait for their reply.
 const SLOWDOWN: f64 = 0.85;
 const SLOW_WINDOWS_TO_STOP: u8 = 3;
 /// How many windows a decision stands, before the worker's unpaused load is measured again.
@@ -38,7 +39,7 @@ pub(super) struct Coalescing {
     mode: Mode,
     window: Window,
     last_sender: Option<(Token, SocketAddr)>,
-    /// A pause that gathered nothing is not repeated.
+    /// Whether the last turn had completions. A pause that gathered nothing is not repeated.
     last_turn_had_work: bool,
 }
 
@@ -51,7 +52,7 @@ enum Mode {
         windows_left: u8,
         slow_windows: u8,
     },
-    /// Gathering was tried and slowed the clients.
+    /// Batching was tried, and slowed the clients.
     Backoff { windows_left: u8 },
 }
 
@@ -71,7 +72,8 @@ impl Coalescing {
             .then_some(BATCH_WAIT)
     }
 
-    /// `cpu_time` is this thread's; it costs a system call, and is asked only under load.
+    /// Counts a turn's completions, and decides anew at the end of a window. `cpu_time` costs a
+    /// system call, so it is called only under load.
     pub(super) fn record(
         &mut self,
         completions: &[Completion],

@@ -29,7 +29,7 @@ const TICK: Duration = Duration::from_secs(1);
 /// timeout is held against it.
 const CATCH_UP: Duration = Duration::from_millis(200);
 
-/// Keeps a mass expiry from stalling traffic.
+/// The most timers that fire in one turn, so that a mass expiry does not stall traffic.
 const TIMERS_PER_TURN: usize = 256;
 
 pub(crate) struct Worker<I> {
@@ -164,7 +164,8 @@ impl<I: Io> Worker<I> {
 
     fn advance(&mut self) {
         let cx = &mut self.cx;
-        // Flows go first: they end only there, so none closes with a receive still unsubmitted.
+        // Advance UDP flows before starting parked receives. `advance` can close a flow's socket,
+        // and an unsubmitted receive would then hit a reused descriptor.
         self.flows.advance(cx);
         self.flows.try_detach(cx, &self.ports);
         let mut starved_ports = Vec::new();
@@ -177,11 +178,12 @@ impl<I: Io> Worker<I> {
             }
         }
         self.ports.advance(cx, &mut self.connections);
-        // A claimed flow is in neither worker's table, so a hand-over would miss it.
+        // A claimed flow is in neither worker's table, so a handover would miss it.
         if !self.flows.has_claims() {
             self.ports.report_quiet();
         }
-        // They wait one turn more, or a flood could take every buffer on every turn.
+        // Ports that ran out of buffers wait one turn more. Otherwise a flood could take every
+        // buffer on every turn.
         for slot in starved_ports {
             self.ports.unpark(slot);
         }
@@ -311,7 +313,7 @@ impl<I: Io> Worker<I> {
         cx.io.trim();
         cx.pipes.trim(cx.io.syscalls());
 
-        // Only after a great fall, since it walks the whole heap.
+        // Trim only after a large fall in sessions, since `malloc_trim` walks the whole heap.
         if sessions + 8 < self.peak_sessions / 4 {
             self.connections.shrink();
             self.flows.shrink();

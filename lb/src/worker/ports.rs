@@ -25,7 +25,7 @@ use crate::udp::{Flows, OverflowMeter};
 /// The most accepts in flight on one socket.
 const MAX_ACCEPTS_IN_FLIGHT: u32 = 32;
 
-/// Bounds the emptying of a removed port's queue, which new clients keep refilling.
+/// The most clients accepted from a removed port's queue, which new clients keep refilling.
 const MAX_LAST_ACCEPTS: usize = 65_536;
 
 /// How long a UDP socket that takes another's clients waits for a worker that is behind.
@@ -39,18 +39,18 @@ pub(crate) struct Ports {
     retiring: usize,
     turn: u64,
     throttle: AcceptThrottle,
-    /// By [`Protocol`]: new sockets are left to another process.
+    /// For each [`Protocol`], whether new sockets start out held for another process.
     held: [bool; 2],
     /// Every TCP socket is left to another process.
     is_standby: bool,
     /// The held sockets that may have operations in flight.
     stopping: Vec<u32>,
-    /// Dropped once none has.
+    /// The replies to holds, which are dropped once no held socket has an operation in flight.
     awaiting_quiet: Vec<mpsc::Sender<()>>,
     rearm: Option<Rearm>,
 }
 
-/// One socket of a [`Port`].
+/// This worker's accepts, or its receive, on one listening socket.
 struct Acceptor {
     shard: PortShard,
     shared: bool,
@@ -58,15 +58,15 @@ struct Acceptor {
     in_flight: u32,
     /// A wait for a client is in flight, in place of accepts.
     is_watched: bool,
-    /// It has a client, and waits for its turn while accepts are rationed.
+    /// A client is waiting, and the socket is queued for its turn while accepts are throttled.
     is_readable: bool,
-    /// It is left to another process.
+    /// The socket is left to another process.
     is_held: bool,
-    /// It is not read until all workers have this snapshot version, or until this time.
+    /// The socket is not read until all workers have this snapshot version, or until this time.
     starts_after: Option<(u64, Time)>,
     accepted_this_turn: u32,
     last_accepting_turn: u64,
-    /// Waiting for its alarm or for a buffer.
+    /// The socket waits for its timer or for a buffer.
     paused: bool,
     touched: bool,
     timer: TimerHandle,
@@ -355,7 +355,7 @@ impl Acceptor {
         match self.shard.protocol() {
             Protocol::Tcp => self.accept_more(cx, slot, accepted, turn),
             Protocol::Udp if self.in_flight != 0 => {}
-            // The socket's own buffer holds the datagrams meanwhile.
+            // While the pool starts, the socket's own buffer holds the datagrams.
             Protocol::Udp if self.is_pool_starting(&cx.snapshot) => self.pause(cx, slot),
             Protocol::Udp => {
                 self.in_flight = 1;
@@ -365,7 +365,8 @@ impl Acceptor {
         }
     }
 
-    /// One accept at a time shares clients evenly between workers; a burst needs more per turn.
+    /// Tops up the accepts in flight. One at a time shares clients evenly between workers, but a
+    /// burst needs more per turn.
     fn accept_more<I: Io>(&mut self, cx: &mut Context<I>, slot: u32, accepted: u32, turn: u64) {
         let in_burst = accepted > 1 || self.last_accepting_turn + 1 == turn;
         if accepted > 0 {
@@ -387,7 +388,8 @@ impl Acceptor {
         }
     }
 
-    /// Returns true once the socket has nothing in flight, and wakes this worker no more.
+    /// Cancels the socket's operations. Returns true once none is in flight, and the socket no
+    /// longer wakes this worker.
     fn quiesce<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) -> bool {
         if self.has_operations() {
             self.cancel_in_flight(cx, slot);
@@ -401,7 +403,8 @@ impl Acceptor {
         true
     }
 
-    /// The queued clients think that they are connected, and closing would reset them.
+    /// Accepts the clients that are queued on a removed port. They think that they are connected,
+    /// and closing would reset them.
     fn drain_accept_queue<I: Io>(&self, cx: &mut Context<I>, connections: &mut Connections) {
         for _ in 0..MAX_LAST_ACCEPTS {
             match cx.io.syscalls().accept_now(self.shard.fd) {

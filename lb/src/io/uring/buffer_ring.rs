@@ -14,6 +14,8 @@ pub(super) const GROUP: u16 = 0;
 const MIN_STOCK: usize = 32;
 const ENTRIES: u16 = Buffers::COUNT;
 
+/// A ring of provided buffers.
+///
 /// The kernel goes round the ring in order, so every buffer in it is soon touched. It is therefore
 /// stocked only as deep as the load needs, which keeps the buffers in cache.
 pub(super) struct BufferRing {
@@ -25,6 +27,8 @@ pub(super) struct BufferRing {
 }
 
 impl BufferRing {
+    /// Registers an empty buffer ring.
+    ///
     /// # Safety
     /// The result, and the buffers that it is stocked with, must outlive `ring`.
     pub(super) unsafe fn register(ring: &IoUring) -> io::Result<Self> {
@@ -52,7 +56,8 @@ impl BufferRing {
         self.peak_demand = self.peak_demand.max(demand);
         let entries = self.entries.start().cast::<BufRingEntry>();
         for (id, start) in std::iter::from_fn(|| buffers.offer()).take(demand) {
-            // SAFETY: in bounds; and with no more buffers than entries, the kernel is done with it.
+            // SAFETY: the index is in bounds. There are no more buffers than entries, so the kernel
+            // is done with this entry.
             let entry = unsafe { &mut *entries.add(usize::from(self.tail % ENTRIES)) };
             entry.set_addr(start as u64);
             entry.set_len(Buffers::CAPACITY as u32);
@@ -67,7 +72,7 @@ impl BufferRing {
         self.ran_dry = true;
     }
 
-    /// Call once a second.
+    /// Lowers the stock to twice the recent peak demand. Call it once a second.
     pub(super) fn shrink_to_demand(&mut self) {
         let wanted = (std::mem::take(&mut self.peak_demand) * 2).max(MIN_STOCK);
         self.stock = self.stock.min(wanted);

@@ -38,7 +38,7 @@ const UNTRACKED: u64 = u64::MAX;
 const POLL_FIRST: u16 = 1;
 
 pub(crate) struct Uring {
-    // First, so that it is dropped before the memory that its operations point to.
+    // This field is first, so that it is dropped before the memory that its operations point to.
     ring: IoUring,
     kernel: Kernel,
     buffers: Buffers,
@@ -50,10 +50,11 @@ pub(crate) struct Uring {
     accepting: HashMap<Token, Box<Peer>>,
     /// Tells a multishot `recvmsg` how to divide its buffers.
     datagram_layout: Box<libc::msghdr>,
-    /// Since Linux 6.17. Without a cap, one fast sender would take every buffer.
+    /// Whether a multishot receive can be capped, as since Linux 6.17. Without a cap, one fast
+    /// sender would take every buffer.
     has_capped_multishot: bool,
     overflowed: bool,
-    /// Only where a wait in the ring would count as iowait.
+    /// Present only on kernels where a wait in the ring would count as iowait.
     sleeper: Option<Sleeper>,
 }
 
@@ -105,13 +106,13 @@ impl Uring {
         Ok(engine)
     }
 
-    /// Vendors backport, so a version number says little. Some kernels have the cap, but miss an end
-    /// of stream that comes on the heels of data.
+    /// Tests whether capped multishot receives work. Vendors backport, so a version number says
+    /// little. Some kernels have the cap, but miss an end of stream that directly follows data.
     fn try_capped_multishot(&mut self) -> io::Result<bool> {
         let (socket, mut peer) = UnixStream::pair()?;
         let token = Token::new(Op::Receive, 0);
         self.receive(token, Fd::of(&socket));
-        // Unlike `enter`, this survives a filter that forbids the call.
+        // Submit directly: `enter` would panic under a seccomp filter that forbids the call.
         self.buffer_ring.restock(&mut self.buffers);
         self.ring.submit()?;
         peer.write_all(&[0])?;
@@ -146,17 +147,19 @@ impl Uring {
         }
     }
 
+    /// Queues an entry, and submits the queue if it is full.
+    ///
     /// # Safety
     /// Whatever `entry` points to stays in place until its final completion.
     #[expect(unsafe_code)]
     unsafe fn push(&mut self, entry: squeue::Entry) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps alive whatever the entry points to.
         while unsafe { self.ring.submission().push(&entry) }.is_err() {
             self.enter(0, Duration::ZERO);
         }
     }
 
-    /// For an entry that points to nothing.
+    /// Queues an entry that points to no memory.
     #[expect(unsafe_code)]
     fn push_plain(&mut self, entry: squeue::Entry, token: Token) {
         // SAFETY: there is nothing to keep alive but provided buffers, which outlive the ring.
@@ -168,7 +171,7 @@ impl Uring {
         self.buffer_ring.restock(&mut self.buffers);
         let timeout = Timespec::from(timeout);
         let args = SubmitArgs::new().timespec(&timeout);
-        // Otherwise an idle worker shows in `top` as a core stuck in iowait.
+        // Without `NO_IOWAIT`, an idle worker shows in `top` as a core stuck in iowait.
         let mut flags = EnterFlags::empty();
         flags.set(EnterFlags::NO_IOWAIT, self.sleeper.is_none());
         loop {
@@ -260,7 +263,8 @@ impl Uring {
             };
             completions.push(Completion { token, event });
         }
-        // The logic hears of these through the final completion that the cancel brings.
+        // Cancel the multishot polls that have fired. The final completion then reports them as
+        // ready.
         for token in stale_watches {
             self.push_cancel(token);
         }
@@ -287,7 +291,7 @@ impl Io for Uring {
         let timeout = deadline.since(Time::now());
         match batch_wait {
             _ if timeout.is_zero() => self.enter(0, timeout),
-            // Sends complete at once, so they do not count.
+            // Sends complete at once, so they do not count towards the batch.
             Some(BatchWait { count, max_delay }) => {
                 self.enter(self.sends_in_flight + count, timeout.min(max_delay))
             }
@@ -420,7 +424,8 @@ fn stream_bytes(
     }
 }
 
-/// An empty datagram looks like the end of a stream, and comes without a buffer.
+/// Wraps a datagram that was received without metadata. An empty one looks like the end of a
+/// stream, and comes without a buffer.
 fn bare_datagram(buffer: Option<Buffer>) -> Datagrams {
     Datagrams {
         buffer: buffer.unwrap_or(Buffer::EMPTY),
@@ -428,7 +433,7 @@ fn bare_datagram(buffer: Option<Buffer>) -> Datagrams {
     }
 }
 
-/// A buffer has room for any datagram, so none is ever cut short.
+/// Parses the result of a multishot `recvmsg`. A buffer fits any datagram, so none is truncated.
 fn datagrams(
     buffers: &mut Buffers,
     buffer: Option<Buffer>,

@@ -14,7 +14,7 @@ pub struct UringUnavailable {
     cause: Cause,
 }
 
-/// An error number rarely tells the cause by itself, so some of these name several candidates.
+/// The likely cause. An error number rarely tells it alone, so some variants name several.
 #[derive(Debug, Eq, PartialEq, thiserror::Error)]
 enum Cause {
     #[error("the sysctl kernel.io_uring_disabled is {0}")]
@@ -39,7 +39,7 @@ enum Cause {
     Other,
 }
 
-/// What the host says of itself.
+/// What `/proc` says about the kernel and this process.
 struct Evidence {
     release: String,
     sysctl: Option<u8>,

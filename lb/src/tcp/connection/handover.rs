@@ -23,9 +23,9 @@ use crate::time::micros;
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub(in crate::tcp) enum Readiness {
     Now,
-    /// It waits in a queue, which only a process that takes clients can serve.
+    /// The connection waits in a queue, so only a process that accepts clients can take it.
     Queued,
-    /// It has a handshake to finish first.
+    /// The connection must first finish a handshake or a connect.
     Later,
     Never,
 }
@@ -42,7 +42,7 @@ impl Connection {
         }
     }
 
-    /// The limits that it counts against.
+    /// Returns the limits that the connection counts against.
     pub(in crate::tcp) fn limits(&self) -> impl Iterator<Item = Limit> {
         let listener = || self.listener.state.clone();
         let admission = &self.admission;
@@ -59,7 +59,8 @@ impl Connection {
         self.relay.unsent_len()
     }
 
-    /// In place of `advance`. Returns true once it can be [packed](Self::pack).
+    /// Cancels I/O in place of `advance`. Returns true once the connection can be
+    /// [packed](Self::pack).
     pub(in crate::tcp) fn freeze<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) -> bool {
         let is_quiet = self.relay.freeze(cx);
         let owner = TimerKey::Connection(slot);
@@ -129,8 +130,8 @@ impl Connection {
         }
     }
 
-    /// `shard` is for one that has no backend yet. `share` may swap rules for equal ones that it
-    /// has seen before.
+    /// Rebuilds a packed connection. `shard` is used only if it has no backend yet. `share` may
+    /// swap its rules for equal ones, so that many connections use one copy.
     pub(in crate::tcp) fn unpack<I: Io>(
         cx: &mut Context<I>,
         slot: u32,
@@ -217,7 +218,7 @@ impl Connection {
     }
 }
 
-/// As over a reload, an established connection keeps its timeouts.
+/// Makes the rules of an adopted connection. It keeps its timeouts, as it does over a reload.
 fn rules_of(record: &ConnectionRecord, state: Arc<ListenerState>) -> Listener {
     Listener {
         idle_timeout: record.idle_timeout_us.map(Duration::from_micros),

@@ -17,7 +17,8 @@ use crate::side::Side;
 use crate::stats::{BackendError, Direction, TcpError};
 use crate::time::Time;
 
-/// A backend that keeps a connection this long has served it. Some protocols have no replies.
+/// A backend that keeps a connection open this long counts as serving it, since some protocols have
+/// no replies.
 const ANSWER_WINDOW: Duration = Duration::from_secs(10);
 
 /// A connection that its backend has accepted, and on which the backend has sent nothing yet.

@@ -1,5 +1,4 @@
-//! Choosing between the old listener and the new, for a client that a reload has found without a
-//! backend.
+//! Choosing between the old listener and the new, for a client that has no backend yet at a reload.
 
 use std::sync::Arc;
 
@@ -9,7 +8,8 @@ use crate::snapshot::Listener;
 use crate::stats::TcpError;
 
 impl Connection {
-    /// Call before a backend is chosen.
+    /// Moves the client to the newest listener and pool, if it can. Call it before a backend is
+    /// chosen.
     pub(super) fn follow_reload<I>(&mut self, cx: &Context<I>) -> Result<(), TcpError> {
         let client = self.client();
         let dialer = self.dialer.as_mut().ok_or(TcpError::NoBackend)?;
@@ -17,7 +17,8 @@ impl Connection {
             return Ok(());
         }
         let old = &self.listener;
-        // A TLS session is the work of the old certificates and the old client check.
+        // A client with a TLS session cannot move: it was verified under the old certificates and
+        // rules.
         let would_pass = |new: &Listener| {
             old.tls.is_none()
                 && new.reads_hello() == old.reads_hello()

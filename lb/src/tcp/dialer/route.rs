@@ -28,7 +28,7 @@ impl Dialer {
         Ok(())
     }
 
-    /// Returns true once for each snapshot, and never in the middle of an attempt.
+    /// Returns true once for each new snapshot, but never in the middle of an attempt.
     pub(in crate::tcp) fn is_new_snapshot<I>(&mut self, cx: &Context<I>) -> bool {
         !matches!(self.state, State::Connecting { .. } | State::BackendTls(_))
             && std::mem::replace(&mut self.checked_version, cx.snapshot_version)
@@ -47,14 +47,14 @@ impl Dialer {
         }
     }
 
-    /// Follows the health of the pool, but no change of its configuration.
+    /// Stays on the old pool. It follows changes of health, but not of configuration.
     pub(in crate::tcp) fn keep_old_pool(&mut self, snapshot: &Snapshot) -> Result<(), TcpError> {
         let newest = snapshot.pools.get(self.pool_key);
         if let Some(pool) = newest.filter(|pool| pool.revision == self.pool.revision) {
             self.switch_to(self.pool_key, pool);
             return Ok(());
         }
-        // The old pool hears of no more probes, and may have backends that must get no client.
+        // The old pool gets no more health updates, and may have backends that must get no client.
         let closes = newest.unwrap_or(&self.pool).settings.on_backend_removed == OnLoss::Close;
         if closes || self.pool.is_starting() {
             return Err(TcpError::NoBackend);

@@ -1,4 +1,4 @@
-//! For a pool with TLS, an attempt has succeeded only once its handshake has.
+//! The dialer's TLS stage. With TLS, an attempt has succeeded only once its handshake has.
 
 use std::mem;
 
@@ -12,13 +12,13 @@ use crate::tls::Codec;
 pub(super) struct Handshake {
     pub(super) attempt: Attempt,
     tls: BackendTls,
-    /// Set once it is given up, with what its backend is blamed for.
+    /// Why the handshake is being given up, if it is.
     pub(super) abort: Option<Abort>,
 }
 
 impl Dialer {
-    /// Gives the attempt back if the pool has no TLS. Otherwise it takes `header`, and offers the
-    /// backend the application protocol that the client is about to speak.
+    /// Begins the handshake, or returns the attempt if the pool has no TLS. The handshake takes
+    /// `header`, and offers the backend the application protocol that the client is about to speak.
     pub(in crate::tcp) fn start_tls<I: Io>(
         &mut self,
         cx: &mut Context<I>,
@@ -59,7 +59,7 @@ impl Dialer {
         }
     }
 
-    /// Returns the attempt once its handshake has succeeded.
+    /// Advances the handshake, and returns the attempt once it has succeeded.
     pub(in crate::tcp) fn advance_handshake<I: Io>(
         &mut self,
         cx: &mut Context<I>,
@@ -73,7 +73,7 @@ impl Dialer {
             abort,
         } = &mut **handshake;
         if abort.is_none() && cx.now >= attempt.began + self.pool.settings.connect_timeout {
-            // It is not to cause if it has answered, and we have had no time to look.
+            // The backend is not at fault if its answer is waiting in our handshake queue.
             *abort = Some(if tls.queue_entry.is_waiting {
                 Abort::NoFault
             } else {

@@ -1,4 +1,4 @@
-//! A relay's part in a hand-over.
+//! A relay's part in a handover.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use crate::stats::Traffic;
 use crate::tcp::unsent::Unsent;
 
 impl Relay {
-    /// The keys of a TLS session cannot leave the process.
+    /// Whether the relay can be handed over. The keys of a TLS session cannot leave the process.
     pub(in crate::tcp) fn can_detach(&self) -> bool {
         self.codecs.is_none()
     }
@@ -21,8 +21,7 @@ impl Relay {
         self.ends.iter().map(|end| end.unsent.len()).sum()
     }
 
-    /// In place of `advance`: starts nothing, and cancels what is in flight. Returns true once
-    /// nothing is.
+    /// Cancels what is in flight, in place of `advance`. Returns true once nothing is.
     pub(in crate::tcp) fn freeze<I: Io>(&mut self, cx: &mut Context<I>) -> bool {
         for end in &mut self.ends {
             if matches!(end.unsent, Unsent::Fresh(_)) {
@@ -32,7 +31,7 @@ impl Relay {
         self.cancel(cx)
     }
 
-    /// Gives up one side of a frozen relay: its state, its socket and what it is owed.
+    /// Returns the state and the unsent bytes of one side of a frozen relay.
     pub(in crate::tcp) fn pack<I: Io>(
         &mut self,
         cx: &mut Context<I>,
@@ -73,7 +72,7 @@ impl Relay {
         end.unsent = unsent.into();
     }
 
-    /// For a backend that was connected elsewhere.
+    /// Adds the socket of a backend that another process connected.
     pub(in crate::tcp) fn resume_backend(&mut self, socket: OwnedFd, traffic: Arc<Traffic>) {
         self.end_mut(Side::Backend).socket = Some(socket);
         self.backend_traffic = Some(traffic);

@@ -17,7 +17,7 @@ use crate::tls::{self, Codec};
 #[derive(Default)]
 pub(super) struct Codecs {
     by_side: [Option<Box<Codec>>; 2],
-    /// The first.
+    /// The first TLS error on either side.
     error: Option<tls::Error>,
 }
 
@@ -35,7 +35,8 @@ impl Relay {
         self.end_mut(Side::Backend).unsent.take_bytes(cx)
     }
 
-    /// Puts a side under TLS, given what came of the bytes that followed its handshake.
+    /// Starts relaying TLS on one side. `plain` and `result` come from the records that followed
+    /// its handshake.
     pub(in crate::tcp) fn start_tls<I: Io>(
         &mut self,
         cx: &mut Context<I>,
@@ -77,7 +78,7 @@ impl Relay {
         }
     }
 
-    /// Sends bytes that are TLS already, if this side can still be written to.
+    /// Sends finished TLS records, if this side can still be written to.
     pub(in crate::tcp) fn send_records<I: Io>(
         &mut self,
         cx: &mut Context<I>,
@@ -123,8 +124,8 @@ impl Relay {
         cx.scratch.decrypted = decrypted;
     }
 
-    /// Call at the end of a side's TCP stream. Without a close_notify, anyone on the path could
-    /// have sent that FIN.
+    /// Aborts a side whose TCP stream has ended without a close_notify, since anyone on the path
+    /// could have sent that FIN.
     pub(super) fn check_truncation(&mut self, side: Side) {
         if self.codec(side).is_some() && !self.has_notified_close(side) {
             let errors = [TcpError::ClientTruncated, TcpError::BackendTruncated];
@@ -151,7 +152,7 @@ impl Relay {
         self.send_payload(cx, from.other(), plain);
     }
 
-    /// Acts on how decrypting has left a side's stream.
+    /// Handles the error or the close_notify that decrypting has found, if any.
     fn handle_decrypted<I: Io>(
         &mut self,
         cx: &Context<I>,
@@ -181,7 +182,8 @@ impl Relay {
         }
     }
 
-    /// `seal` says how many bytes it has put in the room that it is given.
+    /// Encrypts with `seal` and sends the records. `seal` returns how many bytes of the buffer it
+    /// filled.
     fn send_sealed<I: Io>(
         &mut self,
         cx: &mut Context<I>,
@@ -226,7 +228,7 @@ impl Relay {
         self.abort_side(side, errors);
     }
 
-    /// Treats a side as if it had been reset. `errors` is by [`Side`].
+    /// Treats a side as if it had been reset. `errors` has the error for each [`Side`].
     fn abort_side(&mut self, side: Side, errors: [TcpError; 2]) {
         self.fault.get_or_insert(errors[side as usize]);
         let end = self.end_mut(side);

@@ -15,7 +15,8 @@ use crate::udp::Flows;
 use crate::udp::flow::{Flow, FlowKey};
 use crate::udp::turn_buffer::Payload;
 
-/// A flow that has been packed. Its counts start from zero, and its parcel owns its socket.
+/// A flow that has been packed. Its counts start from zero, and its detached session owns its
+/// socket.
 pub(super) struct Forwarded {
     flow: Flow,
     shard: Option<ShardRecord>,
@@ -50,7 +51,8 @@ impl Flows {
         true
     }
 
-    /// Whether two processes can serve the flow at once. Neither could count all its datagrams.
+    /// Whether two processes can serve the flow at once. They cannot if its requests or replies are
+    /// limited, since neither could count them all.
     pub(super) fn can_forward(flow: &Flow) -> bool {
         let listener = &flow.path.listener;
         flow.current && listener.udp_replies.is_none() && listener.udp_requests.is_none()
@@ -66,7 +68,7 @@ impl Flows {
         flow.bytes = [0; Direction::COUNT];
         let key = flow.path.key;
         let forwarded = Box::new(Forwarded { flow, shard });
-        // Its descriptor stays open, so it still counts against the budget.
+        // The flow's descriptor stays open, so it still counts against the budget.
         if self.handover.forwarded.insert(key, forwarded).is_none() {
             cx.shared.budget.flows.raise();
         }

@@ -17,7 +17,7 @@ use crate::time::Time;
 use crate::udp::Flows;
 use crate::udp::flow::FlowKey;
 
-/// After this long without an answer, the client gets a new flow.
+/// How long a claim waits for an answer. The client then gets a new flow.
 const CLAIM_TIMEOUT: Duration = Duration::from_secs(1);
 /// How many unplaced flows are checked each second for having ended.
 const CHECKS_PER_TICK: usize = 4096;
@@ -195,7 +195,8 @@ impl Rehashing {
             self.next_checks.push_back(endpoints(&key));
             Vec::new()
         });
-        // A key that is listed twice does no harm, and searching a long list would.
+        // Check only the last key: a duplicate does no harm, and searching a long list would be
+        // slow.
         if keys.last() != Some(&key) {
             keys.push(key);
         }

@@ -1,4 +1,4 @@
-//! The ports' part in a hand-over, when two processes have them.
+//! The ports' part in a handover, when two processes have them.
 
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
@@ -11,8 +11,8 @@ use crate::listen::ListenSocket;
 use crate::time::Time;
 use crate::udp::PortView;
 
-/// Accepts are renewed a few ports at a time, so that thousands of ports hold up no connection.
-/// A ring may deliver as few as 20 completions in a turn, and traffic would queue behind more.
+/// Accepts are rearmed a few ports at a time, so that thousands of ports hold up no connection. A
+/// ring may deliver as few as 20 completions in a turn, and traffic would queue behind more.
 const REARMS_PER_STEP: usize = 16;
 const REARM_STEP: Duration = Duration::from_millis(1);
 
@@ -57,7 +57,8 @@ impl Ports {
         self.held[Protocol::Udp as usize]
     }
 
-    /// An accept that starts looks at the queue, where one in flight only waits to be woken.
+    /// Begins to cancel and resubmit the accepts. A stopped process may have taken the wake-up, and
+    /// a new accept checks the queue itself.
     pub(in crate::worker) fn rearm_accepts(&mut self, now: Time) {
         self.rearm.get_or_insert(Rearm {
             next_slot: 0,

@@ -1,7 +1,8 @@
-//! Accepting near the descriptor budget.
+//! Throttling accepts near the descriptor budget.
 //!
 //! An accept in flight would take a client whatever the budget says by then. So the ports only wait
-//! to be readable, and those that are take turns at the room that is left. A quiet port costs nothing.
+//! to be readable, and those that are take turns at the room that is left. A quiet port costs
+//! nothing.
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
@@ -61,7 +62,7 @@ impl Ports {
         }
     }
 
-    /// Starts rationing if it is due, and accepts as many waiting clients as there is room for.
+    /// Starts throttling if it is due, and accepts as many waiting clients as there is room for.
     pub(super) fn throttle_accepts<I: Io>(
         &mut self,
         cx: &mut Context<I>,
@@ -150,7 +151,8 @@ impl Acceptor {
             Errno::CANCELED | Errno::CONNABORTED | Errno::AGAIN | Errno::INTR => return,
             Errno::MFILE | Errno::NFILE => cx.exhausted(Resource::Descriptors),
             Errno::NOMEM | Errno::NOBUFS => cx.exhausted(Resource::Memory),
-            // Probably that one client's trouble, but it must not make us spin if it is not.
+            // The error probably concerns one client, but pause anyway so that a lasting one cannot
+            // spin.
             _ => {}
         }
         self.pause(cx, slot);
