@@ -235,10 +235,8 @@ pub struct Histogram {
 impl ListenerStats {
     /// Counts what nftables has forwarded. Only one thread may call this.
     pub fn add_fast_path(&self, packets: u64, bytes: u64) {
-        self.traffic
-            .of_fast_path()
-            .forwarded
-            .add_packets(packets, bytes);
+        let traffic = self.traffic.of_fast_path();
+        traffic.forwarded.add_packets(packets, bytes);
     }
 
     pub(crate) fn new(workers: usize) -> Self {
@@ -285,9 +283,8 @@ impl<T: Default> PerWorker<T> {
     /// Adds up one count over all workers.
     pub fn sum(&self, count: impl Fn(&T) -> &LocalCounter) -> u64 {
         let workers = self.workers.iter().filter_map(OnceLock::get);
-        let shards = workers
-            .map(|shard| &**shard)
-            .chain(self.direct.get().into_iter().flatten());
+        let direct = self.direct.get().into_iter().flatten();
+        let shards = workers.map(Arc::as_ref).chain(direct);
         shards.map(|shard| count(shard).get()).sum()
     }
 

@@ -37,9 +37,7 @@ impl PartialEq for BackendTlsConfig {
 
 impl fmt::Debug for BackendTlsConfig {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("BackendTlsConfig")
-            .field(&self.server_name)
-            .finish()
+        write!(f, "BackendTlsConfig({:?})", self.server_name)
     }
 }
 

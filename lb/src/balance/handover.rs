@@ -48,11 +48,8 @@ impl Pool {
         let backends = self.members.iter().rev().map(|member| &member.backend);
         let backends: HashMap<_, _> = backends.map(|found| (found.address, found)).collect();
         self.state.turn.store(state.turn, Relaxed);
-        if let Some(active_backend) = state
-            .active_backend
-            .and_then(|address| backends.get(&address))
-        {
-            self.state.current.store(active_backend.id.0, Relaxed);
+        if let Some(active) = state.active_backend.and_then(|it| backends.get(&it)) {
+            self.state.current.store(active.id.0, Relaxed);
         }
         let ejections = state.ejections.iter();
         for ejection in ejections.filter(|_| self.settings.passive_health.is_some()) {

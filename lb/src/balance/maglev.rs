@@ -90,10 +90,8 @@ impl Table {
 
 /// Assigns each slot to a candidate, and returns their indices.
 fn fill(candidates: &[Candidate]) -> Vec<u32> {
-    let mut permutations: Vec<_> = (0..)
-        .zip(candidates)
-        .map(|(index, &candidate)| Permutation::new(index, candidate))
-        .collect();
+    let permutation = |(index, &candidate)| Permutation::new(index, candidate);
+    let mut permutations: Vec<_> = (0..).zip(candidates).map(permutation).collect();
     permutations.sort_unstable_by(|a, b| a.identity.cmp(&b.identity));
     let heaviest = permutations.iter().map(|c| c.weight).max().unwrap_or(1);
 

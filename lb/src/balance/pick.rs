@@ -127,9 +127,8 @@ impl<'a> Search<'a> {
         let candidates = &self.tier.candidates;
         let turn = self.pool.state.turn.fetch_add(1, Relaxed);
         let (before, after) = candidates.split_at((turn % candidates.len() as u64) as usize);
-        let (_, best) = after
-            .iter()
-            .chain(before)
+        let rotated = after.iter().chain(before);
+        let (_, best) = rotated
             .map(|&index| self.member(index))
             .filter(|member| self.is_eligible(member) && has_room(member))
             .map(|member| (load(member), member))
@@ -193,15 +192,9 @@ impl<'a> Search<'a> {
             return 1.0;
         }
         let readmitted = Some(self.ejected_until(member)).filter(|&at| at > Time::default());
-        match member.up_since.max(readmitted) {
-            Some(began) => self
-                .request
-                .now
-                .since(began)
-                .div_duration_f64(span)
-                .clamp(0.01, 1.0),
-            None => 1.0,
-        }
+        let earned = |began| self.request.now.since(began).div_duration_f64(span);
+        let began = member.up_since.max(readmitted);
+        began.map_or(1.0, |began| earned(began).clamp(0.01, 1.0))
     }
 
     fn permit(&self, member: &Member) -> Option<BackendPermit> {

@@ -167,9 +167,8 @@ impl Pool {
         let is_undecided = trying_all || settings.starting && state.current.load(Relaxed) == 0;
         if settings.balance == (Balance::First { failback: false }) && !is_undecided {
             let candidates = tiers.iter().flat_map(|tier| &tier.candidates);
-            let ids: Vec<u64> = candidates
-                .map(|&index| members[index as usize].backend.id.0)
-                .collect();
+            let id_of = |&index: &u32| members[index as usize].backend.id.0;
+            let ids: Vec<u64> = candidates.map(id_of).collect();
             if !ids.is_empty() && !ids.contains(&state.current.load(Relaxed)) {
                 state.current.store(ids[0], Relaxed);
             }
@@ -227,9 +226,8 @@ impl Pool {
 
     pub(crate) fn member(&self, id: BackendId) -> Option<&Member> {
         let member = |index: u32| &self.members[index as usize];
-        let found = self
-            .by_id
-            .binary_search_by_key(&id, |&index| member(index).backend.id);
+        let id_of = |&index: &u32| member(index).backend.id;
+        let found = self.by_id.binary_search_by_key(&id, id_of);
         found.ok().map(|position| member(self.by_id[position]))
     }
 

@@ -18,13 +18,11 @@ impl WeightedRoundRobin {
     pub(super) fn new(weights: &[u32]) -> Self {
         let unit = weights.iter().fold(0, |unit, &w| gcd(unit, w.into()));
         let mut length = 0;
-        let ends: Vec<u64> = weights
-            .iter()
-            .map(|&weight| {
-                length += u64::from(weight) / unit;
-                length
-            })
-            .collect();
+        let mut ends = Vec::with_capacity(weights.len());
+        for &weight in weights {
+            length += u64::from(weight) / unit;
+            ends.push(length);
+        }
 
         // Equal weights go in the order given, as people expect.
         let mut stride = 1;

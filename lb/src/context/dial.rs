@@ -33,18 +33,17 @@ impl<I: Io> Context<I> {
         let protocol = arrival.protocol;
         // Do not dial from the backend's own address: its replies would never leave its host.
         let transparent_source = transparent_source.filter(|&client| client != target.ip());
+        let transparent = transparent_source.is_some();
         let mut attempt = |address| {
             let from = Source {
                 address,
-                transparent: transparent_source.is_some(),
+                transparent,
                 mark: permit.mark,
             };
             self.dial_from(protocol, from, target)
         };
         let as_client = transparent_source.map(|client| SocketAddr::new(client, 0));
-        let mut sources = pool
-            .sources_for(target)
-            .filter(|_| transparent_source.is_none());
+        let mut sources = pool.sources_for(target).filter(|_| !transparent);
         let mut result = attempt(sources.next().unwrap_or(as_client));
         while result.is_err()
             && let Some(source) = sources.next()

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::MutexGuard;
 
-use super::placement::{Endpoints, PortIndex};
+use super::placement::{Endpoints, Placement, PortIndex};
 use super::shared::Published;
 use super::{Command, Shared};
 use crate::addr::ListenAddress;
@@ -27,9 +27,8 @@ impl Shared {
                 self.budget.adopt_connection();
             }
             let placement = index.place(&snapshot, record);
-            let reader = placement
-                .as_ref()
-                .and_then(|placed| placed.port.socket.reader_of(placed.shard, workers));
+            let placed = placement.as_ref();
+            let reader = placed.and_then(|it| it.port.socket.reader_of(it.shard, workers));
             let next = || self.distributed.fetch_add(1, Relaxed) % workers;
             let worker = reader.map_or_else(next, |(worker, _)| worker);
             let is_unplaced = placement.is_some_and(|placed| placed.is_unplaced);
@@ -54,22 +53,17 @@ impl Shared {
     pub(crate) fn retain_served(&self, parcels: &mut Vec<DetachedSession>) {
         let (index, snapshot) = self.index_ports();
         parcels.retain(|DetachedSession { record, .. }| {
-            let placement = || index.place(&snapshot, record);
-            !record.is_flow()
-                || placement().is_some_and(|placed| {
-                    placed
-                        .port
-                        .allows_flow(record.peer, record.local, record.proxied_addresses())
-                })
+            let proxied = record.proxied_addresses();
+            let allows =
+                |it: Placement<'_>| it.port.allows_flow(record.peer, record.local, proxied);
+            !record.is_flow() || index.place(&snapshot, record).is_some_and(allows)
         });
     }
 
     /// Returns the listening sockets of those addresses that are served.
     pub(crate) fn sockets(&self, addresses: &[ListenAddress]) -> Arc<[Arc<ListenSocket>]> {
         let (index, snapshot) = self.index_ports();
-        let ports = addresses
-            .iter()
-            .filter_map(|&address| index.get(&snapshot, address));
+        let ports = addresses.iter().filter_map(|&it| index.get(&snapshot, it));
         ports.map(|port| port.socket.clone()).collect()
     }
 

@@ -92,9 +92,7 @@ impl Unplaced {
     }
 
     fn remove_if(&self, endpoints: Endpoints, test: impl Fn(usize) -> bool) -> Option<usize> {
-        let (_, owner) = self
-            .workers
-            .remove_if(&endpoints, |_, &owner| test(owner))?;
+        let (_, owner) = self.workers.remove_if(&endpoints, |_, &it| test(it))?;
         self.len.fetch_sub(1, SeqCst);
         Some(owner)
     }

@@ -46,9 +46,8 @@ impl Timers {
     }
 
     pub(crate) fn pop_due(&mut self, now: Time) -> Option<TimerKey> {
-        (self.next() <= now)
-            .then(|| self.0.pop_first())?
-            .map(|(_, owner)| owner)
+        self.0.first().filter(|&&(at, _)| at <= now)?;
+        self.0.pop_first().map(|(_, owner)| owner)
     }
 }
 

@@ -77,8 +77,11 @@ impl Forwarder {
             version: AtomicU64::new(0),
             queues: tuns.iter().map(|_| QueueStats::default()).collect(),
         }));
-        let attached = forwarder.attach(tuns).inspect_err(|_| forwarder.stop())?;
-        *forwarder.0.device.lock() = Some(attached);
+        let attached = forwarder.attach(tuns);
+        if attached.is_err() {
+            forwarder.stop();
+        }
+        *forwarder.0.device.lock() = Some(attached?);
         Ok(forwarder)
     }
 
@@ -133,14 +136,18 @@ impl Forwarder {
             wake: eventfd(0, EventfdFlags::CLOEXEC)?,
         });
         let start = |index| {
-            let (shared, device, sender) = (self.0.clone(), device.clone(), sys::open_sender()?);
+            let sender = sys::open_sender()?;
+            let shared = self.0.clone();
+            let device = device.clone();
             let thread = std::thread::Builder::new().name(format!("packets-{index}"));
-            thread
-                .spawn(move || serve(&shared, &device, index, &sender))
-                .map(drop)
+            thread.spawn(move || serve(&shared, &device, index, &sender))
         };
-        let started = (0..device.queues.len()).try_for_each(start);
-        started.inspect_err(|_| device.detach())?;
+        for index in 0..device.queues.len() {
+            if let Err(error) = start(index) {
+                device.detach();
+                return Err(error);
+            }
+        }
         Ok(device)
     }
 }
@@ -153,15 +160,15 @@ impl Device {
 }
 
 fn open_queues(device: &str, count: usize) -> io::Result<Vec<OwnedFd>> {
-    (0..count)
-        .map(|index| sys::open_queue(device, index == 0))
-        .collect()
+    let open = |index| sys::open_queue(device, index == 0);
+    (0..count).map(open).collect()
 }
 
 fn serve(shared: &Shared, device: &Device, queue: usize, sender: &OwnedFd) {
     let tun = &*device.queues[queue];
     let mut buffer = vec![0; ETHERNET_LEN + OFFLOAD_LEN + MAX_PACKET_LEN];
-    let (mut version, mut table) = (0, Arc::<VipTable>::default());
+    let mut version = 0;
+    let mut table = Arc::<VipTable>::default();
     let mut fragments = Fragments::default();
     let stats = &shared.queues[queue];
     shared.published.wait();

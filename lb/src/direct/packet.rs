@@ -54,12 +54,7 @@ pub(super) fn parse(bytes: &[u8]) -> Option<Packet> {
         }
         _ if ip.protocol != icmp => Kind::Other,
         // No ICMP error is large enough to be fragmented, so this is part of a ping.
-        (
-            _,
-            Some(Fragment {
-                is_first: false, ..
-            }),
-        ) => Kind::Ping,
+        (_, Some(fragment)) if !fragment.is_first => Kind::Ping,
         _ => match (icmp, *ip.payload.first()?) {
             (ICMP, 8) | (ICMP_V6, 128) => Kind::Ping,
             (ICMP, 3 | 11 | 12) | (ICMP_V6, 1..=4) => return quoted_flow(&ip),

@@ -105,9 +105,8 @@ impl VipTable {
         let at = |protocol, port| {
             let key = (protocol, port);
             let after = entries.partition_point(|f| (f.protocol, *f.ports.start()) <= key);
-            entries[..after]
-                .last()
-                .filter(|f| f.protocol == protocol && f.ports.contains(&port))
+            let last = entries[..after].last();
+            last.filter(|f| f.protocol == protocol && f.ports.contains(&port))
         };
         let entry = match packet.kind {
             Kind::Flow { protocol, port, .. } => at(protocol, port),
@@ -127,9 +126,7 @@ impl VipTable {
             Kind::Ping => entries.first(),
             Kind::Other => None,
         };
-        entry
-            .map(|entry| &*entry.service)
-            .ok_or(UnmatchedPacket::NoListener)
+        Ok(&entry.ok_or(UnmatchedPacket::NoListener)?.service)
     }
 }
 
@@ -164,9 +161,7 @@ impl Fragments {
         if let Some(port) = port {
             *entry = Some((datagram, port));
         }
-        entry
-            .filter(|(known, _)| *known == datagram)
-            .map(|(_, port)| port)
+        entry.and_then(|(known, port)| (known == datagram).then_some(port))
     }
 }
 

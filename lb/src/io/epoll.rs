@@ -107,11 +107,10 @@ impl Epoll {
             .map(|lane| socket.accepts.swap_remove(lane))
             .or_else(|| socket.reader.take_if(|pending| *pending == token))
             .or_else(|| socket.writer.take_if(|pending| *pending == token));
-        if pending.is_none() {
-            return;
+        if pending.is_some() {
+            let event = Event::failed(token.op, error);
+            self.finished.push(Completion { token, event });
         }
-        let event = Event::failed(token.op, error);
-        self.finished.push(Completion { token, event });
     }
 
     fn poll(&mut self, timeout: Duration) {
@@ -124,8 +123,8 @@ impl Epoll {
             Err(error) => panic!("epoll_wait failed: {error}"),
         }
         for event in events.drain(..) {
-            let (data, flags) = (event.data.u64(), event.flags);
-            self.handle_event(Fd(data as _), (data >> 32) as u32, flags);
+            let data = event.data.u64();
+            self.handle_event(Fd(data as _), (data >> 32) as u32, event.flags);
         }
         self.events = events;
     }

@@ -8,9 +8,9 @@ use libc::c_int;
 use rustix::net::{self, SendFlags, Shutdown, SocketFlags, sockopt};
 use rustix::pipe::{self, PipeFlags, SpliceFlags};
 use rustix::time::{ClockId, clock_gettime};
-use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use socket2::{SockRef, Socket, TcpKeepalive};
 
-use super::sockopt::{errno, get_option, set_option, size_buffers};
+use super::sockopt::{errno, get_option, open_socket, set_option, size_buffers};
 use super::{
     Errno, Fd, KeepaliveConfig, Pipe, Result, SendQueueInfo, Source, Syscalls, Transmit, message,
 };
@@ -26,12 +26,7 @@ pub(crate) struct Kernel;
 
 impl Syscalls for Kernel {
     fn dial(&mut self, protocol: Protocol, from: Source, to: SocketAddr) -> Result<OwnedFd> {
-        let kind = match protocol {
-            Protocol::Tcp => Type::STREAM,
-            Protocol::Udp => Type::DGRAM,
-        };
-        let socket =
-            Socket::new(Domain::for_address(to), kind.nonblocking(), None).map_err(errno)?;
+        let socket = open_socket(protocol, to).map_err(errno)?;
         match protocol {
             Protocol::Tcp => {
                 sockopt::set_tcp_nodelay(&socket, true)?;
@@ -41,12 +36,7 @@ impl Syscalls for Kernel {
             Protocol::Udp => {
                 size_buffers(&socket, UDP_FLOW_BUFFER);
                 // Without `IP_RECVERR` we would hear of a closed port, but not of a dead host.
-                match to {
-                    SocketAddr::V4(_) => set_option(&socket, libc::SOL_IP, libc::IP_RECVERR, 1)?,
-                    SocketAddr::V6(_) => {
-                        set_option(&socket, libc::SOL_IPV6, libc::IPV6_RECVERR, 1)?
-                    }
-                }
+                report_errors(&socket, to)?;
             }
         }
         if from.mark != 0 {
@@ -117,7 +107,7 @@ impl Syscalls for Kernel {
 
     fn is_local(&mut self, mut address: SocketAddr) -> bool {
         address.set_port(0);
-        let Ok(socket) = Socket::new(Domain::for_address(address), Type::DGRAM, None) else {
+        let Ok(socket) = open_socket(Protocol::Udp, address) else {
             return true;
         };
         // With `ip_nonlocal_bind` any address binds, but IPv4 then finds no route from it.
@@ -129,12 +119,9 @@ impl Syscalls for Kernel {
     }
 
     fn write(&mut self, fd: Fd, bytes: &[u8], fin_follows: bool) -> Result<usize> {
-        let more = if fin_follows {
-            SendFlags::MORE
-        } else {
-            SendFlags::empty()
-        };
-        net::send(fd, bytes, SendFlags::NOSIGNAL | more)
+        let mut flags = SendFlags::NOSIGNAL;
+        flags.set(SendFlags::MORE, fin_follows);
+        net::send(fd, bytes, flags)
     }
 
     fn send_fin(&mut self, fd: Fd) {
@@ -184,20 +171,16 @@ impl Syscalls for Kernel {
     ) -> Result<()> {
         // The socket must receive nothing, so it binds an address that no packet is sent to: the
         // dummy of RFC 7600, or one in the discard prefix of RFC 6666. The message names the source.
-        let (nowhere, level, report_errors) = match transmit.from.ok_or(Errno::INVAL)? {
-            IpAddr::V4(_) => (IpAddr::from([192, 0, 0, 8]), libc::SOL_IP, libc::IP_RECVERR),
-            IpAddr::V6(_) => {
-                let discard = IpAddr::from([0x100, 0, 0, 0, 0, 0, 0, 1]);
-                (discard, libc::SOL_IPV6, libc::IPV6_RECVERR)
-            }
+        let nowhere = match transmit.from.ok_or(Errno::INVAL)? {
+            IpAddr::V4(_) => IpAddr::from([192, 0, 0, 8]),
+            IpAddr::V6(_) => IpAddr::from([0x100, 0, 0, 0, 0, 0, 0, 1]),
         };
         let nowhere = SocketAddr::new(nowhere, port);
-        let kind = Type::DGRAM.nonblocking();
-        let socket = Socket::new(Domain::for_address(nowhere), kind, None).map_err(errno)?;
+        let socket = open_socket(Protocol::Udp, nowhere).map_err(errno)?;
         socket.set_freebind_v4(true).map_err(errno)?;
         socket.set_reuse_port(true).map_err(errno)?;
         // Without this, a drop by the device's queue would look like success.
-        set_option(&socket, level, report_errors, 1)?;
+        report_errors(&socket, nowhere)?;
         if let Ok(mark @ 1..) = SockRef::from(&listener).mark() {
             socket.set_mark(mark).map_err(errno)?;
         }
@@ -235,9 +218,7 @@ impl Syscalls for Kernel {
     }
 
     fn cpu_time(&mut self) -> Duration {
-        clock_gettime(ClockId::ThreadCPUTime)
-            .try_into()
-            .unwrap_or_default()
+        Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default()
     }
 
     fn clear_wake(&mut self, fd: Fd) {
@@ -268,10 +249,17 @@ fn is_about_one_datagram(error: &libc::sock_extended_err) -> bool {
         )
 }
 
+/// Sets `IP_RECVERR` or `IPV6_RECVERR`, for the family of `address`.
+fn report_errors(socket: &Socket, address: SocketAddr) -> Result<()> {
+    match address {
+        SocketAddr::V4(_) => set_option(socket, libc::SOL_IP, libc::IP_RECVERR, 1),
+        SocketAddr::V6(_) => set_option(socket, libc::SOL_IPV6, libc::IPV6_RECVERR, 1),
+    }
+}
+
 fn no_address_is_no_route(error: Errno) -> Errno {
-    if error == Errno::ADDRNOTAVAIL {
-        Errno::NETUNREACH
-    } else {
-        error
+    match error {
+        Errno::ADDRNOTAVAIL => Errno::NETUNREACH,
+        other => other,
     }
 }

@@ -90,9 +90,8 @@ pub(super) fn send(fd: Fd, message: &Transmit<'_>) -> Result<()> {
     }
 
     let to = message.to.map(SockAddr::from);
-    let (name, name_len) = to
-        .as_ref()
-        .map_or((ptr::null(), 0), |to| (to.as_ptr(), to.len()));
+    let name = to.as_ref().map_or(ptr::null(), SockAddr::as_ptr);
+    let name_len = to.as_ref().map_or(0, SockAddr::len);
     let sent = if let ([part], 0) = (message.parts, control.len) {
         let bytes = part.as_ptr().cast();
         // SAFETY: both pointers come with their lengths, and are only read during the call.

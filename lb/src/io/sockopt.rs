@@ -1,12 +1,23 @@
-//! The socket options that `rustix` and `socket2` lack, and `errno`.
+//! Opening sockets, the socket options that `rustix` and `socket2` lack, and `errno`.
 
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd};
 use std::{io, mem};
 
 use libc::c_int;
-use socket2::Socket;
+use socket2::{Domain, Socket, Type};
 
 use super::{Errno, Fd, Result};
+use crate::addr::Protocol;
+
+/// Opens a non-blocking socket in the family of `address`.
+pub(crate) fn open_socket(protocol: Protocol, address: SocketAddr) -> io::Result<Socket> {
+    let kind = match protocol {
+        Protocol::Tcp => Type::STREAM,
+        Protocol::Udp => Type::DGRAM,
+    };
+    Socket::new(Domain::for_address(address), kind.nonblocking(), None)
+}
 
 /// Enlarges a socket's buffers for bursts. It works with small ones too, so failures are ignored.
 pub(crate) fn size_buffers(socket: &Socket, buffer: c_int) {

@@ -7,11 +7,12 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::num::NonZeroUsize;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use socket2::{Domain, Socket, Type};
+use socket2::Socket;
 
 pub use self::udp::SmallBuffers;
 use crate::addr::{Host, ListenAddress, Protocol};
 use crate::io::Fd;
+use crate::io::sockopt::open_socket;
 
 /// A bound address: one socket, or several that the kernel spreads clients over.
 ///
@@ -96,9 +97,7 @@ impl ListenSocket {
 
     /// Sets `SO_MARK`, which accepted connections inherit. Needs CAP_NET_ADMIN.
     pub fn set_mark(&self, mark: u32) -> io::Result<()> {
-        self.sockets
-            .iter()
-            .try_for_each(|socket| socket.set_mark(mark))
+        self.sockets.iter().try_for_each(|it| it.set_mark(mark))
     }
 
     /// Makes this a TPROXY socket, which gets clients of any address and port and serves them by
@@ -180,12 +179,8 @@ impl BindError {
 }
 
 fn open(address: ListenAddress, join: bool) -> io::Result<Socket> {
-    let kind = match address.protocol {
-        Protocol::Tcp => Type::STREAM,
-        Protocol::Udp => Type::DGRAM,
-    };
     let local = address.local();
-    let socket = match Socket::new(Domain::for_address(local), kind.nonblocking(), None) {
+    let socket = match open_socket(address.protocol, local) {
         Err(error)
             if address.host == Host::Any && error.raw_os_error() == Some(libc::EAFNOSUPPORT) =>
         {

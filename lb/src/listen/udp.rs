@@ -69,8 +69,8 @@ pub(super) fn report_destinations(socket: &Socket, local: SocketAddr) -> Result<
 /// it answers from, and so clash with any daemon on a wildcard address.
 pub(super) fn open_raw_reply_socket(local: IpAddr) -> io::Result<Socket> {
     let local = SocketAddr::new(local, 0);
-    let (kind, protocol) = (Type::RAW.nonblocking(), socket2::Protocol::UDP);
-    let socket = Socket::new(Domain::for_address(local), kind, Some(protocol))?;
+    let udp = Some(socket2::Protocol::UDP);
+    let socket = Socket::new(Domain::for_address(local), Type::RAW.nonblocking(), udp)?;
     // A raw socket gets a copy of every UDP datagram. The bind spares it most, and the filter the
     // rest.
     let drop_all = SockFilter::new((libc::BPF_RET | libc::BPF_K) as u16, 0, 0, 0);

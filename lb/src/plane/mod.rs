@@ -3,7 +3,7 @@
 mod handover;
 
 use std::num::NonZeroUsize;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -105,10 +105,7 @@ impl DataPlane {
     /// Whether a worker has begun to throttle accepts since the last call, which it does near the
     /// descriptor budget.
     pub fn take_rationed(&self) -> bool {
-        self.shared
-            .budget
-            .has_throttled
-            .swap(false, Ordering::Relaxed)
+        self.shared.budget.has_throttled.swap(false, Relaxed)
     }
 
     /// The descriptors that a worker needs for itself: a ring or epoll instance, an eventfd, and

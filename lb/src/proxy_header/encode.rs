@@ -23,7 +23,7 @@ pub fn encode(version: Version, protocol: Protocol, addresses: Addresses, tlvs: 
             },
         ),
         (source, destination) => {
-            let (source, destination) = (as_ipv6(source), as_ipv6(destination));
+            let [source, destination] = [source, destination].map(as_ipv6);
             (
                 V1::Ipv6 {
                     source,

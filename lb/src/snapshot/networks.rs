@@ -19,9 +19,7 @@ impl Networks {
             return false;
         }
         let address = address.to_canonical();
-        let after = self
-            .networks
-            .partition_point(|network| network.network() <= address);
+        let after = self.networks.partition_point(|it| it.network() <= address);
         after > 0 && self.networks[after - 1].contains(&address)
     }
 }

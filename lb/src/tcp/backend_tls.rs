@@ -129,12 +129,9 @@ impl BackendTls {
         if self.decrypted.reply.is_empty() || self.is_watching {
             return;
         }
-        match cx
-            .io
-            .syscalls()
-            .write(self.fd, &self.decrypted.reply, false)
-        {
-            Ok(len) => drop(self.decrypted.reply.drain(..len)),
+        let reply = &mut self.decrypted.reply;
+        match cx.io.syscalls().write(self.fd, reply, false) {
+            Ok(len) => drop(reply.drain(..len)),
             Err(error) => self.note_error(error),
         }
     }

@@ -75,12 +75,8 @@ impl ClientTls {
             outcome = reader.read(bytes);
             0
         });
-        let takes = |name| {
-            listener
-                .sni
-                .as_ref()
-                .is_none_or(|routes| routes.get(name).is_some())
-        };
+        let routes = listener.sni.as_ref();
+        let takes = |name| routes.is_none_or(|routes| routes.get(name).is_some());
         let hello = match outcome {
             Ok(Some(hello)) => hello,
             Ok(None) if !relay.has_ended(Side::Client) => return Ok(()),
@@ -118,11 +114,8 @@ impl ClientTls {
         if relay.has_ended(Side::Client) && (!has_input || matches!(progress, Progress::New)) {
             return Err(relay.fault.unwrap_or(TcpError::TlsHandshake));
         }
-        if !has_input
-            || !cx
-                .handshake_queue
-                .take_turn(relay.slot(), &mut self.queue_entry, *progress)
-        {
+        let queue = &mut cx.handshake_queue;
+        if !has_input || !queue.take_turn(relay.slot(), &mut self.queue_entry, *progress) {
             return Ok(());
         }
         *progress = Progress::Begun;
@@ -132,11 +125,10 @@ impl ClientTls {
         if codec.is_handshaking() {
             let has_left = codec.peer_has_closed() || relay.has_ended(Side::Client);
             result.map_err(|error| self.fail(&error))?;
-            return if has_left {
-                Err(TcpError::TlsHandshake)
-            } else {
-                Ok(())
-            };
+            if has_left {
+                return Err(TcpError::TlsHandshake);
+            }
+            return Ok(());
         }
         let negotiated = self.info.negotiated.insert(codec.negotiated());
         let kind = if negotiated.resumed {

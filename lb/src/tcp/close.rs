@@ -60,17 +60,14 @@ pub(super) fn timeout<I: Io>(
         let Some(fd) = relay.fd(side).filter(|_| !relay.is_broken(side)) else {
             continue;
         };
-        let send_queue = cx.io.syscalls().send_queue(fd);
-        relay.last_active = relay
-            .last_active
-            .max(now.before(send_queue.since_last_sent));
-        undelivered |= send_queue.pending || relay.has_unsent(side);
+        let queue = cx.io.syscalls().send_queue(fd);
+        relay.last_active = relay.last_active.max(now.before(queue.since_last_sent));
+        undelivered |= queue.pending || relay.has_unsent(side);
     }
     let expired = limits(relay, listener).filter(|&(span, _)| overdue(relay, span));
     // Time spent waiting for a slow reader does not count towards the half-close timeout.
-    expired
-        .map(|(_, fault)| fault)
-        .find(|&fault| fault != TcpError::HalfCloseTimeout || !undelivered)
+    let mut faults = expired.map(|(_, fault)| fault);
+    faults.find(|&fault| fault != TcpError::HalfCloseTimeout || !undelivered)
 }
 
 /// Returns when the connection must be checked next.
@@ -96,16 +93,13 @@ fn limits(
     relay: &Relay,
     listener: &Listener,
 ) -> impl Iterator<Item = (Duration, TcpError)> + use<> {
-    let idle = listener
-        .idle_timeout
-        .map(|span| (span, TcpError::IdleTimeout));
+    let idle = listener.idle_timeout.zip(Some(TcpError::IdleTimeout));
     let timeout = listener.half_close_timeout;
     let closing = match relay.fault {
         Some(fault) if relay.discarded_bytes => Some((timeout.min(WRITER_TIMEOUT), fault)),
         Some(fault) => Some((timeout, fault)),
-        None => relay
-            .first_fin
-            .map(|_| (timeout, TcpError::HalfCloseTimeout)),
+        None if relay.first_fin.is_some() => Some((timeout, TcpError::HalfCloseTimeout)),
+        None => None,
     };
     [idle, closing].into_iter().flatten()
 }

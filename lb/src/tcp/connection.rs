@@ -72,13 +72,10 @@ impl Connection {
         socket: OwnedFd,
         peer: SocketAddr,
     ) -> Self {
+        let fd = Fd::of(&socket);
         let mut local = shard.port.socket.address().local();
         if shard.port.socket.is_tproxy() {
-            local = cx
-                .io
-                .syscalls()
-                .local_address(Fd::of(&socket))
-                .unwrap_or(local);
+            local = cx.io.syscalls().local_address(fd).unwrap_or(local);
         }
         let listener = shard.port.listener_for(peer.ip(), local).clone();
         listener.state.stats.connections.add(1);
@@ -115,10 +112,8 @@ impl Connection {
 
     pub(super) fn handle<I: Io>(&mut self, cx: &mut Context<I>, token: Token, event: Event) {
         let side = token.side();
-        if let Some(dialer) = self
-            .dialer
-            .as_mut()
-            .filter(|dialer| dialer.is_handshaking())
+        if let Some(dialer) = &mut self.dialer
+            && dialer.is_handshaking()
             && side == Side::Backend
         {
             return dialer.handle_handshake(cx, event);
@@ -376,11 +371,9 @@ impl Connection {
             return Ok(!client_tls.queue_entry.is_waiting);
         }
         let pool = self.listener.pool_for(Some(&client_tls.info));
-        let (dialer, pool) = self
-            .dialer
-            .as_mut()
-            .zip(pool)
-            .ok_or(CloseReason::Failed(TcpError::NoBackend))?;
+        let (Some(dialer), Some(pool)) = (&mut self.dialer, pool) else {
+            return Err(CloseReason::Failed(TcpError::NoBackend));
+        };
         dialer.route_to(pool).map_err(CloseReason::Failed)?;
         self.stage = Stage::Dialing;
         Ok(false)
@@ -447,22 +440,18 @@ impl Connection {
         self.relay
             .attach_backend(cx, attempt.socket, traffic, header);
         self.permit = Some(attempt.permit);
-        self.unanswered = self
-            .dialer
-            .take()
-            .map(|dialer| Unanswered::new(dialer.pool, cx.now));
+        let dialer = self.dialer.take();
+        self.unanswered = dialer.map(|dialer| Unanswered::new(dialer.pool, cx.now));
         if self.stage == Stage::Dialing {
             self.stage = Stage::Relaying;
         }
     }
 
     fn deadline(&self, now: Time) -> Time {
+        let dialer = self.dialer.as_ref();
         let of_stage = match self.stage {
             Stage::ProxyHeader | Stage::ClientTls => self.opened + self.listener.handshake_timeout,
-            Stage::Dialing => self
-                .dialer
-                .as_ref()
-                .map_or(Time::NEVER, |d| d.deadline(now)),
+            Stage::Dialing => dialer.map_or(Time::NEVER, |dialer| dialer.deadline(now)),
             Stage::Relaying => {
                 close::deadline(now, &self.relay, &self.listener).min(self.answer_deadline())
             }
@@ -473,10 +462,8 @@ impl Connection {
     }
 
     fn tls_info(&self) -> Option<Box<TlsInfo>> {
-        let mut info = self
-            .client_tls
-            .as_ref()
-            .map(|tls| Box::new(tls.info.clone()));
+        let client_tls = self.client_tls.as_ref();
+        let mut info = client_tls.map(|tls| Box::new(tls.info.clone()));
         if let Some(error) = self.relay.tls_error() {
             info.get_or_insert_default().error = Some(error.to_string().into());
         }
@@ -502,7 +489,5 @@ impl Connection {
 
 fn resolve_local(io: &mut impl Io, local: SocketAddr, fd: Option<Fd>) -> SocketAddr {
     let asked = fd.filter(|_| local.ip().is_unspecified());
-    asked
-        .and_then(|fd| io.syscalls().local_address(fd).ok())
-        .unwrap_or(local)
+    asked.map_or(local, |fd| io.syscalls().local_address(fd).unwrap_or(local))
 }

@@ -161,9 +161,8 @@ impl Dialer {
             let is_loop = !self.is_tproxy
                 && target.port() == request.local.port()
                 && target == (request.local_address)(&mut cx.io);
-            let transparent_source = request
-                .transparent_source
-                .filter(|_| !request.masquerade_backends.contains(target.ip()));
+            let is_masqueraded = request.masquerade_backends.contains(target.ip());
+            let transparent_source = request.transparent_source.filter(|_| !is_masqueraded);
             let result = if is_loop {
                 Err(DialError::Backend(BackendError::Loop))
             } else {

@@ -87,14 +87,13 @@ impl Connections {
         arrivals: impl Iterator<Item = (DetachedSession, Option<&'a PortShard>)>,
     ) {
         let snapshot = cx.snapshot.clone();
-        let strict: HashMap<_, &Pool> = snapshot
-            .pools
-            .iter()
-            .map(|(_, pool)| (Arc::as_ptr(&pool.state), &**pool))
-            .filter(|(_, Pool { settings, .. })| {
-                [settings.on_backend_removed, settings.on_backend_down].contains(&OnLoss::Close)
-            })
-            .collect();
+        let mut strict = HashMap::default();
+        for (_, pool) in snapshot.pools.iter() {
+            let settings = &pool.settings;
+            if [settings.on_backend_removed, settings.on_backend_down].contains(&OnLoss::Close) {
+                strict.insert(Arc::as_ptr(&pool.state), &**pool);
+            }
+        }
         let mut shared_rules = HashMap::default();
         for (parcel, shard) in arrivals {
             let backend = parcel.home.backend.as_ref();
@@ -122,7 +121,7 @@ impl Connections {
     /// Freezes a detaching connection, and packs it once it is quiet. Returns false if it must stay
     /// after all.
     pub(super) fn try_detach<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) -> bool {
-        let detach = self.detach.as_mut().expect("set with `is_leaving`");
+        let detach = self.detach.as_mut().expect("set with `is_detaching`");
         let connection = &mut self.slots[slot as usize];
         let readiness = connection.readiness(cx);
         if matches!(readiness, Readiness::Later | Readiness::Never) {

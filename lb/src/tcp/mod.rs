@@ -92,7 +92,8 @@ impl Connections {
         let new = cx.snapshot.clone();
         let mut lost = HashMap::default();
         for change in new.pools.changes_since(&old.pools) {
-            let (old, new) = (change.old.map(Arc::as_ref), change.new.map(Arc::as_ref));
+            let old = change.old.map(Arc::as_ref);
+            let new = change.new.map(Arc::as_ref);
             if let Some(old) = old {
                 cx.wake_waiter(&old.state);
                 lost.extend(removed_backends(old, new).map(|id| (id, TcpError::BackendRemoved)));

@@ -193,11 +193,9 @@ impl Relay {
                 self.last_active = cx.now;
                 self.first_fin.get_or_insert(from);
                 let end = self.end_mut(from);
-                let is_sending = end.writing == Writing::Sending;
-                end.input = if is_sending {
-                    Input::EndedDuringSend
-                } else {
-                    Input::Ended
+                end.input = match end.writing {
+                    Writing::Sending => Input::EndedDuringSend,
+                    Writing::Idle | Writing::Watching => Input::Ended,
                 };
                 self.check_truncation(from);
             }
@@ -373,10 +371,8 @@ impl Relay {
 
     /// Whether the kernel holds bytes for this side that may be waiting for their reader.
     pub(super) fn awaits_acknowledgement<I: Io>(&self, cx: &mut Context<I>, to: Side) -> bool {
-        self.bytes[to.other().outward()] > MIN_WINDOW
-            && self
-                .fd(to)
-                .is_some_and(|fd| cx.io.syscalls().has_unacknowledged(fd))
+        let is_pending = |fd| cx.io.syscalls().has_unacknowledged(fd);
+        self.bytes[to.other().outward()] > MIN_WINDOW && self.fd(to).is_some_and(is_pending)
     }
 
     /// Sends the FINs that a close would have, for a relay that is drained and stays open.
@@ -560,7 +556,8 @@ impl Relay {
         if self.is_broken(from.other()) {
             return;
         }
-        let (direction, len) = (from.outward(), len as u64);
+        let direction = from.outward();
+        let len = len as u64;
         self.last_active = now;
         self.bytes[direction] += len;
         // Bytes that come before there is a backend may be a header, so `attach_backend` counts

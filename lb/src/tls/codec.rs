@@ -79,9 +79,9 @@ impl Codec {
         name: ServerName<'static>,
         alpn: Option<&[u8]>,
     ) -> Result<Box<Self>, Error> {
-        let (config, alpn) = (config.configs.current(), alpn.map(Vec::from));
-        let connection =
-            UnbufferedClientConnection::new_with_alpn(config, name, Vec::from_iter(alpn))?;
+        let config = config.configs.current();
+        let alpn = Vec::from_iter(alpn.map(Vec::from));
+        let connection = UnbufferedClientConnection::new_with_alpn(config, name, alpn)?;
         Ok(Self::new(Role::Client(connection)))
     }
 
@@ -142,10 +142,9 @@ impl Codec {
     /// Returns our close_notify the first time, and then nothing.
     pub(crate) fn close<'a>(&mut self, room: &'a mut Vec<u8>) -> Result<&'a [u8], Error> {
         if mem::replace(&mut self.has_closed, true) {
-            Ok(&[])
-        } else {
-            self.write(None, room)
+            return Ok(&[]);
         }
+        self.write(None, room)
     }
 
     pub(crate) fn is_handshaking(&self) -> bool {

@@ -121,7 +121,8 @@ fn parse(mut body: Cursor<'_>) -> Option<Hello> {
     }
     let mut extensions = body.vector(2)?;
     while !extensions.0.is_empty() {
-        let (kind, mut data) = (extensions.number(2)?, extensions.vector(2)?);
+        let kind = extensions.number(2)?;
+        let mut data = extensions.vector(2)?;
         match kind {
             // Refuse a second name, since a backend might use the one that we did not route by.
             SERVER_NAME if hello.name.is_some() => return None,
@@ -139,7 +140,8 @@ fn parse(mut body: Cursor<'_>) -> Option<Hello> {
 }
 
 fn host_name(mut list: Cursor<'_>) -> Option<&str> {
-    let (kind, name) = (list.number(1)?, list.vector(2)?.0);
+    let kind = list.number(1)?;
+    let name = list.vector(2)?.0;
     let len = name.strip_suffix(b".").unwrap_or(name).len();
     let is_sound = kind == 0
         && list.0.is_empty()

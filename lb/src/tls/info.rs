@@ -81,20 +81,14 @@ impl Negotiated {
             (true, false) => CERTIFICATE_IN_SESSION | CERTIFICATE_IN_CONNECTION,
         };
         let unverified = u32::from(!self.verified).to_be_bytes();
+        let common_name = self.common_name.as_deref().map(str::as_bytes);
         let details = Tlvs::default().replacing(&[
             (SSL_VERSION, Some(self.version.as_bytes())),
-            (
-                SSL_COMMON_NAME,
-                self.common_name.as_deref().map(str::as_bytes),
-            ),
+            (SSL_COMMON_NAME, common_name),
             (SSL_CIPHER, Some(self.cipher.as_bytes())),
         ]);
-        [
-            &[CLIENT_USED_TLS | certificate][..],
-            &unverified,
-            details.as_bytes(),
-        ]
-        .concat()
+        let flags = [CLIENT_USED_TLS | certificate];
+        [&flags[..], &unverified, details.as_bytes()].concat()
     }
 }
 

@@ -75,10 +75,8 @@ impl Termination {
     /// Chooses the certificate for a hello. Of several for one name, it takes the first that is
     /// valid now and whose kind of key the client can use.
     pub(crate) fn choose(&self, hello: &Hello) -> &Identity {
-        let known = hello
-            .name
-            .as_deref()
-            .filter(|name| self.by_name.get(name).is_some());
+        let asked = hello.name.as_deref();
+        let known = asked.filter(|name| self.by_name.get(name).is_some());
         let Some(name) = known.or(self.first.names.first().map(String::as_str)) else {
             return &self.first;
         };
@@ -91,9 +89,8 @@ impl Termination {
             _ => return &self.first,
         };
         // A wildcard may stand in for an expired certificate, but not to get round its `client_ca`.
-        let wider = matching
-            .flatten()
-            .filter(|identity| identity.client_rule == first.client_rule);
+        let wider = matching.flatten();
+        let wider = wider.filter(|identity| identity.client_rule == first.client_rule);
         let mut candidates = closest.iter().chain(wider);
         candidates
             .find(|identity| is_valid(identity) && identity.suits(hello))
@@ -105,11 +102,7 @@ impl Termination {
 impl Identity {
     fn suits(&self, hello: &Hello) -> bool {
         let key = &self.key.key;
-        let schemes: Vec<_> = hello
-            .signature_schemes
-            .iter()
-            .map(|&id| id.into())
-            .collect();
+        let schemes = Vec::from_iter(hello.signature_schemes.iter().map(|&id| id.into()));
         let mut suites = self.config.crypto_provider().cipher_suites.iter();
         key.choose_scheme(&schemes).is_some()
             && suites.any(|suite| {

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::turn_buffer::{DatagramList, TurnBuffer};
+use super::turn_buffer::{DatagramList, Payload, TurnBuffer};
 use super::{OverflowMeter, header};
 use crate::addr::Protocol;
 use crate::balance::{BackendPermit, Step};
@@ -280,10 +280,8 @@ impl Flow {
     /// shorter, and none may be empty.
     fn next_batch(&self, turn_buffer: &TurnBuffer, direction: Direction) -> GsoBatch {
         let header_len = self.header(direction).len();
-        let mut lens = turn_buffer
-            .iter(self.pending[direction])
-            .map(|payload| payload.len());
-        let first = lens.next().expect("the line is not empty");
+        let mut lens = turn_buffer.iter(self.pending[direction]).map(Payload::len);
+        let first = lens.next().expect("the list is not empty");
         let mut batch = GsoBatch {
             count: 1,
             payload_len: first,
@@ -330,11 +328,9 @@ impl Flow {
             &single
         } else {
             several = [IoSlice::new(&[]); 2 * MAX_SEGMENTS];
-            let pieces = payloads
-                .flat_map(|payload| [header, payload])
-                .filter(|piece| !piece.is_empty());
+            let pieces = payloads.flat_map(|payload| [header, payload]);
             let mut count = 0;
-            for piece in pieces {
+            for piece in pieces.filter(|piece| !piece.is_empty()) {
                 several[count] = IoSlice::new(piece);
                 count += 1;
             }
@@ -363,10 +359,8 @@ impl Flow {
         // All clients of a listener share its send buffer. Datagrams to a few that have left the
         // link can fill it, since they wait there for ARP or neighbour discovery.
         transmit.from = Some(key.local.ip()).filter(|ip| !ip.is_unspecified());
-        if syscalls
-            .send_on_new_socket(fd, key.local.port(), &transmit)
-            .is_ok()
-        {
+        let port = key.local.port();
+        if syscalls.send_on_new_socket(fd, port, &transmit).is_ok() {
             return Ok(());
         }
         self.congested_until = now + CONGESTION_PAUSE;
@@ -374,7 +368,8 @@ impl Flow {
     }
 
     fn count_sent(&mut self, direction: Direction, batch: &GsoBatch) {
-        let (count, len) = (batch.count as u64, batch.payload_len as u64);
+        let count = batch.count as u64;
+        let len = batch.payload_len as u64;
         self.bytes[direction] += len;
         for traffic in [&self.traffic.forwarded, &*self.backend_traffic] {
             traffic.datagrams[direction].add(count);

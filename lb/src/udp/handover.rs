@@ -153,7 +153,7 @@ impl Flows {
     pub(crate) fn adopt<I: Io>(
         &mut self,
         cx: &mut Context<I>,
-        parcel: DetachedSession,
+        mut parcel: DetachedSession,
         shard: Option<&PortShard>,
         is_unplaced: bool,
     ) {
@@ -163,11 +163,7 @@ impl Flows {
         if let Kind::Requests(count) = record.kind {
             return self.add_requests(cx.now, &key, &record, count);
         }
-        let socket = parcel
-            .sockets
-            .into_iter()
-            .next()
-            .expect("a flow has a socket");
+        let socket = parcel.sockets.pop().expect("a flow has a socket");
         let fd = Fd::of(&socket);
         self.stop_forwarding(cx, &key, fd);
         if is_unplaced {
@@ -182,12 +178,7 @@ impl Flows {
         };
         let permit = BackendPermit::resumed(pool, backend, Protocol::Udp);
         let mut flow = Flow::new(cx, path, fd, permit);
-        flow.set_tlvs(
-            record
-                .proxied
-                .map(|proxied| proxied.tlvs)
-                .unwrap_or_default(),
-        );
+        flow.set_tlvs(record.proxied.map(|it| it.tlvs).unwrap_or_default());
         if state.has_sent_header {
             flow.note_header_sent();
         }
@@ -262,11 +253,9 @@ impl Flows {
         };
         let home = Binding::of(&flow.path.listener.state, Some(&flow.permit));
         // Removing the flow released its permit, so take another to keep it counted in transit.
-        let permit = home
-            .backend
-            .clone()
-            .filter(|_| is_current)
-            .map(|(pool, backend)| BackendPermit::resumed(pool, backend, Protocol::Udp));
+        let backend = home.backend.clone().filter(|_| is_current);
+        let permit =
+            backend.map(|(pool, backend)| BackendPermit::resumed(pool, backend, Protocol::Udp));
         let parcel = DetachedSession {
             record: record_of(&flow, &home, shard, Kind::Flow(state), cx.now),
             sockets: vec![socket],

@@ -16,10 +16,9 @@ pub(super) fn encode(from: SocketAddr, to: SocketAddr, payload: &[u8]) -> [u8; H
         total = (total & 0xffff) + (total >> 16);
     }
     // Zero would mean that there is no checksum.
-    let checksum = if total == 0xffff {
-        0xffff
-    } else {
-        !(total as u16)
+    let checksum = match !(total as u16) {
+        0 => 0xffff,
+        other => other,
     };
     let [source, destination, len] = fields.map(u64::from);
     (source << 48 | destination << 32 | len << 16 | u64::from(checksum)).to_be_bytes()

@@ -336,10 +336,9 @@ fn dial_once<I: Io>(
                 return Err(DropReason::OutOfResources);
             }
         };
-        discard = if cause == BackendError::Loop {
-            DropReason::Loop
-        } else {
-            DropReason::Unreachable
+        discard = match cause {
+            BackendError::Loop => DropReason::Loop,
+            _ => DropReason::Unreachable,
         };
         tried.push(permit.backend.id);
         cx.record_failure(pool, &permit, local.port(), Step::Answer, cause);

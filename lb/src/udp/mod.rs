@@ -97,7 +97,8 @@ impl Flows {
                 if let Some(at) = flow.overflow.note(&datagrams, cx.now) {
                     cx.timers.arm(TimerKey::Flow(slot), &mut flow.timer, at);
                 }
-                let (backend, port) = (&flow.permit.backend, flow.path.key.local.port());
+                let backend = &flow.permit.backend;
+                let port = flow.path.key.local.port();
                 backend.record_success(Protocol::Udp, port, Step::Answer, cx.now);
                 flow.source_checked = cx.now;
                 for payload in self.turn_buffer.hold(datagrams).1 {

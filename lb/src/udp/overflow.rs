@@ -28,9 +28,8 @@ impl OverflowMeter {
     /// Records received datagrams. Returns when to call [`count`](Self::count), if that is now
     /// needed.
     pub(crate) fn note(&mut self, datagrams: &Datagrams, now: Time) -> Option<Time> {
-        self.volume = self
-            .volume
-            .saturating_add(datagrams.buffer.len() + DATAGRAM_OVERHEAD);
+        let size = datagrams.buffer.len() + DATAGRAM_OVERHEAD;
+        self.volume = self.volume.saturating_add(size);
         (self.volume >= SUSPICIOUS_VOLUME).then(|| now + DELAY)
     }
 

@@ -142,10 +142,8 @@ impl FlowTable {
 
     /// The oldest flow of the listener that has the most, so that a flood pays for itself.
     pub(super) fn eviction_candidate(&mut self) -> Option<u32> {
-        let sizes = self
-            .lru
-            .iter()
-            .filter_map(|(&id, flows)| Some((flows.len(), *flows.first()?, id)));
+        let lists = self.lru.iter();
+        let sizes = lists.filter_map(|(&id, flows)| Some((flows.len(), *flows.first()?, id)));
         let (.., listener) = sizes.max()?;
         self.oldest(listener)
     }
@@ -155,7 +153,8 @@ impl FlowTable {
         let flow = self.flow(slot);
         let state = &flow.path.listener.state;
         state.stats.flows_active.raise();
-        let (listener, lru_time) = (ListenerId::of(state), flow.lru_time);
+        let listener = ListenerId::of(state);
+        let lru_time = flow.lru_time;
         let flows = self.lru.entry(listener).or_default();
         flows.insert((lru_time, slot));
     }
@@ -164,7 +163,8 @@ impl FlowTable {
         let flow = self.flow(slot);
         let state = &flow.path.listener.state;
         state.stats.flows_active.lower();
-        let (listener, lru_time) = (ListenerId::of(state), flow.lru_time);
+        let listener = ListenerId::of(state);
+        let lru_time = flow.lru_time;
         let flows = self.lru.get_mut(&listener).expect("a listed flow");
         flows.remove(&(lru_time, slot));
         if flows.is_empty() {

@@ -35,7 +35,8 @@ impl TurnBuffer {
         datagrams: Datagrams,
     ) -> (RecvMeta, impl Iterator<Item = Payload> + use<>) {
         let Datagrams { buffer, meta } = datagrams;
-        let (held, len) = (self.held.len() as u32, buffer.len() as u32);
+        let held = self.held.len() as u32;
+        let len = buffer.len() as u32;
         self.held.push(buffer);
         // An empty datagram is still a datagram.
         let step = meta.segment_len.map_or(len.max(1), u32::from);
@@ -70,10 +71,9 @@ impl TurnBuffer {
     }
 
     pub(super) fn pop(&self, list: &mut DatagramList, count: usize) {
+        let rest = |(first, last): (u32, u32)| Some((self.entries[first as usize].next?, last));
         for _ in 0..count {
-            list.ends = list
-                .ends
-                .and_then(|(first, last)| Some((self.entries[first as usize].next?, last)));
+            list.ends = list.ends.and_then(rest);
         }
     }
 

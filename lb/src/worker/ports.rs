@@ -77,7 +77,8 @@ impl Ports {
     /// Brings the ports from `old` to the context's snapshot.
     pub(super) fn apply<I: Io>(&mut self, cx: &mut Context<I>, old: &Snapshot, flows: &mut Flows) {
         let new = cx.snapshot.clone();
-        let (worker, workers) = (cx.worker, cx.workers());
+        let worker = cx.worker;
+        let workers = cx.workers();
         let changes = new.ports.changes_since(&old.ports);
         // A socket that merely changed its listener is retired and at once reinstated.
         let mut lost_udp = false;
@@ -98,10 +99,8 @@ impl Ports {
         self.expect_rehash(cx, old, added, flows);
         if lost_udp {
             // An unplaced flow may wait on a worker that reads no shard of its socket.
-            let unread = new
-                .ports
-                .iter()
-                .filter(|_| flows.has_unplaced())
+            let ports = new.ports.iter().filter(|_| flows.has_unplaced());
+            let unread = ports
                 .filter(|(_, port)| port.socket.shards_of(worker, workers).is_empty())
                 .map(|(key, port)| PortShard::new(key, port, port.socket.shards[0]));
             let unread = Vec::from_iter(unread);
@@ -180,10 +179,9 @@ impl Ports {
         cx.timers.clear(TimerKey::Port(slot), &mut acceptor.timer);
         acceptor.paused = false;
         if !acceptor.is_tcp() {
-            let traffic = acceptor.shard.port.listener.traffic(cx.worker).clone();
-            acceptor
-                .overflow
-                .count(cx.io.syscalls(), acceptor.shard.fd, &traffic);
+            let PortShard { port, fd, .. } = &acceptor.shard;
+            let traffic = port.listener.traffic(cx.worker);
+            acceptor.overflow.count(cx.io.syscalls(), *fd, traffic);
         }
     }
 
@@ -283,10 +281,8 @@ impl Ports {
     fn retire(&mut self, slot: u32, snapshot: &Snapshot) {
         let acceptor = self.touch(slot);
         if !acceptor.is_retired() {
-            let pool = snapshot
-                .pools
-                .get(acceptor.shard.port.listener.pool)
-                .cloned();
+            let key = acceptor.shard.port.listener.pool;
+            let pool = snapshot.pools.get(key).cloned();
             acceptor.shard.retirement = Some(Retirement { pool });
             self.retiring += 1;
         }

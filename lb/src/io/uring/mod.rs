@@ -73,17 +73,13 @@ impl Uring {
             ring => ring,
         }
         .map_err(refused("io_uring_setup"))?;
-        let buffers = Buffers::new(Buffers::COUNT)
-            .map_err(io::Error::from)
-            .map_err(refused("mmap"))?;
+        let buffers = Buffers::new(Buffers::COUNT).map_err(|e| refused("mmap")(e.into()))?;
         // SAFETY: both become fields after `ring`.
         let buffer_ring =
             unsafe { BufferRing::register(&ring) }.map_err(refused("IORING_REGISTER_PBUF_RING"))?;
         let needs_sleeper = !ring.params().is_feature_no_iowait();
-        let sleeper = needs_sleeper
-            .then(|| Sleeper::new(&mut ring))
-            .transpose()
-            .map_err(refused("IORING_REGISTER_EVENTFD"))?;
+        let sleeper = needs_sleeper.then(|| Sleeper::new(&mut ring)).transpose();
+        let sleeper = sleeper.map_err(refused("IORING_REGISTER_EVENTFD"))?;
         let mut datagram_layout = Box::new(message::empty_header());
         datagram_layout.msg_namelen = NAME_SPACE as _;
         datagram_layout.msg_controllen = CONTROL_SPACE as _;
@@ -100,9 +96,8 @@ impl Uring {
             overflowed: false,
             sleeper,
         };
-        engine.has_capped_multishot = engine
-            .try_capped_multishot()
-            .map_err(refused("io_uring_enter"))?;
+        let probed = engine.try_capped_multishot();
+        engine.has_capped_multishot = probed.map_err(refused("io_uring_enter"))?;
         Ok(engine)
     }
 
@@ -122,11 +117,8 @@ impl Uring {
         loop {
             self.enter(1, Duration::from_millis(10));
             self.reap(&mut completions);
-            let Some(Completion {
-                event: Event::Received { result, more },
-                ..
-            }) = completions.pop()
-            else {
+            let last = completions.pop().map(|completion| completion.event);
+            let Some(Event::Received { result, more }) = last else {
                 self.push_cancel(token);
                 continue;
             };
@@ -234,9 +226,8 @@ impl Uring {
                 },
                 Op::Send => {
                     self.sends_in_flight -= 1;
-                    let buffer = self.sending[usize::from(id)]
-                        .take()
-                        .expect("a send in flight");
+                    let buffer = self.sending[usize::from(id)].take();
+                    let buffer = buffer.expect("a send in flight");
                     Event::Sent { buffer, result }
                 }
                 Op::Accept => {
@@ -319,9 +310,8 @@ impl Io for Uring {
     fn receive(&mut self, token: Token, fd: Fd) {
         let fd = types::Fd(fd.0);
         let entry = if self.has_capped_multishot {
-            opcode::RecvMulti::new(fd, GROUP)
-                .total_len(RECEIVE_LIMIT as u32)
-                .build()
+            let entry = opcode::RecvMulti::new(fd, GROUP);
+            entry.total_len(RECEIVE_LIMIT as u32).build()
         } else {
             let entry = opcode::Recv::new(fd, std::ptr::null_mut(), 0);
             let entry = entry.buf_group(GROUP).ioprio(POLL_FIRST).build();
@@ -343,7 +333,8 @@ impl Io for Uring {
 
     #[expect(unsafe_code)]
     fn send(&mut self, token: Token, fd: Fd, buffer: Buffer, fin_follows: bool) {
-        let (id, bytes) = (buffer.id(), self.buffers.bytes(&buffer));
+        let id = buffer.id();
+        let bytes = self.buffers.bytes(&buffer);
         let more = if fin_follows { libc::MSG_MORE } else { 0 };
         let entry = opcode::Send::new(types::Fd(fd.0), bytes.as_ptr(), bytes.len() as u32)
             .flags(libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL | more);

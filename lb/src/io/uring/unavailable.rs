@@ -110,9 +110,7 @@ fn sysctl() -> Option<u8> {
 
 fn is_filtered() -> bool {
     let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mut modes = status
-        .lines()
-        .filter_map(|line| line.strip_prefix("Seccomp:"));
+    let mut modes = status.lines().filter_map(|it| it.strip_prefix("Seccomp:"));
     modes.any(|mode| mode.trim() == "2")
 }
 

@@ -93,9 +93,7 @@ impl Connection {
             fault: self.relay.fault.map(|fault| fault.label().to_owned()),
             discarded_bytes: self.relay.discarded_bytes,
             hello_read: self.client_tls.is_some(),
-            server_name: self
-                .client_tls
-                .and_then(|client_tls| client_tls.info.server_name),
+            server_name: self.client_tls.and_then(|tls| tls.info.server_name),
             counts_for_client: self.admission.client.is_some(),
             idle_timeout_us: rules.idle_timeout.map(micros),
             keepalive_us: rules.keepalive.map(micros),
@@ -141,18 +139,15 @@ impl Connection {
     ) -> Self {
         drop(parcel.places);
         let DetachedSession { record, home, .. } = parcel;
-        let client = record
-            .proxied_addresses()
-            .map_or(record.peer, |it| it.source);
+        let proxied = record.proxied_addresses();
+        let client = proxied.map_or(record.peer, |it| it.source);
         let Kind::Connection(state) = record.kind else {
             unreachable!("parcels are sorted by kind");
         };
         let shard = shard.filter(|_| home.backend.is_none());
+        let peer = record.peer;
         let listener = match shard {
-            Some(shard) => shard
-                .port
-                .listener_for(record.peer.ip(), record.local)
-                .clone(),
+            Some(shard) => shard.port.listener_for(peer.ip(), record.local).clone(),
             None => share(rules_of(&state, home.listener)),
         };
 
@@ -171,17 +166,14 @@ impl Connection {
             let known = TcpError::ALL.into_iter().find(|it| it.label() == label);
             known.unwrap_or(TcpError::ClientReset)
         });
-        let permit = home
-            .backend
-            .zip(sockets.next())
-            .map(|((pool, backend), socket)| {
-                relay.resume_backend(socket, backend.stats.traffic.of(cx.worker).clone());
-                BackendPermit::resumed(pool, backend, Protocol::Tcp)
-            });
+        let backend = home.backend.zip(sockets.next());
+        let permit = backend.map(|((pool, backend), socket)| {
+            relay.resume_backend(socket, backend.stats.traffic.of(cx.worker).clone());
+            BackendPermit::resumed(pool, backend, Protocol::Tcp)
+        });
 
-        let client_tls = state
-            .hello_read
-            .then(|| Box::new(ClientTls::done(state.server_name)));
+        let done = || Box::new(ClientTls::done(state.server_name));
+        let client_tls = state.hello_read.then(done);
         let dialer = shard.and_then(|shard| {
             let key = listener.pool_for(client_tls.as_ref().map(|client_tls| &client_tls.info))?;
             let pool = shard.pool(&cx.snapshot, key)?.clone();
@@ -205,7 +197,7 @@ impl Connection {
             dialer,
             permit,
             unanswered: None,
-            peer: record.peer,
+            peer,
             local: record.local,
             proxied: record.proxied.map(Box::new),
             client_tls,

@@ -30,10 +30,8 @@ impl Dialer {
             return Some(attempt);
         };
         let backend = &attempt.permit.backend;
-        let host = self
-            .pool
-            .member(backend.id)
-            .and_then(|member| member.host.as_deref());
+        let member = self.pool.member(backend.id);
+        let host = member.and_then(|member| member.host.as_deref());
         let name = config.name_of(host, backend.address.ip());
         match Codec::client(config, name, alpn) {
             Ok(codec) => {

@@ -101,11 +101,9 @@ impl Relay {
         }
         let mut decrypted = mem::take(&mut cx.scratch.decrypted);
         let bytes = cx.io.buffers().bytes_mut(&mut buffer);
-        match self
-            .codec(from)
-            .map(|codec| codec.open(bytes, &mut decrypted))
-        {
-            Some(result) => {
+        match self.codec(from) {
+            Some(codec) => {
+                let result = codec.open(bytes, &mut decrypted);
                 self.send_records(cx, from, &decrypted.reply);
                 self.forward(cx, from, &decrypted.plain);
                 self.handle_decrypted(cx, from, result);

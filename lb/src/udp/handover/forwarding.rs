@@ -37,10 +37,8 @@ impl Flows {
         let flow = &mut forwarded.flow;
         self.turn_buffer
             .push(&mut flow.pending[Direction::ToBackend], payload.clone());
-        if flow
-            .flush(cx, &self.turn_buffer, Direction::ToBackend)
-            .is_err()
-        {
+        let sent = flow.flush(cx, &self.turn_buffer, Direction::ToBackend);
+        if sent.is_err() {
             // The backend is gone, or the successor has ended the flow.
             let fd = flow.fd;
             self.stop_forwarding(cx, key, fd);

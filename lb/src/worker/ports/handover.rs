@@ -115,9 +115,8 @@ impl Ports {
 
     fn slots_of(&self, sockets: &[Arc<ListenSocket>]) -> Vec<u32> {
         let shards = sockets.iter().flat_map(|socket| &socket.shards);
-        shards
-            .filter_map(|fd| self.by_fd.get(fd).copied())
-            .collect()
+        let slots = shards.filter_map(|fd| self.by_fd.get(fd));
+        slots.copied().collect()
     }
 }
 

@@ -117,11 +117,8 @@ impl Ports {
     }
 
     fn must_throttle<I: Io>(&self, cx: &Context<I>) -> bool {
-        !self.is_standby
-            && cx
-                .shared
-                .budget
-                .must_throttle_accepts(self.slots.len(), cx.workers())
+        let budget = &cx.shared.budget;
+        !self.is_standby && budget.must_throttle_accepts(self.slots.len(), cx.workers())
     }
 }
 
