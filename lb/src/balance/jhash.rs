@@ -9,17 +9,17 @@ pub(super) fn jhash(key: &[u8], seed: u32) -> u32 {
     let mut blocks = key.chunks(12).peekable();
     while let Some(block) = blocks.next() {
         if blocks.peek().is_some() {
-            absorb(&mut state, block, u32::from_ne_bytes);
+            add_block(&mut state, block, u32::from_ne_bytes);
             mix(&mut state);
         } else {
-            absorb(&mut state, block, u32::from_le_bytes);
+            add_block(&mut state, block, u32::from_le_bytes);
             finish(&mut state);
         }
     }
     state[2]
 }
 
-fn absorb(state: &mut [u32; 3], block: &[u8], word: fn([u8; 4]) -> u32) {
+fn add_block(state: &mut [u32; 3], block: &[u8], word: fn([u8; 4]) -> u32) {
     for (lane, bytes) in state.iter_mut().zip(block.chunks(4)) {
         let mut padded = [0; 4];
         padded[..bytes.len()].copy_from_slice(bytes);

@@ -30,13 +30,13 @@ pub(crate) enum Step {
 #[derive(Default)]
 pub(super) struct Failures {
     /// The record of the first port that was dialled. Most backends have no other.
-    first: Record,
+    first: PortFailures,
     /// The records of further ports, indexed by port modulo the length, so that no lock is needed.
-    others: OnceLock<Box<[Record]>>,
+    others: OnceLock<Box<[PortFailures]>>,
 }
 
 #[derive(Default)]
-struct Record {
+struct PortFailures {
     /// The backend's port, or 0 while the record is unused.
     port: AtomicU16,
     /// Failures in a row, by [`Step`].
@@ -46,11 +46,11 @@ struct Record {
 
 impl Failures {
     pub(super) fn in_a_row(&self, port: u16) -> u32 {
-        self.find(port).map_or(0, Record::in_a_row)
+        self.find(port).map_or(0, PortFailures::in_a_row)
     }
 
     pub(super) fn ejected_until(&self, port: u16) -> Time {
-        self.find(port).map(Record::until).unwrap_or_default()
+        self.find(port).map(PortFailures::until).unwrap_or_default()
     }
 
     /// The failures in a row and the end of the ejection, unless several ports are in use.
@@ -104,7 +104,7 @@ impl Failures {
         }
     }
 
-    fn find(&self, port: u16) -> Option<&Record> {
+    fn find(&self, port: u16) -> Option<&PortFailures> {
         if [0, port].contains(&self.first.port.load(Relaxed)) {
             return Some(&self.first);
         }
@@ -113,11 +113,11 @@ impl Failures {
     }
 
     /// Returns the record that this port maps to. Another port may hold it now.
-    fn slot(&self, port: u16) -> &Record {
+    fn slot(&self, port: u16) -> &PortFailures {
         let claim = |owner: u16| (owner == 0).then_some(port);
         match self.first.port.fetch_update(Relaxed, Relaxed, claim) {
             Err(owner) if owner != port => {
-                let unused = || (0..PORT_RECORDS).map(|_| Record::default()).collect();
+                let unused = || (0..PORT_RECORDS).map(|_| PortFailures::default()).collect();
                 &self.others.get_or_init(unused)[usize::from(port) % PORT_RECORDS]
             }
             _ => &self.first,
@@ -125,7 +125,7 @@ impl Failures {
     }
 }
 
-impl Record {
+impl PortFailures {
     fn in_a_row(&self) -> u32 {
         let [connects, answers] = self.counts.each_ref().map(|count| count.load(Relaxed));
         connects.saturating_add(answers)

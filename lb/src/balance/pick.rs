@@ -91,9 +91,9 @@ impl<'a> Search<'a> {
                 (self.tier.candidates[round_robin.at(turn)], turn)
             }),
             Method::Maglev(table) => {
-                let home = self.home_slot();
+                let first_slot = self.hash_slot();
                 self.draw(|step| {
-                    let slot = (home + step) % MAGLEV_SLOTS;
+                    let slot = (first_slot + step) % MAGLEV_SLOTS;
                     (self.tier.candidates[table.owner(slot)], slot as u64)
                 })
             }
@@ -157,7 +157,7 @@ impl<'a> Search<'a> {
         self.permit(member)
     }
 
-    fn home_slot(&self) -> usize {
+    fn hash_slot(&self) -> usize {
         match self.pool.settings.balance {
             Balance::ClientIp => client_slot(self.request.client.ip()),
             _ => flow_slot(self.request.client, self.request.destination_port),

@@ -19,8 +19,8 @@ impl Shared {
         let (index, snapshot) = self.index_ports();
         let workers = self.mailboxes.len();
         let mut per_worker: Vec<Vec<Incoming>> = (0..workers).map(|_| Vec::new()).collect();
-        for parcel in parcels {
-            let record = &parcel.record;
+        for detached in parcels {
+            let record = &detached.record;
             if record.is_connection() {
                 // Count the connection now and not when the worker adopts it, so that a drain does
                 // not see zero while it is queued.
@@ -37,7 +37,7 @@ impl Shared {
                     .insert(Endpoints::new(record.peer, record.local), worker);
             }
             per_worker[worker].push(Incoming {
-                parcel,
+                detached,
                 shard: reader.map(|(_, fd)| fd),
                 is_unplaced,
             });

@@ -71,7 +71,7 @@ pub struct Batch {
 
 /// A session for one worker to adopt, with the listening socket that its record names.
 pub(crate) struct Incoming {
-    pub(crate) parcel: DetachedSession,
+    pub(crate) detached: DetachedSession,
     pub(crate) shard: Option<Fd>,
     /// The flow's next datagram may reach another worker.
     pub(crate) is_unplaced: bool,

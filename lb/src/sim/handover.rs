@@ -80,7 +80,7 @@ impl Driver {
                 shared.distribute(
                     parcels
                         .into_iter()
-                        .map(|parcel| carry(parcel, kernel))
+                        .map(|detached| carry(detached, kernel))
                         .collect(),
                 );
                 shared.broadcast(|| Command::Resume);
@@ -91,19 +91,19 @@ impl Driver {
     }
 }
 
-fn carry(mut parcel: DetachedSession, kernel: &mut Kernel) -> DetachedSession {
-    let stored = serde_json::to_string(&parcel.record).unwrap();
-    parcel.record = serde_json::from_str(&stored).unwrap();
-    assert_eq!(parcel.record.sockets(), parcel.sockets.len());
-    kernel.seen.insert(match &parcel.record.kind {
+fn carry(mut detached: DetachedSession, kernel: &mut Kernel) -> DetachedSession {
+    let stored = serde_json::to_string(&detached.record).unwrap();
+    detached.record = serde_json::from_str(&stored).unwrap();
+    assert_eq!(detached.record.sockets(), detached.sockets.len());
+    kernel.seen.insert(match &detached.record.kind {
         Kind::Flow(_) | Kind::Requests(_) => "flow handed over",
-        Kind::Connection(_) if parcel.home.backend.is_none() => "queued client handed over",
+        Kind::Connection(_) if detached.home.backend.is_none() => "queued client handed over",
         Kind::Connection(state) if state.fault.is_some() => "reset handed over",
         Kind::Connection(state) if state.first_fin.is_some() => "half-close handed over",
         Kind::Connection(_) => "connection handed over",
     });
-    if parcel.unsent.iter().all(|bytes| !bytes.is_empty()) {
+    if detached.unsent.iter().all(|bytes| !bytes.is_empty()) {
         kernel.seen.insert("unsent bytes handed over both ways");
     }
-    parcel
+    detached
 }

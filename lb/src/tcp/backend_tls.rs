@@ -29,7 +29,7 @@ pub(super) struct BackendTls {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Failure {
+pub(super) enum HandshakeError {
     #[error(transparent)]
     Tls(#[from] tls::Error),
     #[error("it closed the connection during the handshake; does it speak TLS?")]
@@ -77,7 +77,7 @@ impl BackendTls {
 
     /// Advances the handshake, and returns true once it has succeeded. The relay then takes over
     /// what is in flight.
-    pub(super) fn advance<I: Io>(&mut self, cx: &mut Context<I>) -> Result<bool, Failure> {
+    pub(super) fn advance<I: Io>(&mut self, cx: &mut Context<I>) -> Result<bool, HandshakeError> {
         let is_first = !std::mem::replace(&mut self.has_begun, true);
         if is_first {
             self.codec.open(&mut [], &mut self.decrypted)?;
@@ -103,7 +103,7 @@ impl BackendTls {
             cx.io.syscalls().quickack(self.fd);
         }
         if self.has_ended || self.codec.peer_has_closed() {
-            return Err(Failure::Closed);
+            return Err(HandshakeError::Closed);
         }
         if !self.decrypted.reply.is_empty() && !std::mem::replace(&mut self.is_watching, true) {
             cx.io.watch(self.token(Op::Writable), self.fd);

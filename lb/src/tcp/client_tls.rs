@@ -56,7 +56,7 @@ impl ClientTls {
             return Err(CloseReason::Closed(Side::Client));
         }
         self.read_hello(cx, relay, listener)
-            .and_then(|()| self.run_handshakes(cx, relay, listener))
+            .and_then(|()| self.advance_handshake(cx, relay, listener))
             .map_err(CloseReason::Failed)?;
         Ok(matches!(self.state, State::Done))
     }
@@ -100,7 +100,7 @@ impl ClientTls {
         Ok(())
     }
 
-    fn run_handshakes<I: Io>(
+    fn advance_handshake<I: Io>(
         &mut self,
         cx: &mut Context<I>,
         relay: &mut Relay,

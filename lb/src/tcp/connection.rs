@@ -308,7 +308,7 @@ impl Connection {
         if self.stage != Stage::Relaying {
             return Ok(());
         }
-        self.note_answer(cx.now);
+        self.check_answer(cx.now);
         if let Some(reason) = close::should_close(cx, &mut self.relay) {
             return Err(reason);
         }

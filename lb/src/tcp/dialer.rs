@@ -275,7 +275,7 @@ impl Dialer {
     }
 
     /// The address of the port that the client came by, if that is still open.
-    pub(super) fn shard(&self, snapshot: &Snapshot) -> Option<ListenAddress> {
+    pub(super) fn port_address(&self, snapshot: &Snapshot) -> Option<ListenAddress> {
         Some(self.port(snapshot)?.socket.address())
     }
 

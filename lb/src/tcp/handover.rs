@@ -95,8 +95,8 @@ impl Connections {
             }
         }
         let mut shared_rules = HashMap::default();
-        for (parcel, shard) in arrivals {
-            let backend = parcel.home.backend.as_ref();
+        for (detached, shard) in arrivals {
+            let backend = detached.home.backend.as_ref();
             let loss = backend
                 .and_then(|(pool, backend)| loss_in(strict.get(&Arc::as_ptr(pool))?, backend));
             let share = |rules: Listener| {
@@ -109,7 +109,7 @@ impl Connections {
                 entry.or_insert_with(|| Arc::new(rules)).clone()
             };
             let slot = self.slots.vacant_key() as u32;
-            let mut connection = Connection::unpack(cx, slot, parcel, shard, share);
+            let mut connection = Connection::unpack(cx, slot, detached, shard, share);
             if let Some(fault) = loss {
                 connection.abort(fault);
             }
@@ -131,8 +131,8 @@ impl Connections {
             return false;
         }
         if connection.freeze(cx, slot) {
-            let parcel = self.slots.remove(slot as usize).pack(cx);
-            detach.batch.parcels.push(parcel);
+            let detached = self.slots.remove(slot as usize).pack(cx);
+            detach.batch.parcels.push(detached);
             detach.freezing -= 1;
             cx.shared.budget.connections_elsewhere.fetch_add(1, Relaxed);
             cx.shared.budget.connections.lower();

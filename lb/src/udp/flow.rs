@@ -221,7 +221,7 @@ impl Flow {
             let is_harmless = direction == Direction::ToBackend
                 && result.is_err_and(|error| !is_transient(error))
                 && cx.io.syscalls().clear_errors(self.fd);
-            let discard = match result {
+            let drop_reason = match result {
                 Ok(()) => None,
                 // The error was an earlier datagram's, and says nothing of the backend.
                 Err(error) if is_harmless && error != Errno::MSGSIZE && !retried => {
@@ -243,7 +243,7 @@ impl Flow {
             };
             retried = false;
             turn_buffer.pop(&mut self.pending[direction], batch.count);
-            match discard {
+            match drop_reason {
                 Some(cause) => self.traffic.drops[cause].add(batch.count as u64),
                 None => self.count_sent(direction, &batch),
             }

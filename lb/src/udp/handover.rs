@@ -112,13 +112,13 @@ impl Flows {
             if !self.stop_receiving(cx, slot, must_cancel) {
                 return true;
             }
-            let parcel = self.pack(
+            let detached = self.pack(
                 cx,
                 slot,
                 ports.shard(shard).and_then(PortShard::record),
                 !is_held,
             );
-            detach.parcels.push(parcel);
+            detach.parcels.push(detached);
             false
         });
         if !detach.slots.is_empty() {
@@ -153,17 +153,17 @@ impl Flows {
     pub(crate) fn adopt<I: Io>(
         &mut self,
         cx: &mut Context<I>,
-        mut parcel: DetachedSession,
+        mut detached: DetachedSession,
         shard: Option<&PortShard>,
         is_unplaced: bool,
     ) {
-        let record = parcel.record;
-        drop(parcel.places);
+        let record = detached.record;
+        drop(detached.places);
         let key = key_of(&record);
         if let Kind::Requests(count) = record.kind {
             return self.add_requests(cx.now, &key, &record, count);
         }
-        let socket = parcel.sockets.pop().expect("a flow has a socket");
+        let socket = detached.sockets.pop().expect("a flow has a socket");
         let fd = Fd::of(&socket);
         self.stop_forwarding(cx, &key, fd);
         if is_unplaced {
@@ -172,7 +172,7 @@ impl Flows {
         let path = shard.map(|shard| (ReturnPath::at(shard, key), &shard.port));
         let path = path.filter(|(path, port)| path.is_allowed_on(port));
         let (Some((path, _)), Some((pool, backend)), Kind::Flow(state)) =
-            (path, parcel.home.backend, record.kind)
+            (path, detached.home.backend, record.kind)
         else {
             return cx.io.close(socket);
         };
@@ -256,7 +256,7 @@ impl Flows {
         let backend = home.backend.clone().filter(|_| is_current);
         let permit =
             backend.map(|(pool, backend)| BackendPermit::resumed(pool, backend, Protocol::Udp));
-        let parcel = DetachedSession {
+        let detached = DetachedSession {
             record: record_of(&flow, &home, shard, Kind::Flow(state), cx.now),
             sockets: vec![socket],
             unsent: Default::default(),
@@ -270,7 +270,7 @@ impl Flows {
         if is_forwarded {
             self.start_forwarding(cx, flow, shard);
         }
-        parcel
+        detached
     }
 }
 

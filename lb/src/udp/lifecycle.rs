@@ -48,10 +48,10 @@ impl Flows {
             };
             let port = path.raw_reply.is_none().then_some(local.port());
             let candidates = by_port.get(&port).into_iter().flatten();
-            let home = candidates
+            let new_shard = candidates
                 .filter(|shard| shard.fd == path.shard || shard.port.socket.address().covers(asked))
                 .max_by_key(|shard| shard.fd == path.shard);
-            match home {
+            match new_shard {
                 Some(shard) if path.is_allowed_on(&shard.port) => self.rebind(cx, slot, shard),
                 _ => self.end(cx, slot, CloseReason::Stopped),
             }
@@ -312,7 +312,7 @@ fn dial_once<I: Io>(
     let local = path.key.local;
     let addresses = path.key.addresses();
     let transparent_source = path.listener.transparent_source(addresses.source.ip());
-    let mut discard = DropReason::NoBackend;
+    let mut drop_reason = DropReason::NoBackend;
     for _ in 0..=pool.settings.retries {
         let request = Request {
             protocol: Protocol::Udp,
@@ -323,7 +323,7 @@ fn dial_once<I: Io>(
             tried,
             now: cx.now,
         };
-        let mut permit = pool.pick(&request).or(Err(discard))?;
+        let mut permit = pool.pick(&request).or(Err(drop_reason))?;
         let cause = match connect(cx, pool, path, &mut permit) {
             Ok(socket) => return Ok((socket, permit)),
             Err(DialError::Backend(cause)) => cause,
@@ -336,7 +336,7 @@ fn dial_once<I: Io>(
                 return Err(DropReason::OutOfResources);
             }
         };
-        discard = match cause {
+        drop_reason = match cause {
             BackendError::Loop => DropReason::Loop,
             _ => DropReason::Unreachable,
         };
@@ -344,7 +344,7 @@ fn dial_once<I: Io>(
         cx.record_failure(pool, &permit, local.port(), Step::Answer, cause);
         cx.release(permit);
     }
-    Err(discard)
+    Err(drop_reason)
 }
 
 /// Connects a socket to the permit's backend.

@@ -266,11 +266,11 @@ impl<I: Io> Worker<I> {
         let mut connections = Vec::new();
         for arrival in arrivals {
             let shard = arrival.shard.and_then(|fd| self.ports.shard(fd));
-            if arrival.parcel.record.is_connection() {
-                connections.push((arrival.parcel, shard));
+            if arrival.detached.record.is_connection() {
+                connections.push((arrival.detached, shard));
             } else {
                 self.flows
-                    .adopt(&mut self.cx, arrival.parcel, shard, arrival.is_unplaced);
+                    .adopt(&mut self.cx, arrival.detached, shard, arrival.is_unplaced);
             }
         }
         if !connections.is_empty() {

@@ -22,7 +22,7 @@ pub(super) struct BufferRing {
     entries: Mapping,
     tail: u16,
     stock: usize,
-    ran_dry: bool,
+    was_exhausted: bool,
     peak_demand: usize,
 }
 
@@ -43,13 +43,13 @@ impl BufferRing {
             entries,
             tail: 0,
             stock: MIN_STOCK,
-            ran_dry: false,
+            was_exhausted: false,
             peak_demand: 0,
         })
     }
 
     pub(super) fn restock(&mut self, buffers: &mut Buffers) {
-        if std::mem::take(&mut self.ran_dry) {
+        if std::mem::take(&mut self.was_exhausted) {
             self.stock = (self.stock * 2).min(ENTRIES.into());
         }
         let demand = self.stock.saturating_sub(buffers.offered());
@@ -68,8 +68,8 @@ impl BufferRing {
         unsafe { BufRingEntry::publish_tail(entries, self.tail) };
     }
 
-    pub(super) fn note_ran_dry(&mut self) {
-        self.ran_dry = true;
+    pub(super) fn note_exhausted(&mut self) {
+        self.was_exhausted = true;
     }
 
     /// Lowers the stock to twice the recent peak demand. Call it once a second.

@@ -31,7 +31,7 @@ use crate::time::Time;
 /// Submission and completion entries; the smaller sizes are for a tight memlock limit.
 const RING_SIZES: [[u32; 2]; 2] = [[1024, 8192], [64, 512]];
 
-/// The user data of entries whose completion means nothing to the logic.
+/// The user data of entries whose completion the worker need not see.
 const UNTRACKED: u64 = u64::MAX;
 
 /// `IORING_RECVSEND_POLL_FIRST`: spares a read that would most likely find nothing.
@@ -208,7 +208,7 @@ impl Uring {
                 // SAFETY: the kernel says that it has taken this buffer from the ring and filled it.
                 .map(|id| unsafe { self.buffers.claim(id, result.unwrap_or(0)) });
             if result == Err(Errno::NOBUFS) {
-                self.buffer_ring.note_ran_dry();
+                self.buffer_ring.note_exhausted();
             }
 
             let event = match token.op {

@@ -40,7 +40,7 @@ enum Cause {
 }
 
 /// What `/proc` says about the kernel and this process.
-struct Evidence {
+struct HostInfo {
     release: String,
     sysctl: Option<u8>,
     is_filtered: bool,
@@ -48,12 +48,12 @@ struct Evidence {
 
 impl UringUnavailable {
     pub(super) fn new(call: &'static str, error: io::Error) -> Self {
-        let evidence = Evidence {
+        let host = HostInfo {
             release: fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default(),
             sysctl: sysctl(),
             is_filtered: is_filtered(),
         };
-        let cause = Cause::of(error.raw_os_error().unwrap_or(0), &evidence);
+        let cause = Cause::of(error.raw_os_error().unwrap_or(0), &host);
         Self { call, error, cause }
     }
 
@@ -67,16 +67,16 @@ impl UringUnavailable {
 }
 
 impl Cause {
-    fn of(errno: i32, evidence: &Evidence) -> Self {
-        let release = evidence.release.trim().to_owned();
+    fn of(errno: i32, host: &HostInfo) -> Self {
+        let release = host.release.trim().to_owned();
         let mut numbers = release.split(['.', '-']).map(|part| part.parse().ok());
         let version = numbers.next().flatten().zip(numbers.next().flatten());
         match errno {
             _ if version.is_some_and(|version| version < MIN_KERNEL) => Self::OldKernel(release),
-            libc::EPERM if let Some(value @ 1..) = evidence.sysctl => Self::Sysctl(value),
-            libc::EPERM | libc::ENOSYS if evidence.is_filtered => Self::Seccomp,
+            libc::EPERM if let Some(value @ 1..) = host.sysctl => Self::Sysctl(value),
+            libc::EPERM | libc::ENOSYS if host.is_filtered => Self::Seccomp,
             // SELinux and AppArmor answer EACCES, which no common seccomp profile does.
-            libc::EACCES if evidence.is_filtered => Self::SecurityModuleOrSeccomp,
+            libc::EACCES if host.is_filtered => Self::SecurityModuleOrSeccomp,
             libc::EPERM | libc::EACCES => Self::SecurityModule,
             libc::ENOSYS => Self::Absent,
             libc::EINVAL => Self::Rejected(release),
@@ -119,12 +119,12 @@ mod tests {
     use super::*;
 
     fn cause(errno: i32, release: &str, is_filtered: bool) -> Cause {
-        let evidence = Evidence {
+        let host = HostInfo {
             release: release.into(),
             sysctl: Some(0),
             is_filtered,
         };
-        Cause::of(errno, &evidence)
+        Cause::of(errno, &host)
     }
 
     #[test]

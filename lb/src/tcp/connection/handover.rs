@@ -32,7 +32,8 @@ pub(in crate::tcp) enum Readiness {
 
 impl Connection {
     pub(in crate::tcp) fn readiness<I>(&self, cx: &Context<I>) -> Readiness {
-        let waits = |dialer: &Dialer| dialer.is_queued() && dialer.shard(&cx.snapshot).is_some();
+        let waits =
+            |dialer: &Dialer| dialer.is_queued() && dialer.port_address(&cx.snapshot).is_some();
         match self.stage {
             _ if self.listener.tls.is_some() || !self.relay.can_detach() => Readiness::Never,
             Stage::Closing(_) => Readiness::Never,
@@ -76,7 +77,7 @@ impl Connection {
     pub(in crate::tcp) fn pack<I: Io>(mut self, cx: &mut Context<I>) -> DetachedSession {
         let shard = self.dialer.as_mut().and_then(|dialer| {
             dialer.cancel_io(cx);
-            dialer.shard(&cx.snapshot)
+            dialer.port_address(&cx.snapshot)
         });
         // A successor that listens on one address needs to know which the client asked for.
         if shard.is_some() {
@@ -133,16 +134,16 @@ impl Connection {
     pub(in crate::tcp) fn unpack<I: Io>(
         cx: &mut Context<I>,
         slot: u32,
-        parcel: DetachedSession,
+        detached: DetachedSession,
         shard: Option<&PortShard>,
         share: impl FnOnce(Listener) -> Arc<Listener>,
     ) -> Self {
-        drop(parcel.places);
-        let DetachedSession { record, home, .. } = parcel;
+        drop(detached.places);
+        let DetachedSession { record, home, .. } = detached;
         let proxied = record.proxied_addresses();
         let client = proxied.map_or(record.peer, |it| it.source);
         let Kind::Connection(state) = record.kind else {
-            unreachable!("parcels are sorted by kind");
+            unreachable!("sessions are sorted by kind");
         };
         let shard = shard.filter(|_| home.backend.is_none());
         let peer = record.peer;
@@ -153,10 +154,10 @@ impl Connection {
 
         let traffic = listener.traffic(cx.worker).clone();
         let last_active = cx.now.minus_micros(record.idle_us);
-        let mut sockets = parcel.sockets.into_iter();
+        let mut sockets = detached.sockets.into_iter();
         let socket = sockets.next().expect("a connection has a client socket");
         let mut relay = Relay::new(slot, socket, traffic, last_active);
-        let [to_client, to_backend] = parcel.unsent;
+        let [to_client, to_backend] = detached.unsent;
         relay.unpack(Side::Client, &state.client, to_client);
         relay.unpack(Side::Backend, &state.backend, to_backend);
         relay.bytes = record.bytes;

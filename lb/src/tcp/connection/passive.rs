@@ -40,7 +40,7 @@ impl Connection {
         self.unanswered.as_ref().map_or(Time::NEVER, |it| it.until)
     }
 
-    pub(super) fn note_answer(&mut self, now: Time) {
+    pub(super) fn check_answer(&mut self, now: Time) {
         if self.relay.bytes[Direction::ToClient] > 0 || now >= self.answer_deadline() {
             self.record_answer(now);
         }

@@ -170,7 +170,7 @@ impl Flows {
                     return true;
                 }
                 arrivals.push(Incoming {
-                    parcel: self.pack(cx, slot, None, false),
+                    detached: self.pack(cx, slot, None, false),
                     shard: Some(transfer.shard),
                     is_unplaced: false,
                 });
