@@ -4,7 +4,6 @@ mod affinity;
 mod backend;
 mod handover;
 mod jhash;
-
 mod maglev;
 mod passive;
 mod permit;

@@ -45,7 +45,6 @@ impl BackendPermit {
             mark,
             protocol,
             loop_guard: None,
-
             is_counted: true,
         }
     }

@@ -18,6 +18,7 @@ use crate::stats::Resource;
 use crate::time::Time;
 
 const REPORT_INTERVAL: Duration = Duration::from_secs(10);
+
 pub(crate) struct Shared {
     pub(crate) mailboxes: Box<[Mailbox]>,
     pub(crate) observer: Arc<dyn Observer>,
@@ -27,9 +28,7 @@ pub(crate) struct Shared {
     pub(crate) fd_sharers: AtomicUsize,
     /// A successor has copies of our sockets, and reads only those that we have stopped reading.
     pub(crate) is_handing_over: AtomicBool,
-
     pub(crate) unplaced: Unplaced,
-
     /// The latest snapshot's ports by address. It is cached, since building it visits every port.
     pub(super) port_index: Mutex<PortIndex>,
     /// How many sessions have been distributed round robin, which decides the next worker.
@@ -55,14 +54,10 @@ impl Shared {
             budget,
             fd_sharers: AtomicUsize::new(0),
             is_handing_over: AtomicBool::new(false),
-
             unplaced: Unplaced::default(),
-
             port_index: Mutex::default(),
             distributed: AtomicUsize::new(0),
-
             loop_table: Arc::default(),
-
             latest: Mutex::default(),
             next_report: Default::default(),
         })

@@ -22,10 +22,12 @@ pub const MAX_SOCKETS: usize = 250;
 /// How often a cancel is repeated. One can miss its operation, which holds up the session or port.
 pub(crate) const CANCEL_INTERVAL: Duration = Duration::from_millis(5);
 
-pub struct DetachedSession {
+/// A connection or flow that no worker serves, with its sockets. `S` lets the control plane's decoder
+/// be fuzzed without real ones.
+pub struct DetachedSession<S = OwnedFd> {
     pub record: Record,
     /// The client's socket and then the backend's, as far as the session has them.
-    pub sockets: Vec<OwnedFd>,
+    pub sockets: Vec<S>,
     /// What has yet to be written to the client, and to the backend.
     pub unsent: [Vec<u8>; 2],
     pub home: Binding,

@@ -7,9 +7,7 @@ mod close;
 mod connection;
 mod dialer;
 mod handover;
-
 mod keepalive;
-
 mod relay;
 mod splice_heuristic;
 mod unsent;
