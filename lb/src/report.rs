@@ -19,6 +19,11 @@ pub trait Observer: Send + Sync {
 
     /// Reports a finished session, while [`Snapshot::report_sessions`](crate::Snapshot) is set.
     fn session_ended(&self, session: Session, reason: CloseReason);
+
+    /// Says that a worker has [settled](crate::DataPlane::is_settled) on a snapshot or, after
+    /// [`watch_for_idle`](crate::DataPlane::watch_for_idle), that the last connection has gone. Check
+    /// the condition again on each call.
+    fn progressed(&self) {}
 }
 
 pub enum WorkerEvent {

@@ -28,6 +28,8 @@ pub(crate) struct Shared {
     pub(crate) fd_sharers: AtomicUsize,
     /// A successor has copies of our sockets, and reads only those that we have stopped reading.
     pub(crate) is_handing_over: AtomicBool,
+    /// Whether the observer is told when the last connection has gone.
+    pub(crate) reports_idle: AtomicBool,
     pub(crate) unplaced: Unplaced,
     /// The latest snapshot's ports by address. It is cached, since building it visits every port.
     pub(super) port_index: Mutex<PortIndex>,
@@ -54,6 +56,7 @@ impl Shared {
             budget,
             fd_sharers: AtomicUsize::new(0),
             is_handing_over: AtomicBool::new(false),
+            reports_idle: AtomicBool::new(false),
             unplaced: Unplaced::default(),
             port_index: Mutex::default(),
             distributed: AtomicUsize::new(0),
@@ -94,6 +97,14 @@ impl Shared {
     pub(crate) fn have_all_applied(&self, version: u64) -> bool {
         let mut mailboxes = self.mailboxes.iter();
         mailboxes.all(|mailbox| mailbox.applied.load(SeqCst) >= version)
+    }
+
+    /// Uncounts a connection that has closed or been detached.
+    pub(crate) fn remove_connection(&self) {
+        self.budget.connections.lower();
+        if self.reports_idle.load(SeqCst) && self.budget.connections.get() == 0 {
+            self.observer.progressed();
+        }
     }
 
     pub(crate) fn are_fds_shared(&self) -> bool {

@@ -3,7 +3,7 @@
 mod handover;
 
 use std::num::NonZeroUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -115,6 +115,12 @@ impl DataPlane {
     /// Live TCP connections, those of removed listeners included.
     pub fn connections(&self) -> usize {
         self.shared.budget.connections.get() as usize
+    }
+
+    /// From now on, calls [`Observer::progressed`] whenever [`connections`](Self::connections) falls to
+    /// zero. Read that count after this call, since it may be zero already.
+    pub fn watch_for_idle(&self) {
+        self.shared.reports_idle.store(true, SeqCst);
     }
 
     pub fn flows(&self) -> usize {

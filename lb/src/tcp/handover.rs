@@ -135,7 +135,7 @@ impl Connections {
             detach.batch.parcels.push(detached);
             detach.freezing -= 1;
             cx.shared.budget.connections_elsewhere.fetch_add(1, Relaxed);
-            cx.shared.budget.connections.lower();
+            cx.shared.remove_connection();
         }
         true
     }

@@ -139,7 +139,7 @@ impl Connections {
             }
             if let Some(reason) = self.slots[slot as usize].advance(cx, slot) {
                 self.slots.remove(slot as usize).close(cx, reason);
-                cx.shared.budget.connections.lower();
+                cx.shared.remove_connection();
             }
         }
         self.touched = touched;

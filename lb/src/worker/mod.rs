@@ -196,6 +196,7 @@ impl<I: Io> Worker<I> {
             self.unsettled = false;
             let mailbox = &cx.shared.mailboxes[cx.worker];
             mailbox.settled.store(cx.snapshot_version, SeqCst);
+            cx.shared.observer.progressed();
         }
     }
 
