@@ -93,3 +93,7 @@ fn report(lab: &Lab, mut times: Vec<Duration>, limit: Duration) {
     ));
     assert!(most < limit, "over {limit:?}");
 }
+
+fn main() -> std::process::ExitCode {
+    ringway_tests::main()
+}

@@ -236,3 +236,7 @@ fn busy_seconds() -> f64 {
         .sum();
     ticks / rustix::param::clock_ticks_per_second() as f64
 }
+
+fn main() -> std::process::ExitCode {
+    ringway_tests::main()
+}

@@ -283,3 +283,7 @@ fn receive(watcher: &OwnedFd, stop: &AtomicBool, read: impl Fn(usize)) {
         }
     }
 }
+
+fn main() -> std::process::ExitCode {
+    ringway_tests::main()
+}

@@ -60,3 +60,7 @@ fn built(name: &str) -> PathBuf {
     PathBuf::from(folder.unwrap_or_else(|| skip("needs the packages: run tests/packages")))
         .join(name)
 }
+
+fn main() -> std::process::ExitCode {
+    ringway_tests::main()
+}

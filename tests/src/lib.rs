@@ -24,7 +24,9 @@ pub mod tls;
 mod udp;
 mod wait;
 
-pub use harness::{run, skip};
+pub use harness::{Registration, main, skip};
+#[doc(hidden)]
+pub use inventory;
 pub use lab::{Engine, Lab};
 pub use macro_rules_attribute::apply;
 pub use metrics::Metrics;
@@ -42,37 +44,59 @@ pub use udp::{Udp, UdpServer};
 pub use wait::{TIMEOUT, eventually, eventually_eq, millis, secs, throughout, within};
 
 /// Makes two tests of a function: `name::io_uring` and `name::epoll`.
+///
+/// With `#[scenarios(list)]` above the function, each name that `list()` returns is a test of its
+/// own on each engine. See [`Lab::scenario`].
 #[macro_export]
 macro_rules! both_engines {
-    ($(#[$meta:meta])* fn $name:ident $($rest:tt)*) => {
-        $(#[$meta])* fn $name $($rest)*
-
-        mod $name {
-            #[test]
-            fn io_uring() {
-                let name = concat!(module_path!(), "::io_uring");
-                $crate::run(name, $crate::Engine::IoUring, super::$name);
-            }
-
-            #[test]
-            fn epoll() {
-                let name = concat!(module_path!(), "::epoll");
-                $crate::run(name, $crate::Engine::Epoll, super::$name);
-            }
-        }
+    ($($function:tt)*) => {
+        $crate::register!([$crate::Engine::IoUring, $crate::Engine::Epoll] $($function)*);
     };
 }
 
-/// Makes one test of a function whose subject does not depend on the engine.
+/// Makes one test of a function whose subject does not depend on the engine. It takes
+/// `#[scenarios(list)]` as [`both_engines`] does.
 #[macro_export]
 macro_rules! one_engine {
+    ($($function:tt)*) => {
+        $crate::register!([$crate::Engine::Auto] $($function)*);
+    };
+}
+
+/// Makes a test of a function that needs no [`Lab`] and no namespace. Use it in place of `#[test]`,
+/// which only Rust's built-in harness finds.
+#[macro_export]
+macro_rules! plain {
     ($(#[$meta:meta])* fn $name:ident $($rest:tt)*) => {
-        $(#[$meta])*
-        #[test]
-        fn $name() {
-            fn body $($rest)*
-            let name = concat!(module_path!(), "::", stringify!($name));
-            $crate::run(name, $crate::Engine::Auto, body);
-        }
+        $(#[$meta])* fn $name $($rest)*
+
+        $crate::inventory::submit!($crate::Registration {
+            path: concat!(module_path!(), "::", stringify!($name)),
+            body: |_| $name(),
+            engines: &[$crate::Engine::Auto],
+            is_end_to_end: false,
+            scenarios: &[],
+        });
+    };
+}
+
+#[doc(hidden)]
+#[macro_export]
+macro_rules! register {
+    (
+        $engines:tt
+        $(#[doc = $doc:literal])*
+        $(#[scenarios($list:expr)])?
+        fn $name:ident $($rest:tt)*
+    ) => {
+        $(#[doc = $doc])* fn $name $($rest)*
+
+        $crate::inventory::submit!($crate::Registration {
+            path: concat!(module_path!(), "::", stringify!($name)),
+            body: $name,
+            engines: &$engines,
+            is_end_to_end: true,
+            scenarios: &[$($list)?],
+        });
     };
 }

@@ -90,3 +90,7 @@ mod config {
     mod warnings;
     mod zones;
 }
+
+fn main() -> std::process::ExitCode {
+    ringway_tests::main()
+}

@@ -3,9 +3,10 @@
 use std::fs::{self, File};
 use std::path::Path;
 
+use ringway_tests::{apply, plain};
 use serde_json::Value;
 
-use crate::support::{self, BINARY, Finished, lacks, number};
+use crate::support::{self, BINARY, Finished, needs, number};
 
 /// One at a time: two comparisons would pin the same cores, and might pick the same ports.
 fn run_in(folder: &Path, arguments: &str) -> Finished {
@@ -34,11 +35,10 @@ fn names(list: &Value) -> Vec<&str> {
     items.map(|item| item["name"].as_str().unwrap()).collect()
 }
 
-#[test]
+#[apply(plain)]
 fn haproxy_and_nginx_run_under_every_candidate_setting() {
-    if lacks("haproxy") || lacks("nginx") {
-        return;
-    }
+    needs("haproxy");
+    needs("nginx");
     let folder = tempfile::tempdir().unwrap();
     let finished = run_in(
         folder.path(),
@@ -69,11 +69,11 @@ fn haproxy_and_nginx_run_under_every_candidate_setting() {
     );
 }
 
-#[test]
+#[apply(plain)]
 fn every_proxy_terminates_tls() {
-    if lacks("haproxy") || lacks("nginx") || lacks("ringway") {
-        return;
-    }
+    needs("haproxy");
+    needs("nginx");
+    needs("ringway");
     let finished = run(
         "compare --proxies ringway-epoll,haproxy,nginx --workloads tls-handshake,tls-bulk \
          --rounds 1 --duration 500ms --warmup 0s --json",
@@ -88,11 +88,9 @@ fn every_proxy_terminates_tls() {
     }
 }
 
-#[test]
+#[apply(plain)]
 fn ringway_runs_from_flags_and_from_a_file() {
-    if lacks("ringway") {
-        return;
-    }
+    needs("ringway");
     // The engine that no container refuses.
     let finished = run(
         "compare --proxies ringway-epoll --workloads connect,udp,scale-listeners \
@@ -103,7 +101,7 @@ fn ringway_runs_from_flags_and_from_a_file() {
     assert_eq!(names(&workloads[2]["proxies"]), ["ringway-epoll"]);
 }
 
-#[test]
+#[apply(plain)]
 fn ratios_are_taken_within_each_round() {
     let (old, new) = (stand_in("old", ""), stand_in("new", ""));
     let arguments = format!(
@@ -122,7 +120,7 @@ fn ratios_are_taken_within_each_round() {
     }
 }
 
-#[test]
+#[apply(plain)]
 fn a_proxys_child_processes_are_measured() {
     // The shell stays as the parent, and does none of the work.
     let proxy = stand_in("wrapped", r#"sh -c '"$@"; true' sh"#);
@@ -137,7 +135,7 @@ fn a_proxys_child_processes_are_measured() {
     assert!(cpu < 1.5 * number(round, "/outcome/seconds"), "{round}");
 }
 
-#[test]
+#[apply(plain)]
 fn the_fixed_rate_and_scaling_workloads_run() {
     let proxy = stand_in("only", "");
     let arguments = format!(
@@ -154,7 +152,7 @@ fn the_fixed_rate_and_scaling_workloads_run() {
     );
 }
 
-#[test]
+#[apply(plain)]
 fn a_proxy_that_fails_is_named_and_the_rest_go_on() {
     let broken = "--command 'broken=sh -c \"echo bad config >&2; exit 3\" {listen} {backend}'";
     let arguments = format!(
@@ -173,7 +171,7 @@ fn a_proxy_that_fails_is_named_and_the_rest_go_on() {
     assert_eq!(names(&finished.json()["workloads"][0]["proxies"]), ["good"]);
 }
 
-#[test]
+#[apply(plain)]
 fn mistakes_are_explained_before_anything_runs() {
     let only = format!("compare --proxies none {}", stand_in("only", ""));
     run("compare --proxies none").refused(2, "no proxy to run");

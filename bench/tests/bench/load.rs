@@ -4,6 +4,7 @@ use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::thread;
 use std::time::Duration;
 
+use ringway_tests::{apply, plain};
 use serde_json::{Value, json};
 use socket2::{Domain, Socket, Type};
 
@@ -34,7 +35,7 @@ fn outcome(finished: Finished, status: i32) -> Value {
     finished.exited(status).json()["outcome"].take()
 }
 
-#[test]
+#[apply(plain)]
 fn every_workload_runs_clean_on_several_threads() {
     let backend = Backend::start(&["--threads", "2"]);
     for (workload, target) in [
@@ -57,7 +58,7 @@ fn every_workload_runs_clean_on_several_threads() {
     }
 }
 
-#[test]
+#[apply(plain)]
 fn the_table_and_the_file_tell_of_the_same_run() {
     let (backend, folder) = (Backend::start(&[]), tempfile::tempdir().unwrap());
     let file = folder.path().join("run.json").display().to_string();
@@ -72,7 +73,7 @@ fn the_table_and_the_file_tell_of_the_same_run() {
 
 /// One connection sees one slow reply in about 1,500, which a closed loop would leave out of the
 /// p99. At a fixed rate, the 200 requests that were due during the stall have all waited.
-#[test]
+#[apply(plain)]
 fn a_stall_of_200_ms_shows_in_the_fixed_rate_tail() {
     let backend = Backend::start(&[]);
     let proxy = faulty::tcp(backend.tcp, b"", |before, _| {
@@ -98,7 +99,7 @@ fn a_stall_of_200_ms_shows_in_the_fixed_rate_tail() {
     );
 }
 
-#[test]
+#[apply(plain)]
 fn a_fixed_rate_is_not_exceeded() {
     let backend = Backend::start(&[]);
     let workload = format!("udp --flows 4 --threads 2 --burst 4 --rate 400 {LONG_TIMEOUT}");
@@ -108,7 +109,7 @@ fn a_fixed_rate_is_not_exceeded() {
     assert!((0.3..1.7).contains(&share), "{outcome}");
 }
 
-#[test]
+#[apply(plain)]
 fn a_rate_that_cannot_be_kept_is_reported() {
     let backend = Backend::start(&[]);
     let finished = load("udp --flows 1 --rate 100000000 --timeout 1s", backend.udp).exited(0);
@@ -117,7 +118,7 @@ fn a_rate_that_cannot_be_kept_is_reported() {
     assert!(finished.stdout.contains("the rate was not kept"));
 }
 
-#[test]
+#[apply(plain)]
 fn one_corrupted_byte_is_caught_in_every_tcp_workload() {
     let backend = Backend::start(&[]);
     for workload in [
@@ -142,7 +143,7 @@ fn one_corrupted_byte_is_caught_in_every_tcp_workload() {
     }
 }
 
-#[test]
+#[apply(plain)]
 fn a_cut_connection_is_counted_and_replaced() {
     let backend = Backend::start(&[]);
     let proxy = faulty::tcp(backend.tcp, b"", |before, _| before != 3 * 128);
@@ -151,7 +152,7 @@ fn a_cut_connection_is_counted_and_replaced() {
     assert!(number(&outcome, "/operations") > 3.0);
 }
 
-#[test]
+#[apply(plain)]
 fn an_idle_connection_that_did_not_survive_is_counted() {
     let backend = Backend::start(&[]);
     let proxy = faulty::tcp(backend.tcp, b"", |before, _| before != 6 * 128);
@@ -162,7 +163,7 @@ fn an_idle_connection_that_did_not_survive_is_counted() {
     );
 }
 
-#[test]
+#[apply(plain)]
 fn lost_reordered_repeated_and_corrupted_datagrams_are_counted() {
     let backend = Backend::start(&[]);
     let mut held = Vec::new();
@@ -190,7 +191,7 @@ fn lost_reordered_repeated_and_corrupted_datagrams_are_counted() {
     assert_eq!(outcome["errors"]["corrupt"], 1);
 }
 
-#[test]
+#[apply(plain)]
 fn a_lost_first_datagram_does_not_make_the_target_unreachable() {
     let backend = Backend::start(&[]);
     let proxy = faulty::udp(backend.udp, b"", |number, datagram| {
@@ -200,7 +201,7 @@ fn a_lost_first_datagram_does_not_make_the_target_unreachable() {
     assert_eq!(outcome["datagrams"]["lost"], 1);
 }
 
-#[test]
+#[apply(plain)]
 fn an_unreachable_target_is_an_error_and_not_a_table() {
     // Bound, so that nobody else gets the ports; but the one does not listen, and the other
     // hears only from itself.
@@ -217,7 +218,7 @@ fn an_unreachable_target_is_an_error_and_not_a_table() {
     load("udp", deaf.local_addr().unwrap()).refused(1, "Connection refused");
 }
 
-#[test]
+#[apply(plain)]
 fn a_silent_target_is_an_error_and_not_a_table() {
     let tcp = TcpListener::bind("127.0.0.1:0").unwrap();
     let udp = UdpSocket::bind("127.0.0.1:0").unwrap();
@@ -225,7 +226,7 @@ fn a_silent_target_is_an_error_and_not_a_table() {
     load("udp", udp.local_addr().unwrap()).refused(1, "no reply");
 }
 
-#[test]
+#[apply(plain)]
 fn serve_can_require_proxy_headers() {
     let backend = Backend::start(&["--expect-proxy"]);
     for header in [PROXY_V1, PROXY_V2] {
@@ -240,7 +241,7 @@ fn serve_can_require_proxy_headers() {
     load("udp --flows 1", backend.udp).refused(1, "nothing came back intact");
 }
 
-#[test]
+#[apply(plain)]
 fn serve_does_not_share_a_port_with_another() {
     let backend = Backend::start(&["--threads", "2"]);
     for address in [
@@ -251,7 +252,7 @@ fn serve_does_not_share_a_port_with_another() {
     }
 }
 
-#[test]
+#[apply(plain)]
 fn mistakes_are_explained_before_anything_runs() {
     let Backend { tcp, udp, .. } = &Backend::start(&[]);
     run(&format!("load bulk --target udp://{udp}")).refused(2, "sends tcp");

@@ -6,3 +6,7 @@ mod load;
 mod report;
 mod soak;
 mod support;
+
+fn main() -> std::process::ExitCode {
+    ringway_tests::main()
+}

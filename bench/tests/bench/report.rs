@@ -3,6 +3,7 @@
 
 use std::fs;
 
+use ringway_tests::{apply, plain};
 use tempfile::TempDir;
 
 use crate::support::run_in;
@@ -17,7 +18,7 @@ fn folder_with(json: &str) -> TempDir {
     folder
 }
 
-#[test]
+#[apply(plain)]
 fn results_of_format_1_still_open() {
     for (json, expected) in [
         (COMPARE_V1, include_str!("../samples/compare-v1.txt")),
@@ -32,7 +33,7 @@ fn results_of_format_1_still_open() {
     }
 }
 
-#[test]
+#[apply(plain)]
 fn the_page_is_self_contained_and_keeps_outside_text_as_text() {
     let folder = folder_with(&COMPARE_V1.replace("nginx", "<script>\\u001b&"));
     let finished = run_in(
@@ -50,13 +51,13 @@ fn the_page_is_self_contained_and_keeps_outside_text_as_text() {
     }
 }
 
-#[test]
+#[apply(plain)]
 fn unknown_fields_are_passed_over() {
     let folder = folder_with(&COMPARE_V1.replace("\"seconds\"", "\"later\":1,\"seconds\""));
     run_in(folder.path(), "report in.json").exited(0);
 }
 
-#[test]
+#[apply(plain)]
 fn what_cannot_be_rendered_is_explained() {
     for (json, options, status, explanation) in [
         (

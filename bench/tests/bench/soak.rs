@@ -6,10 +6,12 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use crate::faulty;
-use crate::support::{BINARY, lacks, run, run_in};
+use ringway_tests::{apply, plain};
 
-#[test]
+use crate::faulty;
+use crate::support::{BINARY, needs, run, run_in};
+
+#[apply(plain)]
 fn changed_lost_and_repeated_bytes_are_caught() {
     let tampers: [fn(&mut Vec<u8>); 3] = [
         |piece| piece[0] ^= 1,
@@ -36,21 +38,21 @@ fn changed_lost_and_repeated_bytes_are_caught() {
     }
 }
 
-#[test]
+#[apply(plain)]
 fn a_cut_that_no_fault_explains_is_caught() {
     let script = r#"exec "$ringway" "$@" --idle-timeout 100ms"#;
     let options = "--faults backend-death --duration 1m";
     expect_failure(own_address(), options, script, &["was cut off"]);
 }
 
-#[test]
+#[apply(plain)]
 fn a_lost_datagram_is_caught() {
     let script = r#"exec "$ringway" "$@" --udp-replies 0"#;
     let options = "--faults resets --duration 1s --timeout 5s";
     expect_failure(own_address(), options, script, &["was lost"]);
 }
 
-#[test]
+#[apply(plain)]
 fn descriptors_that_stay_open_are_caught() {
     let script = r#"exec "$ringway" "$@" --udp-idle-timeout 1h"#;
     let options = "--faults resets --duration 1s --timeout 8s";
@@ -62,7 +64,7 @@ fn descriptors_that_stay_open_are_caught() {
     );
 }
 
-#[test]
+#[apply(plain)]
 fn bad_usage_is_refused() {
     run("soak --address 192.0.2.1").refused(2, "127.0.0.0/8");
     run("soak --timeout 1s").refused(2, "at least 5s");
@@ -74,9 +76,7 @@ fn bad_usage_is_refused() {
 /// Soaks a Ringway whose `run` is done by `script`. A failure must name one of `causes`.
 #[track_caller]
 fn expect_failure(address: Ipv4Addr, options: &str, script: &str, causes: &[&str]) {
-    if lacks("ringway") {
-        return;
-    }
+    needs("ringway");
     let folder = tempfile::tempdir().unwrap();
     let ringway = Path::new(BINARY).with_file_name("ringway");
     let wrapper = format!("ringway={ringway:?}\nset -- run \"$@\"\n{script}\n");

@@ -1,10 +1,10 @@
 //! Running the binary.
 
-use std::io::{self, BufRead, BufReader, Write};
+use std::env;
+use std::io::{BufRead, BufReader};
 use std::net::SocketAddr;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
-use std::{env, fs, thread};
 
 use serde_json::Value;
 
@@ -92,27 +92,14 @@ impl Drop for Backend {
     }
 }
 
-/// Whether a test must be skipped for want of `program`. In CI that is a failure.
-pub(crate) fn lacks(program: &str) -> bool {
+/// Skips the test unless `program` is installed, or built beside `ringway-bench`.
+pub(crate) fn needs(program: &str) {
     let path = env::var_os("PATH").unwrap_or_default();
     let beside = Path::new(BINARY).with_file_name("");
     let mut folders = env::split_paths(&path).chain(["/usr/sbin".into(), beside]);
-    if folders.any(|folder| folder.join(program).exists()) {
-        return false;
+    if !folders.any(|folder| folder.join(program).exists()) {
+        ringway_tests::skip(&format!("needs {program}: tests/run builds or installs it"));
     }
-    assert!(
-        env::var("CI").as_deref() != Ok("true"),
-        "CI must have {program}"
-    );
-    let test = thread::current().name().unwrap_or_default().to_owned();
-    // Unlike `eprintln!`, this is seen when the test passes.
-    _ = writeln!(io::stderr(), "SKIPPED {test}: needs {program}");
-    if let Some(path) = env::var_os("LAB_SKIP_LOG") {
-        let mut log = fs::File::options().append(true).open(path).unwrap();
-        log.write_all(format!("needs {program}\t{test}\n").as_bytes())
-            .unwrap();
-    }
-    true
 }
 
 #[track_caller]

@@ -27,6 +27,30 @@ pub(super) enum Proxy {
     KubeProxy,
 }
 
+/// How pods are attached to the node.
+#[derive(Clone, Copy)]
+pub(super) enum Layout {
+    Routed,
+    Bridged,
+}
+
+/// A scenario with the layout of pods that it runs on.
+pub(super) struct Placed {
+    pub(super) name: String,
+    body: fn(&Fixture<'_>),
+    layout: Layout,
+}
+
+impl Placed {
+    pub(super) fn new((name, body): Scenario, layout: Layout) -> Self {
+        let name = match layout {
+            Layout::Routed => format!("{name}::routed"),
+            Layout::Bridged => format!("{name}::bridged"),
+        };
+        Self { name, body, layout }
+    }
+}
+
 /// A control plane and a node that is registered with it.
 #[derive(Clone, Copy)]
 pub(super) struct Cluster<'a> {
@@ -91,33 +115,39 @@ impl<'a> Cluster<'a> {
         }
     }
 
-    /// Plays `twice` with routed and with bridged pods, and `once`. It tells of every failure.
-    pub(super) fn play(&self, proxy: Proxy, twice: &[Scenario], once: &[Scenario]) {
-        let routed = (twice.iter().chain(once)).map(|play| (play, "routed", &self.net.routed));
-        let bridged = twice
-            .iter()
-            .map(|play| (play, "bridged", &self.net.bridged));
-        let (queue, failed) = (Mutex::new(routed.chain(bridged)), Mutex::new(Vec::new()));
+    /// Runs the selected ones of `scenarios`, several at a time. A failure stops no other.
+    pub(super) fn run_concurrently(&self, proxy: Proxy, scenarios: &[Placed]) {
+        let queue = Mutex::new(scenarios.iter());
+        let next = || queue.lock().unwrap().next();
         let work = || {
-            let next = || queue.lock().unwrap().next();
-            while let Some(((name, scenario), layout, pods)) = next() {
-                let (name, fixture) =
-                    (format!("{name} ({layout})"), self.fixture_with(proxy, pods));
+            while let Some(Placed { name, body, layout }) = next() {
+                let pods = match layout {
+                    Layout::Routed => &self.net.routed,
+                    Layout::Bridged => &self.net.bridged,
+                };
+                let run = || {
+                    self.lab
+                        .scenario(name, || body(&self.fixture_with(proxy, pods)))
+                };
+                // The thread's name labels a panic, which `Lab::scenario` has recorded.
                 thread::scope(|scope| {
                     let named = thread::Builder::new().name(name.clone());
-                    if named
-                        .spawn_scoped(scope, || scenario(&fixture))
-                        .unwrap()
-                        .join()
-                        .is_err()
-                    {
-                        failed.lock().unwrap().push(name);
-                    }
+                    _ = named.spawn_scoped(scope, run).unwrap().join();
                 });
             }
         };
-        thread::scope(|scope| (0..THREADS).for_each(|_| drop(scope.spawn(work))));
-        assert_eq!(failed.into_inner().unwrap(), [""; 0]);
+        thread::scope(|scope| {
+            for _ in 0..THREADS {
+                scope.spawn(work);
+            }
+        });
+    }
+
+    /// Runs the selected ones of `scenarios` one after another, with the routed pods.
+    pub(super) fn run_in_turn(&self, proxy: Proxy, scenarios: &[Scenario]) {
+        for (name, body) in scenarios {
+            self.lab.scenario(name, || body(&self.fixture(proxy)));
+        }
     }
 }
 

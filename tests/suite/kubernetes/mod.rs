@@ -1,8 +1,9 @@
 //! The node role, against a real API server and with the rights of `system:node-proxier`.
 //!
-//! An API server takes seconds to start, so each test here runs many scenarios on one. Those of
-//! `traffic`, `endpoints` and `node` are run against the real kube-proxy too; where the two differ,
-//! the scenario says so with `Fixture::either`, and so does docs/kubernetes.md.
+//! An API server takes seconds to start, so many scenarios share one. Each is still selected and
+//! reported as a test of its own. Those of `traffic`, `endpoints` and `node` also run against the real
+//! kube-proxy; where the two differ, the scenario says so with `Fixture::either`, and so does
+//! docs/kubernetes.md.
 
 mod endpoints;
 mod events;
@@ -17,35 +18,59 @@ mod traffic;
 use ringway_tests::kube::NODE;
 use ringway_tests::*;
 
-use self::fixture::{Cluster, Proxy};
+use self::fixture::{Cluster, Layout, Placed, Proxy};
+
+const TAKEOVER: &str = "a_takeover_goes_unnoticed";
+const CLEAN_LOG: &str = "no_error_is_logged";
 
 #[apply(both_engines)]
+#[scenarios(|| scenario_names(Proxy::Ringway))]
 fn ringway_serves_services(lab: &Lab) {
     Cluster::with(lab, |cluster| {
         let _controller = cluster.api.start_slice_controller();
-        let ringway = cluster.ringway("--replace-kube-proxy").start();
-        cluster.play(
-            Proxy::Ringway,
-            &[traffic::ALL, endpoints::ALL, rollout::ALL].concat(),
-            events::ALL,
-        );
-        let ringway = takeover::play(cluster, ringway);
-        node::play(&cluster.fixture(Proxy::Ringway));
-        assert!(!ringway.log().contains("ERROR"), "an error was logged");
+        let mut ringway = cluster.ringway("--replace-kube-proxy").start();
+        cluster.run_concurrently(Proxy::Ringway, &service_scenarios(Proxy::Ringway));
+        lab.scenario(TAKEOVER, || takeover::run(cluster, &mut ringway));
+        cluster.run_in_turn(Proxy::Ringway, node::ALL);
+        lab.scenario(CLEAN_LOG, || {
+            assert!(!ringway.log().contains("ERROR"), "an error was logged");
+        });
     });
 }
 
 #[apply(one_engine)]
+#[scenarios(|| scenario_names(Proxy::KubeProxy))]
 fn kube_proxy_serves_them_alike(lab: &Lab) {
     Cluster::with(lab, |cluster| {
         let _proxy = cluster
             .api
             .start_kube_proxy(NODE, "--iptables-min-sync-period=0");
-        cluster.play(
-            Proxy::KubeProxy,
-            &[traffic::ALL, endpoints::ALL].concat(),
-            &[],
-        );
-        node::play(&cluster.fixture(Proxy::KubeProxy));
+        cluster.fixture(Proxy::KubeProxy).catch_up();
+        cluster.run_concurrently(Proxy::KubeProxy, &service_scenarios(Proxy::KubeProxy));
+        cluster.run_in_turn(Proxy::KubeProxy, node::ALL);
     });
+}
+
+/// Lists the scenarios that touch only their own Services, and so can run at the same time.
+fn service_scenarios(proxy: Proxy) -> Vec<Placed> {
+    let mut bridged = [traffic::ALL, endpoints::ALL].concat();
+    let mut routed = bridged.clone();
+    if proxy == Proxy::Ringway {
+        bridged.extend(rollout::ALL);
+        routed.extend([rollout::ALL, events::ALL].concat());
+    }
+    let routed = routed.into_iter().map(|it| Placed::new(it, Layout::Routed));
+    let bridged = bridged
+        .into_iter()
+        .map(|it| Placed::new(it, Layout::Bridged));
+    routed.chain(bridged).collect()
+}
+
+fn scenario_names(proxy: Proxy) -> Vec<String> {
+    let mut names = Vec::from_iter(service_scenarios(proxy).into_iter().map(|it| it.name));
+    names.extend(node::ALL.iter().map(|&(name, _)| name.into()));
+    if proxy == Proxy::Ringway {
+        names.extend([TAKEOVER, CLEAN_LOG].map(String::from));
+    }
+    names
 }

@@ -6,16 +6,16 @@ use ringway_tests::kube::*;
 use ringway_tests::*;
 use serde_json::{Value, json};
 
-use super::fixture::{Fixture, Proxy, local_policy};
+use super::fixture::{Fixture, Proxy, local_policy, scenarios};
 
 pub(super) const HEALTHZ: SocketAddr = SocketAddr::new(FRONT.ip(), 10256);
 pub(super) const METRICS: SocketAddr = SocketAddr::new(FRONT.ip(), 10249);
 
-pub(super) fn play(s: &Fixture<'_>) {
-    health_bodies(s);
-    an_outage_changes_neither_traffic_nor_health(s);
-    healthz_fails_for_a_node_that_is_leaving(s);
-}
+scenarios![
+    health_bodies,
+    an_outage_changes_neither_traffic_nor_health,
+    healthz_fails_for_a_node_that_is_leaving,
+];
 
 fn health_bodies(s: &Fixture<'_>) {
     for (path, has_eligibility) in [("/healthz", true), ("/livez", false)] {

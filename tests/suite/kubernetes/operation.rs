@@ -12,17 +12,26 @@ use super::node::HEALTHZ;
 
 const REPLACE: &str = "--replace-kube-proxy";
 
-/// Each part starts a Ringway of its own.
+/// A scenario that starts a Ringway of its own.
+type Surrounding = (&'static str, fn(Cluster<'_>));
+
+const SURROUNDINGS: [Surrounding; 7] = [
+    ("beside_kube_proxy", beside_kube_proxy),
+    ("with_fewer_capabilities", with_fewer_capabilities),
+    ("with_kube_proxys_file", with_kube_proxys_file),
+    ("in_a_pod", in_a_pod),
+    ("as_bridges_change", as_bridges_change),
+    ("killed_and_stopped", killed_and_stopped),
+    ("before_the_first_sync", before_the_first_sync),
+];
+
 #[apply(one_engine)]
+#[scenarios(|| SURROUNDINGS.map(|(name, _)| name.into()).into())]
 fn the_node_role_in_its_surroundings(lab: &Lab) {
     Cluster::with(lab, |cluster| {
-        beside_kube_proxy(cluster);
-        with_fewer_capabilities(cluster);
-        with_kube_proxys_file(cluster);
-        in_a_pod(cluster);
-        as_bridges_change(cluster);
-        killed_and_stopped(cluster);
-        before_the_first_sync(cluster);
+        for (name, body) in SURROUNDINGS {
+            lab.scenario(name, || body(cluster));
+        }
     });
 }
 

@@ -6,8 +6,8 @@ use ringway_tests::*;
 use super::fixture::{Cluster, Proxy, local_policy};
 use super::node::HEALTHZ;
 
-/// Returns the successor.
-pub(super) fn play<'a>(cluster: Cluster<'a>, mut old: Ringway<'a>) -> Ringway<'a> {
+/// Takes over from `old` under traffic, and leaves the successor in its place.
+pub(super) fn run<'a>(cluster: Cluster<'a>, old: &mut Ringway<'a>) {
     let s = cluster.fixture(Proxy::Ringway);
     let pods = [s.a.ready(), s.b.ready(), s.r.ready()];
     let local = s.exposed(local_policy(), &pods);
@@ -78,5 +78,5 @@ pub(super) fn play<'a>(cluster: Cluster<'a>, mut old: Ringway<'a>) -> Ringway<'a
         health_ports.into_iter().all(Conn::is_refused)
     });
     connections.iter().for_each(Conn::ping);
-    new
+    *old = new;
 }

@@ -4,10 +4,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use pulldown_cmark::{Event, Options, Parser, Tag};
+use ringway_tests::{apply, plain};
 
 use super::page::{Page, root};
 
-#[test]
+#[apply(plain)]
 fn every_relative_link_and_anchor_resolves() {
     let files = markdown_files(&root());
     assert!(files.contains(&root().join("docs/limits.md")));
@@ -23,7 +24,7 @@ fn every_relative_link_and_anchor_resolves() {
     assert!(broken.is_empty(), "broken links:\n{}", broken.join("\n"));
 }
 
-#[test]
+#[apply(plain)]
 fn the_readme_leads_to_every_page() {
     let targets = targets(&root().join("README.md"));
     let is_linked = |page: &PathBuf| targets.iter().any(|target| root().join(target) == *page);

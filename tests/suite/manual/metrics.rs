@@ -37,7 +37,7 @@ fn the_page_has_just_the_metrics_and_labels_that_are_served(lab: &Lab) {
     }
 }
 
-#[test]
+#[apply(plain)]
 fn the_page_has_just_the_values_that_labels_take() {
     let sections = Page::read("docs/metrics.md").sections;
     let rows = || sections.iter().flat_map(|section| &section.rows);
