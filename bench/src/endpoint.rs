@@ -57,7 +57,7 @@ impl fmt::Display for Protocol {
     }
 }
 
-/// Prefers IPv4, so that `localhost` finds a server on 127.0.0.1.
+/// Resolves a host, preferring IPv4 so that `localhost` finds a server on 127.0.0.1.
 fn resolve(host: &str) -> Result<SocketAddr, String> {
     if host.is_empty() {
         return Ok((Ipv6Addr::UNSPECIFIED, 0).into());

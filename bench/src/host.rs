@@ -1,4 +1,4 @@
-//! This process's place on the machine: cores, descriptors, signals and other programs.
+//! Access to the host: CPU affinity, descriptor limits, signals and other programs.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -34,7 +34,8 @@ pub(crate) fn reserve_descriptors(needed: usize) -> Result<()> {
     let mut limit = getrlimit(Resource::Nofile);
     limit.current = limit.maximum;
     setrlimit(Resource::Nofile, limit).context("cannot raise the descriptor limit")?;
-    let (needed, allowed) = (needed as u64 + SPARE, limit.maximum.unwrap_or(u64::MAX));
+    let needed = needed as u64 + SPARE;
+    let allowed = limit.maximum.unwrap_or(u64::MAX);
     ensure!(
         needed <= allowed,
         "this needs {needed} descriptors and the hard limit is {allowed}; raise it with `ulimit -n`"
@@ -54,7 +55,7 @@ pub(crate) fn interrupted() -> bool {
     INTERRUPTED.load(Ordering::Relaxed)
 }
 
-/// Call before pinning, which changes the number of usable cores.
+/// Describes the machine. Call it before pinning, which changes the number of usable cores.
 pub(crate) fn describe() -> Machine {
     let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let model = cpuinfo
@@ -73,22 +74,30 @@ pub(crate) fn describe() -> Machine {
     }
 }
 
-/// A program on PATH; Ringway is first looked for beside this one.
-pub(crate) fn find(program: &str) -> Result<PathBuf> {
-    let beside = env::current_exe().ok().filter(|_| program == "ringway");
-    let path = env::var_os("PATH").unwrap_or_default();
-    // Servers are installed where an ordinary user's PATH does not look.
-    let folders =
-        env::split_paths(&path).chain(["/usr/local/sbin", "/usr/sbin"].map(PathBuf::from));
-    (beside.map(|own| own.with_file_name(program)).into_iter())
-        .chain(folders.map(|folder| folder.join(program)))
-        .find(|candidate| candidate.is_file())
-        .with_context(|| {
-            format!("cannot find {program}; install it, or give its path with --{program}")
-        })
+/// Returns the path that the flag `--PROGRAM` gave, or else searches for the program.
+pub(crate) fn given_or_find(given: Option<&Path>, program: &str) -> Result<PathBuf> {
+    let path = given.map(PathBuf::from).or_else(|| search(program));
+    path.with_context(|| {
+        format!("cannot find {program}; install it, or give its path with --{program}")
+    })
 }
 
-/// Ringway without whatever settings the caller's shell has in variables.
+/// Searches for a program that the Debian package `package` installs.
+pub(crate) fn find(program: &str, package: &str) -> Result<PathBuf> {
+    search(program).with_context(|| format!("cannot find {program}; install {package}"))
+}
+
+/// Searches PATH, and then the folders of servers, which an ordinary user's PATH lacks. Ringway is
+/// first looked for beside this binary.
+fn search(program: &str) -> Option<PathBuf> {
+    let own = env::current_exe().ok().filter(|_| program == "ringway");
+    own.map(|own| own.with_file_name(program))
+        .filter(|beside| beside.is_file())
+        .or_else(|| which::which(program).ok())
+        .or_else(|| which::which_in(program, Some("/usr/local/sbin:/usr/sbin"), "/").ok())
+}
+
+/// Builds a Ringway command that inherits no `RINGWAY_*` variable.
 pub(crate) fn ringway_command(binary: &Path) -> Command {
     let mut command = Command::new(binary);
     for (name, _) in env::vars_os() {
@@ -99,7 +108,7 @@ pub(crate) fn ringway_command(binary: &Path) -> Command {
     command
 }
 
-/// Whether a log has the word `ready`, which an error about what is "already" there has not.
+/// Whether a log has the whole word `ready`. An error that says "already" does not count.
 pub(crate) fn says_ready(log: &str) -> bool {
     log.split(|c: char| !c.is_alphabetic())
         .any(|word| word == "ready")
@@ -113,7 +122,7 @@ pub(crate) fn describe_exit(status: Option<i32>, signal: Option<i32>) -> String 
     }
 }
 
-/// A line of `smaps_rollup`, which counts pages; the figures in `status` are estimates.
+/// Reads one figure of `smaps_rollup`, which counts pages. The figures in `status` are estimates.
 pub(crate) fn memory_bytes(pid: i32, label: &str) -> Option<u64> {
     let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).ok()?;
     let line = rollup.lines().find_map(|line| line.strip_prefix(label))?;

@@ -9,7 +9,8 @@ use anyhow::{Context, Result, ensure};
 use crate::host::find;
 use crate::sys;
 
-/// It goes away when this is dropped and no thread, process or socket is left in it.
+/// A network namespace. The kernel removes it once it is dropped and has no thread, process or
+/// socket left.
 pub(crate) struct Host(File);
 
 impl Host {
@@ -21,14 +22,15 @@ impl Host {
         )?)
     }
 
-    /// Leaves the calling thread on the new host, as every method here does on one of its hosts.
+    /// Makes a host. Like every method here, this leaves the calling thread on the host that it
+    /// configures.
     pub(crate) fn new() -> Result<Self> {
         sys::enter_new_network().context("cannot make a network namespace; run as root")?;
         let host = Self(File::open("/proc/thread-self/ns/net")?);
         for scope in ["all", "default"] {
             host.set_ipv4(&format!("conf/{scope}/rp_filter"), "0")?;
         }
-        // BBR would send from timers.
+        // BBR would pace with timers, whose CPU time is charged to no one.
         host.set_ipv4("tcp_congestion_control", "reno")?;
         host.ip("link set lo up")?;
         Ok(host)
@@ -58,9 +60,7 @@ impl Host {
 
     pub(crate) fn ip(&self, arguments: &str) -> Result<()> {
         self.enter()?;
-        let program = find("ip")
-            .ok()
-            .context("cannot find ip; install iproute2")?;
+        let program = find("ip", "iproute2")?;
         let output = Command::new(program).args(arguments.split(' ')).output()?;
         let message = String::from_utf8_lossy(&output.stderr);
         ensure!(

@@ -1,6 +1,6 @@
-//! What goes over the wire.
+//! The payload that clients send and verify.
 //!
-//! Every byte is a window on one pseudo-random pattern, so sending needs no preparation and
+//! Every payload is a slice of one pseudo-random pattern, so sending needs no preparation and
 //! verifying is one `memcmp`. `load` and `serve` of different releases must agree on all of this.
 
 use std::sync::LazyLock;
@@ -13,7 +13,8 @@ pub(crate) const CHUNK: usize = 256 * 1024;
 pub(crate) struct Cursor(usize);
 
 impl Cursor {
-    /// Neighbouring keys give distant positions, so bytes of another connection do not pass.
+    /// Derives a position from `key`. Adjacent keys give distant positions, so the bytes of another
+    /// connection fail verification.
     pub(crate) fn new(key: u64) -> Self {
         Self((mix(key) % PERIOD as u64) as usize)
     }
@@ -27,7 +28,7 @@ impl Cursor {
         self.0 = (self.0 + len) % PERIOD;
     }
 
-    /// Whether `bytes` come next; steps over them.
+    /// Returns whether `bytes` come next in the pattern, and advances past them.
     pub(crate) fn verify(&mut self, bytes: &[u8]) -> bool {
         let matches = self.peek(bytes.len()) == bytes;
         self.advance(bytes.len());
@@ -46,7 +47,7 @@ pub(crate) enum Hello {
 
 impl Hello {
     pub(crate) const LEN: usize = 16;
-    /// The pattern never holds 0xff, so no plain request can look like the start of a hello.
+    /// The start of a hello. The pattern never holds 0xff, so no plain request can look like one.
     const MAGIC: &[u8; 7] = b"\xffbench1";
 
     pub(crate) fn encode(self) -> [u8; Self::LEN] {
@@ -91,8 +92,8 @@ pub(crate) fn verify_datagram(datagram: &[u8], flow: u64) -> Option<u64> {
     intact.then_some(sequence)
 }
 
-/// A prime, so that losing or repeating whole buffers never lines the pattern up again; and
-/// small enough to stay in the cache.
+/// The pattern's length. It is prime, so that losing or repeating whole buffers never lines the
+/// pattern up again, and small enough to stay in the cache.
 const PERIOD: usize = 262_147;
 
 static PATTERN: LazyLock<Vec<u8>> = LazyLock::new(|| {

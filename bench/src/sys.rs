@@ -1,4 +1,4 @@
-//! The system calls that have no safe wrapper. The only module with `unsafe` in it.
+//! Wrappers of system calls. This is the only module with `unsafe` in it.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
@@ -28,7 +28,8 @@ pub(crate) struct Peer {
 
 impl Batch {
     pub(crate) const CAPACITY: usize = 65;
-    /// Room for any datagram; not a power of two, or all would compete for the same cache sets.
+    /// The distance between buffers. It fits any datagram, and is no power of two so that the
+    /// buffers do not compete for the same cache sets.
     const STRIDE: usize = 65_536 + 1344;
 
     pub(crate) fn new() -> Self {
@@ -48,7 +49,8 @@ impl Batch {
             self.peers[index].len = size_of::<libc::sockaddr_in6>() as _;
             self.describe(index, index, 0..Self::STRIDE, true);
         }
-        let (fd, headers) = (socket.as_fd().as_raw_fd(), self.headers.as_mut_ptr());
+        let fd = socket.as_fd().as_raw_fd();
+        let headers = self.headers.as_mut_ptr();
         // SAFETY: the first `limit` headers were just pointed at memory that `self` owns, with
         // its true lengths, and the kernel is done with it when the call returns.
         let count = unsafe { libc::recvmmsg(fd, headers, limit as _, 0, ptr::null_mut()) };
@@ -59,7 +61,7 @@ impl Batch {
         Ok(count)
     }
 
-    /// A datagram of the last `receive`, until the next send.
+    /// Returns a datagram of the last `receive`. It is valid until the next send.
     pub(crate) fn received(&self, index: usize) -> (&[u8], &Peer) {
         let len = self.headers[index].msg_len as usize;
         let datagram = &self.buffers[index * Self::STRIDE..][..len];
@@ -92,7 +94,8 @@ impl Batch {
     }
 
     fn send_described(&mut self, socket: impl AsFd, count: usize) -> io::Result<usize> {
-        let (fd, headers) = (socket.as_fd().as_raw_fd(), self.headers.as_mut_ptr());
+        let fd = socket.as_fd().as_raw_fd();
+        let headers = self.headers.as_mut_ptr();
         // SAFETY: both callers have just pointed the first `count` headers at memory that `self`
         // owns, and the kernel is done with it when the call returns.
         let sent = unsafe { libc::sendmmsg(fd, headers, count as _, 0) };
@@ -111,9 +114,10 @@ impl Batch {
         unsafe {
             (*vector).iov_base = self.buffers.as_mut_ptr().wrapping_add(start).cast();
             (*vector).iov_len = part.len();
-            (header.msg_name, header.msg_namelen) = match addressed {
-                true => ((&raw mut (*peer).bytes).cast(), (*peer).len),
-                false => (ptr::null_mut(), 0),
+            (header.msg_name, header.msg_namelen) = if addressed {
+                ((&raw mut (*peer).bytes).cast(), (*peer).len)
+            } else {
+                (ptr::null_mut(), 0)
             };
         }
         header.msg_iov = vector;
@@ -133,6 +137,11 @@ pub(crate) fn process_cpu_time(pid: i32) -> Option<Duration> {
         found.then_some(time)?
     };
     Some(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
+}
+
+/// Makes closing the socket send a reset, which leaves nothing in TIME_WAIT.
+pub(crate) fn reset_on_close(socket: impl AsFd) {
+    _ = socket2::SockRef::from(&socket).set_linger(Some(Duration::ZERO));
 }
 
 /// Moves the calling thread into a network namespace that has nothing in it.

@@ -32,7 +32,22 @@ pub(crate) fn client() -> io::Result<ClientConnection> {
     ClientConnection::new(CONFIG.clone(), name).map_err(io::Error::other)
 }
 
-/// It offers one of everything, so every proxy does the same work or fails.
+/// Writes the pending TLS records, if any, to a non-blocking socket. Returns whether all were written.
+pub(crate) fn flush(
+    mut tls: Option<&mut ClientConnection>,
+    socket: &mut dyn io::Write,
+) -> io::Result<bool> {
+    while let Some(tls) = tls.as_mut().filter(|tls| tls.wants_write()) {
+        match tls.write_tls(socket) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(false),
+            written => written?,
+        };
+    }
+    Ok(true)
+}
+
+/// The client's settings. They offer one version, suite and group, so every proxy does the same
+/// work or fails.
 static CONFIG: LazyLock<Arc<ClientConfig>> = LazyLock::new(|| {
     let provider = CryptoProvider {
         cipher_suites: vec![aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256],
@@ -49,7 +64,8 @@ static CONFIG: LazyLock<Arc<ClientConfig>> = LazyLock::new(|| {
     config.into()
 });
 
-/// Verifying would only slow the generator, which talks to a proxy that it has just started.
+/// Accepts any certificate. Verifying would only slow the generator, which has just started the
+/// proxy itself.
 #[derive(Debug)]
 struct NoVerifier;
 

@@ -45,7 +45,7 @@ pub(crate) fn micros(value: f64) -> String {
     scaled(value, 1000.0, &[" µs", " ms", " s"])
 }
 
-/// Three significant digits in the largest unit that fits.
+/// Formats a value with three significant digits, in the largest unit that fits.
 fn scaled(mut value: f64, step: f64, units: &[&str]) -> String {
     let mut unit = 0;
     while value >= step - 0.5 && unit + 1 < units.len() {

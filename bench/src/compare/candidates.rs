@@ -1,14 +1,14 @@
-//! Which proxies take part.
+//! Chooses the proxies that take part in a comparison.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 
-use super::proxy::{Candidate, Custom, Dnat, Haproxy, Nginx, Proxy, Ringway, Tuning};
+use super::proxy::{Candidate, Custom, Dnat, Haproxy, Nginx, Proxy, Ringway};
 use super::workload::Spec;
 use crate::Usage;
-use crate::host::find;
+use crate::host::{find, given_or_find};
 
 #[derive(clap::Args)]
 #[group(id = "candidates")]
@@ -60,7 +60,7 @@ pub(super) struct Candidates {
 }
 
 impl Candidates {
-    /// A proxy that is missing is an error if it was asked for, and otherwise a warning.
+    /// Finds the proxies. A missing one is an error if it was asked for, and otherwise a warning.
     pub(super) fn new(args: &Args, warnings: &mut Vec<String>) -> Result<Self> {
         let mut proxies = Vec::new();
         let built_in = [
@@ -83,7 +83,7 @@ impl Candidates {
             if !named && !args.proxies.is_empty() {
                 continue;
             }
-            let binary = path.clone().map_or_else(|| find(program), Ok);
+            let binary = given_or_find(path.as_deref(), program);
             match binary.and_then(|binary| open(name, binary)) {
                 Ok(proxy) => proxies.push((name.to_owned(), proxy)),
                 Err(error) if named || path.is_some() => bail!(Usage(format!("{error:#}"))),
@@ -119,20 +119,24 @@ impl Candidates {
         })
     }
 
-    /// Those that can run the workload. A proxy's best known settings bear its plain name.
+    /// Lists the candidates that can run the workload. A proxy's best known tuning gets its plain
+    /// name.
     pub(super) fn for_workload(&self, spec: &Spec) -> Vec<Candidate<'_>> {
         let mut candidates = Vec::new();
         for (name, proxy) in &self.proxies {
-            let mut tunings = proxy.tunings(&spec.case).into_iter();
-            let candidate = |name, tuning| Candidate {
-                name,
-                proxy: &**proxy,
-                tuning,
-            };
-            candidates.extend(tunings.next().map(|best| candidate(name.clone(), best)));
-            if self.try_settings {
-                candidates
-                    .extend(tunings.map(|it: Tuning| candidate(format!("{name}/{}", it.name), it)));
+            let tried = if self.try_settings { usize::MAX } else { 1 };
+            let tunings = proxy.tunings(&spec.case).into_iter().take(tried);
+            for (rank, tuning) in tunings.enumerate() {
+                let name = match rank {
+                    0 => name.clone(),
+                    _ => format!("{name}/{}", tuning.name),
+                };
+                let proxy = &**proxy;
+                candidates.push(Candidate {
+                    name,
+                    proxy,
+                    tuning,
+                });
             }
         }
         candidates
@@ -155,10 +159,8 @@ fn open(name: &str, binary: PathBuf) -> Result<Box<dyn Proxy>> {
 }
 
 fn direct_return(args: &Args) -> Result<Vec<(String, Box<dyn Proxy>)>> {
-    let ringway = args.ringway.clone().map_or_else(|| find("ringway"), Ok)?;
-    let nft = find("nft")
-        .ok()
-        .context("cannot find nft; install nftables")?;
+    let ringway = given_or_find(args.ringway.as_deref(), "ringway")?;
+    let nft = find("nft", "nftables")?;
     Ok(vec![
         (
             "ringway-fast-path".into(),

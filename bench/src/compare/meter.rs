@@ -1,11 +1,11 @@
-//! What a proxy costs in CPU time and memory.
+//! Measures a proxy's CPU time and memory.
 //!
-//! The scheduler brings a task's run time up to date when it leaves the core. The meter runs on
-//! the proxy's core, so whenever it reads a clock, that has just happened.
+//! The scheduler updates a task's run time when the task leaves the core. The meter runs on the
+//! proxy's core, so the run time is current whenever the meter reads it.
 //!
 //! Softirqs that run on the way out of a system call or an interrupt are in the run time of the
 //! interrupted task, unless the kernel has `CONFIG_IRQ_TIME_ACCOUNTING`; then they are added from
-//! `/proc/stat`. Those deferred to the core's own kernel threads are added on every kernel.
+//! `/proc/stat`. Softirqs deferred to the core's own kernel threads are added on every kernel.
 
 use std::fs;
 use std::time::{Duration, Instant};
@@ -20,7 +20,7 @@ pub(super) struct Meter {
     tasks: Tasks,
     opened: Option<Reading>,
     closed: Option<Reading>,
-    usage: Usage,
+    pub(super) usage: Usage,
     interrupts_apart: bool,
 }
 
@@ -42,27 +42,20 @@ impl Meter {
         }
     }
 
-    pub(super) fn usage(&self) -> Usage {
-        self.usage
-    }
-
     fn read(&self) -> Reading {
-        let kernel = self
-            .tasks
-            .kernel
-            .iter()
-            .map(|&pid| sys::process_cpu_time(pid));
+        let kernel = self.tasks.kernel.iter().copied();
         Reading {
             at: Instant::now(),
             proxy: self.tasks.proxy.iter().map(|&pid| cpu_time(pid)).sum(),
-            kernel: kernel.collect(),
+            kernel: kernel.map(sys::process_cpu_time).collect(),
             core: Core::read(self.cpu).unwrap_or_default(),
         }
     }
 }
 
 impl Observer for Meter {
-    /// Searching `/proc` holds the proxy up, so it is done only well outside the window.
+    /// Finds the proxy's tasks. Searching `/proc` delays the proxy, so it is done outside the
+    /// window.
     fn connected(&mut self) {
         self.tasks = Tasks::find(self.root, self.cpu);
     }
@@ -80,10 +73,8 @@ impl Observer for Meter {
             return;
         };
         let tasks = Tasks::find(self.root, self.cpu);
-        let newcomers = tasks
-            .proxy
-            .iter()
-            .filter(|pid| !self.tasks.proxy.contains(pid));
+        let known = &self.tasks.proxy;
+        let newcomers = tasks.proxy.iter().filter(|pid| !known.contains(pid));
         let proxy = end.proxy + newcomers.map(|&pid| cpu_time(pid)).sum::<Duration>();
         let proxy = proxy.saturating_sub(start.proxy);
 
@@ -147,7 +138,7 @@ impl Tasks {
     }
 }
 
-/// From `/proc/PID/stat`.
+/// The fields that the meter needs from `/proc/PID/stat`.
 struct Stat {
     pid: i32,
     name: String,
@@ -173,7 +164,7 @@ impl Stat {
     }
 }
 
-/// From the core's line in `/proc/stat`.
+/// One core's times, from its line in `/proc/stat`.
 #[derive(Default)]
 struct Core {
     idle: Duration,
@@ -182,7 +173,8 @@ struct Core {
 
 impl Core {
     fn read(cpu: usize) -> Option<Self> {
-        let (stat, label) = (fs::read_to_string("/proc/stat").ok()?, format!("cpu{cpu} "));
+        let stat = fs::read_to_string("/proc/stat").ok()?;
+        let label = format!("cpu{cpu} ");
         let line = stat.lines().find_map(|line| line.strip_prefix(&label))?;
         let times: Vec<_> = line.split_whitespace().filter_map(ticks).collect();
         let [_user, _nice, _system, idle, io_wait, hard, soft, ..] = times[..] else {
@@ -195,7 +187,8 @@ impl Core {
     }
 }
 
-/// A process that has gone reads as zero, and its time moves to the parent that waited for it.
+/// Returns the CPU time of a process and its reaped children. An exited process reads as zero,
+/// because its time has moved to its parent.
 fn cpu_time(pid: i32) -> Duration {
     let reaped = Stat::read(pid).map(|stat| stat.reaped);
     sys::process_cpu_time(pid).into_iter().chain(reaped).sum()
@@ -218,12 +211,10 @@ fn serves_core(thread: &str, cpu: usize) -> bool {
 
 /// Whether the kernel leaves interrupts out of the run time of the task that they hit.
 fn accounts_interrupts_apart() -> bool {
-    let release = rustix::system::uname()
-        .release()
-        .to_string_lossy()
-        .into_owned();
+    let uname = rustix::system::uname();
+    let release = uname.release().to_string_lossy();
     let config = fs::read_to_string(format!("/boot/config-{release}")).unwrap_or_default();
-    // This file exists only with that option.
+    // This file exists only with `CONFIG_IRQ_TIME_ACCOUNTING`.
     fs::read("/proc/pressure/irq").is_ok() || config.contains("\nCONFIG_IRQ_TIME_ACCOUNTING=y")
 }
 

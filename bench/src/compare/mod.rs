@@ -1,7 +1,6 @@
 //! The `compare` command: proxies take turns on one core, under the same load.
 
 mod candidates;
-mod certificate;
 mod meter;
 mod network;
 mod process;
@@ -94,7 +93,7 @@ pub(crate) fn command(args: Args) -> Result<()> {
         );
     }
     host::catch_interrupts()?;
-    // The proxies inherit this, and the meter relies on it.
+    // The proxies inherit this affinity, and the meter must run on their core.
     host::pin_thread(cores.proxy)?;
 
     let seed = args.seed.unwrap_or_else(|| fastrand::u32(..).into());
@@ -157,7 +156,7 @@ struct CompareRun<'a> {
     cores: &'a Cores,
     order: fastrand::Rng,
     progress: ProgressBar,
-    /// What could not be run. The rest goes on without it.
+    /// The runs that failed. The comparison continues without them.
     failures: Vec<String>,
 }
 
@@ -176,8 +175,8 @@ impl CompareRun<'_> {
             spec.case.traffic.rate = Some((top / 2.0).max(1.0) as u64);
         }
         if spec.case.traffic.kind == Kind::Connect {
-            // Every run reuses the same ports, and so the same TIME_WAIT entries. This one
-            // creates them, so that the first in the first round is no better off.
+            // Every run reuses the same ports, and so the same TIME_WAIT entries. This unmeasured
+            // run creates them, so that the first measured run has no advantage.
             _ = testbed.run(&candidates[0], &spec.case);
         }
 
@@ -190,23 +189,21 @@ impl CompareRun<'_> {
             self.order.shuffle(&mut order);
             for index in order.clone() {
                 let (candidate, rounds) = &mut results[index];
-                self.progress
-                    .set_message(format!("{}: {}", spec.name, candidate.name));
+                let label = format!("{}: {}", spec.name, candidate.name);
+                self.progress.set_message(label.clone());
                 let round = self.round(&testbed, &spec, candidate);
                 self.progress.inc(1);
                 match round {
                     _ if host::interrupted() => {
-                        results
-                            .iter_mut()
-                            .for_each(|(_, rounds)| rounds.truncate(number));
+                        for (_, rounds) in &mut results {
+                            rounds.truncate(number);
+                        }
                         break 'rounds;
                     }
                     Ok(round) => rounds.push(round),
                     Err(error) => {
-                        self.failures.push(format!(
-                            "{}: {} dropped out: {error:#}",
-                            spec.name, candidate.name
-                        ));
+                        let failure = format!("{label} dropped out: {error:#}");
+                        self.failures.push(failure);
                         rounds.clear();
                         order.retain(|&other| other != index);
                     }
@@ -214,11 +211,8 @@ impl CompareRun<'_> {
             }
         }
         results.retain(|(_, rounds)| !rounds.is_empty());
-        Ok(scores::rank(
-            &spec,
-            results,
-            self.proxies.baseline.as_deref(),
-        ))
+        let baseline = self.proxies.baseline.as_deref();
+        Ok(scores::rank(&spec, results, baseline))
     }
 
     fn round(
@@ -238,24 +232,23 @@ impl CompareRun<'_> {
         Ok(Round { run, control })
     }
 
-    /// The best median of three closed-loop runs among the peers, or among all if there is none.
+    /// Finds the best median rate of three closed-loop runs among the peers, or among all
+    /// candidates if none is a peer.
     fn top_rate(
         &self,
         testbed: &Testbed<'_>,
         spec: &Spec,
         candidates: &[Candidate<'_>],
     ) -> Result<f64> {
-        let any_peer = candidates.iter().any(Candidate::is_peer);
+        let any_peer = candidates.iter().any(|it| it.proxy.is_peer());
         let mut top = 0.0;
         for candidate in candidates
             .iter()
-            .filter(|candidate| candidate.is_peer() || !any_peer)
+            .filter(|it| it.proxy.is_peer() || !any_peer)
         {
             let rate = |_| {
-                Ok(testbed
-                    .run(candidate, &spec.case)?
-                    .outcome
-                    .throughput(spec.case.traffic.kind))
+                let run = testbed.run(candidate, &spec.case)?;
+                Ok(run.outcome.throughput(spec.case.traffic.kind))
             };
             let rates: Result<Vec<_>> = (0..self.args.rounds.min(3)).map(rate).collect();
             let rates =
@@ -290,12 +283,13 @@ fn choose_workloads(
             ensure!(!named, Usage(format!("{}: {obstacle}", spec.name)));
             continue;
         }
-        let obstacle = match proxies.for_workload(&spec).is_empty() {
-            true => Some("none of these proxies can run it; see --command in --help".into()),
-            false => testbed::reserve_descriptors(&spec)
+        let obstacle = if proxies.for_workload(&spec).is_empty() {
+            Some("none of these proxies can run it; see --command in --help".into())
+        } else {
+            testbed::reserve_descriptors(&spec)
                 .and_then(|()| spec.case.traffic.tls.then(crate::tls::pem).transpose())
                 .err()
-                .map(|error| error.to_string()),
+                .map(|error| error.to_string())
         };
         match obstacle {
             None => specs.push(spec),

@@ -11,11 +11,11 @@ use anyhow::Result;
 
 use crate::netns::Host;
 
-/// The address that clients ask for.
+/// The address that clients connect to.
 pub(super) const VIP: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 pub(super) const BACKEND: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);
 
-/// It all goes away when this is dropped and no thread or process is left in it.
+/// The three hosts. The kernel removes each once it is dropped and has no thread or process left.
 pub(super) struct Network {
     pub(super) client: Host,
     pub(super) balancer: Host,
@@ -23,7 +23,7 @@ pub(super) struct Network {
 }
 
 impl Network {
-    /// Leaves the calling thread on one of the hosts, for good.
+    /// Builds the network. The calling thread cannot return to its former namespace afterwards.
     pub(super) fn new(replies_pass_balancer: bool) -> Result<Self> {
         let [client, balancer, backend] = [Host::new()?, Host::new()?, Host::new()?];
         let links = [

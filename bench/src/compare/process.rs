@@ -1,18 +1,18 @@
-//! A proxy's process, from its start to the end of all that it started.
+//! Starts and stops a proxy's process group.
 
 use std::fs::{self, File};
 use std::io;
 use std::net::{SocketAddr, TcpStream, UdpSocket};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
 
-use super::proxy::Setup;
+use super::proxy::{Candidate, Setup};
 use crate::endpoint::Protocol;
 use crate::{host, sys};
 
@@ -21,22 +21,24 @@ const START_TIMEOUT: Duration = Duration::from_secs(10);
 pub(super) struct Process {
     child: Child,
     log: PathBuf,
-    /// Kept open, so that the echo of a probe cannot reach a flow that took over its port.
+    /// The sockets that probed a UDP listener. They stay open, so that a probe's echo cannot reach
+    /// a flow that reuses its port.
     udp_probes: Vec<UdpSocket>,
 }
 
 impl Process {
-    /// Returns once the proxy listens on all of the site's addresses.
-    pub(super) fn start(command: Command, setup: &Setup<'_>) -> Result<Self> {
-        let mut process = Self::spawn(command, setup)?;
+    /// Starts a proxy, and waits until it listens on all of the setup's addresses.
+    pub(super) fn start(candidate: &Candidate<'_>, setup: &Setup<'_>) -> Result<Self> {
+        let mut process = Self::spawn(candidate, setup)?;
         process.await_listening(setup)?;
         Ok(process)
     }
 
-    /// For one that opens no port: returns once it has printed `ready`, and fails if it had to do
-    /// without its fast path.
-    pub(super) fn start_forwarder(command: Command, setup: &Setup<'_>) -> Result<Self> {
-        let (mut process, started) = (Self::spawn(command, setup)?, Instant::now());
+    /// Starts a packet forwarder, which opens no port, and waits until it prints `ready`. Fails if
+    /// it runs without its fast path.
+    pub(super) fn start_forwarder(candidate: &Candidate<'_>, setup: &Setup<'_>) -> Result<Self> {
+        let mut process = Self::spawn(candidate, setup)?;
+        let started = Instant::now();
         loop {
             let log = fs::read_to_string(&process.log)?;
             let is_hopeless = log.contains("no fast path") || started.elapsed() > START_TIMEOUT;
@@ -53,7 +55,8 @@ impl Process {
         }
     }
 
-    fn spawn(mut command: Command, setup: &Setup<'_>) -> Result<Self> {
+    fn spawn(candidate: &Candidate<'_>, setup: &Setup<'_>) -> Result<Self> {
+        let mut command = candidate.proxy.command(setup, &candidate.tuning)?;
         let log = setup.folder.join("log");
         let output = File::create(&log)?;
         command
@@ -90,10 +93,6 @@ impl Process {
         Ok(())
     }
 
-    pub(super) fn id(&self) -> i32 {
-        self.pid().as_raw_pid()
-    }
-
     pub(super) fn check_running(&mut self) -> Result<()> {
         let Some(status) = self.exit() else {
             return Ok(());
@@ -105,11 +104,11 @@ impl Process {
         bail!("it {how}{}", self.log_tail())
     }
 
-    fn pid(&self) -> Pid {
+    pub(super) fn pid(&self) -> Pid {
         Pid::from_child(&self.child)
     }
 
-    /// Does not reap, so the id stays ours to signal.
+    /// Returns the exit status without reaping the child, so that its PID cannot be reused yet.
     fn exit(&self) -> Option<rustix::process::WaitIdStatus> {
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
         waitid(WaitId::Pid(self.pid()), options).ok().flatten()
@@ -123,7 +122,8 @@ impl Process {
         probe.connect(address)?;
         probe.set_read_timeout(Some(Duration::from_millis(5)))?;
         probe.send(b"?")?;
-        // A closed port answers at once; the backend is not being served yet.
+        // A closed port answers at once with ICMP. An open one is silent, as the backend is not
+        // running yet.
         if probe
             .recv(&mut [0])
             .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
@@ -146,7 +146,8 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        // Time for a wrapper such as `perf` to write its file, but not for a proxy to drain.
+        // This is long enough for a wrapper such as `perf` to write its file, but not for a proxy
+        // to drain.
         const GRACE: Duration = Duration::from_millis(300);
         _ = kill_process_group(self.pid(), Signal::TERM);
         let asked = Instant::now();

@@ -1,4 +1,4 @@
-//! From rounds to ratios and warnings.
+//! Turns the rounds of a workload into ratios and warnings.
 
 use super::proxy::Candidate;
 use super::workload::Spec;
@@ -13,25 +13,25 @@ pub(super) fn rank(
     results: Vec<(Candidate<'_>, Vec<Round>)>,
     named: Option<&str>,
 ) -> Option<Workload> {
-    let (metric, traffic) = (spec.metric, spec.case.traffic);
+    let metric = spec.metric;
+    let traffic = spec.case.traffic;
     let values = |rounds: &[Round]| -> Vec<f64> {
-        rounds
-            .iter()
-            .map(|round| metric.of(round, &traffic))
-            .collect()
+        let value = |round| metric.of(round, &traffic);
+        rounds.iter().map(value).collect()
     };
     let merit =
         |rounds| Spread::of(values(rounds)).map_or(0.0, |it| metric.advantage(it.median, 1.0));
     let best_peer = results
         .iter()
-        .filter(|(candidate, _)| candidate.is_peer())
+        .filter(|(candidate, _)| candidate.proxy.is_peer())
         .max_by(|(_, a), (_, b)| merit(a).total_cmp(&merit(b)));
     let (baseline, baseline_rounds) = results
         .iter()
         .find(|(candidate, _)| Some(candidate.name.as_str()) == named)
         .or(best_peer)
         .or(results.first())?;
-    let (baseline, baseline_values) = (baseline.name.clone(), values(baseline_rounds));
+    let baseline = baseline.name.clone();
+    let baseline_values = values(baseline_rounds);
 
     let score = |(candidate, rounds): (Candidate<'_>, Vec<Round>)| {
         let values = values(&rounds);
@@ -39,7 +39,7 @@ pub(super) fn rank(
         Some(Score {
             ratio: Spread::of(pairs.map(|(&value, &base)| metric.advantage(value, base)))?,
             value: Spread::of(values)?,
-            settings: candidate.settings(),
+            settings: candidate.proxy.settings(&candidate.tuning),
             name: candidate.name,
             rounds,
         })
@@ -60,7 +60,7 @@ pub(super) fn rank(
     })
 }
 
-/// A line for each proxy that had errors.
+/// Returns a message for each proxy that had errors.
 pub(super) fn failures(workload: &Workload) -> impl Iterator<Item = String> {
     let errors = workload.proxies.iter().filter_map(errors);
     errors.map(|errors| format!("{}: {errors}", workload.name))
@@ -79,23 +79,15 @@ fn errors(proxy: &Score) -> Option<String> {
 fn warnings(kind: Kind, proxies: &[Score]) -> Vec<String> {
     let mut warnings: Vec<_> = proxies.iter().filter_map(errors).collect();
     for proxy in proxies {
+        let lost = proxy.total(|outcome| outcome.datagrams.lost);
+        let reordered = proxy.total(|outcome| outcome.datagrams.reordered);
+        let duplicated = proxy.total(|outcome| outcome.datagrams.duplicated);
+        let missed = proxy.total(|outcome| outcome.missed);
         let counts = [
-            (
-                proxy.total(|outcome| outcome.datagrams.lost),
-                "datagrams were lost",
-            ),
-            (
-                proxy.total(|outcome| outcome.datagrams.reordered),
-                "datagrams were reordered",
-            ),
-            (
-                proxy.total(|outcome| outcome.datagrams.duplicated),
-                "datagrams were duplicated",
-            ),
-            (
-                proxy.total(|outcome| outcome.missed),
-                "requests never got their turn",
-            ),
+            (lost, "datagrams were lost"),
+            (reordered, "datagrams were reordered"),
+            (duplicated, "datagrams were duplicated"),
+            (missed, "requests never got their turn"),
         ];
         for (count, what) in counts.into_iter().filter(|(count, _)| *count > 0) {
             warnings.push(format!("with {}, {count} {what}", proxy.name));
@@ -106,18 +98,11 @@ fn warnings(kind: Kind, proxies: &[Score]) -> Vec<String> {
     }
     let mostly = |holds: fn(&Run) -> bool| {
         let affected = |proxy: &&Score| {
-            2 * proxy
-                .rounds
-                .iter()
-                .filter(|round| holds(&round.run))
-                .count()
-                >= proxy.rounds.len()
+            let rounds = proxy.rounds.iter().filter(|round| holds(&round.run));
+            2 * rounds.count() >= proxy.rounds.len()
         };
-        let names: Vec<_> = proxies
-            .iter()
-            .filter(affected)
-            .map(|proxy| &*proxy.name)
-            .collect();
+        let affected = proxies.iter().filter(affected);
+        let names: Vec<_> = affected.map(|proxy| &*proxy.name).collect();
         (!names.is_empty()).then(|| names.join(", "))
     };
     if let Some(names) = mostly(|run| run.outcome.generator_busy > SATURATED.max(run.proxy_busy()))
@@ -126,7 +111,7 @@ fn warnings(kind: Kind, proxies: &[Score]) -> Vec<String> {
             "the generator was the limit for {names}: go by work per CPU-second, not per second"
         ));
     }
-    // The kernel reports idle time in ticks, so two of those are no evidence.
+    // The kernel reports idle time in 10 ms ticks, so two ticks may be rounding.
     if let Some(names) =
         mostly(|run| run.usage.foreign_cpu_seconds > 0.02 + 0.15 * run.outcome.seconds)
     {

@@ -1,4 +1,4 @@
-//! Where one workload runs: its cores, its ports, and a fresh proxy process for each run.
+//! Runs one workload: chooses cores and ports, and starts a fresh proxy for each run.
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
 use std::thread;
@@ -24,11 +24,8 @@ pub(super) struct Cores {
 impl Cores {
     pub(super) fn choose(proxy: Option<usize>, generator: &[usize]) -> Result<Self> {
         let usable = host::usable_cpus()?;
-        if let Some(cpu) = proxy
-            .iter()
-            .chain(generator)
-            .find(|cpu| !usable.contains(cpu))
-        {
+        let mut chosen = proxy.iter().chain(generator);
+        if let Some(cpu) = chosen.find(|cpu| !usable.contains(cpu)) {
             bail!(Usage(format!(
                 "core {cpu} is not among the usable ones, {usable:?}"
             )));
@@ -50,10 +47,10 @@ pub(super) struct Testbed<'a> {
     cores: &'a Cores,
     warmup: Duration,
     duration: Duration,
-    /// The backend's; the proxy's follow it. They stay the same from run to run, so that
-    /// entries in TIME_WAIT are reused instead of piling up to the kernel's limit.
+    /// The backend's port; the proxy's ports follow it. They stay the same from run to run, so that
+    /// TIME_WAIT entries are reused instead of piling up to the kernel's limit.
     first_port: u16,
-    /// Each run has hosts of its own, in place of loopback.
+    /// Whether each run gets its own network namespaces, in place of loopback.
     is_routed: bool,
 }
 
@@ -65,7 +62,7 @@ impl<'a> Testbed<'a> {
         duration: Duration,
         is_routed: bool,
     ) -> Result<Self> {
-        // Below the usual ephemeral range, where no outgoing connection can take one.
+        // These ports are below the usual ephemeral range, so no outgoing connection can take one.
         let first_port = (0..100)
             .map(|_| fastrand::u16(11_000..29_000))
             .find(|&first| are_free(first, 1 + spec.case.listeners))
@@ -81,7 +78,7 @@ impl<'a> Testbed<'a> {
 
     pub(super) fn run(&self, candidate: &Candidate<'_>, case: &Case) -> Result<Run> {
         if self.is_routed {
-            // A thread of its own, since it does not come back from the hosts that it makes.
+            // The run gets its own thread, which never leaves the namespaces that it makes.
             let run =
                 thread::scope(|scope| scope.spawn(|| self.run_routed(candidate, case)).join());
             return run.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
@@ -103,9 +100,12 @@ impl<'a> Testbed<'a> {
             &[(setup.protocol, setup.backend)],
             self.cores.generator.len(),
         )?;
-        backends.iter().for_each(Listeners::disable_pacing);
-        let mut process = Process::start(candidate.command(&setup)?, &setup)?;
-        let run = self.measure(process.id(), &setup, &backends, &case.traffic);
+        for listeners in &backends {
+            listeners.disable_pacing();
+        }
+        let mut process = Process::start(candidate, &setup)?;
+        let pid = process.pid().as_raw_pid();
+        let run = self.measure(pid, &setup, &backends, &case.traffic);
         process.check_running()?;
         run
     }
@@ -121,13 +121,13 @@ impl<'a> Testbed<'a> {
             tls: case.traffic.tls,
             folder: folder.path(),
         };
-        let is_nat = candidate.is_peer();
+        let is_nat = candidate.proxy.is_peer();
         let network = Network::new(is_nat)?;
         network.backend.enter()?;
         let served = if is_nat { setup.backend } else { front };
         let backends = Listeners::bind(&[(setup.protocol, served)], 1)?;
         network.balancer.enter()?;
-        let mut process = Process::start_forwarder(candidate.command(&setup)?, &setup)?;
+        let mut process = Process::start_forwarder(candidate, &setup)?;
         network.client.enter()?;
         // The kernel forwards within the sender's system calls, so only the sum can be measured.
         let run = self.measure(std::process::id() as i32, &setup, &backends, &case.traffic);
@@ -135,7 +135,7 @@ impl<'a> Testbed<'a> {
         run
     }
 
-    /// Charges the CPU time of process `root` and its descendants.
+    /// Runs the load, and measures the CPU time of process `root` and its descendants.
     fn measure(
         &self,
         root: i32,
@@ -149,7 +149,11 @@ impl<'a> Testbed<'a> {
             warmup,
             duration,
             timeout: traffic.kind.default_timeout(),
-            threads: (self.cores.generator.iter().zip(backends))
+            threads: self
+                .cores
+                .generator
+                .iter()
+                .zip(backends)
                 .map(|(&cpu, backend)| Thread {
                     cpu: Some(cpu),
                     backend: Some(backend),
@@ -169,11 +173,12 @@ impl<'a> Testbed<'a> {
         let outcome = load::run(&plan(traffic, self.warmup, self.duration), &mut meter)?;
         Ok(Run {
             outcome,
-            usage: meter.usage(),
+            usage: meter.usage,
         })
     }
 
-    /// A process that used io_uring holds its ports for a moment after it has gone.
+    /// Waits until the ports are free. A process that used io_uring holds them briefly after its
+    /// exit.
     fn wait_for_ports(&self, case: &Case) -> Result<()> {
         let deadline = Instant::now() + Duration::from_secs(5);
         while !are_free(self.first_port, 1 + case.listeners) {
@@ -189,7 +194,7 @@ impl<'a> Testbed<'a> {
     }
 }
 
-/// Both this process and the proxy hold two sockets for each connection.
+/// Raises the descriptor limit. This process and the proxy each hold two sockets for a connection.
 pub(super) fn reserve_descriptors(spec: &Spec) -> Result<()> {
     host::reserve_descriptors(2 * spec.case.traffic.connections + spec.case.listeners + 256)
 }

@@ -14,7 +14,7 @@ pub(super) struct Spec {
     pub(super) at_half_rate: bool,
 }
 
-/// What one proxy process is put through.
+/// The load and the number of listeners for one run.
 #[derive(Clone, Copy)]
 pub(super) struct Case {
     pub(super) traffic: Traffic,

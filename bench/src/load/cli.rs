@@ -24,13 +24,11 @@ pub(crate) fn command(args: Args) -> Result<()> {
     let (traffic, common) = args.workload.split();
     let protocol = traffic.kind.protocol();
     let mut targets = Vec::new();
-    for Endpoint {
-        protocol: named,
-        addresses,
-        text,
-    } in &common.target
-    {
-        if named.is_some_and(|named| named != protocol) {
+    for target in &common.target {
+        let Endpoint {
+            addresses, text, ..
+        } = target;
+        if target.protocol.is_some_and(|named| named != protocol) {
             bail!(Usage(format!(
                 "this workload sends {protocol}, but the target is {text}"
             )));
@@ -59,11 +57,7 @@ pub(crate) fn command(args: Args) -> Result<()> {
         timeout: common.timeout.unwrap_or(traffic.kind.default_timeout()),
         threads: vec![Thread::default(); threads],
     };
-    let names: Vec<_> = common
-        .target
-        .into_iter()
-        .map(|target| target.text)
-        .collect();
+    let names: Vec<_> = common.target.into_iter().map(|it| it.text).collect();
     let outcome = super::run(&plan, &mut Progress::new(&plan)?)
         .with_context(|| format!("cannot load {}", names.join(", ")))?;
     let errors = outcome.errors.total();

@@ -13,11 +13,11 @@ use crate::sys::Batch;
 
 /// A connection or flow, with at most one operation in flight. A new protocol implements this.
 pub(super) trait Client {
-    /// `id` is unique within the run.
+    /// Makes an unconnected client. `id` is unique within the run.
     fn new(traffic: &Traffic, target: SocketAddr, token: Token, id: u64) -> Self;
     /// Starts an operation that was due at `intended`, connecting first if need be.
     fn begin(&mut self, cx: &mut Context<'_>, intended: Nanos) -> Result<(), Failure>;
-    /// Also called between operations.
+    /// Handles a readiness event, which may also come between operations.
     fn handle(&mut self, cx: &mut Context<'_>, event: &Event) -> Result<Status, Failure>;
     /// Abandons an operation that has taken too long.
     fn time_out(&mut self, cx: &mut Context<'_>) -> Result<(), Failure>;
@@ -100,7 +100,7 @@ impl<C: Client> Clients<C> {
         }
     }
 
-    /// Ends the operations that are overdue, and frees the clients that have rested.
+    /// Times out the overdue operations, and frees the clients whose back-off has ended.
     pub(super) fn expire(&mut self, cx: &mut Context<'_>, now: Nanos) {
         for index in 0..self.slots.len() {
             let slot = &mut self.slots[index];
@@ -119,7 +119,9 @@ impl<C: Client> Clients<C> {
     }
 
     pub(super) fn reset(self) {
-        self.slots.into_iter().for_each(|slot| slot.client.reset());
+        for slot in self.slots {
+            slot.client.reset();
+        }
     }
 
     fn finish(&mut self, cx: &mut Context<'_>, index: usize, result: Result<(), Failure>) {

@@ -27,7 +27,7 @@ use crate::serve::Listeners;
 /// Everything about one run.
 pub(crate) struct Plan<'a> {
     pub(crate) traffic: &'a Traffic,
-    /// Connections are dealt out over these in turn.
+    /// The target addresses. Connections are assigned to them round-robin.
     pub(crate) targets: &'a [SocketAddr],
     pub(crate) warmup: Duration,
     pub(crate) duration: Duration,
@@ -42,15 +42,16 @@ pub(crate) struct Thread<'a> {
     pub(crate) backend: Option<&'a Listeners>,
 }
 
-/// Follows a run from the calling thread.
+/// Receives the events of a run, on the thread that called [`run`].
 pub(crate) trait Observer {
-    /// Every connection is up, and the warm-up is next.
+    /// Called when every connection is up, before the warm-up.
     fn connected(&mut self) {}
     fn window_opens(&mut self) {}
     fn progress(&mut self, _elapsed: Duration, _operations: u64, _bytes: u64) {}
-    /// Operations are still in flight, so a delay here shows in their latency.
+    /// Called at the end of the window. Operations are still in flight, so a delay here adds to
+    /// their latency.
     fn window_closed(&mut self) {}
-    /// After the window, with every connection open and none busy.
+    /// Called after the window, when every connection is open and none is busy.
     fn at_rest(&mut self) {}
 }
 
@@ -94,9 +95,9 @@ impl Kind {
 
     pub(crate) fn default_timeout(self) -> Duration {
         match self.protocol() {
-            // Outlasts two retransmissions of a SYN.
+            // This outlasts two retransmissions of a SYN.
             Protocol::Tcp => Duration::from_secs(5),
-            // A flow sends nothing while it waits for a datagram that may be lost.
+            // This is short because a flow sends nothing while it waits for a lost datagram.
             Protocol::Udp => Duration::from_millis(250),
         }
     }
@@ -105,13 +106,13 @@ impl Kind {
 /// Nanoseconds since the run began.
 type Nanos = u64;
 
-/// What the conductor and the workers tell each other.
+/// The state that the coordinating thread and the workers share.
 struct RunState {
     epoch: Instant,
     connected: AtomicUsize,
     reached: AtomicBool,
     go: AtomicBool,
-    /// Both are `Nanos::MAX` until they have come.
+    /// The bounds of the measured window. Each is `Nanos::MAX` until that time has come.
     window_start: AtomicU64,
     window_end: AtomicU64,
     drained: AtomicUsize,
@@ -186,13 +187,14 @@ fn coordinate(
     let start = shared.now();
     shared.window_start.store(start, Relaxed);
     shared.sleep(plan.duration, |elapsed| {
-        let (operations, bytes) = (shared.operations.load(Relaxed), shared.bytes.load(Relaxed));
+        let operations = shared.operations.load(Relaxed);
+        let bytes = shared.bytes.load(Relaxed);
         observer.progress(elapsed, operations, bytes);
     });
     let end = shared.now();
     let drain = || shared.wait_until(|| shared.drained.load(Acquire) == threads);
     if plan.traffic.kind == Kind::Idle {
-        // These connections speak again as soon as they learn that the window has closed.
+        // Idle connections send again once they see the window closed, so measure before that.
         observer.window_closed();
         observer.at_rest();
         shared.window_end.store(end, Relaxed);

@@ -2,8 +2,8 @@
 
 use super::Nanos;
 
-/// Says when each operation should start, however late the earlier ones were. A backlog is just
-/// a turn that lies in the past, so it takes no memory.
+/// Schedules when each operation should start, however late the earlier ones were. A backlog is
+/// only a turn that lies in the past, so it takes no memory.
 pub(super) struct Pacer {
     origin: Nanos,
     interval: f64,
@@ -27,7 +27,7 @@ impl Pacer {
         self.taken += 1;
     }
 
-    /// Passes over the turns before `time`, and counts them.
+    /// Skips the turns before `time`, and returns how many there were.
     pub(super) fn skip_to(&mut self, time: Nanos) -> u64 {
         let turns = (time.saturating_sub(self.origin) as f64 / self.interval).ceil() as u64;
         let skipped = turns.saturating_sub(self.taken);
@@ -43,7 +43,9 @@ mod tests {
     #[test]
     fn turns_do_not_drift_and_skipped_ones_are_counted() {
         let mut pacer = Pacer::new(1000, 2.5);
-        (0..4).for_each(|_| pacer.take());
+        for _ in 0..4 {
+            pacer.take();
+        }
         assert_eq!(pacer.next_turn(), 1010);
         assert_eq!(pacer.skip_to(1005), 0);
         assert_eq!(pacer.skip_to(1020), 4);

@@ -6,7 +6,8 @@ use mio::net::TcpStream;
 use rustls::ClientConnection;
 
 pub(super) struct Stream {
-    /// rustls reads a few KiB at a time. Plain reads go round this buffer.
+    /// The socket, buffered because rustls reads only a few KiB at a time. Plain reads bypass the
+    /// buffer.
     socket: BufReader<TcpStream>,
     tls: Option<Box<ClientConnection>>,
 }
@@ -42,18 +43,13 @@ impl Stream {
         }
     }
 
-    /// Writes the records that wait. Returns whether all have gone.
+    /// Writes the pending TLS records. Returns whether all were written.
     pub(super) fn flush(&mut self) -> io::Result<bool> {
-        while let Some(tls) = self.tls.as_mut().filter(|tls| tls.wants_write()) {
-            match tls.write_tls(self.socket.get_mut()) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
-                written => written?,
-            };
-        }
-        Ok(true)
+        crate::tls::flush(self.tls.as_deref_mut(), self.socket.get_mut())
     }
 
-    /// The caller knows how much to expect, so an end without close_notify is an end.
+    /// Reads plaintext. A FIN without close_notify is a normal end, as the caller checks the
+    /// length.
     pub(super) fn read(&mut self, room: &mut [u8]) -> io::Result<usize> {
         loop {
             let Some(tls) = &mut self.tls else {

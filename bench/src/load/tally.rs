@@ -1,4 +1,4 @@
-//! What one thread counts.
+//! The counters of one generator thread.
 
 use std::io;
 use std::net::SocketAddr;
@@ -10,7 +10,7 @@ use hdrhistogram::Histogram;
 use super::Nanos;
 use crate::report::format::{Datagrams, Errors, Latency, Outcome};
 
-/// Work and latency count only within the window. Faults count whenever they happen.
+/// One thread's results. Work and latency count only within the window, and errors at any time.
 pub(super) struct Tally {
     pub(super) window: Range<Nanos>,
     pub(super) operations: u64,
@@ -65,7 +65,8 @@ impl Tally {
         self.waited(intended, now, 1);
     }
 
-    /// Goes by when the operations were due, so that a stall at the window's end still shows.
+    /// Records latency for operations that were due within the window. Going by the due time makes
+    /// a stall at the window's end show.
     pub(super) fn waited(&mut self, intended: Nanos, now: Nanos, operations: u64) {
         if self.window.contains(&intended) {
             let latency = now.saturating_sub(intended);
@@ -89,10 +90,11 @@ impl Tally {
             .get_or_insert_with(|| format!("{target}: {failure}"));
     }
 
-    /// Starts afresh on work and latency, and keeps the faults.
+    /// Resets the work and latency counts, and keeps the errors.
     pub(super) fn forget_work(&mut self) {
         self.window = Nanos::MAX..Nanos::MAX;
-        (self.operations, self.bytes) = (0, 0);
+        self.operations = 0;
+        self.bytes = 0;
         self.latency.reset();
     }
 

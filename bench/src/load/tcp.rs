@@ -2,12 +2,10 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use mio::event::Event;
 use mio::net::TcpStream;
 use mio::{Interest, Token};
-use socket2::SockRef;
 
 use super::Nanos;
 use super::clients::{Client, Context, Status};
@@ -49,7 +47,8 @@ impl Client for TcpClient {
             None => self.connect()?,
         };
         if self.kind != Kind::Bulk {
-            (conn.sending.left, conn.receiving.left) = (self.size, self.size);
+            conn.sending.left = self.size;
+            conn.receiving.left = self.size;
         }
         conn.flush(cx, self.token)?;
         self.conn = Some(conn);
@@ -66,7 +65,8 @@ impl Client for TcpClient {
 
     fn time_out(&mut self, cx: &mut Context<'_>) -> Result<(), Failure> {
         if self.kind != Kind::Bulk {
-            // It took at least this long; leaving it out would flatter the tail.
+            // The operation took at least this long. Leaving it out would understate the tail
+            // latency.
             cx.tally.waited(self.intended, cx.shared.now(), 1);
         }
         self.conn = None;
@@ -75,7 +75,7 @@ impl Client for TcpClient {
 
     fn reset(self) {
         if let Some(mut conn) = self.conn {
-            _ = SockRef::from(&*conn.stream.socket()).set_linger(Some(Duration::ZERO));
+            crate::sys::reset_on_close(conn.stream.socket());
         }
     }
 }
@@ -83,7 +83,7 @@ impl Client for TcpClient {
 impl TcpClient {
     fn connect(&mut self) -> io::Result<Connection> {
         let stream = TcpStream::connect(self.target)?;
-        // Nagle's algorithm never holds back a lone first segment, so the call can be spared.
+        // Nagle's algorithm never delays a lone first segment, so that case needs no TCP_NODELAY.
         if self.kind != Kind::Connect || self.size > 512 || self.tls {
             stream.set_nodelay(true)?;
         }
@@ -127,7 +127,7 @@ impl TcpClient {
         if !event.is_readable() && !ended && !self.tls {
             return Ok(status);
         }
-        // TLS gives a record at a time.
+        // rustls returns one record for each read.
         let reads = READS_PER_TURN * if self.tls { 8 } else { 1 };
         for _ in 0..reads {
             let len = match conn.stream.read(&mut cx.buffer) {
@@ -158,16 +158,17 @@ impl TcpClient {
                 cx.tally.completed(self.intended, now);
                 status = Status::Done;
             }
-            // A short read saves the call that would only say "would block".
+            // After a short read the socket is empty, so skip the read that would return EAGAIN.
             if len < cx.buffer.len() && !ended && !self.tls {
                 return Ok(status);
             }
         }
-        // Registering again repeats the event, after the other connections have had their turn.
-        // For bytes that TLS has read ahead, that takes a write event.
-        let interest = match self.tls {
-            true => Interest::READABLE | Interest::WRITABLE,
-            false => conn.interest.unwrap_or(Interest::READABLE),
+        // Registering again repeats the event after the other connections have had their turn.
+        // Bytes that TLS has buffered raise no read event, so ask for a write event too.
+        let interest = if self.tls {
+            Interest::READABLE | Interest::WRITABLE
+        } else {
+            conn.interest.unwrap_or(Interest::READABLE)
         };
         cx.registry
             .reregister(conn.stream.socket(), self.token, interest)?;
@@ -183,7 +184,7 @@ struct Connection {
 }
 
 impl Connection {
-    /// Sends what it can. Asks for write events only once the socket has been full.
+    /// Sends as much as the socket takes. Asks for write events only once the socket has been full.
     fn flush(&mut self, cx: &Context<'_>, token: Token) -> io::Result<()> {
         while self.sending.left > 0 {
             let (hello, pattern) = self.sending.peek();
@@ -193,9 +194,10 @@ impl Connection {
                 Err(error) => return Err(error),
             }
         }
-        let wanted = match self.stream.flush()? && self.sending.left == 0 {
-            true => self.interest.unwrap_or(Interest::READABLE),
-            false => Interest::READABLE | Interest::WRITABLE,
+        let wanted = if self.stream.flush()? && self.sending.left == 0 {
+            self.interest.unwrap_or(Interest::READABLE)
+        } else {
+            Interest::READABLE | Interest::WRITABLE
         };
         match self.interest.replace(wanted) {
             None => cx.registry.register(self.stream.socket(), token, wanted),
@@ -207,7 +209,7 @@ impl Connection {
     }
 }
 
-/// The bytes of one direction: perhaps a hello, then the pattern.
+/// The byte stream of one direction: an optional hello, then the pattern.
 #[derive(Clone, Copy)]
 struct Half {
     hello: [u8; Hello::LEN],
@@ -228,7 +230,8 @@ impl Half {
     }
 
     fn open_with(&mut self, hello: Hello) {
-        (self.hello, self.hello_left) = (hello.encode(), Hello::LEN);
+        self.hello = hello.encode();
+        self.hello_left = Hello::LEN;
     }
 
     fn peek(&self) -> (&[u8], &[u8]) {

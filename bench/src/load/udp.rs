@@ -55,7 +55,7 @@ impl Client for UdpClient {
         let Some(socket) = &mut self.socket else {
             return Ok(Status::Waiting);
         };
-        // With room for one more than is due, the same call shows that the socket is drained.
+        // Asking for one more datagram than is due shows whether the socket is drained.
         let limit = self.burst + 1;
         let count = match cx.batch.receive(&*socket, limit) {
             Ok(count) => count,
@@ -113,7 +113,7 @@ impl UdpClient {
     }
 }
 
-/// Which of a flow's datagrams have come back. Each counts as lost until it does.
+/// Tracks which of a flow's datagrams have been echoed. Each counts as lost until then.
 #[derive(Default)]
 struct EchoTracker {
     /// The sequence numbers of the current burst's first datagram, and of the next burst's.
@@ -123,7 +123,7 @@ struct EchoTracker {
     awaited: u64,
     intended: Nanos,
     highest_seen: u64,
-    /// Datagrams that were given up on but may yet come, with their intended send times.
+    /// The datagrams that timed out but may still arrive, with their intended send times.
     overdue: BTreeMap<u64, Nanos>,
 }
 
@@ -139,7 +139,7 @@ impl EchoTracker {
         tally.datagrams.lost += count as u64;
     }
 
-    /// The datagram's intended send time, unless it has been seen before.
+    /// Records an echo. Returns its intended send time, or `None` for a duplicate.
     fn arrived(&mut self, sequence: u64, tally: &mut Tally) -> Option<Nanos> {
         let bit = sequence
             .checked_sub(self.first)
@@ -179,7 +179,8 @@ mod tests {
 
     #[test]
     fn late_lost_reordered_and_repeated_datagrams_are_told_apart() {
-        let (mut echoes, mut tally) = (EchoTracker::default(), Tally::new());
+        let mut echoes = EchoTracker::default();
+        let mut tally = Tally::new();
         echoes.sent(64, 100, &mut tally);
         for sequence in [1, 0, 0].into_iter().chain(4..64) {
             echoes.arrived(sequence, &mut tally);

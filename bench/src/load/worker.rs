@@ -28,7 +28,7 @@ pub(super) fn run(plan: &Plan<'_>, index: usize, shared: &RunState) -> Result<Ta
         Protocol::Tcp => Worker::<TcpClient>::run(plan, index, shared),
         Protocol::Udp => Worker::<UdpClient>::run(plan, index, shared),
     };
-    // After a failure, nobody must go on waiting for this thread.
+    // If this thread failed, the others must stop waiting for it.
     shared.stop.store(true, Release);
     tally
 }
@@ -36,7 +36,7 @@ pub(super) fn run(plan: &Plan<'_>, index: usize, shared: &RunState) -> Result<Ta
 const TICK: Token = Token(Backend::FIRST_TOKEN - 1);
 const PACER_TIMER: Token = Token(Backend::FIRST_TOKEN - 2);
 const TICK_INTERVAL: Nanos = 10_000_000;
-/// Waking from sleep can take this long, so the last stretch before a turn is spent polling.
+/// How long before a turn the thread stops sleeping and polls, since a wake-up can take this long.
 const SPIN: Nanos = 60_000;
 /// How many connections open at once. More would overflow a small accept queue.
 const RAMP: usize = 64;
@@ -50,9 +50,9 @@ struct Worker<'a, C> {
     clients: Clients<C>,
     stage: Stage,
     pacer: Option<Pacer>,
-    /// Time spent polling for a turn, which is not work.
+    /// The time spent polling for a turn, which does not count as work.
     spun: Nanos,
-    /// The time and the work done when the window was first seen open.
+    /// The clock and the thread's work time when it first saw the window open.
     window_mark: Option<(Nanos, Nanos)>,
     published: (u64, u64),
 }
@@ -63,16 +63,16 @@ enum Stage {
     Opening {
         left: usize,
     },
-    /// Until the other threads have opened theirs.
+    /// The thread waits for the others to open their connections.
     Connected,
     Running,
     /// Idle connections each do one last operation.
     Checking {
         left: usize,
     },
-    /// Until all that was due in the window is done.
+    /// The thread finishes the operations that were due in the window.
     Draining,
-    /// Other threads may still need this one's backend.
+    /// The thread only serves its backend, which other threads may still need.
     Drained,
 }
 
@@ -109,7 +109,7 @@ impl<'a, C: Client> Worker<'a, C> {
         };
         worker.event_loop(&mut poll, &mut backend)?;
         if let Some(backend) = backend {
-            // With both ends here, runs follow each other closely and must leave nothing behind.
+            // In `compare`, runs follow each other closely, and must leave nothing in TIME_WAIT.
             worker.clients.reset();
             backend.reset_connections();
         }
@@ -119,7 +119,8 @@ impl<'a, C: Client> Worker<'a, C> {
     fn event_loop(&mut self, poll: &mut Poll, backend: &mut Option<Backend>) -> io::Result<()> {
         let shared = self.cx.shared;
         let mut events = Events::with_capacity(256);
-        // A timeout on each wait would set a kernel timer for every sleep.
+        // These are timerfds, because a timeout on each wait would arm a kernel timer for every
+        // sleep.
         let tick = Timer::new(poll.registry(), TICK)?;
         let pacer_timer = Timer::new(poll.registry(), PACER_TIMER)?;
         let mut timer_set_for = None;
@@ -173,7 +174,7 @@ impl<'a, C: Client> Worker<'a, C> {
 
     fn follow_window(&mut self) {
         match self.stage {
-            // A first reply is known by the bytes that it adds; they are forgotten afterwards.
+            // Count every byte for now, to notice the first reply. `forget_work` resets the count.
             Stage::Opening { .. } => self.cx.tally.window = 0..Nanos::MAX,
             Stage::Connected | Stage::Running if self.plan.traffic.kind != Kind::Idle => {
                 self.cx.tally.window = self.cx.shared.window();
@@ -215,7 +216,8 @@ impl<'a, C: Client> Worker<'a, C> {
 
     fn tick(&mut self) {
         let shared = self.cx.shared;
-        let (now, window) = (shared.now(), shared.window());
+        let now = shared.now();
+        let window = shared.window();
         self.follow_window();
         let in_flight = self.clients.in_flight;
         self.clients.expire(&mut self.cx, now);
@@ -224,10 +226,12 @@ impl<'a, C: Client> Worker<'a, C> {
         match self.stage {
             Stage::Opening { left } => {
                 let reached = self.cx.tally.bytes > 0;
-                // A silent target is not worth a timeout for each of thousands of connections.
+                // Give up on a silent target early, or each of thousands of connections would time
+                // out.
                 let unreachable = timed_out && !reached;
                 if unreachable && self.plan.traffic.kind == Kind::Udp && now < 3 * MIN_TIMEOUT {
-                    // But a lost datagram or two do not make it unreachable.
+                    // Retry over UDP, where a lost datagram or two do not mean that it is
+                    // unreachable.
                     self.stage = Stage::Opening {
                         left: self.clients.free(),
                     };
@@ -260,9 +264,10 @@ impl<'a, C: Client> Worker<'a, C> {
     }
 
     fn start(&mut self, now: Nanos) {
-        let (traffic, threads) = (self.plan.traffic, self.plan.threads.len());
+        let traffic = self.plan.traffic;
+        let threads = self.plan.threads.len();
         self.clients.timeout = self.plan.timeout.as_nanos() as Nanos;
-        // A thread may be here only to serve the backend.
+        // With more threads than connections, the spare threads only serve the backend.
         let sending = threads.min(traffic.connections);
         self.pacer = traffic.rate.filter(|_| self.index < sending).map(|rate| {
             // The threads take turns, so that together they send evenly.
@@ -290,7 +295,7 @@ impl<'a, C: Client> Worker<'a, C> {
         }
     }
 
-    /// Operations that never got their turn have waited at least until now.
+    /// Counts the operations that never started as missed, with the latency that they have so far.
     fn abandon_backlog(&mut self, now: Nanos) {
         const STEPS: u64 = 10_000;
         let Some(mut pacer) = self.pacer.take() else {
@@ -311,7 +316,8 @@ impl<'a, C: Client> Worker<'a, C> {
     }
 
     fn publish(&mut self) {
-        let (shared, tally) = (self.cx.shared, &self.cx.tally);
+        let shared = self.cx.shared;
+        let tally = &self.cx.tally;
         let (operations, bytes) = self.published;
         shared
             .operations
@@ -321,7 +327,7 @@ impl<'a, C: Client> Worker<'a, C> {
     }
 }
 
-/// The calling thread's CPU time, less what it has `spun` away.
+/// Returns the calling thread's CPU time, less the time that it `spun` polling.
 fn work_time(spun: Nanos) -> Nanos {
     let cpu = time::clock_gettime(ClockId::ThreadCPUTime);
     (cpu.tv_sec as Nanos * 1_000_000_000 + cpu.tv_nsec as Nanos).saturating_sub(spun)

@@ -1,13 +1,13 @@
-//! Figures worked out from stored results, and the words for them.
+//! Computes and labels the figures of stored results.
 
 use super::format::{Kind, Metric, Outcome, Round, Run, Score, Spread, Traffic};
 use crate::units;
 
-/// A core that works for more of the time than this has nothing left to give.
+/// The busy share above which a core counts as saturated.
 pub(crate) const SATURATED: f64 = 0.9;
 
 impl Kind {
-    /// What counts as work.
+    /// The unit in which this kind of traffic counts work.
     pub(crate) fn unit(self) -> &'static str {
         match self {
             Self::RoundTrip => "round trips",
@@ -100,7 +100,7 @@ impl Round {
 }
 
 impl Metric {
-    /// Always above zero, so that ratios can be taken.
+    /// Computes the metric for one round. The result is above zero, so that ratios can be taken.
     pub(crate) fn of(self, round: &Round, traffic: &Traffic) -> f64 {
         let Run { outcome, usage } = &round.run;
         let efficiency = round.run.work_per_cpu_second(traffic.kind);

@@ -9,7 +9,8 @@ use std::ops::AddAssign;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-/// Goes up only when an older release could no longer read the file correctly.
+/// The version of this format. It rises only when an older release could no longer read a file
+/// correctly.
 pub(crate) const FORMAT_VERSION: u32 = 1;
 
 #[derive(Deserialize, Serialize)]
@@ -76,20 +77,20 @@ pub(crate) struct Soak {
     pub(crate) legs: Vec<Leg>,
 }
 
-/// The maps are by the name of a fault.
+/// The totals of a soak. The maps of counts are keyed by a fault's name.
 #[derive(Default, Deserialize, Serialize)]
 pub(crate) struct Tally {
     pub(crate) faults: BTreeMap<String, u64>,
-    /// Those that were whole, and their bytes.
+    /// The connections that completed intact, and their bytes.
     pub(crate) connections: u64,
     pub(crate) bytes: u64,
     pub(crate) connections_cut: BTreeMap<String, u64>,
     pub(crate) datagrams: u64,
     pub(crate) datagrams_lost: BTreeMap<String, u64>,
-    /// The part of the whole connections and echoed datagrams that each mode carried.
+    /// The intact connections and echoed datagrams, by mode.
     #[serde(default)]
     pub(crate) modes: BTreeMap<String, Delivered>,
-    /// What no fault explains.
+    /// The failures that no fault explains.
     pub(crate) failures: Vec<String>,
 }
 
@@ -100,7 +101,7 @@ pub(crate) struct Delivered {
     pub(crate) datagrams: u64,
 }
 
-/// A stretch of a soak's traffic, and the rest after it.
+/// One period of a soak's traffic, and the idle time after it.
 #[derive(Clone, Copy, Deserialize, Serialize)]
 pub(crate) struct Leg {
     pub(crate) seconds: f64,
@@ -135,7 +136,7 @@ pub(crate) struct Traffic {
     pub(crate) burst: usize,
     /// Operations a second; none for a closed loop.
     pub(crate) rate: Option<u64>,
-    /// The proxy terminates TLS.
+    /// Whether the proxy terminates TLS.
     #[serde(default)]
     pub(crate) tls: bool,
 }
@@ -224,7 +225,7 @@ pub(crate) struct Comparison {
     pub(crate) seed: u64,
     pub(crate) proxy_cpu: usize,
     pub(crate) generator_cpus: Vec<usize>,
-    /// By the proxy's name; a custom command has none.
+    /// The version of each proxy, by its name. A custom command has none.
     pub(crate) versions: BTreeMap<String, String>,
     pub(crate) workloads: Vec<Workload>,
     pub(crate) warnings: Vec<String>,
@@ -262,7 +263,7 @@ pub(crate) struct Score {
     pub(crate) settings: Vec<String>,
     /// The metric, over the rounds.
     pub(crate) value: Spread,
-    /// Against the baseline within each round, turned so that above 1 is better.
+    /// The ratio to the baseline within each round, oriented so that above 1 is better.
     pub(crate) ratio: Spread,
     pub(crate) rounds: Vec<Round>,
 }

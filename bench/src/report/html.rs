@@ -36,11 +36,8 @@ pub(super) fn page(document: &Document) -> Result<String> {
 fn section(page: &mut String, workload: &Workload, palette: &plot::Palette<'_>) -> Result<()> {
     let (title, name) = (escape(&workload.title), escape(&workload.name));
     writeln!(page, "<h2>{title} <code>{name}</code></h2>")?;
-    paragraphs(
-        page,
-        "note",
-        &[format!("Ratio: {}.", table::caption(workload))],
-    )?;
+    let caption = format!("Ratio: {}.", table::caption(workload));
+    paragraphs(page, "note", &[caption])?;
     page.push_str("<div class=\"scroll\"><table>\n");
     for (index, row) in table::rows(workload).iter().enumerate() {
         let tag = if index == 0 { "th" } else { "td" };
@@ -53,11 +50,7 @@ fn section(page: &mut String, workload: &Workload, palette: &plot::Palette<'_>) 
     page.push_str("</table></div>\n");
     page.push_str(&plot::rounds(workload, palette)?);
     paragraphs(page, "warning", &workload.warnings)?;
-    for proxy in workload
-        .proxies
-        .iter()
-        .filter(|proxy| !proxy.settings.is_empty())
-    {
+    for proxy in workload.proxies.iter().filter(|it| !it.settings.is_empty()) {
         let (name, settings) = (escape(&proxy.name), escape(&proxy.settings.join("; ")));
         writeln!(
             page,
@@ -68,12 +61,13 @@ fn section(page: &mut String, workload: &Workload, palette: &plot::Palette<'_>) 
 }
 
 fn paragraphs(page: &mut String, class: &str, texts: &[String]) -> std::fmt::Result {
-    texts
-        .iter()
-        .try_for_each(|text| writeln!(page, "<p class=\"{class}\">{}</p>", escape(text)))
+    for text in texts {
+        writeln!(page, "<p class=\"{class}\">{}</p>", escape(text))?;
+    }
+    Ok(())
 }
 
-/// For text between tags; nothing from outside goes into an attribute.
+/// Escapes text between tags. That is enough, since no outside text goes into an attribute.
 fn escape(text: &str) -> String {
     text.replace('&', "&amp;")
         .replace('<', "&lt;")

@@ -61,7 +61,7 @@ pub(crate) struct Outputs {
 }
 
 impl Outputs {
-    /// Checks the paths now, so that a long run is not lost to a typing mistake.
+    /// Checks that the paths are writable now, so that a long run is not lost to a typing mistake.
     pub(crate) fn new(
         json: Option<PathBuf>,
         html: Option<PathBuf>,
@@ -93,9 +93,10 @@ impl Outputs {
 
     /// Writes every output that it can before it reports one that failed.
     pub(crate) fn write(&self, document: &Document) -> Result<()> {
-        let printed = match self.json_to_stdout {
-            true => render_json(document)?,
-            false => text::render(document),
+        let printed = if self.json_to_stdout {
+            render_json(document)?
+        } else {
+            text::render(document)
         };
         let mut result = match io::stdout().write_all(printed.as_bytes()) {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
@@ -119,7 +120,7 @@ fn render_json(document: &Document) -> Result<String> {
     Ok(serde_json::to_string_pretty(document)? + "\n")
 }
 
-/// Leaves an existing file as it is, and no new one behind.
+/// Checks that `path` can be written, without changing an existing file or leaving a new one.
 fn check_writable(path: &Path) -> io::Result<()> {
     match fs::File::create_new(path) {
         Ok(_) => fs::remove_file(path),

@@ -16,35 +16,23 @@ pub(super) fn summary(document: &Document) -> Result<String> {
     let palette = Palette::new(comparison);
     let height = |workload| ROW * non_baseline(workload).count().max(2) as i32 + 16;
     let bottom = TOP + comparison.workloads.iter().map(height).sum::<i32>();
-    let ratios = comparison
-        .workloads
-        .iter()
-        .flat_map(non_baseline)
-        .map(|proxy| proxy.ratio);
+    let proxies = comparison.workloads.iter().flat_map(non_baseline);
+    let ratios = proxies.map(|proxy| proxy.ratio);
     let (low, high) = ratios.fold((0.8, 1.25), |(low, high), ratio| {
         (ratio.q1.min(low), ratio.q3.max(high))
     });
-    let (low, high) = (low.max(0.25) / 1.05, high.min(16.0) * 1.05);
+    let low = low.max(0.25) / 1.05;
+    let high = high.min(16.0) * 1.05;
     let x = |ratio: f64| {
         let share = (ratio.clamp(low, high) / low).ln() / (high / low).ln();
         470 + (share * f64::from(WIDTH - 470 - 70)) as i32
     };
 
     draw(bottom + 32, |canvas| {
-        canvas.text(
-            "Ratio to each workload's baseline; further right is better",
-            (8, 14),
-            16,
-            INK,
-            HPos::Left,
-        )?;
-        canvas.text(
-            "Dots are medians of the rounds; bars span the middle half.",
-            (8, 36),
-            13,
-            FAINT,
-            HPos::Left,
-        )?;
+        let title = "Ratio to each workload's baseline; further right is better";
+        canvas.text(title, (8, 14), 16, INK, HPos::Left)?;
+        let legend = "Dots are medians of the rounds; bars span the middle half.";
+        canvas.text(legend, (8, 36), 13, FAINT, HPos::Left)?;
         for ratio in [
             0.25, 0.5, 0.75, 1.0, 1.25, 1.5, 2.0, 3.0, 4.0, 6.0, 8.0, 16.0,
         ] {
@@ -52,13 +40,8 @@ pub(super) fn summary(document: &Document) -> Result<String> {
             if (low..=high).contains(&ratio) && !crowded {
                 let colour = if ratio == 1.0 { FAINT } else { GRID };
                 canvas.line((x(ratio), TOP), (x(ratio), bottom), colour, 1)?;
-                canvas.text(
-                    &format!("{ratio}×"),
-                    (x(ratio), bottom + 14),
-                    12,
-                    FAINT,
-                    HPos::Center,
-                )?;
+                let label = format!("{ratio}×");
+                canvas.text(&label, (x(ratio), bottom + 14), 12, FAINT, HPos::Center)?;
             }
         }
         let mut top = TOP;
@@ -69,17 +52,14 @@ pub(super) fn summary(document: &Document) -> Result<String> {
             canvas.text(&workload.title, (8, top + 17), 14, INK, HPos::Left)?;
             canvas.text(&against, (8, top + 35), 12, FAINT, HPos::Left)?;
             for (row, proxy) in (0..).zip(non_baseline(workload)) {
-                let (y, colour, ratio) = (top + 17 + row * ROW, palette.colour(proxy), proxy.ratio);
+                let y = top + 17 + row * ROW;
+                let colour = palette.colour(proxy);
+                let ratio = proxy.ratio;
                 canvas.text(&proxy.name, (460, y), 12, colour, HPos::Right)?;
                 canvas.line((x(ratio.q1), y), (x(ratio.q3), y), colour, 2)?;
                 canvas.dot((x(ratio.median), y), 4, colour.filled())?;
-                canvas.text(
-                    &format!("{:.2}×", ratio.median),
-                    (WIDTH - 8, y),
-                    12,
-                    colour,
-                    HPos::Right,
-                )?;
+                let label = format!("{:.2}×", ratio.median);
+                canvas.text(&label, (WIDTH - 8, y), 12, colour, HPos::Right)?;
             }
             top += height(workload);
         }
@@ -91,38 +71,31 @@ pub(super) fn summary(document: &Document) -> Result<String> {
 pub(super) fn rounds(workload: &Workload, palette: &Palette<'_>) -> Result<String> {
     const LEFT: i32 = 170;
     const BAR: i32 = 24;
-    let (metric, kind) = (workload.metric, workload.traffic.kind);
-    // One wild round must not flatten the bars; it is drawn at the edge.
+    let metric = workload.metric;
+    let kind = workload.traffic.kind;
+    // An outlier must not flatten the bars, so it is drawn at the edge.
     let reach = |proxy: &Score| proxy.value.max.min(2.0 * proxy.value.median);
-    let most = workload
-        .proxies
-        .iter()
-        .map(reach)
-        .fold(f64::MIN_POSITIVE, f64::max);
+    let reaches = workload.proxies.iter().map(reach);
+    let most = reaches.fold(f64::MIN_POSITIVE, f64::max);
     let x =
         |value: f64| LEFT + ((value / most).clamp(0.0, 1.0) * f64::from(WIDTH - LEFT - 100)) as i32;
     let bottom = BAR * workload.proxies.len() as i32;
 
     draw(bottom + 26, |canvas| {
         for (row, proxy) in (0..).zip(&workload.proxies) {
-            let (y, colour) = (BAR / 2 + row * BAR, palette.colour(proxy));
+            let y = BAR / 2 + row * BAR;
+            let colour = palette.colour(proxy);
             let median = proxy.value.median;
             canvas.text(&proxy.name, (LEFT - 10, y), 13, colour, HPos::Right)?;
             let bar = [(LEFT, y - 8), (x(median), y + 8)];
-            canvas
-                .0
-                .draw(&Rectangle::new(bar, colour.mix(0.25).filled()))?;
+            let bar = Rectangle::new(bar, colour.mix(0.25).filled());
+            canvas.0.draw(&bar)?;
             for round in &proxy.rounds {
                 let value = metric.of(round, &workload.traffic);
                 canvas.dot((x(value), y), 3, colour.mix(0.6).filled())?;
             }
-            canvas.text(
-                &metric.format(median, kind),
-                (WIDTH - 8, y),
-                13,
-                colour,
-                HPos::Right,
-            )?;
+            let label = metric.format(median, kind);
+            canvas.text(&label, (WIDTH - 8, y), 13, colour, HPos::Right)?;
         }
         canvas.line((LEFT, 0), (LEFT, bottom), FAINT, 1)?;
         let better = if metric.advantage(2.0, 1.0) > 1.0 {
@@ -144,11 +117,7 @@ pub(super) struct Palette<'a>(Vec<&'a str>);
 impl<'a> Palette<'a> {
     pub(super) fn new(comparison: &'a Comparison) -> Self {
         let mut names = Vec::new();
-        for proxy in comparison
-            .workloads
-            .iter()
-            .flat_map(|workload| &workload.proxies)
-        {
+        for proxy in comparison.workloads.iter().flat_map(|it| &it.proxies) {
             if !names.contains(&proxy.name.as_str()) {
                 names.push(&proxy.name);
             }
@@ -205,15 +174,13 @@ impl Canvas<'_> {
         const SHRINK: f64 = 1.24;
         let font = ("sans-serif", f64::from(pixels) * SHRINK).into_font();
         let style = font.color(&colour).pos(Pos::new(align, VPos::Center));
-        Ok(self
-            .0
-            .draw_text(&text.replace(char::is_control, " "), &style, at)?)
+        let text = text.replace(char::is_control, " ");
+        Ok(self.0.draw_text(&text, &style, at)?)
     }
 
     fn line(&self, from: Point, to: Point, colour: RGBColor, width: u32) -> Result<()> {
-        Ok(self
-            .0
-            .draw(&PathElement::new([from, to], colour.stroke_width(width)))?)
+        let line = PathElement::new([from, to], colour.stroke_width(width));
+        Ok(self.0.draw(&line)?)
     }
 
     fn dot(&self, at: Point, radius: i32, style: ShapeStyle) -> Result<()> {

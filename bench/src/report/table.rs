@@ -1,37 +1,26 @@
 //! The cells of a workload's table, shared by the terminal and the page.
 
-use super::format::{Kind, Latency, Metric, Run, Score, Workload};
+use super::format::{Kind, Latency, Metric, Run, Score, Usage, Workload};
 use crate::units;
 
 /// A row of headings, then a row for each proxy.
 pub(super) fn rows(workload: &Workload) -> Vec<Vec<String>> {
-    let columns: Vec<_> = workload
-        .proxies
-        .iter()
-        .map(|proxy| cells(workload, proxy))
-        .collect();
-    let headings = columns
-        .first()
-        .into_iter()
-        .flatten()
-        .map(|(heading, _)| (*heading).into());
-    let mut rows = vec![headings.collect()];
-    rows.extend(
-        columns
-            .into_iter()
-            .map(|row| row.into_iter().map(|(_, cell)| cell).collect()),
-    );
+    let mut rows = Vec::new();
+    for proxy in &workload.proxies {
+        let (headings, row): (Vec<_>, _) = cells(workload, proxy).into_iter().unzip();
+        if rows.is_empty() {
+            rows.push(headings.into_iter().map(String::from).collect());
+        }
+        rows.push(row);
+    }
     rows
 }
 
 /// What the ratio column means.
 pub(super) fn caption(workload: &Workload) -> String {
     let metric = workload.metric.describe(workload.traffic.kind);
-    let rounds = match workload
-        .proxies
-        .first()
-        .map_or(0, |proxy| proxy.rounds.len())
-    {
+    let first = workload.proxies.first();
+    let rounds = match first.map_or(0, |proxy| proxy.rounds.len()) {
         1 => "1 round".into(),
         rounds => format!("medians of {rounds} rounds"),
     };
@@ -42,7 +31,9 @@ pub(super) fn caption(workload: &Workload) -> String {
 }
 
 fn cells(workload: &Workload, proxy: &Score) -> Vec<(&'static str, String)> {
-    let (kind, metric, ratio) = (workload.traffic.kind, workload.metric, proxy.ratio);
+    let kind = workload.traffic.kind;
+    let metric = workload.metric;
+    let ratio = proxy.ratio;
     let median = |of: &dyn Fn(&Run) -> Option<f64>, format: &dyn Fn(f64) -> String| {
         proxy
             .median(|round| of(&round.run))
@@ -50,28 +41,25 @@ fn cells(workload: &Workload, proxy: &Score) -> Vec<(&'static str, String)> {
     };
     let latency =
         |pick: fn(Latency) -> f64| median(&|run| run.outcome.latency_us.map(pick), &units::micros);
+    let memory =
+        |pick: fn(Usage) -> u64| median(&|run| Some(pick(run.usage) as f64), &units::bytes);
     let work = |value| kind.format_work(value);
     let percent = |share| format!("{:.0}%", 100.0 * share);
     let cost = |run: &Run| Some(1e6 / run.work_per_cpu_second(kind));
 
     let mut cells = vec![("proxy", proxy.name.clone())];
-    cells.extend(match proxy.name == workload.baseline {
-        true => [("ratio", "1".into()), ("quartiles", "-".into())],
-        false => [
+    if proxy.name == workload.baseline {
+        cells.extend([("ratio", "1".into()), ("quartiles", "-".into())]);
+    } else {
+        cells.extend([
             ("ratio", format!("{:.2}×", ratio.median)),
             ("quartiles", format!("{:.2}–{:.2}", ratio.q1, ratio.q3)),
-        ],
-    });
+        ]);
+    }
     match metric {
         Metric::MemoryPerConnection => cells.extend([
             ("per connection", metric.format(proxy.value.median, kind)),
-            (
-                "memory at start",
-                median(
-                    &|run| Some(run.usage.resident_bytes_before as f64),
-                    &units::bytes,
-                ),
-            ),
+            ("memory at start", memory(|it| it.resident_bytes_before)),
         ]),
         Metric::CostGrowth => {
             let small = proxy.median(|round| cost(round.control.as_ref()?));
@@ -87,13 +75,9 @@ fn cells(workload: &Workload, proxy: &Score) -> Vec<(&'static str, String)> {
         )),
     }
     if kind != Kind::Idle {
-        cells.extend([
-            (
-                "per second",
-                median(&|run| Some(run.outcome.throughput(kind)), &work),
-            ),
-            ("busy", median(&|run| Some(run.proxy_busy()), &percent)),
-        ]);
+        let throughput = median(&|run| Some(run.outcome.throughput(kind)), &work);
+        cells.push(("per second", throughput));
+        cells.push(("busy", median(&|run| Some(run.proxy_busy()), &percent)));
     }
     if !matches!(kind, Kind::Idle | Kind::Bulk) {
         cells.extend([
@@ -102,21 +86,12 @@ fn cells(workload: &Workload, proxy: &Score) -> Vec<(&'static str, String)> {
             ("p99.9", latency(|latency| latency.p99_9)),
         ]);
     }
-    cells.extend([
-        (
-            "memory",
-            median(&|run| Some(run.usage.resident_bytes as f64), &units::bytes),
-        ),
-        (
-            "errors",
-            proxy.total(|outcome| outcome.errors.total()).to_string(),
-        ),
-    ]);
+    let errors = proxy.total(|outcome| outcome.errors.total());
+    cells.push(("memory", memory(|it| it.resident_bytes)));
+    cells.push(("errors", errors.to_string()));
     if kind == Kind::Udp {
-        cells.push((
-            "lost",
-            proxy.total(|outcome| outcome.datagrams.lost).to_string(),
-        ));
+        let lost = proxy.total(|outcome| outcome.datagrams.lost);
+        cells.push(("lost", lost.to_string()));
     }
     cells
 }

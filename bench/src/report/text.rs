@@ -12,7 +12,7 @@ pub(super) fn render(document: &Document) -> String {
         Body::Compare(results) => comparison(document, results),
         Body::Soak(results) => soak(results),
     };
-    // A stored file may come from anywhere, and must not steer the terminal.
+    // A stored file is untrusted, so strip the control characters that could steer the terminal.
     let plain = |line: String| line.replace(char::is_control, " ").trim_end().to_owned() + "\n";
     lines.into_iter().map(plain).collect()
 }
@@ -20,18 +20,12 @@ pub(super) fn render(document: &Document) -> String {
 /// Where and how a comparison ran.
 pub(super) fn environment(document: &Document, comparison: &Comparison) -> Vec<String> {
     let machine = &document.machine;
-    let cpus: Vec<_> = comparison
-        .generator_cpus
-        .iter()
-        .map(usize::to_string)
-        .collect();
-    let network = match comparison
-        .arguments
-        .iter()
-        .any(|it| it == "--direct-return")
-    {
-        true => "veth with reno".into(),
-        false => format!("loopback with {}", machine.congestion_control),
+    let cpus = Vec::from_iter(comparison.generator_cpus.iter().map(usize::to_string));
+    let is_routed = comparison.arguments.contains(&"--direct-return".into());
+    let network = if is_routed {
+        "veth with reno".into()
+    } else {
+        format!("loopback with {}", machine.congestion_control)
     };
     let mut lines = vec![
         format!(
@@ -45,17 +39,15 @@ pub(super) fn environment(document: &Document, comparison: &Comparison) -> Vec<S
             comparison.round_seconds
         ),
     ];
-    lines.extend(
-        comparison
-            .versions
-            .iter()
-            .map(|(name, version)| format!("{name}: {version}")),
-    );
+    for (name, version) in &comparison.versions {
+        lines.push(format!("{name}: {version}"));
+    }
     lines
 }
 
 fn load(load: &Load) -> Vec<String> {
-    let (kind, outcome) = (load.traffic.kind, &load.outcome);
+    let kind = load.traffic.kind;
+    let outcome = &load.outcome;
     let mut lines = vec![format!(
         "{} to {} for {:.1} s",
         load.traffic.describe(),
@@ -107,17 +99,12 @@ fn load(load: &Load) -> Vec<String> {
     let counts =
         format!("{connect} connect, {closed} closed, {timeout} timeout, {corrupt} corrupt");
     lines.push(row("errors", counts));
-    lines.extend(
-        outcome
-            .first_error
-            .clone()
-            .map(|error| row("first error", error)),
-    );
-    lines.extend(
-        load.warnings
-            .iter()
-            .map(|warning| format!("warning: {warning}")),
-    );
+    if let Some(error) = &outcome.first_error {
+        lines.push(row("first error", error.clone()));
+    }
+    for warning in &load.warnings {
+        lines.push(format!("warning: {warning}"));
+    }
     lines
 }
 
@@ -128,42 +115,30 @@ fn comparison(document: &Document, comparison: &Comparison) -> Vec<String> {
         lines.push(format!("{}: {}", workload.name, workload.title));
         lines.push(format!("  ratio: {}", table::caption(workload)));
         lines.extend(align(&table::rows(workload)));
-        for proxy in workload
-            .proxies
-            .iter()
-            .filter(|proxy| !proxy.settings.is_empty())
-        {
+        for proxy in workload.proxies.iter().filter(|it| !it.settings.is_empty()) {
             lines.push(format!("  {}: {}", proxy.name, proxy.settings.join("; ")));
         }
-        lines.extend(
-            workload
-                .warnings
-                .iter()
-                .map(|warning| format!("  warning: {warning}")),
-        );
+        for warning in &workload.warnings {
+            lines.push(format!("  warning: {warning}"));
+        }
     }
     if !comparison.warnings.is_empty() {
         lines.push(String::new());
     }
-    lines.extend(
-        comparison
-            .warnings
-            .iter()
-            .map(|warning| format!("warning: {warning}")),
-    );
+    for warning in &comparison.warnings {
+        lines.push(format!("warning: {warning}"));
+    }
     lines
 }
 
 fn soak(soak: &Soak) -> Vec<String> {
     let tally = &soak.tally;
-    let by_fault = |counts: &BTreeMap<String, u64>| match counts.is_empty() {
-        true => "none".into(),
-        false => {
-            let counts = counts
-                .iter()
-                .map(|(fault, count)| format!("{fault} {count}"));
-            counts.collect::<Vec<_>>().join(", ")
+    let by_fault = |counts: &BTreeMap<String, u64>| {
+        if counts.is_empty() {
+            return "none".into();
         }
+        let cell = |(fault, count)| format!("{fault} {count}");
+        Vec::from_iter(counts.iter().map(cell)).join(", ")
     };
     let bytes = units::bytes(tally.bytes as f64);
     let mut lines = vec![
@@ -222,12 +197,9 @@ fn soak(soak: &Soak) -> Vec<String> {
     }
     lines.extend(align(&rows));
     lines.push(String::new());
-    lines.extend(
-        tally
-            .failures
-            .iter()
-            .map(|failure| format!("FAILED {failure}")),
-    );
+    for failure in &tally.failures {
+        lines.push(format!("FAILED {failure}"));
+    }
     if tally.failures.is_empty() {
         lines
             .push("passed: nothing corrupt or unexplained; descriptors and memory are flat".into());

@@ -67,7 +67,7 @@ impl Listeners {
             for (index, shard) in shards.iter_mut().enumerate() {
                 let socket = bind(protocol, address, index > 0)
                     .with_context(|| format!("cannot listen on {protocol}://{address}"))?;
-                // The first is bound exclusively, so that a port in use is an error.
+                // The first socket binds without SO_REUSEPORT, so that a port in use is an error.
                 socket.set_reuse_port(threads > 1)?;
                 address = local_address(&socket)?;
                 shard.0.push((protocol, socket));
@@ -76,16 +76,14 @@ impl Listeners {
         Ok(shards)
     }
 
-    /// Spares the backend the timers of a pacing congestion control such as BBR, which on
-    /// loopback cost more than the sending. Reno is open to every user.
+    /// Selects Reno, which every user may do. On loopback, the pacing timers of a congestion
+    /// control such as BBR cost more than the sending.
     pub(crate) fn disable_pacing(&self) {
-        for (_, socket) in self
-            .0
-            .iter()
-            .filter(|(protocol, _)| *protocol == Protocol::Tcp)
-        {
-            // Where this is refused, the run is only slower.
-            _ = socket.set_tcp_congestion(b"reno");
+        for (protocol, socket) in &self.0 {
+            if *protocol == Protocol::Tcp {
+                // If the kernel refuses, the run is only slower.
+                _ = socket.set_tcp_congestion(b"reno");
+            }
         }
     }
 }
@@ -103,7 +101,7 @@ pub(crate) struct Backend {
 }
 
 impl Backend {
-    /// Tokens from here up are the backend's.
+    /// The lowest of the backend's tokens. Smaller ones belong to the event loop's owner.
     pub(crate) const FIRST_TOKEN: usize = 1 << (usize::BITS - 1);
 
     pub(crate) fn new(
@@ -113,7 +111,8 @@ impl Backend {
     ) -> io::Result<Self> {
         let mut sockets = Slab::new();
         for (protocol, socket) in &from.0 {
-            let (socket, token) = (socket.try_clone()?, token(sockets.vacant_key()));
+            let socket = socket.try_clone()?;
+            let token = token(sockets.vacant_key());
             sockets.insert(match protocol {
                 Protocol::Tcp => {
                     let mut listener = TcpListener::from_std(socket.into());
@@ -250,7 +249,7 @@ fn bind(protocol: Protocol, address: SocketAddr, join: bool) -> io::Result<Socke
     match protocol {
         Protocol::Tcp => {
             socket.set_reuse_address(true)?;
-            // Accepted sockets inherit it.
+            // Accepted sockets inherit TCP_NODELAY.
             socket.set_tcp_nodelay(true)?;
             socket.bind(&address.into())?;
             socket.listen(i32::MAX)?;

@@ -2,20 +2,18 @@
 
 use std::io::{self, Read, Write};
 use std::mem;
-use std::time::Duration;
 
 use mio::event::Event;
 use mio::net::TcpStream;
 use mio::{Interest, Registry};
 use ppp::PartialResult;
-use socket2::SockRef;
 
 use crate::payload::{CHUNK, Cursor, Hello};
 
 pub(super) struct Connection {
     stream: TcpStream,
     mode: Mode,
-    /// What the socket would not take. Nothing more is read until it has gone.
+    /// The bytes that the socket did not take. Nothing more is read until they are sent.
     unsent: Vec<u8>,
     watching_writes: bool,
 }
@@ -30,9 +28,10 @@ impl Connection {
     pub(super) fn new(stream: TcpStream, expect_proxy: bool) -> Self {
         Self {
             stream,
-            mode: match expect_proxy {
-                true => Mode::ProxyHeader(Vec::new()),
-                false => Mode::Opening(Vec::new()),
+            mode: if expect_proxy {
+                Mode::ProxyHeader(Vec::new())
+            } else {
+                Mode::Opening(Vec::new())
             },
             unsent: Vec::new(),
             watching_writes: false,
@@ -56,7 +55,7 @@ impl Connection {
     }
 
     pub(super) fn reset(self) {
-        _ = SockRef::from(&self.stream).set_linger(Some(Duration::ZERO));
+        crate::sys::reset_on_close(self.stream);
     }
 
     fn advance(&mut self, buffer: &mut [u8], peer_closed: bool) -> Result<Wait, End> {
@@ -82,7 +81,8 @@ impl Connection {
                 _ => match self.stream.read(buffer) {
                     Ok(0) => return Err(End::Closed),
                     Ok(len) => {
-                        // A short read saves the call that would only say "would block".
+                        // After a short read the socket is empty, so skip the read that would
+                        // return EAGAIN.
                         drained = len < buffer.len() && !peer_closed;
                         self.consume(&buffer[..len])?;
                     }
@@ -177,7 +177,7 @@ fn write(mut stream: &TcpStream, bytes: &[u8]) -> io::Result<usize> {
 fn proxy_header_len(bytes: &[u8]) -> Result<Option<usize>, String> {
     const V1_MAX_LEN: usize = 107;
     if bytes.iter().zip(b"PROXY ").all(|(a, b)| a == b) {
-        // `ppp` calls some cut lines invalid, so it is given only whole ones.
+        // `ppp` rejects some partial lines as invalid, so it is given only whole ones.
         return match bytes.iter().take(V1_MAX_LEN).position(|&b| b == b'\n') {
             None if bytes.len() < V1_MAX_LEN => Ok(None),
             None => Err("its PROXY v1 line does not end".into()),

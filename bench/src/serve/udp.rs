@@ -12,7 +12,7 @@ use crate::sys::{Batch, Peer};
 pub(super) struct Echo {
     batch: Batch,
     replies: Vec<(usize, Range<usize>)>,
-    /// Present when PROXY headers are required.
+    /// The flows that have sent a PROXY header, if one is required.
     proxied: Option<ProxiedFlows>,
 }
 
@@ -54,7 +54,8 @@ impl Echo {
     }
 }
 
-/// The flows that have sent a PROXY header. Two generations bound it and keep the active ones.
+/// The flows that have sent a PROXY header. Two generations bound the set, and keep the active
+/// flows in it.
 #[derive(Default)]
 struct ProxiedFlows {
     recent: HashSet<Peer>,

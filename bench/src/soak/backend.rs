@@ -1,4 +1,4 @@
-//! A backend that can die.
+//! A TCP and UDP backend that can be killed.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, TcpListener, UdpSocket};
@@ -9,7 +9,8 @@ use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::SockRef;
 
-use super::state::{Flag, SoakState, TICK};
+use super::flag::Flag;
+use super::state::{SoakState, TICK};
 use super::{network, tcp};
 
 pub(super) struct Backend {
@@ -22,7 +23,8 @@ impl Backend {
         Self::start(state, state.addresses.backend(index), None)
     }
 
-    /// The servers on a backend's own host: one for `transparent`, and one for direct return.
+    /// Starts the servers on a backend's own host: one for `transparent`, and one for direct
+    /// return.
     pub(super) fn on_own_host(state: &Arc<SoakState>, index: usize) -> Result<Vec<Self>> {
         let Some(hosts) = &state.network else {
             return Ok(Vec::new());
@@ -34,10 +36,11 @@ impl Backend {
         servers.into_iter().collect()
     }
 
-    /// With `client`, a datagram from any other address is a failure.
+    /// Starts a backend. If `client` is given, a datagram from any other address is a failure.
     fn start(state: &Arc<SoakState>, address: SocketAddr, client: Option<IpAddr>) -> Result<Self> {
         let bind = || {
-            let (listener, socket) = (TcpListener::bind(address)?, UdpSocket::bind(address)?);
+            let listener = TcpListener::bind(address)?;
+            let socket = UdpSocket::bind(address)?;
             SockRef::from(&listener).listen(i32::MAX)?;
             SockRef::from(&socket).set_recv_buffer_size(4 << 20)?;
             listener.set_nonblocking(true)?;
@@ -46,7 +49,8 @@ impl Backend {
         };
         let (listener, socket) = bind()
             .with_context(|| format!("cannot listen on {address}; choose another --address"))?;
-        let (state, dead) = (state.clone(), Arc::<Flag>::default());
+        let state = state.clone();
+        let dead = Arc::<Flag>::default();
         let flag = dead.clone();
         let thread = thread::spawn(move || serve(&listener, &socket, client, &state, &flag));
         Ok(Self {
@@ -55,7 +59,8 @@ impl Backend {
         })
     }
 
-    /// Returns once its ports are closed. Its connections are reset within a tick.
+    /// Stops the backend, and waits until its ports are closed. Its connections are reset within a
+    /// tick.
     pub(super) fn kill(&mut self) {
         self.dead.set(true);
         _ = self.thread.take().map(JoinHandle::join);
@@ -92,7 +97,8 @@ fn serve(
             _ = socket.send_to(&datagram[..len], sender);
         }
         while let Ok((stream, source)) = listener.accept() {
-            let (state, dead) = (state.clone(), dead.clone());
+            let state = state.clone();
+            let dead = dead.clone();
             thread::spawn(move || tcp::serve(&state, &stream, source, &dead));
         }
     }

@@ -29,7 +29,7 @@ impl<'a> Channel<'a> {
         })
     }
 
-    /// Whether a read would return something that has already left the socket.
+    /// Whether TLS has buffered input, for which the socket will not become readable.
     pub(super) fn has_input(&self) -> bool {
         self.tls.as_ref().is_some_and(|tls| !tls.wants_read())
     }
@@ -50,7 +50,8 @@ impl<'a> Channel<'a> {
 }
 
 impl Read for Channel<'_> {
-    /// With TLS, only a close_notify reads as the end, and a bad record is `InvalidData`.
+    /// Reads plaintext. With TLS, only a close_notify reads as the end, and a bad record is
+    /// `InvalidData`.
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let Some(tls) = &mut self.tls else {
             return self.socket.read(buffer);
@@ -78,12 +79,6 @@ impl Write for Channel<'_> {
 
     /// Sends as many records as the socket has room for.
     fn flush(&mut self) -> io::Result<()> {
-        while let Some(tls) = self.tls.as_mut().filter(|tls| tls.wants_write()) {
-            match tls.write_tls(&mut self.socket) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
-                written => written?,
-            };
-        }
-        Ok(())
+        crate::tls::flush(self.tls.as_mut(), &mut self.socket).map(drop)
     }
 }

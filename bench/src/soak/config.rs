@@ -1,19 +1,22 @@
-//! The files that Ringway is given. None of them entitles it to end a connection that it relays.
+//! Generates Ringway's configuration files. None of them allows it to end a connection that it
+//! relays.
 
 use fastrand::Rng;
 
+use super::addresses::Addresses;
 use super::mode::Mode;
 use super::network;
-use super::state::{Addresses, SoakState};
+use super::state::SoakState;
 
-/// The weight of each backend of direct return. With 0 it is left out.
+/// The weight of each direct-return backend. A weight of 0 leaves the backend out.
 pub(super) type Weights = [u8; Addresses::BACKENDS];
 
 pub(super) const EVEN: Weights = [1; Addresses::BACKENDS];
 
 const HEALTH: &str = r#"interval = "100ms", timeout = "1h", rise = 1, fall = 2"#;
 
-/// With no probe and no lingering flow, what stays open is the same every time.
+/// Returns the configuration for measuring an idle Ringway. It has no probes and no lingering
+/// flows, so the same descriptors stay open every time.
 pub(super) fn at_rest(state: &SoakState) -> String {
     let addresses = state.addresses;
     let backends =
@@ -24,7 +27,7 @@ pub(super) fn at_rest(state: &SoakState) -> String {
         + &direct_return(state, EVEN, "")
 }
 
-/// Any of many files for use under traffic, with every backend but `without`.
+/// Returns a random configuration for use under traffic, with every backend but `without`.
 pub(super) fn varied(
     state: &SoakState,
     without: Option<usize>,
@@ -79,7 +82,8 @@ fn tls(state: &SoakState) -> String {
     let Some(certificate) = &state.certificate else {
         return String::new();
     };
-    let (address, certificate) = (state.addresses.tls(), certificate.path());
+    let address = state.addresses.tls();
+    let certificate = certificate.path();
     format!(
         r#"
 [listener.tls]
@@ -142,7 +146,8 @@ backends = [{backends}]
     )
 }
 
-/// Ends inside the pool's table. The timeouts are long because the soak has its own.
+/// Returns the common part of a configuration, which ends inside the pool's table. Its timeouts are
+/// long because the soak has its own.
 fn file(
     addresses: Addresses,
     settings: &str,
@@ -158,7 +163,8 @@ fn file(
     let front = listener("front", addresses.front());
     let outer = listener("outer", addresses.outer());
     let inner = listener("inner", addresses.inner());
-    let (inner_address, backends) = (addresses.inner(), backends.collect::<Vec<_>>().join(", "));
+    let inner_address = addresses.inner();
+    let backends = backends.collect::<Vec<_>>().join(", ");
     format!(
         r#"drain_timeout = "1h"
 {settings}

@@ -1,47 +1,22 @@
-//! The faults, and what each may cost.
+//! Injects faults into Ringway, its backends and its clients.
 
-use std::fmt;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use clap::ValueEnum;
 use fastrand::Rng;
 
+use super::addresses::Addresses;
 use super::backend::Backend;
 use super::config::{self, Weights};
+use super::fault::{Fault, Loss};
+use super::flag::Flag;
 use super::mode::Mode;
-use super::state::{Addresses, Flag, Loss, SoakState, TICK};
+use super::state::{SoakState, TICK};
 use super::target::Target;
 use crate::host;
 use crate::report::format::Footprint;
-
-#[derive(Clone, Copy, Debug, Eq, PartialEq, ValueEnum)]
-pub(super) enum Fault {
-    /// Another configuration, or a broken one
-    Reload,
-    /// `ringway upgrade`
-    Upgrade,
-    /// A backend resets its connections and closes its ports, then returns
-    BackendDeath,
-    /// Clients and backends reset connections in mid-stream
-    Resets,
-    /// Clients and backends stop reading while their peers send all that they can
-    Stalls,
-    /// Ringway's descriptor limit falls to what it has open, or below
-    Descriptors,
-}
-
-impl fmt::Display for Fault {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(
-            self.to_possible_value()
-                .expect("none is skipped")
-                .get_name(),
-        )
-    }
-}
 
 pub(super) struct FaultInjector {
     pub(super) target: Target,
@@ -51,9 +26,10 @@ pub(super) struct FaultInjector {
     routed_backends: Vec<Vec<Backend>>,
     /// The backend that the present file leaves out.
     left_out: Option<usize>,
-    /// Those of direct return in the present file. `None` while that is the file for a rest.
+    /// The direct-return weights in the present file. `None` while the idle configuration is
+    /// loaded.
     weights: Option<Weights>,
-    peak: Footprint,
+    pub(super) peak: Footprint,
     rng: Rng,
 }
 
@@ -73,18 +49,23 @@ impl FaultInjector {
         })
     }
 
-    /// Deals `faults` like a deck of cards until `deadline`; with `each`, at least once through.
+    /// Injects `faults` in shuffled rounds until `deadline`. With `each`, every fault is injected
+    /// at least once.
     pub(super) fn inject_until(
         &mut self,
         faults: &[Fault],
         deadline: Instant,
         each: bool,
     ) -> Result<()> {
-        // A leg's faults then depend on the seed alone, however many the leg before had time for.
+        // With its own generator, a leg's faults depend on the seed alone, and not on how many the
+        // previous leg had time for.
         let next_leg = self.rng.fork();
         let mut owed = if each { faults.len() } else { 0 };
         let mut deck = Vec::new();
-        while (owed > 0 || Instant::now() < deadline) && !self.must_stop() {
+        while (owed > 0 || Instant::now() < deadline)
+            && !self.state.has_failed()
+            && !host::interrupted()
+        {
             self.pause(100, 500)?;
             if deck.is_empty() {
                 deck = faults.to_vec();
@@ -99,17 +80,17 @@ impl FaultInjector {
         Ok(())
     }
 
-    /// Has Ringway load a file for use under traffic, after a rest.
+    /// Replaces the idle configuration with one for use under traffic.
     pub(super) fn begin_leg(&mut self) -> Result<()> {
         self.weights = None;
         self.reconfigure()
     }
 
-    /// Has Ringway load another good file.
+    /// Reloads Ringway with another valid configuration.
     fn reconfigure(&mut self) -> Result<()> {
         let left_out =
             Some(self.rng.usize(..2 * Addresses::BACKENDS)).filter(|&it| it < Addresses::BACKENDS);
-        // Most reloads leave direct return's backends alone, and may then cost it nothing.
+        // Most reloads keep the direct-return backends, and must then lose none of their traffic.
         let weights = match self.weights {
             Some(weights) if self.rng.u8(..4) > 0 => weights,
             _ => std::array::from_fn(|index| {
@@ -121,7 +102,7 @@ impl FaultInjector {
             }),
         };
         let file = config::varied(&self.state, left_out, weights, &mut self.rng);
-        // A flow that moves off a removed backend leaves the replies on their way behind.
+        // A UDP flow that moves off a removed backend loses the replies that are in flight.
         let removes = left_out.is_some() && left_out != self.left_out;
         let moves = self.weights.replace(weights) != Some(weights);
         let costs: &[_] = match (removes, moves) {
@@ -133,13 +114,8 @@ impl FaultInjector {
         self.left_out = left_out;
         self.state.clone().during(Fault::Reload, costs, || {
             self.target.reload(&file)?;
-            // While a backend is dead, its revival does this.
-            if moves
-                && self
-                    .routed_backends
-                    .iter()
-                    .all(|servers| !servers.is_empty())
-            {
+            // While a backend is dead, `kill_routed` waits for this after restarting it.
+            if moves && !self.routed_backends.iter().any(Vec::is_empty) {
                 self.await_direct_return()?;
             }
             thread::sleep(TICK);
@@ -147,7 +123,8 @@ impl FaultInjector {
         })
     }
 
-    /// Lets traffic build up, then upgrades while Ringway owes bytes to readers that have stopped.
+    /// Lets traffic build up, then upgrades while Ringway holds bytes for readers that have
+    /// stopped.
     pub(super) fn upgrade_during_a_stall(&mut self) -> Result<()> {
         self.pause(1000, 1500)?;
         self.state.stalling.set(true);
@@ -158,14 +135,15 @@ impl FaultInjector {
         result
     }
 
-    pub(super) fn take_peak(&mut self) -> Footprint {
-        std::mem::take(&mut self.peak)
-    }
-
-    /// Some faults last, and one of `others` may then strike in their midst.
+    /// Injects one fault. During a lasting fault, one of `others` may be injected too.
     fn inject(&mut self, fault: Fault, others: &[Fault]) -> Result<()> {
         let state = self.state.clone();
-        *state.tally().faults.entry(fault.to_string()).or_default() += 1;
+        *state
+            .tally
+            .lock()
+            .faults
+            .entry(fault.to_string())
+            .or_default() += 1;
         match fault {
             Fault::Reload if self.rng.u8(..5) == 0 => {
                 state.during(fault, &[], || self.target.expect_refusal("[listener.half"))
@@ -200,9 +178,10 @@ impl FaultInjector {
 
     fn kill(&mut self, others: &[Fault]) -> Result<()> {
         let index = self.rng.usize(..Addresses::BACKENDS);
-        // Those in its backlog die with it. Later clients are owed another backend.
+        // The connections in its accept queue die with it. Later clients must get another backend.
         let costs = &[Loss::NewConnection];
-        (self.state).during(Fault::BackendDeath, costs, || self.backends[index].kill());
+        self.state
+            .during(Fault::BackendDeath, costs, || self.backends[index].kill());
         self.hold_fault(others)?;
         self.backends[index] = Backend::on_loopback(&self.state, index)?;
         self.await_recovery()
@@ -211,17 +190,17 @@ impl FaultInjector {
     fn kill_routed(&mut self, others: &[Fault]) -> Result<()> {
         let index = self.rng.usize(..Addresses::BACKENDS);
         let servers = &mut self.routed_backends[index];
+        let costs = &[Loss::NewConnection];
         self.state
-            .during(Fault::BackendDeath, &[Loss::NewConnection], || {
-                servers.clear()
-            });
+            .during(Fault::BackendDeath, costs, || servers.clear());
         self.hold_fault(others)?;
         self.routed_backends[index] = Backend::on_own_host(&self.state, index)?;
         self.await_recovery()?;
         self.await_direct_return()
     }
 
-    /// A backend joins only after its first check, and flows move until nftables has heard of that.
+    /// Waits until direct return uses every backend. A backend joins only after its first check,
+    /// and flows keep moving until nftables has been updated.
     fn await_direct_return(&self) -> Result<()> {
         if !self.state.modes.contains(&Mode::DirectReturn) {
             return Ok(());
@@ -270,7 +249,7 @@ impl FaultInjector {
         self.pause(0, 200)
     }
 
-    /// Lets the traffic run for a random number of milliseconds, then takes Ringway's measure.
+    /// Lets the traffic run for a random number of milliseconds, then samples Ringway's footprint.
     fn pause(&mut self, least: u64, most: u64) -> Result<()> {
         thread::sleep(Duration::from_millis(self.rng.u64(least..=most)));
         self.target.check_running()?;
@@ -278,9 +257,5 @@ impl FaultInjector {
         self.peak.descriptors = self.peak.descriptors.max(now.descriptors);
         self.peak.memory_bytes = self.peak.memory_bytes.max(now.memory_bytes);
         Ok(())
-    }
-
-    fn must_stop(&self) -> bool {
-        self.state.has_failed() || host::interrupted()
     }
 }

@@ -1,14 +1,19 @@
-//! Verified traffic through a real Ringway, while faults strike at random.
+//! The `soak` command: sends verified traffic through a real Ringway while it injects random
+//! faults.
 //!
 //! Clients and backends are threads of this process, so both ends of a connection are known and
-//! each failure can be held against what was done to it.
+//! each failure can be compared with the faults that were injected.
 
+mod addresses;
 mod backend;
 mod channel;
 mod config;
+mod fault;
+mod flag;
 mod injector;
 mod mode;
 mod network;
+mod script;
 mod state;
 mod target;
 mod tcp;
@@ -24,15 +29,17 @@ use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
 use fastrand::Rng;
 
-use self::injector::{Fault, FaultInjector};
+use self::addresses::Addresses;
+use self::fault::Fault;
+use self::injector::FaultInjector;
 use self::mode::Mode;
-use self::state::{Addresses, SoakState};
+use self::state::SoakState;
 use self::target::Target;
 use crate::report::format::{Body, Document, Footprint, Leg, Soak};
 use crate::report::{JsonArg, Outputs};
 use crate::{Usage, host, units};
 
-/// What a heap may gain from fragmentation alone.
+/// How much a heap may grow from fragmentation alone.
 const MEMORY_ALLOWANCE: u64 = 2 << 20;
 
 #[derive(clap::Args)]
@@ -76,8 +83,7 @@ pub(crate) struct Args {
 
 pub(crate) fn command(args: Args) -> Result<()> {
     let outputs = Outputs::new(args.output.json.clone(), None, None)?;
-    let binary = (args.ringway.clone())
-        .map_or_else(|| host::find("ringway"), Ok)
+    let binary = host::given_or_find(args.ringway.as_deref(), "ringway")
         .map_err(|error| Usage(format!("{error:#}")))?;
     host::reserve_descriptors(4 * usize::from(args.connections) + 128)?;
     host::catch_interrupts()?;
@@ -108,7 +114,8 @@ pub(crate) fn command(args: Args) -> Result<()> {
         at_start: target.footprint()?,
         ..Soak::default()
     };
-    // What is held at rest is compared with the start of the same binary, so that was measured first.
+    // Idle footprints are compared with the start of the same binary, so that one was measured
+    // first.
     if let Some(earlier) = &args.upgrade_from {
         target.stop()?;
         target = start(Some(earlier))?;
@@ -119,7 +126,7 @@ pub(crate) fn command(args: Args) -> Result<()> {
     if let Err(error) = run(&args, &state, &mut injector, &mut rng, &mut soak) {
         state.fail(format!("{error:#}"));
     }
-    soak.tally = state.take_tally();
+    soak.tally = std::mem::take(&mut state.tally.lock());
     let has_failed = !soak.tally.failures.is_empty();
     let log = has_failed.then(|| injector.target.keep_log());
 
@@ -130,7 +137,7 @@ pub(crate) fn command(args: Args) -> Result<()> {
     Ok(())
 }
 
-/// Runs the legs. After each the traffic stops, so that what Ringway still holds can be seen.
+/// Runs the legs. After each one the traffic stops, so that leaks show in Ringway's idle footprint.
 fn run(
     args: &Args,
     state: &SoakState,
@@ -162,7 +169,7 @@ fn run(
         ensure!(!host::interrupted(), "interrupted");
         let leg = Leg {
             seconds: started.elapsed().as_secs_f64(),
-            peak: injector.take_peak(),
+            peak: std::mem::take(&mut injector.peak),
             at_rest: rest(&mut injector.target, state, soak.at_start)?,
             pid: injector.target.pid(),
         };
@@ -182,7 +189,7 @@ fn run(
     injector.target.stop()
 }
 
-/// Returns once `work` is done and every client has finished what it had begun.
+/// Runs `work` under traffic, then waits until every client has finished its connection or flow.
 fn under_traffic(
     state: &SoakState,
     connections: u16,
@@ -206,9 +213,9 @@ fn under_traffic(
     });
 }
 
-/// What Ringway holds once it has had the time to let go of everything.
+/// Returns Ringway's footprint once it has had time to release everything.
 fn rest(target: &mut Target, state: &SoakState, at_start: Footprint) -> Result<Footprint> {
-    /// Workers give back their buffers after a whole quiet second.
+    /// Workers release their buffers after a whole idle second.
     const TRIM_DELAY: Duration = Duration::from_millis(2200);
     target.await_predecessors()?;
     target.reload(&config::at_rest(state))?;
@@ -224,7 +231,8 @@ fn rest(target: &mut Target, state: &SoakState, at_start: Footprint) -> Result<F
 }
 
 fn check_descriptors(at_start: Footprint, at_rest: Footprint) -> Result<()> {
-    let (before, after) = (at_start.descriptors, at_rest.descriptors);
+    let before = at_start.descriptors;
+    let after = at_rest.descriptors;
     ensure!(
         after <= before,
         "descriptors are not flat: {after} at rest, and {before} at the start"

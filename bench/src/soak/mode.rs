@@ -23,7 +23,8 @@ pub(super) enum Mode {
 }
 
 impl Mode {
-    /// A mode that cannot run here is an error if it was asked for, and otherwise a warning.
+    /// Returns the modes to soak. One that cannot run here is an error if it was asked for, and
+    /// otherwise a warning.
     pub(super) fn choose(asked: &[Self], must_stay_on_host: bool) -> Result<Vec<Self>> {
         let mut modes = Vec::new();
         for &mode in Self::value_variants() {
@@ -55,13 +56,11 @@ impl Mode {
                 !must_stay_on_host,
                 "it needs network namespaces, and --address keeps the soak on this host's loopback"
             );
-            // The trial moves its thread into the namespace.
+            // Making a host moves the calling thread into it, so try that on another thread.
             thread::spawn(Host::new)
                 .join()
                 .expect("it does not panic")?;
-            host::find("nft")
-                .ok()
-                .context("cannot find nft; install nftables")?;
+            host::find("nft", "nftables")?;
         }
         if self == Self::DirectReturn {
             let device = File::options().write(true).open("/dev/net/tun");
@@ -73,10 +72,7 @@ impl Mode {
 
 impl fmt::Display for Mode {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(
-            self.to_possible_value()
-                .expect("none is skipped")
-                .get_name(),
-        )
+        let value = self.to_possible_value().expect("none is skipped");
+        f.write_str(value.get_name())
     }
 }

@@ -11,12 +11,12 @@ use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 
 use anyhow::Result;
 
-use super::state::Addresses;
+use super::addresses::Addresses;
 use crate::netns::Host;
 
 pub(super) const CLIENT: Ipv4Addr = Ipv4Addr::new(10, 0, 1, 1);
 pub(super) const TRANSPARENT: SocketAddr = SocketAddr::V4(SocketAddrV4::new(BALANCER, PORT));
-/// The address of direct return, which every backend holds.
+/// The direct-return address, which every backend holds.
 pub(super) const VIP: SocketAddr =
     SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::new(192, 0, 2, 1), PORT));
 pub(super) const PORT: u16 = 17_920;
@@ -33,7 +33,7 @@ pub(super) struct Network {
 }
 
 impl Network {
-    /// Leaves the calling thread on the balancer.
+    /// Builds the network, and leaves the calling thread on the balancer.
     pub(super) fn new() -> Result<Self> {
         let (client, balancer) = (Host::new()?, Host::new()?);
         let vip = VIP.ip();
@@ -42,7 +42,8 @@ impl Network {
         let mut backends = Vec::new();
         for index in 0..Addresses::BACKENDS {
             let backend = Host::new()?;
-            let (link, return_link) = (FIRST_BACKEND_LINK + index, FIRST_RETURN_LINK + index);
+            let link = FIRST_BACKEND_LINK + index;
+            let return_link = FIRST_RETURN_LINK + index;
             balancer.link_to(&backend, link)?;
             client.link_to(&backend, return_link)?;
             backend.set_ipv4("conf/all/arp_ignore", "1")?;

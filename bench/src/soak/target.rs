@@ -1,4 +1,4 @@
-//! The Ringway under test, through all the processes that upgrades make of it.
+//! The Ringway under test, followed from process to process through upgrades.
 
 use std::fs::{self, File};
 use std::os::unix::fs::symlink;
@@ -32,9 +32,9 @@ pub(super) struct Target {
     timeout: Duration,
     /// The process that serves now.
     pid: Pid,
-    /// Those that have handed over, and may still drain connections with terminated TLS.
+    /// The processes that have handed over, and may still drain connections with terminated TLS.
     predecessors: Vec<Pid>,
-    /// Holds it and its successors; `None` once the last has been reaped.
+    /// The process group of them all. `None` once the last has been reaped.
     group: Option<Pid>,
 }
 
@@ -65,7 +65,8 @@ struct Totals {
 }
 
 impl Target {
-    /// With `first`, that binary starts, and the first upgrade replaces it with `binary`.
+    /// Starts Ringway. If `first` is given, that binary starts, and the first upgrade replaces it
+    /// with `binary`.
     pub(super) fn start(
         binary: PathBuf,
         first: Option<&Path>,
@@ -79,7 +80,7 @@ impl Target {
         let folder = tempfile::Builder::new().prefix("ringway-soak-").tempdir()?;
         fs::write(folder.path().join(CONFIG), config)?;
         let log = File::create(folder.path().join(LOG))?;
-        // An upgrade starts the path that the process was started by, so that is a link which can be changed.
+        // An upgrade executes the path that started the process, so use a link that can be changed.
         let link = folder.path().join("ringway");
         if let Some(first) = first {
             symlink(path::absolute(first)?, &link)?;
@@ -94,11 +95,9 @@ impl Target {
             .stderr(log)
             .process_group(0);
         sys::end_with_parent(&mut command);
+        let name = first.unwrap_or(&binary).display();
         let child = command.spawn();
-        let pid = Pid::from_child(
-            &child
-                .with_context(|| format!("cannot start {}", first.unwrap_or(&binary).display()))?,
-        );
+        let pid = Pid::from_child(&child.with_context(|| format!("cannot start {name}"))?);
         let mut target = Self {
             version: String::new(),
             engine: String::new(),
@@ -121,7 +120,8 @@ impl Target {
             symlink(path::absolute(&target.binary)?, &link)?;
         }
         let status = target.status()?;
-        (target.version, target.engine) = (status.version, status.engine);
+        target.version = status.version;
+        target.engine = status.engine;
         Ok(target)
     }
 
@@ -130,11 +130,10 @@ impl Target {
     }
 
     pub(super) fn footprint(&self) -> Result<Footprint> {
-        let descriptors = fs::read_dir(format!("/proc/{}/fd", self.pid()));
+        let entries = fs::read_dir(format!("/proc/{}/fd", self.pid()));
+        let entries = entries.context("cannot count Ringway's descriptors")?;
         Ok(Footprint {
-            descriptors: descriptors
-                .context("cannot count Ringway's descriptors")?
-                .count() as u64,
+            descriptors: entries.count() as u64,
             memory_bytes: host::memory_bytes(self.pid(), "Anonymous:")
                 .context("cannot read Ringway's memory use")?,
         })
@@ -145,7 +144,7 @@ impl Target {
         self.admin("reload").map(drop)
     }
 
-    /// Puts the good file back afterwards, for the next upgrade to read.
+    /// Checks that a reload refuses a broken file, then restores the good one for the next upgrade.
     pub(super) fn expect_refusal(&mut self, broken_config: &str) -> Result<()> {
         let path = self.folder.path().join(CONFIG);
         let good = fs::read(&path)?;
@@ -167,7 +166,7 @@ impl Target {
         Ok(())
     }
 
-    /// Each must exit cleanly once its last connection has ended.
+    /// Waits until each predecessor has exited cleanly, which it must after its last connection.
     pub(super) fn await_predecessors(&mut self) -> Result<()> {
         for pid in std::mem::take(&mut self.predecessors) {
             self.expect_exit(pid, "an upgrade")?;
@@ -190,12 +189,12 @@ impl Target {
         Ok(backends.any(|backend| ["checking", "down"].contains(&&*backend.state)))
     }
 
-    /// Returns once the host's rules agree with the status. A reload of the same file waits for that.
+    /// Waits until the host's rules agree with the status, by reloading the same file.
     pub(super) fn settle_host_state(&self) -> Result<()> {
         self.admin("reload").map(drop)
     }
 
-    /// Returns once the main thread, and after it each worker, has dealt with what was due.
+    /// Waits until the main thread, and after it each worker, has handled its pending work.
     pub(super) fn catch_up(&self) -> Result<()> {
         self.admin("resume")?;
         self.admin("connections --limit 1").map(drop)
@@ -208,9 +207,8 @@ impl Target {
             maximum: getrlimit(Resource::Nofile).maximum,
         };
         let former = prlimit(Some(self.pid), Resource::Nofile, limits);
-        Ok(former
-            .context("cannot set Ringway's descriptor limit")?
-            .current)
+        let former = former.context("cannot set Ringway's descriptor limit")?;
+        Ok(former.current)
     }
 
     pub(super) fn check_running(&mut self) -> Result<()> {
@@ -266,13 +264,14 @@ impl Target {
         Ok(output.stdout)
     }
 
-    /// The answers are far shorter than a pipe, so they can be read once the command has ended.
+    /// Runs an admin command. Its output is far smaller than a pipe, so it can be read after the
+    /// exit.
     fn try_admin(&self, arguments: &str) -> Result<Output> {
         let mut child = ringway(&self.binary, &self.folder)
             .args(arguments.split(' '))
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
-            // Out of reach of Ctrl-C, which is for us.
+            // A separate group keeps Ctrl-C, which is meant for the soak, from the command.
             .process_group(0)
             .spawn()?;
         let started = Instant::now();
@@ -326,7 +325,7 @@ fn reap(pid: Pid) -> Result<Liveness> {
     })
 }
 
-/// Any other exit is an error.
+/// Whether the process has exited with status 0. Any other exit is an error.
 fn has_exited_cleanly(pid: Pid, cause: &str) -> Result<bool> {
     match reap(pid)? {
         Liveness::Running => Ok(false),

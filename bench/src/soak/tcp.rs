@@ -1,42 +1,32 @@
-//! Both ends of a TCP connection, and the verdict on it.
+//! Runs both ends of a TCP connection, and judges the result.
 
-use std::collections::HashMap;
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{IpAddr, SocketAddr, TcpStream};
-use std::sync::{Arc, Mutex, mpsc};
+use std::net::{SocketAddr, TcpStream};
+use std::sync::{Arc, mpsc};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{fmt, thread};
 
 use fastrand::Rng;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::SockRef;
 
 use super::channel::Channel;
-use super::injector::Fault;
+use super::fault::{Fault, Loss};
+use super::flag::Flag;
 use super::mode::Mode;
 use super::network;
-use super::state::{Flag, Loss, SoakState, TICK, lock};
+use super::script::{Ending, PendingScript, Script};
+use super::state::{SoakState, TICK};
 use crate::payload::{CHUNK, Cursor, fill_datagram, verify_datagram};
 use crate::report::format::Delivered;
+use crate::sys::reset_on_close;
 
-/// A client opens with its connection's id, and enough of the pattern to vouch for that.
+/// The length of a client's first message: its connection's id, and enough of the pattern to verify
+/// that.
 const GREETING_LEN: usize = 24;
 
-/// How long a connection of direct return may take to notice that it has moved. A stall delays that.
+/// How long a direct-return connection may take to notice that it has moved. A stall delays that.
 const MOVE_NOTICED_WITHIN: Duration = Duration::from_secs(5);
-
-/// The parts that wait for a backend to play them, by connection id.
-#[derive(Default)]
-pub(super) struct ScriptTable(Mutex<HashMap<u64, PendingScript>>);
-
-struct PendingScript {
-    script: Script,
-    /// The address that the backend must see, in the modes that keep it.
-    source: Option<IpAddr>,
-    /// Tells the backend that nothing more will reach it.
-    abandoned: Arc<Flag>,
-    report: mpsc::Sender<Ending>,
-}
 
 pub(super) fn run_client(state: &SoakState, index: u16, mut rng: Rng) {
     while state.traffic_on.get() && !state.has_failed() {
@@ -50,7 +40,8 @@ pub(super) fn run_client(state: &SoakState, index: u16, mut rng: Rng) {
 }
 
 fn run_connection(state: &SoakState, mode: Mode, listener: SocketAddr, index: u16, rng: &mut Rng) {
-    let (id, began) = (rng.u64(..), Instant::now());
+    let id = rng.u64(..);
+    let began = Instant::now();
     let (ours, theirs) = Script::pair(index, rng);
     let (sender, report) = mpsc::channel();
     let abandoned = Arc::<Flag>::default();
@@ -60,9 +51,9 @@ fn run_connection(state: &SoakState, mode: Mode, listener: SocketAddr, index: u1
         abandoned: abandoned.clone(),
         report: sender,
     };
-    lock(&state.scripts.0).insert(id, pending);
+    state.scripts.lock().insert(id, pending);
     let client = run_client_script(state, mode, listener, id, ours);
-    lock(&state.scripts.0).remove(&id);
+    state.scripts.lock().remove(&id);
 
     let (backend, verdict);
     if mode == Mode::DirectReturn {
@@ -91,7 +82,7 @@ fn run_connection(state: &SoakState, mode: Mode, listener: SocketAddr, index: u1
             state.count(mode, Delivered { connections: 1, bytes, datagrams: 0 });
         }
         Verdict::Explained(fault) => {
-            *state.tally().connections_cut.entry(fault.to_string()).or_default() += 1;
+            *state.tally.lock().connections_cut.entry(fault.to_string()).or_default() += 1;
         }
         Verdict::Failed => state.fail(format!(
             "TCP connection {id:016x} to {listener} ({mode}), {:.3} s old: the client {client}; the backend {backend}",
@@ -109,7 +100,7 @@ fn run_client_script(
 ) -> Ending {
     let stream = match TcpStream::connect_timeout(&listener, state.timeout) {
         Ok(stream) => stream,
-        // The reset of a connection that was accepted can overtake the news of that.
+        // The reset of an accepted connection can arrive before `connect` has returned.
         Err(error) if error.kind() == ErrorKind::ConnectionReset => return Ending::Cut(error),
         // In direct return a dead backend answers the client itself.
         Err(error)
@@ -128,7 +119,8 @@ fn run_client_script(
     }
 }
 
-/// The backend of a connection that has moved hears nothing more, not even a reset, so it is told.
+/// Waits for the backend's report. If the connection has moved, its backend gets no packet, not
+/// even a reset, so `abandoned` tells it to stop.
 fn await_direct_backend(
     client: &Ending,
     report: &mpsc::Receiver<Ending>,
@@ -149,16 +141,16 @@ fn await_direct_backend(
     }
 }
 
-/// Plays the backend's part of whichever connection this is.
+/// Runs the backend's script for whichever connection this is.
 pub(super) fn serve(state: &SoakState, mut stream: &TcpStream, source: SocketAddr, dead: &Flag) {
     let mut greeting = [0; GREETING_LEN];
     _ = stream.set_read_timeout(Some(state.timeout));
-    // Without a greeting it is a probe, or a connection whose client will speak for it.
+    // A connection without a greeting is a probe, or a failure that its client will report.
     if stream.read_exact(&mut greeting).is_ok() {
         match verify_datagram(&greeting, 0) {
             None => state.fail("a backend got corrupt bytes at the start of a connection".into()),
             Some(id) => {
-                let waiting = lock(&state.scripts.0).remove(&id);
+                let waiting = state.scripts.lock().remove(&id);
                 if let Some(pending) = waiting {
                     let interruption = || {
                         if pending.source.is_some_and(|client| client != source.ip()) {
@@ -171,11 +163,9 @@ pub(super) fn serve(state: &SoakState, mut stream: &TcpStream, source: SocketAdd
                             pending.abandoned.get().then_some(Ending::Abandoned)
                         }
                     };
-                    _ = pending.report.send(pending.script.run(
-                        state,
-                        Channel::plain(stream),
-                        interruption,
-                    ));
+                    let channel = Channel::plain(stream);
+                    let ending = pending.script.run(state, channel, interruption);
+                    _ = pending.report.send(ending);
                     return;
                 }
             }
@@ -200,10 +190,6 @@ fn greet<'a>(
     Ok(channel)
 }
 
-fn reset_on_close(stream: &TcpStream) {
-    _ = SockRef::from(stream).set_linger(Some(Duration::ZERO));
-}
-
 #[derive(Debug, Eq, PartialEq)]
 enum Verdict {
     Whole,
@@ -225,7 +211,7 @@ fn judge(client: &Ending, backend: &Ending, explanation: impl Fn() -> Option<Fau
     }
 }
 
-/// A change of backends may also cut an established connection, but never change its bytes.
+/// Judges a direct-return connection. A change of backends may cut it, but never change its bytes.
 fn judge_direct(
     client: &Ending,
     backend: &Ending,
@@ -240,83 +226,8 @@ fn judge_direct(
     }
 }
 
-/// How one end saw the connection end.
-enum Ending {
-    /// Every byte and a FIN, both ways.
-    Whole,
-    /// This end reset it, as a fault demanded.
-    Reset(Fault),
-    Cut(io::Error),
-    Unreached,
-    /// The backend stopped waiting for a client of direct return that had gone.
-    Abandoned,
-    /// It made no progress for the whole timeout.
-    Hung(String),
-    /// What nothing can excuse.
-    Wrong(String),
-}
-
-impl fmt::Display for Ending {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Whole => f.write_str("got every byte"),
-            Self::Reset(fault) => write!(f, "reset it for {fault}"),
-            Self::Cut(error) => write!(f, "was cut off: {error}"),
-            Self::Unreached => f.write_str("never saw it"),
-            Self::Abandoned => f.write_str("heard no more of it"),
-            Self::Hung(what) | Self::Wrong(what) => f.write_str(what),
-        }
-    }
-}
-
-/// What one end sends and expects, and which faults it joins in.
-#[derive(Clone, Copy)]
-struct Script {
-    send: Flow,
-    receive: Flow,
-    /// While there are resets, it makes one once it has moved this many bytes.
-    resets_after: Option<usize>,
-}
-
-/// One direction.
-#[derive(Clone, Copy)]
-struct Flow {
-    key: u64,
-    len: usize,
-    piece_len: usize,
-    pause: Duration,
-    /// Whether its reader joins in stalls.
-    stalls: bool,
-}
-
 impl Script {
-    /// An eighth of the clients move bulk, a quarter trickle for seconds, and the rest are brief.
-    fn pair(client: u16, rng: &mut Rng) -> (Self, Self) {
-        let (max_piece_len, max_pieces, max_pause_ms) = match client % 8 {
-            0 => (CHUNK, 128, 100),
-            1 | 2 => (2000, 100, 300),
-            _ => (1 << rng.u8(4..=17), 3, 2),
-        };
-        let mut flow = || {
-            let piece_len = rng.usize(1..=max_piece_len);
-            Flow {
-                key: rng.u64(..),
-                len: piece_len * rng.usize(..=max_pieces),
-                piece_len,
-                pause: Duration::from_millis(rng.u64(max_pause_ms / 2..=max_pause_ms)),
-                stalls: rng.bool(),
-            }
-        };
-        let (up, down) = (flow(), flow());
-        let mut script = |send, receive| Self {
-            send,
-            receive,
-            resets_after: (rng.u8(..4) == 0).then(|| rng.usize(..=up.len + down.len) / 2),
-        };
-        (script(up, down), script(down, up))
-    }
-
-    /// Plays to the end, unless `interruption` gives another one first.
+    /// Runs the script to its end, unless `interruption` returns an ending first.
     fn run(
         self,
         state: &SoakState,
@@ -340,15 +251,6 @@ impl Script {
     }
 }
 
-impl From<io::Error> for Ending {
-    fn from(error: io::Error) -> Self {
-        match error.kind() {
-            ErrorKind::InvalidData => Self::Wrong(format!("got corrupt bytes in TLS: {error}")),
-            _ => Self::Cut(error),
-        }
-    }
-}
-
 struct End<'a> {
     script: Script,
     channel: Channel<'a>,
@@ -367,7 +269,7 @@ impl End<'_> {
     ) -> Result<(), Ending> {
         self.channel.socket.set_nonblocking(true)?;
         self.channel.socket.set_nodelay(true)?;
-        // Fixed, so that a stall soon reaches Ringway.
+        // A fixed buffer does not grow, so a stall soon reaches Ringway.
         SockRef::from(self.channel.socket).set_recv_buffer_size(128 << 10)?;
         let mut buffer = vec![0; (self.script.receive.len + 1).min(CHUNK)];
         let mut last_progress = Instant::now();
@@ -404,7 +306,7 @@ impl End<'_> {
         Ok(())
     }
 
-    /// Waits a tick at most, and says what is worth trying.
+    /// Waits a tick at most, and returns the directions that are ready.
     fn wait(&self, may_read: bool) -> PollFlags {
         let until_send = self.next_send.saturating_duration_since(Instant::now());
         let mut wanted = PollFlags::empty();
@@ -430,19 +332,15 @@ impl End<'_> {
     }
 
     fn read(&mut self, buffer: &mut [u8]) -> Result<(), Ending> {
-        let (
-            Flow {
-                key, len: total, ..
-            },
-            at,
-        ) = (self.script.receive, self.received);
+        let total = self.script.receive.len;
+        let at = self.received;
         let len = match self.channel.read(buffer) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
             result => result?,
         };
         self.received += len;
         self.has_got_fin = len == 0;
-        let wrong = if !cursor(key, at).verify(&buffer[..len]) {
+        let wrong = if !cursor(self.script.receive.key, at).verify(&buffer[..len]) {
             format!("got corrupt bytes between {at} and {} of {total}", at + len)
         } else if self.received > total {
             format!("got more than the {total} bytes that were sent")
@@ -461,10 +359,8 @@ impl End<'_> {
         let flow = self.script.send;
         if self.sent < flow.len {
             let rest_of_piece = flow.piece_len - self.sent % flow.piece_len;
-            self.sent += match self
-                .channel
-                .write(cursor(flow.key, self.sent).peek(rest_of_piece))
-            {
+            let bytes = cursor(flow.key, self.sent).peek(rest_of_piece);
+            self.sent += match self.channel.write(bytes) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
                 result => result?,
             };
@@ -493,7 +389,8 @@ mod tests {
     #[test]
     fn a_cut_needs_a_fault_that_touched_it() {
         let cut = || Ending::Cut(ErrorKind::ConnectionReset.into());
-        let (shortage, calm) = (|| Some(Fault::Descriptors), || None);
+        let shortage = || Some(Fault::Descriptors);
+        let calm = || None;
         let killed = Ending::Reset(Fault::BackendDeath);
         assert_eq!(
             judge(&cut(), &killed, calm),
@@ -515,7 +412,8 @@ mod tests {
     #[test]
     fn in_direct_return_a_change_of_backends_excuses_a_cut_and_no_wrong_byte() {
         let cut = Ending::Cut(ErrorKind::ConnectionReset.into());
-        let (change, calm) = (|| Some(Fault::Reload), || None);
+        let change = || Some(Fault::Reload);
+        let calm = || None;
         for client in [&cut, &Ending::Whole] {
             assert_eq!(
                 judge_direct(client, &Ending::Abandoned, change),

@@ -10,20 +10,21 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use fastrand::Rng;
 
-use super::injector::Fault;
+use super::fault::{Fault, Loss};
 use super::mode::Mode;
-use super::state::{Loss, SoakState, TICK};
+use super::state::{SoakState, TICK};
 use crate::payload::{fill_datagram, verify_datagram};
 use crate::report::format::Delivered;
 
-/// All their bursts together fit in a socket buffer of the default size.
+/// The number of clients. All their bursts together fit in a socket buffer of the default size.
 pub(super) const CLIENTS: usize = 8;
 const MAX_BURST: usize = 6;
 const MAX_BURST_BYTES: usize = 8 << 10;
 
-/// Before a datagram that has an excuse is written off. It may still come later.
+/// How long to wait before a datagram whose loss a fault explains counts as lost. It may still
+/// arrive later.
 const MIN_WAIT: Duration = Duration::from_millis(200);
-/// A fault that strikes later than this after a datagram was sent is no excuse for it.
+/// A fault that starts later than this after a datagram was sent does not explain its loss.
 const MAX_ROUND_TRIP: Duration = Duration::from_secs(1);
 
 pub(super) fn run_client(state: &SoakState, mut rng: Rng) {
@@ -68,14 +69,12 @@ fn run_flow(state: &SoakState, mode: Mode, id: u64, rng: &mut Rng) -> Result<()>
         }
     }
     let datagrams = flow.sent - flow.missing.len() as u64;
-    state.count(
-        mode,
-        Delivered {
-            datagrams,
-            ..Delivered::default()
-        },
-    );
-    let mut tally = state.tally();
+    let delivered = Delivered {
+        datagrams,
+        ..Delivered::default()
+    };
+    state.count(mode, delivered);
+    let mut tally = state.tally.lock();
     for fault in flow
         .missing
         .values()
@@ -91,7 +90,7 @@ struct Flow {
     mode: Mode,
     socket: UdpSocket,
     sent: u64,
-    /// By sequence number.
+    /// The datagrams that have not been echoed, by sequence number.
     missing: BTreeMap<u64, Missing>,
 }
 
@@ -101,7 +100,8 @@ struct Missing {
 }
 
 impl Flow {
-    /// Half the bursts are of one length, which Ringway sends on in one piece.
+    /// Sends a burst. Half the bursts have datagrams of one length, which Ringway forwards with
+    /// GSO.
     fn send_burst(&mut self, rng: &mut Rng) -> Result<()> {
         let count = rng.usize(1..=MAX_BURST);
         let lens = 24..=MAX_BURST_BYTES / count;
@@ -156,7 +156,8 @@ impl Flow {
     }
 
     fn take_echo(&mut self, echo: &[u8], explanation: impl Fn() -> Option<Fault>) -> Result<()> {
-        let (flow, sequence) = (echo.split_first_chunk())
+        let (flow, sequence) = echo
+            .split_first_chunk()
             .map(|(flow, rest)| (u64::from_be_bytes(*flow), rest))
             .and_then(|(flow, rest)| Some((flow, verify_datagram(rest, flow)?)))
             .context("a datagram is corrupt")?;
@@ -179,7 +180,8 @@ impl Flow {
         Ok(())
     }
 
-    /// In direct return its ICMP errors reach the client. The lost datagram still needs an excuse.
+    /// Whether this is a dead backend's ICMP error, which reaches the client in direct return. A
+    /// fault must still explain the lost datagram.
     fn is_from_dead_backend(&self, error: &io::Error) -> bool {
         self.mode == Mode::DirectReturn && error.kind() == ErrorKind::ConnectionRefused
     }

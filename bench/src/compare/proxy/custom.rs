@@ -74,14 +74,15 @@ impl Proxy for Custom {
 
     fn command(&self, setup: &Setup<'_>, _: &Tuning) -> Result<Command> {
         let (first, last) = (setup.listen[0], setup.listen[setup.listen.len() - 1]);
+        let mut ports = first.port().to_string();
+        if first != last {
+            ports += &format!("-{}", last.port());
+        }
         let values: [String; PLACEHOLDERS.len()] = [
             setup.protocol.to_string(),
             first.to_string(),
             first.port().to_string(),
-            match first == last {
-                true => first.port().to_string(),
-                false => format!("{}-{}", first.port(), last.port()),
-            },
+            ports,
             setup.backend.to_string(),
             setup.backend.port().to_string(),
             ringway::write_config(setup)?.display().to_string(),
@@ -108,7 +109,8 @@ const PLACEHOLDERS: [&str; 7] = [
     "ringway_config",
 ];
 
-/// Lower-case names in braces. Other braces, and a shell's `${name}`, are the command's own.
+/// Lists the placeholders: lower-case names in braces. Other braces, and a shell's `${name}`,
+/// belong to the command.
 fn placeholders(text: &str) -> impl Iterator<Item = &str> {
     text.match_indices('{').filter_map(|(at, _)| {
         let (name, _) = text[at + 1..].split_once('}')?;

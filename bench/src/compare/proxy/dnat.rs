@@ -1,4 +1,4 @@
-//! nftables DNAT with conntrack, as kube-proxy forwards: the peer of direct return.
+//! nftables DNAT with conntrack, as kube-proxy uses it: the baseline for direct return.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -35,12 +35,14 @@ impl Proxy for Dnat {
     }
 
     fn command(&self, setup: &Setup<'_>, _: &Tuning) -> Result<Command> {
-        let (front, backend) = (setup.listen[0].ip(), setup.backend.ip());
+        let front = setup.listen[0].ip();
+        let backend = setup.backend.ip();
         let rules = format!(
             "table ip bench {{\n chain dnat_to {{\n type nat hook prerouting priority dstnat\n \
              ip daddr {front} dnat to {backend}\n }}\n}}\n"
         );
-        // The kernel does the work; the process only stands for it.
+        // The kernel forwards. The process only loads the rules, and gives the run something to
+        // stop.
         let mut command = Command::new("sh");
         command.args(["-c", r#""$0" -f "$1" && echo ready && exec sleep 1000000"#]);
         command.arg(&self.nft).arg(setup.write("dnat.nft", &rules)?);

@@ -16,14 +16,10 @@ pub(crate) struct Haproxy {
 impl Haproxy {
     pub(crate) fn new(binary: &Path) -> Result<Self> {
         let banner = output_of(binary, "-v")?;
-        let version = banner
-            .split_whitespace()
-            .take(3)
-            .collect::<Vec<_>>()
-            .join(" ");
+        let words: Vec<_> = banner.split_whitespace().take(3).collect();
         Ok(Self {
             binary: binary.into(),
-            version,
+            version: words.join(" "),
         })
     }
 }

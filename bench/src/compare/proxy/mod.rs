@@ -24,15 +24,16 @@ use crate::endpoint::Protocol;
 pub(super) trait Proxy: Sync {
     fn version(&self) -> Option<&str>;
 
-    /// Whether it can be the baseline without being named as such.
+    /// Whether the proxy is a third-party one, which can be the baseline without `--baseline`.
     fn is_peer(&self) -> bool {
         false
     }
 
-    /// The settings worth trying for a case, the best known first. Empty if it cannot run it.
+    /// Lists the settings worth trying for a case, the best known first. Empty if the proxy cannot
+    /// run the case.
     fn tunings(&self, case: &Case) -> Vec<Tuning>;
 
-    /// What to print about how it was run.
+    /// Describes a tuning for the report.
     fn settings(&self, tuning: &Tuning) -> Vec<String> {
         tuning.lines.iter().map(|&(_, line)| line.into()).collect()
     }
@@ -45,20 +46,6 @@ pub(super) struct Candidate<'a> {
     pub(super) name: String,
     pub(super) proxy: &'a dyn Proxy,
     pub(super) tuning: Tuning,
-}
-
-impl Candidate<'_> {
-    pub(super) fn is_peer(&self) -> bool {
-        self.proxy.is_peer()
-    }
-
-    pub(super) fn settings(&self) -> Vec<String> {
-        self.proxy.settings(&self.tuning)
-    }
-
-    pub(super) fn command(&self, setup: &Setup<'_>) -> Result<Command> {
-        self.proxy.command(setup, &self.tuning)
-    }
 }
 
 /// Lines for a proxy's configuration file, each with the section that it belongs in.
@@ -78,22 +65,22 @@ impl Tuning {
         }
     }
 
-    /// The lines of one section, each followed by `end`.
+    /// Joins the lines of one section, each followed by `end`.
     fn section(&self, section: &str, end: &str) -> String {
         let lines = self.lines.iter().filter(|(of, _)| *of == section);
         lines.flat_map(|&(_, line)| [line, end]).collect()
     }
 }
 
-/// What a proxy is to do in one run.
+/// The addresses and options that a proxy is configured with for one run.
 pub(super) struct Setup<'a> {
     pub(super) protocol: Protocol,
-    /// Consecutive ports, a listener for each.
+    /// The listening addresses, on consecutive ports.
     pub(super) listen: Vec<SocketAddr>,
     pub(super) backend: SocketAddr,
     pub(super) connections: usize,
     pub(super) tls: bool,
-    /// Removed after the run.
+    /// A folder for the proxy's files, which is removed after the run.
     pub(super) folder: &'a Path,
 }
 
@@ -104,13 +91,20 @@ impl Setup<'_> {
         Ok(path)
     }
 
+    /// Writes the key and certificate to one file, if the proxy is to terminate TLS.
+    fn certificate(&self) -> Result<Option<PathBuf>> {
+        self.tls
+            .then(|| self.write("certificate.pem", crate::tls::pem()?))
+            .transpose()
+    }
+
     /// A connection limit that is never reached, even while closed connections linger.
     fn connection_limit(&self) -> usize {
         self.connections + 128
     }
 }
 
-/// All that `binary` prints when run with `flag`.
+/// Runs `binary` with `flag`, and returns its stdout and stderr.
 fn output_of(binary: &Path, flag: &str) -> Result<String> {
     let name = binary.display();
     let output = Command::new(binary)

@@ -19,12 +19,10 @@ pub(crate) struct Nginx {
 impl Nginx {
     pub(crate) fn new(binary: &Path) -> Result<Self> {
         let build = output_of(binary, "-V")?;
-        let option = |name| {
-            build
-                .split_whitespace()
-                .find_map(|word| word.strip_prefix(name))
-        };
-        let module = (!build.split_whitespace().any(|word| word == "--with-stream")).then(|| {
+        let words = || build.split_whitespace();
+        let option = |name| words().find_map(|word| word.strip_prefix(name));
+        let is_dynamic = !words().any(|word| word == "--with-stream");
+        let module = is_dynamic.then(|| {
             let prefix = Path::new(option("--prefix=").unwrap_or("/usr/local/nginx"));
             let modules = prefix.join(option("--modules-path=").unwrap_or("modules"));
             modules.join("ngx_stream_module.so")
@@ -75,15 +73,12 @@ impl Proxy for Nginx {
     }
 
     fn command(&self, setup: &Setup<'_>, tuning: &Tuning) -> Result<Command> {
-        let module = self
-            .module
-            .iter()
-            .map(|path| format!("load_module {path:?};\n"));
-        let mut config: String = module.collect();
+        let load = |path| format!("load_module {path:?};\n");
+        let mut config = self.module.as_ref().map_or(String::new(), load);
         config += &format!(
             "daemon off;\nmaster_process off;\npid nginx.pid;\nerror_log stderr;\n\
              events {{\nworker_connections {};\n{}}}\nstream {{\n{}",
-            // It starts to close connections once fewer than a sixteenth are free.
+            // nginx starts to close connections once fewer than a sixteenth are free.
             (2 * setup.connection_limit() + setup.listen.len()) * 16 / 15,
             tuning.section(EVENTS, ";\n"),
             tuning.section(STREAM, ";\n"),
@@ -122,10 +117,10 @@ const NO_SESSIONS: &[Line] = &[
     (STREAM, "ssl_session_tickets off"),
     (STREAM, "ssl_session_cache off"),
 ];
-/// A smaller allocation and two system calls less for each connection.
+/// Settings that save a large allocation and two system calls for each connection.
 const LIGHT_SETUP: &[Line] = &[
     (STREAM, "proxy_buffer_size 4k"),
     (STREAM, "tcp_nodelay off"),
 ];
-/// With the kernel's default, the one socket that all flows share overflows.
+/// Larger buffers for the one UDP socket that all flows share, which overflows at the default size.
 const SOCKET_BUFFERS: &[Line] = &[(LISTEN, "rcvbuf=4m"), (LISTEN, "sndbuf=4m")];

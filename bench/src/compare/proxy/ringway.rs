@@ -11,7 +11,7 @@ use crate::host;
 pub(crate) struct Ringway {
     binary: PathBuf,
     engine: &'static str,
-    /// Flags beyond those.
+    /// Extra flags for `ringway run`.
     flags: &'static [&'static str],
     version: String,
 }
@@ -28,9 +28,10 @@ impl Ringway {
     }
 
     pub(crate) fn direct_return(binary: &Path, fast_path: bool) -> Result<Self> {
-        let flags: &[&str] = match fast_path {
-            true => &["--mode=direct_return"],
-            false => &["--mode=direct_return", "--fast-path=false"],
+        let flags: &[&str] = if fast_path {
+            &["--mode=direct_return"]
+        } else {
+            &["--mode=direct_return", "--fast-path=false"]
         };
         Ok(Self {
             flags,
@@ -74,7 +75,8 @@ impl Proxy for Ringway {
     }
 }
 
-/// A file of the site's listeners, each with a pool of its own, as the peers have.
+/// Writes a configuration with the setup's listeners. Each has its own pool, as in the other
+/// proxies.
 pub(super) fn write_config(setup: &Setup<'_>) -> Result<PathBuf> {
     let Setup {
         protocol, backend, ..
