@@ -76,7 +76,7 @@ tests:
       - { series: 'ringway_tls_certificate_expiry_timestamp_seconds{file="web.pem"}', values: "700000x100" }
       # Streams are copied while there is no pipe.
       - { series: 'ringway_resource_exhausted_total{resource="pipes"}', values: "0+1x100" }
-      # A standby.
+      # This balancer is a standby.
       - { series: 'ringway_address_announced{instance="a", address="192.0.2.1"}', values: "0x100" }
       - { series: 'ringway_address_announced{instance="b", address="192.0.2.1"}', values: "1x100" }
       - { series: 'ringway_kubernetes_leader{instance="a"}', values: "0x100" }

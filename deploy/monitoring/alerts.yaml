@@ -37,7 +37,7 @@ groups:
           summary: "{{ $labels.listener }} on {{ $labels.instance }} finds no backend for its clients"
           description: "`ringway status` shows each backend's last failure."
 
-      # Not in a cluster, where the edge's probe fails on each node without a pod of the Service.
+      # This leaves out Kubernetes, where the edge's probe fails on each node without a pod of the Service.
       - alert: RingwayBackendDown
         expr: |
           ringway_backend_up == 0 and ringway_backend_draining == 0

@@ -8,14 +8,16 @@ use ringway_tests::site::*;
 use ringway_tests::*;
 
 const ROUNDS: usize = 10;
-/// By ECMP half of the calls succeed all along, so one good call proves nothing.
+/// How many calls in a row must succeed. With ECMP half succeed all along, so one proves nothing.
 const GOOD_CALLS: usize = 20;
 const CALL_TIMEOUT: Duration = millis(50);
 
 #[apply(one_engine)]
 fn by_bgp(lab: &Lab) {
-    let (site, fronts) = (Site::build(lab), routed_fronts());
-    let (_birds, file) = (site.start_bgp(), site.deploy("bird/ringway.toml"));
+    let site = Site::build(lab);
+    let fronts = routed_fronts();
+    let _birds = site.start_bgp();
+    let file = site.deploy("bird/ringway.toml");
     let start = |index| site.start_balancer(index, &format!("--config {file}"));
     let _survivor = start(1);
     let times = (0..ROUNDS).map(|round| {
@@ -52,7 +54,8 @@ fn by_keepalived(lab: &Lab) {
     let site = Site::build(lab);
     let file = site.deploy("keepalived/ringway.toml");
     let start = |index| site.start_balancer(index, &format!("--config {file}"));
-    let (mut balancers, _keepalived) = ([0, 1].map(start), site.start_keepalived());
+    let mut balancers = [0, 1].map(start);
+    let _keepalived = site.start_keepalived();
     let times = (0..ROUNDS).map(|round| {
         await_standby(round);
         let holder = site.expect_one_holder(PAIR_FRONT);
@@ -63,16 +66,17 @@ fn by_keepalived(lab: &Lab) {
     report(lab, times.collect(), secs(10));
 }
 
-/// A balancer that has just started has not heard of the holder, nor keepalived of it. Each round
-/// also kills at another point of the second by which both keep time.
+/// Waits until a new balancer has learnt who holds the VIP, and keepalived has seen it. The wait
+/// varies by round, so that each kill falls at another point of their one-second timers.
 fn await_standby(round: usize) {
     thread::sleep(secs(3) + secs(1) * round as u32 / ROUNDS as u32);
 }
 
-/// From the signal to the end of the first call of an unbroken run.
+/// Kills `victim`, and returns the time until the first of an unbroken run of good calls ends.
 fn outage(site: &Site<'_>, front: SocketAddr, victim: &Process) -> Duration {
     eventually("the client is served", || site.call(front, secs(1)).is_ok());
-    let (killed, mut good) = (Instant::now(), Vec::new());
+    let killed = Instant::now();
+    let mut good = Vec::new();
     victim.signal(Signal::KILL);
     while good.len() < GOOD_CALLS {
         assert!(killed.elapsed() < TIMEOUT, "{front} is not served again");

@@ -10,11 +10,12 @@ use ringway_tests::*;
 
 const SERVICES: &str = "/api/v1/namespaces/default/services";
 const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
-/// The newer allocator counts every ClusterIP for each that it gives, and takes minutes over 10,000.
+/// Flags that select the old ClusterIP allocator. The newer one counts all addresses for each that
+/// it gives out, and takes minutes for 10,000.
 const BITMAP_ALLOCATOR: &str =
     "--emulated-version=1.33 --feature-gates=MultiCIDRServiceAllocator=false";
 const ENDPOINTS: usize = 5;
-/// kube-proxy takes part, and traffic is measured, only with this many Services.
+/// The number of Services at which kube-proxy is compared and traffic is measured.
 const COMPARED_SIZE: usize = 2000;
 /// Where `ringway-bench serve` listens in a pod. Each proxy has its own, or the second would meet
 /// the first one's TIME_WAIT entries.
@@ -78,18 +79,16 @@ struct Bench<'a> {
 }
 
 impl Bench<'_> {
-    /// Every fifth Service has a NodePort too. Nothing answers at their endpoints.
+    /// Creates Services whose endpoints do not answer. Every fifth has a NodePort too.
     fn populate(&self, numbers: Range<usize>) {
         const THREADS: usize = 8;
         let create = |number: usize| {
-            let (name, kind) = (
-                format!("filler-{number}"),
-                if number.is_multiple_of(5) {
-                    "NodePort"
-                } else {
-                    "ClusterIP"
-                },
-            );
+            let name = format!("filler-{number}");
+            let kind = if number.is_multiple_of(5) {
+                "NodePort"
+            } else {
+                "ClusterIP"
+            };
             let ips = (number * ENDPOINTS..).take(ENDPOINTS);
             let ips = ips.map(|n| IpAddr::from([10, 245, (n >> 8) as u8, n as u8]));
             self.api
@@ -106,7 +105,8 @@ impl Bench<'_> {
     }
 
     fn measure(&mut self, title: &str, proxy: &Process, load_front: Option<SocketAddr>) {
-        let (began, pods) = (Instant::now(), &self.net.routed);
+        let began = Instant::now();
+        let pods = &self.net.routed;
         let (name, front) = self.add_probe(TARGET_PORTS[0]);
         self.await_pod(front, "a");
         let first_sync = began.elapsed();
@@ -141,7 +141,7 @@ impl Bench<'_> {
         }
     }
 
-    /// From before the request to the API server until a new connection reaches `pod`.
+    /// Returns the time from the start of `change` until a new connection reaches `pod`.
     fn time(&self, change: impl FnOnce() + Send, front: SocketAddr, pod: &str) -> Duration {
         thread::sleep(millis(150));
         thread::scope(|scope| {
@@ -152,7 +152,8 @@ impl Bench<'_> {
         })
     }
 
-    /// Asks less often as time passes, so as to take little CPU from the proxy.
+    /// Waits until `front` leads to `pod`. It polls less often as time passes, to take little CPU
+    /// from the proxy.
     fn await_pod(&self, front: SocketAddr, pod: &str) {
         let began = Instant::now();
         let answers = || {
@@ -193,7 +194,8 @@ impl Bench<'_> {
         (name, front)
     }
 
-    /// The address is from the band that the API server hands out last.
+    /// Creates the slice of a future Service, whose address is from the range that the API server
+    /// allocates last.
     fn add_slice(&mut self, port: u16) -> (String, SocketAddr) {
         self.probes += 1;
         let name = format!("probe-{}", self.probes);

@@ -12,10 +12,11 @@ use rustix::event::epoll;
 use rustix::process::Resource;
 
 const UPGRADES: usize = 20;
-/// Each millisecond, on connections and flows far apart, so that any batch that is frozen gets some.
+/// How many timestamps are sent each millisecond. They go over sessions far apart, so that any
+/// frozen batch gets some.
 const STAMPS: usize = 10;
 const STRIDE: usize = 7_919;
-/// Below the ports that the kernel gives out.
+/// The first listener's port, below the ephemeral range.
 const FIRST_PORT: u16 = 22_100;
 const FIRST_CLIENT_PORT: u16 = 2_000;
 const MAX_HOLD: Duration = Duration::from_millis(50);
@@ -60,7 +61,9 @@ struct SetOnDrop<'a>([&'a AtomicBool; 2]);
 
 impl Drop for SetOnDrop<'_> {
     fn drop(&mut self) {
-        self.0.iter().for_each(|flag| flag.store(true, Relaxed));
+        for flag in &self.0 {
+            flag.store(true, Relaxed);
+        }
     }
 }
 
@@ -109,13 +112,17 @@ fn udp_ports(lab: &Lab) {
     );
 }
 
-/// Not an upgrade: how long 200 clients of one port take while accepts are rationed.
+/// Measures how long 200 clients of one port take while accepts are throttled. No upgrade is
+/// involved.
 #[apply(both_engines)]
 fn rationing(lab: &Lab) {
     lab.needs_descriptors(8_192);
     let backend = Backend::new();
     let service = Service::tcp([&backend]).on(range(1_000));
-    let ringway = (lab.launch(service).limit(Resource::Nofile, 8_192, 8_192)).start();
+    let ringway = lab
+        .launch(service)
+        .limit(Resource::Nofile, 8_192, 8_192)
+        .start();
     let front = port(0, 1);
     let mut held = Vec::new();
     for descriptors in [5_026, 6_426] {
@@ -140,7 +147,7 @@ fn range(ports: usize) -> String {
     }
 }
 
-/// Successive turns get ports far apart.
+/// Returns the port for this turn. Successive turns get ports far apart.
 fn port(turn: usize, ports: usize) -> SocketAddr {
     SocketAddr::new(FRONT.ip(), FIRST_PORT + (turn * STRIDE % ports) as u16)
 }
@@ -161,15 +168,19 @@ fn measure(lab: &Lab, size: Size) {
     let ringway = lab.start(format!(
         "{}{}{}",
         Service::tcp([&backend]),
-        (Service::tcp([&echo]).named("short")).on(range(size.tcp_ports)),
-        (Service::udp([&udp]).named("udp"))
+        Service::tcp([&echo])
+            .named("short")
+            .on(range(size.tcp_ports)),
+        Service::udp([&udp])
+            .named("udp")
             .on(range(size.udp_ports))
             .listener("udp_idle_timeout = '1h'")
     ));
     let pairs = (0..size.connections).map(|_| backend.connect(FRONT));
     let ends = Vec::from_iter(pairs.flat_map(<[Conn; 2]>::from));
     let flows = Vec::from_iter((0..size.flows).map(|index| open_flow(index, size.udp_ports)));
-    let (stop, epoch) = (AtomicBool::new(false), Instant::now());
+    let stop = AtomicBool::new(false);
+    let epoch = Instant::now();
     let [open, new, datagram]: [Worst; 3] = Default::default();
     let [sent, echoed]: [AtomicU64; 2] = Default::default();
     let repeat = |step: &mut dyn FnMut()| {
@@ -215,7 +226,8 @@ fn measure(lab: &Lab, size: Size) {
         for _ in 0..UPGRADES {
             thread::sleep(millis(500));
             quiet.push([open.take(), new.take(), datagram.take()]);
-            let (old, began) = (ringway.status()["pid"].clone(), Instant::now());
+            let old = ringway.status()["pid"].clone();
+            let began = Instant::now();
             ringway.admin("upgrade").success();
             let upgraded = began.elapsed();
             eventually("the old process has ended", || handover::has_ended(&old));

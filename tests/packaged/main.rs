@@ -38,7 +38,7 @@ fn the_unpacked_deb_forwards_without_root(lab: &Lab) {
     forwards_without_root(lab, "deb/usr/bin/ringway", arguments);
 }
 
-/// On the addresses of the sample file.
+/// Checks that the program forwards as `nobody`, on the addresses of the sample file.
 fn forwards_without_root(lab: &Lab, program: &str, arguments: &str) {
     lab.host();
     podman::needs_root();

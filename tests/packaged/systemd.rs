@@ -44,7 +44,9 @@ fn the_service_reloads_upgrades_and_drains_under_its_connections(lab: &Lab) {
         metrics.sum("ringway_config_reloads_total{result=refused}"),
         1
     );
-    (machine.run("dpkg --install /built/2.deb")).failure(0, &["not upgraded", "ringway.toml"]);
+    machine
+        .run("dpkg --install /built/2.deb")
+        .failure(0, &["not upgraded", "ringway.toml"]);
     assert_eq!(machine.show("MainPID"), first);
     conn.ping();
 
@@ -147,7 +149,8 @@ fn the_drop_ins_allow_the_privileged_modes(lab: &Lab) {
         &format!("notrack = true\n{transparent}"),
         front.near[0],
     );
-    let direct = (service.on(format!("{address}:80")))
+    let direct = service
+        .on(format!("{address}:80"))
         .listener("mode = 'direct_return'\nannounce = 'route'");
     try_with("net-raw.conf", &direct.to_string(), address);
 
@@ -165,9 +168,9 @@ impl<'a> Machine<'a> {
     fn with_the_package(lab: &'a Lab) -> Self {
         let podman = Podman::new(lab);
         fs::create_dir(lab.path("shared")).unwrap();
-        // A node of its own, with the mode that udev would give it.
+        // The container gets its own device node, with the mode that udev would give it.
         lab.run("mknod", "--mode=666 tun c 10 200").success();
-        // It needs SYS_ADMIN for its services' sandboxes. /proc/sys and /sys stay read-only.
+        // systemd needs SYS_ADMIN for its services' sandboxes. /proc/sys and /sys stay read-only.
         let arguments = format!(
             "--systemd=always --cap-add=NET_ADMIN,NET_RAW,SYS_ADMIN,SYS_PTRACE --device={}:/dev/net/tun \
              --security-opt=seccomp=unconfined --volume={}:/built:ro --volume={}:/shared:ro \
@@ -194,7 +197,8 @@ impl<'a> Machine<'a> {
 
     fn write(&self, path: &str, text: &str) {
         self.lab.write("shared/file", text);
-        (self.run(&format!("install -D --mode=644 /shared/file {path}"))).success();
+        self.run(&format!("install -D --mode=644 /shared/file {path}"))
+            .success();
     }
 
     fn restart(&self) -> Outcome {
@@ -202,7 +206,7 @@ impl<'a> Machine<'a> {
         self.run("systemctl restart ringway")
     }
 
-    /// A property of the service.
+    /// Returns a property of the service, from `systemctl show`.
     fn show(&self, property: &str) -> String {
         let show = format!("systemctl show --value --property={property} ringway");
         self.run(&show).success().trim().to_owned()
@@ -210,7 +214,7 @@ impl<'a> Machine<'a> {
 }
 
 impl Drop for Machine<'_> {
-    /// A failure shows the test's `.log` files.
+    /// Saves the journal as a `.log` file, which the harness shows after a failure.
     fn drop(&mut self) {
         let journal = self.run("journalctl --unit=ringway --output=cat");
         self.lab.write("journal.log", journal.stdout);

@@ -1,4 +1,4 @@
-//! The hand-over protocol from outside, to play one side or to stand between the two.
+//! Speaks the handover protocol, as one side or as a relay between the two.
 
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
@@ -19,7 +19,8 @@ use crate::{Lab, Launch, Ringway, TIMEOUT};
 
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(253));
 
-/// For a process that is not the test's child, by the `pid` of its status.
+/// Whether the process with this `pid`, from its status, has ended. It need not be the test's
+/// child.
 pub fn has_ended(pid: &Value) -> bool {
     std::fs::read(format!("/proc/{pid}/cmdline")).map_or(true, |arguments| arguments.is_empty())
 }
@@ -69,7 +70,8 @@ impl Wire {
     }
 
     pub fn receive_line(&self) -> Value {
-        let (mut line, mut byte) = (Vec::new(), [0]);
+        let mut line = Vec::new();
+        let mut byte = [0];
         while byte != *b"\n" {
             (&self.0).read_exact(&mut byte).unwrap();
             line.extend(byte);
@@ -89,7 +91,7 @@ impl Wire {
         (&self.0).write_all(&[json.as_bytes(), &frame.bytes].concat())
     }
 
-    /// `None` at the end of the stream.
+    /// Reads the next frame, or `None` at the end of the stream.
     pub fn receive(&self) -> Option<Frame> {
         let mut lengths = [[0; 4]; 2];
         let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
@@ -112,15 +114,15 @@ impl Wire {
         })
     }
 
-    /// The next answer that is not `working`.
+    /// Reads the successor's next message that is not the heartbeat `working`.
     pub fn answer(&self) -> Value {
         let mut answers = std::iter::from_fn(|| self.receive()).map(|frame| frame.message);
         answers.find(|answer| answer != "working").unwrap()
     }
 }
 
-/// Stands between the running Ringway and a successor. Answers pass by themselves, and offers when
-/// the test says so. Dropping it hangs up on both.
+/// A relay between the running Ringway and a successor. The successor's messages pass at once, and
+/// the old process's (its offers) when the test says so. Dropping it closes both streams.
 pub struct Tap {
     old: Wire,
     new: Wire,
@@ -133,7 +135,8 @@ impl Tap {
         let _ = std::fs::remove_file(lab.path("tap.sock"));
         let listener = UnixListener::bind(lab.path("tap.sock")).unwrap();
         let ringway = successor.args("--admin-socket tap.sock").spawn();
-        let (new, old) = (Wire::accept(&listener), Wire::to_ringway(lab));
+        let new = Wire::accept(&listener);
+        let old = Wire::to_ringway(lab);
         old.send_line(&new.receive_line());
         new.send_line(&old.receive_line());
         let [mut from, mut to] = [&new, &old].map(|wire| wire.0.try_clone().unwrap());
@@ -161,8 +164,13 @@ impl Tap {
 
     /// Whether an offer that was passed on had the session of this client.
     pub fn has_passed(&self, client: std::net::SocketAddr) -> bool {
-        let batches = (self.passed.iter()).filter_map(|offer| offer["sessions"].as_array());
-        (batches.flatten()).any(|session| session["record"]["peer"] == client.to_string())
+        let batches = self
+            .passed
+            .iter()
+            .filter_map(|offer| offer["sessions"].as_array());
+        batches
+            .flatten()
+            .any(|session| session["record"]["peer"] == client.to_string())
     }
 }
 

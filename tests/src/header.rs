@@ -1,4 +1,4 @@
-//! PROXY protocol headers, encoded by `ppp`, which shares no code with Ringway's encoder.
+//! Builds PROXY protocol headers with `ppp`, which shares no code with Ringway's encoder.
 
 use std::net::SocketAddr;
 
@@ -38,7 +38,7 @@ pub fn with_tlv(header: &[u8], kind: u8, value: &[u8]) -> Vec<u8> {
     )
 }
 
-/// Appends a right CRC32C to a v2 header.
+/// Appends a correct CRC32C to a v2 header.
 pub fn with_checksum(header: &[u8]) -> Vec<u8> {
     let mut header = with_tlv(header, Type::CRC32C.into(), &[0; 4]);
     let checksum = crc32c::crc32c(&header).to_be_bytes();
@@ -64,7 +64,8 @@ pub fn read_v2(conn: &Conn) -> Vec<u8> {
 pub fn without_checksum(header: &[u8]) -> Vec<u8> {
     let parsed = ppp::v2::Header::try_from(header).unwrap();
     let mut bare = v2_raw(header[12], header[13], parsed.address_bytes());
-    let (mut zeroed, mut checksums) = (bare.clone(), Vec::new());
+    let mut zeroed = bare.clone();
+    let mut checksums = Vec::new();
     for tlv in parsed.tlvs().map(Result::unwrap) {
         if tlv.kind == u8::from(Type::CRC32C) {
             checksums.push(tlv.value.to_vec());

@@ -31,7 +31,7 @@ pub fn get(server: SocketAddr, path: &str) -> Response {
     }
 }
 
-/// Whether `path` can be had from `server`.
+/// Whether `server` answers a GET of `path` with status 200.
 pub fn serves(server: SocketAddr, path: &str) -> bool {
     request(server, "GET", path).is_ok_and(|response| response.status == 200)
 }

@@ -19,7 +19,7 @@ pub enum Engine {
 }
 
 impl Engine {
-    /// As the `io` setting spells it.
+    /// Returns the engine's name as the `io` setting spells it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Auto => "auto",
@@ -32,7 +32,7 @@ impl Engine {
 pub struct Lab {
     pub engine: Engine,
     dir: PathBuf,
-    /// Absent where the test has no namespaces of its own.
+    /// The test's own host, or `None` if it has no namespaces.
     host: Option<Host>,
     processes: AtomicUsize,
 }
@@ -73,7 +73,7 @@ impl Lab {
             .workers(2)
     }
 
-    /// Starts a successor on the file as it stands, and waits until `old` has left all to it.
+    /// Starts a successor on the current file, and waits until `old` has handed over and exited.
     #[track_caller]
     pub fn take_over(&self, old: &mut Ringway<'_>) -> Ringway<'_> {
         let new = self.successor().start();
@@ -159,7 +159,7 @@ impl Lab {
     }
 
     pub fn needs_io_uring(&self) {
-        // A ring's teardown later interrupts the thread that made it, so that must not be the test's.
+        // A ring's teardown later interrupts the thread that made it, so use a throw-away thread.
         if let Err(error) = thread::spawn(sys::try_io_uring).join().unwrap() {
             skip(&format!(
                 "needs io_uring ({error}): use Linux 6.1 or later, with no seccomp profile or sysctl against it"
@@ -191,7 +191,7 @@ impl Lab {
     }
 }
 
-/// Skips the test if the program is not installed.
+/// Finds a program on PATH, or skips the test if it is not installed.
 pub(crate) fn find_program(program: &OsStr) -> PathBuf {
     let path = env::var_os("PATH").unwrap();
     let folders = env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);

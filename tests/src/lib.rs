@@ -1,4 +1,4 @@
-//! What the end-to-end tests are made of. Internal: it has no stable API.
+//! The harness and the helpers of the end-to-end tests. Internal: it has no stable API.
 //!
 //! A test is a function of a [`Lab`], marked `#[apply(both_engines)]` or `#[apply(one_engine)]`.
 //! Whatever is named `expect_*` waits for its condition, and panics if that does not come.

@@ -11,7 +11,7 @@ use rustix::thread::move_into_link_name_space;
 use crate::lab::find_program;
 use crate::{eventually, sys};
 
-/// Where the listener under test is. The next 999 ports are also the test's to choose.
+/// The port of the listener under test. The test may also use the next 999 ports.
 pub const PORT: u16 = 18000;
 pub const FRONT: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), PORT);
 pub const FRONT6: SocketAddr = SocketAddr::new(IpAddr::V6(Ipv6Addr::LOCALHOST), PORT);
@@ -111,7 +111,7 @@ impl Host {
         device
     }
 
-    /// Does `action` on this host. The sockets, threads and processes that it makes stay there.
+    /// Runs `action` on this host. The sockets, threads and processes that it makes stay there.
     pub fn enter<T>(&self, action: impl FnOnce() -> T) -> T {
         let home = current_namespace();
         move_into_link_name_space(self.namespace.as_fd(), None).unwrap();

@@ -155,7 +155,8 @@ pub fn dns_server(
     })
 }
 
-/// Has every program that the test starts from now on ask the DNS server at the address returned.
+/// Points `resolv.conf` at a new address for the programs that the test starts from now on, and
+/// returns that address.
 pub fn own_resolver(lab: &Lab) -> SocketAddr {
     let server = crate::addr("127.0.0.53:53");
     lab.write(
@@ -186,7 +187,8 @@ pub fn certificate(lab: &Lab, alternative_names: &str) {
 
 /// Runs Redis on `addr` with these options, storing nothing.
 pub fn redis(lab: &Lab, addr: SocketAddr, options: &str) -> Process {
-    let (ip, port) = (addr.ip(), addr.port());
+    let ip = addr.ip();
+    let port = addr.port();
     let mut command = lab.command("redis-server");
     command
         .args([
@@ -235,7 +237,7 @@ pub fn chromium_with(lab: &Lab, options: &[&str], url: &str, picture: &str) -> S
             "--virtual-time-budget=4000",
         ])
         .args(["--enable-logging=stderr", "--dump-dom"])
-        // In its namespaces a test is root, as whom Chromium's sandbox does not start.
+        // A test is root in its namespaces, and Chromium's sandbox does not start as root.
         .arg("--no-sandbox")
         .args(options);
     if let Some(folder) = std::env::var_os("LAB_SCREENSHOTS") {

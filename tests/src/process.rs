@@ -11,7 +11,7 @@ use rustix::process::{Pid, Resource, Rlimit, Signal};
 use crate::harness::read_lossy;
 use crate::{TIMEOUT, eventually, millis, secs, skip, sys, within};
 
-/// Killed when dropped.
+/// A child process, which is killed when dropped.
 pub struct Process {
     child: Child,
     /// The path of its output files, without their extensions.
@@ -36,7 +36,7 @@ impl Process {
         read_lossy(&self.stem.with_extension("out"))
     }
 
-    /// What it has written to stderr.
+    /// Returns what the process has written to stderr.
     pub fn log(&self) -> String {
         read_lossy(&self.stem.with_extension("log"))
     }
@@ -60,7 +60,8 @@ impl Process {
         rustix::process::kill_process(self.pid(), signal).unwrap();
     }
 
-    /// Does `action` while the process is stopped, so that it finds all of the results at once.
+    /// Runs `action` while the process is stopped by SIGSTOP, so that it then finds all the events
+    /// at once.
     pub fn while_stopped<T>(&self, action: impl FnOnce() -> T) -> T {
         self.signal(Signal::STOP);
         let stopped = |(id, _): &(Pid, String)| {
@@ -75,7 +76,7 @@ impl Process {
         result
     }
 
-    /// Does `action` while one thread makes no progress.
+    /// Runs `action` while one thread of the process is stopped with ptrace.
     pub fn while_thread_stopped<T>(&self, thread: &str, action: impl FnOnce() -> T) -> T {
         struct Thaw(Pid);
         impl Drop for Thaw {
@@ -149,8 +150,8 @@ impl Process {
     /// Watches for a second, and fails if the process is busy.
     #[track_caller]
     pub fn expect_no_spin(&self) {
-        // A spinning thread gets only its share of a loaded machine, so the bar is low; and honest
-        // work may be finishing, so any quiet second will do.
+        // The threshold is low, since a spinning thread gets only its share of a loaded machine.
+        // Real work may be finishing, so any quiet second will do.
         eventually("the process is idle", || {
             let before = self.cpu_time();
             std::thread::sleep(secs(1));

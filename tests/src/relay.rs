@@ -23,7 +23,7 @@ struct Way {
 impl<'lab> Relay<'lab> {
     pub const WAYS: usize = 8;
 
-    /// `keys` go into each listener's table.
+    /// Starts Ringway with `keys` in each listener's table.
     pub fn start(lab: &'lab Lab, keys: &str) -> Self {
         let mut ways = Vec::new();
         for (family, unused) in [("ipv4", unused as fn() -> _), ("ipv6", unused6)] {
@@ -69,7 +69,8 @@ impl<'lab> Relay<'lab> {
         });
     }
 
-    /// The same, one way after another, for a scenario that acts on the whole process.
+    /// Like [`every_way`](Self::every_way), but one way after another, for a scenario that acts on
+    /// the whole process.
     pub fn each_way_in_turn(&self, scenario: impl Fn(Conn, Conn)) {
         for way in &self.ways {
             println!("{}", way.name);

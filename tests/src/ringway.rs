@@ -1,4 +1,4 @@
-//! The product under test.
+//! Starts Ringway, and reads its metrics, status and admin replies.
 
 use std::env;
 use std::ffi::OsStr;
@@ -27,14 +27,17 @@ pub fn binary(name: &str) -> PathBuf {
     path
 }
 
-/// Cargo builds no other package's binaries for a test, so a bare `cargo test` has that done here.
+/// The folder of the binaries under test. Cargo builds no other package's binaries for a test, so
+/// under a bare `cargo test` they are built here.
 pub(crate) static BIN_DIR: LazyLock<PathBuf> = LazyLock::new(|| {
     if let Some(dir) = env::var_os("LAB_BIN_DIR") {
         return std::path::absolute(dir).unwrap();
     }
     let mut build = Command::new(env!("CARGO"));
     build.args(["build", "--quiet", "--workspace", "--bins"]);
-    build.args((!cfg!(debug_assertions)).then_some("--release"));
+    if !cfg!(debug_assertions) {
+        build.arg("--release");
+    }
     assert!(
         build.status().unwrap().success(),
         "cannot build the binaries"
@@ -118,7 +121,7 @@ impl<'lab> Launch<'lab> {
         self
     }
 
-    /// Starts it, and waits until its log says that it serves.
+    /// Starts Ringway, and waits until its log says that it serves.
     #[track_caller]
     pub fn start(self) -> Ringway<'lab> {
         let mut ringway = self.spawn();
@@ -132,7 +135,7 @@ impl<'lab> Launch<'lab> {
         ringway
     }
 
-    /// Starts it, and does not wait.
+    /// Starts Ringway, and does not wait.
     pub fn spawn(mut self) -> Ringway<'lab> {
         Ringway {
             lab: self.lab,
@@ -140,7 +143,7 @@ impl<'lab> Launch<'lab> {
         }
     }
 
-    /// Runs it to its end.
+    /// Runs the command to its end.
     #[track_caller]
     pub fn finish(self) -> Outcome {
         self.spawn().finish()
@@ -159,7 +162,7 @@ impl Ringway<'_> {
         Metrics::parse(&http::get(METRICS, "/metrics").ok())
     }
 
-    /// See [`Metrics::sum`].
+    /// Scrapes the metrics, and returns [`Metrics::sum`] of `selector`.
     #[track_caller]
     pub fn metric(&self, selector: &str) -> usize {
         self.metrics().sum(selector)
@@ -237,8 +240,8 @@ impl Ringway<'_> {
             .collect()
     }
 
-    /// A change of health is reported a moment before the workers have it. The first command waits
-    /// for the thread that tells them, and the second for each worker.
+    /// Waits until every worker has the latest health results, which are reported a moment earlier.
+    /// The first command waits for the main thread, and the second for each worker.
     #[track_caller]
     fn let_workers_catch_up(&self) {
         self.admin("resume").success();
@@ -269,13 +272,13 @@ impl Ringway<'_> {
         self.try_reload(config).success();
     }
 
-    /// Runs such a command with `--json`.
+    /// Runs an admin command with `--json`, and parses its output.
     #[track_caller]
     pub fn admin_json(&self, arguments: &str) -> Value {
         serde_json::from_str(&self.admin(&format!("{arguments} --json")).success()).unwrap()
     }
 
-    /// `/status.json`.
+    /// Fetches `/status.json`.
     #[track_caller]
     pub fn status(&self) -> Value {
         serde_json::from_str(&http::get(METRICS, "/status.json").ok()).unwrap()

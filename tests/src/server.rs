@@ -1,4 +1,4 @@
-//! TCP backends: one that the test plays itself, and one that serves on its own threads.
+//! TCP backends: one that the test drives itself, and one that serves on its own threads.
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
@@ -58,7 +58,8 @@ impl Backend {
     /// Connects through `front`, and returns the client's end and the backend's.
     #[track_caller]
     pub fn connect(&self, front: SocketAddr) -> (Conn, Conn) {
-        let (client, server) = (Conn::open(front), self.accept());
+        let client = Conn::open(front);
+        let server = self.accept();
         client.pair_with(&server);
         (client, server)
     }
@@ -92,7 +93,7 @@ impl Server {
         Self::serve(addr, echo)
     }
 
-    /// Greets with its name on a line, then echoes.
+    /// Starts a server that greets with its name on a line, then echoes.
     pub fn named(name: &str) -> Self {
         Self::named_at(name, unused())
     }
@@ -114,15 +115,14 @@ impl Server {
             listener: listen(addr, i32::MAX).into(),
             accepted: Arc::default(),
         };
-        let (listener, accepted, handler) = (
-            server.listener.clone(),
-            server.accepted.clone(),
-            Arc::new(handler),
-        );
+        let listener = server.listener.clone();
+        let accepted = server.accepted.clone();
+        let handler = Arc::new(handler);
         thread::spawn(move || {
             while let Ok((stream, _)) = listener.accept() {
                 accepted.fetch_add(1, Relaxed);
-                let (conn, handler) = (Conn::new(stream), handler.clone());
+                let conn = Conn::new(stream);
+                let handler = handler.clone();
                 conn.io().set_read_timeout(None).unwrap();
                 thread::spawn(move || handler(&conn));
             }

@@ -16,7 +16,7 @@ pub struct Service {
 }
 
 impl Service {
-    /// A backend is an address, a name, or an inline table.
+    /// Makes a TCP service. Each backend is an address, a name, or an inline table.
     pub fn tcp(backends: impl IntoIterator<Item: Display>) -> Self {
         Self::new(&["tcp"], backends)
     }

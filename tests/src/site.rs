@@ -17,16 +17,17 @@ use crate::*;
 
 /// The arguments of an edge that announces on the balancers' link.
 pub const ON_THE_LINK: &str = "--announce l2 --address-pool 192.0.2.128/28,2001:db8::100/124";
-/// Those of one that announces what the router of deploy/bird accepts.
+/// The arguments of an edge that announces by routes, with a pool that the router of deploy/bird
+/// accepts.
 pub const BY_ROUTE: &str = "--announce route --address-pool 203.0.113.0/24,2001:db8:1::/64";
 
-/// Of one on the link that is not renewed, with the kernel's rounding.
+/// How long a VIP stays on the link if it is not renewed, with the kernel's rounding.
 pub const ADDRESS_LIFETIME: Duration = secs(4);
 
-/// That of deploy/keepalived.
+/// The VIP of deploy/keepalived.
 pub const PAIR_FRONT: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(192, 0, 2, 100)), 80);
 
-/// Those of deploy/bird.
+/// Returns the VIPs of deploy/bird.
 pub fn routed_fronts() -> Fronts {
     [addr("203.0.113.10:80"), addr("[2001:db8:1::10]:80")]
 }
@@ -42,7 +43,8 @@ pub struct Site<'a> {
     control: Machine,
 }
 
-/// On the first of `TARGET_PORTS` it greets with its name and its caller's address, then echoes.
+/// A host with a server on the first of `TARGET_PORTS`, which greets with its name and its caller's
+/// address, then echoes.
 pub struct Machine {
     pub name: &'static str,
     pub host: Host,
@@ -86,7 +88,7 @@ impl<'a> Site<'a> {
         name
     }
 
-    /// Also writes `edge.kubeconfig`, as docs/edge.md tells.
+    /// Starts the control plane, and writes `edge.kubeconfig` as docs/edge.md describes.
     pub fn start_cluster(&self) -> ControlPlane<'_> {
         let api = ControlPlane::start(self.lab, &self.control.host, self.control.ips[0]);
         api.kubectl(&format!(
@@ -107,16 +109,21 @@ impl<'a> Site<'a> {
     }
 
     pub fn start_balancer(&self, index: usize, arguments: &str) -> Ringway<'a> {
-        (self.balancers[index].host).enter(|| self.launch(index, arguments).start())
+        self.balancers[index]
+            .host
+            .enter(|| self.launch(index, arguments).start())
     }
 
     pub fn start_edge(&self, index: usize, arguments: &str) -> Ringway<'a> {
-        (self.balancers[index].host).enter(|| self.launch_edge(index, arguments).start())
+        self.balancers[index]
+            .host
+            .enter(|| self.launch_edge(index, arguments).start())
     }
 
-    /// To be started on that balancer's host.
+    /// Prepares an edge, which must be started on that balancer's host.
     pub fn launch_edge(&self, index: usize, arguments: &str) -> Launch<'a> {
-        (self.launch(index, "--kubernetes edge --kubeconfig edge.kubeconfig")).args(arguments)
+        self.launch(index, "--kubernetes edge --kubeconfig edge.kubeconfig")
+            .args(arguments)
     }
 
     /// Runs a command that finds the balancer's admin socket by itself.
@@ -140,7 +147,7 @@ impl<'a> Site<'a> {
         Metrics::parse(&self.balancers[index].host.enter(read)).sum(selector)
     }
 
-    /// BIRD on the router and on both balancers.
+    /// Starts BIRD on the router and on both balancers.
     pub fn start_bgp(&self) -> [Process; 3] {
         let (router, balancer) = (
             self.deploy("bird/router.conf"),
@@ -156,9 +163,10 @@ impl<'a> Site<'a> {
         })
     }
 
-    /// On both balancers.
+    /// Starts keepalived on both balancers.
     pub fn start_keepalived(&self) -> [Process; 2] {
-        let (lab, rules) = (self.lab, self.deploy("keepalived/keepalived.conf"));
+        let lab = self.lab;
+        let rules = self.deploy("keepalived/keepalived.conf");
         self.balancers.each_ref().map(|Machine { name, host, .. }| {
             let mut command = lab.command("keepalived");
             command.args(["--dont-fork", "--log-console", "--no-syslog", "--vrrp"]);
@@ -236,7 +244,7 @@ impl<'a> Site<'a> {
         );
     }
 
-    /// A connection of the client, past its greeting.
+    /// Connects from the client, and reads the greeting.
     #[track_caller]
     pub fn open(&self, front: SocketAddr) -> Conn {
         let conn = self.client.enter(|| Conn::open(front));
@@ -246,22 +254,25 @@ impl<'a> Site<'a> {
 
     /// The greeting that a new connection of the client gets.
     pub fn call(&self, front: SocketAddr, timeout: Duration) -> io::Result<String> {
-        let stream = (self.client).enter(|| TcpStream::connect_timeout(&front, timeout))?;
+        let stream = self
+            .client
+            .enter(|| TcpStream::connect_timeout(&front, timeout))?;
         stream.set_read_timeout(Some(timeout))?;
         let line = BufReader::new(stream).lines().next();
         line.unwrap_or(Err(io::ErrorKind::UnexpectedEof.into()))
     }
 
-    /// The second balancer runs on epoll, so that both engines take part.
+    /// Prepares Ringway for a balancer. The second runs on epoll, so that both engines take part.
     fn launch(&self, index: usize, arguments: &str) -> Launch<'a> {
         let launch = self.lab.ringway("run").args(arguments).workers(1);
-        (launch.env("RINGWAY_IO", ["auto", "epoll"][index]))
+        launch
+            .env("RINGWAY_IO", ["auto", "epoll"][index])
             .env("RUNTIME_DIRECTORY", self.folder(self.balancers[index].name))
     }
 
     fn is_served_by(&self, front: SocketAddr, index: usize) -> bool {
         let ips = self.balancers[index].ips;
-        (self.call(front, millis(700)))
+        self.call(front, millis(700))
             .is_ok_and(|line| ips.iter().any(|ip| line.ends_with(&format!(" {ip}"))))
     }
 
@@ -316,7 +327,7 @@ impl Machine {
     }
 }
 
-/// A Service of our class, with `patch` laid over it.
+/// Creates a LoadBalancer Service of our class, with `patch` merged into it.
 #[track_caller]
 pub fn balanced<'a>(api: &'a ControlPlane<'a>, patch: Value) -> KubeService<'a> {
     let mut object = json!({"spec": {"type": "LoadBalancer", "loadBalancerClass": "ringway/edge"}});
@@ -324,7 +335,7 @@ pub fn balanced<'a>(api: &'a ControlPlane<'a>, patch: Value) -> KubeService<'a> 
     KubeService::create(api, object)
 }
 
-/// One without NodePorts, and its addresses.
+/// Creates such a Service without NodePorts, and returns it with its addresses.
 #[track_caller]
 pub fn straight_to_the_pod<'a>(
     site: &Site<'_>,
@@ -339,7 +350,7 @@ pub fn straight_to_the_pod<'a>(
     (service, fronts)
 }
 
-/// As the API server has it now.
+/// Fetches the Service from the API server.
 pub fn stored(api: &ControlPlane<'_>, service: &KubeService<'_>) -> Value {
     let name = &service.name;
     api.get(&format!("/api/v1/namespaces/default/services/{name}"))
@@ -372,7 +383,7 @@ pub fn expect_fronts(api: &ControlPlane<'_>, service: &KubeService<'_>) -> Front
     [0, 1].map(|family| SocketAddr::new(ip(&found[family]), port))
 }
 
-/// A datagram is only echoed.
+/// Starts a server that greets over TCP, and only echoes over UDP.
 fn greet(name: &'static str, address: SocketAddr) -> Server {
     let socket = UdpSocket::bind(address).unwrap();
     thread::spawn(move || {

@@ -142,10 +142,8 @@ pub(crate) fn unacknowledged(socket: impl AsFd) -> usize {
 
 /// Makes the kernel cut each later send into datagrams of `size` bytes.
 pub(crate) fn set_udp_segment(socket: impl AsFd, size: libc::c_int) {
-    let (fd, len) = (
-        socket.as_fd().as_raw_fd(),
-        size_of_val(&size) as libc::socklen_t,
-    );
+    let fd = socket.as_fd().as_raw_fd();
+    let len = size_of_val(&size) as libc::socklen_t;
     // SAFETY: the call reads `len` bytes of `size`, which outlives it.
     let result = unsafe {
         libc::setsockopt(

@@ -15,7 +15,8 @@ use crate::{TIMEOUT, eventually, millis, sys};
 pub const KIB: usize = 1024;
 pub const MIB: usize = 1024 * KIB;
 
-/// A prime, so that no buffer's size divides it and a lost or repeated block always shows.
+/// The period of [`noise`]. It is prime, so no buffer's size divides it, and a lost or repeated
+/// block always shows.
 const PERIOD: usize = 262_139;
 const CHUNK: usize = 256 * KIB;
 
@@ -35,7 +36,8 @@ pub fn noise(position: usize, len: usize) -> &'static [u8] {
     &NOISE[position % PERIOD..][..len]
 }
 
-/// Each connection sends its own stretch of [`noise`], so a byte from another one shows too.
+/// One end of a TCP connection. Each sends its own stretch of [`noise`], so a byte from another
+/// connection is noticed.
 pub struct Conn {
     stream: TcpStream,
     sent: AtomicUsize,
@@ -95,7 +97,7 @@ impl Conn {
         other.received.store(self.sent.load(Relaxed), Relaxed);
     }
 
-    /// Has the streams agree with those of a [`Tls`](crate::tls::Tls) at the other end.
+    /// Makes this end's streams match those of a [`Tls`](crate::tls::Tls) at the other end.
     pub fn paired_with_tls(self) -> Self {
         self.sent.store(0, Relaxed);
         self.received.store(0, Relaxed);
@@ -137,7 +139,8 @@ impl Conn {
     }
 
     pub fn try_read_line(&self) -> io::Result<String> {
-        let (mut line, mut byte) = (Vec::new(), [0]);
+        let mut line = Vec::new();
+        let mut byte = [0];
         while byte != *b"\n" {
             self.io().read_exact(&mut byte)?;
             line.push(byte[0]);
@@ -189,7 +192,7 @@ impl Conn {
         self.stream_to(self, 16);
     }
 
-    /// Sends until nothing more is taken, and returns how much was.
+    /// Sends until the socket takes no more, and returns how many bytes it took.
     #[track_caller]
     pub fn fill(&self) -> usize {
         let mut total = 0;
@@ -210,7 +213,11 @@ impl Conn {
             .send_with_flags(bytes, libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL)
         {
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(0),
-            result => result.inspect(|&len| _ = self.sent.fetch_add(len, Relaxed)),
+            result => {
+                let len = result?;
+                self.sent.fetch_add(len, Relaxed);
+                Ok(len)
+            }
         }
     }
 
@@ -251,7 +258,8 @@ impl Conn {
         count
     }
 
-    /// Keeps sending until that fails: how an end that has read a FIN learns of a reset.
+    /// Keeps sending until that fails. An end that has read a FIN can learn of a reset in no other
+    /// way.
     #[track_caller]
     pub fn expect_broken(&self) {
         eventually("sending fails", || self.offer().is_err());
@@ -279,7 +287,8 @@ impl Conn {
     #[track_caller]
     fn verify(&self, len: usize) -> (usize, Result<usize, ErrorKind>) {
         let mut buffer = vec![0; len.min(CHUNK / 2)];
-        let (mut count, mut last) = (0, Ok(0));
+        let mut count = 0;
+        let mut last = Ok(0);
         while count < len {
             let room = buffer.len().min(len - count);
             last = self

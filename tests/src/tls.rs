@@ -49,7 +49,7 @@ impl<'lab> Ca<'lab> {
         request(self.lab, stem, key, &options);
     }
 
-    /// Issues one that expires `seconds` from now, which may be negative.
+    /// Issues a certificate that expires `seconds` from now, which may be negative.
     pub fn issue_until(&self, stem: &str, name: &str, seconds: i64) {
         self.issue(stem, &[name]);
         self.sign_again(stem, stem, name, seconds);
@@ -60,9 +60,11 @@ impl<'lab> Ca<'lab> {
         self.sign_again(old, stem, name, 86_400);
     }
 
-    /// `openssl req` counts only in days, so this takes `openssl ca`.
+    /// Signs a certificate for an existing key. It uses `openssl ca`, since `openssl req` counts
+    /// only in days.
     fn sign_again(&self, key: &str, stem: &str, name: &str, seconds: i64) {
-        let (lab, ca) = (self.lab, self.name);
+        let lab = self.lab;
+        let ca = self.name;
         let request = format!("req -new -key {key}.key -subj /CN={stem} -out {stem}.csr");
         lab.run("openssl", &request).success();
         lab.write("index", "");
@@ -83,7 +85,7 @@ impl<'lab> Ca<'lab> {
         lab.run("openssl", &arguments).success();
     }
 
-    /// Trusts this CA, and shows the certificate `own` if asked.
+    /// Returns client settings that trust this CA, and present the certificate `own` if asked.
     pub fn client(
         &self,
         version: &'static SupportedProtocolVersion,
@@ -101,7 +103,8 @@ impl<'lab> Ca<'lab> {
         }
     }
 
-    /// Shows the certificate `own`. With `verifies`, it requires one from this CA in return.
+    /// Returns server settings that present the certificate `own`. With `verifies`, they require a
+    /// client certificate from this CA.
     pub fn server(
         &self,
         version: &'static SupportedProtocolVersion,
@@ -109,13 +112,12 @@ impl<'lab> Ca<'lab> {
         verifies: bool,
     ) -> ServerConfig {
         let provider = Arc::new(default_provider());
-        let clients = match verifies {
-            true => {
-                WebPkiClientVerifier::builder_with_provider(self.roots().into(), provider.clone())
-                    .build()
-                    .unwrap()
-            }
-            false => WebPkiClientVerifier::no_client_auth(),
+        let clients = if verifies {
+            WebPkiClientVerifier::builder_with_provider(self.roots().into(), provider.clone())
+                .build()
+                .unwrap()
+        } else {
+            WebPkiClientVerifier::no_client_auth()
         };
         ServerConfig::builder_with_provider(provider)
             .with_protocol_versions(&[version])
@@ -145,7 +147,7 @@ impl<'lab> Ca<'lab> {
     }
 }
 
-/// The keys that name `STEM.pem` and `STEM.key`.
+/// Returns the configuration keys that name `STEM.pem` and `STEM.key`.
 pub fn pair(stem: &str) -> String {
     format!("cert = '{stem}.pem', key = '{stem}.key'")
 }
@@ -193,7 +195,7 @@ impl Tls {
         }
     }
 
-    /// The records for `bytes`, for the test to send as it likes.
+    /// Encrypts `bytes` into records, for the test to send as it likes.
     pub fn seal(&mut self, bytes: impl AsRef<[u8]>) -> Vec<u8> {
         self.state.writer().write_all(bytes.as_ref()).unwrap();
         let mut records = Vec::new();
@@ -210,15 +212,19 @@ impl Tls {
         assert!(received == bytes.as_ref(), "other bytes came");
     }
 
-    /// For the other end, see [`Conn::paired_with_tls`].
+    /// Sends the next `len` bytes of the stream. For the other end, see [`Conn::paired_with_tls`].
     #[track_caller]
     pub fn send_stream(&mut self, len: usize) {
-        stream(len).for_each(|part| self.send(part));
+        for part in stream(len) {
+            self.send(part);
+        }
     }
 
     #[track_caller]
     pub fn expect_stream(&mut self, len: usize) {
-        stream(len).for_each(|part| self.expect(part));
+        for part in stream(len) {
+            self.expect(part);
+        }
     }
 
     /// Sends a close_notify, and no FIN.

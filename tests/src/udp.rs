@@ -15,14 +15,14 @@ use crate::{KIB, MIB, TIMEOUT, millis, noise, skip, sys, unused};
 
 const BUFFER: usize = 4 * MIB;
 
-/// An unconnected socket, which so sees where each datagram came from. It displays as its address.
+/// An unconnected UDP socket, which sees where each datagram came from. It displays as its address.
 pub struct Udp {
     pub addr: SocketAddr,
     socket: UdpSocket,
 }
 
 impl Udp {
-    /// A backend that the test plays itself.
+    /// Makes a backend that the test drives itself.
     pub fn backend() -> Self {
         Self::at(unused())
     }
@@ -41,7 +41,7 @@ impl Udp {
         Self { addr, socket }
     }
 
-    /// Skips the test where neither it nor Ringway can have a socket that holds a long burst.
+    /// Skips the test unless socket buffers can be large enough for a long burst.
     pub fn needs_large_buffers() {
         if sockopt::socket_recv_buffer_size(Self::backend().socket).unwrap() < BUFFER {
             skip(&format!(
@@ -139,7 +139,8 @@ impl Display for Udp {
     }
 }
 
-/// Answers each datagram from a thread. Dropping it closes its port. It displays as its address.
+/// A UDP server that answers from a thread. Dropping it closes its port. It displays as its
+/// address.
 pub struct UdpServer {
     pub addr: SocketAddr,
     stopped: Arc<AtomicBool>,
@@ -155,7 +156,7 @@ impl UdpServer {
         Self::serve(addr, Some)
     }
 
-    /// Answers with its name.
+    /// Starts a server that answers each datagram with its name.
     pub fn named(name: &str) -> Self {
         Self::named_at(name, unused())
     }
@@ -169,7 +170,8 @@ impl UdpServer {
         addr: SocketAddr,
         answer: impl Fn(Vec<u8>) -> Option<Vec<u8>> + Send + 'static,
     ) -> Self {
-        let (udp, stopped) = (Udp::at(addr), Arc::<AtomicBool>::default());
+        let udp = Udp::at(addr);
+        let stopped = Arc::<AtomicBool>::default();
         let stop = stopped.clone();
         let thread = thread::spawn(move || {
             while !stop.load(Relaxed) {

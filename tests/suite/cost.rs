@@ -44,7 +44,9 @@ fn maglev_pools_take_little_more_memory_than_others(lab: &Lab) {
             (0..POOLS).map(service).collect::<String>()
         };
         let ringway = lab.start(config(1));
-        (0..POOLS).for_each(|n| Conn::open((FRONT.ip(), PORT + n).into()).ping());
+        for n in 0..POOLS {
+            Conn::open((FRONT.ip(), PORT + n).into()).ping();
+        }
         ringway.reload(config(2));
         ringway.proc_number("status", "VmHWM:") * KIB
     };
@@ -62,11 +64,15 @@ fn clients_that_wait_for_a_port_share_one_search(lab: &Lab) {
     let ringway = lab.start(Service::tcp([&backend]));
     let open = || Conn::try_open(Some(unused()), FRONT).unwrap();
     let served: Vec<_> = (0..40).map(|_| open()).collect();
-    served.iter().for_each(|client| client.expect("hello\n"));
+    for client in &served {
+        client.expect("hello\n");
+    }
 
     let started = Instant::now();
     let crowd: Vec<_> = (0..100).map(|_| open()).collect();
-    crowd.iter().for_each(Conn::expect_reset);
+    for conn in &crowd {
+        conn.expect_reset();
+    }
     let searches = ringway.metric("ringway_resource_exhausted_total{resource=ports}");
     // Each of the two workers searches ten times a second.
     let allowed = 2 * (started.elapsed().as_millis() as usize / 100 + 1);

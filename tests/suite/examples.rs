@@ -58,10 +58,8 @@ fn every_example_passes_check_without_a_warning(lab: &Lab) {
 fn kubernetes_api_avoids_a_server_that_is_not_ready(lab: &Lab) {
     certificate(lab, "IP:127.0.0.1");
     let api_server = |number, readyz| {
-        let (at, tls) = (
-            server(number, 6443),
-            "ssl_certificate cert.pem; ssl_certificate_key key.pem;",
-        );
+        let at = server(number, 6443);
+        let tls = "ssl_certificate cert.pem; ssl_certificate_key key.pem;";
         format!(
             "server {{ listen {at} ssl; {tls} location = /readyz {{ return {readyz}; }} location / {{ return 200 {number}; }} }}"
         )
@@ -241,7 +239,8 @@ fn ingress_gets_the_clients_address_on_a_healthy_node(lab: &Lab) {
 #[apply(both_engines)]
 fn quic_keeps_a_client_on_its_server_until_its_session_ends(lab: &Lab) {
     let web_server = |number: u8| {
-        let (name, at) = (number.to_string(), server(number, 443));
+        let name = number.to_string();
+        let at = server(number, 443);
         (Server::named_at(&name, at), UdpServer::named_at(&name, at))
     };
     let _servers = servers(lab).enter(|| [71, 72, 73].map(web_server));

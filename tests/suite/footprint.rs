@@ -18,9 +18,12 @@ fn an_idle_connection_costs_under_850_bytes(lab: &Lab) {
         (client, server)
     };
     // The first traffic touches code and shared buffers, which no connection owns.
-    (0..2000).for_each(|_| drop(used_once()));
+    for _ in 0..2000 {
+        drop(used_once());
+    }
     ringway.expect_clean_ends();
-    let (memory, descriptors) = (ringway.resident_bytes(), ringway.descriptors());
+    let memory = ringway.resident_bytes();
+    let descriptors = ringway.descriptors();
 
     let _idle: Vec<_> = (0..CONNECTIONS).map(|_| used_once()).collect();
     ringway.expect_metric("ringway_connections_active", CONNECTIONS);
@@ -53,7 +56,7 @@ fn a_connection_that_goes_idle_after_a_stream_keeps_no_pipe(lab: &Lab) {
 fn a_hundred_thousand_mixed_connections_leave_nothing_behind(lab: &Lab) {
     // Ports in TIME_WAIT would trouble whatever else uses the machine's loopback.
     lab.host();
-    // Each waits for its replies, so on a busy machine a few would take minutes.
+    // Each client waits for its replies, so on a busy machine a few clients would take minutes.
     let lanes: [_; 16] = std::array::from_fn(|n| Lane::new([unused, unused6][n % 2]()));
     let ringway = lab.start(lanes.iter().map(Lane::config).collect::<String>());
     let run = |connections: usize| {
@@ -75,14 +78,16 @@ fn a_hundred_thousand_mixed_connections_leave_nothing_behind(lab: &Lab) {
 
     // Pools of buffers and pipes fill in the first traffic.
     run(8000);
-    let (memory, descriptors) = (ringway.resident_bytes(), ringway.descriptors());
+    let memory = ringway.resident_bytes();
+    let descriptors = ringway.descriptors();
     run(100_000);
 
     ringway.expect_metric("ringway_connections_total", 108_000);
     eventually("the descriptors are back", || {
         ringway.descriptors() <= descriptors + 8
     });
-    let (memory_after, descriptors_after) = (ringway.resident_bytes(), ringway.descriptors());
+    let memory_after = ringway.resident_bytes();
+    let descriptors_after = ringway.descriptors();
     lab.figure(format!(
         "over 100,000 connections, {descriptors} descriptors became {descriptors_after}, and {} KiB resident {}",
         memory / KIB,

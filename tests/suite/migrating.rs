@@ -7,7 +7,9 @@ const PAGE: &str = include_str!("../../docs/migrating.md");
 /// The text in backticks in that column of the table under a heading.
 fn cells(heading: &str, column: usize) -> Vec<&'static str> {
     let (_, below) = PAGE.split_once(&format!("# {heading}\n")).unwrap();
-    let rows = (below.lines().skip_while(|line| !line.starts_with('|')))
+    let rows = below
+        .lines()
+        .skip_while(|line| !line.starts_with('|'))
         .take_while(|line| line.starts_with('|'));
     let quoted = |row: &'static str| {
         let cell = row.split('|').nth(column).unwrap();
@@ -31,7 +33,8 @@ fn each_setting_in_the_tables_passes_check(lab: &Lab) {
             let (key, _) = setting.split_once('=').unwrap();
             let others = file.split_inclusive('\n');
             let others = String::from_iter(others.filter(|line| !line.starts_with(key)));
-            (lab.check(others.replacen(table, &format!("{table}{setting}\n"), 1))).success();
+            lab.check(others.replacen(table, &format!("{table}{setting}\n"), 1))
+                .success();
         }
     }
 }

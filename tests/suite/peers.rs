@@ -56,7 +56,9 @@ fn dig_is_answered_by_dnsmasq_over_udp_and_tcp(lab: &Lab) {
 
 #[apply(both_engines)]
 fn the_clients_address_survives_haproxy_on_both_sides(lab: &Lab) {
-    let (outer, outer6, inner) = (unused(), unused6(), unused());
+    let outer = unused();
+    let outer6 = unused6();
+    let inner = unused();
     let report = format!(
         "frontend inner\n mode http\n bind {inner} accept-proxy\n \
         http-request return status 200 content-type text/plain lf-string '%[src] %[src_port] %[dst] %[dst_port]'"
@@ -128,7 +130,8 @@ fn the_clients_address_reaches_nginx(lab: &Lab) {
 
 #[apply(both_engines)]
 fn a_header_from_nginx_is_understood(lab: &Lab) {
-    let (outer, backend) = (unused(), Backend::new());
+    let outer = unused();
+    let backend = Backend::new();
     let _nginx = nginx_stream(
         lab,
         outer,

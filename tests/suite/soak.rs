@@ -1,4 +1,4 @@
-//! `ringway-bench soak`, just long enough for every fault to strike.
+//! `ringway-bench soak`, just long enough to inject every fault.
 
 use ringway_tests::*;
 

@@ -1,4 +1,4 @@
-//! `compare`, in runs too short to say who is faster.
+//! Tests `compare`, in runs too short to say which proxy is faster.
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::support::{self, BINARY, Finished, needs, number};
 
-/// One at a time: two comparisons would pin the same cores, and might pick the same ports.
+/// Runs one comparison at a time, since two would pin the same cores and might pick the same ports.
 fn run_in(folder: &Path, arguments: &str) -> Finished {
     let turn = File::create(Path::new(env!("CARGO_TARGET_TMPDIR")).join("compare.lock")).unwrap();
     turn.lock().unwrap();
@@ -19,7 +19,8 @@ fn run(arguments: &str) -> Finished {
     run_in(tempfile::tempdir().unwrap().path(), arguments)
 }
 
-/// `serve` answers by itself, which makes it a stand-in for a proxy that every machine has.
+/// Returns a `--command` that runs `serve` as the proxy. It answers by itself, and every machine
+/// has it.
 fn stand_in(name: &str, wrapper: &str) -> String {
     let command = format!(
         "env UNUSED={{backend}} {wrapper} '{BINARY}' serve --listen {{protocol}}://127.0.0.1:{{listen_ports}}"
@@ -91,7 +92,7 @@ fn every_proxy_terminates_tls() {
 #[apply(plain)]
 fn ringway_runs_from_flags_and_from_a_file() {
     needs("ringway");
-    // The engine that no container refuses.
+    // Use epoll, which no container refuses.
     let finished = run(
         "compare --proxies ringway-epoll --workloads connect,udp,scale-listeners \
          --rounds 1 --duration 300ms --warmup 0s --json",

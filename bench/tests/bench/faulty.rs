@@ -22,7 +22,8 @@ pub(crate) fn tcp(
             client.set_nodelay(true).unwrap();
             server.set_nodelay(true).unwrap();
             server.write_all(preamble).unwrap();
-            let (mut from, mut to) = (client.try_clone().unwrap(), server.try_clone().unwrap());
+            let mut from = client.try_clone().unwrap();
+            let mut to = server.try_clone().unwrap();
             thread::spawn(move || {
                 _ = io::copy(&mut from, &mut to);
                 to.shutdown(Shutdown::Write)
@@ -59,7 +60,8 @@ pub(crate) fn udp(
     back.connect(backend).unwrap();
     let address = front.local_addr().unwrap();
     thread::spawn(move || {
-        let (mut buffer, mut preamble) = ([0; 2048], preamble);
+        let mut buffer = [0; 2048];
+        let mut preamble = preamble;
         for number in 0.. {
             let (len, client) = front.recv_from(&mut buffer)?;
             back.send(&[std::mem::take(&mut preamble), &buffer[..len]].concat())?;

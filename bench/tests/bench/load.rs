@@ -1,4 +1,4 @@
-//! `load` and `serve`.
+//! Tests `load` and `serve`.
 
 use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::thread;
@@ -17,7 +17,7 @@ const PROXY_V2: &[u8] =
 const PROXY_V2_UDP: &[u8] =
     b"\r\n\r\n\0\r\nQUIT\n\x21\x12\0\x0c\xc0\0\x02\x01\xc0\0\x02\x02\0\x01\0\x02";
 
-/// Long enough that only the faults put there on purpose are seen, however busy the machine.
+/// A timeout so long that only the injected faults are seen, however busy the machine.
 const LONG_TIMEOUT: &str = "--timeout 10s";
 
 fn load(workload: &str, target: SocketAddr) -> Finished {
@@ -60,7 +60,8 @@ fn every_workload_runs_clean_on_several_threads() {
 
 #[apply(plain)]
 fn the_table_and_the_file_tell_of_the_same_run() {
-    let (backend, folder) = (Backend::start(&[]), tempfile::tempdir().unwrap());
+    let backend = Backend::start(&[]);
+    let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("run.json").display().to_string();
     let table = run(&format!(
         "load idle --connections 200 --duration 50ms --target {} --json {file}",
@@ -203,8 +204,8 @@ fn a_lost_first_datagram_does_not_make_the_target_unreachable() {
 
 #[apply(plain)]
 fn an_unreachable_target_is_an_error_and_not_a_table() {
-    // Bound, so that nobody else gets the ports; but the one does not listen, and the other
-    // hears only from itself.
+    // Both ports are bound, so that no other test gets them. The TCP socket does not listen, and
+    // the UDP socket is connected to itself.
     let unheard = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
     unheard
         .bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into())

@@ -1,5 +1,5 @@
-//! `report`. Each JSON sample is real output of the release that introduced its format version,
-//! and must never be regenerated. The text beside it may change with the tables.
+//! Tests `report`. Each JSON sample is real output of the release that introduced its format
+//! version, and must never be regenerated. The text beside it may change with the tables.
 
 use std::fs;
 

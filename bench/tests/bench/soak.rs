@@ -1,4 +1,5 @@
-//! `soak` against a Ringway that has been made to misbehave. The end-to-end tests soak a sound one.
+//! Tests `soak` against a Ringway that has been made to misbehave. The end-to-end tests soak a
+//! sound one.
 
 use std::fs;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -19,7 +20,8 @@ fn changed_lost_and_repeated_bytes_are_caught() {
         |piece| piece.push(piece[0]),
     ];
     for tamper in tampers {
-        let (address, mut is_done) = (own_address(), false);
+        let address = own_address();
+        let mut is_done = false;
         let backend = SocketAddr::from((address, 17_910));
         let proxy = faulty::tcp(backend, b"", move |before, piece| {
             if before > 1000 && !std::mem::replace(&mut is_done, true) {
@@ -85,8 +87,8 @@ fn expect_failure(address: Ipv4Addr, options: &str, script: &str, causes: &[&str
         let wrapper = format!("exec {ringway:?} {command} \"$@\"\n");
         fs::write(folder.path().join(command), wrapper).unwrap();
     }
-    // A shell takes Ringway's command for a script. No fresh file is executed, which could fail
-    // while another test's fork holds it open.
+    // The shell stands in for Ringway, and reads its subcommand as a script's name. Executing a
+    // fresh file could fail with ETXTBSY while another fork holds it open.
     symlink("/bin/sh", folder.path().join("sh")).unwrap();
     let arguments = format!(
         "soak --ringway ./sh --address {address} --seed 1 --connections 8 --json {options}"

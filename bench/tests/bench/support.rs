@@ -1,4 +1,4 @@
-//! Running the binary.
+//! Helpers that run `ringway-bench`.
 
 use std::env;
 use std::io::{BufRead, BufReader};
@@ -23,7 +23,7 @@ impl Finished {
         self
     }
 
-    /// A failure with an explanation and no results.
+    /// Asserts that the run failed with this status and explanation, and printed no results.
     #[track_caller]
     pub(crate) fn refused(self, status: i32, explanation: &str) {
         let Self { stdout, stderr, .. } = self.exited(status);

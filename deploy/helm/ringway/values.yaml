@@ -3,7 +3,7 @@
 image:
   # What deploy/container/build makes. Push it to your registry, and name that here.
   repository: localhost/ringway
-  # Empty for the chart's appVersion.
+  # An empty tag means the chart's appVersion.
   tag: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
@@ -12,13 +12,13 @@ imagePullSecrets: []
 # cannot be used with node.replaceKubeProxy.
 apiServer: ""
 
-# The runtimes' default blocks io_uring, so Ringway uses epoll. For the ring, put
+# The runtimes' default seccomp profile blocks io_uring, so Ringway uses epoll. For io_uring, put
 # deploy/container/seccomp.json on each node as /var/lib/kubelet/seccomp/ringway.json, and write
 # { type: Localhost, localhostProfile: ringway.json }.
 seccompProfile:
   type: RuntimeDefault
 
-# auto, io_uring or epoll.
+# The I/O engine: auto, io_uring or epoll.
 io: auto
 logFormat: text
 logLevel: info
@@ -35,9 +35,9 @@ node:
   replaceKubeProxy: false
   # The cluster's pod networks, if pods get addresses outside their Node's podCIDRs.
   clusterCIDRs: []
-  # [primary], or CIDRs.
+  # The addresses that serve NodePorts: [primary], or CIDRs.
   nodePortAddresses: [primary]
-  # 0 is 7256 and 7249; or 10256 and 10249, as kube-proxy has them, when replacing it.
+  # The health and metrics ports. 0 means 7256 and 7249, or 10256 and 10249 when replacing kube-proxy.
   healthzPort: 0
   metricsPort: 0
   drainDelaySeconds: 0
@@ -62,15 +62,15 @@ node:
 # node that nodeSelector matches. The keys that it shares with the node role mean the same.
 edge:
   enabled: false
-  # CIDRs, or ranges written FIRST-LAST.
+  # The addresses to give out: CIDRs, or ranges written FIRST-LAST.
   addressPool: []
-  # How clients are drawn to those: l2, route (for a BGP daemon on the node), or off.
+  # How the addresses are announced: l2, route (for a BGP daemon on the node), or off.
   announce: "off"
   # With l2, the device that holds them. Empty for the one on each address's subnet.
   announceInterface: ""
   # Also take the LoadBalancer Services that name no class.
   claimClassless: false
-  # 0 is 7257 and 7250.
+  # The health and metrics ports. 0 means 7257 and 7250.
   healthzPort: 0
   metricsPort: 0
   drainDelaySeconds: 2

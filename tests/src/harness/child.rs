@@ -97,7 +97,8 @@ pub(super) fn run_if_child(tests: &[Test]) -> Option<ExitCode> {
     let test = tests.iter().find(|test| test.name(None) == name).unwrap();
     let dir = env::var_os("LAB_DIR").unwrap();
     let is_isolated = network_namespace() != env::var_os("LAB_OUTSIDE").unwrap();
-    let (engine, body) = (test.engine, test.body);
+    let engine = test.engine;
+    let body = test.body;
     // A test moves its thread between namespaces. /proc/self follows the main thread, so that stays.
     let thread = thread::Builder::new().name(name);
     let thread = thread.spawn(move || body(&Lab::new(engine, dir.into(), is_isolated)));

@@ -1,4 +1,4 @@
-//! Calls to a Service, and what came of them.
+//! Calls a Service, and describes the result.
 
 use std::collections::BTreeSet;
 use std::io::{self, BufRead, BufReader, ErrorKind};
@@ -9,9 +9,10 @@ use std::time::Duration;
 
 use crate::{Conn, Host, eventually, millis};
 
-/// A slow answer passes for none, so ask again.
+/// How long a call waits for an answer. A slow answer counts as none, so callers must retry.
 const SILENCE: Duration = millis(700);
-/// A refusal by ICMP that comes while `connect` still runs counts only for the second SYN.
+/// How long a TCP call waits to connect. The kernel acts on an ICMP refusal that arrives during
+/// `connect` only at the second SYN.
 const SYN_SILENCE: Duration = millis(1300);
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -38,7 +39,7 @@ pub fn call(from: &Host, protocol: Protocol, to: SocketAddr) -> String {
             None => format!("{line:?}"),
         },
         Err(error) => match error.kind() {
-            // A datagram that the sender's own firewall refuses gives the second.
+            // `PermissionDenied` means that the sender's own firewall refused the datagram.
             ErrorKind::ConnectionRefused | ErrorKind::PermissionDenied => "refused".into(),
             ErrorKind::ConnectionReset => "reset".into(),
             ErrorKind::TimedOut | ErrorKind::WouldBlock => "silent".into(),
@@ -60,7 +61,7 @@ pub fn survey(from: &Host, protocol: Protocol, to: SocketAddr) -> String {
     Vec::from_iter(results).join(" ")
 }
 
-/// A connection to a pod, past its greeting, as soon as one can be had.
+/// Connects to a pod as soon as that is possible, and reads its greeting.
 #[track_caller]
 pub fn open(from: &Host, to: SocketAddr) -> Conn {
     eventually("a pod answers", || {
@@ -88,7 +89,8 @@ pub fn during<T>(check: impl Fn() + Sync, action: impl FnOnce() -> T) -> T {
 }
 
 fn call_tcp(to: SocketAddr) -> io::Result<(String, IpAddr)> {
-    let (stream, mut line) = (TcpStream::connect_timeout(&to, SYN_SILENCE)?, String::new());
+    let stream = TcpStream::connect_timeout(&to, SYN_SILENCE)?;
+    let mut line = String::new();
     stream.set_read_timeout(Some(SILENCE))?;
     BufReader::new(&stream).read_line(&mut line)?;
     Ok((line, stream.local_addr()?.ip()))
@@ -99,8 +101,9 @@ fn call_udp(to: SocketAddr) -> io::Result<(String, IpAddr)> {
         SocketAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
         SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
     };
-    // Connected, it takes an answer only from the address that it asked.
-    let (socket, mut buffer) = (UdpSocket::bind((any, 0))?, [0; 200]);
+    // A connected socket takes an answer only from the address that it asked.
+    let socket = UdpSocket::bind((any, 0))?;
+    let mut buffer = [0; 200];
     socket.connect(to)?;
     socket.set_read_timeout(Some(SILENCE))?;
     socket.send(b"?")?;

@@ -11,18 +11,19 @@ use serde_json::{Value, json};
 
 use crate::{Host, Lab, Process, eventually_eq, http, secs, within};
 
-/// Several start at once on a busy machine.
+/// How long an API server may take to start. Several start at once on a busy machine.
 const START_TIMEOUT: Duration = secs(120);
 
-/// The test's folder gets `admin.kubeconfig`, and `proxy.kubeconfig` with only the rights of
-/// `system:node-proxier`. Programs must be started from the test's own thread.
+/// A running etcd and kube-apiserver. The test's folder gets `admin.kubeconfig`, and
+/// `proxy.kubeconfig` with only the rights of `system:node-proxier`. Programs must be started from
+/// the test's own thread.
 pub struct ControlPlane<'a> {
     pub address: IpAddr,
     lab: &'a Lab,
     host: &'a Host,
     flags: &'a str,
     server: Mutex<Option<Process>>,
-    /// `kubectl proxy`, which spares the test TLS.
+    /// The socket of `kubectl proxy`, through which the test needs no TLS.
     socket: PathBuf,
     _helpers: [Process; 2],
 }
@@ -33,7 +34,7 @@ impl<'a> ControlPlane<'a> {
         Self::start_with(lab, host, address, "")
     }
 
-    /// `flags` are added to those of kube-apiserver.
+    /// Like [`start`](Self::start), with `flags` added to those of kube-apiserver.
     pub fn start_with(lab: &'a Lab, host: &'a Host, address: IpAddr, flags: &'a str) -> Self {
         lab.run(
             "openssl",
@@ -109,15 +110,16 @@ impl<'a> ControlPlane<'a> {
         write_kubeconfig(self.lab, name, self.address, token);
     }
 
-    /// The real controller that makes EndpointSlices of Pods.
+    /// Starts the real controller that makes EndpointSlices from Pods.
     pub fn start_slice_controller(&self) -> Process {
         let arguments = "--kubeconfig=admin.kubeconfig --leader-elect=false --secure-port=0 \
                          --controllers=endpointslice";
-        (self.host).enter(|| spawn(self.lab, "kube-controller-manager", arguments))
+        self.host
+            .enter(|| spawn(self.lab, "kube-controller-manager", arguments))
     }
 
-    /// The real kube-proxy in nftables mode, on the calling thread's host. It leaves alone the
-    /// conntrack settings that the whole machine shares.
+    /// Starts the real kube-proxy in nftables mode, on the calling thread's host. It leaves alone
+    /// the conntrack settings that the whole machine shares.
     pub fn start_kube_proxy(&self, node: &str, arguments: &str) -> Process {
         let arguments = format!(
             "--kubeconfig=proxy.kubeconfig --hostname-override={node} --proxy-mode=nftables \
@@ -141,13 +143,13 @@ impl<'a> ControlPlane<'a> {
         self.request("GET", path, &Value::Null)
     }
 
-    /// Returns the object as stored.
+    /// Creates an object, and returns it as stored.
     #[track_caller]
     pub fn create(&self, collection: &str, object: &Value) -> Value {
         self.request("POST", collection, object)
     }
 
-    /// A JSON merge patch, in which null removes a field.
+    /// Applies a JSON merge patch, in which null removes a field.
     #[track_caller]
     pub fn patch(&self, path: &str, patch: &Value) -> Value {
         self.request("PATCH", path, patch)
@@ -158,9 +160,11 @@ impl<'a> ControlPlane<'a> {
         self.request("DELETE", path, &Value::Null);
     }
 
-    /// A Node with these InternalIPs and pod networks.
+    /// Creates a Node with these InternalIPs and pod networks.
     pub fn create_node(&self, name: &str, addresses: &[IpAddr], pod_networks: &[&str]) {
-        let addresses = (addresses.iter()).map(|ip| json!({"type": "InternalIP", "address": ip}));
+        let addresses = addresses
+            .iter()
+            .map(|ip| json!({"type": "InternalIP", "address": ip}));
         let node = json!({
             "metadata": {"name": name},
             "spec": {"podCIDRs": pod_networks, "podCIDR": pod_networks.first()},
@@ -187,7 +191,9 @@ impl<'a> ControlPlane<'a> {
     pub fn expect_warning(&self, service: &str, words: &[&str]) {
         let read = || {
             let all = self.warnings(service);
-            let matching = (all.iter()).filter(|line| words.iter().all(|word| line.contains(word)));
+            let matching = all
+                .iter()
+                .filter(|line| words.iter().all(|word| line.contains(word)));
             if matching.count() == 1 {
                 Ok(())
             } else {
@@ -220,7 +226,8 @@ impl<'a> ControlPlane<'a> {
              Content-Length: {}\r\n\r\n{body}",
             body.len()
         );
-        let (mut stream, mut text) = (UnixStream::connect(&self.socket)?, String::new());
+        let mut stream = UnixStream::connect(&self.socket)?;
+        let mut text = String::new();
         stream.set_read_timeout(Some(START_TIMEOUT))?;
         stream.write_all(request.as_bytes())?;
         stream.read_to_string(&mut text)?;

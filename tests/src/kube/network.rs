@@ -15,10 +15,11 @@ use crate::{Host, KIB, Lab, Server, ip, skip};
 pub const NODE: &str = "node-1";
 const OTHER_NODE: &str = "node-2";
 
-/// Each pod answers on these, over TCP and UDP. On all but the first, its name ends in `#PORT`.
+/// The ports on which each pod answers, over TCP and UDP. On all but the first, its name ends in
+/// `#PORT`.
 pub const TARGET_PORTS: [u16; 3] = [8080, 8081, 8082];
 
-/// Each pair of addresses is IPv4, then IPv6.
+/// The hosts of the picture above. Each pair of addresses is IPv4, then IPv6.
 pub struct Network<'a> {
     /// The test's own host.
     pub node: &'a Host,
@@ -26,14 +27,14 @@ pub struct Network<'a> {
     pub node_ips: [IpAddr; 2],
     /// Addresses of the node that its Node does not list.
     pub secondary_ips: [IpAddr; 2],
-    /// Outside the cluster. Its default route leads to the node.
+    /// A host outside the cluster, whose default route leads to the node.
     pub client: Host,
-    /// For the control plane.
+    /// The host of the control plane.
     pub control: Host,
     pub control_ip: IpAddr,
     pub routed: Pods,
     pub bridged: Pods,
-    /// `r`, on the other node. Only replies to this node and its pods find their way from there.
+    /// The pod `r`, on the other node. It has routes back only to this node and its pods.
     pub remote: Pod,
     _nowhere: Host,
 }
@@ -45,8 +46,8 @@ pub struct Pods {
     pub caller: Pod,
 }
 
-/// It greets TCP clients with a line of its name and their address, and then echoes. It answers a
-/// datagram with that line followed by the datagram.
+/// A pod that greets TCP clients with a line of its name and their address, and then echoes. It
+/// answers a datagram with that line followed by the datagram.
 pub struct Pod {
     pub name: &'static str,
     pub node: &'static str,
@@ -73,12 +74,12 @@ impl<'a> Network<'a> {
         }
         let (client, front) = node.add_neighbour();
         let (control, to_control) = node.add_neighbour();
-        // What no proxy takes is lost, as it would be in a real network.
+        // Packets that no proxy takes follow the default route and are lost, as in a real network.
         let (nowhere, uplink) = node.add_neighbour();
         for gateway in uplink.far {
             node.ip(&format!("route add default via {gateway}"));
         }
-        // As Flannel has it, so conntrack is at work for all that does not opt out.
+        // These are Flannel's rules, so conntrack tracks all traffic that does not opt out.
         node.nft(
             "table inet cni { \
                chain postrouting { type nat hook postrouting priority srcnat; \
@@ -120,14 +121,14 @@ impl<'a> Network<'a> {
 }
 
 impl Pods {
-    /// Calico's layout.
+    /// Makes pods that each have their own veth and route, as Calico does.
     fn routed(node: &Host) -> Self {
         Self::new(|name, number| {
             let (pod, device) = Pod::new(node, name, NODE, pair(1, 0, 0, number));
             for (address, gateway) in pod.ips.into_iter().zip(pair(1, 0, 0, 1)) {
                 node.ip(&format!("address add {gateway} dev {device}"));
                 node.ip(&format!("route add {address} dev {device}"));
-                (pod.host).ip(&format!(
+                pod.host.ip(&format!(
                     "route add default via {gateway} dev {device} onlink"
                 ));
             }
@@ -135,7 +136,7 @@ impl Pods {
         })
     }
 
-    /// Flannel's layout.
+    /// Makes pods on one bridge, as Flannel does.
     fn bridged(node: &Host) -> Self {
         let gateways = pair(1, 128, 1, 1);
         node.ip("link add cni0 address 02:00:00:00:00:01 up type bridge");
@@ -178,12 +179,14 @@ impl Pod {
     }
 
     fn remote(node: &Host) -> Self {
-        let (host, ips) = (Host::alone(), pair(2, 0, 0, 2));
+        let host = Host::alone();
+        let ips = pair(2, 0, 0, 2);
         let link = node.link_to(&host);
         for (family, address) in ips.into_iter().enumerate() {
             host.add_address(&address.to_string());
             node.ip(&format!("route add {address} via {}", link.far[family]));
-            let (pods, gateway) = (Network::POD_NETWORKS[family], link.near[family]);
+            let pods = Network::POD_NETWORKS[family];
+            let gateway = link.near[family];
             host.ip(&format!("route add {pods} via {gateway}"));
         }
         Self::on(host, "r", OTHER_NODE, ips)
@@ -222,10 +225,8 @@ fn pair(node: u8, offset: u8, subnet: u8, number: u8) -> [IpAddr; 2] {
 
 fn serve(host: &Host, name: String, address: SocketAddr) -> Server {
     let greeting = move |peer: SocketAddr| format!("{name} {}\n", peer.ip());
-    let (socket, greet) = (
-        host.enter(|| UdpSocket::bind(address)).unwrap(),
-        greeting.clone(),
-    );
+    let socket = host.enter(|| UdpSocket::bind(address)).unwrap();
+    let greet = greeting.clone();
     thread::spawn(move || {
         let mut buffer = vec![0; 64 * KIB];
         while let Ok((len, peer)) = socket.recv_from(&mut buffer) {

@@ -17,7 +17,7 @@ pub type Fronts = [SocketAddr; 2];
 /// A Service in the default namespace.
 pub struct KubeService<'a> {
     pub name: String,
-    /// As the API server last gave it.
+    /// The Service as the API server last returned it.
     pub object: Value,
     api: &'a ControlPlane<'a>,
 }
@@ -30,7 +30,8 @@ pub struct Endpoint {
 }
 
 impl<'a> KubeService<'a> {
-    /// A dual-stack Service with the ports `tcp` and `udp`, both 80, and `patch` laid over that.
+    /// Creates a dual-stack Service with the ports `tcp` and `udp`, both 80, and `patch` merged
+    /// into it.
     #[track_caller]
     pub fn create(api: &'a ControlPlane<'a>, patch: Value) -> Self {
         let name = Self::fresh_name();
@@ -44,7 +45,8 @@ impl<'a> KubeService<'a> {
         Self { name, object, api }
     }
 
-    /// A LoadBalancer Service that has external IPs too, so that it can be reached in every way.
+    /// Creates a LoadBalancer Service that has external IPs too, so that it can be reached in every
+    /// way.
     #[track_caller]
     pub fn exposed(api: &'a ControlPlane<'a>, patch: Value) -> Self {
         let mut object = json!({"spec": {"type": "LoadBalancer", "externalIPs": fresh_ips()}});
@@ -100,7 +102,7 @@ impl<'a> KubeService<'a> {
         Self::set_slice_of(self.api, &self.name, slice, ports, endpoints);
     }
 
-    /// For a Service that need not exist.
+    /// Makes or replaces a slice of the named Service, which need not exist.
     #[track_caller]
     pub fn set_slice_of(
         api: &ControlPlane<'_>,
@@ -125,14 +127,15 @@ impl<'a> KubeService<'a> {
                 "endpoints": entries,
             });
             let found = api.get(&format!("{SLICES}?fieldSelector=metadata.name={name}"));
-            match found["items"][0].is_null() {
-                true => api.create(SLICES, &object),
-                false => api.patch(&format!("{SLICES}/{name}"), &object),
+            if found["items"][0].is_null() {
+                api.create(SLICES, &object)
+            } else {
+                api.patch(&format!("{SLICES}/{name}"), &object)
             };
         }
     }
 
-    /// With the number of the first port, as have the next two.
+    /// Returns the ClusterIPs. This and the next two methods use the Service's first port.
     pub fn cluster_ip(&self) -> Fronts {
         self.fronts(|family| &self.object["spec"]["clusterIPs"][family])
     }
@@ -145,7 +148,8 @@ impl<'a> KubeService<'a> {
         self.fronts(|family| &self.object["status"]["loadBalancer"]["ingress"][family]["ip"])
     }
 
-    /// Ports of one number get the same NodePort, whatever their protocol.
+    /// Returns the NodePort on these addresses. Ports of one number get the same NodePort, whatever
+    /// their protocol.
     pub fn node_port(&self, ips: [IpAddr; 2]) -> Fronts {
         at(ips, &self.object["spec"]["ports"][0]["nodePort"])
     }
@@ -165,7 +169,7 @@ impl<'a> KubeService<'a> {
 }
 
 impl Endpoint {
-    /// With no conditions, which makes it ready, and on no node.
+    /// Makes an endpoint on no node and with no conditions, which means ready.
     pub fn at(ips: [IpAddr; 2]) -> Self {
         let fields = json!({});
         Self { ips, fields }
@@ -183,12 +187,14 @@ impl Pod {
     }
 
     pub fn unready(&self) -> Endpoint {
-        (self.ready()).with(json!({"conditions": {"ready": false, "serving": false}}))
+        self.ready()
+            .with(json!({"conditions": {"ready": false, "serving": false}}))
     }
 
-    /// Still serving.
+    /// Returns this pod as an endpoint that is terminating and still serving.
     pub fn terminating(&self) -> Endpoint {
-        (self.ready()).with(json!({"conditions": {"ready": false, "terminating": true}}))
+        self.ready()
+            .with(json!({"conditions": {"ready": false, "terminating": true}}))
     }
 }
 

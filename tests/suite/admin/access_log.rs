@@ -1,4 +1,4 @@
-//! One line for each finished connection or flow.
+//! The access log: one line for each finished connection or flow.
 
 use std::fs;
 
@@ -116,10 +116,8 @@ fn a_flow_is_logged_when_it_ends(lab: &Lab) {
         ("udp_replies = 1", "answered"),
         ("udp_idle_timeout = '1s'", "idle_timeout"),
     ] {
-        let (_ringway, client) = (
-            start(lab, Service::udp([&backend]).listener(key)),
-            Udp::client(FRONT.ip()),
-        );
+        let _ringway = start(lab, Service::udp([&backend]).listener(key));
+        let client = Udp::client(FRONT.ip());
         client.ask(FRONT);
         let expected = json!({ "protocol": "udp", "bytes_to_backend": 4, "bytes_to_client": 6, "reason": reason });
         assert_fields(&entry_for(lab, client.addr), expected);
@@ -134,10 +132,8 @@ fn a_claimed_client_is_logged_with_its_peer_and_its_tlvs_reversibly(lab: &Lab) {
         Service::tcp([&backend]).listener("accept_proxy_from = ['127.0.0.1/32']"),
     );
     let client = Conn::open(FRONT);
-    let (peer, claim) = (
-        client.local(),
-        header::v2(addr("[::ffff:192.0.2.1]:1"), addr("[::ffff:192.0.2.2]:2")),
-    );
+    let peer = client.local();
+    let claim = header::v2(addr("[::ffff:192.0.2.1]:1"), addr("[::ffff:192.0.2.2]:2"));
     client.send(header::with_tlv(
         &header::with_tlv(&claim, 0xEE, b"\x01\x00\xFF\"\n"),
         0x02,

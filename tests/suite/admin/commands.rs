@@ -75,7 +75,8 @@ fn connections_lists_what_is_live_on_every_worker(lab: &Lab) {
     );
 
     let _crowd = [(); 40].map(|()| backend.connect(FRONT));
-    let (client, server) = (Conn::open_from(ip("127.0.0.2"), FRONT), backend.accept());
+    let client = Conn::open_from(ip("127.0.0.2"), FRONT);
+    let server = backend.accept();
     client.pair_with(&server);
     client.stream_to(&server, 10);
     server.stream_to(&client, MIB);
@@ -171,7 +172,9 @@ fn a_drained_backend_is_no_last_resort(lab: &Lab) {
     let drained = Server::echo();
     let ringway = lab.start(Service::tcp([unused(), drained.addr]).pool("on_all_down = 'try'"));
     ringway.admin(&format!("drain main {drained}")).success();
-    (0..6).for_each(|_| Conn::expect_turned_away(None, FRONT));
+    for _ in 0..6 {
+        Conn::expect_turned_away(None, FRONT);
+    }
     assert_eq!(drained.accepted(), 0);
 }
 
@@ -218,7 +221,7 @@ fn the_socket_is_for_its_owner_only_whatever_the_umask(lab: &Lab) {
         0
     );
 
-    // Only real root can also try it as another user.
+    // Only real root, unlike that of a user namespace, can also try the socket as another user.
     let as_nobody = move || {
         rustix::thread::set_thread_uid(Uid::from_raw(65_534)).ok()?;
         Some(

@@ -12,7 +12,7 @@ use ringway_tests::*;
 use rustix::process::{Resource, Uid, getuid};
 use rustix::thread::{CapabilitySet, set_thread_res_uid};
 
-/// Its metrics and its status are far more than a socket holds.
+/// Returns a service whose metrics and status are far larger than a socket buffer.
 fn large_service() -> Service {
     Service::tcp((1..=3000).map(|port| format!("127.0.0.9:{port}")))
 }
@@ -28,7 +28,8 @@ fn without_a_thread_to_spare_requests_wait(lab: &Lab) {
     const LIMIT: u64 = 300;
     lab.host();
     let backend = Server::echo();
-    // The limit spares root's real user ID. In a user namespace this fails, and is not needed.
+    // RLIMIT_NPROC does not apply to root's real user ID. In a user namespace the change fails, and
+    // is not needed.
     let user = getuid();
     let _ = set_thread_res_uid(Uid::from_raw(1 << 24 | std::process::id()), None, None);
     let mut ringway = lab

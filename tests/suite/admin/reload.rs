@@ -7,7 +7,7 @@ use std::thread;
 use ringway_tests::http::Endpoint;
 use ringway_tests::*;
 
-/// Does `action` while clients keep connecting to `front`, and none of them may fail.
+/// Runs `action` while clients keep connecting to `front`. None of them may fail.
 fn under_load(front: SocketAddr, action: impl FnOnce()) {
     struct Stop<'a>(&'a AtomicBool);
     impl Drop for Stop<'_> {
@@ -16,7 +16,8 @@ fn under_load(front: SocketAddr, action: impl FnOnce()) {
         }
     }
 
-    let (stopped, lasting) = (AtomicBool::new(false), Conn::open(front));
+    let stopped = AtomicBool::new(false);
+    let lasting = Conn::open(front);
     let repeat = |step: &dyn Fn()| {
         while !stopped.load(Relaxed) {
             step();
@@ -51,7 +52,8 @@ fn sighup_and_the_command_both_apply_the_file(lab: &Lab) {
 
 #[apply(both_engines)]
 fn listeners_come_and_go_and_their_connections_stay(lab: &Lab) {
-    let (backend, other) = (Server::echo(), unused());
+    let backend = Server::echo();
+    let other = unused();
     let _udp_backend = UdpServer::echo_at(backend.addr);
     let ringway = lab.start(Service::tcp_and_udp([&backend]));
     let old = Conn::open(FRONT);
@@ -102,11 +104,13 @@ fn changing_a_busy_listener_refuses_and_resets_nobody(lab: &Lab) {
 #[apply(both_engines)]
 fn a_listener_can_move_between_the_wildcard_and_one_address(lab: &Lab) {
     lab.host();
-    let (backend, elsewhere) = (Server::echo(), SocketAddr::new(ip("127.0.0.9"), PORT));
+    let backend = Server::echo();
+    let elsewhere = SocketAddr::new(ip("127.0.0.9"), PORT);
     let _udp_backend = UdpServer::echo_at(backend.addr);
     let on = |host: &str| Service::tcp_and_udp([&backend]).on(format!("{host}:{PORT}"));
     let ringway = lab.start(on(""));
-    let (outsider, udp_client) = (Conn::open(elsewhere), Udp::client(FRONT.ip()));
+    let outsider = Conn::open(elsewhere);
+    let udp_client = Udp::client(FRONT.ip());
     outsider.ping();
 
     under_load(FRONT, || {
@@ -169,7 +173,9 @@ fn a_new_limit_counts_the_connections_that_are_already_there(lab: &Lab) {
     let held = [(); 3].map(|()| greeted(FRONT));
     ringway.reload(Service::tcp([&backend]).listener("max_connections = 2"));
     Conn::expect_turned_away(None, FRONT);
-    held.iter().for_each(|(_, client)| client.ping());
+    for (_, client) in &held {
+        client.ping();
+    }
 
     drop(held);
     ringway.expect_metric("ringway_connections_active", 0);
@@ -179,7 +185,8 @@ fn a_new_limit_counts_the_connections_that_are_already_there(lab: &Lab) {
 
 #[apply(both_engines)]
 fn udp_flows_carry_over_with_their_source_ports(lab: &Lab) {
-    let (backend, newcomer) = (Udp::backend(), unused());
+    let backend = Udp::backend();
+    let newcomer = unused();
     let ringway = lab.launch(Service::udp([&backend])).workers(4).start();
     let clients = [(); 20].map(|()| Udp::client(FRONT.ip()));
     let flows = || {
@@ -287,10 +294,8 @@ fn a_bad_file_is_refused_whole_and_the_old_state_serves(lab: &Lab) {
 #[apply(both_engines)]
 fn a_refused_move_to_the_wildcard_leaves_the_old_address_serving(lab: &Lab) {
     lab.host();
-    let (backend, _squatter) = (
-        Server::echo(),
-        Backend::at(SocketAddr::new(ip("127.0.0.9"), PORT)),
-    );
+    let backend = Server::echo();
+    let _squatter = Backend::at(SocketAddr::new(ip("127.0.0.9"), PORT));
     let ringway = lab.start(Service::tcp([&backend]).on(FRONT));
     under_load(FRONT, || {
         let outcome = ringway.try_reload(Service::tcp([&backend]).on(format!(":{PORT}")));
@@ -327,10 +332,8 @@ fn backends_and_listeners_that_come_and_go_leave_nothing_behind(lab: &Lab) {
     let _backend = Server::echo_at(addr("0.0.0.0:18080"));
     let ringway = lab.start(Service::tcp(["127.1.0.1:18080"]));
     let generation = |number: u8| {
-        let (front, backends) = (
-            unused(),
-            (1..=20).map(|host| format!("127.1.{number}.{host}:18080")),
-        );
+        let front = unused();
+        let backends = (1..=20).map(|host| format!("127.1.{number}.{host}:18080"));
         ringway.reload(
             Service::tcp(backends)
                 .named(&format!("web{number}"))
@@ -340,13 +343,15 @@ fn backends_and_listeners_that_come_and_go_leave_nothing_behind(lab: &Lab) {
         Conn::open(front).ping();
         ringway.expect_clean_ends();
     };
-    (1..=10).for_each(generation);
-    let (series, memory, descriptors) = (
-        ringway.metrics().series(),
-        ringway.resident_bytes(),
-        ringway.descriptors(),
-    );
-    (11..=110).for_each(generation);
+    for number in 1..=10 {
+        generation(number);
+    }
+    let series = ringway.metrics().series();
+    let memory = ringway.resident_bytes();
+    let descriptors = ringway.descriptors();
+    for number in 11..=110 {
+        generation(number);
+    }
 
     eventually_eq(
         "the pools with series",
@@ -372,7 +377,8 @@ fn backends_and_listeners_that_come_and_go_leave_nothing_behind(lab: &Lab) {
 
 #[apply(both_engines)]
 fn a_new_deny_rule_stops_a_live_flow(lab: &Lab) {
-    let (client, backend) = (Udp::client(ip("127.0.0.2")), Udp::backend());
+    let client = Udp::client(ip("127.0.0.2"));
+    let backend = Udp::backend();
     let ringway = lab.start(Service::udp([&backend]));
     client.reach(FRONT, &backend);
     ringway.reload(Service::udp([&backend]).listener("deny = ['127.0.0.2/32']"));

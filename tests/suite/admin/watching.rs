@@ -1,4 +1,4 @@
-//! `watch_config`.
+//! Automatic reloads with `watch_config`.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -19,7 +19,7 @@ fn expect_each_noticed(lab: &Lab, replace: impl Fn(String)) {
     }
 }
 
-/// The versions are of one size and bear one time, as after `rsync -t` or in an image.
+/// The versions have the same size and modification time, as after `rsync -t` or in an image.
 #[apply(both_engines)]
 fn a_file_replaced_by_a_rename_is_noticed_every_time(lab: &Lab) {
     expect_each_noticed(lab, |config| {
@@ -37,15 +37,14 @@ fn a_file_replaced_by_a_rename_is_noticed_every_time(lab: &Lab) {
 fn a_configmap_swap_is_noticed_every_time(lab: &Lab) {
     symlink("..data/ringway.toml", lab.path("ringway.toml")).unwrap();
     expect_each_noticed(lab, |config| {
-        let (old, new) = (
-            fs::canonicalize(lab.path("..data")),
-            format!("..{}", unused().port()),
-        );
+        let old = fs::canonicalize(lab.path("..data"));
+        let new = format!("..{}", unused().port());
         lab.write(&format!("{new}/ringway.toml"), config);
         symlink(new, lab.path("..data_tmp")).unwrap();
         fs::rename(lab.path("..data_tmp"), lab.path("..data")).unwrap();
-        old.into_iter()
-            .for_each(|folder| fs::remove_dir_all(folder).unwrap());
+        if let Ok(folder) = old {
+            fs::remove_dir_all(folder).unwrap();
+        }
     });
 }
 

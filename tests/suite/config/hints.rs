@@ -210,7 +210,7 @@ fn a_new_host_name_or_cpu_count_needs_no_restart(lab: &Lab) {
     lab.host();
     let file = format!("admin_socket = 'own.sock'\n{}", tcp());
     lab.write("ringway.toml", &file);
-    // The name changes only in a UTS namespace of Ringway's own.
+    // Change the host name only in a new UTS namespace for Ringway.
     let mut unshared = lab.command("unshare");
     unshared.arg("--uts").arg(binary("ringway"));
     let process = lab.spawn(unshared.args(["run", "--config", "ringway.toml"]));

@@ -120,7 +120,7 @@ fn nodes_that_share_a_file_each_give_their_own_addresses(lab: &Lab) {
     assert!(Conn::is_refused(addr("127.0.0.1:10256")));
 }
 
-/// Kubernetes sets these for a Service that is named `ringway`.
+/// Kubernetes sets these variables for a Service that is named `ringway`.
 #[apply(one_engine)]
 fn unknown_variables_are_ignored(lab: &Lab) {
     let launch = lab

@@ -6,7 +6,8 @@ const BACKEND: &str = "127.0.0.1:18001";
 
 #[apply(one_engine)]
 fn a_key_that_can_have_no_effect_draws_one_warning(lab: &Lab) {
-    let (tcp, udp) = (|| Service::tcp([BACKEND]), || Service::udp([BACKEND]));
+    let tcp = || Service::tcp([BACKEND]);
+    let udp = || Service::udp([BACKEND]);
     let backend = |keys: &str| tcp().to([format!("{{ address = '{BACKEND}', {keys} }}")]);
     for (service, words) in [
         (

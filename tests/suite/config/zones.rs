@@ -11,7 +11,7 @@ use super::warnings::{expect_silence, expect_warning};
 struct Zone {
     far: Host,
     name: String,
-    /// The interface's index here, and at the far end.
+    /// The interface's index on this host, and on the far one.
     index: String,
     far_index: String,
     link: Link,
@@ -102,9 +102,13 @@ fn listeners_and_backends_in_two_zones_stay_apart_through_an_upgrade(lab: &Lab) 
             backend.accept();
         }
     });
-    sessions.iter().for_each(|session| session());
+    for session in &sessions {
+        session();
+    }
     let new = lab.take_over(&mut old);
-    sessions.iter().for_each(|session| session());
+    for session in &sessions {
+        session();
+    }
 
     let count = |options: String| {
         let listing = new.admin_json(&format!("connections {options}"));
@@ -160,7 +164,8 @@ fn a_link_local_client_keeps_its_flow_as_the_listener_narrows(lab: &Lab) {
 #[apply(both_engines)]
 fn flags_take_a_zone_and_a_link_local_source_reaches_a_global_backend(lab: &Lab) {
     let zone = Zone::new(lab);
-    let (name, global) = (&zone.name, SocketAddr::new(zone.link.far[1], 8000));
+    let name = &zone.name;
+    let global = SocketAddr::new(zone.link.far[1], 8000);
     let backend = zone.far.enter(|| Server::named_at("far", global));
     let flags = format!(
         "run --listen [fe80::1%{name}]:7000 --to {backend} --source-address fe80::3%{name} \

@@ -14,7 +14,7 @@ pub(super) fn helm(lab: &Lab, arguments: &str, values: &Value) -> Outcome {
         .finish_within(secs(90))
 }
 
-/// Between them, these give every value something other than its default.
+/// Returns three sets of values, which together change every value from its default.
 pub(super) fn variants() -> [Value; 3] {
     let common = json!({
         "drainDelaySeconds": 5,
@@ -64,7 +64,7 @@ pub(super) fn variants() -> [Value; 3] {
         json!({
             "exposeMetrics": false,
             "node": {"enabled": false},
-            // What YAML makes of a bare `off`.
+            // YAML reads a bare `off` as false.
             "edge": {"enabled": true, "addressPool": ["192.0.2.16/28"], "announce": false},
         }),
     ]

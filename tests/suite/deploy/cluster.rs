@@ -63,29 +63,31 @@ fn the_chart_installs_serves_and_rolls_out(lab: &Lab) {
         new.push(kubelet.run(daemon_set));
         retire(old);
     }
-    connections.iter().for_each(Conn::ping);
+    for conn in &connections {
+        conn.ping();
+    }
     for (from, front) in ways {
         open(from, front).ping();
     }
 
-    // Without its drain, which would wait for the connections.
+    // Close the connections first, or the drain would wait for them.
     drop(connections);
     new.remove(0).terminate();
     values["edge"]["announce"] = json!("route");
     let _edge = kubelet.run(&install(lab, api, &values)[0]);
     eventually("the edge has announced its addresses by route", || {
-        (net.node.ip("route show table all")).contains("table 213")
+        net.node.ip("route show table all").contains("table 213")
     });
 }
 
-/// Returns the DaemonSets as stored, the edge's first.
+/// Installs the chart, and returns the DaemonSets as stored, the edge's first.
 fn install(lab: &Lab, api: &ControlPlane<'_>, values: &Value) -> Vec<Value> {
     let warnings = helm(lab, INSTALL, values).failure(0, &[]);
     assert!(!warnings.contains("unknown field"), "{warnings}");
     api.get(DAEMON_SETS)["items"].as_array().unwrap().clone()
 }
 
-/// On a node whose first address is of either family.
+/// Checks the pod's arguments on a node whose first address is of either family.
 fn check_arguments(lab: &Lab, daemon_set: &Value, net: &Network<'_>) {
     let container = &daemon_set["spec"]["template"]["spec"]["containers"][0];
     let port = container["livenessProbe"]["httpGet"]["port"]
@@ -99,7 +101,8 @@ fn check_arguments(lab: &Lab, daemon_set: &Value, net: &Network<'_>) {
             .with(|command| command.args(&arguments[1..]));
         let outcome = check.finish();
         assert_eq!(outcome.stderr, "");
-        let (report, probed) = (outcome.success(), SocketAddr::new(ips[0], port));
+        let report = outcome.success();
+        let probed = SocketAddr::new(ips[0], port);
         assert!(
             report.contains(&probed.to_string()),
             "no {probed} in:\n{report}"
@@ -136,7 +139,8 @@ fn the_accounts_may_do_no_more_than_they_need(api: &ControlPlane<'_>) {
     }
 }
 
-/// Returns a way to a pod through the node role, and one through the edge and then the node role.
+/// Returns one path to a pod through the node role, and one through the edge and then the node
+/// role.
 fn both_roles_serve<'a>(
     api: &'a ControlPlane<'a>,
     net: &'a Network<'a>,
@@ -177,7 +181,8 @@ fn both_roles_serve<'a>(
     ways.map(|(from, fronts, _)| (from, fronts[0]))
 }
 
-/// Until it is deleted, a pod that has been relieved must give the kubelet no cause to restart it.
+/// Ends a pod that has handed over. Until it is deleted, it must give the kubelet no cause to
+/// restart it.
 fn retire(mut pod: kubelet::Pod) {
     throughout(millis(500), || {
         assert!(pod.process.is_running() && pod.passes("livenessProbe"));

@@ -66,7 +66,9 @@ fn a_new_container_takes_the_connections_of_the_old(lab: &Lab) {
     eventually("it serves", || http::serves(HEALTH, "/healthz"));
     let conn = Conn::open(FRONT);
     conn.stream_to(&conn, 8 * MIB);
-    (podman.call("exec old ringway upgrade")).failure(1, &["--takeover"]);
+    podman
+        .call("exec old ringway upgrade")
+        .failure(1, &["--takeover"]);
 
     podman.start("new", &run);
     assert_eq!(podman.call("wait old").success(), "0\n");
@@ -80,7 +82,7 @@ fn build(lab: &Lab) -> Podman<'_> {
     lab.needs_io_uring();
     let podman = Podman::new(lab);
     let mut build = podman.command(shipped("container/build"));
-    (lab.spawn(build.arg(binary("ringway"))))
+    lab.spawn(build.arg(binary("ringway")))
         .finish_within(secs(90))
         .success();
     podman

@@ -28,14 +28,14 @@ pub(super) struct Pod {
 impl<'a> Kubelet<'a> {
     pub(super) fn new(lab: &'a Lab, api: &'a ControlPlane<'a>, host_ips: [IpAddr; 2]) -> Self {
         let mut gather = lab.command(shipped("container/gather"));
-        (lab.spawn(gather.arg(binary("ringway")).arg("image")))
+        lab.spawn(gather.arg(binary("ringway")).arg("image"))
             .finish_within(secs(60))
             .success();
         lab.write("seccomp.bpf", compile_profile());
         Self { lab, api, host_ips }
     }
 
-    /// Returns once it is ready.
+    /// Starts the pod, and waits until it is ready.
     pub(super) fn run(&self, daemon_set: &Value) -> Pod {
         let spec = &daemon_set["spec"]["template"]["spec"];
         let container = &spec["containers"][0];
@@ -85,7 +85,7 @@ impl<'a> Kubelet<'a> {
         pod
     }
 
-    /// Returns the folder.
+    /// Writes a service account's files, and returns their folder.
     fn write_account(&self, namespace: &str, name: &str) -> String {
         let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/{name}/token");
         let issued = self.api.create(&path, &json!({"spec": {}}));
@@ -123,13 +123,15 @@ pub(super) fn passes(probe: &Value, host_ip: IpAddr) -> bool {
     http::request(server, "GET", text(&get["path"])).is_ok_and(|answer| answer.status == 200)
 }
 
-/// With each `$(NAME)` replaced.
+/// Returns the container's arguments, with each `$(NAME)` replaced.
 pub(super) fn arguments(container: &Value, host_ips: [IpAddr; 2]) -> Vec<String> {
     let variables = variables(container, host_ips);
     let expand = |argument| {
-        (variables.iter()).fold(text(argument).to_owned(), |argument, (name, value)| {
-            argument.replace(&format!("$({name})"), value)
-        })
+        variables
+            .iter()
+            .fold(text(argument).to_owned(), |argument, (name, value)| {
+                argument.replace(&format!("$({name})"), value)
+            })
     };
     items(&container["args"]).map(expand).collect()
 }
@@ -172,8 +174,9 @@ fn compile_profile() -> Vec<u8> {
     let mut rules = Vec::new();
     for group in items(&profile["syscalls"]) {
         assert_eq!(group["action"], "SCMP_ACT_ALLOW");
-        let conditions =
-            (group["args"].as_array()).map(|all| Vec::from_iter(all.iter().map(condition)));
+        let conditions = group["args"]
+            .as_array()
+            .map(|all| Vec::from_iter(all.iter().map(condition)));
         rules.extend(
             items(&group["names"]).map(|name| json!({"syscall": name, "args": conditions})),
         );

@@ -68,7 +68,8 @@ fn every_metric_that_they_use_exists(lab: &Lab) {
     }
 }
 
-/// Between them they have every series, also those that appear only with their first count.
+/// Starts Ringways that together export every series, including those that appear only with their
+/// first count.
 fn start_ringways(lab: &Lab) -> impl Sized {
     lab.host();
     let backend = Server::echo();
@@ -76,7 +77,8 @@ fn start_ringways(lab: &Lab) -> impl Sized {
     tls::Ca::new(lab, "ca").issue("site", &["site.test"]);
     let services = [
         Service::tcp_and_udp([backend.addr, unused()]).listener("deny = ['127.0.0.2/32']"),
-        (Service::tcp([backend.addr, unused()]).named("secure"))
+        Service::tcp([backend.addr, unused()])
+            .named("secure")
             .on("203.0.113.10:443")
             .listener(&format!(
                 "tls = {{ {} }}\nannounce = 'route'",
@@ -85,11 +87,13 @@ fn start_ringways(lab: &Lab) -> impl Sized {
             .checked("kind = 'tcp'"),
     ];
     let ringway = lab.start(services.map(|service| service.to_string()).concat());
-    (0..4).for_each(|_| Conn::open(FRONT).ping());
+    for _ in 0..4 {
+        Conn::open(FRONT).ping();
+    }
     Conn::expect_turned_away(Some(addr("127.0.0.2:0")), FRONT);
     Udp::client(ip("127.0.0.2")).send(FRONT, "denied");
 
-    // It reports on its cluster even if it cannot reach that.
+    // A role exports its cluster's metrics even if it cannot reach the cluster.
     let kubeconfig = json!({
         "clusters": [{"name": "test", "cluster": {"server": format!("http://{}", unused())}}],
         "contexts": [{"name": "test", "context": {"cluster": "test"}}],

@@ -15,7 +15,7 @@ pub(super) struct Podman<'a> {
 impl<'a> Podman<'a> {
     pub(super) fn new(lab: &'a Lab) -> Self {
         needs_root();
-        // Its locks and caches have fixed paths.
+        // Podman's locks and caches have fixed paths, so hide those folders.
         for folder in ["/run", "/dev/shm", "/var/lib/containers"] {
             fs::create_dir_all(folder).unwrap();
             lab.mount(&format!("-t tmpfs tmpfs {folder}"));
@@ -51,7 +51,9 @@ impl<'a> Podman<'a> {
     #[track_caller]
     pub(super) fn call(&self, arguments: &str) -> Outcome {
         let mut command = self.command("podman");
-        (self.lab.spawn(command.args(arguments.split_whitespace()))).finish_within(secs(90))
+        self.lab
+            .spawn(command.args(arguments.split_whitespace()))
+            .finish_within(secs(90))
     }
 
     /// Starts a container, which ends by itself if the test is killed.
@@ -77,7 +79,7 @@ impl Drop for Podman<'_> {
     }
 }
 
-/// The root of a user namespace will not do.
+/// Skips the test unless it runs as real root. The root of a user namespace is not enough.
 pub(super) fn needs_root() {
     let users = fs::read_to_string("/proc/self/uid_map").unwrap();
     if !rustix::process::geteuid().is_root() || !users.contains("4294967295") {

@@ -22,7 +22,7 @@ fn systemd_accepts_the_unit_and_its_drop_ins(lab: &Lab) {
         outcome.success();
     };
     verify();
-    // In tenths, of an exposure from 0 to 10.
+    // The threshold is in tenths of the exposure score, which runs from 0 to 10.
     analyze("security --offline=yes --threshold=20 ./ringway.service").success();
 
     for name in ["net-admin.conf", "net-raw.conf"] {
@@ -53,7 +53,8 @@ fn the_man_pages_have_every_command_and_flag(lab: &Lab) {
     let help = lab.ringway("--help").finish().success();
     let commands = help.lines().skip_while(|line| *line != "Commands:").skip(1);
     let commands = commands.filter(|line| !line.starts_with("   "));
-    let commands: Vec<_> = (commands.map_while(|line| line.split_whitespace().next()))
+    let commands: Vec<_> = commands
+        .map_while(|line| line.split_whitespace().next())
         .filter(|command| *command != "help")
         .collect();
     let pages = fs::read_dir(lab.path("new/folder")).unwrap().count();
@@ -69,5 +70,7 @@ fn the_man_pages_have_every_command_and_flag(lab: &Lab) {
     }
 
     lab.write("file", "");
-    (lab.ringway("man file").finish()).failure(1, &["cannot write into file"]);
+    lab.ringway("man file")
+        .finish()
+        .failure(1, &["cannot write into file"]);
 }

@@ -1,4 +1,4 @@
-//! An address follows the balancers that can serve it. How quickly is for benches/failover.rs.
+//! A VIP follows the balancers that can serve it. benches/failover.rs measures how quickly.
 
 use ringway_tests::site::*;
 use ringway_tests::*;
@@ -7,8 +7,10 @@ const WORKER: &str = "worker-0";
 
 #[apply(one_engine)]
 fn bird_exports_an_address_while_it_can_be_served(lab: &Lab) {
-    let (site, fronts) = (Site::build(lab), routed_fronts());
-    let (_birds, file) = (site.start_bgp(), site.deploy("bird/ringway.toml"));
+    let site = Site::build(lab);
+    let fronts = routed_fronts();
+    let _birds = site.start_bgp();
+    let file = site.deploy("bird/ringway.toml");
     let start = |index| site.start_balancer(index, &format!("--config {file}"));
     let (mut a, mut b) = (start(0), start(1));
     let expect_only = |index: usize| {
@@ -47,10 +49,9 @@ fn bird_exports_an_address_while_it_can_be_served(lab: &Lab) {
     b.finish().success();
     assert_eq!(site.holders(fronts[0].ip()), [0]);
 
-    site.nodes
-        .iter()
-        .flat_map(|node| &node.servers)
-        .for_each(Server::stop);
+    for server in site.nodes.iter().flat_map(|node| &node.servers) {
+        server.stop();
+    }
     site.expect_paths(fronts, &[]);
 }
 
@@ -73,11 +74,8 @@ fn services_are_announced_on_the_link_and_by_route(lab: &Lab) {
         }
     }
 
-    (site.start_edge(0, "--announce l2 --address-pool 203.0.113.0/24")).expect_log(&[
-        "cannot announce",
-        "203.0.113.1",
-        "announce_interface",
-    ]);
+    site.start_edge(0, "--announce l2 --address-pool 203.0.113.0/24")
+        .expect_log(&["cannot announce", "203.0.113.1", "announce_interface"]);
 
     let mut edges = [0, 1].map(|n| site.start_edge(n, ON_THE_LINK));
     let (service, fronts) = straight_to_the_pod(&site, &api);
@@ -86,7 +84,8 @@ fn services_are_announced_on_the_link_and_by_route(lab: &Lab) {
     let second = 1 - first;
 
     // With no backend left anywhere, only an open connection keeps the address.
-    let (conn, ip) = (site.open(fronts[0]), fronts[0].ip());
+    let conn = site.open(fronts[0]);
+    let ip = fronts[0].ip();
     service.set_endpoints(&[]);
     eventually_eq("the announcers", || site.announcers(ip), [false; 2]);
     eventually_eq("the holders", || site.holders(fronts[1].ip()), [0; 0]);
@@ -115,7 +114,7 @@ fn services_are_announced_on_the_link_and_by_route(lab: &Lab) {
     edges[holder].kill();
     expect_holder(1 - holder);
 
-    // The last one drains before it lets go.
+    // The last balancer drains before it releases the address.
     let conn = site.open(fronts[0]);
     edges[1 - holder].signal(Signal::TERM);
     eventually_eq("the holders", || site.holders(fronts[1].ip()), [0; 0]);
@@ -127,7 +126,8 @@ fn services_are_announced_on_the_link_and_by_route(lab: &Lab) {
 
 #[apply(one_engine)]
 fn the_keepalived_example_fails_over(lab: &Lab) {
-    let (site, front) = (Site::build(lab), PAIR_FRONT);
+    let site = Site::build(lab);
+    let front = PAIR_FRONT;
     let file = site.deploy("keepalived/ringway.toml");
     let start = |index| site.start_balancer(index, &format!("--config {file}"));
     let mut balancers = [0, 1].map(start);

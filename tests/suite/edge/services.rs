@@ -24,11 +24,14 @@ fn clients_reach_pods_through_both_kinds_of_node(lab: &Lab) {
             node.host.sysctl(key, "1");
         }
     }
-    let _kube_proxy = (site.nodes[0].host)
+    let _kube_proxy = site.nodes[0]
+        .host
         .enter(|| api.start_kube_proxy("node-1", "--iptables-min-sync-period=0"));
     let node_role = "run --kubernetes node --replace-kube-proxy --kubeconfig proxy.kubeconfig --node-name node-2";
-    let _node_role = (site.nodes[1].host).enter(|| lab.ringway(node_role).workers(1).start());
-    // With announce = "off", the operator brings the pool to the balancer.
+    let _node_role = site.nodes[1]
+        .host
+        .enter(|| lab.ringway(node_role).workers(1).start());
+    // With announce = "off", the operator routes the pool to the balancer.
     let Machine { host, ips, .. } = &site.balancers[0];
     for (pool, gateway) in ["203.0.113.0/24", "2001:db8:1::/64"].into_iter().zip(ips) {
         site.router.ip(&format!("route add {pool} via {gateway}"));
@@ -81,7 +84,7 @@ fn tcp_gets_its_header_and_udp_does_not(site: &Site<'_>, api: &ControlPlane<'_>)
         });
     }
 
-    // The node role knows the first too, and must leave it to the edge.
+    // The node role knows the first annotation too, and must leave it to the edge.
     for annotations in [
         json!({"ringway/send-proxy.tcp": "v2"}),
         json!({"loadbalancer.openstack.org/proxy-protocol": "v2"}),
@@ -106,7 +109,9 @@ fn source_ranges_are_enforced(site: &Site<'_>, api: &ControlPlane<'_>) {
             [site.pod.greeting_to(&site.balancers[0], family)],
         );
     };
-    (0..2).for_each(expect_served);
+    for number in 0..2 {
+        expect_served(number);
+    }
     service.patch(
         json!({"spec": {"loadBalancerSourceRanges": [format!("{}/32", site.client_ips[0])]}}),
     );
@@ -115,13 +120,15 @@ fn source_ranges_are_enforced(site: &Site<'_>, api: &ControlPlane<'_>) {
     });
     expect_served(0);
 
-    // An annotation can only narrow them.
+    // An annotation can only narrow the source ranges.
     service.patch(
         json!({"metadata": {"annotations": {"ringway/allow": "::/0", "ringway/retries": "many"}}}),
     );
     api.expect_warning(&service.name, &["InvalidAnnotation", "ringway/retries"]);
     eventually("both are shut out", || {
-        (fronts.iter()).all(|&front| site.call(front, TIMEOUT).is_err())
+        fronts
+            .iter()
+            .all(|&front| site.call(front, TIMEOUT).is_err())
     });
 }
 
@@ -145,7 +152,8 @@ fn a_failed_port_costs_only_itself(site: &Site<'_>, api: &ControlPlane<'_>) {
         let ports = &status(api, &service)["loadBalancer"]["ingress"][0]["ports"];
         json!([0, 1, 2].map(|n| &ports[n]["error"]))
     };
-    let (taken, sctp) = ("ringway/PortUnavailable", "ringway/UnsupportedProtocol");
+    let taken = "ringway/PortUnavailable";
+    let sctp = "ringway/UnsupportedProtocol";
     eventually_eq("the ports' errors", errors, json!([null, taken, sctp]));
     api.expect_warning(
         &service.name,
@@ -213,9 +221,11 @@ fn a_node_that_is_going_away_is_drained(site: &Site<'_>, api: &ControlPlane<'_>)
         || site.edge_metric(0, &up),
         1,
     );
-    open.iter().for_each(Conn::ping);
+    for conn in &open {
+        conn.ping();
+    }
 
-    // Readiness and cordons are for the scheduler.
+    // Readiness and cordons concern only the scheduler.
     let not_ready = json!({"status": {"conditions": [{"type": "Ready", "status": "False"}]}});
     api.patch("/api/v1/nodes/node-1/status", &not_ready);
     let cordon = json!({"spec": {"taints": null, "unschedulable": true}});
@@ -233,7 +243,9 @@ fn a_node_that_is_going_away_is_drained(site: &Site<'_>, api: &ControlPlane<'_>)
     patch_second(json!({"finalizers": ["example.com/hold"]}));
     api.delete("/api/v1/nodes/node-2");
     site.expect_greetings(front, [first]);
-    open.iter().for_each(Conn::ping);
+    for conn in &open {
+        conn.ping();
+    }
 }
 
 #[apply(one_engine)]
@@ -287,8 +299,10 @@ fn addresses_are_given_once_and_taken_back(lab: &Lab) {
     let settled = [&waiting, &heir].map(|service| stored(api, service));
     assert_eq!(settled[0]["metadata"]["finalizers"], Value::Null);
 
-    // A wider pool that starts elsewhere, and a writer that is paused amid a burst.
-    edges.iter_mut().for_each(|edge| edge.kill());
+    // Restart with a wider pool that starts elsewhere, and pause the writer during a burst.
+    for edge in &mut edges {
+        edge.kill();
+    }
     let wide = "--address-pool 203.0.113.64/27,203.0.113.1-203.0.113.2 --claim-classless";
     let edges = [0, 1].map(|n| site.start_edge(n, wide));
     let mut leaders = Vec::new();

@@ -77,7 +77,9 @@ fn direct_return_is_announced_without_taking_the_address(lab: &Lab) {
     host.sysctl("net.ipv4.ip_forward", "1");
     let to = link.far[0];
     let listener = format!("--listen 203.0.113.10:80 --to {to} --mode direct_return");
-    let ringway = (lab.ringway(&format!("run {listener} --announce route"))).start();
+    let ringway = lab
+        .ringway(&format!("run {listener} --announce route"))
+        .start();
     let is_published = || {
         host.ip("route show table all")
             .contains("rwa-default table 213")

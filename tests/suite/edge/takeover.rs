@@ -30,12 +30,14 @@ fn hand_over(site: &Site<'_>, api: &ControlPlane<'_>, arguments: &str) {
     for front in fronts {
         site.expect_holder(front, 0);
     }
-    // On L2, this one would take an address that fell silent.
+    // On L2, this standby would take over an address whose holder fell silent.
     let standby = (arguments != BY_ROUTE).then(|| site.start_edge(1, arguments));
     let conns = fronts.map(|front| site.open(front));
-    let flows = (site.client).enter(|| site.client_ips.map(Udp::client));
+    let flows = site.client.enter(|| site.client_ips.map(Udp::client));
     let is_served = || {
-        conns.iter().for_each(Conn::ping);
+        for conn in &conns {
+            conn.ping();
+        }
         for (flow, front) in flows.iter().zip(fronts) {
             flow.ping(front);
             site.open(front).ping();
@@ -46,9 +48,10 @@ fn hand_over(site: &Site<'_>, api: &ControlPlane<'_>, arguments: &str) {
         let lease = &api.get(LEASE)["spec"];
         json!([lease["holderIdentity"], lease["leaseTransitions"]])
     };
-    let (before, changes) = (office(), monitor(site.lab, host));
+    let before = office();
+    let changes = monitor(site.lab, host);
 
-    // One that has not come to serve must not act on its own pool.
+    // A successor that has not started serving must not act on its own pool.
     let misconfigured = site.launch_edge(0, "--address-pool 192.0.2.200 --takeover");
     let (mut tap, mut misconfigured) = host.enter(|| Tap::start(site.lab, misconfigured));
     tap.hold_at("host");
@@ -67,7 +70,8 @@ fn hand_over(site: &Site<'_>, api: &ControlPlane<'_>, arguments: &str) {
 
     assert_eq!(office(), before);
     for front in fronts {
-        let (changes, ip) = (changes.stdout(), front.ip().to_string());
+        let changes = changes.stdout();
+        let ip = front.ip().to_string();
         let names_it = |line: &str| line.split([' ', '/']).any(|word| word == ip);
         let is_removal = |line: &str| line.starts_with("Deleted") && names_it(line);
         assert!(!changes.lines().any(is_removal), "{changes}");

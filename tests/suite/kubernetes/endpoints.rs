@@ -53,7 +53,8 @@ fn hints_count_only_if_all_have_them_and_one_names_us(s: &Fixture<'_>) {
     s.api.patch(&format!("/api/v1/nodes/{NODE}"), &zone);
     let hinted = |pod: &Pod, zone: &str, node: Option<&str>| {
         let nodes = node.map(|name| json!([{"name": name}]));
-        (pod.ready()).with(json!({"hints": {"forZones": [{"name": zone}], "forNodes": nodes}}))
+        pod.ready()
+            .with(json!({"hints": {"forZones": [{"name": zone}], "forNodes": nodes}}))
     };
     let service = s.exposed(local_policy(), &[]);
     for (endpoints, reached) in [
@@ -152,9 +153,9 @@ fn a_udp_flow_stays_while_its_endpoint_serves(s: &Fixture<'_>) {
             .iter()
             .for_each(|flow| eventually_eq("the pod", || ask(flow), pod))
     };
-    flows
-        .iter()
-        .for_each(|(flow, front)| flow.send(*front, "anyone?"));
+    for (flow, front) in &flows {
+        flow.send(*front, "anyone?");
+    }
     service.set_endpoints(&[s.a.ready()]);
     expect("a");
 
@@ -195,7 +196,7 @@ fn a_repeated_endpoint_counts_once(s: &Fixture<'_>) {
     s.catch_up();
     let calls = (0..300).map(|_| call(s.pod, Tcp, service.cluster_ip()[0]));
     let to_a = calls.filter(|reached| reached == "a:caller").count();
-    // Counted each time, it would get 240.
+    // If `a` counted once for each slice, it would get 240.
     assert!((100..200).contains(&to_a), "{to_a} of 300");
 }
 
@@ -219,10 +220,8 @@ fn services_of_other_kinds_and_proxies_are_skipped(s: &Fixture<'_>) {
 
 fn the_health_check_port_counts_ready_addresses_here(s: &Fixture<'_>) {
     let mut service = s.exposed(local_policy(), &[s.a.ready(), s.b.ready(), s.r.ready()]);
-    let (fronts, name) = (
-        service.health_check_port(s.net.node_ips),
-        service.name.clone(),
-    );
+    let fronts = service.health_check_port(s.net.node_ips);
+    let name = service.name.clone();
     let expect = |status: u16, count: usize| {
         let body = json!({
             "service": {"namespace": "default", "name": name},

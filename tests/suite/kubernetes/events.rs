@@ -66,10 +66,8 @@ fn proxy_protocol_that_fits_no_port_says_how_to_get_it(s: &Fixture<'_>) {
     s.expect_over(Datagrams, s.pod, &service.cluster_ip(), "a:caller");
 
     service.patch(annotated(json!({"ringway/send-proxy-udp": "every"})));
-    let (front, own) = (
-        service.cluster_ip()[0],
-        SocketAddr::new(s.net.routed.caller.ips[0], unused().port()),
-    );
+    let front = service.cluster_ip()[0];
+    let own = SocketAddr::new(s.net.routed.caller.ips[0], unused().port());
     let client = s.pod.enter(|| Udp::at(own));
     eventually("the pod gets a header", || {
         client.send(front, "");
@@ -111,11 +109,9 @@ fn a_bad_allow_closes_its_port_alone(s: &Fixture<'_>) {
         s.expect_over(Tcp, s.client, &front, "refused");
     }
 
-    // A flow that is open loses its way too.
-    let (front, client) = (
-        service.cluster_ip()[0],
-        s.pod.enter(|| Udp::at(addr("0.0.0.0:0"))),
-    );
+    // An open UDP flow is cut off too.
+    let front = service.cluster_ip()[0];
+    let client = s.pod.enter(|| Udp::at(addr("0.0.0.0:0")));
     client.ask(front);
     service.patch(annotated(
         json!({"ringway/allow.tcp": null, "ringway/deny": "10.244.0.0/16"}),
@@ -131,7 +127,8 @@ fn a_claimed_address_is_never_dialled_from(s: &Fixture<'_>) {
         &[s.a.ready()],
     );
     s.catch_up();
-    let (front, claimed) = (service.cluster_ip()[0], SocketAddr::new(s.b.ips[0], 1234));
+    let front = service.cluster_ip()[0];
+    let claimed = SocketAddr::new(s.b.ips[0], 1234);
     let conn = s.pod.enter(|| Conn::open(front));
     conn.send(header::v1(claimed, front));
     assert_eq!(conn.read_line(), "a 10.244.1.1");
@@ -155,7 +152,10 @@ fn annotations_are_left_to_an_edge_that_has_claimed_the_service(s: &Fixture<'_>)
 
 fn sctp_costs_only_its_port(s: &Fixture<'_>) {
     let mut ports = KubeService::ports(80);
-    (ports.as_array_mut().unwrap()).push(json!({"name": "sctp", "protocol": "SCTP", "port": 80}));
+    ports
+        .as_array_mut()
+        .unwrap()
+        .push(json!({"name": "sctp", "protocol": "SCTP", "port": 80}));
     let service = s.exposed(json!({"spec": {"ports": ports}}), &[s.a.ready()]);
     s.api
         .expect_warning(&service.name, &["UnsupportedProtocol", "80/SCTP"]);
@@ -163,12 +163,16 @@ fn sctp_costs_only_its_port(s: &Fixture<'_>) {
 }
 
 fn a_taken_port_costs_only_itself_and_is_tried_again(s: &Fixture<'_>) {
-    // From the band that the API server hands out last.
-    let (node_port, health_port, v4) = (30_001, 30_002, s.net.node_ips[0]);
+    // These ports are from the range that the API server allocates last.
+    let node_port = 30_001;
+    let health_port = 30_002;
+    let v4 = s.net.node_ips[0];
     let owners = [node_port, health_port]
         .map(|port| Server::named_at("owner here", SocketAddr::new(v4, port)));
     let mut ports = KubeService::ports(80);
-    (0..2).for_each(|index| ports[index]["nodePort"] = node_port.into());
+    for index in 0..2 {
+        ports[index]["nodePort"] = node_port.into();
+    }
     let spec = json!({"ports": ports, "externalTrafficPolicy": "Local", "healthCheckNodePort": health_port});
     let service = s.exposed(json!({"spec": spec}), &[s.a.ready()]);
     for port in [node_port, health_port] {
@@ -181,7 +185,7 @@ fn a_taken_port_costs_only_itself_and_is_tried_again(s: &Fixture<'_>) {
     s.expect_over(Tcp, s.client, &front[..1], "owner:node");
     s.expect_over(Tcp, s.client, &front[1..], "a:caller");
     s.expect_over(Datagrams, s.client, &front, "a:caller");
-    // Nor is the port's owner cut off when the Service would refuse its own clients.
+    // The port's owner also keeps its clients when the Service has no endpoints.
     service.set_endpoints(&[]);
     s.expect_over(Datagrams, s.client, &front, "refused");
     s.expect_over(Tcp, s.client, &front[..1], "owner:node");

@@ -1,4 +1,4 @@
-//! What a scenario is played on.
+//! The cluster and the pods that the scenarios run on.
 
 use std::net::SocketAddr;
 use std::sync::Mutex;
@@ -67,7 +67,7 @@ pub(super) struct Fixture<'a> {
     pub(super) a: &'a Pod,
     pub(super) b: &'a Pod,
     pub(super) r: &'a Pod,
-    /// The callers.
+    /// The three hosts that call Services: a pod, the node itself, and an outside client.
     pub(super) pod: &'a Host,
     pub(super) node: &'a Host,
     pub(super) client: &'a Host,
@@ -95,7 +95,7 @@ impl<'a> Cluster<'a> {
             .workers(2)
     }
 
-    /// With the routed pods.
+    /// Returns a fixture with the routed pods.
     pub(super) fn fixture(&self, proxy: Proxy) -> Fixture<'a> {
         self.fixture_with(proxy, &self.net.routed)
     }
@@ -152,7 +152,7 @@ impl<'a> Cluster<'a> {
 }
 
 impl<'a> Fixture<'a> {
-    /// What Ringway does, and what kube-proxy does.
+    /// Returns the expected value for the proxy under test, where the two differ.
     pub(super) fn either<T>(&self, ringway: T, kube_proxy: T) -> T {
         match self.proxy {
             Proxy::Ringway => ringway,
@@ -160,7 +160,7 @@ impl<'a> Fixture<'a> {
         }
     }
 
-    /// A ClusterIP Service. See [`KubeService::create`].
+    /// Creates a ClusterIP Service with these endpoints. See [`KubeService::create`].
     #[track_caller]
     pub(super) fn service(&self, patch: Value, endpoints: &[Endpoint]) -> KubeService<'a> {
         let service = KubeService::create(self.api, patch);
@@ -168,7 +168,7 @@ impl<'a> Fixture<'a> {
         service
     }
 
-    /// See [`KubeService::exposed`].
+    /// Creates a LoadBalancer Service with these endpoints. See [`KubeService::exposed`].
     #[track_caller]
     pub(super) fn exposed(&self, patch: Value, endpoints: &[Endpoint]) -> KubeService<'a> {
         let service = KubeService::exposed(self.api, patch);

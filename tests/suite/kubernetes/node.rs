@@ -1,4 +1,4 @@
-//! Scenarios that concern the whole node, and so take turns.
+//! Scenarios that concern the whole node, and so run one at a time.
 
 use std::net::SocketAddr;
 
@@ -19,7 +19,7 @@ scenarios![
 
 fn health_bodies(s: &Fixture<'_>) {
     for (path, has_eligibility) in [("/healthz", true), ("/livez", false)] {
-        // From outside and over IPv6, as a load balancer may ask.
+        // Ask from outside and over IPv6, as a load balancer may.
         let address = SocketAddr::new(s.net.node_ips[1], HEALTHZ.port());
         let response = s.client.enter(|| http::get(address, path));
         for header in [
@@ -60,7 +60,7 @@ fn an_outage_changes_neither_traffic_nor_health(s: &Fixture<'_>) {
     };
     let is_over = std::sync::atomic::AtomicBool::new(false);
     std::thread::scope(|scope| {
-        // Through the outage, and through the new lists that follow it.
+        // Keep checking through the outage, and through the relists that follow it.
         scope.spawn(|| {
             within(secs(200), "the outage is over", || {
                 serves();
@@ -121,7 +121,7 @@ fn healthz_fails_for_a_node_that_is_leaving(s: &Fixture<'_>) {
     assert!(count("healthz_total{code=200}") >= 2 && count("healthz_total{code=503}") >= 4);
     assert!(count("livez_total{code=200}") >= 3 && count("livez_total{code=503}") == 0);
 
-    // A Node that is gone leaves its addresses to the clients that still come.
+    // After the Node is deleted, its addresses still serve the clients that come.
     if s.proxy == Proxy::Ringway {
         s.api
             .patch(&path, &json!({"metadata": {"finalizers": null}}));

@@ -35,14 +35,12 @@ fn the_node_role_in_its_surroundings(lab: &Lab) {
     });
 }
 
-/// The minute is spent waiting, beside the other tests.
+/// This takes a real minute, which passes while other tests run.
 #[apply(one_engine)]
 fn health_fails_once_a_change_has_waited_a_minute(lab: &Lab) {
     Cluster::with(lab, |cluster| {
-        let (s, ringway) = (
-            cluster.fixture(Proxy::Ringway),
-            cluster.ringway(REPLACE).start(),
-        );
+        let s = cluster.fixture(Proxy::Ringway);
+        let ringway = cluster.ringway(REPLACE).start();
         let service = s.exposed(local_policy(), &[s.a.ready()]);
         let port = service.health_check_port(s.net.node_ips)[0];
         let statuses = || {
@@ -107,7 +105,7 @@ fn beside_kube_proxy(cluster: Cluster<'_>) {
     drop(kube_proxy);
     refused(&["nftables table kube-proxy", "kube-proxy --cleanup"]);
     s.expect(s.pod, theirs.cluster_ip(), "b:caller");
-    // It fails for the modes whose programs are absent, having cleaned up after the others.
+    // This fails for the proxy modes whose programs are absent, after it has cleaned up the others.
     cluster.lab.run("kube-proxy", "--cleanup");
     s.node.nft("table ip nat { chain KUBE-SERVICES { }; }");
     refused(&["KUBE-SERVICES", "kube-proxy --cleanup"]);
@@ -142,7 +140,8 @@ fn with_fewer_capabilities(cluster: Cluster<'_>) {
 }
 
 fn with_kube_proxys_file(cluster: Cluster<'_>) {
-    let (s, lab) = (cluster.fixture(Proxy::Ringway), cluster.lab);
+    let s = cluster.fixture(Proxy::Ringway);
+    let lab = cluster.lab;
     let options = "--kubeconfig=proxy.kubeconfig --hostname-override=another --masquerade-all \
                    --healthz-bind-address=127.0.0.1:18001 --metrics-bind-address=127.0.0.1:18002 \
                    --nodeport-addresses=10.0.2.0/24,fd00:2::/64 --write-config-to=written.yaml";
@@ -167,7 +166,7 @@ fn with_kube_proxys_file(cluster: Cluster<'_>) {
     }
     stop(ringway);
 
-    // kubeadm's has empty values for the defaults, and comes after other documents.
+    // kubeadm's file has empty values for the defaults, and comes after other YAML documents.
     let defaults = lab.run(
         "kubeadm",
         "config print init-defaults --component-configs KubeProxyConfiguration",
@@ -194,10 +193,10 @@ fn in_a_pod(cluster: Cluster<'_>) {
         let launch = lab.ringway(&format!(
             "run --kubernetes node {REPLACE} --node-name {NODE}"
         ));
-        (launch
+        launch
             .env("KUBERNETES_SERVICE_HOST", host)
-            .env("KUBERNETES_SERVICE_PORT", "6443"))
-        .env("KUBERNETES_PORT_443_TCP_ADDR", "10.96.0.1")
+            .env("KUBERNETES_SERVICE_PORT", "6443")
+            .env("KUBERNETES_PORT_443_TCP_ADDR", "10.96.0.1")
     };
     pod("10.96.0.1")
         .finish()
@@ -225,7 +224,8 @@ fn as_bridges_change(cluster: Cluster<'_>) {
     let service = s.service(json!({}), &[s.a.ready(), s.r.ready()]);
     s.net.filter_bridges(false);
     let ringway = cluster.ringway(REPLACE).start();
-    // Nothing would bring a neighbour's reply to the host.
+    // Without br_netfilter, a neighbour's reply would bypass the host, so the source is
+    // masqueraded.
     s.expect(s.pod, service.cluster_ip(), "a:node r:caller");
     s.net.filter_bridges(true);
     s.expect(s.pod, service.cluster_ip(), "a:caller r:caller");
@@ -248,7 +248,8 @@ fn killed_and_stopped(cluster: Cluster<'_>) {
             s.node.ip("-6 rule"),
         ]
     };
-    let (before, port) = (host_state(), unused().port());
+    let before = host_state();
+    let port = unused().port();
     let _daemon = Server::named_at("daemon here", addr(&format!("[::]:{port}")));
     let mut object = json!({"metadata": {"annotations": {"ringway/retries": "many"}}});
     merge(&mut object, local_policy());
@@ -256,7 +257,8 @@ fn killed_and_stopped(cluster: Cluster<'_>) {
     let service = s.exposed(object, &[s.a.ready()]);
 
     let mut ringway = cluster.ringway(REPLACE).start();
-    let (running, conn) = (host_state(), open(s.pod, service.cluster_ip()[0]));
+    let running = host_state();
+    let conn = open(s.pod, service.cluster_ip()[0]);
     s.api.expect_warning(&service.name, &["ringway/retries"]);
     ringway.kill();
     conn.send("anyone?");
@@ -277,7 +279,7 @@ fn killed_and_stopped(cluster: Cluster<'_>) {
         eventually_eq("health", || http::get(address, "/healthz").status, 503);
     }
     s.expect_over(Tcp, s.client, &s.node_port(&service), "refused");
-    // This node's pods have no other way.
+    // ClusterIPs are served during the drain, since this node's pods have no other way to them.
     s.expect(s.pod, service.cluster_ip(), "a:caller");
     assert_eq!(s.api.warnings(&service.name).len(), 1);
     drop(conn);
@@ -288,7 +290,7 @@ fn killed_and_stopped(cluster: Cluster<'_>) {
 fn before_the_first_sync(cluster: Cluster<'_>) {
     let s = cluster.fixture(Proxy::Ringway);
     let service = s.exposed(json!({}), &[s.a.ready()]);
-    // It may list Services and its Node, but not yet slices.
+    // This account may list Services and its Node, but not yet slices.
     let grant = |name: &str, resources: &str| {
         s.api.kubectl(&format!(
             "create clusterrole {name} --verb=list,watch --resource={resources}"

@@ -14,7 +14,7 @@ const PODS: &str = "/api/v1/namespaces/default/pods";
 
 scenarios![a_rolling_update_fails_no_connection];
 
-/// A Pod, whose kubelet the test plays, and its process.
+/// A Pod and its process. The test acts as its kubelet.
 struct Replica {
     path: String,
     server: Server,
@@ -36,13 +36,15 @@ fn a_rolling_update_fails_no_connection(s: &Fixture<'_>) {
     let ways = [(s.pod, cluster_ip), (s.client, s.node_port(&service)[0])];
 
     // Each generation has a port of its own, so that it can use the addresses of the last.
-    let (pods, port) = ([s.a, s.b], unused().port());
+    let pods = [s.a, s.b];
+    let port = unused().port();
     let mut replicas = pods.map(|pod| Replica::start(s, app, pod, port));
     within(secs(60), "the controller has made a slice", || {
         call(s.pod, Protocol::Tcp, cluster_ip).starts_with("replica")
     });
 
-    let (is_done, mut stopped) = (AtomicBool::new(false), Vec::new());
+    let is_done = AtomicBool::new(false);
+    let mut stopped = Vec::new();
     let served: usize = thread::scope(|scope| {
         let load = |(from, front): (&Host, SocketAddr)| {
             let deadline = std::time::Instant::now() + secs(90);
@@ -89,8 +91,8 @@ impl Replica {
         Self { path, server }
     }
 
-    /// As with a pod that has no `preStop` pause, new connections are refused before any proxy has
-    /// heard. The port itself closes later, since that would reset the clients in its queue.
+    /// Stops the pod as if it had no `preStop` pause: new connections are refused before any proxy
+    /// knows. The port itself closes later, since that would reset the clients in its queue.
     fn stop(self, s: &Fixture<'_>, pod: &Pod) -> Server {
         pod.host.nft(&format!(
             "table inet stopped {{ chain input {{ type filter hook input priority 0; \

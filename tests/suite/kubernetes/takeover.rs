@@ -13,7 +13,8 @@ pub(super) fn run<'a>(cluster: Cluster<'a>, old: &mut Ringway<'a>) {
     let local = s.exposed(local_policy(), &pods);
     let sticky = s.service(json!({"spec": {"sessionAffinity": "ClientIP"}}), &pods[2..]);
     let doomed = s.exposed(json!({}), &pods);
-    let (on_the_host, port) = (s.exposed(local_policy(), &[]), unused().port());
+    let on_the_host = s.exposed(local_policy(), &[]);
+    let port = unused().port();
     let _servers = s.net.serve_on_node(port);
     let endpoint = Endpoint::at(s.net.node_ips).with(json!({"nodeName": NODE}));
     on_the_host.set_slice("first", KubeService::ports(port), &[endpoint]);
@@ -28,8 +29,12 @@ pub(super) fn run<'a>(cluster: Cluster<'a>, old: &mut Ringway<'a>) {
         let each = ways.map(|(from, fronts)| fronts.map(|front| (from, front)));
         each.concat()
     };
-    let (live, gone) = ([ways(&local), ways(&on_the_host)].concat(), ways(&doomed));
-    let connections = (live.iter().chain(&gone)).map(|&(from, front)| open(from, front));
+    let live = [ways(&local), ways(&on_the_host)].concat();
+    let gone = ways(&doomed);
+    let connections = live
+        .iter()
+        .chain(&gone)
+        .map(|&(from, front)| open(from, front));
     let connections = Vec::from_iter(connections);
     s.expect(s.pod, sticky.cluster_ip(), "r:caller");
     sticky.set_endpoints(&pods);
@@ -44,7 +49,9 @@ pub(super) fn run<'a>(cluster: Cluster<'a>, old: &mut Ringway<'a>) {
     }));
     let health_ports = local.health_check_port(s.net.node_ips);
     let is_served = || {
-        connections.iter().for_each(Conn::ping);
+        for conn in &connections {
+            conn.ping();
+        }
         for (answer, flow, front) in &flows {
             assert_eq!(flow.ask(*front), *answer);
         }
@@ -77,6 +84,8 @@ pub(super) fn run<'a>(cluster: Cluster<'a>, old: &mut Ringway<'a>) {
     eventually("the health-check port closes", || {
         health_ports.into_iter().all(Conn::is_refused)
     });
-    connections.iter().for_each(Conn::ping);
+    for conn in &connections {
+        conn.ping();
+    }
     *old = new;
 }

@@ -1,4 +1,4 @@
-//! What whoever annotates a Service can reach, in both roles.
+//! What the author of a Service's annotations can make Ringway reach, in both roles.
 
 use std::net::SocketAddr;
 
@@ -30,7 +30,7 @@ fn the_edge_probes_only_the_services_own_ports_on_a_node(lab: &Lab) {
     let [daemon, own, node_health] = [2222, NODE_PORT, 10256].map(listen);
     let _edge = site.start_edge(0, "--address-pool 203.0.113.0/24,2001:db8:1::/64");
 
-    // On a Node, the number of the Service's own `port` is someone else's.
+    // On a Node, the port number of the Service itself belongs to some other program.
     let mut object = check("port = 2222");
     object["spec"] = json!({"ports": [{"port": 2222, "nodePort": NODE_PORT}]});
     let mut service = balanced(api, object);

@@ -26,7 +26,9 @@ scenarios![
 ];
 
 fn a_cluster_ip_keeps_a_pods_address(s: &Fixture<'_>) {
-    let front = (s.service(json!({}), &[s.a.ready(), s.r.ready()])).cluster_ip();
+    let front = s
+        .service(json!({}), &[s.a.ready(), s.r.ready()])
+        .cluster_ip();
     s.expect(s.pod, front, "a:caller r:caller");
     s.expect(&s.a.host, front, "a:node r:caller");
     s.expect(s.client, front, "a:node r:node");
@@ -138,7 +140,8 @@ fn no_daemon_is_reached_through_a_service_address(s: &Fixture<'_>) {
     }
 }
 
-/// As an ingress controller is often run: on the node's own address, which the Service has too.
+/// The pod is on the node's own address, which the Service has too. Ingress controllers often run
+/// so.
 fn host_network_pods(s: &Fixture<'_>) {
     let port = unused().port();
     let _servers = s.net.serve_on_node(port);
@@ -158,7 +161,7 @@ fn host_network_pods(s: &Fixture<'_>) {
     open(s.client, service.load_balancer_ip()[1]).ping();
 }
 
-/// The API server is one. It knows no way back to a pod.
+/// The API server is such an endpoint. It has no route back to a pod.
 fn an_endpoint_outside_the_cluster_sees_the_node(s: &Fixture<'_>) {
     let backend = SocketAddr::new(s.net.control_ip, unused().port());
     let backend = s.net.control.enter(|| Backend::at(backend));
@@ -187,10 +190,14 @@ fn open_connections_outlive_their_service(s: &Fixture<'_>) {
     for (from, fronts) in ways {
         s.expect(from, fronts, "refused");
     }
-    connections.iter().flatten().for_each(Conn::ping);
+    for conn in connections.iter().flatten() {
+        conn.ping();
+    }
     service.delete();
     s.expect_over(Tcp, s.pod, &service.cluster_ip(), "silent");
-    connections.iter().flatten().for_each(Conn::ping);
+    for conn in connections.iter().flatten() {
+        conn.ping();
+    }
 }
 
 fn streams_and_fragments_arrive_whole(s: &Fixture<'_>) {

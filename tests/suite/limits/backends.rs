@@ -1,4 +1,4 @@
-//! The servers that Ringway asks: backends, DNS and the API server.
+//! Limits on the servers that Ringway asks: backends, DNS and the API server.
 
 use std::collections::HashSet;
 use std::io::Write;
@@ -22,9 +22,9 @@ fn a_probes_answer_may_have_64_kib_and_128_headers(lab: &Lab) {
     let backends = fitting.iter().chain([&long, &crowded]);
     let keys = "kind = 'http', expect = 'ready', timeout = '1m'";
     let ringway = lab.start(Service::tcp(backends).checked(keys));
-    fitting
-        .iter()
-        .for_each(|backend| ringway.expect_up(backend));
+    for backend in &fitting {
+        ringway.expect_up(backend);
+    }
     ringway.expect_log(&[&long.to_string(), "first 64 KiB"]);
     ringway.expect_log(&[&crowded.to_string(), "over 128 HTTP headers"]);
 }
@@ -35,12 +35,15 @@ fn probes_take_a_quarter_of_the_descriptors_and_the_rest_wait(lab: &Lab) {
     let backend = Backend::at(addr("0.0.0.0:18080"));
     let address = |n| format!("127.0.1.{n}:18080");
     let check = "health = { interval = '1h', timeout = '1h', steps = [{ expect = 'up' }] }";
-    let ringway = (lab.launch(Service::tcp((1..=65).map(address)).pool(check)))
+    let ringway = lab
+        .launch(Service::tcp((1..=65).map(address)).pool(check))
         .limit(Resource::Nofile, 256, 256)
         .start();
     let probes = Vec::from_iter((0..64).map(|_| backend.accept()));
     throughout(millis(300), || assert!(!backend.was_dialled()));
-    probes.iter().for_each(|probe| probe.send("up"));
+    for probe in &probes {
+        probe.send("up");
+    }
     let last = backend.accept();
     last.send("up");
     ringway.expect_count_up(65);

@@ -1,4 +1,5 @@
-//! What a client may send before its payload, and how often it may come back to us.
+//! Limits on what a client may send before its payload, and on how often it may loop back to
+//! Ringway.
 
 use ringway_tests::header::{v2, with_tlv};
 use ringway_tests::*;

@@ -1,4 +1,4 @@
-//! The configuration, and the files that it names.
+//! Limits on the configuration, and on the files that it names.
 
 use std::fs;
 use std::time::Instant;
@@ -72,7 +72,8 @@ fn every_kind_of_nesting_counts_towards_one_limit(lab: &Lab) {
         .failure(2, &["RINGWAY_HEALTH", "limit is 80 levels"]);
 
     // Each YAML alias nests all that came before it.
-    let (open, close) = ("[".repeat(50), "]".repeat(50));
+    let open = "[".repeat(50);
+    let close = "]".repeat(50);
     let aliases = (1..60).map(|n| format!("a{n}: &a{n} {open}*a{}{close}\n", n - 1));
     let aliases = format!("a0: &a0 1\n{}", aliases.collect::<String>());
     for deep in [aliases, format!("a: {}", "[".repeat(100_000))] {
@@ -143,7 +144,9 @@ fn a_reload_gives_up_on_a_file_that_does_not_answer(lab: &Lab) {
     let started = Instant::now();
     let mut reload = lab.ringway("reload").spawn();
     Conn::open(FRONT).ping();
-    (reload.finish_within(secs(10) + TIMEOUT)).failure(2, &["ringway.toml", "does not answer"]);
+    reload
+        .finish_within(secs(10) + TIMEOUT)
+        .failure(2, &["ringway.toml", "does not answer"]);
     assert!(started.elapsed() >= secs(10));
     assert_eq!(ringway.probe("/healthz"), 200);
 }

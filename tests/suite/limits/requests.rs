@@ -1,4 +1,4 @@
-//! Requests over HTTP and on the admin socket.
+//! Limits on requests over HTTP and on the admin socket.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
@@ -59,11 +59,12 @@ fn slow_clients_are_dropped_at_their_time(lab: &Lab) {
 
 #[apply(one_engine)]
 fn no_client_stays_for_much_over_30_seconds(lab: &Lab) {
-    // Their status is far more than a socket holds.
+    // The status of this many backends is far larger than a socket buffer.
     let backends = (1..=3000).map(|port| format!("127.0.0.9:{port}"));
     let _ringway = lab.start(Service::tcp(backends));
     let started = Instant::now();
-    let (mut deaf, busy) = (admin_client(lab), Conn::open(HEALTH));
+    let mut deaf = admin_client(lab);
+    let busy = Conn::open(HEALTH);
     deaf.write_all(STATUS).unwrap();
     let timeout = secs(30) + TIMEOUT;
     thread::scope(|scope| {
@@ -105,7 +106,9 @@ fn an_admin_request_past_the_limit_is_told_so(lab: &Lab) {
         assert!(verdict(client).contains(words), "at {len}");
     }
     ringway.admin("connections --limit 100000").success();
-    (ringway.admin("connections --limit 100001")).failure(2, &["100000"]);
+    ringway
+        .admin("connections --limit 100001")
+        .failure(2, &["100000"]);
 }
 
 fn admin_client(lab: &Lab) -> UnixStream {

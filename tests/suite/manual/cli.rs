@@ -34,7 +34,8 @@ fn each_command_has_a_section_with_just_its_flags(lab: &Lab) {
 fn the_page_on_ringway_bench_has_its_commands_and_flags(lab: &Lab) {
     let sections = Page::read("docs/bench.md").sections;
     let code = || sections.iter().flat_map(|section| &section.code);
-    let (mut flags, mut unread) = (BTreeSet::new(), vec![String::new()]);
+    let mut flags = BTreeSet::new();
+    let mut unread = vec![String::new()];
     while let Some(path) = unread.pop() {
         let help = Help::of(lab, "ringway-bench", &path);
         flags.extend(help.flags());
@@ -56,7 +57,12 @@ fn flags_of_keys(headings: &[&str]) -> BTreeSet<String> {
     let rows = sections.iter().flat_map(|section| &section.rows);
     let mut flags = BTreeSet::new();
     for row in rows.filter(|row| !row[2].text.contains("No flag.")) {
-        flags.extend((row[0].code.iter()).map(|key| format!("--{}", key.replace('_', "-"))));
+        flags.extend(
+            row[0]
+                .code
+                .iter()
+                .map(|key| format!("--{}", key.replace('_', "-"))),
+        );
         if row[2].text.contains("Also --") {
             flags.extend(flags_in(row[2].code.iter().map(String::as_str)));
         }
@@ -64,7 +70,7 @@ fn flags_of_keys(headings: &[&str]) -> BTreeSet<String> {
     flags
 }
 
-/// Those that every program has are left out.
+/// Collects the flags in these texts, except those that every program has.
 fn flags_in<'a>(texts: impl Iterator<Item = &'a str>) -> BTreeSet<String> {
     let words = texts.flat_map(|text| text.split([' ', ',', '=', ']']));
     let common = ["-h", "--help", "-V", "--version"];

@@ -39,12 +39,13 @@ fn resolves(file: &Path, target: &str) -> bool {
         "" => file.to_owned(),
         path => file.with_file_name(path),
     };
-    let is_ours =
-        (path.canonicalize()).is_ok_and(|path| path.starts_with(root().canonicalize().unwrap()));
+    let is_ours = path
+        .canonicalize()
+        .is_ok_and(|path| path.starts_with(root().canonicalize().unwrap()));
     is_ours && (anchor.is_empty() || anchors(&path).iter().any(|it| it == anchor))
 }
 
-/// Of its links and images.
+/// Lists the targets of a file's links and images.
 fn targets(file: &Path) -> Vec<String> {
     let text = fs::read_to_string(file).unwrap();
     let target = |event| match event {
@@ -58,7 +59,7 @@ fn targets(file: &Path) -> Vec<String> {
         .collect()
 }
 
-/// Of its headings, by GitHub's rule.
+/// Lists the anchors of a file's headings, by GitHub's rule.
 fn anchors(file: &Path) -> Vec<String> {
     let mut anchors = Vec::new();
     for section in &Page::read(file).sections[1..] {
@@ -74,7 +75,8 @@ fn anchors(file: &Path) -> Vec<String> {
 fn markdown_files(folder: &Path) -> Vec<PathBuf> {
     let mut files = Vec::new();
     for entry in folder.read_dir().unwrap().map(Result::unwrap) {
-        let (path, name) = (entry.path(), entry.file_name());
+        let path = entry.path();
+        let name = entry.file_name();
         if entry.file_type().unwrap().is_dir() && name != ".git" && name != "target" {
             files.extend(markdown_files(&path));
         } else if path.extension().is_some_and(|it| it == "md") {

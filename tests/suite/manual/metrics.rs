@@ -103,7 +103,8 @@ fn documented() -> Families {
     families
 }
 
-/// With every feature that has metrics of its own, and some of everything counted.
+/// Scrapes a Ringway that uses every feature with metrics of its own, after some of each kind of
+/// traffic.
 fn scrape_of_a_file(lab: &Lab) -> String {
     lab.host().sysctl("net.ipv4.conf.all.forwarding", "1");
     lab.needs_tun();
@@ -113,14 +114,16 @@ fn scrape_of_a_file(lab: &Lab) -> String {
     let secure = format!("tls = {{ {} }}\nannounce = 'route'", tls::pair("site"));
     let services = [
         Service::tcp_and_udp([&backend]).listener("deny = '127.0.0.2'"),
-        (Service::tcp([&backend]).named("secure").on("192.0.2.1:443"))
+        Service::tcp([&backend])
+            .named("secure")
+            .on("192.0.2.1:443")
             .listener(&secure)
             .checked("kind = 'tcp'"),
         Service::tcp([unused()]).named("dead").on("127.0.0.3:18000"),
-        (Service::tcp(["192.0.2.3"])
+        Service::tcp(["192.0.2.3"])
             .named("direct")
-            .on("192.0.2.2:80"))
-        .listener("mode = 'direct_return'"),
+            .on("192.0.2.2:80")
+            .listener("mode = 'direct_return'"),
     ];
     let ringway = lab.start(services.map(|service| service.to_string()).concat());
     Conn::open(FRONT).ping();

@@ -1,4 +1,4 @@
-//! The manual against the product. The tables of keys are tested beside the keys themselves.
+//! Checks the manual against the product. The tables of keys are tested beside the keys themselves.
 
 mod cli;
 mod links;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use pulldown_cmark::{Event, Options, Parser, Tag, TagEnd};
 
 pub(super) struct Page {
-    /// The first has no heading.
+    /// The sections in order. The first has no heading.
     pub(super) sections: Vec<Section>,
 }
 
@@ -18,7 +18,7 @@ pub(super) struct Section {
     pub(super) rows: Vec<Row>,
 }
 
-/// A table's row, its head too.
+/// A row of a table, which may be its header.
 pub(super) type Row = Vec<Cell>;
 
 #[derive(Default)]
@@ -33,7 +33,7 @@ pub(super) fn root() -> PathBuf {
 }
 
 impl Page {
-    /// A relative path starts at the top of the repository.
+    /// Parses a page. A relative path starts at the top of the repository.
     pub(super) fn read(path: impl AsRef<Path>) -> Self {
         let text = fs::read_to_string(root().join(path)).unwrap();
         let mut sections = vec![Section::default()];
@@ -51,7 +51,11 @@ impl Page {
                     section.code.push(code.into_string());
                 }
                 Event::End(TagEnd::TableCell) => {
-                    (section.rows.last_mut().unwrap()).push(std::mem::take(&mut cell));
+                    section
+                        .rows
+                        .last_mut()
+                        .unwrap()
+                        .push(std::mem::take(&mut cell));
                 }
                 Event::End(TagEnd::Heading(_)) => sections.push(Section {
                     heading: cell.text.clone(),

@@ -14,17 +14,17 @@ const TUN: &str = "ringway_direct_packets_total{path=tun}";
 /// which also has a link to it.
 struct Site {
     router: Host,
-    /// From the balancer to the router.
+    /// The link from the balancer to the router.
     uplink: Link,
     clients: Host,
-    /// From the router to the clients.
+    /// The link from the router to the clients.
     access: Link,
     backends: Vec<Node>,
 }
 
 struct Node {
     host: Host,
-    /// From the balancer, and from the router.
+    /// The links to this backend: from the balancer, and from the router.
     direct: Link,
     routed: Link,
     tcp: [Server; 2],
@@ -77,7 +77,10 @@ impl Site {
 
     /// The backends' addresses on the balancer's links, of alternating families.
     fn on_link(&self) -> impl Iterator<Item = IpAddr> {
-        (self.backends.iter().enumerate()).map(|(n, node)| node.direct.far[n % 2])
+        self.backends
+            .iter()
+            .enumerate()
+            .map(|(n, node)| node.direct.far[n % 2])
     }
 
     /// Sets the backends up as the manual says, and returns their addresses beyond the router.
@@ -128,14 +131,17 @@ impl Site {
 }
 
 impl Node {
-    /// It answers with its number and the client's address; over TCP it then echoes.
+    /// Starts a backend that answers with its number and the client's address; over TCP it then
+    /// echoes.
     fn new(number: usize, balancer: &Host, router: &Host) -> Self {
         let (host, routed) = router.add_neighbour();
         let direct = balancer.link_to(&host);
         host.sysctl("net.ipv4.conf.all.arp_ignore", "1");
         host.sysctl("net.ipv4.conf.all.arp_announce", "2");
         host.sysctl("net.ipv4.conf.all.rp_filter", "2");
-        FRONTS.iter().for_each(|front| _ = host.add_address(front));
+        for front in &FRONTS {
+            host.add_address(front);
+        }
         let greet = move |conn: &Conn| {
             conn.io()
                 .write_all(format!("{number} {}\n", conn.peer()).as_bytes())?;
@@ -210,9 +216,13 @@ fn both_paths_choose_alike_and_the_backend_sees_the_client(lab: &Lab) {
 
         // The fast path outlives its process.
         ringway.kill();
-        conns.iter().for_each(|(conn, _)| conn.ping());
+        for (conn, _) in &conns {
+            conn.ping();
+        }
         let ringway = lab.launch(&config).args("--fast-path=false").start();
-        conns.iter().for_each(|(conn, _)| conn.ping());
+        for (conn, _) in &conns {
+            conn.ping();
+        }
         assert_eq!(ask_all(), chosen);
         eventually("the TUN path has counted", || ringway.metric(TUN) >= 120);
         assert_eq!(ringway.metric(FAST), 0);
@@ -224,7 +234,9 @@ fn both_paths_choose_alike_and_the_backend_sees_the_client(lab: &Lab) {
 fn a_download_skips_the_balancer_and_an_upload_passes_with_offloads(lab: &Lab) {
     let site = Site::new(lab, 1);
     let node = &site.backends[0];
-    node.tcp.iter().for_each(Server::stop);
+    for server in &node.tcp {
+        server.stop();
+    }
     let backends = node
         .host
         .enter(|| FAMILIES.map(|family| Backend::at(front(family, 80))));
@@ -246,7 +258,8 @@ fn a_download_skips_the_balancer_and_an_upload_passes_with_offloads(lab: &Lab) {
 
 #[apply(one_engine)]
 fn an_upload_survives_a_narrow_link_or_a_tunnel_without_offloads(lab: &Lab) {
-    let (host, site) = (lab.host(), Site::new(lab, 2));
+    let host = lab.host();
+    let site = Site::new(lab, 2);
     site.switch_offloads_off(host);
     drop_invalid(host);
     let tunnelled = site.config(site.through_tunnels(), "", "encapsulation = \"vxlan\"");
@@ -306,7 +319,7 @@ fn an_icmp_error_reaches_the_backend_whose_reply_was_too_big(lab: &Lab) {
 fn the_fragments_of_a_datagram_reach_one_backend(lab: &Lab) {
     let site = Site::new(lab, 3);
     let _ringway = lab.start(site.config(site.on_link(), "", ""));
-    // With conntrack in use, the balancer joins them and cuts them up again.
+    // With conntrack in use, the balancer reassembles the fragments and cuts them up again.
     for with_conntrack in [false, true] {
         if with_conntrack {
             drop_invalid(lab.host());
@@ -332,7 +345,9 @@ fn losing_one_of_two_balancers_behind_ecmp_breaks_no_connection(lab: &Lab) {
     site.router
         .sysctl("net.ipv6.fib_multipath_hash_policy", "1");
     for family in FAMILIES {
-        let (to, one, other) = (FRONTS[family], site.uplink.near[family], link.far[family]);
+        let to = FRONTS[family];
+        let one = site.uplink.near[family];
+        let other = link.far[family];
         site.router.ip(&format!(
             "route replace {to} nexthop via {one} nexthop via {other}"
         ));
@@ -355,7 +370,9 @@ fn losing_one_of_two_balancers_behind_ecmp_breaks_no_connection(lab: &Lab) {
     route(&site.router, FRONTS.map(ip), link.far);
     first.signal(Signal::TERM);
     first.finish().success();
-    conns.iter().for_each(Conn::ping);
+    for conn in &conns {
+        conn.ping();
+    }
 }
 
 #[apply(one_engine)]
@@ -402,7 +419,8 @@ fn checks_weights_and_reloads_move_only_the_flows_that_they_must(lab: &Lab) {
 
 #[apply(one_engine)]
 fn a_backend_is_followed_to_a_new_ethernet_address(lab: &Lab) {
-    let (host, site) = (lab.host(), Site::new(lab, 1));
+    let host = lab.host();
+    let site = Site::new(lab, 1);
     let Node {
         host: backend,
         direct,
@@ -460,7 +478,8 @@ fn what_is_not_forwarded_is_counted(lab: &Lab) {
 
 #[apply(one_engine)]
 fn its_devices_and_routes_are_adopted_and_removed(lab: &Lab) {
-    let (host, site) = (lab.host(), Site::new(lab, 2));
+    let host = lab.host();
+    let site = Site::new(lab, 2);
     let before = host_state(host);
     let config = site.config(site.through_tunnels(), "", "encapsulation = \"vxlan\"");
     let mut ringway = lab.start(&config);
@@ -541,7 +560,9 @@ fn takeovers_lose_no_packet_on_either_path(lab: &Lab) {
         let new = successor.args(&format!("--fast-path={fast_path}")).spawn();
         while ringway.is_running() {
             assert_eq!(ask_all(), chosen);
-            conns.iter().for_each(Conn::ping);
+            for conn in &conns {
+                conn.ping();
+            }
             std::thread::sleep(millis(1));
         }
         ringway.finish().success();

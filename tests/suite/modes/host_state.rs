@@ -10,7 +10,7 @@ fn config(port: u16) -> String {
     )
 }
 
-/// Someone else's, in the places and under nearly the names that we use.
+/// Adds another program's rules and routes, in the same places as ours and under nearly our names.
 fn add_foreign_state(host: &Host) {
     host.nft("table inet ringway { chain c { type filter hook input priority 0; accept; }; }");
     host.ip("rule add pref 101 fwmark 0x20/0x20 lookup 212");
@@ -22,7 +22,8 @@ fn add_foreign_state(host: &Host) {
 fn a_restart_adopts_and_cleanup_removes_exactly_ours(lab: &Lab) {
     let host = lab.host();
     add_foreign_state(host);
-    let (before, config) = (host_state(host), config(80));
+    let before = host_state(host);
+    let config = config(80);
     let mut ringway = lab.start(&config);
     let running = host_state(host);
     assert_ne!(running, before);
@@ -81,7 +82,7 @@ fn what_someone_removes_is_put_back(lab: &Lab) {
     eventually_eq("the host's state", || host_state(host), running);
     ringway.expect_log(&["WARN", "ringway-default-notrack"]);
 
-    // A difference cannot be applied to this.
+    // With its table gone, Ringway cannot apply a diff, and must write everything again.
     host.nft("delete table inet ringway-default-notrack");
     ringway.reload(config(81));
     assert!(host_state(host).contains(". 81"));
@@ -160,12 +161,16 @@ fn a_takeover_adopts_it_and_one_that_fails_puts_it_back(lab: &Lab) {
     eventually_eq("the host's state", || host_state(host), running.clone());
 
     for flag in ["--instance other", "--mark-bits 0x700", "--route-table 7"] {
-        (lab.successor().args(flag).finish()).failure(1, &["needs a restart"]);
+        lab.successor()
+            .args(flag)
+            .finish()
+            .failure(1, &["needs a restart"]);
     }
     lab.write("ringway.toml", config(80));
     let mut new = lab.take_over(&mut old);
     assert_eq!(host_state(host), running);
-    (new.admin("cleanup --instance default")).failure(1, &["running"]);
+    new.admin("cleanup --instance default")
+        .failure(1, &["running"]);
 
     lab.write("ringway.toml", Service::tcp([unused()]).to_string());
     let mut plain = lab.take_over(&mut new);

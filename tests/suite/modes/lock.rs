@@ -9,7 +9,7 @@ fn config() -> String {
     format!("notrack = true\n{}", Service::tcp([unused()]))
 }
 
-/// What earlier builds hold as their lock. It takes no privilege.
+/// Binds the abstract socket that earlier builds hold as their lock. That takes no privilege.
 fn bind_abstract_socket() -> std::io::Result<UnixDatagram> {
     UnixDatagram::bind_addr(&SocketAddr::from_abstract_name("ringway/instance/default")?)
 }

@@ -16,7 +16,8 @@ use ringway_tests::*;
 /// Indices into a link's addresses.
 const FAMILIES: [usize; 2] = [0, 1];
 
-/// As kube-proxy and most firewalls have it, on every hook. It also switches conntrack on.
+/// Drops invalid packets on every hook, as kube-proxy and most firewalls do. This also switches
+/// conntrack on.
 fn drop_invalid(host: &Host) {
     for hook in ["input", "forward", "output"] {
         host.nft(&format!(
@@ -39,7 +40,7 @@ fn forward(host: &Host) {
     host.sysctl("net.ipv6.conf.all.forwarding", "1");
 }
 
-/// Has `host` reach these addresses, one of each family, through those.
+/// Adds routes on `host` to the addresses `to`, one of each family, through the gateways `via`.
 fn route(host: &Host, to: [IpAddr; 2], via: [IpAddr; 2]) {
     for family in FAMILIES {
         host.ip(&format!("route replace {} via {}", to[family], via[family]));
@@ -66,7 +67,7 @@ fn host_state(host: &Host) -> String {
     lines.collect::<Vec<_>>().join("\n")
 }
 
-/// Does `action` so that the programs it starts have no capability.
+/// Runs `action` so that the programs it starts have no capability.
 fn without_capabilities<T>(action: impl FnOnce() -> T) -> T {
     use rustix::thread::{CapabilitiesSecureBits as Bits, set_capabilities_secure_bits};
     set_capabilities_secure_bits(Bits::NO_ROOT).unwrap();

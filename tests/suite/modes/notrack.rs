@@ -46,13 +46,14 @@ fn asymmetric_paths_break_dnat_and_not_ringway(lab: &Lab) {
     let invalid = || host.nft("list chain inet firewall forward");
     assert!(!invalid().contains("packets 0"), "{}", invalid());
 
-    // Both of Ringway's legs leave by one link and come back by another.
+    // The client's and the backend's connection each leave by one link and come back by another.
     host.nft("delete table ip dnat_to");
     backends.nft("delete table ip undo");
     route(host, front.far, host.link_to(&clients).far);
     route(&backends, back.near, host.link_to(&backends).near);
-    vips.iter()
-        .for_each(|vip| _ = host.add_address(&vip.to_string()));
+    for vip in &vips {
+        host.add_address(&vip.to_string());
+    }
     host.run("conntrack", "-F");
     for family in FAMILIES {
         let vip = at(vips[family], 80);
@@ -88,8 +89,10 @@ fn a_wildcard_is_untracked_for_every_client_and_across_reloads(lab: &Lab) {
         for to in front.near.map(|ip| at(ip, port)) {
             open.push(clients.enter(|| Conn::open(to)));
         }
-        // The connections of the port that has gone are among these.
-        open.iter().for_each(Conn::ping);
+        // These include the connections of the port that was removed.
+        for conn in &open {
+            conn.ping();
+        }
         for to in front.near.map(|ip| at(ip, port)) {
             let local = Conn::open(to);
             local.ping();
@@ -109,7 +112,8 @@ fn what_needs_nat_on_this_host_keeps_it(lab: &Lab) {
     forward(host);
     drop_invalid(host);
     host.ip(&format!("route add default via {}", back.far[0]));
-    let (node_port, cluster_ip) = (at(back.near[0], 30080), addr("10.96.0.1:30080"));
+    let node_port = at(back.near[0], 30080);
+    let cluster_ip = addr("10.96.0.1:30080");
     host.nft(&format!(
         "table ip services {{ \
            chain out {{ type nat hook output priority -100; tcp dport 30080 dnat to {server}; }}; \
@@ -128,7 +132,7 @@ fn what_needs_nat_on_this_host_keeps_it(lab: &Lab) {
         "{NOTRACK}{}{}{}",
         services[0], services[1], services[2]
     ));
-    // The last is transit, on the port of a wildcard listener.
+    // The last target is traffic that the host only forwards, on the port of a wildcard listener.
     let targets = [80, 81, 82].map(|port| at(front.near[0], port));
     for to in targets.into_iter().chain([server.addr]) {
         let (client, accepted) = clients.enter(|| server.connect(to));

@@ -15,11 +15,13 @@ fn listener(name: &str, address: &str, keys: &str) -> String {
 #[apply(one_engine)]
 fn a_port_that_is_taken_leaves_nothing_on_the_host(lab: &Lab) {
     lab.needs_tun();
-    let (host, backend) = (lab.host(), Server::echo());
+    let host = lab.host();
+    let backend = Server::echo();
     forward(host);
     let plain = Service::tcp([&backend]).on(FRONT).to_string();
     let ringway = lab.start(&plain);
-    let (before, client) = (host_state(host), Conn::open(FRONT));
+    let before = host_state(host);
+    let client = Conn::open(FRONT);
     // On a port that Ringway serves elsewhere, the bind fails only after the host was prepared.
     for taken in ["127.0.0.2:81".to_owned(), format!("127.0.0.2:{PORT}")] {
         let _owner = TcpListener::bind(&taken).unwrap();

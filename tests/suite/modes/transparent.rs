@@ -22,7 +22,8 @@ fn the_backend_sees_the_client_in_both_protocols_and_families(lab: &Lab) {
         }
         let mut open = Vec::new();
         for family in [0, 0, 1, 1] {
-            let (to, from) = (at(front.near[family], 80), front.far[family]);
+            let to = at(front.near[family], 80);
+            let from = front.far[family];
             let (client, server) = clients.enter(|| tcp[family].connect(to));
             assert_eq!(server.peer().ip(), from);
             client.stream_to(&server, MIB);
@@ -32,7 +33,7 @@ fn the_backend_sees_the_client_in_both_protocols_and_families(lab: &Lab) {
             let client = clients.enter(|| Udp::client(from));
             let seen = client.reach(to, &udp[family]);
             assert_eq!(seen.ip(), from);
-            // The second is cut into fragments.
+            // The second reply is cut into fragments.
             for reply in [noise(0, 100), noise(0, 5000)] {
                 udp[family].send(seen, reply);
                 assert_eq!(client.expect(reply), to);

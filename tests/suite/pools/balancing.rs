@@ -179,7 +179,8 @@ fn every_method_retries_on_another_backend_and_at_last_on_a_backup(lab: &Lab) {
 #[apply(both_engines)]
 fn a_backend_that_has_just_come_up_gets_its_share_gradually(lab: &Lab) {
     let share_of_newcomer = |slow_start: &str, settled: fn(usize) -> bool| {
-        let (old, new) = (Server::named("old"), unused());
+        let old = Server::named("old");
+        let new = unused();
         let ringway = lab.start(
             Service::tcp([old.addr, new])
                 .pool(slow_start)

@@ -10,7 +10,7 @@ use ringway_tests::http::Endpoint;
 use ringway_tests::peers::{certificate, nginx_http};
 use ringway_tests::*;
 
-/// Whether the first probe with these keys passes. A client waits for that verdict.
+/// Whether the first probe with these keys passes. A client waits for that result.
 fn passes(lab: &Lab, backend: SocketAddr, keys: &str) -> bool {
     let service = Service::tcp([backend]).pool(&format!(
         "health = {{ timeout = '4s', interval = '1h', {keys} }}"
@@ -26,11 +26,9 @@ fn passes(lab: &Lab, backend: SocketAddr, keys: &str) -> bool {
 
 #[apply(one_engine)]
 fn a_tcp_probe_passes_if_it_connects(lab: &Lab) {
-    let (live, live6, silent) = (
-        Server::echo(),
-        Server::echo_at(unused6()),
-        Backend::unresponsive(),
-    );
+    let live = Server::echo();
+    let live6 = Server::echo_at(unused6());
+    let silent = Backend::unresponsive();
     let verdicts = [live.addr, live6.addr, unused(), silent.addr]
         .map(|backend| passes(lab, backend, "kind = 'tcp'"));
     assert_eq!(verdicts, [true, true, false, false]);
@@ -110,7 +108,8 @@ fn an_http_probe_asks_what_and_where_it_is_told(lab: &Lab) {
 #[apply(one_engine)]
 fn an_https_probe_verifies_the_certificate_unless_told_not_to(lab: &Lab) {
     certificate(lab, "DNS:api.test,IP:127.0.0.1");
-    let (web, plain) = (unused(), Endpoint::at(unused(), 200));
+    let web = unused();
+    let plain = Endpoint::at(unused(), 200);
     let tls = "ssl_certificate cert.pem; ssl_certificate_key key.pem;";
     let _nginx = nginx_http(
         lab,
@@ -177,7 +176,8 @@ fn steps_hold_a_dialogue(lab: &Lab) {
 
 #[apply(one_engine)]
 fn a_udp_probe_judges_the_answer(lab: &Lab) {
-    let (talking, mute) = (UdpServer::named("pong"), Udp::backend());
+    let talking = UdpServer::named("pong");
+    let mute = Udp::backend();
     for (backend, step, expected) in [
         (talking.addr, "send = 'ping', expect = 'pong'", true),
         (talking.addr, "send = 'ping', expect = 'other'", false),
@@ -312,7 +312,8 @@ fn a_probe_ends_by_its_timeout_whatever_the_answer_and_the_next_one_runs(lab: &L
             }
         };
         rounds(2);
-        let (memory, descriptors) = (ringway.resident_bytes(), ringway.descriptors());
+        let memory = ringway.resident_bytes();
+        let descriptors = ringway.descriptors();
         rounds(8);
         assert_eq!(ringway.metric("ringway_backend_up"), 0, "{keys}");
         assert!(ringway.descriptors() <= descriptors + backends.len());
@@ -324,7 +325,8 @@ fn a_probe_ends_by_its_timeout_whatever_the_answer_and_the_next_one_runs(lab: &L
 fn thousands_of_backends_are_probed_again_and_again_beside_traffic(lab: &Lab) {
     const BACKENDS: usize = 2000;
     lab.host();
-    let (sink, live) = (Server::echo_at(addr("0.0.0.0:18080")), Server::echo());
+    let sink = Server::echo_at(addr("0.0.0.0:18080"));
+    let live = Server::echo();
     let addresses =
         (0..BACKENDS).map(|index| format!("127.1.{}.{}:18080", index / 250, index % 250 + 1));
     let probed = Service::tcp(addresses)
@@ -341,7 +343,7 @@ fn thousands_of_backends_are_probed_again_and_again_beside_traffic(lab: &Lab) {
     ringway.expect_metric("ringway_backend_up{pool=probed}", BACKENDS);
 }
 
-/// Dialling a closed local port, a socket may be given that very port, and so reach itself.
+/// A socket that dials a closed local port may be given that very port, and so reach itself.
 #[apply(one_engine)]
 fn a_probe_that_reaches_itself_does_not_pass(lab: &Lab) {
     lab.host()
@@ -362,11 +364,11 @@ fn a_probe_that_reaches_itself_does_not_pass(lab: &Lab) {
 fn a_wrong_answer_is_told_from_none(lab: &Lab) {
     const STEPS: &str = "steps = [{ send = 'x', expect = 'master' }]";
     const HTTP: &str = "kind = 'http', expect = 'master'";
-    let (talker, silent, echo) = (Server::named("slave"), Backend::new(), unused());
-    let (web, endless) = (
-        Endpoint::at(unused(), 200),
-        Server::named("HTTP/1.1 200 OK\r\n\r\nslave"),
-    );
+    let talker = Server::named("slave");
+    let silent = Backend::new();
+    let echo = unused();
+    let web = Endpoint::at(unused(), 200);
+    let endless = Server::named("HTTP/1.1 200 OK\r\n\r\nslave");
     let _echo = UdpServer::echo_at(echo);
     web.answer(200, "slave");
     for (backend, keys, reason) in [

@@ -51,7 +51,9 @@ fn a_backend_that_fails_its_check_keeps_its_connections_and_gets_no_new_ones(lab
 
     a.fail(&ringway);
     assert_eq!(tally(greetings(FRONT, 10)), "b=10");
-    held.iter().for_each(|(_, client)| client.ping());
+    for (_, client) in &held {
+        client.ping();
+    }
     ringway.expect_log(&["down", "503"]);
 
     a.health.answer(200, "");
@@ -69,8 +71,12 @@ fn on_backend_down_can_close_that_backends_connections(lab: &Lab) {
         .partition(|(name, _)| name == "a");
 
     a.fail(&ringway);
-    on_a.iter().for_each(|(_, client)| client.expect_reset());
-    on_b.iter().for_each(|(_, client)| client.ping());
+    for (_, client) in &on_a {
+        client.expect_reset();
+    }
+    for (_, client) in &on_b {
+        client.ping();
+    }
     ringway.expect_errors("backend_down", on_a.len());
     assert!(!on_a.is_empty());
 }
@@ -117,7 +123,7 @@ fn with_every_backend_down_clients_are_rejected_or_tried_as_asked(lab: &Lab) {
     ringway.expect_down("a");
 }
 
-/// The test answers each probe itself, and takes the next probe's arrival as its verdict's.
+/// The test answers each probe itself. The next probe's arrival shows that the result was counted.
 #[apply(one_engine)]
 fn rise_and_fall_count_results_in_a_row(lab: &Lab) {
     let backend = Backend::new();
@@ -138,7 +144,8 @@ fn rise_and_fall_count_results_in_a_row(lab: &Lab) {
 
 #[apply(both_engines)]
 fn at_start_clients_wait_for_the_first_round_of_probes(lab: &Lab) {
-    let (backend, health) = (Server::named("a"), Backend::new());
+    let backend = Server::named("a");
+    let health = Backend::new();
     let check = format!(
         "health = {{ port = {}, timeout = '1h', steps = [{{ expect = 'up' }}] }}",
         health.addr.port()
@@ -175,7 +182,8 @@ fn a_backend_that_joins_is_probed_at_once_and_waits_for_its_first_pass(lab: &Lab
 
 #[apply(both_engines)]
 fn a_failing_backend_is_ejected_for_a_time(lab: &Lab) {
-    let (a, b) = (unused(), Server::named("b"));
+    let a = unused();
+    let b = Server::named("b");
     let ringway =
         lab.start(Service::tcp([a, b.addr]).pool("passive_health = { fall = 3, duration = '3s' }"));
     let started = Instant::now();
@@ -197,7 +205,8 @@ fn a_failing_backend_is_ejected_for_a_time(lab: &Lab) {
 
 #[apply(both_engines)]
 fn only_failures_in_a_row_eject(lab: &Lab) {
-    let (flaky, spare) = (unused(), Server::named("spare"));
+    let flaky = unused();
+    let spare = Server::named("spare");
     let ringway = lab.start(Service::tcp([flaky, spare.addr]).pool("balance = 'first'"));
     for _ in 0..4 {
         assert_eq!(tally(greetings(FRONT, 2)), "spare=2");

@@ -9,7 +9,7 @@ use ringway_tests::*;
 
 use super::balancing::METHODS;
 
-/// Has four workers find `count` clients at once, and returns those that are served.
+/// Makes four workers find `count` clients at once, and returns those that are served.
 fn served_of_a_burst(ringway: &Ringway, from: &str, count: usize) -> Vec<Conn> {
     let mut clients: Vec<_> = ringway.while_stopped(|| {
         (0..count)
@@ -32,7 +32,9 @@ fn a_listeners_limit_is_exact(lab: &Lab) {
         assert_eq!(served.len(), 7);
         Conn::expect_turned_away(None, FRONT6);
         ringway.expect_errors("listener_limit", 94 * round);
-        served.into_iter().for_each(Conn::reset);
+        for conn in served {
+            conn.reset();
+        }
         ringway.expect_metric("ringway_connections_active", 0);
     }
 }
@@ -63,7 +65,9 @@ fn a_clients_limit_goes_by_the_claimed_address(lab: &Lab) {
         client
     };
     let served = ["192.0.2.1:1", "192.0.2.2:1"].map(claiming);
-    served.iter().for_each(|client| client.expect("hello\n"));
+    for client in &served {
+        client.expect("hello\n");
+    }
     claiming("192.0.2.1:2").expect_reset();
     claiming("[::ffff:192.0.2.2]:2").expect_reset();
 }
@@ -106,7 +110,8 @@ fn clients_queue_for_a_full_backend_in_order(lab: &Lab) {
 
 #[apply(both_engines)]
 fn a_backends_limit_holds_under_contention_and_everyone_is_served(lab: &Lab) {
-    let (active, peak) = (AtomicUsize::new(0), Arc::new(AtomicUsize::new(0)));
+    let active = AtomicUsize::new(0);
+    let peak = Arc::new(AtomicUsize::new(0));
     let recorded = peak.clone();
     let backend = Server::serve(unused(), move |conn| {
         recorded.fetch_max(active.fetch_add(1, SeqCst) + 1, SeqCst);
@@ -175,7 +180,8 @@ fn a_new_backend_serves_those_who_queue(lab: &Lab) {
     let [a, b] = ["a", "b"].map(Server::named);
     let service = Service::tcp([a.with("max_connections = 1")]).pool("queue_timeout = '1h'");
     let ringway = lab.start(&service);
-    let (_holder, queue) = (greeted(FRONT), [(); 5].map(|()| Conn::open(FRONT)));
+    let _holder = greeted(FRONT);
+    let queue = [(); 5].map(|()| Conn::open(FRONT));
     ringway.expect_metric("ringway_connections_active", 6);
     ringway.reload(service.to([a.with("max_connections = 1"), b.to_string()]));
     assert_eq!(tally(queue.iter().map(Conn::read_line)), "b=5");

@@ -59,7 +59,9 @@ fn a_name_stands_for_all_its_addresses_and_is_followed_as_its_ttl_ends(lab: &Lab
         &(records([2, 3]) + "--host-record=web.test,fd00:9::1"),
     );
     expect_serving("2 3 six");
-    held.iter().for_each(|(_, client)| client.ping());
+    for (_, client) in &held {
+        client.ping();
+    }
 }
 
 #[apply(one_engine)]
@@ -137,7 +139,9 @@ fn a_truncated_answer_is_asked_for_over_tcp_and_never_shrinks_the_pool(lab: &Lab
 
 #[apply(both_engines)]
 fn a_name_that_does_not_resolve_harms_nothing_and_joins_unaided(lab: &Lab) {
-    let (resolver, fixed, _backend) = (own_resolver(lab), Server::named("fixed"), host(1));
+    let resolver = own_resolver(lab);
+    let fixed = Server::named("fixed");
+    let _backend = host(1);
     let dns = dnsmasq(lab, resolver, "");
     let ringway = lab.start(Service::tcp([
         WEB,
@@ -154,8 +158,11 @@ fn a_name_that_does_not_resolve_harms_nothing_and_joins_unaided(lab: &Lab) {
 
 #[apply(both_engines)]
 fn a_silent_dns_server_at_start_holds_up_no_other_listener(lab: &Lab) {
-    let (resolver, fixed, _backend) = (own_resolver(lab), Server::echo(), host(1));
-    let (silent, other) = (Udp::at(resolver), unused());
+    let resolver = own_resolver(lab);
+    let fixed = Server::echo();
+    let _backend = host(1);
+    let silent = Udp::at(resolver);
+    let other = unused();
     let _ringway = lab.start(format!(
         "{}{}",
         Service::tcp([WEB]),
@@ -170,7 +177,8 @@ fn a_silent_dns_server_at_start_holds_up_no_other_listener(lab: &Lab) {
 
 #[apply(both_engines)]
 fn when_dns_goes_away_the_last_good_answer_stands_even_through_a_reload(lab: &Lab) {
-    let (resolver, _backends) = (own_resolver(lab), [host(1), host(2)]);
+    let resolver = own_resolver(lab);
+    let _backends = [host(1), host(2)];
     let dns = dnsmasq(lab, resolver, &records([1]));
     let ringway = lab.start(Service::tcp([WEB]));
     expect_serving("1");
@@ -194,7 +202,9 @@ fn localhost_needs_no_dns_server(lab: &Lab) {
     own_resolver(lab);
     let backend = Server::echo();
     let _ringway = lab.start(Service::tcp([format!("localhost:{}", backend.addr.port())]));
-    (0..4).for_each(|_| Conn::open(FRONT).ping());
+    for _ in 0..4 {
+        Conn::open(FRONT).ping();
+    }
 }
 
 #[apply(both_engines)]

@@ -1,4 +1,4 @@
-//! What passive health holds against a backend, and what it does not.
+//! Which failures passive health checks count against a backend.
 
 use std::io::Read;
 use std::net::SocketAddr;
@@ -26,7 +26,8 @@ fn resetting_after(len: u64) -> Server {
 
 #[apply(both_engines)]
 fn a_backend_that_accepts_and_resets_is_ejected(lab: &Lab) {
-    let (bad, good) = (resetting_after(0), Server::named("good"));
+    let bad = resetting_after(0);
+    let good = Server::named("good");
     let ringway = lab.start(Service::tcp([&bad, &good]).pool(EJECT));
     assert_eq!(failures(40), 3);
     ringway.expect_metric("ringway_backend_errors_total{cause=reset}", 3);

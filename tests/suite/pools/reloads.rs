@@ -23,7 +23,9 @@ fn slow_greeter(backend: &Backend) -> Service {
 
 #[apply(both_engines)]
 fn a_client_in_its_hello_gets_the_new_backend_with_the_new_header(lab: &Lab) {
-    let (old, new, hello) = (Backend::new(), Backend::new(), hello("a.test"));
+    let old = Backend::new();
+    let new = Backend::new();
+    let hello = hello("a.test");
     let ringway = lab.start(
         slow_greeter(&old)
             .listener(SNI)
@@ -35,7 +37,9 @@ fn a_client_in_its_hello_gets_the_new_backend_with_the_new_header(lab: &Lab) {
 
 #[apply(both_engines)]
 fn a_client_whom_the_new_rules_deny_gets_the_old_backend_with_the_old_header(lab: &Lab) {
-    let (old, new, hello) = (Backend::new(), Backend::new(), hello("a.test"));
+    let old = Backend::new();
+    let new = Backend::new();
+    let hello = hello("a.test");
     let ringway = lab.start(
         slow_greeter(&old)
             .listener(SNI)
@@ -82,7 +86,9 @@ fn a_queued_client_gets_the_new_backend_with_the_new_header(lab: &Lab) {
 
 #[apply(both_engines)]
 fn a_flow_that_stays_on_a_removed_backend_keeps_its_header(lab: &Lab) {
-    let (old, new, client) = (Udp::backend(), Udp::backend(), Udp::client(FRONT.ip()));
+    let old = Udp::backend();
+    let new = Udp::backend();
+    let client = Udp::client(FRONT.ip());
     let service = Service::udp([&old]).pool("udp_on_backend_removed = 'drain'");
     let ringway = lab.start(&service);
     client.reach(FRONT, &old);
@@ -90,7 +96,7 @@ fn a_flow_that_stays_on_a_removed_backend_keeps_its_header(lab: &Lab) {
     client.reach(FRONT, &old);
 }
 
-/// A backend for two clients, whose health is another port's, and one to stand in for it.
+/// A backend limited to two clients and checked on another port, and a second to replace it.
 struct Limited {
     server: Server,
     health: Endpoint,
@@ -125,10 +131,14 @@ impl Limited {
     fn expect_full_until_down(&self, ringway: &Ringway, name: &str, held: &[Conn]) {
         ringway.expect_up(name);
         Conn::expect_turned_away(None, FRONT);
-        held.iter().for_each(Conn::ping);
+        for conn in held {
+            conn.ping();
+        }
         assert_eq!(ringway.backends()[0]["connections_active"], 2);
         self.health.answer(503, "");
-        held.iter().for_each(Conn::expect_reset);
+        for conn in held {
+            conn.expect_reset();
+        }
     }
 }
 
@@ -152,7 +162,9 @@ fn a_backend_that_returns_down_loses_its_connections(lab: &Lab) {
     ringway.reload(Service::tcp([&limited.spare]));
     limited.health.answer(503, "");
     ringway.reload(limited.named("a"));
-    held.iter().for_each(Conn::expect_reset);
+    for conn in &held {
+        conn.expect_reset();
+    }
 }
 
 #[apply(one_engine)]

@@ -12,8 +12,8 @@ use ringway_tests::*;
 const FIRST: &str = "127.0.0.53:53";
 const SECOND: &str = "127.0.0.54:53";
 const TWO_SERVERS: &str = "nameserver 127.0.0.53\nnameserver 127.0.0.54\noptions timeout:1\n";
-/// Under the first, Ringway needs only `res_search`. The second adds a service that is not
-/// installed, which makes it call `getaddrinfo`.
+/// Two `hosts` lines. Under the first, Ringway needs only `res_search`. The second adds a service
+/// that is not installed, which makes it call `getaddrinfo`.
 const NSSWITCH_LINES: [&str; 2] = ["hosts: files dns", "hosts: files absent dns"];
 const A: u16 = 1;
 
@@ -81,7 +81,8 @@ fn expect_srv(lab: &Lab, name: &str, expected: &str) {
     expect_addresses(&ringway, expected);
 }
 
-/// Has `node.test` at 127.0.1.N, and an SRV record that leads there, for any name.
+/// Starts a DNS server that has `node.test` at 127.0.1.N, and for any name an SRV record that leads
+/// there.
 fn dns_server_for(at: SocketAddr, number: u8, delay_ms: u64) -> UdpServer {
     dns_server(at, move |_, record_type| {
         thread::sleep(millis(delay_ms));
@@ -264,7 +265,7 @@ fn a_family_that_fails_keeps_its_addresses(lab: &Lab) {
 #[apply(one_engine)]
 fn a_hung_look_up_holds_up_no_other_name_reload_or_exit(lab: &Lab) {
     own_files(lab, "nameserver 127.0.0.53\noptions timeout:30\n");
-    // It accepts and never answers, and the C library waits for that without a timeout.
+    // This server accepts and never answers, and the C library waits for it without a timeout.
     let tcp = Backend::at(addr(FIRST));
     let _dns = dns_server(addr(FIRST), |name, record_type| match (name, record_type) {
         ("hung.test", _) => Reply::Truncated,

@@ -6,7 +6,8 @@ use ringway_tests::*;
 fn an_idle_process_is_healthy_alive_and_quiet(lab: &Lab) {
     let ringway = lab.start(Service::tcp_and_udp([unused()]));
     ringway.expect_no_spin();
-    // Longer than a worker may stay silent: one with nothing to do is not wedged.
+    // This is longer than a worker may stay silent, to show that an idle one does not count as
+    // stalled.
     throughout(secs(7), || {
         assert_eq!(
             [ringway.probe("/healthz"), ringway.probe("/livez")],
@@ -28,7 +29,9 @@ fn a_wedged_worker_fails_both_probes_until_it_recovers(lab: &Lab) {
     eventually_eq("/livez", || ringway.probe("/livez"), 200);
     assert_eq!(ringway.probe("/healthz"), 200);
     ringway.expect_metric("ringway_workers_stalled", 0);
-    (0..10).for_each(|_| Conn::open(FRONT).ping());
+    for _ in 0..10 {
+        Conn::open(FRONT).ping();
+    }
 }
 
 #[apply(one_engine)]

@@ -10,7 +10,8 @@ use rustix::thread::{
     CapabilitiesSecureBits, CpuSet, sched_getcpu, sched_setaffinity, set_capabilities_secure_bits,
 };
 
-/// How Docker and the sysctl, Podman, a limit on locked memory, and an old kernel refuse a ring.
+/// The errors with which Docker and the sysctl, Podman, a limit on locked memory, and an old kernel
+/// refuse io_uring.
 const REFUSALS: [(i32, &str); 4] = [
     (libc::EPERM, "seccomp"),
     (libc::ENOSYS, "seccomp"),
@@ -107,7 +108,7 @@ fn the_descriptor_limit_is_raised_and_sizes_no_table(lab: &Lab) {
             ringway.proc_number("limits", "Max open files") as u64,
             limit
         );
-        // The kernel's own table is grown at start, but only to a bound.
+        // The kernel's descriptor table is grown at start, but only to a bound.
         assert!(ringway.proc_number("status", "FDSize:") <= 1 << 21);
         ringway.resident_bytes()
     });
@@ -116,7 +117,8 @@ fn the_descriptor_limit_is_raised_and_sizes_no_table(lab: &Lab) {
 
 #[apply(both_engines)]
 fn without_ipv6_a_bare_port_serves_ipv4(lab: &Lab) {
-    let (host, backend) = (lab.host(), Server::echo());
+    let host = lab.host();
+    let backend = Server::echo();
     let _udp_backend = UdpServer::echo_at(backend.addr);
     let launch = || {
         lab.launch(Service::tcp_and_udp([&backend]).on(format!(":{PORT}")))
@@ -152,7 +154,8 @@ fn a_restart_right_after_sigkill_binds_its_ports(lab: &Lab) {
 
 #[apply(both_engines)]
 fn a_second_instance_does_not_share_the_ports(lab: &Lab) {
-    let (first, second) = (Server::named("first"), unused());
+    let first = Server::named("first");
+    let second = unused();
     let _udp_first = UdpServer::named_at("first", first.addr);
     for shards in ["shards = 1", "shards = 2"] {
         let _ringway = lab.start(Service::tcp_and_udp([&first]).listener(shards));
@@ -184,7 +187,8 @@ fn a_client_and_a_backend_on_other_hosts_are_joined(lab: &Lab) {
 
 #[apply(both_engines)]
 fn by_default_it_needs_no_privilege_and_leaves_the_host_alone(lab: &Lab) {
-    let (host, backend) = (lab.host(), Server::echo());
+    let host = lab.host();
+    let backend = Server::echo();
     let state = || {
         [
             host.ip("route show table all"),
@@ -209,7 +213,8 @@ fn under_any_limit_on_locked_memory_auto_serves(lab: &Lab) {
         let launch = lab
             .launch(Service::tcp([&backend]))
             .limit(Resource::Memlock, limit, limit);
-        let (ringway, client) = (start_unprivileged(lab, launch), Conn::open(FRONT));
+        let ringway = start_unprivileged(lab, launch);
+        let client = Conn::open(FRONT);
         client.stream_to(&client, 4 * MIB);
         assert_eq!(
             ringway.status()["engine"] == "epoll",

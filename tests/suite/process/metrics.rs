@@ -69,7 +69,9 @@ fn flows_and_datagrams_are_counted_exactly(lab: &Lab) {
     let backend = UdpServer::named("answer");
     let ringway = lab.start(Service::udp([&backend]));
     for client in [(); 2].map(|()| Udp::client(FRONT.ip())) {
-        (0..5).for_each(|_| drop(client.ask(FRONT)));
+        for _ in 0..5 {
+            client.ask(FRONT);
+        }
     }
     ringway.expect_metric("ringway_udp_flows_total{listener=main}", 2);
     ringway.expect_metric("ringway_udp_flows_active{listener=main}", 2);
@@ -117,10 +119,8 @@ fn peers_cannot_grow_a_label_set(lab: &Lab) {
         lab.start(Service::tcp([&backend]).listener("accept_proxy_from = ['127.0.0.0/8']"));
     let visit = |number: u8| {
         let source = addr(&format!("192.0.2.{number}:1"));
-        let (good, bad) = (
-            Conn::open(FRONT),
-            Conn::open_from(ip(&format!("127.0.1.{number}")), FRONT),
-        );
+        let good = Conn::open(FRONT);
+        let bad = Conn::open_from(ip(&format!("127.0.1.{number}")), FRONT);
         good.send(header::with_tlv(
             &header::v2(source, source),
             number | 0x80,
@@ -133,7 +133,9 @@ fn peers_cannot_grow_a_label_set(lab: &Lab) {
     visit(1);
     ringway.expect_errors("proxy_malformed", 1);
     let series = ringway.metrics().series();
-    (2..=100).for_each(visit);
+    for number in 2..=100 {
+        visit(number);
+    }
     assert_eq!(ringway.metrics().series(), series);
     assert!(!ringway.log().contains('\x1b'));
 }
@@ -148,7 +150,9 @@ fn promtool_accepts_the_metrics(lab: &Lab) {
             .named(r#"quote " and \ slash"#)
             .pool("health = { kind = 'tcp' }"),
     );
-    (0..4).for_each(|_| Conn::open(FRONT).ping());
+    for _ in 0..4 {
+        Conn::open(FRONT).ping();
+    }
     Conn::expect_turned_away(Some(addr("127.0.0.2:0")), FRONT);
     Udp::client(ip("127.0.0.2")).send(FRONT, "denied");
     ringway.expect_drops("denied", 1);

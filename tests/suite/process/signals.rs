@@ -118,7 +118,8 @@ fn udp_flows_are_served_during_a_drain_but_delay_nothing(lab: &Lab) {
         .launch(Service::tcp_and_udp([&backend]))
         .args("--drain-timeout 1h")
         .start();
-    let (tcp_client, udp_client) = (Conn::open(FRONT), Udp::client(FRONT.ip()));
+    let tcp_client = Conn::open(FRONT);
+    let udp_client = Udp::client(FRONT.ip());
     tcp_client.ping();
     udp_client.ping(FRONT);
 
@@ -134,7 +135,8 @@ fn forwarding_outlasts_stray_signals_and_pauses(lab: &Lab) {
     let backend = Server::echo();
     let _udp_backend = UdpServer::echo_at(backend.addr);
     let ringway = lab.start(Service::tcp_and_udp([&backend]));
-    let (tcp_client, udp_client) = (Conn::open(FRONT), Udp::client(FRONT.ip()));
+    let tcp_client = Conn::open(FRONT);
+    let udp_client = Udp::client(FRONT.ip());
     let signals = [
         Signal::HUP,
         Signal::PIPE,
@@ -154,9 +156,9 @@ fn forwarding_outlasts_stray_signals_and_pauses(lab: &Lab) {
             })
         });
         while !traffic.is_finished() {
-            signals
-                .into_iter()
-                .for_each(|signal| ringway.signal(signal));
+            for signal in signals {
+                ringway.signal(signal);
+            }
             ringway.while_stopped(|| thread::sleep(millis(20)));
             thread::sleep(millis(50));
         }
@@ -192,12 +194,14 @@ fn forwarding_outlasts_output_that_is_blocked(lab: &Lab) {
     );
 }
 
-/// Has Ringway start, forward, reload and stop, with all that it can log turned on.
+/// Makes Ringway start, forward, reload and stop, with all of its logging turned on.
 fn serve_with_unread_output(launch: Launch) {
     let mut ringway = launch.args("--log-level debug --access-log stdout").spawn();
     eventually("Ringway is healthy", || http::serves(HEALTH, "/healthz"));
     for _ in 0..5 {
-        (0..100).for_each(|_| Conn::open(FRONT).ping());
+        for _ in 0..100 {
+            Conn::open(FRONT).ping();
+        }
         ringway.signal(Signal::HUP);
     }
     ringway.expect_no_spin();
@@ -214,7 +218,9 @@ fn clients_that_wait_in_the_backlog_at_sigterm_are_served(lab: &Lab) {
         ringway.signal(Signal::TERM);
         [(); 120].map(|()| Conn::open(FRONT))
     });
-    waiting.into_iter().for_each(|client| client.ping());
+    for client in waiting {
+        client.ping();
+    }
     ringway.finish().success();
 }
 

@@ -1,4 +1,4 @@
-//! Headers from trusted peers. The backend learns what Ringway believed from the header it is sent.
+//! PROXY headers from trusted peers. The header sent on to the backend shows what Ringway believed.
 
 use std::net::SocketAddr;
 use std::thread;
@@ -55,13 +55,14 @@ fn a_header_may_be_cut_at_any_byte(lab: &Lab) {
         let bytes = [&sent, b"payload".as_slice()].concat();
         let cuts = 1..=sent.len();
         let clients: Vec<_> = cuts.clone().map(|_| Conn::open(FRONT)).collect();
-        cuts.clone()
-            .zip(&clients)
-            .for_each(|(cut, client)| client.send(&bytes[..cut]));
-        // Time for Ringway to read each first part by itself.
+        for (cut, client) in cuts.clone().zip(&clients) {
+            client.send(&bytes[..cut]);
+        }
+        // Give Ringway time to read each first part by itself.
         thread::sleep(millis(200));
-        cuts.zip(&clients)
-            .for_each(|(cut, client)| client.send(&bytes[cut..]));
+        for (cut, client) in cuts.zip(&clients) {
+            client.send(&bytes[cut..]);
+        }
         for _ in &clients {
             let server = backend.accept();
             server.expect(&expected);
@@ -270,7 +271,7 @@ fn the_handshake_timeout_ends_with_the_header(lab: &Lab) {
     client.ping();
 }
 
-/// That is how other balancers check a port; HAProxy's checks end in a reset.
+/// Other balancers check a port in this way; HAProxy's checks end in a reset.
 #[apply(both_engines)]
 fn a_bare_connect_and_close_is_no_error(lab: &Lab) {
     let backend = Backend::new();
@@ -407,7 +408,8 @@ fn rules_judge_the_claimed_address(lab: &Lab) {
             .listener(rules),
     );
     let claiming = |source: &str| {
-        let (client, source) = (Conn::open(FRONT), addr(source));
+        let client = Conn::open(FRONT);
+        let source = addr(source);
         client.send(v2(source, source));
         client
     };

@@ -1,4 +1,4 @@
-//! Headers to backends.
+//! PROXY headers that Ringway sends to backends.
 
 use std::net::SocketAddr;
 
@@ -25,10 +25,8 @@ fn the_header_is_sent_unprompted_so_a_server_may_speak_first(lab: &Lab) {
 #[apply(both_engines)]
 fn a_wildcard_listener_names_the_address_asked_and_keeps_ipv4_as_ipv4(lab: &Lab) {
     lab.host();
-    let (backend, front) = (
-        Backend::at(unused6()),
-        SocketAddr::new(ip("127.0.0.9"), PORT),
-    );
+    let backend = Backend::at(unused6());
+    let front = SocketAddr::new(ip("127.0.0.9"), PORT);
     for (key, encode) in VERSIONS {
         let _ringway = lab.start(
             Service::tcp([&backend])

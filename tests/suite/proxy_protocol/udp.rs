@@ -52,7 +52,8 @@ fn the_first_datagram_of_a_flow_alone_can_carry_it(lab: &Lab) {
 
 #[apply(both_engines)]
 fn a_flow_that_moves_introduces_itself_again(lab: &Lab) {
-    let (client, backend) = (Udp::client(FRONT.ip()), Udp::backend());
+    let client = Udp::client(FRONT.ip());
+    let backend = Udp::backend();
     let service = Service::udp([unused(), backend.addr]).listener("send_proxy_udp = 'first'");
     let _ringway = lab.start(service.pool("balance = 'first'"));
     let mut first = None;
@@ -86,7 +87,8 @@ fn a_datagram_that_the_header_makes_too_big_is_dropped_and_counted(lab: &Lab) {
 #[apply(both_engines)]
 fn with_both_keys_tcp_and_udp_each_get_their_header(lab: &Lab) {
     let backend = Backend::new();
-    let (udp_client, udp_backend) = (Udp::client(FRONT.ip()), Udp::at(backend.addr));
+    let udp_client = Udp::client(FRONT.ip());
+    let udp_backend = Udp::at(backend.addr);
     let _ringway = lab.start(
         Service::tcp_and_udp([&backend]).listener("send_proxy = 'v2'\nsend_proxy_udp = 'every'"),
     );
@@ -98,7 +100,8 @@ fn with_both_keys_tcp_and_udp_each_get_their_header(lab: &Lab) {
 
 #[apply(both_engines)]
 fn two_claimed_clients_behind_one_sender_are_two_flows(lab: &Lab) {
-    let (sender, backend) = (Udp::client(FRONT.ip()), Udp::backend());
+    let sender = Udp::client(FRONT.ip());
+    let backend = Udp::backend();
     let ringway = lab.start(Service::udp([&backend]).listener(TRUST_LOOPBACK));
     let flow_of = |source| {
         sender.send(FRONT, datagram(&claiming(source), "query"));
@@ -115,7 +118,8 @@ fn two_claimed_clients_behind_one_sender_are_two_flows(lab: &Lab) {
 
 #[apply(both_engines)]
 fn a_claim_is_passed_on_with_its_tlvs(lab: &Lab) {
-    let (sender, backend) = (Udp::client(FRONT.ip()), Udp::backend());
+    let sender = Udp::client(FRONT.ip());
+    let backend = Udp::backend();
     let _ringway = lab.start(
         Service::udp([&backend])
             .listener(TRUST_LOOPBACK)
@@ -134,7 +138,8 @@ fn a_claim_is_passed_on_with_its_tlvs(lab: &Lab) {
 
 #[apply(both_engines)]
 fn a_bad_header_is_dropped_and_counted_by_cause(lab: &Lab) {
-    let (sender, backend) = (Udp::client(FRONT.ip()), Udp::backend());
+    let sender = Udp::client(FRONT.ip());
+    let backend = Udp::backend();
     let ringway = lab.start(
         Service::udp([&backend])
             .listener(TRUST_LOOPBACK)
@@ -164,7 +169,8 @@ fn a_bad_header_is_dropped_and_counted_by_cause(lab: &Lab) {
 
 #[apply(both_engines)]
 fn an_untrusted_senders_header_is_payload(lab: &Lab) {
-    let (sender, backend) = (Udp::client(ip("127.0.0.2")), Udp::backend());
+    let sender = Udp::client(ip("127.0.0.2"));
+    let backend = Udp::backend();
     let _ringway = lab.start(Service::udp([&backend]).listener(TRUST_LOOPBACK));
     let forged = datagram(&claiming("192.0.2.1:1"), "query");
     sender.send(FRONT, &forged);

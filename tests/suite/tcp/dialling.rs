@@ -15,7 +15,9 @@ fn backends_take_turns(lab: &Lab) {
 
 #[apply(both_engines)]
 fn a_refusing_backend_goes_unnoticed(lab: &Lab) {
-    let (dead, dead6, live) = (unused(), unused6(), Server::echo());
+    let dead = unused();
+    let dead6 = unused6();
+    let live = Server::echo();
     let ringway = lab.start(Service::tcp([dead, dead6, live.addr]));
     for _ in 0..20 {
         // These bytes are sent before any backend has answered.
@@ -34,10 +36,13 @@ fn a_refusing_backend_goes_unnoticed(lab: &Lab) {
 
 #[apply(both_engines)]
 fn a_backend_that_never_answers_goes_unnoticed(lab: &Lab) {
-    let (silent, live) = (Backend::unresponsive(), Server::echo());
+    let silent = Backend::unresponsive();
+    let live = Server::echo();
     let ringway =
         lab.start(Service::tcp([silent.addr, live.addr]).pool("connect_timeout = '500ms'"));
-    (0..6).for_each(|_| Conn::open(FRONT).ping());
+    for _ in 0..6 {
+        Conn::open(FRONT).ping();
+    }
     ringway.expect_clean_ends();
     assert!(
         ringway.metric(&format!(
@@ -55,7 +60,9 @@ fn a_backend_with_no_route_goes_unnoticed(lab: &Lab) {
         addr("[fd00:9::1]:80"),
         live.addr,
     ]));
-    (0..6).for_each(|_| Conn::open(FRONT).ping());
+    for _ in 0..6 {
+        Conn::open(FRONT).ping();
+    }
     assert!(
         ringway.metric("ringway_backend_errors_total{backend=10.9.0.1:80,cause=unreachable}") > 0
     );
@@ -166,7 +173,8 @@ fn a_backend_that_is_the_listener_itself_is_a_config_error(lab: &Lab) {
 
 #[apply(both_engines)]
 fn one_listener_may_lead_to_another(lab: &Lab) {
-    let (backend, inner) = (Server::echo(), unused());
+    let backend = Server::echo();
+    let inner = unused();
     let _ringway = lab.start(format!(
         "{}{}",
         Service::tcp([inner]),
@@ -190,7 +198,7 @@ fn a_loop_that_appears_later_is_refused(lab: &Lab) {
     assert!(ringway.metric("ringway_udp_flows_total") <= 2);
 }
 
-/// Dialling a closed local port, a socket may be given that very port, and so reach itself.
+/// A socket that dials a closed local port may be given that very port, and so reach itself.
 #[apply(both_engines)]
 fn a_socket_that_reaches_itself_is_no_backend(lab: &Lab) {
     lab.host()

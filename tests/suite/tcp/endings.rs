@@ -129,7 +129,7 @@ fn last_words_arrive_before_the_reset(lab: &Lab) {
     });
 }
 
-/// The kernel reports a reset once. If a send takes that report, the next read finds a plain end.
+/// The kernel reports a reset once. If a send gets that error, the next read finds a plain end.
 #[apply(both_engines)]
 fn a_reset_that_a_send_discovers_is_no_clean_end(lab: &Lab) {
     let relay = Relay::start(lab, "");
@@ -157,7 +157,7 @@ fn every_acknowledged_byte_reaches_a_slow_reader_before_the_reset(lab: &Lab) {
     });
 }
 
-/// As when a server answers "413 Content Too Large", and closes with the upload unread.
+/// This happens when a server answers "413 Content Too Large", and closes with the upload unread.
 #[apply(both_engines)]
 fn an_early_refusal_reaches_an_end_that_is_still_sending(lab: &Lab) {
     Relay::start(lab, "").every_way(|sender, receiver| {
@@ -180,7 +180,8 @@ fn a_reset_frees_a_sender_that_was_held_back(lab: &Lab) {
     relay.ringway.expect_metric("ringway_connections_active", 0);
 }
 
-/// Directly, the reset would fail the survivor's blocked send, whether or not it ever reads.
+/// Without a proxy, the reset would fail the other end's blocked send, whether or not that end
+/// reads.
 #[apply(both_engines)]
 fn a_reset_ends_a_connection_that_is_stalled_in_both_directions(lab: &Lab) {
     let relay = Relay::start(lab, "");
@@ -228,7 +229,7 @@ fn a_message_and_its_reset_may_come_before_the_backend_is_dialled(lab: &Lab) {
     server.expect_reset();
 }
 
-/// As when a database says "too many connections" and hangs up.
+/// This happens when a database says "too many connections" and hangs up.
 #[apply(both_engines)]
 fn a_greeting_and_its_reset_may_come_before_the_dial_is_seen_to_end(lab: &Lab) {
     let backend = Backend::unresponsive();

@@ -57,7 +57,9 @@ fn near_the_limit_the_log_warns_and_a_crowd_on_one_of_many_ports_is_served(lab: 
 
     let connect = |_| Conn::open((FRONT.ip(), 23_299).into());
     let crowd: Vec<_> = ringway.while_stopped(|| (0..30).map(connect).collect());
-    crowd.iter().for_each(Conn::ping);
+    for conn in &crowd {
+        conn.ping();
+    }
     let shortage = "ringway_resource_exhausted_total{resource=descriptors}";
     assert_eq!(ringway.metric(shortage), 0);
     ringway.expect_no_spin();
@@ -67,7 +69,11 @@ fn near_the_limit_the_log_warns_and_a_crowd_on_one_of_many_ports_is_served(lab: 
 fn ports_that_take_most_descriptors_get_a_warning(lab: &Lab) {
     const WARNING: &str = "900 listening sockets leave room for only";
     let on = |ports: &str| Service::tcp([unused()]).on(format!("127.0.0.1:{ports}"));
-    let start = |ports| (lab.launch(on(ports)).limit(Resource::Nofile, 1024, 1024)).start();
+    let start = |ports| {
+        lab.launch(on(ports))
+            .limit(Resource::Nofile, 1024, 1024)
+            .start()
+    };
     let mut crowded = start("23000-23899");
     crowded.expect_log(&[WARNING, "1024", "ulimit -n"]);
     crowded.kill();
@@ -105,11 +111,15 @@ fn without_ports_new_clients_are_reset_and_the_rest_goes_on(lab: &Lab) {
     // The test's own clients take their ports from outside the range.
     let open = || Conn::try_open(Some(unused()), FRONT).unwrap();
     let mut served: Vec<_> = (0..40).map(|_| open()).collect();
-    served.iter().for_each(|client| client.expect("hello\n"));
+    for client in &served {
+        client.expect("hello\n");
+    }
 
     let crowd: Vec<_> = ringway.while_stopped(|| (0..100).map(|_| open()).collect());
     expect_shortage_handled(&ringway, "ports", &served[0]);
-    crowd.iter().for_each(Conn::expect_reset);
+    for conn in &crowd {
+        conn.expect_reset();
+    }
     ringway.expect_errors("out_of_resources", 100);
 
     served.pop().unwrap().reset();
@@ -126,13 +136,16 @@ fn a_source_address_does_not_shrink_the_port_range(lab: &Lab) {
     let clients: Vec<_> = (0..70)
         .map(|_| Conn::try_open(Some(unused()), FRONT).unwrap())
         .collect();
-    clients.iter().for_each(Conn::ping);
+    for conn in &clients {
+        conn.ping();
+    }
 }
 
 /// The filter stands in for a kernel that has no memory for a socket to one of the backends.
 #[apply(both_engines)]
 fn without_memory_for_a_socket_the_rest_goes_on(lab: &Lab) {
-    let (backend, starved) = (Server::echo(), unused());
+    let backend = Server::echo();
+    let starved = unused();
     let config = format!(
         "{}{}",
         Service::tcp([&backend]).on(FRONT),
@@ -145,7 +158,9 @@ fn without_memory_for_a_socket_the_rest_goes_on(lab: &Lab) {
             .start();
         let live = Conn::open(FRONT);
         let crowd = ringway.while_stopped(|| [(); 20].map(|()| Conn::open(starved)));
-        crowd.iter().for_each(Conn::expect_reset);
+        for conn in &crowd {
+            conn.expect_reset();
+        }
         ringway.expect_errors("out_of_resources", 20);
         expect_shortage_handled(&ringway, "memory", &live);
     }
@@ -165,7 +180,8 @@ fn without_pipes_streams_are_copied(lab: &Lab) {
     assert_eq!(ringway.metric("ringway_spliced_bytes_total"), 0);
 }
 
-/// The shortage is counted, and costs no live connection, probe, CPU, log space or backend's name.
+/// Asserts that the shortage is counted, ends no live connection, fails no probe, causes no spin or
+/// flood of logs, and is blamed on no backend.
 #[track_caller]
 fn expect_shortage_handled(ringway: &Ringway, resource: &str, live: &Conn) {
     let shortage = format!("ringway_resource_exhausted_total{{resource={resource}}}");

@@ -51,7 +51,8 @@ fn a_range_forwards_each_port_to_the_same_port(lab: &Lab) {
 
 #[apply(both_engines)]
 fn a_floating_address_is_bound_before_it_arrives(lab: &Lab) {
-    let (host, backend) = (lab.host(), Server::echo());
+    let host = lab.host();
+    let backend = Server::echo();
     for (address, front) in [
         ("10.9.0.1", addr("10.9.0.1:80")),
         ("fd00:9::1", addr("[fd00:9::1]:80")),
@@ -103,8 +104,12 @@ fn a_burst_of_clients_waits_in_a_backlog_as_long_as_the_kernel_allows(lab: &Lab)
 
     let clients: Vec<_> = ringway.while_stopped(|| (0..5000).map(|_| Conn::open(FRONT)).collect());
     let servers: Vec<_> = clients.iter().map(|_| backend.accept()).collect();
-    servers.iter().for_each(|server| server.send("hello"));
-    clients.iter().for_each(|client| client.expect("hello"));
+    for server in &servers {
+        server.send("hello");
+    }
+    for client in &clients {
+        client.expect("hello");
+    }
 }
 
 #[apply(both_engines)]

@@ -127,7 +127,7 @@ fn small_writes_go_on_at_once(lab: &Lab) {
             }
             started.elapsed()
         };
-        // Load slows some of the messages; a delay by design slows nearly all.
+        // A busy machine slows some of the messages; Nagle's algorithm would slow nearly all.
         let prompt = (0..40).filter(|_| message() < millis(35)).count();
         assert!(prompt >= 10, "only {prompt} of 40 messages were prompt");
     });
@@ -204,7 +204,8 @@ fn a_bulk_stream_and_a_udp_flood_do_not_starve_their_worker(lab: &Lab) {
         .launch(Service::tcp_and_udp([&backend]))
         .workers(1)
         .start();
-    let (bulk, flood) = (Conn::open(FRONT), Udp::client(FRONT.ip()));
+    let bulk = Conn::open(FRONT);
+    let flood = Udp::client(FRONT.ip());
     thread::scope(|scope| {
         let neighbours = scope.spawn(|| (0..20).for_each(|_| Conn::open(FRONT).ping()));
         thread::scope(|scope| {

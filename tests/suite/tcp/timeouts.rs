@@ -93,7 +93,8 @@ fn a_half_closed_connection_lives_while_a_reply_waits_for_its_reader(lab: &Lab) 
 /// after 0.2, 0.6, 1.4, 3 and 6.2 s, so it is silent for 3 s after the reader has gone on.
 #[apply(both_engines)]
 fn a_sender_that_backed_off_while_we_held_it_back_is_not_silent(lab: &Lab) {
-    let (host, backend) = (lab.host(), Backend::new());
+    let host = lab.host();
+    let backend = Backend::new();
     let _ringway = lab.start(Service::tcp([&backend]).listener("half_close_timeout = '1s'"));
     let (client, server) = backend.connect(FRONT);
     let backlog = server.fill();
@@ -129,7 +130,8 @@ fn a_reply_waits_for_its_reader_after_both_sides_have_closed(lab: &Lab) {
 
 #[apply(both_engines)]
 fn a_finished_backend_is_free_while_its_reply_waits_and_a_stop_loses_none_of_it(lab: &Lab) {
-    let (host, backend) = (lab.host(), Backend::new());
+    let host = lab.host();
+    let backend = Backend::new();
     host.sysctl("net.ipv4.tcp_rmem", "4096 65536 65536");
     host.sysctl("net.ipv4.tcp_wmem", "4096 4194304 4194304");
     let service = Service::tcp([format!("{{ address = '{backend}', max_connections = 1 }}")]);
@@ -191,7 +193,8 @@ fn keepalive_ends_a_connection_whose_peer_has_vanished(lab: &Lab) {
 fn keepalive_finds_a_peer_that_vanished_with_bytes_on_their_way(lab: &Lab) {
     let host = lab.host();
     Relay::start(lab, "keepalive = '1s'").every_way(|sender, receiver| {
-        let (from, to) = (receiver.peer().port(), receiver.local().port());
+        let from = receiver.peer().port();
+        let to = receiver.local().port();
         host.drop_packets(&format!("tcp sport {from} tcp dport {to}"));
         sender.send("is anybody there?");
         sender.expect_reset();

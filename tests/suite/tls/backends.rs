@@ -16,7 +16,8 @@ fn authority(lab: &Lab) -> Ca<'_> {
 #[apply(both_engines)]
 fn streams_and_their_endings_pass_both_ways(lab: &Lab) {
     const LEN: usize = 8 * MIB;
-    let (ca, backend) = (authority(lab), Backend::new());
+    let ca = authority(lab);
+    let backend = Backend::new();
     let ringway = lab.start(Service::tcp([&backend]).pool(TLS));
     for version in [&TLS12, &TLS13] {
         let config = ca.server(version, "db", false);
@@ -36,14 +37,16 @@ fn streams_and_their_endings_pass_both_ways(lab: &Lab) {
             server.finish();
         });
 
-        let (client, mut server) = (Conn::open(FRONT), accept());
+        let client = Conn::open(FRONT);
+        let mut server = accept();
         assert!(server.was_resumed());
         server.send("half of it");
         server.tcp.finish();
         client.expect("half of it");
         client.expect_reset();
 
-        let (client, mut server) = (Conn::open(FRONT), accept());
+        let client = Conn::open(FRONT);
+        let mut server = accept();
         server.send("220");
         client.expect("220");
         client.reset();
@@ -89,7 +92,8 @@ fn a_backend_whose_handshake_fails_is_blamed_and_gets_no_byte(lab: &Lab) {
 
 #[apply(both_engines)]
 fn verification_is_on_unless_it_is_switched_off(lab: &Lab) {
-    let (ca, backend) = (authority(lab), Backend::new());
+    let ca = authority(lab);
+    let backend = Backend::new();
     let config = ca.server(&TLS13, "db", false);
     let ringway = lab.start(Service::tcp([&backend]).pool("tls = { ca = 'ca.pem' }"));
     let client = Conn::open(FRONT);
@@ -110,7 +114,8 @@ fn verification_is_on_unless_it_is_switched_off(lab: &Lab) {
 
 #[apply(both_engines)]
 fn a_backend_is_known_by_its_dns_name(lab: &Lab) {
-    let (ca, backend) = (authority(lab), Backend::new());
+    let ca = authority(lab);
+    let backend = Backend::new();
     let dns = peers::own_resolver(lab);
     let _dnsmasq = peers::dnsmasq(
         lab,
@@ -129,7 +134,8 @@ fn a_backend_is_known_by_its_dns_name(lab: &Lab) {
 
 #[apply(both_engines)]
 fn encrypting_again_carries_header_protocol_and_our_certificate(lab: &Lab) {
-    let (ca, backend) = (authority(lab), Backend::new());
+    let ca = authority(lab);
+    let backend = Backend::new();
     ca.issue("ringway", &[]);
     let service = Service::tcp([&backend])
         .listener(&format!(
@@ -138,7 +144,8 @@ fn encrypting_again_carries_header_protocol_and_our_certificate(lab: &Lab) {
         ))
         .pool(&TLS.replace(" }", &format!(", {} }}", pair("ringway"))));
     let ringway = lab.start(service);
-    let (mut front, mut back) = (ca.client(&TLS13, None), ca.server(&TLS13, "db", true));
+    let mut front = ca.client(&TLS13, None);
+    let mut back = ca.server(&TLS13, "db", true);
     front.alpn_protocols = vec!["h2".into()];
     back.alpn_protocols = vec!["http/1.1".into(), "h2".into()];
 

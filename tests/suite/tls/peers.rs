@@ -52,7 +52,7 @@ fn curl_and_openssl_get_through(lab: &Lab) {
             .success();
             assert!(fs::read(lab.path("fetched")).unwrap() == file);
 
-            // It fails on a stream that ends without close_notify.
+            // This client fails on a stream that ends without close_notify.
             let options = format!(
                 "-quiet -CAfile ca.pem -verify_return_error -servername web.test {for_openssl}"
             );
@@ -138,7 +138,8 @@ fn our_tlvs_are_those_of_haproxy_and_replace_claimed_ones(lab: &Lab) {
     ca.issue("web", &["web.test"]);
     ca.issue("alice", &[]);
     lab.write("both.pem", lab.read("web.pem") + &lab.read("web.key"));
-    let (backend, rival) = (Backend::new(), unused());
+    let backend = Backend::new();
+    let rival = unused();
     let _haproxy = haproxy(
         lab,
         rival,

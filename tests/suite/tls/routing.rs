@@ -91,7 +91,7 @@ fn a_hello_is_routed_when_cut_at_any_byte_or_spread_over_records(lab: &Lab) {
     let whole = hello("api.example.test");
     let hellos = [1, 3, 100].map(|len| in_records(&whole, len));
 
-    // All are cut at once, so that one pause serves them all.
+    // All the hellos are cut at once, so that one pause is enough.
     for hello in [&whole, &hellos[2]] {
         let stream = [&header[..], hello].concat();
         let clients: Vec<_> = (1..stream.len())

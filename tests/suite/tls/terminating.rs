@@ -258,7 +258,8 @@ fn a_burst_of_handshakes_does_not_hold_up_other_connections(lab: &Lab) {
     const BURST: usize = 500;
     let ca = Ca::new(lab, "ca");
     ca.issue_with(RSA, "web", &[NAME]);
-    let (backend, plain) = (Backend::new(), unused());
+    let backend = Backend::new();
+    let plain = unused();
     let secure = Service::tcp([&backend]).listener(&format!(
         "tls = {{ {} }}\nhandshake_timeout = '1m'",
         pair("web")
@@ -274,7 +275,9 @@ fn a_burst_of_handshakes_does_not_hold_up_other_connections(lab: &Lab) {
 
     let hello = hello(NAME);
     ringway.while_stopped(|| {
-        burst.iter().for_each(|conn| conn.send(&hello));
+        for conn in &burst {
+            conn.send(&hello);
+        }
         client.send("ping");
         server.send("pong");
     });
@@ -284,7 +287,9 @@ fn a_burst_of_handshakes_does_not_hold_up_other_connections(lab: &Lab) {
     client.stream_to(&server, 1);
     let has_answer = |conn: &&Conn| rustix::io::ioctl_fionread(conn.io()).unwrap() > 0;
     assert!(ringway.while_stopped(|| burst.iter().filter(has_answer).count()) < BURST);
-    burst.iter().for_each(|conn| conn.expect([22]));
+    for conn in &burst {
+        conn.expect([22]);
+    }
 }
 
 #[apply(both_engines)]

@@ -22,7 +22,7 @@ fn guarded(backend: &Server, client_ca: &str) -> Service {
     Service::tcp([backend]).listener(&tls)
 }
 
-/// The connection, if the backend's greeting came through it.
+/// Connects, and returns the connection if the backend's greeting came through it.
 fn visit(config: &rustls::ClientConfig) -> Option<Tls> {
     let mut client = Tls::connect(Conn::open(FRONT), config, NAME).ok()?;
     client.read_exact(&mut [0]).ok()?;
@@ -35,7 +35,7 @@ fn s_client(lab: &Lab, options: &str) -> String {
     lab.run("openssl", &arguments).stdout
 }
 
-/// Says one word and closes.
+/// Starts a server that sends one word and closes.
 fn greeter() -> Server {
     Server::serve(unused(), |conn| conn.io().write_all(b"welcome\n"))
 }
@@ -46,7 +46,8 @@ fn sleep_past_lifetime(issued: Instant) {
 
 #[apply(one_engine)]
 fn a_client_cannot_resume_once_its_certificate_has_expired(lab: &Lab) {
-    let (ca, backend) = (authority(lab), greeter());
+    let ca = authority(lab);
+    let backend = greeter();
     let ringway = lab.start(guarded(&backend, "ca.pem"));
     ca.issue("renewed", &[]);
     ca.issue_until("brief", "client.test", LIFETIME.as_secs() as i64);
@@ -70,7 +71,8 @@ fn a_client_cannot_resume_once_its_certificate_has_expired(lab: &Lab) {
 
 #[apply(one_engine)]
 fn a_backend_is_verified_again_once_its_certificate_has_expired(lab: &Lab) {
-    let (ca, backend) = (authority(lab), Backend::new());
+    let ca = authority(lab);
+    let backend = Backend::new();
     let tls = format!("tls = {{ ca = 'ca.pem', server_name = '{NAME}' }}");
     let _ringway = lab.start(Service::tcp([&backend]).pool(&tls));
     ca.issue_until("brief", NAME, LIFETIME.as_secs() as i64);
@@ -96,7 +98,8 @@ fn a_backend_is_verified_again_once_its_certificate_has_expired(lab: &Lab) {
 
 #[apply(one_engine)]
 fn client_ca_may_be_the_clients_own_certificate(lab: &Lab) {
-    let (ca, backend) = (authority(lab), greeter());
+    let ca = authority(lab);
+    let backend = greeter();
     Ca::new(lab, "pinned").intermediate("its_ca");
     Ca::new(lab, "stranger");
     let ringway = lab.start(guarded(&backend, "pinned.pem"));
@@ -111,7 +114,8 @@ fn client_ca_may_be_the_clients_own_certificate(lab: &Lab) {
 
 #[apply(one_engine)]
 fn a_reload_reads_the_systems_store_again(lab: &Lab) {
-    let (ca, backend) = (authority(lab), Backend::new());
+    let ca = authority(lab);
+    let backend = Backend::new();
     Ca::new(lab, "other");
     let store = lab.write("store.pem", lab.read("other.pem"));
     let service = Service::tcp([&backend]).pool(&format!("tls = {{ server_name = '{NAME}' }}"));
@@ -132,7 +136,8 @@ fn a_reload_reads_the_systems_store_again(lab: &Lab) {
 
 #[apply(one_engine)]
 fn a_valid_certificate_beats_an_expired_one(lab: &Lab) {
-    let (ca, backend) = (authority(lab), greeter());
+    let ca = authority(lab);
+    let backend = greeter();
     ca.issue("wild", &["*.site.test"]);
     ca.issue_until("old", NAME, -3600);
     ca.renew("old", "same_key", NAME);
@@ -156,7 +161,7 @@ fn a_valid_certificate_beats_an_expired_one(lab: &Lab) {
     ringway.reload(serving(&[pair("old"), pair("web")]));
     assert!(s_client(lab, "-noservername").contains("subject=CN = web"));
 
-    // The wildcard would let in those whom the name's own entry keeps out.
+    // The wildcard entry would admit the clients that the name's own entry refuses.
     let guarded = pair("old") + ", client_ca = 'ca.pem'";
     ringway.reload(serving(&[guarded, pair("wild")]));
     assert!(!s_client(lab, &format!("-servername {NAME}")).contains("welcome"));
@@ -164,7 +169,8 @@ fn a_valid_certificate_beats_an_expired_one(lab: &Lab) {
 
 #[apply(both_engines)]
 fn a_server_name_that_is_no_dns_name_gets_the_default_certificate(lab: &Lab) {
-    let (ca, backend) = (authority(lab), greeter());
+    let ca = authority(lab);
+    let backend = greeter();
     ca.issue("client", &[]);
     ca.issue("second", &["a.test"]);
     let tls = format!(
@@ -189,7 +195,8 @@ fn a_server_name_that_is_no_dns_name_gets_the_default_certificate(lab: &Lab) {
 
 #[apply(one_engine)]
 fn trusted_certificate_blocks_are_read_with_their_settings(lab: &Lab) {
-    let (ca, backend) = (authority(lab), greeter());
+    let ca = authority(lab);
+    let backend = greeter();
     ca.issue("client", &[]);
     let convert = |settings: &str| {
         let arguments = format!("x509 -in ca.pem -trustout {settings} -out trusted.pem");

@@ -35,7 +35,9 @@ fn an_empty_datagram_opens_a_flow(lab: &Lab) {
 
 #[apply(both_engines)]
 fn ipv6s_largest_datagram_fits_ipv6_and_is_counted_when_it_cannot_fit_ipv4(lab: &Lab) {
-    let (four, six, to_four) = (UdpServer::echo(), UdpServer::echo_at(unused6()), unused6());
+    let four = UdpServer::echo();
+    let six = UdpServer::echo_at(unused6());
+    let to_four = unused6();
     let ringway = lab.start(format!(
         "{}{}",
         Service::udp([&six]),
@@ -91,7 +93,8 @@ fn bursts_of_several_clients_are_not_mixed_up(lab: &Lab) {
 
 #[apply(both_engines)]
 fn a_senders_own_batches_keep_their_boundaries(lab: &Lab) {
-    let (client, backend) = (Udp::client(FRONT.ip()), Udp::backend());
+    let client = Udp::client(FRONT.ip());
+    let backend = Udp::backend();
     let _ringway = lab.start(Service::udp([&backend]));
     let flow = client.reach(FRONT, &backend);
     let batch = noise(0, 20 * 1200 + 7);
@@ -153,7 +156,8 @@ fn a_narrow_link_further_on_ends_no_flow(lab: &Lab) {
 #[apply(both_engines)]
 fn in_overload_each_datagram_is_delivered_or_counted(lab: &Lab) {
     const FLOOD: usize = 4000;
-    let (client, backend) = (Udp::client(FRONT.ip()), Udp::backend());
+    let client = Udp::client(FRONT.ip());
+    let backend = Udp::backend();
     let ringway = lab.start(Service::udp([&backend]));
     let flow = client.reach(FRONT, &backend);
     backend.reach(flow, &client);
@@ -189,7 +193,9 @@ fn a_wildcard_listener_replies_from_the_address_that_was_asked(lab: &Lab) {
             let client = clients.enter(|| Udp::client(link.far[family]));
             let fronts =
                 [link.near[family], extra[family]].map(|address| SocketAddr::new(address, PORT));
-            fronts.iter().for_each(|&front| client.ping(front));
+            for &front in &fronts {
+                client.ping(front);
+            }
 
             ringway.while_stopped(|| {
                 (0..20).for_each(|index| client.send(fronts[index % 2], [index as u8; 100]))
@@ -228,7 +234,7 @@ fn a_link_local_client_is_answered_on_its_own_link(lab: &Lab) {
     }
 }
 
-/// Has Ringway find a whole burst waiting, first from the client and then from the backend.
+/// Makes Ringway find a whole burst waiting, first from the client and then from the backend.
 #[track_caller]
 fn exchange_burst(
     ringway: &Ringway,

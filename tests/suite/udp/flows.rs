@@ -78,7 +78,8 @@ fn backends_see_the_chosen_source_address(lab: &Lab) {
 
 #[apply(both_engines)]
 fn an_idle_flow_expires(lab: &Lab) {
-    let (client, backend) = (client(), Udp::backend());
+    let client = client();
+    let backend = Udp::backend();
     let ringway = lab.start(Service::udp([&backend]).listener("udp_idle_timeout = '1s'"));
     let started = Instant::now();
     let flow = client.reach(FRONT, &backend);
@@ -97,12 +98,12 @@ fn an_idle_flow_expires(lab: &Lab) {
 
 #[apply(both_engines)]
 fn datagrams_in_one_direction_are_not_idleness(lab: &Lab) {
-    let (talker, listener, backend) = (client(), client(), Udp::backend());
+    let talker = client();
+    let listener = client();
+    let backend = Udp::backend();
     let _ringway = lab.start(Service::udp([&backend]).listener("udp_idle_timeout = '2s'"));
-    let (talkers_flow, listeners_flow) = (
-        talker.reach(FRONT, &backend),
-        listener.reach(FRONT, &backend),
-    );
+    let talkers_flow = talker.reach(FRONT, &backend);
+    let listeners_flow = listener.reach(FRONT, &backend);
     throughout(secs(5), || {
         assert_eq!(talker.reach(FRONT, &backend), talkers_flow);
         backend.reach(listeners_flow, &listener);
@@ -137,7 +138,8 @@ fn a_flow_moves_when_its_backends_port_closes_and_others_stay(lab: &Lab) {
 
 #[apply(both_engines)]
 fn a_lone_backend_that_comes_back_serves_its_old_clients(lab: &Lab) {
-    let (client, backend) = (client(), unused());
+    let client = client();
+    let backend = unused();
     let ringway = lab.start(Service::udp([backend]));
     throughout(millis(500), || client.send(FRONT, "anyone?"));
     ringway.expect_no_spin();
@@ -147,7 +149,8 @@ fn a_lone_backend_that_comes_back_serves_its_old_clients(lab: &Lab) {
 
 #[apply(both_engines)]
 fn at_the_bound_the_oldest_idle_flow_is_evicted(lab: &Lab) {
-    let (busy, backend) = (client(), Udp::backend());
+    let busy = client();
+    let backend = Udp::backend();
     let ringway = lab
         .launch(Service::udp([&backend]).listener("udp_max_flows = 50"))
         .workers(1)
@@ -174,7 +177,9 @@ fn the_bound_holds_over_all_workers(lab: &Lab) {
         .workers(4)
         .start();
     let before = ringway.descriptors();
-    (0..1000).for_each(|_| client().ping(FRONT));
+    for _ in 0..1000 {
+        client().ping(FRONT);
+    }
     ringway.expect_metric("ringway_udp_flows_total", 1000);
     eventually("at most 50 flows are left", || {
         ringway.metric("ringway_udp_flows_active") <= 50
@@ -191,7 +196,9 @@ fn without_descriptors_old_flows_make_room(lab: &Lab) {
         .launch(Service::udp([&backend]))
         .limit(Resource::Nofile, 256, 256)
         .start();
-    (0..1000).for_each(|_| client().ping(FRONT));
+    for _ in 0..1000 {
+        client().ping(FRONT);
+    }
     assert!(ringway.metric("ringway_udp_flows_evicted_total") > 0);
     assert_eq!(ringway.metric("ringway_backend_errors_total"), 0);
 }
@@ -202,7 +209,9 @@ fn without_ports_old_flows_make_room(lab: &Lab) {
         .sysctl("net.ipv4.ip_local_port_range", "40000 40099");
     let backend = UdpServer::echo();
     let ringway = lab.start(Service::udp([&backend]));
-    (0..500).for_each(|_| client().ping(FRONT));
+    for _ in 0..500 {
+        client().ping(FRONT);
+    }
     assert!(ringway.metric("ringway_udp_flows_evicted_total") > 0);
     assert_eq!(ringway.metric("ringway_backend_errors_total"), 0);
 }
@@ -210,7 +219,8 @@ fn without_ports_old_flows_make_room(lab: &Lab) {
 /// A resolver sends its A and AAAA queries from one port, without waiting between them.
 #[apply(both_engines)]
 fn a_flow_can_end_once_each_request_has_had_its_replies(lab: &Lab) {
-    let (client, backend) = (client(), Udp::backend());
+    let client = client();
+    let backend = Udp::backend();
     for replies in [1, 3] {
         let ringway =
             lab.start(Service::udp([&backend]).listener(&format!("udp_replies = {replies}")));
@@ -226,7 +236,8 @@ fn a_flow_can_end_once_each_request_has_had_its_replies(lab: &Lab) {
 
 #[apply(both_engines)]
 fn a_flow_that_expects_no_reply_ends_once_it_is_sent(lab: &Lab) {
-    let (client, backend) = (client(), Udp::backend());
+    let client = client();
+    let backend = Udp::backend();
     let ringway = lab.start(Service::udp([&backend]).listener("udp_replies = 0"));
     ringway.while_stopped(|| (0..100).for_each(|index| client.send(FRONT, noise(index, 200))));
     for index in 0..100 {
@@ -238,7 +249,8 @@ fn a_flow_that_expects_no_reply_ends_once_it_is_sent(lab: &Lab) {
 
 #[apply(both_engines)]
 fn a_flow_can_choose_anew_after_some_requests(lab: &Lab) {
-    let (client, backends) = (client(), ["a", "b"].map(UdpServer::named));
+    let client = client();
+    let backends = ["a", "b"].map(UdpServer::named);
     let _ringway = lab.start(Service::udp(&backends).listener("udp_requests = 3"));
     let answers: String = (0..9).map(|_| client.ask(FRONT)).collect();
     assert!(
@@ -249,7 +261,8 @@ fn a_flow_can_choose_anew_after_some_requests(lab: &Lab) {
 
 #[apply(both_engines)]
 fn choosing_anew_loses_no_reply_that_is_still_to_come(lab: &Lab) {
-    let (client, backend) = (client(), Udp::backend());
+    let client = client();
+    let backend = Udp::backend();
     let _ringway =
         lab.start(Service::udp([&backend]).listener("udp_requests = 1\nudp_replies = 1"));
     let flows = [(); 3].map(|()| client.reach(FRONT, &backend));
@@ -277,12 +290,11 @@ fn a_backend_that_cannot_be_reached_is_passed_over(lab: &Lab) {
 
 #[apply(both_engines)]
 fn a_client_whose_port_has_closed_harms_no_other(lab: &Lab) {
-    let (staying, backend) = (client(), Udp::backend());
+    let staying = client();
+    let backend = Udp::backend();
     let ringway = lab.launch(Service::udp([&backend])).workers(1).start();
-    let (gone_flow, flow) = (
-        client().reach(FRONT, &backend),
-        staying.reach(FRONT, &backend),
-    );
+    let gone_flow = client().reach(FRONT, &backend);
+    let flow = staying.reach(FRONT, &backend);
     for _ in 0..20 {
         backend.send(gone_flow, "to nobody");
         backend.reach(flow, &staying);
@@ -294,7 +306,8 @@ fn a_client_whose_port_has_closed_harms_no_other(lab: &Lab) {
 #[apply(both_engines)]
 fn a_pool_that_cannot_dial_evicts_nobody(lab: &Lab) {
     lab.host();
-    let (backend, other) = (UdpServer::echo(), unused());
+    let backend = UdpServer::echo();
+    let other = unused();
     let broken = Service::udp([&backend])
         .named("broken")
         .on(other)
@@ -317,11 +330,12 @@ fn a_worker_without_flows_gets_ports_from_the_others(lab: &Lab) {
     let ports = Service::udp([&backend]).on(format!("127.0.0.1:{PORT}-{}", PORT + 1));
     let _ringway = lab.launch(ports).workers(2).start();
     let crowd = [(); 20].map(|()| Udp::at(unused()));
-    crowd
-        .iter()
-        .for_each(|client| assert_eq!(client.ask(FRONT), "here"));
+    for client in &crowd {
+        assert_eq!(client.ask(FRONT), "here");
+    }
 
-    let (latecomer, other_worker) = (Udp::at(unused()), (FRONT.ip(), PORT + 1).into());
+    let latecomer = Udp::at(unused());
+    let other_worker = (FRONT.ip(), PORT + 1).into();
     eventually("an answer", || {
         latecomer.try_ask(other_worker, millis(100)).is_some()
     });
@@ -333,12 +347,15 @@ fn a_flow_that_chose_anew_does_not_fill_its_backend(lab: &Lab) {
     let limited = format!("{{ address = '{backend}', max_connections = 1 }}");
     let _ringway = lab.start(Service::udp([limited]).listener("udp_requests = 1"));
     let client = client();
-    (0..10).for_each(|_| client.ping(FRONT));
+    for _ in 0..10 {
+        client.ping(FRONT);
+    }
 }
 
 #[apply(both_engines)]
 fn a_flow_obeys_the_listener_that_takes_over_its_address(lab: &Lab) {
-    let (client, backend) = (client(), UdpServer::echo());
+    let client = client();
+    let backend = UdpServer::echo();
     let wildcard = Service::udp([&backend]).on(format!(":{PORT}"));
     let ringway = lab.start(&wildcard);
     client.ping(FRONT);
@@ -353,7 +370,8 @@ fn a_flow_obeys_the_listener_that_takes_over_its_address(lab: &Lab) {
 
 #[apply(both_engines)]
 fn a_backend_that_comes_back_gets_the_first_header_again(lab: &Lab) {
-    let (client, address) = (client(), unused());
+    let client = client();
+    let address = unused();
     let ringway = lab.start(Service::udp([address]).listener("send_proxy_udp = 'first'"));
     client.send(FRONT, "lost");
     ringway.expect_metric("ringway_backend_errors_total{cause=refused}", 1);

@@ -43,7 +43,8 @@ fn a_busy_flow_outlives_a_change_of_the_hosts_address(lab: &Lab) {
         let client = Udp::client(FRONT.ip());
         assert_eq!(client.ask(FRONT), "backend");
 
-        let (old, length) = (link.near[family], &prefix[..2]);
+        let old = link.near[family];
+        let length = &prefix[..2];
         ringway.while_stopped(|| {
             host.ip(&format!("address delete {old}/{length} dev {device}"));
             host.ip(&format!("address add {new}/{prefix} dev {device}"));
@@ -72,7 +73,8 @@ fn clients_that_have_left_the_link_cost_a_live_one_no_reply(lab: &Lab) {
             &format!("net.{version}.neigh.{device}.retrans_time_ms"),
             "60000",
         );
-        let (front, backend) = (SocketAddr::new(link.near[family], PORT), Udp::backend());
+        let front = SocketAddr::new(link.near[family], PORT);
+        let backend = Udp::backend();
         let service = Service::udp([&backend])
             .on(format!(":{PORT}"))
             .listener("shards = 1");

@@ -6,7 +6,7 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 
 use ringway_tests::*;
 
-/// Plays systemd's notification socket.
+/// A stand-in for systemd's notification socket.
 struct Systemd(UnixDatagram);
 
 impl Systemd {
@@ -25,7 +25,7 @@ impl Systemd {
     }
 }
 
-/// Runs Ringway by a link, which an upgrade follows anew.
+/// Starts Ringway through a symlink, which an upgrade resolves again.
 fn start_by_link(lab: &Lab, config: &Service) -> Process {
     lab.write("ringway.toml", config.to_string());
     symlink(binary("ringway"), lab.path("installed")).unwrap();
@@ -109,7 +109,9 @@ fn other_orders_are_turned_away_while_the_new_process_starts(lab: &Lab) {
     eventually("the script runs", || lab.path("started").exists());
 
     for order in ["upgrade", "reload", "drain"] {
-        (lab.ringway(order).finish()).failure(1, &["an upgrade is under way"]);
+        lab.ringway(order)
+            .finish()
+            .failure(1, &["an upgrade is under way"]);
     }
     lab.write("go", "");
     upgrade.finish().success();
@@ -120,10 +122,10 @@ fn systemd_hears_of_readiness_reloads_a_successor_and_the_end(lab: &Lab) {
     let systemd = Systemd::at(&SocketAddr::from_pathname(lab.path("notify")).unwrap());
     let backend = Server::echo();
     let service = Service::tcp([&backend]);
-    let mut ringway = (lab
+    let mut ringway = lab
         .launch(&service)
-        .env("NOTIFY_SOCKET", lab.path("notify")))
-    .spawn();
+        .env("NOTIFY_SOCKET", lab.path("notify"))
+        .spawn();
     assert_eq!(systemd.hear(), "READY=1");
     Conn::open(FRONT).ping();
     assert_eq!(ringway.probe("/healthz"), 200);
@@ -174,7 +176,9 @@ fn the_watchdog_is_fed_by_a_successor_too_and_not_while_a_worker_is_stalled(lab:
             discard_all();
             old.log().contains("is stalled")
         });
-        (lab.ringway("run --config ringway.toml --takeover").finish()).failure(1, &["stalled"]);
+        lab.ringway("run --config ringway.toml --takeover")
+            .finish()
+            .failure(1, &["stalled"]);
         discard_all();
         throughout(secs(1), || assert_eq!(discard_all(), 0));
     });

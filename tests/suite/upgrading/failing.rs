@@ -34,9 +34,12 @@ struct Fixture<'lab> {
 
 impl<'lab> Fixture<'lab> {
     fn new(lab: &'lab Lab) -> Self {
-        let (backend, stalling) = (Backend::new(), unused());
+        let backend = Backend::new();
+        let stalling = unused();
         let udp_backend = Udp::at(backend.addr);
-        let stall = (Service::tcp([&backend]).named("stall").on(stalling))
+        let stall = Service::tcp([&backend])
+            .named("stall")
+            .on(stalling)
             .listener("accept_proxy_from = ['127.0.0.1/32']\nhandshake_timeout = '1m'");
         let old = lab.start(format!("{}{stall}", Service::tcp_and_udp([&backend])));
         Self {
@@ -48,7 +51,7 @@ impl<'lab> Fixture<'lab> {
         }
     }
 
-    /// A client that holds the hand-over at `wait`, if that is the step.
+    /// Opens a client that holds the handover at `wait`, if that is the step.
     fn stall_for(&self, step: &str) -> Option<Conn> {
         (step == "wait").then(|| {
             let client = Conn::open(self.stalling);
@@ -62,7 +65,7 @@ impl<'lab> Fixture<'lab> {
     fn expect_old_to_serve(&self, failures: usize) {
         let logged = || self.old.log().matches(SERVES_ON).count();
         eventually_eq("the number of failed takeovers", logged, failures);
-        // A successor may get a last client in, until it hears that it has been given up on.
+        // A successor may accept one last client, until it hears that the handover was abandoned.
         eventually_eq(
             "the pid",
             || self.old.status()["pid"].clone(),
@@ -128,7 +131,8 @@ fn a_new_process_that_hangs_is_given_up_and_takes_nothing_when_it_wakes(lab: &La
     let (mut tap, mut new) = Tap::start(lab, lab.successor());
     let batch = tap.hold_at("connections");
     new.while_stopped(|| {
-        // It now has copies of the sockets, which must not keep the peers from hearing of an end.
+        // The successor now has copies of the sockets, which must not keep a close from reaching
+        // the peers.
         tap.pass(batch);
         fixture.expect_old_to_serve(1);
         kept.0.stream_to(&kept.1, MIB);
@@ -309,9 +313,11 @@ fn only_the_sockets_owner_may_take_over(lab: &Lab) {
     let mut stranger = lab.command(lab.path("ringway"));
     let arguments = "run --config ringway.toml --takeover --admin-socket admin.sock";
     stranger.args(arguments.split(' ')).uid(NOBODY);
-    (lab.spawn(&mut stranger).finish()).failure(1, &["only the socket's owner"]);
+    lab.spawn(&mut stranger)
+        .finish()
+        .failure(1, &["only the socket's owner"]);
 
-    // One that does not ask itself whether it may.
+    // This successor speaks the protocol directly, without Ringway's own check of its user.
     let verdict = std::thread::scope(|scope| {
         let call = scope.spawn(|| {
             rustix::thread::set_thread_uid(rustix::process::Uid::from_raw(NOBODY)).unwrap();

@@ -59,11 +59,11 @@ const CHECKED: &str = "127.0.0.1:17994";
 /// The clients of the standalone sample. The first has a PROXY header, and is owed bytes both ways.
 const CLAIMED: &str = "127.0.0.2:17980";
 const HALF_CLOSED: &str = "127.0.0.1:17981";
-/// Its backend has reset it behind bytes that are still owed.
+/// The client whose backend has reset it, behind bytes that are still owed.
 const RESET: &str = "127.0.0.1:17982";
 const NAMED: &str = "127.0.0.1:17983";
 const QUEUED: &str = "127.0.0.1:17984";
-/// Its PROXY header comes after the commit.
+/// The client whose PROXY header comes after the commit.
 const LATE: &str = "127.0.0.2:17985";
 const UDP_CLIENT: &str = "127.0.0.1:17986";
 
@@ -142,7 +142,7 @@ fn it_reads_version_1_of_a_node(lab: &Lab) {
 /// The far ends of the sessions that a replay has handed over.
 #[derive(Default)]
 struct Peers {
-    /// By the client's address in the sample.
+    /// The connections, by the client's address in the sample.
     connections: HashMap<String, Ends>,
     flow_sources: Vec<SocketAddr>,
 }
@@ -150,11 +150,11 @@ struct Peers {
 struct Ends {
     client: Conn,
     server: Conn,
-    /// To the client, and to the server.
+    /// The bytes still owed to the client, and to the server.
     owed: [Vec<u8>; 2],
 }
 
-/// Plays the predecessor of a new process with this configuration.
+/// Replays `sample` to a new process with this configuration, acting as its predecessor.
 fn replay<'lab>(lab: &'lab Lab, config: &str, sample: &str) -> (Ringway<'lab>, Peers) {
     let admin = UnixListener::bind(lab.path("admin.sock")).unwrap();
     let ringway = lab.launch(config).args("--takeover").spawn();

@@ -43,7 +43,8 @@ fn twenty_upgrades_under_load_lose_no_byte_and_refuse_no_client(lab: &Lab) {
     let (backend, echo, udp_backend) = (Backend::new(), Server::echo(), Udp::backend());
     let quick = unused();
     let configure = |round: usize| {
-        let (io, workers) = (["io_uring", "epoll"][round / 2 % 2], 1 + round % 3);
+        let io = ["io_uring", "epoll"][round / 2 % 2];
+        let workers = 1 + round % 3;
         let streams = Service::tcp([&backend]);
         let short = Service::tcp([&echo]).named("short").on(quick);
         let udp = Service::udp([&udp_backend]).named("udp");
@@ -197,7 +198,8 @@ fn a_queued_client_keeps_waiting_for_the_place_that_a_moved_one_holds(lab: &Lab)
     let backend = Server::named("only");
     let service = Service::tcp([backend.with("max_connections = 1")]);
     let mut old = lab.start(service.pool("queue_timeout = '1m'"));
-    let (holder, queued) = (greeted(FRONT).1, Conn::open(FRONT));
+    let holder = greeted(FRONT).1;
+    let queued = Conn::open(FRONT);
     old.expect_metric("ringway_connections_active", 2);
     let _new = lab.take_over(&mut old);
 
@@ -208,16 +210,21 @@ fn a_queued_client_keeps_waiting_for_the_place_that_a_moved_one_holds(lab: &Lab)
 
 #[apply(both_engines)]
 fn terminated_tls_drains_in_the_old_process_and_passed_through_tls_moves(lab: &Lab) {
-    let (ca, backend, routed) = (Ca::new(lab, "ca"), Server::echo(), unused());
+    let ca = Ca::new(lab, "ca");
+    let backend = Server::echo();
+    let routed = unused();
     ca.issue("site", &["site.test"]);
     let terminating =
         Service::tcp([&backend]).listener(&format!("tls = {{ {} }}", tls::pair("site")));
-    let by_name = (Service::tcp([&backend]).named("routed").on(routed))
+    let by_name = Service::tcp([&backend])
+        .named("routed")
+        .on(routed)
         .listener("sni = { 'site.test' = 'main' }");
     let mut old = lab.start(format!("drain_timeout = '1m'\n{terminating}{by_name}"));
     let config = ca.client(&rustls::version::TLS13, None);
     let mut secure = Tls::open(FRONT, &config, "site.test");
-    let (passed, hello) = (Conn::open(routed), tls::hello("site.test"));
+    let passed = Conn::open(routed);
+    let hello = tls::hello("site.test");
     passed.send(&hello);
     passed.expect(&hello);
 
@@ -257,7 +264,8 @@ fn more_flows_than_fit_one_message_keep_their_source_ports(lab: &Lab) {
 
 #[apply(both_engines)]
 fn a_flow_keeps_its_source_port_when_its_listener_has_been_widened(lab: &Lab) {
-    let (backend, client) = (Udp::backend(), Udp::client(FRONT.ip()));
+    let backend = Udp::backend();
+    let client = Udp::client(FRONT.ip());
     let service = Service::udp([&backend]);
     let mut ringway = lab.start(service.clone().on(FRONT));
     let source = client.reach(FRONT, &backend);
@@ -281,12 +289,18 @@ fn a_process_at_its_descriptor_limit_hands_over_late_connections_too(lab: &Lab) 
     let new = lab.successor().limit(Resource::Nofile, 256, 256).spawn();
     eventually("the new process serves", || old.status()["pid"] != first);
     let crowd = Vec::from_iter((0..100).map(|_| Conn::open(FRONT)));
-    crowd.iter().for_each(|client| client.send(HEADER));
+    for client in &crowd {
+        client.send(HEADER);
+    }
     new.expect_log(&["out of descriptors"]);
 
-    late.iter().for_each(|client| client.send(HEADER));
+    for client in &late {
+        client.send(HEADER);
+    }
     old.finish().success();
-    late.iter().for_each(Conn::ping);
+    for conn in &late {
+        conn.ping();
+    }
 }
 
 #[apply(both_engines)]
@@ -305,13 +319,17 @@ fn the_old_process_does_not_fill_the_room_that_moved_connections_leave(lab: &Lab
     let end = tap.hold_at("end");
     tap.pass(end);
     old.finish().success();
-    // Each that closes lets another in.
-    clients.into_iter().for_each(|client| client.ping());
+    // Each client that closes lets another in.
+    for client in clients {
+        client.ping();
+    }
 }
 
 #[apply(both_engines)]
 fn a_new_file_applies_as_a_reload_would(lab: &Lab) {
-    let (a, b, added) = (Server::named("a"), Server::named("b"), unused());
+    let a = Server::named("a");
+    let b = Server::named("b");
+    let added = unused();
     let (removed, narrowed) = (unused(), unused());
     let any = |port: u16| format!(":{port}");
     let named = |name: &str, backend: &Server| Service::tcp([backend]).named(name);
@@ -332,7 +350,9 @@ fn a_new_file_applies_as_a_reload_would(lab: &Lab) {
     lab.write("ringway.toml", config);
     let new = lab.take_over(&mut old);
 
-    open.iter().for_each(Conn::ping);
+    for conn in &open {
+        conn.ping();
+    }
     for front in [FRONT, FRONT6, added, narrowed] {
         assert_eq!(greeted(front).0, "b", "{front}");
     }

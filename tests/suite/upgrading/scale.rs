@@ -31,7 +31,8 @@ fn finish(tap: &mut Tap, held: Frame) {
 fn no_port_is_held_while_flows_move(lab: &Lab) {
     lab.needs_descriptors(2_000);
     let backend = Backend::new();
-    let (udp_backend, clients) = (Udp::at(backend.addr), clients(800));
+    let udp_backend = Udp::at(backend.addr);
+    let clients = clients(800);
     let mut old = lab.start(Service::tcp_and_udp([&backend]));
     let before = sources(&clients, FRONT, &udp_backend);
     let (mut tap, new) = Tap::start(lab, lab.successor());
@@ -61,7 +62,8 @@ fn no_port_is_held_while_flows_move(lab: &Lab) {
 fn ports_are_held_a_batch_at_a_time(lab: &Lab) {
     lab.needs_descriptors(2_000);
     let echo = Server::echo();
-    let (backend, client) = (Udp::at(echo.addr), Udp::client(FRONT.ip()));
+    let backend = Udp::at(echo.addr);
+    let client = Udp::client(FRONT.ip());
     let ports = 23_000..23_300;
     let range = format!("127.0.0.1:{}-{}", ports.start, ports.end - 1);
     let mut old = lab.start(Service::tcp_and_udp([&echo]).on(range));
@@ -78,7 +80,8 @@ fn ports_are_held_a_batch_at_a_time(lab: &Lab) {
     let held = batch.message["ports"]["addresses"].as_array().unwrap();
     assert_eq!(held.len(), 128);
     let is_held = |protocol: &str, port: u16| {
-        (held.iter()).any(|address| address["protocol"] == protocol && address["port"] == port)
+        held.iter()
+            .any(|address| address["protocol"] == protocol && address["port"] == port)
     };
     for (port, &before) in ports.clone().zip(&before).step_by(5) {
         if !is_held("tcp", port) {
@@ -96,7 +99,8 @@ fn ports_are_held_a_batch_at_a_time(lab: &Lab) {
 #[apply(both_engines)]
 fn busy_flows_lose_no_datagram_and_keep_their_source_ports(lab: &Lab) {
     lab.needs_descriptors(2_000);
-    let (backend, clients) = (Udp::backend(), clients(1_000));
+    let backend = Udp::backend();
+    let clients = clients(1_000);
     let ringway = lab.start(Service::udp([&backend]));
     let before = sources(&clients, FRONT, &backend);
     let stop = AtomicBool::new(false);
@@ -108,12 +112,17 @@ fn busy_flows_lose_no_datagram_and_keep_their_source_ports(lab: &Lab) {
         });
         while !stop.load(Relaxed) && !upgrades.is_finished() {
             for (clients, before) in clients.chunks(20).zip(before.chunks(20)) {
-                clients.iter().for_each(|client| client.send(FRONT, "ask"));
+                for client in clients {
+                    client.send(FRONT, "ask");
+                }
                 let seen = BTreeSet::from_iter(clients.iter().map(|_| backend.expect("ask")));
                 assert_eq!(seen, BTreeSet::from_iter(before.iter().copied()));
-                seen.iter()
-                    .for_each(|&source| backend.send(source, "reply"));
-                clients.iter().for_each(|client| _ = client.expect("reply"));
+                for &source in &seen {
+                    backend.send(source, "reply");
+                }
+                for client in clients {
+                    client.expect("reply");
+                }
             }
         }
         for outcome in upgrades.join().unwrap() {
@@ -125,7 +134,8 @@ fn busy_flows_lose_no_datagram_and_keep_their_source_ports(lab: &Lab) {
 
 #[apply(both_engines)]
 fn a_flow_does_not_expire_while_the_old_process_sends_its_requests(lab: &Lab) {
-    let (backend, client) = (Udp::backend(), Udp::client(FRONT.ip()));
+    let backend = Udp::backend();
+    let client = Udp::client(FRONT.ip());
     let mut old = lab.start(Service::udp([&backend]).listener("udp_idle_timeout = '2s'"));
     let (mut tap, _new) = Tap::start(lab, lab.successor());
     let host = tap.hold_at("host");
@@ -144,7 +154,8 @@ fn a_flow_does_not_expire_while_the_old_process_sends_its_requests(lab: &Lab) {
 
 #[apply(both_engines)]
 fn replies_that_are_owed_arrive_while_a_later_request_is_served(lab: &Lab) {
-    let (backend, client) = (Udp::backend(), Udp::client(FRONT.ip()));
+    let backend = Udp::backend();
+    let client = Udp::client(FRONT.ip());
     let mut old = lab.start(Service::udp([&backend]).listener("udp_replies = 1"));
     let first = client.reach(FRONT, &backend);
     let (mut tap, new) = Tap::start(lab, lab.successor());
@@ -161,7 +172,8 @@ fn replies_that_are_owed_arrive_while_a_later_request_is_served(lab: &Lab) {
 #[apply(both_engines)]
 fn the_old_process_takes_back_its_ports_from_one_that_dies_between_batches(lab: &Lab) {
     let echo = Server::echo();
-    let (backend, client) = (Udp::at(echo.addr), Udp::client(FRONT.ip()));
+    let backend = Udp::at(echo.addr);
+    let client = Udp::client(FRONT.ip());
     let old = lab.start(Service::tcp_and_udp([&echo]).on("127.0.0.1:23000-23099"));
     let (mut tap, mut new) = Tap::start(lab, lab.successor());
     let batch = tap.hold_at("ports");
@@ -179,7 +191,8 @@ fn the_old_process_takes_back_its_ports_from_one_that_dies_between_batches(lab: 
 
 #[apply(one_engine)]
 fn a_successor_without_a_revision_is_sent_only_what_it_can_read(lab: &Lab) {
-    let (backend, client) = (Udp::backend(), Udp::client(FRONT.ip()));
+    let backend = Udp::backend();
+    let client = Udp::client(FRONT.ip());
     let mut old = lab.start(Service::udp([&backend]));
     client.reach(FRONT, &backend);
     let wire = Wire::to_ringway(lab);

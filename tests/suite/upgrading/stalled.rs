@@ -1,4 +1,5 @@
-//! What the old process keeps up while a successor hangs, and what it mends after one has failed.
+//! What the old process maintains while a successor hangs, and what it repairs after one has
+//! failed.
 
 use std::net::SocketAddr;
 use std::time::Instant;
@@ -35,7 +36,9 @@ fn an_l2_address_is_renewed_while_a_successor_hangs(lab: &Lab) {
         held_since.elapsed() > ADDRESS_LIFETIME,
         "no renewal was needed"
     );
-    clients.iter().for_each(Conn::ping);
+    for conn in &clients {
+        conn.ping();
+    }
 }
 
 #[apply(both_engines)]

@@ -1,4 +1,5 @@
-//! What the old process has found out or been told holds in the new one from its first client on.
+//! Health results, drains and other state of the old process apply in the new one from its first
+//! client on.
 
 use ringway_tests::*;
 
@@ -30,7 +31,8 @@ fn a_drained_backend_stays_so_under_a_new_name(lab: &Lab) {
 
 #[apply(both_engines)]
 fn health_holds_until_the_new_probes_have_outvoted_it(lab: &Lab) {
-    let (a, late) = (Server::named("a"), unused());
+    let a = Server::named("a");
+    let late = unused();
     let service = Service::tcp([a.addr, late]);
     let mut old = lab.start(service.pool("health = { kind = 'tcp', interval = '1h', rise = 2 }"));
     old.expect_down(late);
@@ -45,12 +47,14 @@ fn health_holds_until_the_new_probes_have_outvoted_it(lab: &Lab) {
 
 #[apply(both_engines)]
 fn the_rotation_and_the_backend_in_office_stay(lab: &Lab) {
-    let (backends, absent, other) = (["a", "b", "c"].map(Server::named), unused(), unused());
-    let sticky = (Service::tcp([absent, backends[1].addr])
+    let backends = ["a", "b", "c"].map(Server::named);
+    let absent = unused();
+    let other = unused();
+    let sticky = Service::tcp([absent, backends[1].addr])
         .named("sticky")
-        .on(other))
-    .pool("balance = 'first'\nfailback = false")
-    .checked("kind = 'tcp'");
+        .on(other)
+        .pool("balance = 'first'\nfailback = false")
+        .checked("kind = 'tcp'");
     let mut old = lab.start(format!("{}{sticky}", Service::tcp(&backends)));
     assert_eq!(greeted(other).0, "b");
     let _back = Server::named_at("back", absent);
@@ -66,7 +70,8 @@ fn the_rotation_and_the_backend_in_office_stay(lab: &Lab) {
 #[apply(both_engines)]
 fn moved_connections_count_against_limits_and_close_with_their_backend(lab: &Lab) {
     let (a, b) = (Server::named("a"), Server::named("b"));
-    let service = (Service::tcp([&a]).listener("max_connections_per_client = 1"))
+    let service = Service::tcp([&a])
+        .listener("max_connections_per_client = 1")
         .pool("on_backend_removed = 'close'");
     let mut old = lab.start(&service);
     let client = greeted(FRONT).1;
@@ -122,7 +127,7 @@ fn with_wait_the_old_process_holds_nothing_and_stays_until_sigterm(lab: &Lab) {
     old.expect_log(&["waiting for SIGTERM"]);
     client.ping();
 
-    // Were any port or the socket still open in the first, this start would fail.
+    // If the first process still held a port or the admin socket, this start would fail.
     new.kill();
     let restarted = lab.successor().start();
     assert!(old.is_running());

@@ -40,7 +40,7 @@ spec:
       # Cluster DNS may be one of the Services that we serve.
       dnsPolicy: Default
       enableServiceLinks: false
-      # Withdrawing host state follows the drain.
+      # Leave time to remove the host's rules and routes after the drain.
       terminationGracePeriodSeconds: {{ add $values.drainDelaySeconds $values.drainTimeoutSeconds 15 }}
       {{- with $.Values.imagePullSecrets }}
       imagePullSecrets: {{- toYaml . | nindent 8 }}
@@ -51,7 +51,7 @@ spec:
       {{- end }}
       {{- end }}
       containers:
-        # It declares no ports: they would keep the new pod off the old one's node.
+        # The container declares no ports: they would keep the new pod off the old one's node.
         - name: ringway
           image: {{ printf "%s:%s" $.Values.image.repository ($.Values.image.tag | default $.Chart.AppVersion) | quote }}
           imagePullPolicy: {{ $.Values.image.pullPolicy }}
@@ -65,7 +65,7 @@ spec:
             - --healthz-bind-address={{ $healthz }},{{ $own }}:{{ $role.healthzPort }}
             - --metrics-bind-address={{ if $.Values.exposeMetrics }}[$(HOST_IP)]{{ else }}127.0.0.1{{ end }}:{{ $role.metricsPort }}
             - --takeover
-            # The kubelet would restart a process that exits, and that would take everything back.
+            # The kubelet would restart a process that exits, and the restarted one would take over again.
             - --after-takeover=wait
             - --drain-delay={{ int $values.drainDelaySeconds }}s
             - --drain-timeout={{ int $values.drainTimeoutSeconds }}s
@@ -82,7 +82,7 @@ spec:
               valueFrom: { fieldRef: { fieldPath: status.hostIP } }
             - name: HOST_IPS
               valueFrom: { fieldRef: { fieldPath: status.hostIPs } }
-          # On the node's address, where the new pod answers for the old one that it has relieved.
+          # This probe uses the node's address, where the new pod answers for the old one after a takeover.
           livenessProbe:
             httpGet: { path: /livez, port: {{ $role.healthzPort }} }
             initialDelaySeconds: 10
@@ -93,7 +93,7 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 2
           securityContext:
-            # Kubernetes gives added capabilities to no other user.
+            # Kubernetes gives added capabilities only to root.
             runAsUser: 0
             runAsGroup: 0
             allowPrivilegeEscalation: false

@@ -1,4 +1,4 @@
-{{- /* The pods declare no ports, so Prometheus finds them through these. */ -}}
+{{- /* The pods declare no ports, so Prometheus finds them through these Services. */ -}}
 {{- if .Values.exposeMetrics }}
 {{- range $role := include "ringway.roles" . | fromYaml }}
 ---
@@ -13,7 +13,7 @@ metadata:
     prometheus.io/port: {{ $role.metricsPort | quote }}
 spec:
   clusterIP: None
-  # An unready pod is the one most worth a look.
+  # Scrape unready pods too, since their metrics matter most.
   publishNotReadyAddresses: true
   selector: {{- toYaml $role.selector | nindent 4 }}
   ports:

@@ -15,7 +15,7 @@ fn logging_to(path: &str, backend: &Server) -> String {
     format!("access_log = '{path}'\nlog_format = 'json'\n{service}")
 }
 
-/// Makes a line of a little over twice `tlv_len` bytes.
+/// Makes a connection whose log line has a little over twice `tlv_len` bytes.
 fn visit(tlv_len: usize) {
     let claim = header::v2(addr("192.0.2.1:1"), addr("192.0.2.2:2"));
     let client = Conn::open(FRONT);
@@ -39,9 +39,13 @@ fn logging_moves_on_from_a_fifo_whose_reader_hangs(lab: &Lab) {
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
     let mut reader = File::from(rustix::fs::open(lab.path("fifo"), flags, Mode::empty()).unwrap());
     let ringway = lab.start(logging_to("fifo", &backend));
-    (0..40).for_each(|_| visit(5000));
-    // Each reopens the same FIFO.
-    (0..10).for_each(|_| drop(ringway.admin("reload").success()));
+    for _ in 0..40 {
+        visit(5000);
+    }
+    // Each reload reopens the same FIFO.
+    for _ in 0..10 {
+        ringway.admin("reload").success();
+    }
     ringway.reload(logging_to("access.log", &backend));
     visit(1);
     eventually("a line arrives", || !lab.read("access.log").is_empty());
@@ -92,7 +96,9 @@ fn a_full_file_keeps_no_part_of_a_line_and_logging_resumes(lab: &Lab) {
         .unwrap();
     };
     limit_files_to(Some(25_000));
-    (0..3).for_each(|_| visit(5000));
+    for _ in 0..3 {
+        visit(5000);
+    }
     ringway.expect_metric("ringway_access_log_lines_dropped_total", 1);
     assert_eq!(count_whole_lines(&lab.read("access.log")), 2);
     limit_files_to(None);
@@ -122,7 +128,7 @@ fn the_path_of_a_descriptor_may_lead_to_a_socket(lab: &Lab) {
     ringway.reload(logging_to("/dev/stderr", &backend));
     visit(1);
     ringway.expect_log(&["192.0.2.1:1"]);
-    // This one is the process's own.
+    // This descriptor is one of Ringway's own.
     let refusal = ringway.try_reload(logging_to("/dev/fd/5", &backend));
     refusal.failure(2, &["not started with a descriptor 5"]);
 }

@@ -4,7 +4,8 @@ use super::*;
 
 #[apply(one_engine)]
 fn a_deleted_or_renamed_tun_device_is_made_again(lab: &Lab) {
-    let (host, site) = (lab.host(), Site::new(lab, 2));
+    let host = lab.host();
+    let site = Site::new(lab, 2);
     for fast_path in [true, false] {
         let launch = lab.launch(site.config(site.on_link(), "", ""));
         let mut ringway = launch.args(&format!("--fast-path={fast_path}")).start();
@@ -32,7 +33,8 @@ fn a_deleted_or_renamed_tun_device_is_made_again(lab: &Lab) {
 
 #[apply(one_engine)]
 fn a_deleted_tunnel_is_made_again_with_its_filter(lab: &Lab) {
-    let (host, site) = (lab.host(), Site::new(lab, 1));
+    let host = lab.host();
+    let site = Site::new(lab, 1);
     let _ringway = lab.start(site.config(site.through_tunnels(), "", "encapsulation = 'vxlan'"));
     let filter = || host.nft("list table netdev ringway-default-direct");
     let before = filter();

@@ -1,4 +1,4 @@
-//! A verdict is about the backend: not about our own shortages, nor about other pools.
+//! A health result is about the backend: not about our own shortages, nor about other pools.
 
 use std::io::Write;
 use std::net::UdpSocket;
@@ -25,7 +25,9 @@ fn failed_probes(ringway: &Ringway<'_>) -> usize {
 
 #[apply(both_engines)]
 fn a_pool_that_uses_up_the_source_ports_takes_no_backend_down(lab: &Lab) {
-    let (busy, quiet, front) = (Server::echo(), Server::echo(), unused());
+    let busy = Server::echo();
+    let quiet = Server::echo();
+    let front = unused();
     let checked = |backend: &Server| {
         let service = Service::tcp([backend]).checked("kind = 'tcp'");
         service.pool(SOURCE).pool("on_backend_down = 'close'")
@@ -34,7 +36,9 @@ fn a_pool_that_uses_up_the_source_ports_takes_no_backend_down(lab: &Lab) {
     let ringway = lab.start(format!("{}{other}", checked(&busy)));
     ringway.expect_count_up(2);
     let clients = [(); 4].map(|()| Conn::open(FRONT));
-    clients.iter().for_each(Conn::ping);
+    for conn in &clients {
+        conn.ping();
+    }
 
     // The range shrinks to ports that connections to the busy backend hold.
     let held = lab
@@ -151,7 +155,8 @@ fn a_tls_13_backend_that_refuses_our_certificate_is_down(lab: &Lab) {
 
 #[apply(one_engine)]
 fn a_tls_13_backend_that_wants_a_certificate_says_so_in_its_check(lab: &Lab) {
-    let (ca, backend) = (Ca::new(lab, "ca"), Backend::new());
+    let ca = Ca::new(lab, "ca");
+    let backend = Backend::new();
     ca.issue("db", &["db.test"]);
     let ringway = lab.start(
         Service::tcp([&backend])
@@ -189,16 +194,14 @@ fn any_unexpected_reply_is_quoted_as_safe_text(lab: &Lab) {
         conn.io().write_all(b"\x1b[2Jno\xff\nmore")?;
         conn.socket().shutdown(std::net::Shutdown::Write)
     });
-    let (udp, ssh, unfinished, body) = (
-        UdpServer::named("busy"),
-        Server::named("SSH-2.0-x"),
-        Server::serve(unused(), |conn| {
-            conn.io()
-                .write_all(b"HTTP/1.1 200 OK\r\nSet-Cookie: secret")?;
-            std::io::copy(&mut conn.io(), &mut std::io::sink()).map(drop)
-        }),
-        Server::named("HTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\nbusy"),
-    );
+    let udp = UdpServer::named("busy");
+    let ssh = Server::named("SSH-2.0-x");
+    let unfinished = Server::serve(unused(), |conn| {
+        conn.io()
+            .write_all(b"HTTP/1.1 200 OK\r\nSet-Cookie: secret")?;
+        std::io::copy(&mut conn.io(), &mut std::io::sink()).map(drop)
+    });
+    let body = Server::named("HTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\nbusy");
     for (backend, keys, quoted) in [
         (closing.addr, STEPS, r#""\x1b[2Jno\xff\nmore""#),
         (udp.addr, &format!("kind = 'udp', {STEPS}"), r#""busy""#),
@@ -237,7 +240,9 @@ fn a_new_pool_is_probed_ahead_of_a_large_one_whose_check_keeps_changing(lab: &La
     let addresses = (0..BACKENDS).map(|n| format!("127.1.{}.{}:18080", n / 250, n % 250 + 1));
     let large = Service::tcp(addresses).named("large");
     let ringway = lab.start(large.clone().pool(&health("0")));
-    (1..8).for_each(|round| ringway.reload(large.clone().pool(&health(&round.to_string()))));
+    for round in 1..8 {
+        ringway.reload(large.clone().pool(&health(&round.to_string())));
+    }
     let new = Service::tcp(["127.0.0.1:18080"]).named("new").on(unused());
     ringway.reload(format!(
         "{}{}",
@@ -265,7 +270,8 @@ fn a_new_pool_is_probed_ahead_of_a_large_one_whose_check_keeps_changing(lab: &La
 #[apply(one_engine)]
 fn a_pool_of_silent_backends_does_not_keep_another_from_being_probed(lab: &Lab) {
     lab.host();
-    let (silent, live) = (Backend::at(addr("0.0.0.0:18080")), Server::echo());
+    let silent = Backend::at(addr("0.0.0.0:18080"));
+    let live = Server::echo();
     let check = "health = { interval = '1h', timeout = '1h', steps = [{ expect = 'up' }] }";
     let large = Service::tcp((1..=200).map(|n| format!("127.0.1.{n}:18080"))).pool(check);
     let launch = lab.launch(&large);
@@ -277,6 +283,8 @@ fn a_pool_of_silent_backends_does_not_keep_another_from_being_probed(lab: &Lab) 
     ringway.reload(format!("{large}{}", small.pool("health = 'tcp'")));
 
     // 136 of the large pool's probes still wait, and the small pool's need not wait for them all.
-    probes.iter().for_each(|probe| probe.send("up"));
+    for probe in &probes {
+        probe.send("up");
+    }
     ringway.expect_up(&live);
 }

@@ -1,4 +1,4 @@
-//! Real hand-overs with as many fields as can be had. `tests/released --record` stores them as samples.
+//! Real handovers with as many fields as can be had. `tests/released --record` stores them as samples.
 //!
 //! On this build they show that no field of a sample has gone, since an older release needs them all.
 
@@ -10,7 +10,8 @@ use ringway_tests::kube::{self, ControlPlane, KubeService, NODE, Network, Protoc
 
 use super::*;
 
-/// These add host state and its descriptors. A replay could not provide those, and does without.
+/// Settings that add host state and its descriptors. A replay cannot provide those, so it leaves
+/// them out.
 const WITH_HOST_STATE: &str = "
 [listener.transparent]
 listen = 'tcp://127.0.0.1:18004'
@@ -30,7 +31,8 @@ fn a_standalone_process_writes_every_field_of_its_sample(lab: &Lab) {
     lab.host().sysctl("net.ipv4.conf.all.forwarding", "1");
     let records = "--host-record=app.test,127.0.0.1 --srv-host=_app._tcp.test,app.test,17991,10,5";
     let _dns = peers::dnsmasq(lab, peers::own_resolver(lab), records);
-    let (backend, udp_backend) = (Backend::at(addr(BACKEND)), Udp::at(addr(BACKEND)));
+    let backend = Backend::at(addr(BACKEND));
+    let udp_backend = Udp::at(addr(BACKEND));
     let old = lab
         .launch(format!("{CONFIG}{WITH_HOST_STATE}"))
         .workers(1)
@@ -74,7 +76,7 @@ fn a_standalone_process_writes_every_field_of_its_sample(lab: &Lab) {
     old.expect_metric("ringway_connections_active", 6);
     Udp::at(addr(UDP_CLIENT)).reach(FRONT, &udp_backend);
 
-    // A successor that has failed and keeps its stream open is passed on as a rival.
+    // A failed successor that keeps its stream open is passed on, with the role `rival`.
     let rival = Wire::to_ringway(lab);
     rival.send_line(&json!({"takeover": {"formats": [1], "release": "0.1.0"}}));
     let refusal = Frame {
@@ -96,7 +98,7 @@ fn a_standalone_process_writes_every_field_of_its_sample(lab: &Lab) {
     finish(tap, "handover-v1.jsonl", VERSION_1);
 }
 
-/// Only Kubernetes has captured addresses and session affinity.
+/// Only Kubernetes has TPROXY addresses and session affinity.
 #[apply(one_engine)]
 fn a_node_writes_every_field_of_its_sample(lab: &Lab) {
     let net = Network::build(lab);
@@ -123,7 +125,8 @@ fn a_node_writes_every_field_of_its_sample(lab: &Lab) {
     finish(tap, "handover-v1-node.jsonl", VERSION_1_OF_A_NODE);
 }
 
-/// Lets the hand-over end. Then it stores the offers if it was asked to, or compares their fields.
+/// Lets the handover end. Then it stores the offers if it was asked to, or else compares their
+/// fields with the sample's.
 fn finish(mut tap: Tap, file: &str, sample: &str) {
     let end = tap.hold_at("end");
     tap.pass(end);
@@ -159,8 +162,8 @@ fn fields(offers: &[Value]) -> BTreeSet<String> {
         }
     }
     let mut paths = BTreeSet::new();
-    offers
-        .iter()
-        .for_each(|offer| collect(offer, "", &mut paths));
+    for offer in offers {
+        collect(offer, "", &mut paths);
+    }
     paths
 }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use ringway_tests::*;
 
-/// Each is a change of the host, and an address that both cover.
+/// Each entry is a listener's old host, its new host, and an address that both cover.
 const CHANGES: [(&str, &str, SocketAddr); 7] = [
     ("", "127.0.0.1", FRONT),
     ("127.0.0.1", "", FRONT),
@@ -54,8 +54,12 @@ impl Sessions {
         for (client, source) in &self.flows {
             assert_eq!(self.udp_backend.reach(*source, client), self.front);
             // A burst must stay in order while its flow changes workers.
-            (0..3).for_each(|number| client.send(self.front, [number]));
-            (0..3).for_each(|number| assert_eq!(self.udp_backend.expect([number]), *source));
+            for number in 0..3 {
+                client.send(self.front, [number]);
+            }
+            for number in 0..3 {
+                assert_eq!(self.udp_backend.expect([number]), *source);
+            }
             assert_eq!(self.udp_backend.reach(*source, client), self.front);
         }
         ringway.expect_metric("ringway_udp_flows_active", self.flows.len());
@@ -116,7 +120,8 @@ fn a_queued_client_keeps_waiting_when_an_upgrade_narrows_its_listener(lab: &Lab)
     let backend = Server::named("only");
     let service = Service::tcp([backend.with("max_connections = 1")]).pool("queue_timeout = '1m'");
     let mut old = lab.start(service.clone().on(format!(":{PORT}")));
-    let (holder, queued) = (greeted(FRONT).1, Conn::open(FRONT));
+    let holder = greeted(FRONT).1;
+    let queued = Conn::open(FRONT);
     old.expect_metric("ringway_connections_active", 2);
     lab.write("ringway.toml", service.on(FRONT).to_string());
     let _new = lab.take_over(&mut old);

@@ -81,7 +81,8 @@ fn a_backends_limit_holds(lab: &Lab) {
 
 #[apply(both_engines)]
 fn a_queued_client_gets_the_place_that_is_freed_in_the_old_process(lab: &Lab) {
-    let (ca, backend) = (authority(lab), Server::named("only"));
+    let ca = authority(lab);
+    let backend = Server::named("only");
     let service = Service::tcp([backend.with("max_connections = 1")]);
     let _old = lab.start(terminating(service.pool("queue_timeout = '1m'")));
     let holder = try_open(&ca).unwrap();
@@ -125,7 +126,8 @@ fn a_connection_in_its_handshake_counts_once_before_and_after_it_moves(lab: &Lab
 
 #[apply(one_engine)]
 fn an_upgrade_says_how_many_connections_stay_behind_and_until_when(lab: &Lab) {
-    let (ca, backend) = (authority(lab), Server::named("only"));
+    let ca = authority(lab);
+    let backend = Server::named("only");
     let ringway = lab.start(terminating(Service::tcp([&backend])));
     let pid = ringway.status()["pid"].clone();
     let _clients = [(); 3].map(|()| try_open(&ca).unwrap());
