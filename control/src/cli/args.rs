@@ -224,7 +224,8 @@ impl From<Process> for Sources {
     fn from(process: Process) -> Self {
         let mut overrides = Overrides::default();
         let key = Settings::KEYS.iter().find(|key| key.name == "admin_socket");
-        if let Some(value) = key.and_then(|key| layered(key, process.admin_socket.iter().collect()))
+        if let Some(value) =
+            key.and_then(|key| flag_or_variable(key, process.admin_socket.iter().collect()))
         {
             overrides.settings.set("admin_socket", value);
         }
@@ -263,7 +264,7 @@ impl<S: Section> FromArgMatches for Flags<S> {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let mut table = Table::default();
         for key in S::KEYS.iter().filter(|key| key.placeholder.is_some()) {
-            if let Some(value) = layered(
+            if let Some(value) = flag_or_variable(
                 key,
                 matches.get_many(key.name).into_iter().flatten().collect(),
             ) {
@@ -336,7 +337,7 @@ fn flag(key: &Key) -> Option<Arg> {
 }
 
 /// The value of a key's flags, or else of its variable. An empty variable counts as unset.
-fn layered(key: &Key, flags: Vec<&String>) -> Option<Value> {
+fn flag_or_variable(key: &Key, flags: Vec<&String>) -> Option<Value> {
     let origin = Origin::Flag(format!("--{}", key.flag()).into());
     let mut values: Vec<Value> = flags
         .iter()

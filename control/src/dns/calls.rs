@@ -47,7 +47,7 @@ enum State<Q: Question> {
     Running,
     /// It counts as failed, though its answer may yet come.
     Overdue,
-    CommandResult(Reply<Q>),
+    Done(Reply<Q>),
 }
 
 impl<Q: Question> Calls<Q> {
@@ -69,7 +69,7 @@ impl<Q: Question> Calls<Q> {
         match &*lock(&entry.state) {
             State::Running => Err(LookupError::Pending),
             State::Overdue => Err(LookupError::Timeout),
-            State::CommandResult(reply) => reply.clone(),
+            State::Done(reply) => reply.clone(),
         }
     }
 
@@ -91,10 +91,10 @@ impl<Q: Question> Calls<Q> {
                 State::Running => return was_used,
                 State::Overdue if !restart => return was_used,
                 State::Overdue
-                | State::CommandResult(Err(LookupError::Timeout | LookupError::Temporary)) => {
+                | State::Done(Err(LookupError::Timeout | LookupError::Temporary)) => {
                     self.slow.insert(question.clone());
                 }
-                State::CommandResult(_) => {}
+                State::Done(_) => {}
             }
             false
         });
@@ -112,7 +112,7 @@ impl<Q: Question> Entry<Q> {
         };
         let _task = Task::spawn(async move {
             let reply = first_reply(&question, is_slow, || set(State::Overdue)).await;
-            set(State::CommandResult(reply));
+            set(State::Done(reply));
         });
         Self {
             state,

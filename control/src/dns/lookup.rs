@@ -12,7 +12,7 @@ use tracing::warn;
 use super::calls::Calls;
 use super::sources::{Source, Sources};
 use super::system::{Address, GetAddrInfo, LookupError, ReadSources, RecordSet, Search};
-use super::{MAX_RECORDS, MAX_RETRY_GAP, MAX_TTL, Query, Record, Service};
+use super::{MAX_RECORDS, MAX_RETRY_DELAY, MAX_TTL, Query, Record, Service};
 
 /// For an answer that has no TTL, such as one from `/etc/hosts`.
 const DEFAULT_TTL: Duration = Duration::from_secs(5);
@@ -113,7 +113,7 @@ impl Lookup {
                 }
                 Answer {
                     records: known,
-                    ttl: MAX_RETRY_GAP,
+                    ttl: MAX_RETRY_DELAY,
                 }
             });
             let room = MAX_RECORDS + 1 - all.records.len();
@@ -140,7 +140,7 @@ impl Lookup {
                 ttl: DEFAULT_TTL,
             },
             Source::Dns => self.ask_dns(host, known)?,
-            source => self.ask_every_service(host, source, known)?,
+            source => self.ask_getaddrinfo(host, source, known)?,
         };
         answer.records.retain(|found| !found.ip.is_unspecified());
         if answer.records.is_empty() {
@@ -167,13 +167,13 @@ impl Lookup {
             _ => false,
         };
         if needs_getaddrinfo {
-            return self.ask_every_service(host, Source::Any, known);
+            return self.ask_getaddrinfo(host, Source::Any, known);
         }
         let addresses = families.iter().flatten().flat_map(|set| set.addresses());
         Ok(complete(addresses.collect(), &families, known))
     }
 
-    fn ask_every_service(
+    fn ask_getaddrinfo(
         &mut self,
         host: &Arc<str>,
         source: Source,
@@ -228,7 +228,7 @@ fn complete(mut records: Vec<Address>, families: &Families, known: &[Address]) -
                     records.extend(known.iter().filter(is_of_family));
                 }
                 if records.iter().any(|address| is_of_family(&address)) {
-                    ttl = ttl.min(MAX_RETRY_GAP);
+                    ttl = ttl.min(MAX_RETRY_DELAY);
                 }
             }
         }

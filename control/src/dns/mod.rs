@@ -22,7 +22,7 @@ use tracing::warn;
 
 use self::calls::{LOCAL_THREADS, MAX_QUERIES_IN_FLIGHT};
 use self::lookup::{Answer, Lookup};
-use self::sources::Versions;
+use self::sources::FileStamps;
 use self::system::LookupError;
 use crate::task::Task;
 
@@ -31,7 +31,7 @@ const MAX_RECORDS: usize = 4096;
 const MIN_TTL: Duration = Duration::from_secs(1);
 const MAX_TTL: Duration = Duration::from_secs(3600);
 /// After a failure we ask again in a second, then ever more slowly, up to this.
-const MAX_RETRY_GAP: Duration = Duration::from_secs(5);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(5);
 /// How long a part of an answer waits for the rest. Some servers never answer for AAAA.
 const PARTIAL_ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 /// A name with many SRV targets is put together less often, since that takes longer.
@@ -99,7 +99,7 @@ impl Resolver {
         });
         self.file_watcher = Arc::downgrade(&file_watcher);
         let progress = Arc::default();
-        let follower = Follower {
+        let watcher = NameWatcher {
             query,
             lookup: Lookup::new(&progress),
             progress,
@@ -108,7 +108,7 @@ impl Resolver {
             changed: Box::new(changed),
             _file_watcher: file_watcher,
         };
-        Task::spawn_on(&self.runtime, follower.run(self.refresh.clone()))
+        Task::spawn_on(&self.runtime, watcher.run(self.refresh.clone()))
     }
 
     /// Asks for every name again now, whatever its TTL.
@@ -122,7 +122,7 @@ impl Resolver {
     }
 }
 
-struct Follower {
+struct NameWatcher {
     query: Query,
     lookup: Lookup,
     progress: Arc<Notify>,
@@ -133,10 +133,10 @@ struct Follower {
     _file_watcher: Arc<Task>,
 }
 
-impl Follower {
+impl NameWatcher {
     /// Each round asks every question once. An answer that comes late is still used in its round.
     async fn run(mut self, refresh: Arc<Notify>) {
-        let mut retry_gap = MIN_TTL;
+        let mut retry_delay = MIN_TTL;
         loop {
             let mut refreshed = pin!(refresh.notified());
             let mut ttl = self.update().await;
@@ -146,13 +146,13 @@ impl Follower {
                     biased;
                     () = self.progress.notified() => {}
                     () = &mut refreshed => break true,
-                    () = sleep_until(answered + ttl.unwrap_or(retry_gap)) => break false,
+                    () = sleep_until(answered + ttl.unwrap_or(retry_delay)) => break false,
                 }
                 ttl = self.update().await;
             };
-            retry_gap = match ttl {
+            retry_delay = match ttl {
                 Some(_) => MIN_TTL,
-                None => MAX_RETRY_GAP.min(retry_gap.mul_f32(1.5)),
+                None => MAX_RETRY_DELAY.min(retry_delay.mul_f32(1.5)),
             };
             self.lookup.end_round(is_refresh);
         }
@@ -160,10 +160,10 @@ impl Follower {
 
     /// Waits for an outcome and reports it. Returns its TTL if it is an answer.
     async fn update(&mut self) -> Option<Duration> {
-        let result = self.settle().await;
+        let result = self.wait_for_answer().await;
         let ttl = result.as_ref().ok().map(|answer| answer.ttl);
         let outcome = match result {
-            Ok(answer) => Ok(self.remember(answer.records)),
+            Ok(answer) => Ok(self.store_answer(answer.records)),
             Err(error) => Err(error.to_string()),
         };
         if self.reported.as_ref() != Some(&outcome) {
@@ -172,7 +172,7 @@ impl Follower {
         ttl.map(|ttl| ttl.clamp(MIN_TTL, MAX_TTL))
     }
 
-    async fn settle(&mut self) -> Result<Answer<Record>, LookupError> {
+    async fn wait_for_answer(&mut self) -> Result<Answer<Record>, LookupError> {
         let mut deadline = None;
         loop {
             let result = self.lookup.resolve(&self.query, &self.known);
@@ -192,7 +192,7 @@ impl Follower {
         }
     }
 
-    fn remember(&mut self, mut records: Vec<Record>) -> Vec<Record> {
+    fn store_answer(&mut self, mut records: Vec<Record>) -> Vec<Record> {
         if records.len() > MAX_RECORDS && self.known.len() < MAX_RECORDS {
             let (Query::Host(name) | Query::Srv(name)) = &self.query;
             warn!(
@@ -212,11 +212,11 @@ impl Follower {
 async fn watch_files(refresh: Arc<Notify>) {
     let mut last = None;
     loop {
-        if let Ok(versions) = LOCAL_THREADS.run(Versions::current).await {
-            if last.is_some_and(|last| last != versions) {
+        if let Ok(stamps) = LOCAL_THREADS.run(FileStamps::current).await {
+            if last.is_some_and(|last| last != stamps) {
                 refresh.notify_waiters();
             }
-            last = Some(versions);
+            last = Some(stamps);
         }
         sleep(FILE_CHECK_INTERVAL).await;
     }

@@ -25,9 +25,9 @@ pub(super) enum Source {
 
 /// The inode, size and change time of each file.
 #[derive(Eq, PartialEq)]
-pub(super) struct Versions([Option<(u64, u64, i64, i64)>; 3]);
+pub(super) struct FileStamps([Option<(u64, u64, i64, i64)>; 3]);
 
-impl Versions {
+impl FileStamps {
     /// This may block.
     pub(super) fn current() -> Self {
         Self([HOSTS, NSSWITCH, RESOLV_CONF].map(|path| {
@@ -49,10 +49,10 @@ pub(super) struct Sources {
 impl Sources {
     /// Reads the files again if one has changed. This may block.
     pub(super) fn current() -> Arc<Self> {
-        static CACHE: Mutex<Option<(Versions, Arc<Sources>)>> = Mutex::new(None);
+        static CACHE: Mutex<Option<(FileStamps, Arc<Sources>)>> = Mutex::new(None);
         let mut cache = CACHE.lock().unwrap_or_else(PoisonError::into_inner);
-        let versions = Versions::current();
-        if let Some((_, sources)) = cache.as_ref().filter(|(cached, _)| *cached == versions) {
+        let stamps = FileStamps::current();
+        if let Some((_, sources)) = cache.as_ref().filter(|(cached, _)| *cached == stamps) {
             return sources.clone();
         }
         // A failure is not cached, since it may come from a lack of descriptors.
@@ -61,7 +61,7 @@ impl Sources {
             return Arc::default();
         };
         let sources = Arc::new(Self::parse(&hosts, &nsswitch, &resolv_conf));
-        *cache = Some((versions, sources.clone()));
+        *cache = Some((stamps, sources.clone()));
         sources
     }
 

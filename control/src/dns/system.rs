@@ -163,7 +163,7 @@ impl Question for Search {
         let message = sys::search(&name, self.record_type.into()).map_err(|error| match error {
             SearchError::NotFound => LookupError::NoRecords,
             SearchError::Response(code) => LookupError::Response(ResponseCode::from_low(code)),
-            SearchError::Io(error) => explain(&error),
+            SearchError::Io(error) => classify(&error),
         })?;
         let set = RecordSet::parse(&message, self.record_type).ok_or(LookupError::Malformed)?;
         if set.records.is_empty() {
@@ -205,7 +205,7 @@ impl RecordSet {
     }
 }
 
-fn explain(error: &io::Error) -> LookupError {
+fn classify(error: &io::Error) -> LookupError {
     match Errno::from_io_error(error) {
         None | Some(Errno::TIMEDOUT) => unless_no_server(LookupError::Timeout),
         Some(Errno::CONNREFUSED) => unless_no_server(LookupError::Other(

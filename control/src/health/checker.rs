@@ -16,8 +16,8 @@ use super::{Health, Probe, ProbeState};
 use crate::task::Task;
 
 /// A first probe that we could not make is tried again this soon, then ever more slowly.
-const MIN_RETRY_GAP: Duration = Duration::from_millis(100);
-const MAX_RETRY_GAP: Duration = Duration::from_secs(5);
+const MIN_RETRY_DELAY: Duration = Duration::from_millis(100);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(5);
 const SHORTAGE_WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Starts probing tasks, and keeps their demand for descriptors bounded.
@@ -29,28 +29,28 @@ pub(crate) struct Checker {
     /// Each task has a clone, so the count of references counts them.
     shortage_log: Arc<ShortageLog>,
     /// By the hash of the probe.
-    running: HashMap<u64, Vec<Weak<Running>>>,
-    next_watcher_id: u64,
+    running: HashMap<u64, Vec<Weak<ProbeTask>>>,
+    next_subscriber_id: u64,
 }
 
 /// A backend's share in a probe, which runs until the last is dropped.
 pub(crate) struct Subscription {
-    running: Arc<Running>,
+    running: Arc<ProbeTask>,
     id: u64,
 }
 
-struct Running {
-    subject: Arc<Subject>,
+struct ProbeTask {
+    shared: Arc<SharedProbe>,
     _task: Task,
 }
 
-struct Subject {
+struct SharedProbe {
     probe: Probe,
     /// By id, so the oldest comes first.
-    watchers: Mutex<BTreeMap<u64, Watcher>>,
+    subscribers: Mutex<BTreeMap<u64, Subscriber>>,
 }
 
-struct Watcher {
+struct Subscriber {
     health: Arc<Health>,
     changed: Box<dyn Fn() + Send + Sync>,
 }
@@ -63,7 +63,7 @@ impl Checker {
             last_pool: Default::default(),
             shortage_log: Arc::default(),
             running: HashMap::new(),
-            next_watcher_id: 0,
+            next_subscriber_id: 0,
         }
     }
 
@@ -82,36 +82,36 @@ impl Checker {
         changed: impl Fn() + Send + Sync + 'static,
     ) -> Subscription {
         let changed = Box::new(changed);
-        let watcher = Watcher { health, changed };
-        let id = self.next_watcher_id;
-        self.next_watcher_id += 1;
+        let subscriber = Subscriber { health, changed };
+        let id = self.next_subscriber_id;
+        self.next_subscriber_id += 1;
 
         let hash = self.running.hasher().hash_one(&probe);
         let alike = self.running.get(&hash).into_iter().flatten();
         let mut alike = alike.filter_map(Weak::upgrade);
-        if let Some(running) = alike.find(|running| running.subject.is(&probe)) {
-            running.subject.admit(id, watcher);
+        if let Some(running) = alike.find(|running| running.shared.is(&probe)) {
+            running.shared.subscribe(id, subscriber);
             return Subscription { running, id };
         }
-        let watchers = Mutex::new(BTreeMap::from([(id, watcher)]));
-        let running = self.start(hash, Arc::new(Subject { probe, watchers }));
+        let subscribers = Mutex::new(BTreeMap::from([(id, subscriber)]));
+        let running = self.start(hash, Arc::new(SharedProbe { probe, subscribers }));
         Subscription { running, id }
     }
 
-    fn start(&mut self, hash: u64, subject: Arc<Subject>) -> Arc<Running> {
-        let queue = self.queue_of(&subject.probe.check);
-        let probing = subject.clone().run(queue, self.shortage_log.clone());
+    fn start(&mut self, hash: u64, shared: Arc<SharedProbe>) -> Arc<ProbeTask> {
+        let queue = self.queue_of(&shared.probe.check);
+        let probing = shared.clone().run(queue, self.shortage_log.clone());
         let _task = Task::spawn_on(&self.runtime, probing);
-        let running = Arc::new(Running { subject, _task });
+        let running = Arc::new(ProbeTask { shared, _task });
 
         if self.running.len() == self.running.capacity() {
-            let is_live = |one: &Weak<Running>| one.strong_count() > 0;
+            let is_live = |one: &Weak<ProbeTask>| one.strong_count() > 0;
             self.running.retain(|_, all| all.iter().any(is_live));
             self.running.reserve(self.running.len());
         }
-        let neighbours = self.running.entry(hash).or_default();
-        neighbours.retain(|other| other.strong_count() > 0);
-        neighbours.push(Arc::downgrade(&running));
+        let same_hash = self.running.entry(hash).or_default();
+        same_hash.retain(|other| other.strong_count() > 0);
+        same_hash.push(Arc::downgrade(&running));
         running
     }
 
@@ -128,17 +128,17 @@ impl Checker {
 
 impl Subscription {
     pub(crate) fn is_of(&self, probe: &Probe) -> bool {
-        self.running.subject.is(probe)
+        self.running.shared.is(probe)
     }
 }
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        self.running.subject.watchers().remove(&self.id);
+        self.running.shared.subscribers().remove(&self.id);
     }
 }
 
-impl Subject {
+impl SharedProbe {
     /// What a check knows of its pool's traffic has gone into the probe's address and header.
     fn is(&self, probe: &Probe) -> bool {
         let bare = |probe: &Probe| {
@@ -150,11 +150,11 @@ impl Subject {
         self.probe == *probe || bare(&self.probe) == bare(probe)
     }
 
-    fn admit(&self, id: u64, newcomer: Watcher) {
-        let mut watchers = self.watchers();
-        let eldest = watchers.values().next();
-        let known = eldest.map(|eldest| eldest.health.state().clone());
-        let mut state = newcomer.health.state();
+    fn subscribe(&self, id: u64, subscriber: Subscriber) {
+        let mut subscribers = self.subscribers();
+        let oldest = subscribers.values().next();
+        let known = oldest.map(|oldest| oldest.health.state().clone());
+        let mut state = subscriber.health.state();
         if let Some(known) = known.filter(|_| state.up.is_none()) {
             *state = ProbeState {
                 passed: 0,
@@ -163,13 +163,13 @@ impl Subject {
             };
         }
         drop(state);
-        watchers.insert(id, newcomer);
+        subscribers.insert(id, subscriber);
     }
 
     async fn run(self: Arc<Self>, queue: Arc<PoolQueue>, shortage_log: Arc<ShortageLog>) {
         let interval = self.probe.check.interval;
         let mut gap = first_gap(interval);
-        let mut retry_gap = MIN_RETRY_GAP;
+        let mut retry_delay = MIN_RETRY_DELAY;
         // Boxed, so that a sleeping task holds neither its place in a queue nor a probe's buffers.
         Box::pin(queue.wait_to_start(self.lacks_verdict())).await;
         let mut due = Instant::now();
@@ -182,8 +182,8 @@ impl Subject {
                 shortage_log.warn(&self.probe, failure);
             }
             if self.lacks_verdict() {
-                due = Instant::now() + retry_gap.min(interval);
-                retry_gap = MAX_RETRY_GAP.min(2 * retry_gap);
+                due = Instant::now() + retry_delay.min(interval);
+                retry_delay = MAX_RETRY_DELAY.min(2 * retry_delay);
             } else {
                 due = Instant::now().max(due + gap);
                 gap = interval;
@@ -194,8 +194,8 @@ impl Subject {
 
     fn report(&self, result: &Result<(), ProbeError>) {
         let check = &self.probe.check;
-        for watcher in self.watchers().values() {
-            let mut state = watcher.health.state();
+        for subscriber in self.subscribers().values() {
+            let mut state = subscriber.health.state();
             match (result, state.up) {
                 (Err(ProbeError::Shortage(..) | ProbeError::Local(_)), Some(_)) => continue,
                 // The status then tells why the backend has no verdict yet.
@@ -207,19 +207,21 @@ impl Subject {
             }
             let result = result.as_ref().copied().map_err(ProbeError::to_string);
             if state.record(result, check.rise, check.fall) {
-                (watcher.changed)();
+                (subscriber.changed)();
             }
         }
     }
 
     fn lacks_verdict(&self) -> bool {
-        let watchers = self.watchers();
-        let mut watchers = watchers.values();
-        watchers.any(|watcher| watcher.health.state().up.is_none())
+        let subscribers = self.subscribers();
+        let mut subscribers = subscribers.values();
+        subscribers.any(|subscriber| subscriber.health.state().up.is_none())
     }
 
-    fn watchers(&self) -> MutexGuard<'_, BTreeMap<u64, Watcher>> {
-        self.watchers.lock().unwrap_or_else(PoisonError::into_inner)
+    fn subscribers(&self) -> MutexGuard<'_, BTreeMap<u64, Subscriber>> {
+        self.subscribers
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -6,7 +6,7 @@ use httparse::Status::{Complete, Partial};
 use ringway_config::schema::Check;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
-use super::probe::{MAX_ANSWER_BYTES, ProbeError, end_of, lacking, read_more};
+use super::probe::{MAX_ANSWER_BYTES, ProbeError, end_of, missing_text, read_more};
 
 const MAX_HEADERS: usize = 128;
 
@@ -31,7 +31,7 @@ pub(super) async fn exchange(
     stream.flush().await?;
     loop {
         let ended = !read_more(stream, answer).await?;
-        if let Some(verdict) = judge(check, answer, ended) {
+        if let Some(verdict) = evaluate(check, answer, ended) {
             return verdict.map_err(|Mismatch { reason, reply }| {
                 ProbeError::Backend(reason).with_reply(check, &reply)
             });
@@ -42,7 +42,7 @@ pub(super) async fn exchange(
 /// What an unfinished answer lacks, if it has got as far as its body.
 pub(super) fn verdict_if_cut_short(check: &Check, answer: &[u8]) -> Option<Mismatch> {
     end_of(b"\r\n\r\n", answer)?;
-    judge(check, answer, true)?.err()
+    evaluate(check, answer, true)?.err()
 }
 
 /// Why an answer fails.
@@ -58,7 +58,7 @@ pub(super) fn first_line(answer: &[u8]) -> &[u8] {
 }
 
 /// Returns `None` while more of the answer could change the verdict.
-fn judge(check: &Check, mut answer: &[u8], ended: bool) -> Option<Result<(), Mismatch>> {
+fn evaluate(check: &Check, mut answer: &[u8], ended: bool) -> Option<Result<(), Mismatch>> {
     let fail_with = |reason: &str, reply: &[u8]| {
         Some(Err(Mismatch {
             reason: reason.to_owned(),
@@ -124,7 +124,7 @@ fn judge(check: &Check, mut answer: &[u8], ended: bool) -> Option<Result<(), Mis
             "the first 64 KiB of the answer lack the expected text",
             &body,
         ),
-        None if whole || ended => fail_with(&lacking(body.len(), "the expected text"), &body),
+        None if whole || ended => fail_with(&missing_text(body.len(), "the expected text"), &body),
         None => None,
     }
 }
@@ -162,13 +162,13 @@ mod tests {
             Transfer-Encoding: chunked\r\n\r\n4\r\nprim\r\n3\r\nary\r\n0\r\n\r\n";
         for end in 0..answer.len() {
             assert!(!matches!(
-                judge(&expecting("primary"), &answer[..end], false),
+                evaluate(&expecting("primary"), &answer[..end], false),
                 Some(Err(_))
             ));
         }
-        assert_eq!(judge(&expecting("primary"), answer, false), Some(Ok(())));
+        assert_eq!(evaluate(&expecting("primary"), answer, false), Some(Ok(())));
         assert!(
-            judge(&expecting("replica"), answer, false)
+            evaluate(&expecting("replica"), answer, false)
                 .unwrap()
                 .is_err()
         );
@@ -187,7 +187,7 @@ mod tests {
                 "got 1 bytes without",
             ),
         ] {
-            let error = judge(&expecting("ready"), answer.as_bytes(), true)
+            let error = evaluate(&expecting("ready"), answer.as_bytes(), true)
                 .unwrap()
                 .unwrap_err()
                 .reason;

@@ -110,26 +110,26 @@ impl Hash for Probe {
 
 impl Probe {
     pub(super) async fn run(&self) -> Result<(), ProbeError> {
-        let clock = Clock {
-            deadline: Instant::now() + self.check.timeout,
-            allowed: self.check.timeout,
+        let deadline = Deadline {
+            at: Instant::now() + self.check.timeout,
+            timeout: self.check.timeout,
         };
         if self.check.kind == Kind::Udp {
-            return self.over_udp(clock).await;
+            return self.over_udp(deadline).await;
         }
-        let mut stream = clock.limit("the connection", self.connect()).await?;
+        let mut stream = deadline.limit("the connection", self.connect()).await?;
         let host = self.host();
         let Some(client) = &self.tls else {
-            return self.converse(clock, &host, &mut stream).await;
+            return self.exchange(deadline, &host, &mut stream).await;
         };
         let handshake = tls::connect(client, &host, stream);
-        let mut session = clock.limit("the TLS handshake", handshake).await?;
+        let mut session = deadline.limit("the TLS handshake", handshake).await?;
         if !self.awaits_reply() && session.may_yet_be_refused() {
-            self.over_tcp(clock, &mut session.stream).await?;
+            self.over_tcp(deadline, &mut session.stream).await?;
             let has_sent = !self.check.steps.is_empty();
-            return session.confirm(clock.deadline, has_sent).await;
+            return session.confirm(deadline.at, has_sent).await;
         }
-        self.converse(clock, &host, &mut session.stream).await
+        self.exchange(deadline, &host, &mut session.stream).await
     }
 
     fn awaits_reply(&self) -> bool {
@@ -137,18 +137,18 @@ impl Probe {
         self.check.kind != Kind::Tcp || steps.any(|step| !step.expect.is_empty())
     }
 
-    async fn converse(
+    async fn exchange(
         &self,
-        clock: Clock,
+        deadline: Deadline,
         host: &str,
         stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
     ) -> Result<(), ProbeError> {
         if self.check.kind != Kind::Tcp {
-            return self.over_http(clock, host, stream).await;
+            return self.over_http(deadline, host, stream).await;
         }
-        self.over_tcp(clock, stream).await?;
+        self.over_tcp(deadline, stream).await?;
         if !self.check.steps.is_empty() || self.tls.is_some() {
-            close_politely(stream).await;
+            close_gracefully(stream).await;
         }
         Ok(())
     }
@@ -193,7 +193,7 @@ impl Probe {
             source: stream.local_addr()?,
             destination: self.address,
         };
-        self.refuse_self(addresses.source)?;
+        self.reject_self_connection(addresses.source)?;
         let header = match self.header {
             None => return Ok(stream),
             Some(Version::V2) => encode_local(Version::V2),
@@ -205,7 +205,7 @@ impl Probe {
     }
 
     /// A dead local port in the ephemeral range is now and then reached by its own probe.
-    fn refuse_self(&self, source: SocketAddr) -> io::Result<()> {
+    fn reject_self_connection(&self, source: SocketAddr) -> io::Result<()> {
         if source == self.address {
             return Err(Errno::CONNREFUSED.into());
         }
@@ -214,29 +214,29 @@ impl Probe {
 
     async fn over_http(
         &self,
-        clock: Clock,
+        deadline: Deadline,
         host: &str,
         stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
     ) -> Result<(), ProbeError> {
         let mut answer = Vec::new();
         let exchange = http::exchange(&self.check, host, stream, &mut answer);
-        let result = clock.run(exchange).await.unwrap_or_else(|| {
+        let result = deadline.run(exchange).await.unwrap_or_else(|| {
             Err(match http::verdict_if_cut_short(&self.check, &answer) {
-                Some(mismatch) => clock
-                    .late_with(&mismatch.reason)
+                Some(mismatch) => deadline
+                    .timed_out_with(&mismatch.reason)
                     .with_reply(&self.check, &mismatch.reply),
-                None => clock
-                    .late_for("the HTTP answer")
+                None => deadline
+                    .timed_out_waiting_for("the HTTP answer")
                     .with_reply(&self.check, http::first_line(&answer)),
             })
         });
-        close_politely(stream).await;
+        close_gracefully(stream).await;
         result
     }
 
     async fn over_tcp(
         &self,
-        clock: Clock,
+        deadline: Deadline,
         stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
     ) -> Result<(), ProbeError> {
         let mut received = Vec::new();
@@ -252,15 +252,15 @@ impl Probe {
                     if !read_more(stream, &mut received).await? {
                         return Err(ProbeError::Backend(match received.len() {
                             0 => format!("the answer ended without {awaited}"),
-                            len => lacking(len, &awaited),
+                            len => missing_text(len, &awaited),
                         }));
                     }
                 }
             };
-            let result = clock.run(exchange).await.unwrap_or_else(|| {
+            let result = deadline.run(exchange).await.unwrap_or_else(|| {
                 Err(match received.len() {
-                    0 => clock.late_for(&awaited),
-                    len => clock.late_with(&lacking(len, &awaited)),
+                    0 => deadline.timed_out_waiting_for(&awaited),
+                    len => deadline.timed_out_with(&missing_text(len, &awaited)),
                 })
             });
             result.map_err(|failure| failure.with_reply(&self.check, &received))?;
@@ -268,10 +268,10 @@ impl Probe {
         Ok(())
     }
 
-    async fn over_udp(&self, clock: Clock) -> Result<(), ProbeError> {
+    async fn over_udp(&self, deadline: Deadline) -> Result<(), ProbeError> {
         let socket = UdpSocket::from_std(self.socket(Type::DGRAM)?.into())?;
         socket.connect(self.address).await?;
-        self.refuse_self(socket.local_addr()?)?;
+        self.reject_self_connection(socket.local_addr()?)?;
         let header = &self.header.map(encode_local).unwrap_or_default()[..];
         if self.check.steps.is_empty() {
             socket.send(header).await?;
@@ -284,9 +284,9 @@ impl Probe {
                 continue;
             }
             let awaited = format!("the text that step {number} expects");
-            let answer = clock.limit(&awaited, receive(&socket)).await?;
+            let answer = deadline.limit(&awaited, receive(&socket)).await?;
             if step.end_of_match(&answer).is_none() {
-                let failure = ProbeError::Backend(lacking(answer.len(), &awaited));
+                let failure = ProbeError::Backend(missing_text(answer.len(), &awaited));
                 return Err(failure.with_reply(&self.check, &answer));
             }
         }
@@ -299,7 +299,7 @@ impl Probe {
             return Ok(());
         }
         // No answer is owed, so only an ICMP error can fail the probe.
-        timeout(clock.allowed / 2, receive(&socket))
+        timeout(deadline.timeout / 2, receive(&socket))
             .await
             .map_or(Ok(()), |answer| answer.map(drop))
     }
@@ -307,40 +307,40 @@ impl Probe {
 
 /// The time left of a probe's timeout.
 #[derive(Clone, Copy)]
-struct Clock {
-    deadline: Instant,
-    allowed: Duration,
+struct Deadline {
+    at: Instant,
+    timeout: Duration,
 }
 
-impl Clock {
+impl Deadline {
     async fn limit<T>(
         self,
         awaited: &str,
         work: impl Future<Output = Result<T, ProbeError>>,
     ) -> Result<T, ProbeError> {
         let result = self.run(work).await;
-        result.unwrap_or_else(|| Err(self.late_for(awaited)))
+        result.unwrap_or_else(|| Err(self.timed_out_waiting_for(awaited)))
     }
 
     /// `None` if the time runs out.
     async fn run<T>(self, work: impl Future<Output = T>) -> Option<T> {
-        timeout_at(self.deadline, work).await.ok()
+        timeout_at(self.at, work).await.ok()
     }
 
-    fn late_for(self, awaited: &str) -> ProbeError {
+    fn timed_out_waiting_for(self, awaited: &str) -> ProbeError {
         ProbeError::Backend(format!(
             "timed out after {:?} waiting for {awaited}",
-            self.allowed
+            self.timeout
         ))
     }
 
-    fn late_with(self, reason: &str) -> ProbeError {
-        ProbeError::Backend(format!("{reason}, and timed out after {:?}", self.allowed))
+    fn timed_out_with(self, reason: &str) -> ProbeError {
+        ProbeError::Backend(format!("{reason}, and timed out after {:?}", self.timeout))
     }
 }
 
 /// Tells a backend that gives the wrong answer from one that gives none.
-pub(super) fn lacking(len: usize, awaited: &str) -> String {
+pub(super) fn missing_text(len: usize, awaited: &str) -> String {
     format!("got {len} bytes without {awaited}")
 }
 
@@ -381,7 +381,7 @@ async fn receive(socket: &UdpSocket) -> Result<Vec<u8>, ProbeError> {
 }
 
 /// Closing on unread bytes sends a reset, which backends log. So read on for a moment.
-async fn close_politely(stream: &mut (impl AsyncRead + AsyncWrite + Unpin)) {
+async fn close_gracefully(stream: &mut (impl AsyncRead + AsyncWrite + Unpin)) {
     let finish = async {
         stream.shutdown().await?;
         let mut rest = Vec::new();

@@ -16,14 +16,14 @@ const MAX_CATCH_UP: Duration = Duration::from_millis(5);
 
 /// One `T` for backends without a verdict, whose clients may be waiting, and one for the rest.
 #[derive(Default)]
-struct Lanes<T> {
+struct ByPriority<T> {
     new: T,
-    judged: T,
+    checked: T,
 }
 
-impl<T> Lanes<T> {
+impl<T> ByPriority<T> {
     fn get(&self, is_new: bool) -> &T {
-        if is_new { &self.new } else { &self.judged }
+        if is_new { &self.new } else { &self.checked }
     }
 }
 
@@ -31,8 +31,8 @@ impl<T> Lanes<T> {
 pub(super) struct Queue {
     pub(super) max_in_flight: usize,
     in_flight: Semaphore,
-    last_start: Lanes<Mutex<Option<Instant>>>,
-    permit_turn: Lanes<Mutex<()>>,
+    last_start: ByPriority<Mutex<Option<Instant>>>,
+    permit_turn: ByPriority<Mutex<()>>,
 }
 
 impl Queue {
@@ -40,8 +40,8 @@ impl Queue {
         Self {
             max_in_flight,
             in_flight: Semaphore::new(max_in_flight),
-            last_start: Lanes::default(),
-            permit_turn: Lanes::default(),
+            last_start: ByPriority::default(),
+            permit_turn: ByPriority::default(),
         }
     }
 }
@@ -49,16 +49,16 @@ impl Queue {
 /// Lets one probe of a pool at a time wait in each line of the shared queue.
 pub(super) struct PoolQueue {
     shared: Arc<Queue>,
-    start_turn: Lanes<Mutex<()>>,
-    permit_turn: Lanes<Mutex<()>>,
+    start_turn: ByPriority<Mutex<()>>,
+    permit_turn: ByPriority<Mutex<()>>,
 }
 
 impl PoolQueue {
     pub(super) fn new(shared: Arc<Queue>) -> Self {
         Self {
             shared,
-            start_turn: Lanes::default(),
-            permit_turn: Lanes::default(),
+            start_turn: ByPriority::default(),
+            permit_turn: ByPriority::default(),
         }
     }
 
@@ -77,7 +77,7 @@ impl PoolQueue {
     /// Waits until a probe may open its socket.
     pub(super) async fn permit(&self, is_new: bool) -> Option<SemaphorePermit<'_>> {
         let _pool_turn = self.permit_turn.get(is_new).lock().await;
-        let _lane_turn = self.shared.permit_turn.get(is_new).lock().await;
+        let _priority_turn = self.shared.permit_turn.get(is_new).lock().await;
         self.shared.in_flight.acquire().await.ok()
     }
 }

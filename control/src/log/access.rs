@@ -67,7 +67,7 @@ struct Batch {
 struct Record {
     time: SystemTime,
     session: Session,
-    ending: CloseReason,
+    reason: CloseReason,
 }
 
 impl AccessLog {
@@ -112,11 +112,11 @@ impl AccessLog {
     }
 
     /// Takes no lock and never waits: a record that does not fit is dropped and counted.
-    pub(crate) fn push(&self, session: Session, ending: CloseReason) {
+    pub(crate) fn push(&self, session: Session, reason: CloseReason) {
         let record = Record {
             time: SystemTime::now(),
             session,
-            ending,
+            reason,
         };
         let size = record.size();
         let fits = self.queued_bytes.fetch_add(size, Relaxed) < MAX_QUEUED_BYTES;
@@ -135,9 +135,9 @@ impl AccessLog {
         self.dropped.load(Relaxed)
     }
 
-    /// Waits for the queue to be written, but for no longer than `patience`.
-    pub(crate) fn flush(&self, patience: Duration) {
-        let deadline = Instant::now() + patience;
+    /// Waits for the queue to be written, but for no longer than `timeout`.
+    pub(crate) fn flush(&self, timeout: Duration) {
+        let deadline = Instant::now() + timeout;
         while self.queued_bytes.load(Relaxed) > 0 && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(1));
         }
@@ -193,15 +193,15 @@ impl AccessLog {
             let Some(output) = self.state().output.clone() else {
                 break;
             };
-            self.note_write(generation, Some((output.clone(), Instant::now())));
+            self.set_writing(generation, Some((output.clone(), Instant::now())));
             let rest = output.write(lines, || self.state().is_current(&output));
-            self.note_write(generation, None);
+            self.set_writing(generation, None);
             lines = rest?;
         }
         Ok(())
     }
 
-    fn note_write(&self, generation: u64, writing: Option<(Arc<Output>, Instant)>) {
+    fn set_writing(&self, generation: u64, writing: Option<(Arc<Output>, Instant)>) {
         let mut state = self.state();
         if state.generation == generation {
             state.writing = writing;
@@ -255,9 +255,9 @@ impl Record {
             "duration_seconds",
             format_args!("{:.3}", session.age.as_secs_f64()),
         );
-        let (side, reason) = match self.ending {
+        let (side, reason) = match self.reason {
             CloseReason::Closed(side) => (Some(side), "closed"),
-            CloseReason::Failed(fault) => (fault.side(), fault.label()),
+            CloseReason::Failed(error) => (error.side(), error.label()),
             CloseReason::Expired => (None, "idle_timeout"),
             CloseReason::Answered => (None, "answered"),
             CloseReason::Evicted => (None, "evicted"),
@@ -281,26 +281,29 @@ impl Record {
         if !tlvs.is_empty() {
             line.text("tlvs", &tlvs.join(","));
         }
-        if let Some(facts) = &session.tls {
-            format_tls(facts, &mut line);
+        if let Some(tls) = &session.tls {
+            format_tls(tls, &mut line);
         }
         line.finish();
     }
 }
 
-fn format_tls(facts: &TlsInfo, line: &mut Line<'_>) {
-    let agreed = facts.negotiated.as_ref();
-    let alpn = agreed.and_then(|agreed| str::from_utf8(agreed.alpn.as_deref()?).ok());
+fn format_tls(tls: &TlsInfo, line: &mut Line<'_>) {
+    let negotiated = tls.negotiated.as_ref();
+    let alpn = negotiated.and_then(|negotiated| str::from_utf8(negotiated.alpn.as_deref()?).ok());
     for (field, value) in [
-        ("server_name", facts.server_name.as_deref()),
-        ("tls_version", agreed.map(|agreed| agreed.version)),
-        ("tls_cipher", agreed.map(|agreed| agreed.cipher)),
+        ("server_name", tls.server_name.as_deref()),
+        (
+            "tls_version",
+            negotiated.map(|negotiated| negotiated.version),
+        ),
+        ("tls_cipher", negotiated.map(|negotiated| negotiated.cipher)),
         ("tls_alpn", alpn),
         (
             "tls_client_name",
-            agreed.and_then(|agreed| agreed.common_name.as_deref()),
+            negotiated.and_then(|negotiated| negotiated.common_name.as_deref()),
         ),
-        ("tls_error", facts.error.as_deref()),
+        ("tls_error", tls.error.as_deref()),
     ] {
         if let Some(value) = value {
             line.text(field, value);

@@ -56,7 +56,7 @@ impl Output {
             }
             if let Err((written, cause)) = self.write_chunk(chunk) {
                 let line_start = memrchr(b'\n', &chunk[..written]).map_or(0, |at| at + 1);
-                self.take_back(written - line_start);
+                self.truncate_partial_line(written - line_start);
                 let lines = memchr_iter(b'\n', &lines[written..]).count() as u64;
                 return Err(Lost { lines, cause });
             }
@@ -73,7 +73,7 @@ impl Output {
         let deadline = Instant::now() + RECHECK_INTERVAL;
         // After an error, the write says what is wrong.
         while wait_for(&self.file, PollFlags::OUT, deadline).unwrap_or(true) {
-            if self.kind != FileType::Fifo || len <= PIPE_BUF || self.pipe_takes(len) {
+            if self.kind != FileType::Fifo || len <= PIPE_BUF || self.pipe_has_room(len) {
                 return true;
             }
             if Instant::now() >= deadline {
@@ -85,7 +85,7 @@ impl Output {
     }
 
     /// Whether a long line can be begun. A pipe keeps whatever part of it fits.
-    fn pipe_takes(&self, len: usize) -> bool {
+    fn pipe_has_room(&self, len: usize) -> bool {
         let unread = ioctl_fionread(&self.file).unwrap_or(0) as usize;
         let capacity = fcntl_getpipe_size(&self.file).unwrap_or(0);
         // At worst, its pages are half empty, and those at the two ends emptier still.
@@ -121,7 +121,7 @@ impl Output {
     }
 
     /// Removes the `len` bytes of a line that a full disk or a size limit has cut.
-    fn take_back(&self, len: usize) {
+    fn truncate_partial_line(&self, len: usize) {
         let truncate = || {
             let end = seek(&self.file, SeekFrom::Current(0)).ok()?;
             // Another writer's lines after ours must stay.

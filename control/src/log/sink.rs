@@ -47,10 +47,10 @@ impl Sink {
         self.changed.notify_all();
     }
 
-    /// Waits for the queue to be written, but for no longer than `patience`.
-    pub(super) fn flush(&self, patience: Duration) {
+    /// Waits for the queue to be written, but for no longer than `timeout`.
+    pub(super) fn flush(&self, timeout: Duration) {
         let busy = |queue: &mut Queue| queue.writing || !queue.lines.is_empty();
-        drop(self.changed.wait_timeout_while(self.lock(), patience, busy));
+        drop(self.changed.wait_timeout_while(self.lock(), timeout, busy));
     }
 
     pub(super) fn dropped(&self) -> u64 {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use ringway_host::{Capability, Error, nftables};
 
-use super::{Finding, some_of};
+use super::{Finding, abbreviate};
 
 #[derive(Default)]
 pub(super) struct Firewall {
@@ -122,7 +122,7 @@ pub(super) fn findings(firewall: &Result<Firewall, Error>) -> Vec<Finding> {
     let closed = Vec::from_iter(closed.cloned());
     let mut findings = Vec::new();
     if !invalid.is_empty() {
-        let fact = format!("invalid packets are dropped in {}", some_of(&invalid));
+        let fact = format!("invalid packets are dropped in {}", abbreviate(&invalid));
         findings.push(Finding::new("firewall", fact).fix(
             "set notrack = true; what is only routed through this host on an asymmetric path \
              needs a `notrack` rule of its own",
@@ -131,7 +131,7 @@ pub(super) fn findings(firewall: &Result<Firewall, Error>) -> Vec<Finding> {
     if !closed.is_empty() {
         let fact = format!(
             "the default is to drop in {}, untracked replies too",
-            some_of(&closed)
+            abbreviate(&closed)
         );
         findings.push(Finding::new("firewall", fact).fix(
             "for notrack or direct_return, add `ct state untracked accept` there \

@@ -40,7 +40,7 @@ pub(crate) fn report() -> String {
         capabilities(),
         kube_proxy(firewall.as_ref().ok()),
     ]);
-    findings.extend(leftovers());
+    findings.extend(orphans());
 
     let mut out = String::new();
     for Finding { topic, fact, fix } in findings {
@@ -76,13 +76,13 @@ impl Finding {
 
 /// Starts a worker, since only that asks the kernel for all that one needs.
 fn io_uring() -> Finding {
-    struct Deaf;
-    impl Observer for Deaf {
+    struct NullObserver;
+    impl Observer for NullObserver {
         fn notice(&self, _: WorkerEvent) {}
         fn session_ended(&self, _: Session, _: CloseReason) {}
     }
     let ring = EngineChoice::Only(Engine::IoUring);
-    match DataPlane::start(NonZeroUsize::MIN, ring, Arc::new(Deaf)) {
+    match DataPlane::start(NonZeroUsize::MIN, ring, Arc::new(NullObserver)) {
         Ok(plane) => {
             plane.stop(Duration::from_secs(1));
             Finding::new("io_uring", "available")
@@ -149,7 +149,7 @@ fn rp_filter() -> Finding {
     }
     let fact = format!(
         "strict on {}, which drops what comes by an asymmetric path",
-        some_of(&strict)
+        abbreviate(&strict)
     );
     Finding::new("rp_filter", fact).fix("sysctl -w net.ipv4.conf.all.rp_filter=2")
 }
@@ -225,14 +225,14 @@ fn kube_proxy(firewall: Option<&Firewall>) -> Finding {
     )
 }
 
-fn leftovers() -> Option<Finding> {
+fn orphans() -> Option<Finding> {
     let left = TaggedObjects::orphaned().ok()?.describe();
-    let fact = format!("a Ringway that was killed has left {}", some_of(&left));
+    let fact = format!("a Ringway that was killed has left {}", abbreviate(&left));
     (!left.is_empty())
         .then(|| Finding::new("host state", fact).fix("start it again, or run `ringway cleanup`"))
 }
 
-fn some_of(names: &[String]) -> String {
+fn abbreviate(names: &[String]) -> String {
     const MAX: usize = 5;
     match names.split_at_checked(MAX) {
         Some((first, rest)) if !rest.is_empty() => {
