@@ -41,10 +41,10 @@ pub(crate) struct Cli {
 }
 
 impl Cli {
-    /// Exits on `--help` and on bad usage.
+    /// Parses the command line. Exits on `--help` and on bad usage.
     pub(crate) fn read() -> Self {
         let mut cli = Self::try_parse().unwrap_or_else(|mut error| {
-            // clap's own measure misses two swapped letters in a short word.
+            // clap's own suggestions miss two swapped letters in a short word.
             if let Some(word) = error.get(ContextKind::InvalidSubcommand) {
                 let command = Self::command();
                 let names = command.get_subcommands().map(clap::Command::get_name);
@@ -186,25 +186,16 @@ pub(crate) struct RunArgs {
 
 impl From<RunArgs> for Sources {
     fn from(args: RunArgs) -> Self {
-        let RunArgs {
-            config,
-            takeover: _,
-            listener,
-            pool,
-            settings,
-            kube_proxy,
-            repeated_flags,
-        } = args;
         let overrides = Overrides {
-            settings: settings.0,
-            listener: listener.0,
-            pool: pool.0,
-            kube_proxy_flags: kube_proxy.0,
-            repeated_flags,
+            settings: args.settings.0,
+            listener: args.listener.0,
+            pool: args.pool.0,
+            kube_proxy_flags: args.kube_proxy.0,
+            repeated_flags: args.repeated_flags,
         };
         Self {
             overrides,
-            document: document(config),
+            document: document(args.config),
         }
     }
 }
@@ -224,8 +215,7 @@ impl From<Process> for Sources {
     fn from(process: Process) -> Self {
         let mut overrides = Overrides::default();
         let key = Settings::KEYS.iter().find(|key| key.name == "admin_socket");
-        if let Some(value) =
-            key.and_then(|key| flag_or_variable(key, process.admin_socket.iter().collect()))
+        if let Some(value) = key.and_then(|key| flag_or_variable(key, process.admin_socket.iter()))
         {
             overrides.settings.set("admin_socket", value);
         }
@@ -264,10 +254,8 @@ impl<S: Section> FromArgMatches for Flags<S> {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let mut table = Table::default();
         for key in S::KEYS.iter().filter(|key| key.placeholder.is_some()) {
-            if let Some(value) = flag_or_variable(
-                key,
-                matches.get_many(key.name).into_iter().flatten().collect(),
-            ) {
+            let flags = matches.get_many(key.name).into_iter().flatten();
+            if let Some(value) = flag_or_variable(key, flags) {
                 table.set(key.name, value);
             }
         }
@@ -279,7 +267,7 @@ impl<S: Section> FromArgMatches for Flags<S> {
     }
 }
 
-/// Those of kube-proxy's flags that mean nothing to us and were given all the same.
+/// The kube-proxy flags that were given and have no effect in Ringway.
 struct KubeProxyFlags(Vec<&'static str>);
 
 impl Args for KubeProxyFlags {
@@ -314,17 +302,17 @@ impl FromArgMatches for KubeProxyFlags {
     }
 }
 
+/// Builds the flag of a key, if it has one.
 fn flag(key: &Key) -> Option<Arg> {
     let placeholder = key.placeholder?;
     let default = key.default.filter(|text| !text.is_empty());
     let default = default
         .map(|text| format!(" [default: {text}]"))
         .unwrap_or_default();
+    let aliases = ALIASES.iter().filter(|&&(_, of)| of == key.name);
     let arg = Arg::new(key.name)
         .long(key.flag())
-        .visible_aliases(
-            (ALIASES.iter()).filter_map(|&(alias, of)| (of == key.name).then_some(alias)),
-        )
+        .visible_aliases(aliases.map(|&(alias, _)| alias))
         .value_name(placeholder.trim_end_matches('.'))
         .allow_negative_numbers(true)
         .help(format!("{}{default}", key.help.trim()));
@@ -337,10 +325,9 @@ fn flag(key: &Key) -> Option<Arg> {
 }
 
 /// The value of a key's flags, or else of its variable. An empty variable counts as unset.
-fn flag_or_variable(key: &Key, flags: Vec<&String>) -> Option<Value> {
+fn flag_or_variable<'a>(key: &Key, flags: impl Iterator<Item = &'a String>) -> Option<Value> {
     let origin = Origin::Flag(format!("--{}", key.flag()).into());
     let mut values: Vec<Value> = flags
-        .iter()
         .map(|text| parse_argument(text, origin.clone()))
         .collect();
     if values.len() > 1 {
@@ -356,6 +343,7 @@ fn flag_or_variable(key: &Key, flags: Vec<&String>) -> Option<Value> {
     })
 }
 
+/// The configuration file that `--config` or else `RINGWAY_CONFIG` names.
 fn document(flag: Option<PathBuf>) -> Document {
     let variable = || std::env::var_os("RINGWAY_CONFIG").filter(|path| !path.is_empty());
     flag.or_else(|| variable().map(PathBuf::from))

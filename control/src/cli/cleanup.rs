@@ -5,16 +5,19 @@ use std::fmt::Write;
 use ringway_host::lock::{self, Running};
 use ringway_host::{Capability, Instance, TaggedObjects};
 
-/// `ringway cleanup`: removes the state of one instance, or of all that do not run.
-pub(crate) fn cleanup(only: Option<&Instance>) -> Result<String, crate::error::CommandError> {
-    let needs = |error| crate::error::CommandError::Runtime(format!("cleanup {error}"));
+use crate::error::CommandError;
+use crate::log::print_warning;
+
+/// Removes the state of one instance, or of all that are not running. Returns what to print.
+pub(crate) fn cleanup(only: Option<&Instance>) -> Result<String, CommandError> {
+    let needs = |error| CommandError::Runtime(format!("cleanup {error}"));
     Capability::NetAdmin.require().map_err(needs)?;
     // The locks are read last, so that an instance that starts meanwhile is seen to run.
     let mut found = TaggedObjects::find()?;
     let running = Running::find()?;
     if let Some(instance) = only.filter(|instance| running.contains(instance)) {
         let refusal = format!("instance \"{instance}\" is running; stop it first");
-        return Err(crate::error::CommandError::Runtime(refusal));
+        return Err(CommandError::Runtime(refusal));
     }
     let owners: Vec<Instance> = found.instances().into_iter().cloned().collect();
     found.leave_out(&running);
@@ -26,13 +29,13 @@ pub(crate) fn cleanup(only: Option<&Instance>) -> Result<String, crate::error::C
                 [] => String::new(),
                 names => format!("; these have some: {}", names.join(", ")),
             };
-            crate::log::print_warning(&format!(
+            print_warning(&format!(
                 "instance \"{instance}\" has no table or device{hint}"
             ));
         }
         found.keep_only(instance);
     }
-    // None of them may start meanwhile.
+    // Holding their locks keeps these instances from starting during the removal.
     let lock = |instance| lock::acquire(instance).map(|held| (held, lock::bind_legacy(instance)));
     let locks = found.instances().into_iter().map(lock);
     let _locks = locks.collect::<Result<Vec<_>, _>>()?;

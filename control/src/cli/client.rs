@@ -12,13 +12,14 @@ use ringway_config::text::printable;
 use serde::de::DeserializeOwned;
 
 use super::args::DrainArgs;
-use super::table::{Table, size, span};
+use super::table::{Table, duration, size};
 use crate::error::CommandError;
+use crate::log::print_warning;
 use crate::protocol::admin::{AdminRequest, CommandResult, ConnectionsQuery, ReplyStatus, Request};
 use crate::report::connections::Connections;
 use crate::report::status::{self, Status};
 
-/// An upgrade can take this long.
+/// How long to wait for an answer. An upgrade can take this long.
 const TIMEOUT: Duration = Duration::from_secs(180);
 const MAX_ANSWER_BYTES: u64 = 1 << 30;
 
@@ -43,7 +44,7 @@ pub(crate) fn connections(
         workers_stalled,
     } = parse(&answer)?;
     if workers_stalled > 0 {
-        crate::log::print_warning(&format!(
+        print_warning(&format!(
             "the list is incomplete: {workers_stalled} of the workers did not answer, and may be stalled"
         ));
     }
@@ -68,14 +69,14 @@ pub(crate) fn connections(
             &connection.client,
             &connection.backend.as_deref().unwrap_or("-"),
             &connection.state,
-            &span(connection.age_seconds),
-            &span(connection.idle_seconds),
+            &duration(connection.age_seconds),
+            &duration(connection.idle_seconds),
             &size(connection.bytes_to_backend),
             &size(connection.bytes_to_client),
         ]);
     }
     if truncated && workers_stalled == 0 {
-        crate::log::print_warning(
+        print_warning(
             "there are more; raise --limit, or narrow by --listener, --backend or --client",
         );
     }
@@ -91,32 +92,28 @@ pub(crate) fn upgrade(sources: &Sources) -> Result<String, CommandError> {
 }
 
 pub(crate) fn drain(args: DrainArgs, drained: bool) -> Result<String, CommandError> {
-    change(
-        &args.process.into(),
-        Request::Drain {
-            backend: args.pool.zip(args.backend),
-            drained,
-        },
-    )
+    let backend = args.pool.zip(args.backend);
+    change(&args.process.into(), Request::Drain { backend, drained })
 }
 
 fn change(sources: &Sources, request: Request) -> Result<String, CommandError> {
-    let CommandResult { message, warnings } =
-        parse(&call(sources, &AdminRequest::Change(request))?)?;
-    warnings
-        .iter()
-        .for_each(|warning| crate::log::print_warning(warning));
+    let answer = call(sources, &AdminRequest::Change(request))?;
+    let CommandResult { message, warnings } = parse(&answer)?;
+    for warning in &warnings {
+        print_warning(warning);
+    }
     Ok(format!("{}\n", printable(&message)))
 }
 
-fn call(sources: &Sources, call: &AdminRequest) -> Result<String, CommandError> {
+/// Sends `request` over the admin socket. Returns the JSON that follows the status line.
+fn call(sources: &Sources, request: &AdminRequest) -> Result<String, CommandError> {
     let off = || {
         CommandError::Usage(
             "admin_socket is off; name the process's socket with --admin-socket".into(),
         )
     };
     let path = sources.admin_socket()?.ok_or_else(off)?;
-    let reply = exchange(&path, call).map_err(|error| {
+    let reply = exchange(&path, request).map_err(|error| {
         let advice = match error.kind() {
             io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
                 "is it running, with this --admin-socket?"
@@ -129,17 +126,17 @@ fn call(sources: &Sources, call: &AdminRequest) -> Result<String, CommandError> 
             path.display()
         ))
     })?;
-    let (verdict, answer) = reply.split_once('\n').unwrap_or_default();
-    parse::<ReplyStatus>(verdict)??;
-    // A process that ends while it answers leaves a part, which must not pass for the whole.
+    let (status, answer) = reply.split_once('\n').unwrap_or_default();
+    parse::<ReplyStatus>(status)??;
+    // A process that exits while it answers leaves truncated JSON, which must not be printed.
     parse::<serde::de::IgnoredAny>(answer)?;
     Ok(answer.to_owned())
 }
 
-fn exchange(path: &Path, call: &AdminRequest) -> io::Result<String> {
+fn exchange(path: &Path, request: &AdminRequest) -> io::Result<String> {
     let mut stream = UnixStream::connect(path)?;
     stream.set_read_timeout(Some(TIMEOUT))?;
-    stream.write_all(format!("{}\n", serde_json::to_string(call)?).as_bytes())?;
+    stream.write_all(format!("{}\n", serde_json::to_string(request)?).as_bytes())?;
     io::read_to_string(stream.take(MAX_ANSWER_BYTES))
 }
 
@@ -159,7 +156,7 @@ fn summary(status: &Status) -> String {
         config,
         ..
     } = status;
-    let uptime = span(status.uptime_seconds);
+    let uptime = duration(status.uptime_seconds);
     let mut out = format!(
         "ringway {version} is {state}: pid {pid}, up {uptime}, engine {engine}, workers {workers}\n"
     );
@@ -189,9 +186,9 @@ fn listeners(status: &Status) -> String {
         "ERRORS",
     ]);
     for listener in &status.listeners {
-        let pools: BTreeSet<&str> = (listener.pool.iter().chain(listener.sni.values()))
-            .map(String::as_str)
-            .collect();
+        let pools = listener.pool.iter().chain(listener.sni.values());
+        let pools: BTreeSet<&str> = pools.map(String::as_str).collect();
+        let errors = listener.connection_errors.iter();
         table.row([
             &listener.name,
             &listener.listen.join(","),
@@ -200,12 +197,7 @@ fn listeners(status: &Status) -> String {
             &(listener.connections_total + listener.udp_flows_total),
             &size(listener.bytes_to_backend),
             &size(listener.bytes_to_client),
-            &causes(
-                listener
-                    .connection_errors
-                    .iter()
-                    .chain(&listener.datagrams_dropped),
-            ),
+            &causes(errors.chain(&listener.datagrams_dropped)),
         ]);
     }
     table.render()
@@ -234,7 +226,11 @@ fn backends(status: &Status) -> String {
                 &backend.connections_total,
                 &causes(backend.errors.iter()),
                 &failure.map_or("-".into(), |last| {
-                    format!("{} ({} ago)", last.reason, span(last.age_seconds as f64))
+                    format!(
+                        "{} ({} ago)",
+                        last.reason,
+                        duration(last.age_seconds as f64)
+                    )
                 }),
             ]);
         }

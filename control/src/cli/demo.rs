@@ -1,4 +1,4 @@
-//! `ringway demo`: the real thing, in front of toy backends and clients, all on loopback.
+//! `ringway demo`: runs the load balancer between built-in clients and backends, on loopback.
 
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, SocketAddr};
@@ -27,37 +27,34 @@ pub(crate) fn run(settings: Table) -> Result<(), CommandError> {
         settings,
         ..Overrides::default()
     };
-    crate::run::run(
-        Sources {
-            overrides,
-            document: Document::BuiltIn(config),
-        },
-        false,
-        |pages| {
-            runtime.spawn(browse(web));
-            runtime.spawn(ping(echo));
-            let page = pages
-                .first()
-                .map_or("off".to_owned(), |page| format!("http://{page}/"));
-            let _ = writeln!(
-                io::stdout(),
-                "\nRingway is balancing light traffic over built-in backends.\n\n  \
+    let sources = Sources {
+        overrides,
+        document: Document::BuiltIn(config),
+    };
+    crate::run::run(sources, false, |pages| {
+        runtime.spawn(browse(web));
+        runtime.spawn(ping(echo));
+        let page = pages
+            .first()
+            .map_or("off".to_owned(), |page| format!("http://{page}/"));
+        let _ = writeln!(
+            io::stdout(),
+            "\nRingway is balancing light traffic over built-in backends.\n\n  \
              Status page   {page}\n  \
              Try TCP       curl http://{web}/\n  \
              Try UDP       echo hello | nc -u -w1 {} {}\n  \
              Look inside   ringway status, ringway connections, ringway drain web web-1\n\n\
              Backend web-3 fails and comes back every {:?}. Ctrl-C stops the demo.\n",
-                echo.ip(),
-                echo.port(),
-                2 * HALF_CYCLE,
-            );
-        },
-    )
+            echo.ip(),
+            echo.port(),
+            2 * HALF_CYCLE,
+        );
+    })
 }
 
 /// Starts the backends. Returns a configuration for them, and its TCP and UDP addresses.
 async fn set_up() -> io::Result<(String, SocketAddr, SocketAddr)> {
-    let (mut webs, mut echoes) = (String::new(), String::new());
+    let mut webs = String::new();
     for (name, weight, is_flaky) in [("web-1", 2, false), ("web-2", 1, false), ("web-3", 1, true)] {
         let listener = TcpListener::bind(ANY_PORT).await?;
         webs += &format!(
@@ -66,6 +63,7 @@ async fn set_up() -> io::Result<(String, SocketAddr, SocketAddr)> {
         );
         tokio::spawn(serve_web(listener, name, is_flaky));
     }
+    let mut echoes = String::new();
     for name in ["echo-1", "echo-2"] {
         let socket = UdpSocket::bind(ANY_PORT).await?;
         echoes += &format!(
@@ -133,22 +131,24 @@ async fn serve_echo(socket: UdpSocket) {
     }
 }
 
+/// Generates the TCP traffic.
 async fn browse(web: SocketAddr) {
     let started = Instant::now();
     loop {
         tokio::spawn(timeout(TIMEOUT, async move {
             let mut stream = TcpStream::connect(web).await?;
-            // Long enough for some connections to be open whenever one looks.
+            // The pause keeps some connections open whenever the user looks.
             sleep(Duration::from_millis(400)).await;
             stream.write_all(b"GET /picture HTTP/1.0\r\n\r\n").await?;
             tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
         }));
-        // A slow swell gives the charts something to draw.
+        // The rate follows a slow sine wave, which gives the charts something to draw.
         let per_second = 22.0 + 12.0 * (started.elapsed().as_secs_f64() / 4.0).sin();
         sleep(Duration::from_secs_f64(1.0 / per_second)).await;
     }
 }
 
+/// Generates the UDP traffic, with a new flow for every ten datagrams.
 async fn ping(echo: SocketAddr) -> io::Result<()> {
     loop {
         let socket = UdpSocket::bind(ANY_PORT).await?;

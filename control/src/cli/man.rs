@@ -11,7 +11,7 @@ use super::args::Cli;
 use crate::VERSION;
 use crate::error::CommandError;
 
-/// What `ringway.1` tells beyond its commands: each section's terms, and what they mean.
+/// The extra sections of `ringway.1`, each a list of terms and their meanings.
 const SECTIONS: &[(&str, &[(&str, &str)])] = &[
     (
         "SIGNALS",
@@ -73,7 +73,7 @@ fn write_pages(folder: &Path) -> io::Result<()> {
     fs::write(folder.join("ringway.1"), text)
 }
 
-/// `--help` lists them, but clap_mangen does not.
+/// Adds a flag's aliases to its help. `--help` lists them, but clap_mangen does not.
 fn mention_aliases(flag: clap::Arg) -> clap::Arg {
     let (Some(help), Some(aliases)) = (flag.get_help(), flag.get_visible_aliases()) else {
         return flag;

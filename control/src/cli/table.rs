@@ -4,36 +4,32 @@ use std::fmt::Write;
 
 use ringway_config::text::printable;
 
-pub(crate) struct Table<const N: usize> {
+pub(super) struct Table<const N: usize> {
     rows: Vec<[String; N]>,
     right_aligned: [bool; N],
 }
 
 impl<const N: usize> Table<N> {
-    /// A heading that starts with `>` is for a column of numbers.
-    pub(crate) fn new(headings: [&str; N]) -> Self {
+    /// Starts a table. A heading that begins with `>` marks a right-aligned column.
+    pub(super) fn new(headings: [&str; N]) -> Self {
         Self {
             rows: vec![headings.map(|heading| heading.trim_start_matches('>').to_owned())],
             right_aligned: headings.map(|heading| heading.starts_with('>')),
         }
     }
 
-    pub(crate) fn row(&mut self, cells: [&dyn ToString; N]) {
+    pub(super) fn row(&mut self, cells: [&dyn ToString; N]) {
         self.rows
             .push(cells.map(|cell| printable(&cell.to_string()).into_owned()));
     }
 
-    pub(crate) fn render(&self) -> String {
+    pub(super) fn render(&self) -> String {
         // One very long cell shifts its own row and no other.
         const MAX_WIDTH: usize = 64;
-        let width = |column: usize| {
-            self.rows
-                .iter()
-                .map(|row| row[column].chars().count())
-                .max()
-        };
-        let widths: [usize; N] =
-            std::array::from_fn(|column| width(column).unwrap_or(0).min(MAX_WIDTH));
+        let widths: [usize; N] = std::array::from_fn(|column| {
+            let lengths = self.rows.iter().map(|row| row[column].chars().count());
+            lengths.max().unwrap_or(0).min(MAX_WIDTH)
+        });
         let mut out = String::new();
         for row in &self.rows {
             for ((cell, width), right_aligned) in row.iter().zip(widths).zip(self.right_aligned) {
@@ -50,7 +46,8 @@ impl<const N: usize> Table<N> {
     }
 }
 
-pub(crate) fn size(bytes: u64) -> String {
+/// Formats a byte count in decimal units, as in `1.5 MB`.
+pub(super) fn size(bytes: u64) -> String {
     const UNITS: [&str; 7] = ["B", "kB", "MB", "GB", "TB", "PB", "EB"];
     match bytes.max(1).ilog(1000) {
         0 => format!("{bytes} B"),
@@ -62,7 +59,8 @@ pub(crate) fn size(bytes: u64) -> String {
     }
 }
 
-pub(crate) fn span(seconds: f64) -> String {
+/// Formats a duration in its two largest units, as in `3h05m`.
+pub(super) fn duration(seconds: f64) -> String {
     match seconds as u64 {
         seconds @ ..60 => format!("{seconds}s"),
         seconds @ ..3600 => format!("{}m{:02}s", seconds / 60, seconds % 60),

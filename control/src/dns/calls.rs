@@ -1,14 +1,15 @@
 //! Runs questions on a bounded number of threads, and keeps their answers for one round.
 //!
-//! A call into the C library cannot be cancelled, and may never return. So nobody waits for one:
-//! [`Calls::get`] tells what is known now, and a [`Notify`] tells when there is more.
+//! A call into the C library cannot be cancelled, and may never return, so nobody waits for one.
+//! [`Calls::get`] returns what is known now, and a [`Notify`] signals when there is more.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use parking_lot::Mutex;
 use ringway_host::blocking::BlockingPool;
 use rustix::process::{Resource, getrlimit};
 use tokio::sync::{Notify, Semaphore, SemaphorePermit};
@@ -22,7 +23,7 @@ pub(super) const MAX_QUERIES_IN_FLIGHT: usize = 128;
 const REPEAT_AFTER: Duration = Duration::from_secs(8);
 const MAX_CALLS_PER_QUESTION: usize = 6;
 
-/// For calls that read only files, so that a silent DNS server does not hold them up.
+/// The threads for calls that read only files, which a silent DNS server must not hold up.
 pub(super) static LOCAL_THREADS: BlockingPool = BlockingPool::new("hosts", 4);
 static QUERY_THREADS: BlockingPool = BlockingPool::new("lookup", MAX_QUERIES_IN_FLIGHT);
 static LIMITS: LazyLock<Limits> = LazyLock::new(Limits::new);
@@ -32,20 +33,21 @@ type Reply<Q> = Result<<Q as Question>::Answer, LookupError>;
 /// The questions of one kind that one followed name has led to.
 pub(super) struct Calls<Q: Question> {
     entries: HashMap<Q, Entry<Q>>,
-    /// Those that got no answer in time in the last round.
+    /// The questions that got no answer in time in the last round.
     slow: HashSet<Q>,
     progress: Arc<Notify>,
 }
 
 struct Entry<Q: Question> {
     state: Arc<Mutex<State<Q>>>,
+    /// Whether the current round has asked this question.
     is_used: bool,
     _task: Task,
 }
 
 enum State<Q: Question> {
     Running,
-    /// It counts as failed, though its answer may yet come.
+    /// The call counts as timed out, though its answer may yet come.
     Overdue,
     Done(Reply<Q>),
 }
@@ -59,14 +61,15 @@ impl<Q: Question> Calls<Q> {
         }
     }
 
-    /// Starts the call if this round has not made it. The error is `Pending` until it ends.
+    /// Returns the reply to `question`, and starts the call if this round has not made it yet. The
+    /// error is `Pending` until the call ends.
     pub(super) fn get(&mut self, question: Q) -> Reply<Q> {
         let entry = self.entries.entry(question).or_insert_with_key(|question| {
             let is_slow = self.slow.contains(question);
             Entry::start(question.clone(), is_slow, self.progress.clone())
         });
         entry.is_used = true;
-        match &*lock(&entry.state) {
+        match &*entry.state.lock() {
             State::Running => Err(LookupError::Pending),
             State::Overdue => Err(LookupError::Timeout),
             State::Done(reply) => reply.clone(),
@@ -75,19 +78,19 @@ impl<Q: Question> Calls<Q> {
 
     pub(super) fn is_waiting(&self) -> bool {
         let mut entries = self.entries.values();
-        entries.any(|entry| entry.is_used && matches!(*lock(&entry.state), State::Running))
+        entries.any(|entry| entry.is_used && matches!(*entry.state.lock(), State::Running))
     }
 
     pub(super) fn len(&self) -> usize {
         self.entries.len()
     }
 
-    /// Forgets the answers. Calls that still run carry on, unless they are overdue and `restart`.
+    /// Forgets the answers. Running calls carry on, but `restart` abandons the overdue ones.
     pub(super) fn end_round(&mut self, restart: bool) {
         self.slow = HashSet::new();
         self.entries.retain(|question, entry| {
             let was_used = std::mem::take(&mut entry.is_used);
-            match *lock(&entry.state) {
+            match *entry.state.lock() {
                 State::Running => return was_used,
                 State::Overdue if !restart => return was_used,
                 State::Overdue
@@ -107,7 +110,7 @@ impl<Q: Question> Entry<Q> {
         let state = Arc::new(Mutex::new(State::Running));
         let shared = state.clone();
         let set = move |state| {
-            *lock(&shared) = state;
+            *shared.lock() = state;
             progress.notify_one();
         };
         let _task = Task::spawn(async move {
@@ -122,7 +125,7 @@ impl<Q: Question> Entry<Q> {
     }
 }
 
-/// Repeats the call ever more seldom while none returns.
+/// Makes the call, and repeats it at growing intervals until one of them returns.
 async fn first_reply<Q: Question>(question: &Q, is_slow: bool, overdue: impl Fn()) -> Reply<Q> {
     let mut calls = FuturesUnordered::new();
     let permits = LIMITS.acquire(question.queries(), is_slow).await;
@@ -142,7 +145,8 @@ async fn first_reply<Q: Question>(question: &Q, is_slow: bool, overdue: impl Fn(
     }
 }
 
-/// A repeated call comes without permits, and waits for them among the slow ones.
+/// Asks `question` on a thread. A repeated call has no permits yet, and waits for them as a slow
+/// query.
 async fn call<Q: Question>(question: Q, permits: Option<Permits>) -> Reply<Q> {
     let permits = match permits {
         Some(permits) => permits,
@@ -153,7 +157,7 @@ async fn call<Q: Question>(question: Q, permits: Option<Permits>) -> Reply<Q> {
         _ => &QUERY_THREADS,
     };
     let work = move || {
-        // The thread holds them, since it runs on when nobody wants its answer any more.
+        // The thread holds the permits, since it runs on even when nobody wants its answer.
         let _permits = permits;
         question.ask()
     };
@@ -161,6 +165,7 @@ async fn call<Q: Question>(question: Q, permits: Option<Permits>) -> Reply<Q> {
     result.unwrap_or_else(|error| Err(LookupError::Other(error.to_string())))
 }
 
+/// Bounds the DNS queries in flight, over all names.
 struct Limits {
     queries: Semaphore,
     /// Questions that have timed out get only a share, which leaves room for the others.
@@ -190,8 +195,4 @@ impl Limits {
         }
         [share, self.queries.acquire_many(queries).await.ok()]
     }
-}
-
-fn lock<T>(state: &Mutex<T>) -> MutexGuard<'_, T> {
-    state.lock().unwrap_or_else(PoisonError::into_inner)
 }

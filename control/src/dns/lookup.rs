@@ -14,7 +14,7 @@ use super::sources::{Source, Sources};
 use super::system::{Address, GetAddrInfo, LookupError, ReadSources, RecordSet, Search};
 use super::{MAX_RECORDS, MAX_RETRY_DELAY, MAX_TTL, Query, Record, Service};
 
-/// For an answer that has no TTL, such as one from `/etc/hosts`.
+/// The TTL given to an answer that has none, such as one from `/etc/hosts`.
 const DEFAULT_TTL: Duration = Duration::from_secs(5);
 
 pub(super) struct Answer<T> {
@@ -22,6 +22,7 @@ pub(super) struct Answer<T> {
     pub(super) ttl: Duration,
 }
 
+/// The calls that are made to resolve one name.
 pub(super) struct Lookup {
     sources: Calls<ReadSources>,
     hosts: Calls<GetAddrInfo>,
@@ -44,7 +45,8 @@ impl Lookup {
         }
     }
 
-    /// Does not wait. Where only a part of the answer can be had, the rest is taken from `known`.
+    /// Builds the answer from the replies so far, without waiting. Where only a part of it can be
+    /// had, the rest is taken from `known`.
     pub(super) fn resolve(
         &mut self,
         query: &Query,
@@ -98,7 +100,7 @@ impl Lookup {
         };
         for (host, services) in targets(&set) {
             let known = Vec::from_iter(known_by_host.remove(&*host).unwrap_or_default());
-            // The final dot keeps the search list away, but matches no line of `/etc/hosts`.
+            // A final dot bypasses the search list, but matches no line of `/etc/hosts`.
             let bare = host.trim_end_matches('.');
             let asked = if sources.lists(bare) { bare } else { &host };
             let part = self.resolve_host(sources, &asked.into(), &known);
@@ -117,8 +119,8 @@ impl Lookup {
                 }
             });
             let room = MAX_RECORDS + 1 - all.records.len();
-            all.records
-                .extend(records(&host, &part.records, &services).take(room));
+            let found = records(&host, &part.records, &services);
+            all.records.extend(found.take(room));
             all.ttl = all.ttl.min(part.ttl);
         }
         if all.records.is_empty() {
@@ -150,7 +152,8 @@ impl Lookup {
         Ok(answer)
     }
 
-    /// Makes the two queries that `getaddrinfo` would make, so that no more are needed for the TTL.
+    /// Resolves `host` with the A and AAAA queries that `getaddrinfo` would make. Making them here
+    /// yields the TTL without further queries.
     fn ask_dns(
         &mut self,
         host: &Arc<str>,
@@ -173,6 +176,7 @@ impl Lookup {
         Ok(complete(addresses.collect(), &families, known))
     }
 
+    /// Resolves `host` through every name service. If DNS may have answered, asks it for the TTL.
     fn ask_getaddrinfo(
         &mut self,
         host: &Arc<str>,
@@ -236,7 +240,8 @@ fn complete(mut records: Vec<Address>, families: &Families, known: &[Address]) -
     Answer { records, ttl }
 }
 
-/// Sorted, so that the same ones are left out each time if there are too many.
+/// Groups SRV records by target. The targets are sorted, so that the same ones are left out each
+/// time if there are too many.
 fn targets(set: &RecordSet) -> BTreeMap<Arc<str>, Vec<Option<Service>>> {
     let mut targets = BTreeMap::<_, Vec<_>>::new();
     for data in set.records.iter().take(MAX_RECORDS) {
@@ -259,8 +264,8 @@ fn is_localhost(host: &str) -> bool {
     host.trim_end_matches('.').eq_ignore_ascii_case("localhost")
 }
 
-/// Of an answer in both families, leaves out a family that this host cannot reach, and the `::1`
-/// of `localhost`, where few services listen.
+/// Reduces a dual-stack answer to one family if this host cannot reach the other. It also drops the
+/// `::1` of `localhost`, where few services listen.
 fn drop_unusable_family(addresses: &mut Vec<Address>) {
     let (v4, v6): (Vec<Address>, Vec<_>) = addresses.iter().partition(|one| one.ip.is_ipv4());
     if v4.is_empty() || v6.is_empty() {
@@ -280,6 +285,7 @@ fn address_of(record: &Record) -> Address {
     }
 }
 
+/// Makes a record for each pair of an address and a service.
 fn records(
     host: &Arc<str>,
     addresses: &[Address],
@@ -296,6 +302,6 @@ fn records(
             service,
         })
     };
-    // One too many shows that some are left out.
+    // One record over the limit tells the caller that some are left out.
     addresses.into_iter().flat_map(of).take(MAX_RECORDS + 1)
 }

@@ -1,4 +1,4 @@
-//! Follows backends that are given by DNS name or SRV name, asking again as TTLs run out.
+//! Resolves backends that are given by DNS name or SRV name, and again when their TTLs expire.
 //!
 //! The C library makes every look-up, so a name means what it means to the host's other programs.
 
@@ -30,14 +30,17 @@ use crate::task::Task;
 const MAX_RECORDS: usize = 4096;
 const MIN_TTL: Duration = Duration::from_secs(1);
 const MAX_TTL: Duration = Duration::from_secs(3600);
-/// After a failure we ask again in a second, then ever more slowly, up to this.
+/// A failed look-up is retried after a second. The delay then grows up to this limit.
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(5);
 /// How long a part of an answer waits for the rest. Some servers never answer for AAAA.
 const PARTIAL_ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
-/// A name with many SRV targets is put together less often, since that takes longer.
+/// The pause between rebuilds of a partial answer, for each question behind it. An answer with many
+/// SRV targets takes longer to build, so it is built less often.
 const BATCH_DELAY_PER_QUESTION: Duration = Duration::from_micros(20);
+/// How often `/etc/hosts` and the resolver's configuration are checked for changes.
 const FILE_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 
+/// A name to resolve: to its A and AAAA records, or through its SRV records.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub(crate) enum Query {
     Host(Arc<str>),
@@ -50,6 +53,7 @@ pub(crate) struct Record {
     pub(crate) ip: IpAddr,
     /// The interface index of a link-local address, or 0.
     pub(crate) zone: u32,
+    /// The name that has this address: the queried host, or an SRV target.
     pub(crate) host: Arc<str>,
     pub(crate) service: Option<Service>,
 }
@@ -60,7 +64,7 @@ impl Record {
     }
 }
 
-/// What an SRV record adds.
+/// The fields of an SRV record, apart from its target.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub(crate) struct Service {
     pub(crate) port: u16,
@@ -71,10 +75,11 @@ pub(crate) struct Service {
 /// A sorted answer that is never empty, or the reason for having none.
 pub(crate) type Outcome = Result<Vec<Record>, String>;
 
+/// Starts a task for each name that is followed.
 pub(crate) struct Resolver {
     runtime: Handle,
     refresh: Arc<Notify>,
-    /// It runs while any name is followed.
+    /// The task of [`watch_files`], which runs while any name is followed.
     file_watcher: Weak<Task>,
 }
 
@@ -87,7 +92,8 @@ impl Resolver {
         }
     }
 
-    /// Calls `changed` with the first outcome and each that differs, until the task is dropped.
+    /// Keeps `query` resolved until the task is dropped. Calls `changed` with the first outcome,
+    /// and with each that differs from the one before.
     pub(crate) fn follow(
         &mut self,
         query: Query,
@@ -122,6 +128,7 @@ impl Resolver {
     }
 }
 
+/// The task that keeps one name resolved.
 struct NameWatcher {
     query: Query,
     lookup: Lookup,
@@ -134,7 +141,8 @@ struct NameWatcher {
 }
 
 impl NameWatcher {
-    /// Each round asks every question once. An answer that comes late is still used in its round.
+    /// Resolves the name in rounds, each of which lasts for a TTL or a retry delay. A round asks
+    /// every question once, and still uses an answer that comes late.
     async fn run(mut self, refresh: Arc<Notify>) {
         let mut retry_delay = MIN_TTL;
         loop {
@@ -172,6 +180,7 @@ impl NameWatcher {
         ttl.map(|ttl| ttl.clamp(MIN_TTL, MAX_TTL))
     }
 
+    /// Waits until every question has ended, or a partial answer has waited long enough.
     async fn wait_for_answer(&mut self) -> Result<Answer<Record>, LookupError> {
         let mut deadline = None;
         loop {
@@ -192,6 +201,7 @@ impl NameWatcher {
         }
     }
 
+    /// Sorts and caps `records`, and keeps them as the last good answer.
     fn store_answer(&mut self, mut records: Vec<Record>) -> Vec<Record> {
         if records.len() > MAX_RECORDS && self.known.len() < MAX_RECORDS {
             let (Query::Host(name) | Query::Srv(name)) = &self.query;
@@ -208,7 +218,7 @@ impl NameWatcher {
     }
 }
 
-/// Has every name asked for again when a file that governs look-ups changes.
+/// Notifies `refresh` whenever a file that governs look-ups changes.
 async fn watch_files(refresh: Arc<Notify>) {
     let mut last = None;
     loop {

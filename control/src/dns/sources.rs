@@ -1,11 +1,15 @@
-//! Which of the host's name services can answer for a name. The C library makes the look-up; this
-//! only tells whether it involves DNS, and so has a TTL and counts as a query.
+//! Works out which of the host's name services (NSS) can answer for a name.
+//!
+//! The C library makes the look-up. This module only tells whether that involves DNS, and so has a
+//! TTL and counts as a query.
 
 use std::collections::HashSet;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 const HOSTS: &str = "/etc/hosts";
 const NSSWITCH: &str = "/etc/nsswitch.conf";
@@ -17,9 +21,9 @@ pub(super) enum Source {
     HostsFile,
     /// Only DNS can know the name.
     Dns,
-    /// Other services have a say, and DNS is not among them.
+    /// Other services are asked, and DNS is not among them.
     NotDns,
-    /// Only `getaddrinfo` can tell.
+    /// Any service may answer, so only `getaddrinfo` gives the right result.
     Any,
 }
 
@@ -28,7 +32,7 @@ pub(super) enum Source {
 pub(super) struct FileStamps([Option<(u64, u64, i64, i64)>; 3]);
 
 impl FileStamps {
-    /// This may block.
+    /// Calls `stat` on the three files, which may block.
     pub(super) fn current() -> Self {
         Self([HOSTS, NSSWITCH, RESOLV_CONF].map(|path| {
             let file = std::fs::metadata(path).ok()?;
@@ -37,6 +41,7 @@ impl FileStamps {
     }
 }
 
+/// What `/etc/hosts`, `nsswitch.conf` and `resolv.conf` say about look-ups.
 #[derive(Default)]
 pub(super) struct Sources {
     /// The words after `hosts:` in `nsswitch.conf`. Empty if they are not known.
@@ -50,7 +55,7 @@ impl Sources {
     /// Reads the files again if one has changed. This may block.
     pub(super) fn current() -> Arc<Self> {
         static CACHE: Mutex<Option<(FileStamps, Arc<Sources>)>> = Mutex::new(None);
-        let mut cache = CACHE.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut cache = CACHE.lock();
         let stamps = FileStamps::current();
         if let Some((_, sources)) = cache.as_ref().filter(|(cached, _)| *cached == stamps) {
             return sources.clone();
@@ -106,7 +111,8 @@ fn lines(text: &str) -> impl Iterator<Item = &str> {
     text.lines().filter_map(|line| line.split('#').next())
 }
 
-/// A missing file is empty, and a stray byte in a comment hides no other line.
+/// Reads a text file. A missing one counts as empty, and invalid UTF-8 in a comment hides no other
+/// line.
 fn read(path: &str) -> io::Result<String> {
     match Path::new(path).metadata() {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(String::new()),

@@ -37,10 +37,11 @@ pub(super) enum LookupError {
     Other(String),
 }
 
+/// A blocking call into the C library. Equal questions share one call within a round.
 pub(super) trait Question: Clone + Eq + std::hash::Hash + Send + Sync + 'static {
     type Answer: Clone + Send + 'static;
 
-    /// How many DNS queries it may have in flight.
+    /// How many DNS queries the call may have in flight.
     fn queries(&self) -> u32;
 
     fn ask(&self) -> Result<Self::Answer, LookupError>;
@@ -112,8 +113,8 @@ impl Question for GetAddrInfo {
         if self.is_in_hosts_file || all.iter().any(Address::is_routed) {
             return Ok(all);
         }
-        // With `getent`'s flag, the search goes on to an answer in the family that this host has.
-        // It is not the first choice, since it ignores loopback addresses.
+        // With `AI_ADDRCONFIG`, as in `getent`, the search goes on to an answer in a family that
+        // this host has. The flag is not the first choice, since it ignores loopback addresses.
         Ok(self.call(libc::AI_ADDRCONFIG).unwrap_or(all))
     }
 }
@@ -147,7 +148,7 @@ pub(super) struct RecordSet {
     /// The name that had the records, with the search domain if one was added.
     pub(super) full_name: Name,
     pub(super) records: Vec<RData>,
-    /// The shortest among the records and the aliases that led to them.
+    /// The shortest TTL among the records and the CNAMEs that led to them.
     pub(super) ttl: Duration,
 }
 
@@ -174,7 +175,8 @@ impl Question for Search {
 }
 
 impl RecordSet {
-    /// Follows aliases in the order given, and leaves out the records of any other name.
+    /// Parses a DNS response. Follows CNAMEs in the order given, and leaves out the records of any
+    /// other name.
     fn parse(message: &[u8], record_type: RecordType) -> Option<Self> {
         let message = Message::from_vec(message).ok()?;
         let full_name = message.queries.first()?.name().clone();
@@ -215,7 +217,7 @@ fn classify(error: &io::Error) -> LookupError {
     }
 }
 
-/// Where no server is named, the C library has asked 127.0.0.1.
+/// Replaces `error` if `resolv.conf` names no server, in which case the C library asked 127.0.0.1.
 fn unless_no_server(error: LookupError) -> LookupError {
     if Sources::current().lacks_nameserver {
         return LookupError::NoServer;

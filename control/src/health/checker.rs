@@ -1,21 +1,25 @@
-//! Runs probes. Pools that check an address alike share one, as all of an edge's do for a node.
+//! Schedules probes and records their results.
+//!
+//! Pools that check one address in the same way share a probe, as all of an edge's pools do for a
+//! node.
 
 use std::collections::{BTreeMap, HashMap};
-use std::hash::{BuildHasher, RandomState};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::hash::BuildHasher;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
+use parking_lot::Mutex;
 use ringway_config::schema::Check;
 use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep_until};
 use tracing::warn;
 
-use super::probe::ProbeError;
+use super::io::ProbeError;
 use super::queue::{PoolQueue, Queue};
 use super::{Health, Probe, ProbeState};
 use crate::task::Task;
 
-/// A first probe that we could not make is tried again this soon, then ever more slowly.
+/// The delay before a first probe that we could not make is retried. It doubles each time.
 const MIN_RETRY_DELAY: Duration = Duration::from_millis(100);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(5);
 const SHORTAGE_WARNING_INTERVAL: Duration = Duration::from_secs(10);
@@ -24,29 +28,31 @@ const SHORTAGE_WARNING_INTERVAL: Duration = Duration::from_secs(10);
 pub(crate) struct Checker {
     runtime: Handle,
     queue: Arc<Queue>,
-    /// The check of the pool that last started a probe, and its place in the queue.
+    /// The check and the queue of the pool that last started a probe.
     last_pool: (Weak<Check>, Weak<PoolQueue>),
-    /// Each task has a clone, so the count of references counts them.
+    /// Each task holds a clone, so the reference count also counts the tasks.
     shortage_log: Arc<ShortageLog>,
-    /// By the hash of the probe.
+    /// The running probes, by their hash.
     running: HashMap<u64, Vec<Weak<ProbeTask>>>,
     next_subscriber_id: u64,
 }
 
-/// A backend's share in a probe, which runs until the last is dropped.
+/// A backend's subscription to a probe. The probe runs until its last subscription is dropped.
 pub(crate) struct Subscription {
     running: Arc<ProbeTask>,
     id: u64,
 }
 
+/// Owns the task of a probe. The task itself holds only the [`SharedProbe`].
 struct ProbeTask {
     shared: Arc<SharedProbe>,
     _task: Task,
 }
 
+/// A probe, and the backends that receive its results.
 struct SharedProbe {
     probe: Probe,
-    /// By id, so the oldest comes first.
+    /// The subscribers by id, so the oldest comes first.
     subscribers: Mutex<BTreeMap<u64, Subscriber>>,
 }
 
@@ -74,7 +80,7 @@ impl Checker {
     }
 
     /// Keeps `health` up to date, and calls `changed` whenever a probe changes its verdict. If the
-    /// probe is running already, a backend without a verdict has the others' from the start.
+    /// probe is running already, a backend without a verdict starts with the oldest subscriber's.
     pub(crate) fn watch(
         &mut self,
         probe: Probe,
@@ -89,7 +95,7 @@ impl Checker {
         let hash = self.running.hasher().hash_one(&probe);
         let alike = self.running.get(&hash).into_iter().flatten();
         let mut alike = alike.filter_map(Weak::upgrade);
-        if let Some(running) = alike.find(|running| running.shared.is(&probe)) {
+        if let Some(running) = alike.find(|running| running.shared.matches(&probe)) {
             running.shared.subscribe(id, subscriber);
             return Subscription { running, id };
         }
@@ -115,7 +121,8 @@ impl Checker {
         running
     }
 
-    /// A pool's backends share one `Check`, and are started one after another.
+    /// Returns the queue of the pool that has `check`. A pool's backends share one `Check` and are
+    /// started one after another, so it is enough to remember the last pool.
     fn queue_of(&mut self, check: &Arc<Check>) -> Arc<PoolQueue> {
         let (last_check, last_queue) = &self.last_pool;
         let is_same_pool = last_check.as_ptr() == Arc::as_ptr(check);
@@ -128,19 +135,20 @@ impl Checker {
 
 impl Subscription {
     pub(crate) fn is_of(&self, probe: &Probe) -> bool {
-        self.running.shared.is(probe)
+        self.running.shared.matches(probe)
     }
 }
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        self.running.shared.subscribers().remove(&self.id);
+        self.running.shared.subscribers.lock().remove(&self.id);
     }
 }
 
 impl SharedProbe {
-    /// What a check knows of its pool's traffic has gone into the probe's address and header.
-    fn is(&self, probe: &Probe) -> bool {
+    /// Whether `probe` does the same as this one. The `traffic_*` fields of the checks are ignored,
+    /// since they have already gone into each probe's address and header.
+    fn matches(&self, probe: &Probe) -> bool {
         let bare = |probe: &Probe| {
             let mut probe = probe.clone();
             let check = Arc::make_mut(&mut probe.check);
@@ -151,7 +159,7 @@ impl SharedProbe {
     }
 
     fn subscribe(&self, id: u64, subscriber: Subscriber) {
-        let mut subscribers = self.subscribers();
+        let mut subscribers = self.subscribers.lock();
         let oldest = subscribers.values().next();
         let known = oldest.map(|oldest| oldest.health.state().clone());
         let mut state = subscriber.health.state();
@@ -192,9 +200,10 @@ impl SharedProbe {
         }
     }
 
+    /// Records a result for every subscriber. A failure on our own side changes no verdict.
     fn report(&self, result: &Result<(), ProbeError>) {
         let check = &self.probe.check;
-        for subscriber in self.subscribers().values() {
+        for subscriber in self.subscribers.lock().values() {
             let mut state = subscriber.health.state();
             match (result, state.up) {
                 (Err(ProbeError::Shortage(..) | ProbeError::Local(_)), Some(_)) => continue,
@@ -213,15 +222,9 @@ impl SharedProbe {
     }
 
     fn lacks_verdict(&self) -> bool {
-        let subscribers = self.subscribers();
+        let subscribers = self.subscribers.lock();
         let mut subscribers = subscribers.values();
         subscribers.any(|subscriber| subscriber.health.state().up.is_none())
-    }
-
-    fn subscribers(&self) -> MutexGuard<'_, BTreeMap<u64, Subscriber>> {
-        self.subscribers
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -231,7 +234,7 @@ struct ShortageLog(Mutex<Option<Instant>>);
 
 impl ShortageLog {
     fn warn(&self, probe: &Probe, reason: &ProbeError) {
-        let mut last = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut last = self.0.lock();
         if last.is_none_or(|last| last.elapsed() >= SHORTAGE_WARNING_INTERVAL) {
             *last = Some(Instant::now());
             warn!(address = %probe.address, %reason, "probe skipped; the backend keeps its state");
@@ -239,10 +242,10 @@ impl ShortageLog {
     }
 }
 
-/// The second probe comes at a random point of the interval, which spreads all later ones.
+/// Returns a random delay between the first probe and the second, which spreads all later ones over
+/// the interval.
 fn first_gap(interval: Duration) -> Duration {
-    let fraction = RandomState::new().hash_one(()) as f64 / u64::MAX as f64;
-    interval.mul_f64(0.5 + fraction)
+    interval.mul_f64(0.5 + fastrand::f64())
 }
 
 #[cfg(test)]

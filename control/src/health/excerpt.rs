@@ -9,10 +9,11 @@ use ringway_config::schema::Check;
 const MAX_BYTES: usize = 80;
 /// This many bytes in a row are hidden even if they are only a part of a word.
 const SECRET_RUN: usize = 8;
-/// A shorter word is hidden only where it stands alone, or little of a reply would be left.
+/// The shortest word that is hidden inside another. Hiding shorter ones there would leave little of
+/// a reply.
 const MIN_EMBEDDED_WORD: usize = 4;
 
-/// Quoted and escaped. `None` if the reply is blank.
+/// Returns the start of `reply`, quoted and escaped, or `None` if it is blank.
 pub(super) fn excerpt(check: &Check, reply: &[u8]) -> Option<String> {
     let query = check
         .path
@@ -45,6 +46,7 @@ fn quote<'a>(reply: &[u8], secrets: impl Iterator<Item = &'a [u8]>) -> Option<St
     Some(format!("\"{text}\"{cut}"))
 }
 
+/// Marks in `hidden` the bytes of `head` that may have come from `secret`.
 fn hide(head: &[u8], secret: &[u8], hidden: &mut [bool]) {
     for (at, run) in head.windows(SECRET_RUN).enumerate() {
         if memmem::find(secret, run).is_some() {

@@ -1,15 +1,17 @@
 //! The request of an HTTP probe, and the verdict on its answer.
 //!
-//! A full client is no use here: check scripts often answer before they are asked, which it refuses.
+//! A full HTTP client will not do: it rejects an answer that comes before the request, and check
+//! scripts often send one.
 
 use httparse::Status::{Complete, Partial};
 use ringway_config::schema::Check;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
-use super::probe::{MAX_ANSWER_BYTES, ProbeError, end_of, missing_text, read_more};
+use super::io::{MAX_ANSWER_BYTES, ProbeError, end_of, missing_text, read_more};
 
 const MAX_HEADERS: usize = 128;
 
+/// Sends the request, and reads into `answer` until the verdict is known.
 pub(super) async fn exchange(
     check: &Check,
     host: &str,
@@ -49,7 +51,7 @@ pub(super) fn verdict_if_cut_short(check: &Check, answer: &[u8]) -> Option<Misma
 #[derive(Debug, PartialEq)]
 pub(super) struct Mismatch {
     pub(super) reason: String,
-    /// The part that shows it. It is never a header, which may hold a cookie.
+    /// The part of the answer to quote. It is never a header, which may hold a cookie.
     pub(super) reply: Vec<u8>,
 }
 
@@ -57,7 +59,7 @@ pub(super) fn first_line(answer: &[u8]) -> &[u8] {
     &answer[..end_of(b"\n", answer).unwrap_or(answer.len())]
 }
 
-/// Returns `None` while more of the answer could change the verdict.
+/// Compares the answer so far with `check`. Returns `None` while more could change the verdict.
 fn evaluate(check: &Check, mut answer: &[u8], ended: bool) -> Option<Result<(), Mismatch>> {
     let fail_with = |reason: &str, reply: &[u8]| {
         Some(Err(Mismatch {
@@ -106,11 +108,7 @@ fn evaluate(check: &Check, mut answer: &[u8], ended: bool) -> Option<Result<(), 
             _ => continue,
         }
     };
-    if !check
-        .status
-        .iter()
-        .any(|statuses| statuses.0.contains(&status))
-    {
+    if !check.status.iter().any(|range| range.0.contains(&status)) {
         return fail(&format!("HTTP status {status}"));
     }
     let (body, whole) = match length {
@@ -129,7 +127,7 @@ fn evaluate(check: &Check, mut answer: &[u8], ended: bool) -> Option<Result<(), 
     }
 }
 
-/// The body so far, and whether there will be no more of it.
+/// Decodes a chunked body. Returns the body so far, and whether it has ended.
 fn join_chunks(mut rest: &[u8]) -> (Vec<u8>, bool) {
     let mut body = Vec::new();
     loop {

@@ -3,13 +3,15 @@
 mod checker;
 mod excerpt;
 mod http;
+mod io;
 mod probe;
 mod queue;
 mod sys;
 mod tls;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::SystemTime;
+
+use parking_lot::{Mutex, MutexGuard};
 
 pub(crate) use self::checker::{Checker, Subscription};
 pub(crate) use self::probe::Probe;
@@ -20,17 +22,17 @@ pub(crate) struct Health(Mutex<ProbeState>);
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct ProbeState {
-    /// `None` until the first probe has ended.
+    /// Whether the backend is up. `None` until the first probe has ended.
     pub(crate) up: Option<bool>,
     pub(crate) passed: u64,
     pub(crate) failed: u64,
     pub(crate) last_failure: Option<(SystemTime, String)>,
-    /// Results in a row that disagree with `up`.
+    /// The number of consecutive results that disagree with `up`.
     streak: u32,
 }
 
 impl Health {
-    /// A backend that was serving before it had a check starts as up.
+    /// Starts with the verdict `up`. A backend that was serving before it had a check starts as up.
     pub(crate) fn starting_at(up: Option<bool>) -> Self {
         Self(Mutex::new(ProbeState {
             up,
@@ -39,12 +41,12 @@ impl Health {
     }
 
     pub(crate) fn state(&self) -> MutexGuard<'_, ProbeState> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 }
 
 impl ProbeState {
-    /// Returns whether the verdict changed.
+    /// Counts a probe's result. Returns whether the verdict changed.
     fn record(&mut self, result: Result<(), String>, rise: u32, fall: u32) -> bool {
         let passed = result.is_ok();
         match result {
@@ -59,9 +61,11 @@ impl ProbeState {
         } else {
             self.streak + 1
         };
-        let changed = self.up.is_none() || self.streak >= if passed { rise } else { fall };
+        let threshold = if passed { rise } else { fall };
+        let changed = self.up.is_none() || self.streak >= threshold;
         if changed {
-            (self.up, self.streak) = (Some(passed), 0);
+            self.up = Some(passed);
+            self.streak = 0;
         }
         changed
     }

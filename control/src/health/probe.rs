@@ -1,4 +1,4 @@
-//! One probe of one backend.
+//! Makes one probe of one backend, over TCP, TLS, HTTP or UDP.
 
 use std::hash::{Hash, Hasher};
 use std::io;
@@ -10,98 +10,43 @@ use ringway_config::certs::{Client, Loaded};
 use ringway_config::schema::{Check, Kind};
 use ringway_lb::Protocol;
 use ringway_lb::proxy_header::{Addresses, Tlvs, Version, encode, encode_local};
-use ringway_lb::tls::explain;
 use rustix::io::Errno;
 use socket2::{Domain, Socket, Type};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, Interest};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, Interest};
 use tokio::net::{TcpSocket, TcpStream, UdpSocket};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::excerpt::excerpt;
+use super::io::{MAX_ANSWER_BYTES, ProbeError, close_gracefully, missing_text, read_more};
 use super::{http, sys, tls};
 use crate::dns::has_route;
 
-/// The most that is read while waiting for one answer.
-pub(super) const MAX_ANSWER_BYTES: usize = 64 << 10;
-
+/// Everything that determines how one backend is probed.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Probe {
     pub(crate) check: Arc<Check>,
     pub(crate) address: SocketAddr,
     /// The DNS name that led to `address`.
     pub(crate) name: Option<Arc<str>>,
-    /// With port 0.
+    /// The source address to bind, with port 0.
     pub(crate) source: Option<SocketAddr>,
-    /// That of the traffic, or a full conntrack table would fail a backend that still serves.
+    /// The `SO_MARK` that client traffic uses, so that probes bypass conntrack too. Otherwise a
+    /// full table would fail probes to a working backend.
     pub(crate) mark: u32,
+    /// The version of the PROXY header to send first.
     pub(crate) header: Option<Version>,
     pub(crate) tls: Option<Loaded<Client>>,
-    /// The pool's, for a probe that speaks its TLS.
+    /// The pool's TLS server name, for a probe that uses the pool's TLS settings.
     pub(crate) server_name: Option<String>,
 }
 
-#[derive(Debug, thiserror::Error)]
-pub(super) enum ProbeError {
-    /// We lack ports, descriptors or memory, which says nothing about the backend.
-    #[error("cannot probe: this host is short of {0}: {1}")]
-    Shortage(&'static str, io::Error),
-    /// This host is not set up to reach the backend, so clients could not reach it either.
-    #[error("cannot probe: {0}")]
-    Local(io::Error),
-    #[error("{0}")]
-    Backend(String),
-}
-
-impl From<io::Error> for ProbeError {
-    fn from(error: io::Error) -> Self {
-        if let Some(cause) = error.get_ref().and_then(|cause| cause.downcast_ref()) {
-            return Self::Backend(format!("TLS: {}", explain(cause)));
-        }
-        match Errno::from_io_error(&error) {
-            Some(Errno::MFILE | Errno::NFILE) => Self::Shortage("descriptors", error),
-            Some(Errno::NOMEM | Errno::NOBUFS) => Self::Shortage("memory or buffers", error),
-            Some(Errno::NOSPC) => Self::Shortage("epoll watches", error),
-            // With no port left, `bind` gives the first and a UDP `connect` the second.
-            Some(Errno::ADDRINUSE | Errno::AGAIN) => Self::Shortage("ports", error),
-            Some(Errno::ADDRNOTAVAIL) => Self::Local(error),
-            Some(_) => Self::Backend(error.kind().to_string()),
-            None => Self::Backend(error.to_string()),
-        }
-    }
-}
-
-impl ProbeError {
-    /// Adds the start of what the backend has sent, if anything.
-    pub(super) fn with_reply(self, check: &Check, reply: &[u8]) -> Self {
-        match (self, excerpt(check, reply)) {
-            (Self::Backend(reason), Some(text)) => {
-                Self::Backend(format!("{reason}; the reply starts {text}"))
-            }
-            (failure, _) => failure,
-        }
-    }
-}
-
-/// Probes that differ only in what the check knows of its pool's traffic hash alike.
+/// Leaves out the check's `traffic_*` fields, so that probes that can be shared hash alike.
 impl Hash for Probe {
     fn hash<H: Hasher>(&self, state: &mut H) {
         let check = &*self.check;
-        (
-            self.address,
-            &self.name,
-            self.source,
-            self.mark,
-            &self.server_name,
-        )
-            .hash(state);
-        (
-            check.kind,
-            check.interval,
-            check.timeout,
-            check.rise,
-            check.fall,
-        )
-            .hash(state);
+        (self.address, self.source, self.mark).hash(state);
+        (&self.name, &self.server_name).hash(state);
+        (check.kind, check.interval, check.timeout).hash(state);
+        (check.rise, check.fall).hash(state);
         (&check.method, &check.path, &check.host.0, &check.status).hash(state);
         (&check.expect, &check.steps, &check.ca).hash(state);
         self.tls.as_deref().map(std::ptr::from_ref).hash(state);
@@ -153,14 +98,13 @@ impl Probe {
         Ok(())
     }
 
+    /// The value of the `Host` header, which also gives the TLS server name.
     fn host(&self) -> String {
-        match (
-            self.check.host.0.as_ref().or(self.server_name.as_ref()),
-            &self.name,
-        ) {
+        let configured = self.check.host.0.as_ref().or(self.server_name.as_ref());
+        match (configured, &self.name) {
             (Some(host), _) => host.clone(),
             (None, Some(name)) => format!("{}:{}", name.trim_end_matches('.'), self.address.port()),
-            // Without the zone, which means nothing to the backend.
+            // The zone is left out, since it means nothing to the backend.
             (None, None) => SocketAddr::new(self.address.ip(), self.address.port()).to_string(),
         }
     }
@@ -177,10 +121,12 @@ impl Probe {
         Ok(socket)
     }
 
+    /// Connects, and sends the PROXY header if there is one.
     async fn connect(&self) -> Result<TcpStream, ProbeError> {
         let socket = TcpSocket::from_std_stream(self.socket(Type::STREAM)?.into());
         let mut stream = socket.connect(self.address).await.map_err(|error| {
-            // The same error means that this host has no address to send from.
+            // `EADDRNOTAVAIL` means either that no port is left, or that this host has no address
+            // to send from.
             if error.kind() == io::ErrorKind::AddrNotAvailable
                 && (self.source.is_some() || has_route(self.address))
             {
@@ -204,7 +150,8 @@ impl Probe {
         Ok(stream)
     }
 
-    /// A dead local port in the ephemeral range is now and then reached by its own probe.
+    /// Fails if the socket is connected to itself. That happens now and then in probing a closed
+    /// local port in the ephemeral range.
     fn reject_self_connection(&self, source: SocketAddr) -> io::Result<()> {
         if source == self.address {
             return Err(Errno::CONNREFUSED.into());
@@ -290,12 +237,8 @@ impl Probe {
                 return Err(failure.with_reply(&self.check, &answer));
             }
         }
-        if self
-            .check
-            .steps
-            .last()
-            .is_some_and(|step| !step.expect.is_empty())
-        {
+        let last_step = self.check.steps.last();
+        if last_step.is_some_and(|step| !step.expect.is_empty()) {
             return Ok(());
         }
         // No answer is owed, so only an ICMP error can fail the probe.
@@ -305,7 +248,7 @@ impl Probe {
     }
 }
 
-/// The time left of a probe's timeout.
+/// When a probe times out, and the configured timeout to quote in its error.
 #[derive(Clone, Copy)]
 struct Deadline {
     at: Instant,
@@ -313,6 +256,7 @@ struct Deadline {
 }
 
 impl Deadline {
+    /// Runs `work`, and fails with an error that names `awaited` if the time runs out.
     async fn limit<T>(
         self,
         awaited: &str,
@@ -322,7 +266,7 @@ impl Deadline {
         result.unwrap_or_else(|| Err(self.timed_out_waiting_for(awaited)))
     }
 
-    /// `None` if the time runs out.
+    /// Runs `work`. Returns `None` if the time runs out.
     async fn run<T>(self, work: impl Future<Output = T>) -> Option<T> {
         timeout_at(self.at, work).await.ok()
     }
@@ -339,30 +283,7 @@ impl Deadline {
     }
 }
 
-/// Tells a backend that gives the wrong answer from one that gives none.
-pub(super) fn missing_text(len: usize, awaited: &str) -> String {
-    format!("got {len} bytes without {awaited}")
-}
-
-/// Appends to `received`. Returns false at the end of the stream, or of what we will read.
-pub(super) async fn read_more(
-    stream: &mut (impl AsyncRead + Unpin),
-    received: &mut Vec<u8>,
-) -> io::Result<bool> {
-    let room = MAX_ANSWER_BYTES.saturating_sub(received.len());
-    received.reserve(room.min(2048));
-    match stream.take(room as u64).read_buf(received).await {
-        // Many TLS servers close without close_notify.
-        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(false),
-        read => Ok(read? > 0),
-    }
-}
-
-/// The offset just past the first `needle` in `haystack`.
-pub(super) fn end_of(needle: &[u8], haystack: &[u8]) -> Option<usize> {
-    memchr::memmem::find(haystack, needle).map(|start| start + needle.len())
-}
-
+/// Waits for a datagram, or for an ICMP error on the socket.
 async fn receive(socket: &UdpSocket) -> Result<Vec<u8>, ProbeError> {
     loop {
         socket.ready(Interest::READABLE | Interest::ERROR).await?;
@@ -378,15 +299,4 @@ async fn receive(socket: &UdpSocket) -> Result<Vec<u8>, ProbeError> {
             Err(error) => return Err(error.into()),
         }
     }
-}
-
-/// Closing on unread bytes sends a reset, which backends log. So read on for a moment.
-async fn close_gracefully(stream: &mut (impl AsyncRead + AsyncWrite + Unpin)) {
-    let finish = async {
-        stream.shutdown().await?;
-        let mut rest = Vec::new();
-        while read_more(stream, &mut rest).await? {}
-        io::Result::Ok(())
-    };
-    let _ = timeout(Duration::from_millis(20), finish).await;
 }

@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep_until};
 
 /// First probes start this far apart, so that a pool of thousands does not arrive as one burst.
 const FIRST_PROBE_GAP: Duration = Duration::from_micros(200);
-/// Timers are coarser than that gap, so this much lost time may be made up for.
+/// How much lost time the pacing may make up for. Timers are coarser than [`FIRST_PROBE_GAP`].
 const MAX_CATCH_UP: Duration = Duration::from_millis(5);
 
 /// One `T` for backends without a verdict, whose clients may be waiting, and one for the rest.
@@ -27,7 +27,7 @@ impl<T> ByPriority<T> {
     }
 }
 
-/// What all probes share.
+/// The pacing of first probes and the limit on probes in flight, which all pools share.
 pub(super) struct Queue {
     pub(super) max_in_flight: usize,
     in_flight: Semaphore,
@@ -46,7 +46,8 @@ impl Queue {
     }
 }
 
-/// Lets one probe of a pool at a time wait in each line of the shared queue.
+/// A pool's entry to the shared [`Queue`]. It lets only one of the pool's probes wait at each of
+/// the queue's locks.
 pub(super) struct PoolQueue {
     shared: Arc<Queue>,
     start_turn: ByPriority<Mutex<()>>,

@@ -1,4 +1,4 @@
-//! TLS for probes.
+//! The TLS handshake of a probe, and the check that the server accepted our client certificate.
 
 use std::future::poll_fn;
 use std::io;
@@ -21,7 +21,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use super::probe::ProbeError;
+use super::io::ProbeError;
 
 /// How long a server gets to show by itself that it has accepted our certificate.
 const ACCEPTANCE_TIMEOUT: Duration = Duration::from_millis(200);
@@ -31,7 +31,7 @@ pub(super) struct Session {
     was_asked_for_certificate: bool,
 }
 
-/// `host` may have a port.
+/// Makes the handshake, with `host` as the server name. A port in `host` is ignored.
 pub(super) async fn connect(
     client: &Client,
     host: &str,
@@ -64,7 +64,8 @@ pub(super) async fn connect(
 }
 
 impl Session {
-    /// In TLS 1.3, our handshake ends before the server has seen our certificate.
+    /// Whether the server may still reject our certificate. In TLS 1.3, our side of the handshake
+    /// ends before the server has seen it.
     pub(super) fn may_yet_be_refused(&self) -> bool {
         let version = self.stream.get_ref().1.protocol_version();
         self.was_asked_for_certificate && version == Some(ProtocolVersion::TLSv1_3)

@@ -20,7 +20,7 @@ static OPENS: BlockingPool = BlockingPool::new("log-open", 2);
 /// An open [`LogDestination`].
 pub(crate) struct LogFile {
     pub(super) output: Output,
-    /// Set if opening it made the file.
+    /// The path of the file, if opening it created it.
     created: Option<PathBuf>,
 }
 
@@ -35,7 +35,7 @@ impl LogFile {
         }
     }
 
-    /// Closes it unused, and removes the file if it was made for this.
+    /// Closes the file unused, and removes it if `open` created it and it is still empty.
     pub(crate) async fn discard(self) {
         let remove = |path: &Path| match path.metadata()?.len() {
             0 => fs::remove_file(path),

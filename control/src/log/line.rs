@@ -33,6 +33,7 @@ impl<'a> Line<'a> {
         }
     }
 
+    /// Adds a string, quoted and escaped as the format needs.
     pub(super) fn text(&mut self, key: &str, value: &str) {
         let is_plain = |byte: u8| byte.is_ascii_graphic() && !b"\"\\=".contains(&byte);
         let is_word = !value.is_empty() && value.bytes().all(is_plain);
@@ -45,7 +46,7 @@ impl<'a> Line<'a> {
         };
     }
 
-    /// A number or a boolean.
+    /// Adds a number or a boolean, without quotes.
     pub(super) fn bare(&mut self, key: &str, value: impl Display) {
         let _ = match self.format {
             LogFormat::Text => write!(self.out, " {key}={value}"),
@@ -54,11 +55,10 @@ impl<'a> Line<'a> {
     }
 
     pub(super) fn finish(self) {
-        self.out.push_str(if self.format == LogFormat::Json {
-            "}\n"
-        } else {
-            "\n"
-        });
+        match self.format {
+            LogFormat::Text => self.out.push('\n'),
+            LogFormat::Json => self.out.push_str("}\n"),
+        }
     }
 }
 

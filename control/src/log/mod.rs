@@ -4,15 +4,18 @@ mod access;
 mod destination;
 mod line;
 mod output;
+mod queue;
+mod record;
 mod sink;
 mod sys;
 
 use std::io::{self, Write};
 use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock, PoisonError, RwLock};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
+use parking_lot::RwLock;
 use ringway_config::schema::LogFormat;
 use ringway_config::text::printable;
 use tracing::subscriber::Interest;
@@ -25,22 +28,22 @@ use self::sink::Sink;
 
 static SINK: OnceLock<Arc<Sink>> = OnceLock::new();
 static LEVEL: RwLock<Level> = RwLock::new(Level::INFO);
-static JSON: AtomicBool = AtomicBool::new(false);
+static FORMAT: RwLock<LogFormat> = RwLock::new(LogFormat::Text);
 
 /// Sends `tracing` events to stderr from now on.
 pub(crate) fn start() -> io::Result<()> {
-    let sink = Sink::start(io::stderr().as_fd().try_clone_to_owned()?)?;
+    let sink = sink::start(io::stderr().as_fd().try_clone_to_owned()?)?;
     let sink = SINK.get_or_init(|| sink).clone();
     tracing::subscriber::set_global_default(Logger(sink)).map_err(io::Error::other)
 }
 
 pub(crate) fn configure(format: LogFormat, level: Level) {
-    JSON.store(format == LogFormat::Json, Ordering::Relaxed);
-    *LEVEL.write().unwrap_or_else(PoisonError::into_inner) = level;
+    *FORMAT.write() = format;
+    *LEVEL.write() = level;
     tracing::callsite::rebuild_interest_cache();
 }
 
-/// Reports why the process ends: in the log once there is one, else plainly.
+/// Reports why the process ends: in the log if it has started, otherwise straight to stderr.
 pub(crate) fn fatal(message: &str) {
     if SINK.get().is_some() {
         tracing::error!("{message}");
@@ -49,7 +52,7 @@ pub(crate) fn fatal(message: &str) {
     }
 }
 
-/// A warning from a command that keeps no log.
+/// Prints a warning to stderr, for a command that keeps no log.
 pub(crate) fn print_warning(message: &str) {
     let _ = writeln!(io::stderr(), "warning: {}", printable(message));
 }
@@ -62,22 +65,15 @@ pub(crate) fn flush() {
 }
 
 pub(crate) fn lines_dropped() -> u64 {
-    SINK.get().map_or(0, |sink| sink.dropped())
+    SINK.get().map_or(0, |sink| sink.dropped.load(Relaxed))
 }
 
+/// Formats `time` as RFC 3339 in UTC, to the millisecond.
 pub(crate) fn timestamp(time: SystemTime) -> String {
     format!("{:.3}", jiff::Timestamp::try_from(time).unwrap_or_default())
 }
 
-fn format() -> LogFormat {
-    if JSON.load(Ordering::Relaxed) {
-        LogFormat::Json
-    } else {
-        LogFormat::Text
-    }
-}
-
-/// Writes events and keeps no spans.
+/// A `tracing` subscriber that formats each event as a line, and ignores spans.
 struct Logger(Arc<Sink>);
 
 impl Subscriber for Logger {
@@ -90,7 +86,7 @@ impl Subscriber for Logger {
     }
 
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        let level = *LEVEL.read().unwrap_or_else(PoisonError::into_inner);
+        let level = *LEVEL.read();
         // Libraries repeat what we report ourselves, once for each packet.
         let wanted = level == Level::TRACE || metadata.target().starts_with("ringway");
         metadata.is_event() && wanted && *metadata.level() <= level
@@ -98,11 +94,11 @@ impl Subscriber for Logger {
 
     fn event(&self, event: &Event<'_>) {
         let mut text = String::new();
-        let mut line = Line::start(&mut text, format(), SystemTime::now());
+        let mut line = Line::start(&mut text, *FORMAT.read(), SystemTime::now());
         line.level(*event.metadata().level());
         event.record(&mut line);
         line.finish();
-        self.0.push(text.as_bytes());
+        self.0.push(text.len(), text);
     }
 
     fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {

@@ -15,7 +15,7 @@ use rustix::pipe::{PIPE_BUF, fcntl_getpipe_size};
 
 /// How often a writer that waits for room asks whether it should go on.
 const RECHECK_INTERVAL: Duration = Duration::from_millis(100);
-/// `poll` cannot wait for more room in a pipe than one page, so a long line looks this often.
+/// How often a long line checks for room in a pipe. `poll` cannot wait for more than one page.
 const PIPE_POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 pub(super) struct Output {
@@ -25,6 +25,7 @@ pub(super) struct Output {
     is_mid_line: AtomicBool,
 }
 
+/// A failed write, and the number of lines that it cost.
 pub(super) struct Lost {
     pub(super) lines: u64,
     pub(super) cause: io::Error,
@@ -40,7 +41,8 @@ impl Output {
         }
     }
 
-    /// Waits for room as long as `is_wanted`. Returns the lines that it has then not begun.
+    /// Writes `lines`, waiting for room as long as `is_wanted`. Returns the lines that it had not
+    /// begun when it gave up.
     pub(super) fn write<'a>(
         &self,
         mut lines: &'a [u8],
@@ -65,7 +67,7 @@ impl Output {
         Ok(lines)
     }
 
-    /// Returns false if there is still none after a short while.
+    /// Waits for room to write `len` bytes. Returns false after [`RECHECK_INTERVAL`] without any.
     fn wait_for_room(&self, len: usize) -> bool {
         if self.kind == FileType::RegularFile {
             return true;
@@ -84,7 +86,8 @@ impl Output {
         false
     }
 
-    /// Whether a long line can be begun. A pipe keeps whatever part of it fits.
+    /// Whether the pipe has room for a whole line of `len` bytes. A write longer than `PIPE_BUF` is
+    /// not atomic, so the pipe would keep whatever part of it fits.
     fn pipe_has_room(&self, len: usize) -> bool {
         let unread = ioctl_fionread(&self.file).unwrap_or(0) as usize;
         let capacity = fcntl_getpipe_size(&self.file).unwrap_or(0);
@@ -94,7 +97,7 @@ impl Output {
         unread == 0 || needed <= capacity || has_no_reader().unwrap_or(true)
     }
 
-    /// An error comes with the number of bytes written before it.
+    /// Writes `chunk`, after ending any cut line. An error comes with the number of bytes written.
     fn write_chunk(&self, chunk: &[u8]) -> Result<(), (usize, io::Error)> {
         if self.is_mid_line.load(Relaxed) {
             self.write_all(b"\n").map_err(|(_, cause)| (0, cause))?;
@@ -138,7 +141,8 @@ impl Output {
     }
 }
 
-/// As many lines as a pipe keeps together, so that two logs on one do not mix; or one longer line.
+/// The length of the next write: the whole lines that fit in `PIPE_BUF`, or one longer line. A pipe
+/// keeps that much together, so two logs that share it do not mix.
 fn chunk_len(lines: &[u8]) -> usize {
     let window = &lines[..lines.len().min(PIPE_BUF)];
     let end = memrchr(b'\n', window).or_else(|| memchr(b'\n', lines));

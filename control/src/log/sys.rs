@@ -1,4 +1,4 @@
-//! Descriptors that are named by number.
+//! Duplicates an inherited descriptor by its number, for paths such as `/dev/fd/3`.
 #![allow(unsafe_code)]
 
 use std::io;

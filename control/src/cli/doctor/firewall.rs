@@ -1,4 +1,4 @@
-//! The firewall rules that matter to asymmetric or untracked traffic.
+//! Finds the firewall rules that would drop asymmetric or untracked traffic.
 
 use std::collections::BTreeSet;
 
@@ -6,9 +6,9 @@ use ringway_host::{Capability, Error, nftables};
 
 use super::{Finding, abbreviate};
 
+/// The names of the chains that treat such traffic in each way.
 #[derive(Default)]
 pub(super) struct Firewall {
-    /// These three name chains.
     drop_invalid: BTreeSet<String>,
     drop_by_default: BTreeSet<String>,
     accept_untracked: BTreeSet<String>,
@@ -35,7 +35,9 @@ impl Firewall {
     }
 
     fn add_nftables(&mut self, ruleset: &str) {
-        let (mut table, mut chain, mut is_hooked) = (String::new(), String::new(), false);
+        let mut table = String::new();
+        let mut chain = String::new();
+        let mut is_hooked = false;
         for line in ruleset.lines() {
             let line = line.split(" comment \"").next().unwrap_or(line);
             let words: Vec<&str> = line
@@ -45,9 +47,11 @@ impl Firewall {
             let has = |word| words.contains(&word);
             let drops = has("drop") || has("reject");
             // In a verdict map, each state has a verdict of its own.
-            let sends = |state, verdict| match has("vmap") {
-                true => words.windows(3).any(|three| three == [state, ":", verdict]),
-                false => has(state) && has(verdict) && !has("!="),
+            let sends = |state, verdict| {
+                if has("vmap") {
+                    return words.windows(3).any(|three| three == [state, ":", verdict]);
+                }
+                has(state) && has(verdict) && !has("!=")
             };
             match words[..] {
                 ["table", family, name, ..] => {
@@ -56,12 +60,15 @@ impl Firewall {
                 }
                 _ if table.contains(" ringway-") => {}
                 ["chain", name, ..] => {
-                    (chain, is_hooked) = (format!("{table} {name}"), false);
+                    chain = format!("{table} {name}");
+                    is_hooked = false;
                     self.has_kube_proxy |= name == "KUBE-SERVICES";
                 }
                 ["type", ..] => {
                     is_hooked = true;
-                    self.drop_by_default.extend(drops.then(|| chain.clone()));
+                    if drops {
+                        self.drop_by_default.insert(chain.clone());
+                    }
                 }
                 ["drop" | "reject", ..] | ["counter", _, _, _, _, "drop" | "reject", ..]
                     if is_hooked =>
@@ -86,9 +93,10 @@ impl Firewall {
                 [name] if name.starts_with('*') => table = &name[1..],
                 [name, policy, ..] if name.starts_with(':') => {
                     self.has_kube_proxy |= name == ":KUBE-SERVICES";
-                    let chain = format!("{family} {table} {}", &name[1..]);
-                    self.drop_by_default
-                        .extend((policy == "DROP").then_some(chain));
+                    if policy == "DROP" {
+                        let chain = format!("{family} {table} {}", &name[1..]);
+                        self.drop_by_default.insert(chain);
+                    }
                 }
                 ["-A", chain, ..] => self.note(
                     &format!("{family} {table} {chain}"),
@@ -101,10 +109,12 @@ impl Firewall {
     }
 
     fn note(&mut self, chain: &str, drops_invalid: bool, accepts_untracked: bool) {
-        self.drop_invalid
-            .extend(drops_invalid.then(|| chain.to_owned()));
-        self.accept_untracked
-            .extend(accepts_untracked.then(|| chain.to_owned()));
+        if drops_invalid {
+            self.drop_invalid.insert(chain.to_owned());
+        }
+        if accepts_untracked {
+            self.accept_untracked.insert(chain.to_owned());
+        }
     }
 }
 

@@ -1,4 +1,5 @@
-//! `ringway doctor`: what on this host would get in Ringway's way, and how to fix it. It only reads.
+//! `ringway doctor`: reports what on this host would hinder Ringway, and how to fix it. It changes
+//! nothing.
 
 mod firewall;
 
@@ -18,10 +19,11 @@ use rustix::process::{Resource, getrlimit};
 
 use self::firewall::Firewall;
 
+/// One line of the report.
 struct Finding {
     topic: &'static str,
     fact: String,
-    /// `None` if all is well.
+    /// What to do about the fact. `None` if all is well.
     fix: Option<String>,
 }
 
@@ -74,7 +76,7 @@ impl Finding {
     }
 }
 
-/// Starts a worker, since only that asks the kernel for all that one needs.
+/// Tests io_uring by starting a worker, since only that uses every kernel feature that one needs.
 fn io_uring() -> Finding {
     struct NullObserver;
     impl Observer for NullObserver {
@@ -140,7 +142,7 @@ fn rp_filter() -> Finding {
     let mut strict: Vec<String> = entries
         .map(|entry| entry.file_name().to_string_lossy().into_owned())
         .filter(|name| !["all", "default", "lo"].contains(&name.as_str()))
-        // The higher of the two counts.
+        // The kernel uses the higher of the device's value and that of `all`.
         .filter(|name| of(name).max(of("all")) == Some(1))
         .collect();
     strict.sort();
@@ -180,22 +182,19 @@ fn capabilities() -> Finding {
         ),
         (Capability::NetRaw, "direct_return"),
     ];
-    let missing = || {
-        needs
-            .iter()
-            .filter(|(capability, _)| capability.require().is_err())
-    };
-    let names: Vec<_> = missing()
-        .map(|(it, _)| format!("CAP_{}", it.name()))
-        .collect();
+    let mut names = Vec::new();
+    let mut uses = Vec::new();
+    for (capability, purpose) in needs {
+        if capability.require().is_err() {
+            let name = format!("CAP_{}", capability.name());
+            uses.push(format!("{name} (for {purpose})"));
+            names.push(name);
+        }
+    }
     if names.is_empty() {
         return Finding::new("capabilities", "enough for every mode");
     }
-    let uses = names
-        .iter()
-        .zip(missing())
-        .map(|(name, (_, user))| format!("{name} (for {user})"));
-    let fact = format!("this process lacks {}", uses.collect::<Vec<_>>().join(", "));
+    let fact = format!("this process lacks {}", uses.join(", "));
     Finding::new("capabilities", fact).fix(format!(
         "grant those that you need: AmbientCapabilities={} under systemd, or --cap-add for a container",
         names.join(" ")
@@ -232,6 +231,7 @@ fn orphans() -> Option<Finding> {
         .then(|| Finding::new("host state", fact).fix("start it again, or run `ringway cleanup`"))
 }
 
+/// Lists the first few names, and counts the rest.
 fn abbreviate(names: &[String]) -> String {
     const MAX: usize = 5;
     match names.split_at_checked(MAX) {

@@ -1,0 +1,95 @@
+//! What every kind of probe shares: its error, and bounded reads of a backend's reply.
+
+use std::io;
+use std::time::Duration;
+
+use ringway_config::schema::Check;
+use ringway_lb::tls::explain;
+use rustix::io::Errno;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::time::timeout;
+
+use super::excerpt::excerpt;
+
+/// The most that is read while waiting for one answer.
+pub(super) const MAX_ANSWER_BYTES: usize = 64 << 10;
+
+/// Why a probe did not pass.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum ProbeError {
+    /// We lack ports, descriptors or memory, which says nothing about the backend.
+    #[error("cannot probe: this host is short of {0}: {1}")]
+    Shortage(&'static str, io::Error),
+    /// This host is not set up to reach the backend, so clients could not reach it either.
+    #[error("cannot probe: {0}")]
+    Local(io::Error),
+    /// The backend failed the probe, for this reason.
+    #[error("{0}")]
+    Backend(String),
+}
+
+impl From<io::Error> for ProbeError {
+    fn from(error: io::Error) -> Self {
+        if let Some(cause) = error.get_ref().and_then(|cause| cause.downcast_ref()) {
+            return Self::Backend(format!("TLS: {}", explain(cause)));
+        }
+        match Errno::from_io_error(&error) {
+            Some(Errno::MFILE | Errno::NFILE) => Self::Shortage("descriptors", error),
+            Some(Errno::NOMEM | Errno::NOBUFS) => Self::Shortage("memory or buffers", error),
+            Some(Errno::NOSPC) => Self::Shortage("epoll watches", error),
+            // With no port left, `bind` fails with `EADDRINUSE` and a UDP `connect` with `EAGAIN`.
+            Some(Errno::ADDRINUSE | Errno::AGAIN) => Self::Shortage("ports", error),
+            Some(Errno::ADDRNOTAVAIL) => Self::Local(error),
+            Some(_) => Self::Backend(error.kind().to_string()),
+            None => Self::Backend(error.to_string()),
+        }
+    }
+}
+
+impl ProbeError {
+    /// Adds the start of what the backend has sent, if anything.
+    pub(super) fn with_reply(self, check: &Check, reply: &[u8]) -> Self {
+        match (self, excerpt(check, reply)) {
+            (Self::Backend(reason), Some(text)) => {
+                Self::Backend(format!("{reason}; the reply starts {text}"))
+            }
+            (failure, _) => failure,
+        }
+    }
+}
+
+/// Describes a reply of `len` bytes that lacks the expected text, as opposed to no reply at all.
+pub(super) fn missing_text(len: usize, awaited: &str) -> String {
+    format!("got {len} bytes without {awaited}")
+}
+
+/// Appends to `received`. Returns false at the end of the stream, or of what we will read.
+pub(super) async fn read_more(
+    stream: &mut (impl AsyncRead + Unpin),
+    received: &mut Vec<u8>,
+) -> io::Result<bool> {
+    let room = MAX_ANSWER_BYTES.saturating_sub(received.len());
+    received.reserve(room.min(2048));
+    match stream.take(room as u64).read_buf(received).await {
+        // Many TLS servers close without close_notify.
+        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(false),
+        read => Ok(read? > 0),
+    }
+}
+
+/// The offset just past the first `needle` in `haystack`.
+pub(super) fn end_of(needle: &[u8], haystack: &[u8]) -> Option<usize> {
+    memchr::memmem::find(haystack, needle).map(|start| start + needle.len())
+}
+
+/// Shuts down our side and reads on for a moment. Closing with unread bytes would send a reset,
+/// which backends log.
+pub(super) async fn close_gracefully(stream: &mut (impl AsyncRead + AsyncWrite + Unpin)) {
+    let finish = async {
+        stream.shutdown().await?;
+        let mut rest = Vec::new();
+        while read_more(stream, &mut rest).await? {}
+        io::Result::Ok(())
+    };
+    let _ = timeout(Duration::from_millis(20), finish).await;
+}
