@@ -9,7 +9,7 @@ use ringway_lb::fuzz as lb;
 
 use crate::handover::SessionResolver;
 use crate::protocol::handover::SenderMsg;
-use crate::state::Views;
+use crate::views::Views;
 
 const TARGETS: &[(&str, fn(&[u8]))] = &[
     ("proxy", lb::proxy),

@@ -18,6 +18,7 @@ mod fuzz;
 mod handover;
 mod health;
 mod http;
+mod lifecycle;
 mod log;
 mod modes;
 mod protocol;
@@ -27,6 +28,7 @@ mod roles;
 mod run;
 mod state;
 mod task;
+mod views;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

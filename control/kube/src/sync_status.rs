@@ -7,7 +7,10 @@ use std::time::{Duration, Instant, SystemTime};
 const STALE_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
-pub struct SyncStatus(Mutex<SyncSnapshot>);
+pub struct SyncStatus {
+    snapshot: Mutex<SyncSnapshot>,
+    first_sync: tokio::sync::SetOnce<()>,
+}
 
 #[derive(Clone, Default)]
 pub struct SyncSnapshot {
@@ -26,6 +29,11 @@ pub struct SyncSnapshot {
 }
 
 impl SyncStatus {
+    /// Waits until the cluster's first lists are in effect.
+    pub async fn wait_first_sync(&self) {
+        self.first_sync.wait().await;
+    }
+
     pub fn read(&self) -> SyncSnapshot {
         self.lock().clone()
     }
@@ -36,6 +44,7 @@ impl SyncStatus {
         readings.unapplied -= updates;
         readings.waiting_since = (readings.unapplied > 0).then(Instant::now);
         readings.last_updated = Some(SystemTime::now());
+        let _ = self.first_sync.set(());
     }
 
     pub fn note_received(&self) {
@@ -55,7 +64,7 @@ impl SyncStatus {
     }
 
     pub fn lock(&self) -> MutexGuard<'_, SyncSnapshot> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.snapshot.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -20,7 +20,7 @@ use tracing::{info, warn};
 
 use super::ControlMsg;
 use crate::error::CommandError;
-use crate::fds::{GatedListener, InheritedFds, Tenure};
+use crate::fds::{ControlSockets, GatedListener, InheritedFds};
 use crate::handover::TakeoverRequest;
 use crate::protocol::admin::{AdminRequest, ReplyStatus, Request};
 use crate::protocol::handover::{FdKind, Hello};
@@ -89,13 +89,14 @@ impl Server {
     pub(crate) fn start(
         self,
         runtime: &Handle,
-        inventory: Arc<ProcessState>,
+        process: Arc<ProcessState>,
+        control_sockets: &ControlSockets,
         orders: mpsc::Sender<ControlMsg>,
     ) -> SocketFile {
         info!("admin socket at {}", self.file.path.display());
-        let door = inventory.control_sockets.open(FdKind::Admin, self.socket);
+        let door = control_sockets.open(FdKind::Admin, self.socket);
         let desk = Desk {
-            inventory,
+            process,
             orders,
             slow_readers: Arc::new(SlowReaders {
                 places: Semaphore::new(MAX_SLOW_READERS),
@@ -185,7 +186,7 @@ async fn serve(mut door: GatedListener, desk: Desk) {
 
 #[derive(Clone)]
 struct Desk {
-    inventory: Arc<ProcessState>,
+    process: Arc<ProcessState>,
     orders: mpsc::Sender<ControlMsg>,
     slow_readers: Arc<SlowReaders>,
 }
@@ -217,16 +218,16 @@ impl Desk {
         let answer = match read_call(&mut stream).await {
             Ok(AdminRequest::Takeover(hello)) => return self.admit_successor(stream, hello).await,
             Ok(AdminRequest::Status) => {
-                self.report(|inventory| {
+                self.report(|process| {
                     let mut out = Vec::new();
-                    status::write(inventory, &Selection::default(), &mut out).map_err(failed)?;
+                    status::write(process, &Selection::default(), &mut out).map_err(failed)?;
                     Ok(out)
                 })
                 .await
             }
             Ok(AdminRequest::Connections(query)) => {
-                self.report(|inventory| {
-                    serde_json::to_vec(&connections::list(inventory, query)?).map_err(failed)
+                self.report(|process| {
+                    serde_json::to_vec(&connections::list(process, query)?).map_err(failed)
                 })
                 .await
             }
@@ -259,17 +260,20 @@ impl Desk {
         &self,
         write: impl FnOnce(&ProcessState) -> Result<Vec<u8>, CommandError> + Send + 'static,
     ) -> Result<Vec<u8>, CommandError> {
-        let inventory = self.inventory.clone();
-        let report = REPORTS.run(move || write(&inventory));
+        let process = self.process.clone();
+        let report = REPORTS.run(move || write(&process));
         report.await.map_err(failed)?
     }
 
     async fn order(&self, request: Request) -> Result<Vec<u8>, CommandError> {
         let (reply, done) = oneshot::channel();
         let _ = self.orders.send(ControlMsg::Change(request, reply)).await;
-        let cut_off = |_| match self.inventory.control_sockets.tenure() {
-            Tenure::Serving => failed("the process is shutting down"),
-            _ => failed("another process has just taken over; ask again"),
+        let cut_off = |_| {
+            if self.process.lifecycle.now().phase.accepts() {
+                failed("the process is shutting down")
+            } else {
+                failed("another process has just taken over; ask again")
+            }
         };
         serde_json::to_vec(&done.await.map_err(cut_off)??).map_err(failed)
     }

@@ -23,20 +23,27 @@ use std::time::Duration;
 use ringway_config::load::Config;
 use ringway_config::schema::{AnnounceMethod, Mode, Settings};
 use ringway_host::Error;
+use ringway_host::HostState;
 use ringway_lb::{Member, Status};
 use tracing::{info, warn};
 
 use self::l2::Neighbourhood;
 use self::route::Routes;
 use crate::error::CommandError;
-use crate::fds::Tenure;
-use crate::state::{PoolView, ProcessState};
+use crate::fds::InheritedFds;
+use crate::lifecycle::{Lifecycle, Phase, Stage};
+use crate::protocol::handover::FdKind;
+use crate::views::PoolView;
+use crate::views::{SharedViews, Views};
 
 const TICK: Duration = Duration::from_millis(100);
 
 /// Does nothing until a configuration asks for it.
-#[derive(Default)]
 pub(crate) struct Announcer {
+    views: SharedViews,
+    lifecycle: Lifecycle,
+    host_state: HostState,
+    inherited_fds: Arc<InheritedFds>,
     /// The thread ends when the sender is dropped.
     running: Mutex<Option<(mpsc::Sender<()>, JoinHandle<()>)>>,
     has_begun: AtomicBool,
@@ -72,6 +79,24 @@ enum Means {
 }
 
 impl Announcer {
+    pub(crate) fn new(
+        views: SharedViews,
+        lifecycle: Lifecycle,
+        host_state: HostState,
+        inherited_fds: Arc<InheritedFds>,
+    ) -> Self {
+        Self {
+            views,
+            lifecycle,
+            host_state,
+            inherited_fds,
+            running: Mutex::default(),
+            has_begun: AtomicBool::default(),
+            announced: Mutex::default(),
+            device: Mutex::default(),
+        }
+    }
+
     /// The method that `config` asks for, if it is the first to ask for one.
     pub(crate) fn method_to_start(&self, config: &Config) -> Option<AnnounceMethod> {
         let mut listeners = config.desired.listeners.values();
@@ -84,7 +109,7 @@ impl Announcer {
 
     /// Gets ready to announce. [`stop`](Self::stop) takes that back.
     pub(crate) async fn start(
-        inventory: &Arc<ProcessState>,
+        self: &Arc<Self>,
         settings: &Settings,
         method: AnnounceMethod,
     ) -> Result<(), CommandError> {
@@ -92,17 +117,25 @@ impl Announcer {
             AnnounceMethod::L2 => {
                 Neighbourhood::open(settings.announce_interface.0.clone()).map(Means::L2)
             }
-            AnnounceMethod::Route => Routes::open(inventory, settings.announce_table)
-                .await
-                .map(Means::Route),
+            AnnounceMethod::Route => {
+                let inherited = self.inherited_fds.take(FdKind::AnnouncedRoutes);
+                let announced = self.addresses().into_keys().collect();
+                let routes = Routes::open(
+                    &self.host_state,
+                    settings.announce_table,
+                    inherited,
+                    announced,
+                );
+                routes.await.map(Means::Route)
+            }
         };
         let refuse = |error: Error| CommandError::Runtime(format!("announce: {error}"));
-        let (means, shared) = (means.map_err(refuse)?, inventory.clone());
+        let (means, shared) = (means.map_err(refuse)?, self.clone());
         let (running, stopped) = mpsc::channel();
         let thread = thread::Builder::new().name("announce".into());
         let thread = (thread.spawn(move || announce(&shared, means, &stopped)))
             .map_err(|error| refuse(Error::system("start a thread", error)))?;
-        *lock(&inventory.announcer.running) = Some((running, thread));
+        *lock(&self.running) = Some((running, thread));
         Ok(())
     }
 
@@ -135,23 +168,23 @@ impl Announcer {
     }
 }
 
-fn announce(inventory: &ProcessState, mut means: Means, stopped: &mpsc::Receiver<()>) {
-    let is_serving = || inventory.control_sockets.tenure() == Tenure::Serving;
+fn announce(announcer: &Announcer, mut means: Means, stopped: &mpsc::Receiver<()>) {
+    let is_serving = || announcer.lifecycle.now().phase.accepts();
     // A predecessor goes on until it has retired, or a successor that hangs would cost an address.
     let (mut last_trouble, mut has_served) = (None, false);
     loop {
         if let Means::Route(routes) = &means {
-            *lock(&inventory.announcer.device) = routes.device();
+            *lock(&announcer.device) = routes.device();
         }
         if stopped.recv_timeout(TICK) != Err(RecvTimeoutError::Timeout) {
             break;
         }
         has_served |= is_serving();
-        let has_retired = inventory.control_sockets.tenure() == Tenure::Retired;
-        if !inventory.announcer.has_begun.load(Relaxed) || !has_served || has_retired {
+        let has_retired = announcer.lifecycle.now().phase == Phase::Retired;
+        if !announcer.has_begun.load(Relaxed) || !has_served || has_retired {
             continue;
         }
-        let offers = offers(inventory);
+        let offers = offers(&announcer.views.lock(), announcer.lifecycle.now());
         let trouble = means.follow(&offers).err().map(|error| error.to_string());
         if let Some(cause) = trouble.as_ref().filter(|_| trouble != last_trouble) {
             warn!(cause, "cannot announce an address; trying on");
@@ -159,7 +192,7 @@ fn announce(inventory: &ProcessState, mut means: Means, stopped: &mpsc::Receiver
         last_trouble = trouble;
 
         let now = offers.keys().map(|&ip| (ip, means.announces(ip))).collect();
-        let before = std::mem::replace(&mut *lock(&inventory.announcer.announced), now);
+        let before = std::mem::replace(&mut *lock(&announcer.announced), now);
         for (&address, offer) in &offers {
             match (
                 before.get(&address) == Some(&true),
@@ -183,19 +216,22 @@ fn announce(inventory: &ProcessState, mut means: Means, stopped: &mpsc::Receiver
 }
 
 /// An address with several listeners is worth announcing while any of them has a backend.
-fn offers(inventory: &ProcessState) -> Offers {
-    let is_live = inventory.is_live();
+fn offers(views: &Views, stage: Stage) -> Offers {
+    let is_live = stage.is_live();
     // Connections that have gone to a successor still need their address.
-    let is_handing_over = inventory.network.host_state.is_suspended();
-    let unfit = (inventory.is_draining().then_some("draining"))
-        .or((!is_live).then_some("a worker is stalled"));
-    let (routes, mut offers) = (inventory.views(), Offers::new());
-    let views = routes.listeners.values();
-    for view in views.filter(|view| view.spec.announce.is_some()) {
+    let is_handing_over = stage.phase.is_handing_over();
+    let unfit =
+        (stage.is_draining().then_some("draining")).or((!is_live).then_some("a worker is stalled"));
+    let mut offers = Offers::new();
+    for view in views
+        .listeners
+        .values()
+        .filter(|view| view.spec.announce.is_some())
+    {
         let (listener, stats) = (&view.spec, &view.state.stats);
         let is_used = stats.connections_active.get() > 0 || stats.flows_active.get() > 0;
         let of_pool = |name: &str| {
-            routes
+            views
                 .pools
                 .get(name)
                 .map_or(Fitness::Undecided, |pool| fitness(pool))

@@ -10,12 +10,11 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use ringway_host::HostState;
 use ringway_host::{Capability, Device, Error, Feature, Route, Rtnetlink};
 use ringway_lb::direct::open_queue;
 
 use super::Offers;
-use crate::protocol::handover::FdKind;
-use crate::state::ProcessState;
 
 /// A killed predecessor's device takes a moment to go.
 const DEVICE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -37,13 +36,17 @@ pub(super) struct Routes {
 }
 
 impl Routes {
-    pub(super) async fn open(inventory: &ProcessState, table: u32) -> Result<Self, Error> {
-        let network = &inventory.network;
+    /// With the device of a predecessor, it starts by publishing what that `announced`.
+    pub(super) async fn open(
+        host_state: &HostState,
+        table: u32,
+        inherited: Option<OwnedFd>,
+        announced: BTreeSet<IpAddr>,
+    ) -> Result<Self, Error> {
         Capability::NetAdmin.require()?;
-        let instance = network.host_state.instance();
+        let instance = host_state.instance();
         let (routing, device) = (Rtnetlink::open()?, instance.device('a'));
         let deadline = Instant::now() + DEVICE_TIMEOUT;
-        let inherited = inventory.inherited_fds.take(FdKind::AnnouncedRoutes);
         let inherited = inherited.zip(routing.link(&device)?);
         let is_inherited = inherited.is_some();
         let (tun, index) = loop {
@@ -60,7 +63,7 @@ impl Routes {
         };
         let mut routes = Self {
             routing,
-            feature: network.host_state.feature("announce"),
+            feature: host_state.feature("announce"),
             table,
             device,
             index,
@@ -71,7 +74,7 @@ impl Routes {
         };
         if is_inherited {
             routes.addresses = routes.present_addresses()?;
-            routes.publish(inventory.announcer.addresses().into_keys().collect());
+            routes.publish(announced);
         }
         Ok(routes)
     }

@@ -3,68 +3,52 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use socket2::Socket;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::sync::watch;
-use tokio::time::{Instant, sleep};
+use tokio::time::{sleep, timeout};
+use tokio_util::task::TaskTracker;
+pub(crate) use tokio_util::task::task_tracker::TaskTrackerToken as RequestGuard;
 
 use super::sys;
+use crate::lifecycle::{Lifecycle, Phase};
 use crate::protocol::handover::FdKind;
 
-/// How long a process that has retired goes on answering those whom it has let in.
+/// How long a process that has retired goes on answering the clients that it has accepted.
 const GRACE: Duration = Duration::from_millis(500);
 
-#[derive(Clone, Copy, Default, Eq, PartialEq)]
-pub(crate) enum Tenure {
-    /// Another process takes the clients, for now.
-    Standby,
-    #[default]
-    Serving,
-    /// Another process takes them for good.
-    Retired,
-}
-
-#[derive(Default)]
+/// The listening sockets of HTTP and admin that are open, and the requests under way on them.
 pub(crate) struct ControlSockets {
-    tenure: watch::Sender<Tenure>,
+    lifecycle: Lifecycle,
     open: Mutex<Vec<(FdKind, Weak<OwnedFd>)>>,
-    visits: RequestGuard,
+    requests: TaskTracker,
 }
 
-/// A listening socket that heeds the tenure.
+/// A listening socket that accepts only in the phases in which this process answers.
 pub(crate) struct GatedListener {
     socket: Arc<OwnedFd>,
     watched: Option<AsyncFd<Arc<OwnedFd>>>,
-    tenure: watch::Receiver<Tenure>,
-    visits: Weak<()>,
+    lifecycle: Lifecycle,
+    requests: TaskTracker,
 }
 
-/// Keep it for as long as a client is being answered.
-#[derive(Default)]
-pub(crate) struct RequestGuard(Arc<()>);
-
 impl ControlSockets {
-    pub(crate) fn tenure(&self) -> Tenure {
-        *self.tenure.borrow()
-    }
-
-    pub(crate) fn set_tenure(&self, tenure: Tenure) {
-        self.tenure.send_replace(tenure);
-    }
-
-    pub(crate) fn until_serving(&self) -> impl Future<Output = ()> + use<> {
-        let mut tenure = self.tenure.subscribe();
-        async move { _ = tenure.wait_for(|&now| now == Tenure::Serving).await }
+    pub(crate) fn new(lifecycle: Lifecycle) -> Self {
+        Self {
+            lifecycle,
+            open: Mutex::default(),
+            requests: TaskTracker::new(),
+        }
     }
 
     /// `socket` listens, and does not block.
     pub(crate) fn open(&self, role: FdKind, socket: Socket) -> GatedListener {
         let socket = Arc::new(OwnedFd::from(socket));
-        let mut open = self.open.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut open = self.open.lock();
         if open.len() == open.capacity() {
             open.retain(|(_, socket)| socket.strong_count() > 0);
         }
@@ -72,21 +56,19 @@ impl ControlSockets {
         GatedListener {
             socket,
             watched: None,
-            tenure: self.tenure.subscribe(),
-            visits: Arc::downgrade(&self.visits.0),
+            lifecycle: self.lifecycle.clone(),
+            requests: self.requests.clone(),
         }
     }
 
-    /// Waits a little for the visits to end.
-    pub(crate) async fn emptied(&self) {
-        let deadline = Instant::now() + GRACE;
-        while Arc::strong_count(&self.visits.0) > 1 && Instant::now() < deadline {
-            sleep(Duration::from_millis(2)).await;
-        }
+    /// Waits a little for the requests under way to end.
+    pub(crate) async fn wait_idle(&self) {
+        self.requests.close();
+        let _ = timeout(GRACE, self.requests.wait()).await;
     }
 
     pub(crate) fn sockets(&self) -> Vec<(FdKind, Arc<OwnedFd>)> {
-        let open = self.open.lock().unwrap_or_else(PoisonError::into_inner);
+        let open = self.open.lock();
         let alive = |(role, socket): &(FdKind, Weak<OwnedFd>)| Some((*role, socket.upgrade()?));
         open.iter().filter_map(alive).collect()
     }
@@ -97,8 +79,8 @@ impl GatedListener {
     pub(crate) async fn accept(&mut self) -> Option<io::Result<(OwnedFd, RequestGuard)>> {
         use rustix::net::{SocketFlags, accept_with};
         loop {
-            let tenure = self.tenure.wait_for(|&now| now != Tenure::Standby).await;
-            if !tenure.is_ok_and(|now| *now == Tenure::Serving) {
+            let is_decided = |phase: Phase| phase.accepts() || phase == Phase::Retired;
+            if self.lifecycle.wait_for(is_decided).await == Phase::Retired {
                 return None;
             }
             let watched = match &mut self.watched {
@@ -112,10 +94,9 @@ impl GatedListener {
             let accept = |socket: &Arc<OwnedFd>| Ok(accept_with(socket, flags)?);
             tokio::select! {
                 biased;
-                _ = self.tenure.changed() => {}
+                _ = self.lifecycle.wait_for(|phase| !phase.accepts()) => {}
                 client = watched.async_io(Interest::READABLE, accept) => {
-                    let visit = RequestGuard(self.visits.upgrade().unwrap_or_default());
-                    return Some(client.map(|client| (client, visit)));
+                    return Some(client.map(|client| (client, self.requests.token())));
                 }
             }
         }

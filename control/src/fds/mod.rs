@@ -4,5 +4,5 @@ mod control_sockets;
 mod inherited;
 mod sys;
 
-pub(crate) use self::control_sockets::{ControlSockets, GatedListener, RequestGuard, Tenure};
+pub(crate) use self::control_sockets::{ControlSockets, GatedListener, RequestGuard};
 pub(crate) use self::inherited::InheritedFds;

@@ -8,10 +8,11 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, PipeWriter, Write};
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use ringway_lb::DataPlane;
 use ringway_lb::handover::{BackendRecord, HeldSlots, Limit};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -19,8 +20,9 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use tracing::warn;
 
 use super::resolve::SessionResolver;
+use crate::fds::InheritedFds;
 use crate::protocol::handover::{FdKind, LedgerLine, LimitName};
-use crate::state::ProcessState;
+use crate::views::SharedViews;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 const MAX_COUNT_INTERVAL: Duration = Duration::from_secs(1);
@@ -36,8 +38,11 @@ pub(super) struct Ledger {
 }
 
 /// The ledgers of the older processes that still run.
-#[derive(Default)]
-pub(crate) struct Ledgers(Mutex<Vec<Reader>>);
+pub(super) struct Ledgers {
+    plane: Arc<DataPlane>,
+    views: SharedViews,
+    readers: Mutex<Vec<Reader>>,
+}
 
 struct Reader {
     file: Arc<OwnedFd>,
@@ -88,15 +93,15 @@ impl Ledger {
 
     /// Keeps it up to date until the last connection has ended. The `places` of those that have
     /// moved stay taken meanwhile, since a client that waits here could otherwise pass a limit.
-    pub(super) fn maintain(mut self, inventory: Arc<ProcessState>, places: Vec<HeldSlots>) {
-        if inventory.plane.connections() == 0 {
+    pub(super) fn maintain(mut self, plane: Arc<DataPlane>, places: Vec<HeldSlots>) {
+        if plane.connections() == 0 {
             return;
         }
         spawn(move || {
             let _places = places;
-            while inventory.plane.connections() > 0 {
+            while plane.connections() > 0 {
                 let began = Instant::now();
-                if let Err(error) = self.update(&inventory.plane) {
+                if let Err(error) = self.update(&plane) {
                     return warn_of_failure(&error);
                 }
                 // Counting visits every connection, so it gets a twentieth of the workers' time.
@@ -107,42 +112,51 @@ impl Ledger {
 }
 
 impl Ledgers {
+    pub(super) fn new(plane: Arc<DataPlane>, views: SharedViews) -> Self {
+        let readers = Mutex::default();
+        Self {
+            plane,
+            views,
+            readers,
+        }
+    }
+
     /// Takes the ledgers out of the estate and follows them. Call it once the listeners are known.
-    pub(super) fn follow(inventory: &Arc<ProcessState>) {
-        let files = inventory.inherited_fds.take_all(FdKind::Ledger).into_iter();
-        let pipes = inventory.inherited_fds.take_all(FdKind::LedgerPipe);
+    pub(super) fn follow(self: &Arc<Self>, inherited_fds: &InheritedFds) {
+        let files = inherited_fds.take_all(FdKind::Ledger).into_iter();
+        let pipes = inherited_fds.take_all(FdKind::LedgerPipe);
         let readers = files.zip(pipes).map(|(file, alive)| Reader {
             file: Arc::new(file),
             alive: Arc::new(alive),
             offset: 0,
             counted: HashMap::new(),
         });
-        inventory.ledgers.lock().extend(readers);
-        let shared = inventory.clone();
+        self.readers.lock().extend(readers);
+        let this = self.clone();
         let is_following = spawn(move || {
-            while !shared.ledgers.lock().is_empty() {
+            while !this.readers.lock().is_empty() {
                 thread::sleep(POLL_INTERVAL);
-                Self::read(&shared);
+                this.read();
             }
         });
         if !is_following {
-            inventory.ledgers.lock().clear();
+            self.readers.lock().clear();
         }
     }
 
     /// Takes up what has been written, and drops the counts of processes that have ended.
-    pub(super) fn read(inventory: &ProcessState) {
-        let mut homes = SessionResolver::new(inventory.plane.workers().len());
-        inventory.ledgers.lock().retain_mut(|reader| {
+    pub(super) fn read(&self) {
+        let mut homes = SessionResolver::new(self.plane.workers().len());
+        self.readers.lock().retain_mut(|reader| {
             let lines = reader.new_lines().ok().filter(|_| reader.is_alive());
             let Some(lines) = lines else {
                 for (limit, count) in reader.counted.values() {
-                    inventory.plane.recount_elsewhere(limit, *count, 0);
+                    self.plane.recount_elsewhere(limit, *count, 0);
                 }
                 return false;
             };
             for line in lines {
-                reader.count(inventory, &mut homes, line);
+                reader.count(self, &mut homes, line);
             }
             true
         });
@@ -155,11 +169,7 @@ impl Ledgers {
                 (FdKind::LedgerPipe, reader.alive.clone()),
             ]
         };
-        self.lock().iter().flat_map(both).collect()
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Vec<Reader>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.readers.lock().iter().flat_map(both).collect()
     }
 }
 
@@ -184,12 +194,12 @@ impl Reader {
         Ok(known.collect())
     }
 
-    fn count(&mut self, inventory: &ProcessState, homes: &mut SessionResolver, line: LedgerLine) {
+    fn count(&mut self, ledgers: &Ledgers, homes: &mut SessionResolver, line: LedgerLine) {
         // Listeners and backends keep their identity over reloads, so a name is looked up once.
         let known = self.counted.remove(&line.limit);
         let (limit, before) =
-            known.unwrap_or_else(|| (homes.limit(&inventory.views(), &line.limit), 0));
-        (inventory.plane).recount_elsewhere(&limit, before, line.count);
+            known.unwrap_or_else(|| (homes.limit(&ledgers.views.lock(), &line.limit), 0));
+        ledgers.plane.recount_elsewhere(&limit, before, line.count);
         if line.count > 0 {
             self.counted.insert(line.limit, (limit, line.count));
         }

@@ -26,14 +26,90 @@ mod send;
 mod stale;
 
 use std::fmt;
+use std::sync::Arc;
 
-pub(crate) use self::ledger::Ledgers;
+use ringway_lb::{DataPlane, Protocol};
+
+use self::ledger::Ledgers;
 pub(crate) use self::receive::{Receiver, Step};
-pub(crate) use self::send::{HandoverPayload, TakeoverRequest};
-pub(crate) use self::stale::StaleSuccessors;
+pub(crate) use self::send::TakeoverRequest;
+use self::stale::StaleSuccessors;
+use crate::announce::Announcer;
+use crate::fds::{ControlSockets, InheritedFds};
+use crate::lifecycle::{Lifecycle, Phase};
+use crate::modes::Modes;
+use crate::views::SharedViews;
 
 #[cfg(fuzzing)]
 pub(crate) use self::homes::SessionResolver;
+
+/// The parts of the process that a handover moves or pauses, on either side.
+pub(crate) struct Handover {
+    plane: Arc<DataPlane>,
+    lifecycle: Lifecycle,
+    views: SharedViews,
+    modes: Arc<Modes>,
+    announcer: Arc<Announcer>,
+    pub(crate) control_sockets: Arc<ControlSockets>,
+    pub(crate) inherited_fds: Arc<InheritedFds>,
+    stale_successors: Arc<StaleSuccessors>,
+    ledgers: Arc<Ledgers>,
+}
+
+impl Handover {
+    pub(crate) fn new(
+        plane: Arc<DataPlane>,
+        lifecycle: Lifecycle,
+        views: SharedViews,
+        modes: Arc<Modes>,
+        announcer: Arc<Announcer>,
+        inherited_fds: Arc<InheritedFds>,
+    ) -> Self {
+        Self {
+            control_sockets: Arc::new(ControlSockets::new(lifecycle.clone())),
+            stale_successors: Arc::new(StaleSuccessors::new(plane.clone())),
+            ledgers: Arc::new(Ledgers::new(plane.clone(), views.clone())),
+            plane,
+            lifecycle,
+            views,
+            modes,
+            announcer,
+            inherited_fds,
+        }
+    }
+
+    /// Moves the process to a phase, and has the workers and the host state follow. This is the
+    /// only place where the phase changes.
+    pub(crate) fn enter(&self, next: Phase) {
+        let (plane, host_state) = (&self.plane, &self.modes.host_state);
+        let last = self.lifecycle.now().phase;
+        self.lifecycle.enter(next);
+        match next {
+            Phase::TakingOver => {
+                host_state.suspend();
+                plane.hold(Protocol::Tcp);
+                plane.hold(Protocol::Udp);
+            }
+            Phase::AwaitingSuccessor => plane.set_handing_over(true),
+            Phase::HandingOver => host_state.suspend(),
+            // The sender holds the ports itself, between two batches of flows.
+            Phase::Committing => {}
+            Phase::Serving if matches!(last, Phase::TakingOver | Phase::Serving) => plane.resume(),
+            Phase::Serving => {
+                plane.set_connections_elsewhere(0);
+                plane.resume();
+                host_state.resume(None);
+                plane.set_handing_over(false);
+            }
+            Phase::Retired => {
+                self.announcer.stop();
+                if let Some(direct) = self.modes.direct.running() {
+                    direct.forwarder.stop();
+                }
+            }
+        }
+    }
+}
 
 /// How much has changed hands.
 #[derive(Clone, Copy, Default)]

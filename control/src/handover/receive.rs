@@ -15,14 +15,13 @@ use ringway_lb::{ListenAddress, Time};
 use tracing::info;
 
 use super::resolve::SessionResolver;
-use super::{Ledgers, StaleSuccessors, TakeoverRequest, Transferred};
+use super::{Handover, TakeoverRequest, Transferred};
 use crate::error::CommandError;
 use crate::protocol::admin::{AdminRequest, ReplyStatus};
 use crate::protocol::framing::{Frame, Link, is_hang_up, nonsense};
 use crate::protocol::handover::{
     self, ControlState, FdKind, Header, Hello, HostParams, ReceiverMsg, SenderMsg,
 };
-use crate::state::ProcessState;
 
 /// It may be in the middle of another hand-over.
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -100,7 +99,7 @@ impl Receiver {
     /// Fills the inventory's estate. `None` if the predecessor has died meanwhile.
     pub(crate) fn receive_fds(
         &self,
-        inventory: &Arc<ProcessState>,
+        parts: &Handover,
     ) -> Result<Option<ControlState>, CommandError> {
         self.say_working()?;
         let mut has_terms = false;
@@ -109,7 +108,7 @@ impl Receiver {
             let mut descriptors = frame.descriptors.into_iter();
             match frame.message {
                 SenderMsg::Header(terms) if !has_terms => {
-                    accept(&terms, inventory).map_err(io::Error::other)?;
+                    accept(&terms, parts).map_err(io::Error::other)?;
                     let revocation = descriptors.next();
                     (self.0.link).heed(revocation.ok_or_else(|| nonsense("incomplete terms"))?);
                     info!(release = terms.release, "taking over");
@@ -120,9 +119,7 @@ impl Receiver {
                 SenderMsg::Sockets(roles) if has_terms && roles.len() == descriptors.len() => {
                     let to_come = &mut self.progress().descriptors_to_come;
                     *to_come = to_come.saturating_sub(roles.len());
-                    inventory
-                        .inherited_fds
-                        .add(roles.into_iter().zip(descriptors));
+                    parts.inherited_fds.add(roles.into_iter().zip(descriptors));
                 }
                 SenderMsg::ControlState(memory) if has_terms => return Ok(memory),
                 _ => return Err(nonsense("an offer out of turn")),
@@ -130,23 +127,23 @@ impl Receiver {
         };
         match receive() {
             Ok(memory) => {
-                let stale_successors = inventory
+                let stale_successors = parts
                     .inherited_fds
                     .take_all(FdKind::StaleSuccessor)
                     .into_iter();
-                stale_successors.for_each(|stream| StaleSuccessors::watch(inventory, stream));
+                stale_successors.for_each(|stream| parts.stale_successors.watch(stream));
                 Ok(Some(memory))
             }
             Err(error) => {
-                inventory.inherited_fds.clear();
+                parts.inherited_fds.clear();
                 self.unless_dead(error).map(|()| None)
             }
         }
     }
 
     /// Says that we could serve, if there is room for what is to come.
-    pub(crate) fn say_ready(&self, inventory: &Arc<ProcessState>) -> Result<(), CommandError> {
-        Ledgers::follow(inventory);
+    pub(crate) fn say_ready(&self, parts: &Handover) -> Result<(), CommandError> {
+        parts.ledgers.follow(&parts.inherited_fds);
         let mut progress = self.progress();
         let open = std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count);
         check_room(open, progress.descriptors_to_come).map_err(cannot_take_over)?;
@@ -161,8 +158,8 @@ impl Receiver {
     }
 
     /// Adopts what comes until there is something for the main thread to do.
-    pub(crate) fn next_step(&self, inventory: &ProcessState) -> Result<Step, CommandError> {
-        let mut homes = SessionResolver::new(inventory.plane.workers().len());
+    pub(crate) fn next_step(&self, parts: &Handover) -> Result<Step, CommandError> {
+        let mut homes = SessionResolver::new(parts.plane.workers().len());
         loop {
             let frame: Frame<SenderMsg> = match self.0.link.receive() {
                 Ok(frame) => frame,
@@ -176,12 +173,12 @@ impl Receiver {
                 }
                 SenderMsg::Sessions(sessions) => {
                     let (sockets, bytes) = (frame.descriptors, &frame.bytes);
-                    let parcels = homes.parcels(&inventory.views(), sessions, sockets, bytes);
-                    self.adopt(inventory, parcels.map_err(cannot_take_over)?)?;
+                    let parcels = homes.parcels(&parts.views.lock(), sessions, sockets, bytes);
+                    self.adopt(parts, parcels.map_err(cannot_take_over)?)?;
                 }
                 SenderMsg::BalancerState(pools) => {
                     for (name, habits) in pools {
-                        let pool = inventory.views().pools.get(&*name).cloned();
+                        let pool = parts.views.lock().pools.get(&*name).cloned();
                         pool.inspect(|pool| pool.serving.import_state(&habits, Time::now()));
                     }
                     self.acknowledge()?;
@@ -190,15 +187,15 @@ impl Receiver {
                     addresses,
                     connections,
                 } => {
-                    inventory.plane.set_connections_elsewhere(connections);
-                    Ledgers::read(inventory);
+                    parts.plane.set_connections_elsewhere(connections);
+                    parts.ledgers.read();
                     self.acknowledge()?;
                     let addresses = addresses.into_iter().map(ListenAddress::from);
-                    inventory.plane.resume_ports(&Vec::from_iter(addresses));
+                    parts.plane.resume_ports(&Vec::from_iter(addresses));
                 }
                 SenderMsg::Commit { connections } => {
-                    Ledgers::read(inventory);
-                    inventory.plane.set_connections_elsewhere(connections);
+                    parts.ledgers.read();
+                    parts.plane.set_connections_elsewhere(connections);
                     self.acknowledge()?;
                     self.progress().is_committed = true;
                     return Ok(Step::Commit);
@@ -235,11 +232,11 @@ impl Receiver {
 
     fn adopt(
         &self,
-        inventory: &ProcessState,
+        parts: &Handover,
         mut parcels: Vec<DetachedSession>,
     ) -> Result<(), CommandError> {
         let offered = parcels.len();
-        inventory.plane.retain_served(&mut parcels);
+        parts.plane.retain_served(&mut parcels);
         let flows = offered - parcels.len();
         let mut progress = self.progress();
         if flows > 0 && progress.revision >= 1 {
@@ -249,8 +246,8 @@ impl Receiver {
         progress.taken.count(&parcels);
         progress.taken.unserved_flows += flows;
         // The ledger no longer has these connections, which must not count twice.
-        Ledgers::read(inventory);
-        inventory.plane.adopt(parcels);
+        parts.ledgers.read();
+        parts.plane.adopt(parcels);
         Ok(())
     }
 
@@ -325,7 +322,7 @@ fn greet(path: &Path) -> io::Result<(Link, ReplyStatus)> {
     Ok((link, verdict))
 }
 
-fn accept(terms: &Header, inventory: &ProcessState) -> Result<(), String> {
+fn accept(terms: &Header, parts: &Handover) -> Result<(), String> {
     if terms.format != handover::VERSION {
         return Err(format!(
             "it hands over in format {}, which ringway {} cannot read; restart in place of taking over",
@@ -338,7 +335,7 @@ fn accept(terms: &Header, inventory: &ProcessState) -> Result<(), String> {
         return Err("it is in another network namespace; run both in the same".to_owned());
     }
     check_room(0, terms.descriptors)?;
-    let (Some(theirs), ours) = (&terms.host, &inventory.network) else {
+    let (Some(theirs), ours) = (&terms.host, &parts.modes) else {
         return Ok(());
     };
     let HostParams {

@@ -10,7 +10,7 @@ use ringway_lb::{Backend, ListenerState, PoolState};
 
 use crate::protocol::framing::nonsense;
 use crate::protocol::handover::{LimitName, Session};
-use crate::state::Views;
+use crate::views::Views;
 
 /// A listener or backend that this process lacks gets a stand-in, so that its connections carry on
 /// as they do when a reload removes it.

@@ -11,19 +11,19 @@ use std::{io, thread};
 use ringway_lb::handover::{
     BalancerState, DetachedSession, FlowSelection, HeldSlots, MAX_SOCKETS, Record,
 };
-use ringway_lb::{ListenAddress, ListenSocket, Protocol, Time};
+use ringway_lb::{ListenAddress, Protocol, Time};
 use rustix::event::{EventfdFlags, eventfd};
 use tokio::runtime::Handle;
 
 use super::ledger::{self, Ledger};
-use super::{StaleSuccessors, Transferred};
+use super::{Handover, Transferred};
 use crate::error::CommandError;
-use crate::fds::Tenure;
+use crate::lifecycle::Phase;
 use crate::protocol::framing::{Link, is_hang_up, nonsense};
 use crate::protocol::handover::{
-    self, ControlState, FdKind, Header, Hello, HostParams, ReceiverMsg, SenderMsg, Session,
+    self, FdKind, Header, Hello, HostParams, ReceiverMsg, SenderMsg, Session,
 };
-use crate::state::ProcessState;
+use crate::reconcile::HandoverPayload;
 
 /// How long a successor may be silent. The connections of one batch are frozen meanwhile.
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -42,14 +42,8 @@ pub(crate) struct TakeoverRequest {
     pub(crate) pid: Option<u32>,
 }
 
-/// What only the main thread can provide.
-pub(crate) struct HandoverPayload {
-    pub(crate) ports: Vec<(FdKind, Arc<ListenSocket>)>,
-    pub(crate) memory: ControlState,
-}
-
 struct Giving {
-    inventory: Arc<ProcessState>,
+    parts: Arc<Handover>,
     runtime: Handle,
     link: Link,
     /// The successor's.
@@ -99,10 +93,10 @@ impl TakeoverRequest {
         })
     }
 
-    /// Returns what has gone, and whether that was all. After an error this process serves as before.
+    /// Returns what has gone, and whether that was all. After an error, the caller must serve again.
     pub(crate) fn give(
         self,
-        inventory: Arc<ProcessState>,
+        parts: Arc<Handover>,
         runtime: Handle,
         handover_payload: HandoverPayload,
     ) -> (Transferred, io::Result<()>) {
@@ -113,7 +107,7 @@ impl TakeoverRequest {
             Err(error) => return (Transferred::default(), Err(error)),
         };
         let mut giving = Giving {
-            inventory,
+            parts,
             runtime,
             link,
             revision: self.hello.revision,
@@ -128,7 +122,6 @@ impl TakeoverRequest {
             is_ending: false,
             is_finished: false,
         };
-        giving.inventory.plane.set_handing_over(true);
         let mut ports = Vec::from_iter(
             handover_payload
                 .ports
@@ -144,9 +137,10 @@ impl TakeoverRequest {
         }
         let given = giving.given;
         if result.is_err() {
-            giving.resume();
+            let stream = giving.link.into_stream();
+            giving.parts.stale_successors.watch(stream);
         } else if let Some(ledger) = giving.ledger {
-            ledger.maintain(giving.inventory, giving.places);
+            ledger.maintain(giving.parts.plane.clone(), giving.places);
         }
         (given, result)
     }
@@ -158,18 +152,17 @@ impl Giving {
         handover_payload: HandoverPayload,
         revocation: &OwnedFd,
     ) -> io::Result<()> {
-        let ProcessState { plane, network, .. } = &*self.inventory;
-        let mut others = self.inventory.control_sockets.sockets();
-        let queues = (network.direct.running()).map(|direct| direct.forwarder.descriptors());
+        let Handover { plane, modes, .. } = &*self.parts;
+        let mut others = self.parts.control_sockets.sockets();
+        let queues = (modes.direct.running()).map(|direct| direct.forwarder.descriptors());
         others.extend((queues.into_iter().flatten()).map(|queue| (FdKind::DirectQueue, queue)));
-        others
-            .extend((self.inventory.announcer.device()).map(|tun| (FdKind::AnnouncedRoutes, tun)));
+        others.extend((self.parts.announcer.device()).map(|tun| (FdKind::AnnouncedRoutes, tun)));
         others.extend(
-            (self.inventory.stale_successors.streams().into_iter())
+            (self.parts.stale_successors.streams().into_iter())
                 .map(|fd| (FdKind::StaleSuccessor, fd)),
         );
         if self.revision >= 1 {
-            others.extend(self.inventory.ledgers.descriptors());
+            others.extend(self.parts.ledgers.descriptors());
             if let Ok((ledger, descriptors)) = Ledger::create().inspect_err(ledger::warn_of_failure)
             {
                 self.ledger = Some(ledger);
@@ -188,10 +181,10 @@ impl Giving {
             release: crate::VERSION.to_owned(),
             network_namespace: ringway_host::process::network_namespace(),
             descriptors: descriptors.len() + 2 * plane.connections() + plane.flows(),
-            host: network.host_state.lock().map(|_| HostParams {
-                instance: network.host_state.instance().to_string(),
-                mark_bits: network.marks.bits(),
-                route_table: network.route_table,
+            host: modes.host_state.lock().map(|_| HostParams {
+                instance: modes.host_state.instance().to_string(),
+                mark_bits: modes.marks.bits(),
+                route_table: modes.route_table,
             }),
         };
         self.link.send_line(&Ok::<(), CommandError>(()))?;
@@ -206,12 +199,12 @@ impl Giving {
     }
 
     fn give(&mut self, ports: &[ListenAddress]) -> io::Result<()> {
-        let inventory = self.inventory.clone();
-        let (plane, owner) = (&inventory.plane, &inventory.network.host_state);
+        let parts = self.parts.clone();
+        let (plane, owner) = (&parts.plane, &parts.modes.host_state);
         if !matches!(self.answer()?, ReceiverMsg::Ready) {
             return Err(nonsense("an answer out of turn"));
         }
-        owner.suspend();
+        parts.enter(Phase::HandingOver);
         self.runtime.block_on(owner.caught_up());
         let failing = Vec::from_iter(owner.failures().keys().map(|&part| part.to_owned()));
         let lock = owner.lock();
@@ -228,7 +221,7 @@ impl Giving {
         }
 
         // What is left are the ports that were added meanwhile, or all for an earlier revision.
-        inventory.control_sockets.set_tenure(Tenure::Standby);
+        parts.enter(Phase::Committing);
         self.give_flows(FlowSelection::Any)?;
         plane.hold(Protocol::Tcp);
         plane.hold(Protocol::Udp);
@@ -261,10 +254,10 @@ impl Giving {
     /// Goes through all workers once. Returns how many connections can only go later.
     fn give_connections(&mut self, with_queued: bool) -> io::Result<usize> {
         let mut unready = 0;
-        let workers = self.inventory.plane.workers().len();
+        let workers = self.parts.plane.workers().len();
         for worker in 0..workers {
             loop {
-                let batch = (self.inventory.plane).release_connections(worker, with_queued);
+                let batch = (self.parts.plane).release_connections(worker, with_queued);
                 unready += batch.unready;
                 self.in_transit = batch.parcels;
                 if with_queued && !self.in_transit.is_empty() {
@@ -280,15 +273,15 @@ impl Giving {
     }
 
     fn give_flows(&mut self, selection: FlowSelection) -> io::Result<()> {
-        let inventory = self.inventory.clone();
+        let parts = self.parts.clone();
         // A port that is still read can gain flows faster than they leave.
         let max_batches = match selection {
-            FlowSelection::Any => 2 * inventory.plane.flows() / MAX_SOCKETS + 1,
+            FlowSelection::Any => 2 * parts.plane.flows() / MAX_SOCKETS + 1,
             FlowSelection::Held | FlowSelection::Forwarded => usize::MAX,
         };
-        for worker in 0..inventory.plane.workers().len() {
+        for worker in 0..parts.plane.workers().len() {
             for _ in 0..max_batches {
-                let batch = inventory.plane.release_flows(worker, selection);
+                let batch = parts.plane.release_flows(worker, selection);
                 self.in_transit = batch.parcels;
                 self.offer_parcels()?;
                 if batch.is_last {
@@ -305,7 +298,7 @@ impl Giving {
         if has(Protocol::Udp) {
             self.give_flows(FlowSelection::Any)?;
         }
-        self.inventory.plane.hold_ports(addresses);
+        self.parts.plane.hold_ports(addresses);
         if has(Protocol::Udp) {
             self.give_flows(FlowSelection::Held)?;
         }
@@ -313,7 +306,7 @@ impl Giving {
         self.given.ports = true;
         let offer = SenderMsg::Ports {
             addresses: addresses.iter().map(|&address| address.into()).collect(),
-            connections: self.inventory.plane.connections() as u32,
+            connections: self.parts.plane.connections() as u32,
         };
         self.exchange(&offer, &[])
     }
@@ -328,12 +321,12 @@ impl Giving {
     }
 
     fn update_ledger(&mut self) -> io::Result<()> {
-        (self.ledger.iter_mut()).try_for_each(|ledger| ledger.update(&self.inventory.plane))
+        (self.ledger.iter_mut()).try_for_each(|ledger| ledger.update(&self.parts.plane))
     }
 
     /// Makes the workers stop sending on the sockets of flows that have left, and closes those.
     fn end_forwarding(&mut self) {
-        let plane = &self.inventory.plane;
+        let plane = &self.parts.plane;
         for worker in 0..plane.workers().len() {
             while !plane
                 .release_flows(worker, FlowSelection::Forwarded)
@@ -370,7 +363,7 @@ impl Giving {
     }
 
     fn habits(&self) -> BTreeMap<String, BalancerState> {
-        let (pools, now) = (self.inventory.list().1, Time::now());
+        let (pools, now) = (self.parts.views.lock().list().1, Time::now());
         (pools.into_iter())
             .map(move |pool| {
                 (
@@ -444,24 +437,12 @@ impl Giving {
                 _ => {}
             }
         }
-        (self.inventory.plane).adopt(std::mem::take(&mut self.in_transit));
+        (self.parts.plane).adopt(std::mem::take(&mut self.in_transit));
         self.end_forwarding();
         match self.is_finished {
             true => Ok(()),
             false if is_hang_up(&error) => Err(io::Error::other("it has ended")),
             false => Err(error),
         }
-    }
-
-    fn resume(self) {
-        let Self {
-            inventory, link, ..
-        } = self;
-        inventory.plane.set_connections_elsewhere(0);
-        inventory.plane.resume();
-        inventory.control_sockets.set_tenure(Tenure::Serving);
-        inventory.network.host_state.resume(None);
-        StaleSuccessors::watch(&inventory, link.into_stream());
-        inventory.plane.set_handing_over(false);
     }
 }

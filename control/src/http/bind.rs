@@ -2,20 +2,17 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
 
 use ringway_config::load::Config;
 use ringway_config::schema::{Bind, Hosts};
 use ringway_host::process::LocalAddresses;
 use socket2::{Domain, Socket, Type};
-use tokio::runtime::Handle;
 use tracing::{info, warn};
 
 use super::routes::{Purpose, Roles};
 use crate::error::CommandError;
 use crate::fds::InheritedFds;
 use crate::protocol::handover::FdKind;
-use crate::state::ProcessState;
 
 /// Sockets that are bound and not served yet.
 pub(crate) struct Servers<'a> {
@@ -88,7 +85,7 @@ impl<'a> Servers<'a> {
     }
 
     /// Returns the addresses of the status page.
-    pub(crate) fn start(self, runtime: &Handle, inventory: &Arc<ProcessState>) -> Vec<SocketAddr> {
+    pub(crate) fn start(self, context: &super::Context) -> Vec<SocketAddr> {
         let mut pages = Vec::new();
         for Server {
             socket,
@@ -109,11 +106,11 @@ impl<'a> Servers<'a> {
                 address: asked,
                 dual_stack,
             };
-            let door = inventory.control_sockets.open(role, socket);
-            runtime.spawn(super::serve(
+            let door = context.control_sockets.open(role, socket);
+            context.runtime.spawn(super::serve(
                 door,
                 Purpose::Process(roles),
-                inventory.clone(),
+                context.process.clone(),
             ));
         }
         pages

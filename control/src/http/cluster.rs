@@ -64,11 +64,12 @@ pub(super) fn of_process(
     answer(trouble.is_none(), &body)
 }
 
-pub(super) fn of_service(service: &ServiceHealth, inventory: &ProcessState) -> Response<Body> {
+pub(super) fn of_service(service: &ServiceHealth, process: &ProcessState) -> Response<Body> {
     let is_stale =
-        (inventory.cluster.get()).is_some_and(|sync_status| sync_status.read().is_stale());
+        (process.cluster.as_ref()).is_some_and(|sync_status| sync_status.read().is_stale());
     // Under a local policy a load balancer asks nothing else, so it must hear of a drain here.
-    let is_healthy = !is_stale && inventory.is_live() && !inventory.is_draining();
+    let is_healthy =
+        !is_stale && process.lifecycle.now().is_live() && !process.lifecycle.now().is_draining();
     let count = service.local_endpoints.load(Relaxed);
     let body = json!({
         "service": {"namespace": service.namespace, "name": service.name},

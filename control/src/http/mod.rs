@@ -35,23 +35,37 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 /// A connection takes new requests for this long, and has as long again to read its last answer.
 const CONNECTION_LIFE: Duration = Duration::from_secs(30);
 
+/// What every HTTP server is started with.
+#[derive(Clone)]
+pub(crate) struct Context {
+    /// The thread that answers.
+    pub(crate) runtime: tokio::runtime::Handle,
+    pub(crate) process: Arc<ProcessState>,
+    pub(crate) control_sockets: Arc<crate::fds::ControlSockets>,
+    pub(crate) inherited_fds: Arc<crate::fds::InheritedFds>,
+}
+
 /// Binds a Service's health-check port, which is served for as long as the future runs.
 pub(crate) fn serve_service_health(
     address: SocketAddr,
     health: Arc<ServiceHealth>,
-    inventory: Arc<ProcessState>,
+    context: &Context,
 ) -> std::io::Result<impl Future<Output = ()> + use<>> {
     let dual_stack = false;
     let role = FdKind::Http {
         address,
         dual_stack,
     };
-    let socket = bind::listen(address, dual_stack, &inventory.inherited_fds)?;
-    let door = inventory.control_sockets.open(role, socket);
-    Ok(serve(door, Purpose::Service(health), inventory))
+    let socket = bind::listen(address, dual_stack, &context.inherited_fds)?;
+    let door = context.control_sockets.open(role, socket);
+    Ok(serve(
+        door,
+        Purpose::Service(health),
+        context.process.clone(),
+    ))
 }
 
-async fn serve(mut door: GatedListener, purpose: Purpose, inventory: Arc<ProcessState>) {
+async fn serve(mut door: GatedListener, purpose: Purpose, process: Arc<ProcessState>) {
     let mut connections: VecDeque<Task> = VecDeque::new();
     let mut failures = 0_u64;
     while let Some(accepted) = door.accept().await {
@@ -70,7 +84,7 @@ async fn serve(mut door: GatedListener, purpose: Purpose, inventory: Arc<Process
             Ok(client) => connections.push_back(Task::spawn(answer(
                 client,
                 purpose.clone(),
-                inventory.clone(),
+                process.clone(),
             ))),
             Err(_) => sleep(Duration::from_millis(50)).await,
         }
@@ -83,15 +97,15 @@ async fn serve(mut door: GatedListener, purpose: Purpose, inventory: Arc<Process
 async fn answer(
     (socket, _visit): (OwnedFd, RequestGuard),
     purpose: Purpose,
-    inventory: Arc<ProcessState>,
+    process: Arc<ProcessState>,
 ) {
     let Ok(stream) = TcpStream::from_std(socket.into()) else {
         return;
     };
     let _ = stream.set_nodelay(true);
     let service = service_fn(|request| {
-        let (inventory, purpose) = (inventory.clone(), &purpose);
-        async move { Ok::<_, Infallible>(routes::respond(&request, purpose, inventory).await) }
+        let (process, purpose) = (process.clone(), &purpose);
+        async move { Ok::<_, Infallible>(routes::respond(&request, purpose, process).await) }
     });
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())

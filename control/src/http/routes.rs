@@ -61,7 +61,7 @@ impl Roles {
 pub(super) async fn respond(
     request: &Request<Incoming>,
     purpose: &Purpose,
-    inventory: Arc<ProcessState>,
+    process: Arc<ProcessState>,
 ) -> Response<Body> {
     // HAProxy probes with OPTIONS unless told otherwise.
     if ![Method::GET, Method::HEAD, Method::OPTIONS].contains(request.method()) {
@@ -74,19 +74,19 @@ pub(super) async fn respond(
     }
     let roles = match purpose {
         Purpose::Process(roles) => roles,
-        Purpose::Service(service) => return cluster::of_service(service, &inventory),
+        Purpose::Service(service) => return cluster::of_service(service, &process),
     };
     match request.uri().path() {
-        path @ ("/healthz" | "/livez") if roles.health => verdict(&inventory, path == "/healthz"),
+        path @ ("/healthz" | "/livez") if roles.health => verdict(&process, path == "/healthz"),
         _ if !roles.metrics => plain(StatusCode::NOT_FOUND, "not found; try /healthz or /livez"),
         "/metrics" => written(
             metrics::CONTENT_TYPE,
-            Body::written_by(|out| metrics::write(inventory, out)).await,
+            Body::written_by(|out| metrics::write(process, out)).await,
         ),
         "/status.json" => match selection(request.uri().query().unwrap_or_default()) {
             Ok(selection) => {
                 let body =
-                    Body::written_by(move |out| Ok(status::write(&inventory, &selection, out)?));
+                    Body::written_by(move |out| Ok(status::write(&process, &selection, out)?));
                 written("application/json", body.await)
             }
             Err(cause) => plain(StatusCode::BAD_REQUEST, cause),
@@ -99,19 +99,19 @@ pub(super) async fn respond(
     }
 }
 
-fn verdict(inventory: &ProcessState, is_healthz: bool) -> Response<Body> {
-    let readings = inventory
+fn verdict(process: &ProcessState, is_healthz: bool) -> Response<Body> {
+    let readings = process
         .cluster
-        .get()
+        .as_ref()
         .map(|sync_status| sync_status.read());
-    let stalled = (!inventory.is_live()).then_some("a worker is stalled");
+    let stalled = (!process.lifecycle.now().is_live()).then_some("a worker is stalled");
     let (answers, trouble) = if is_healthz {
-        let draining = inventory.is_draining().then_some("draining");
+        let draining = process.lifecycle.now().is_draining().then_some("draining");
         let unfit = readings.as_ref().and_then(cluster::unfitness);
-        (&inventory.healthz, stalled.or(draining).or(unfit))
+        (&process.healthz, stalled.or(draining).or(unfit))
     } else {
         let dead = readings.as_ref().and_then(cluster::deadness);
-        (&inventory.livez, stalled.or(dead))
+        (&process.livez, stalled.or(dead))
     };
     let (count, status) = match trouble {
         None => (&answers.ok, StatusCode::OK),

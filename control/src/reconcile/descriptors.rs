@@ -9,7 +9,6 @@ use ringway_lb::DataPlane;
 use tracing::warn;
 
 use super::{Reconciler, ports};
-use crate::state::ProcessState;
 
 /// Standard streams, logs, runtimes and the sockets of HTTP and admin.
 const FIXED: usize = 24;
@@ -20,7 +19,7 @@ const RATIONING_WARNING_INTERVAL: Duration = Duration::from_secs(60);
 impl Reconciler {
     /// Gives the workers what the descriptor limit leaves after everything else has had its share.
     pub(crate) fn budget_descriptors(&self) {
-        self.inventory.plane.set_descriptor_budget(self.budget());
+        self.plane.set_descriptor_budget(self.budget());
     }
 
     pub(super) fn descriptor_warning(&self) -> Option<String> {
@@ -50,19 +49,19 @@ pub(crate) fn descriptor_warning(config: &Config) -> Option<String> {
 }
 
 /// Logs when the workers come near the descriptor budget, for as long as the process runs.
-pub(super) async fn warn_of_rationing(inventory: Weak<ProcessState>) {
+pub(super) async fn warn_of_rationing(plane: Weak<DataPlane>) {
     let mut next_warning = Instant::now();
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;
-        let Some(inventory) = inventory.upgrade() else {
+        let Some(plane) = plane.upgrade() else {
             return;
         };
-        if Instant::now() >= next_warning && inventory.plane.take_rationed() {
+        if Instant::now() >= next_warning && plane.take_rationed() {
             next_warning = Instant::now() + RATIONING_WARNING_INTERVAL;
             warn!(
                 limit = process::descriptor_limit(),
-                connections = inventory.plane.connections(),
-                flows = inventory.plane.flows(),
+                connections = plane.connections(),
+                flows = plane.flows(),
                 "few descriptors are left, so accepts are rationed; raise the limit (ulimit -n, or LimitNOFILE)"
             );
         }

@@ -2,12 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::sync::Arc;
 
+use ringway_lb::ListenSocket;
 use ringway_lb::Protocol;
 
 use super::Reconciler;
-use crate::handover::HandoverPayload;
 use crate::protocol::handover::{ControlState, FdKind, SavedName, SavedPool};
+
+/// What only the main thread can provide.
+pub(crate) struct HandoverPayload {
+    pub(crate) ports: Vec<(FdKind, Arc<ListenSocket>)>,
+    pub(crate) memory: ControlState,
+}
 
 impl Reconciler {
     /// Fills in the pools and the names of `memory`.
@@ -34,7 +41,7 @@ impl Reconciler {
     ) -> io::Result<()> {
         self.services.heritage = pools;
         self.services.names.inherit(names);
-        self.ports.inherit(&self.inventory.inherited_fds)
+        self.ports.inherit(&self.inherited_fds)
     }
 
     /// Whether some pool has yet to hear of its first probes or look-ups.

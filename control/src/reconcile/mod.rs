@@ -20,6 +20,7 @@ use std::time::Duration;
 use ringway_config::schema::{self, Change, Desired, Name, update};
 use ringway_config::text::{quote, suggest};
 use ringway_host::process;
+use ringway_lb::DataPlane;
 use ringway_lb::tls::{Routes, Termination};
 use ringway_lb::{
     BindError, Key, ListenAddress, ListenerState, PoolSettings, PoolState, Protocol, SmallBuffers,
@@ -31,16 +32,19 @@ use tokio::time::Instant;
 use tracing::warn;
 
 pub(crate) use self::descriptors::descriptor_warning;
+pub(crate) use self::handover::HandoverPayload;
 use self::names::Names;
 use self::pool::LivePool;
 use self::ports::Ports;
 pub(crate) use self::ports::{ListenerBindError, PreparedSockets};
 use self::tproxy::Captors;
 use crate::dns::{Outcome, Query};
+use crate::fds::InheritedFds;
 use crate::health::Checker;
 use crate::modes::{Modes, direct};
 use crate::protocol::handover::SavedPool;
-use crate::state::{ListenerView, ProcessState};
+use crate::views::ListenerView;
+use crate::views::SharedViews;
 
 /// How long a change may wait for new backends' first look-ups and probes.
 pub(crate) const WARM_UP_TIMEOUT: Duration = Duration::from_secs(1);
@@ -56,7 +60,9 @@ pub(crate) enum Event {
 }
 
 pub(crate) struct Reconciler {
-    inventory: Arc<ProcessState>,
+    plane: Arc<DataPlane>,
+    views: SharedViews,
+    inherited_fds: Arc<InheritedFds>,
     desired: Desired,
     snapshot: Snapshot,
     ports: Ports,
@@ -106,23 +112,28 @@ impl Services {
 impl Reconciler {
     /// Probes and look-ups run on `probes`. Pass what comes out of the channel to [`Self::handle`].
     pub(crate) fn new(
-        inventory: Arc<ProcessState>,
+        plane: Arc<DataPlane>,
+        views: SharedViews,
+        modes: Arc<Modes>,
+        inherited_fds: Arc<InheritedFds>,
         probes: Handle,
     ) -> (Self, mpsc::UnboundedReceiver<Event>) {
         let (events, receiver) = mpsc::unbounded_channel();
-        let workers = inventory.plane.workers().len();
-        probes.spawn(descriptors::warn_of_rationing(Arc::downgrade(&inventory)));
+        let workers = plane.workers().len();
+        probes.spawn(descriptors::warn_of_rationing(Arc::downgrade(&plane)));
         let services = Services {
             workers,
-            network: inventory.network.clone(),
+            network: modes.clone(),
             checker: Checker::new(probes.clone(), process::descriptor_limit()),
             names: Names::new(probes, events.clone()),
             heritage: BTreeMap::new(),
             events,
         };
         let reconciler = Self {
-            ports: Ports::new(workers, inventory.network.listener_mark()),
-            inventory,
+            ports: Ports::new(workers, modes.listener_mark()),
+            plane,
+            views,
+            inherited_fds,
             captors: Captors::default(),
             reserved: 0,
             desired: Desired::default(),
@@ -169,7 +180,8 @@ impl Reconciler {
         like: &schema::Listener,
     ) -> io::Result<Vec<ListenAddress>> {
         let (workers, mark) = (self.services.workers, self.services.network.marks.untracked);
-        let view = self.inventory.captured.get_or_init(|| {
+        let mut views = self.views.lock();
+        let view = views.tproxy.get_or_insert_with(|| {
             let (spec, state) = (
                 Arc::new(like.clone()),
                 ListenerState::new("captured", workers),
@@ -184,7 +196,7 @@ impl Reconciler {
             protocol,
             (workers, mark),
             &Arc::new(unclaimed),
-            &self.inventory.inherited_fds,
+            &self.inherited_fds,
             &mut self.snapshot,
         )
     }
@@ -222,7 +234,7 @@ impl Reconciler {
             match (spec, self.pools.get_mut(name)) {
                 (Some(spec), Some(pool)) => pool.change(spec.clone(), &mut self.services),
                 (Some(spec), None) => {
-                    let state = self.inventory.views().states.pool(name);
+                    let state = self.views.lock().states.pool(name);
                     let pool = LivePool::new(
                         name,
                         spec.clone(),
@@ -251,7 +263,7 @@ impl Reconciler {
                 None => {}
             }
             let view = spec.clone().map(|spec| {
-                let state = (self.inventory.views().states).listener(name, self.services.workers);
+                let state = (self.views.lock().states).listener(name, self.services.workers);
                 Arc::new(ListenerView { spec, state })
             });
             views.push((name.clone(), view));
@@ -271,7 +283,7 @@ impl Reconciler {
         self.ports.commit(bound, &mut self.snapshot);
         self.captors.commit(&mut self.snapshot);
         self.linger_ends = None;
-        update(&mut self.inventory.views().listeners, views);
+        update(&mut self.views.lock().listeners, views);
         self.services.network.follow(&change, &self.desired);
         self.desired.apply(change);
     }
@@ -310,7 +322,7 @@ impl Reconciler {
             )
         });
         let views = views.collect();
-        update(&mut self.inventory.views().pools, views);
+        update(&mut self.views.lock().pools, views);
         self.budget_descriptors();
         if let Some(WarmUp { pools, ends }) = &mut self.warm_up {
             let is_cold = |name: &Name| {
@@ -326,7 +338,7 @@ impl Reconciler {
             }
         }
         self.warm_up = None;
-        self.inventory.plane.publish(self.snapshot.clone());
+        self.plane.publish(self.snapshot.clone());
         self.publish_direct();
         if self.ports.has_lingering() && self.linger_ends.is_none() {
             let ends = *self.linger_ends.insert(Instant::now() + LINGER);
@@ -336,7 +348,7 @@ impl Reconciler {
 
     /// Whether the workers serve exactly what was last committed.
     pub(crate) fn is_settled(&self) -> bool {
-        self.warm_up.is_none() && !self.ports.has_lingering() && self.inventory.plane.is_settled()
+        self.warm_up.is_none() && !self.ports.has_lingering() && self.plane.is_settled()
     }
 
     /// Returns the names of the backends that `backend` stands for.

@@ -15,7 +15,7 @@ use super::members::{self, Wanted};
 use super::{Event, Services};
 use crate::health::{Health, Subscription};
 use crate::protocol::handover::{SavedBackend, SavedPool};
-use crate::state::{BackendView, PoolView};
+use crate::views::{BackendView, PoolView};
 
 /// While nothing serves yet, backends that have passed wait this long for the other first probes.
 /// Otherwise the quickest would get the first clients, even if it is only a backup.

@@ -76,27 +76,23 @@ impl ConnectionsQuery {
     }
 
     /// An empty list for a mistyped name would read as "drained".
-    fn check_names(
-        &self,
-        inventory: &ProcessState,
-        in_use: &NamesInUse,
-    ) -> Result<(), CommandError> {
+    fn check_names(&self, process: &ProcessState, in_use: &NamesInUse) -> Result<(), CommandError> {
         if let Some(name) = &self.listener
             && !in_use.listener.load(Relaxed)
         {
-            check_listener(inventory, name)?;
+            check_listener(process, name)?;
         }
         if let Some(name) = &self.backend
             && !in_use.backend.load(Relaxed)
         {
-            check_backend(inventory, name)?;
+            check_backend(process, name)?;
         }
         Ok(())
     }
 }
 
 pub(crate) fn list(
-    inventory: &ProcessState,
+    process: &ProcessState,
     query: ConnectionsQuery,
 ) -> Result<Connections, CommandError> {
     let limit = query.limit.min(MAX_LIMIT) as usize;
@@ -106,12 +102,12 @@ pub(crate) fn list(
         move |session: &Session| query.matches(session, &in_use)
     };
     let (sessions, workers_stalled) =
-        inventory
+        process
             .plane
             .list_sessions(filter, limit + 1, WORKER_TIMEOUT);
     // A stalled worker may have the only sessions with a name.
     if workers_stalled == 0 {
-        query.check_names(inventory, &in_use)?;
+        query.check_names(process, &in_use)?;
     }
     Ok(Connections {
         connections: sessions.iter().take(limit).map(describe).collect(),
@@ -120,9 +116,10 @@ pub(crate) fn list(
     })
 }
 
-fn check_listener(inventory: &ProcessState, name: &str) -> Result<(), CommandError> {
-    let (listeners, _) = inventory.list();
-    let views = listeners.iter().chain(inventory.captured.get());
+fn check_listener(process: &ProcessState, name: &str) -> Result<(), CommandError> {
+    let (listeners, _) = process.views.lock().list();
+    let tproxy = process.views.lock().tproxy.clone();
+    let views = listeners.iter().chain(&tproxy);
     let names = views.map(|view| view.state.name.as_str());
     if names.clone().any(|known| known == name) {
         return Ok(());
@@ -130,8 +127,8 @@ fn check_listener(inventory: &ProcessState, name: &str) -> Result<(), CommandErr
     Err(unknown("listener", name, names))
 }
 
-fn check_backend(inventory: &ProcessState, name: &str) -> Result<(), CommandError> {
-    let (_, pools) = inventory.list();
+fn check_backend(process: &ProcessState, name: &str) -> Result<(), CommandError> {
+    let (_, pools) = process.views.lock().list();
     let members = pools.iter().flat_map(|pool| pool.serving.members());
     let removed = pools
         .iter()

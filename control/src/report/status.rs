@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
 use ringway_config::keys::parse::Keyword;
@@ -13,7 +12,8 @@ use ringway_lb::{Member, Time};
 use serde::{Deserialize, Serialize, Serializer};
 
 use crate::log::timestamp;
-use crate::state::{BackendView, ListenerView, PoolView, ProcessState};
+use crate::state::ProcessState;
+use crate::views::{BackendView, ListenerView, PoolView};
 
 /// The lists are generic so that they can be made one item at a time as they are written.
 #[derive(Deserialize, Serialize)]
@@ -126,19 +126,19 @@ pub(crate) struct Selection {
 }
 
 pub(crate) fn write(
-    inventory: &ProcessState,
+    process: &ProcessState,
     selection: &Selection,
     out: &mut dyn io::Write,
 ) -> serde_json::Result<()> {
-    let (mut listeners, mut pools) = inventory.list();
+    let (mut listeners, mut pools) = process.views.lock().list();
     let totals = totals(&listeners, &pools);
     let listeners_matched = selection.narrow(&mut listeners, &mut pools);
-    let reloads = inventory.reloads().clone();
-    let state = if !inventory.is_live() {
+    let reloads = process.reloads.lock().clone();
+    let state = if !process.lifecycle.now().is_live() {
         "stalled"
-    } else if inventory.stopping.load(Relaxed) {
+    } else if process.lifecycle.now().is_stopping {
         "stopping"
-    } else if inventory.is_draining() {
+    } else if process.lifecycle.now().is_draining() {
         "draining"
     } else {
         "serving"
@@ -147,13 +147,13 @@ pub(crate) fn write(
         version: crate::VERSION.to_owned(),
         pid: std::process::id(),
         state: state.to_owned(),
-        uptime_seconds: inventory.started.0.elapsed().as_millis() as f64 / 1e3,
-        engine: inventory.plane.engine().to_string(),
-        engine_fallback_reason: inventory.plane.uring_unavailable().map(ToString::to_string),
-        workers: inventory.plane.workers().len(),
-        workers_stalled: inventory.workers_stalled.load(Relaxed),
+        uptime_seconds: process.started.0.elapsed().as_millis() as f64 / 1e3,
+        engine: process.plane.engine().to_string(),
+        engine_fallback_reason: process.plane.uring_unavailable().map(ToString::to_string),
+        workers: process.plane.workers().len(),
+        workers_stalled: process.lifecycle.now().stalled_workers,
         config: Config {
-            path: inventory
+            path: process
                 .config_path
                 .as_ref()
                 .map(|path| path.display().to_string()),

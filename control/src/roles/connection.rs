@@ -13,7 +13,6 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use crate::error::CommandError;
-use crate::state::ProcessState;
 use crate::task;
 
 /// How many updates may wait for a role.
@@ -31,7 +30,7 @@ impl Connection {
     /// Reads the credentials, and asks for nothing yet.
     pub(super) async fn open(
         config: &Config,
-        inventory: &ProcessState,
+        sync_status: Arc<SyncStatus>,
     ) -> Result<Self, CommandError> {
         let runtime = task::runtime_thread("kubernetes")
             .and_then(|runtime| task::reserve_blocking_thread(&runtime).map(|()| runtime))
@@ -49,7 +48,7 @@ impl Connection {
             .map_err(|cause| config.explicit.error("kubeconfig", cause))?;
         Ok(Self {
             api,
-            sync_status: inventory.cluster.get_or_init(Arc::default).clone(),
+            sync_status,
             runtime,
         })
     }

@@ -5,7 +5,6 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use ringway_config::schema::{Change, Credentials, Listener, Name, Pool};
@@ -62,7 +61,7 @@ pub(super) async fn watch(process: &Process) {
         let is_empty = change.listeners.is_empty() && change.pools.is_empty();
         // No address changes, so there is nothing to bind that could fail.
         if !is_empty
-            && !process.inventory.stopping.load(Relaxed)
+            && !process.state.lifecycle.now().is_stopping
             && let Ok(bound) = reconciler.bind(&change)
         {
             let report_sessions = process.settings.borrow().access_log.is_some();

@@ -1,20 +1,18 @@
 //! The main thread's part in a hand-over, on either side.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
 use ringway_config::text::format_duration;
 use ringway_host::blocking::BlockingPool;
-use ringway_lb::Protocol;
 use tokio::runtime::Handle;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 use tracing::{error, info, warn};
 
 use super::signals::Stop;
 use super::{Process, cannot_start, notify};
 use crate::error::CommandError;
-use crate::fds::Tenure;
 use crate::handover::{Receiver, Step, TakeoverRequest, Transferred};
+use crate::lifecycle::Phase;
 use crate::log;
 use crate::protocol::handover::ControlState;
 use crate::reconcile::WARM_UP_TIMEOUT;
@@ -27,16 +25,13 @@ static HAND_OVER: BlockingPool = BlockingPool::new("hand-over", 2);
 impl Process {
     /// Receives the predecessor's sockets, on which we then start up without serving.
     pub(super) fn inherit(&self, predecessor: &Receiver) -> Result<(), CommandError> {
-        let inventory = &self.inventory;
-        inventory.control_sockets.set_tenure(Tenure::Standby);
-        inventory.network.host_state.suspend();
-        inventory.plane.hold(Protocol::Tcp);
-        inventory.plane.hold(Protocol::Udp);
-        let memory = predecessor.receive_fds(inventory)?.unwrap_or_default();
-        inventory.drained.store(memory.is_drained, Relaxed);
-        inventory.announcer.inherit(&memory.announced);
+        let state = &self.state;
+        self.handover.enter(Phase::TakingOver);
+        let memory = predecessor.receive_fds(&self.handover)?.unwrap_or_default();
+        state.lifecycle.set_drained(memory.is_drained);
+        state.announcer.inherit(&memory.announced);
         if memory.was_transparent {
-            inventory.network.allow_transparency();
+            state.modes.allow_transparency();
         }
         let mut reconciler = self.reconciler.borrow_mut();
         (reconciler.inherit(memory.pools, memory.names)).map_err(cannot_start)
@@ -52,11 +47,11 @@ impl Process {
             prepared = self.prepare_to_serve() => prepared?,
             () = stop.asked() => return Err(CommandError::Runtime("stopped before taking over".into())),
         }
-        predecessor.say_ready(&self.inventory)?;
-        let (began, owner) = (Instant::now(), &self.inventory.network.host_state);
+        predecessor.say_ready(&self.handover)?;
+        let (began, owner) = (Instant::now(), &self.state.modes.host_state);
         loop {
-            let (link, inventory) = (predecessor.clone(), self.inventory.clone());
-            let step = HAND_OVER.run(move || link.next_step(&inventory)).await;
+            let (link, state) = (predecessor.clone(), self.handover.clone());
+            let step = HAND_OVER.run(move || link.next_step(&state)).await;
             match step.map_err(|error| CommandError::Runtime(error.to_string()))?? {
                 Step::Host { lock, failing } => {
                     if lock.is_some() {
@@ -80,7 +75,7 @@ impl Process {
             }
         }
         owner.confirm();
-        self.inventory.plane.set_connections_elsewhere(0);
+        self.state.plane.set_connections_elsewhere(0);
         self.own_socket_file(true);
         let took = Duration::from_millis(began.elapsed().as_millis() as u64);
         info!(?took, "took over {}", predecessor.taken());
@@ -97,7 +92,7 @@ impl Process {
         predecessor.refuse(why);
         self.step_down().await;
         predecessor.hang_up();
-        let connections = self.inventory.plane.connections();
+        let connections = self.state.plane.connections();
         if connections > 0 {
             error!(
                 connections,
@@ -115,27 +110,29 @@ impl Process {
         &self,
         successor: TakeoverRequest,
     ) -> (Transferred, Result<(), CommandError>) {
-        let _handing_over = self.handing_over.lock().await;
-        let (inventory, pid) = (self.inventory.clone(), successor.pid);
-        let stall = (!inventory.is_live()).then(|| "a worker is stalled; restart it".to_owned());
+        let (state, pid) = (self.state.clone(), successor.pid);
+        let stall = (!state.lifecycle.now().is_live())
+            .then(|| "a worker is stalled; restart it".to_owned());
         if let Some(cause) = successor.incompatibility().or(stall) {
             error!(pid, "takeover refused: {cause}");
             successor.refuse(cause.clone());
             return (Transferred::default(), Err(CommandError::Runtime(cause)));
         }
         info!(pid, "handing over");
+        self.handover.enter(Phase::AwaitingSuccessor);
         // If we are made to stop midway, the successor carries on with it.
         self.own_socket_file(false);
-        let announced = inventory.announcer.addresses().into_iter();
+        let announced = state.announcer.addresses().into_iter();
         let handover_payload = self.reconciler.borrow().handover_payload(ControlState {
-            is_drained: inventory.drained.load(Relaxed),
-            was_transparent: inventory.network.was_transparent(),
+            is_drained: state.lifecycle.now().is_drained,
+            was_transparent: state.modes.was_transparent(),
             announced: announced.filter_map(|(ip, is)| is.then_some(ip)).collect(),
             ..ControlState::default()
         });
         let runtime = Handle::current();
+        let parts = self.handover.clone();
         let giving = HAND_OVER
-            .run(move || successor.give(inventory, runtime, handover_payload))
+            .run(move || successor.give(parts, runtime, handover_payload))
             .await;
         let (given, result) =
             giving.unwrap_or_else(|error| (Transferred::default(), Err(error.into())));
@@ -145,6 +142,7 @@ impl Process {
             self.heir.set(pid);
             return (given, Ok(()));
         };
+        self.handover.enter(Phase::Serving);
         self.own_socket_file(true);
         self.reconciler.borrow().reclaim_ports();
         let rest = match given.is_empty() {
@@ -159,7 +157,7 @@ impl Process {
 
     /// After a hand-over, a clause on the connections that could not move. Empty if there are none.
     pub(super) fn staying_behind(&self) -> String {
-        let subject = match self.inventory.plane.connections() {
+        let subject = match self.state.plane.connections() {
             0 => return String::new(),
             1 => "1 connection stays".to_owned(),
             count => format!("{count} connections stay"),
@@ -176,27 +174,20 @@ impl Process {
 
     /// Lets go of all that another process has too, and changes none of it.
     pub(super) async fn step_down(&self) {
-        let inventory = &self.inventory;
-        inventory.control_sockets.set_tenure(Tenure::Retired);
         self.reconciler.borrow_mut().step_down();
-        inventory.inherited_fds.clear();
-        inventory.announcer.stop();
-        if let Some(direct) = inventory.network.direct.running() {
-            direct.forwarder.stop();
-        }
+        self.handover.inherited_fds.clear();
+        self.handover.enter(Phase::Retired);
         self.withdraw_host_state().await;
         let _ = self.settle().await;
-        inventory.control_sockets.emptied().await;
+        self.handover.control_sockets.wait_idle().await;
     }
 
     async fn prepare_to_serve(&self) -> Result<(), CommandError> {
         let late = format!("the API server has not answered for {CLUSTER_TIMEOUT:?}");
         (timeout(CLUSTER_TIMEOUT, self.knows_the_cluster()).await)
             .map_err(|_| CommandError::Runtime(late))?;
-        let deadline = Instant::now() + WARM_UP_TIMEOUT;
-        while self.reconciler.borrow().is_starting() && Instant::now() < deadline {
-            sleep(Duration::from_millis(5)).await;
-        }
+        let is_warm = || !self.reconciler.borrow().is_starting();
+        let _ = timeout(WARM_UP_TIMEOUT, self.wait_until(is_warm)).await;
         self.reconciler.borrow_mut().adopt_covered_ports();
         self.settle().await
     }
@@ -204,7 +195,7 @@ impl Process {
     /// What the predecessor could not put in place either is no reason to stay with it.
     async fn settle_host(&self, failing: &[String]) -> Result<(), CommandError> {
         self.settle().await?;
-        let mut failures = self.inventory.network.host_state.failures().into_iter();
+        let mut failures = self.state.modes.host_state.failures().into_iter();
         match failures.find(|(part, _)| !failing.iter().any(|known| known == part)) {
             Some((part, error)) => Err(CommandError::Runtime(format!(
                 "host state ({part}): {error}"
@@ -220,10 +211,8 @@ impl Process {
     }
 
     fn take_clients(&self) {
-        let inventory = &self.inventory;
-        inventory.plane.resume();
-        inventory.control_sockets.set_tenure(Tenure::Serving);
+        self.handover.enter(Phase::Serving);
         self.reconciler.borrow_mut().drop_unused_inherited();
-        inventory.inherited_fds.clear();
+        self.handover.inherited_fds.clear();
     }
 }

@@ -25,15 +25,15 @@ use ringway_config::keys::Error;
 use ringway_config::load::{Config, Sources};
 use ringway_config::schema::Settings;
 use ringway_host::process;
-use tokio::sync::{Mutex, mpsc};
+use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep, timeout_at};
 use tracing::{info, warn};
 
 use self::reload::Reloader;
 use self::signals::Stop;
-use self::start::start_plane;
 use crate::error::CommandError;
-use crate::handover::Receiver;
+use crate::handover::{Handover, Receiver};
+use crate::http;
 use crate::reconcile::{Event, ListenerBindError, Reconciler};
 use crate::roles::edge::EdgeRole;
 use crate::roles::node::NodeRole;
@@ -69,20 +69,12 @@ async fn serve(
         false => None,
     };
     let mut stop = Stop::listen().map_err(cannot_start)?;
-    let inventory = start_plane(&config.settings, &sources)
-        .inspect_err(|failure| predecessor.iter().for_each(|old| old.refuse(failure)))?;
-    let probes = task::runtime_thread("probes").map_err(cannot_start)?;
-    let (reconciler, events) = Reconciler::new(inventory.clone(), probes);
-    let process = Process {
-        inventory: inventory.clone(),
-        reconciler: RefCell::new(reconciler),
-        settings: RefCell::new(config.settings.clone()),
-        socket_file: RefCell::default(),
-        predecessor: RefCell::new(predecessor),
-        heir: Cell::default(),
-        is_ready: Cell::default(),
-        handing_over: Mutex::default(),
-    };
+    let (process, events) = Process::new(&config.settings, &sources).inspect_err(|error| {
+        if let Some(old) = &predecessor {
+            old.refuse(error);
+        }
+    })?;
+    process.predecessor.replace(predecessor);
     let reloader = Reloader::new(&process, sources, &config, document, hangups);
 
     let life = async {
@@ -101,7 +93,7 @@ async fn serve(
         () = process.reconcile(events) => Ok(()),
         () = watchdog::watch(&process) => Ok(()),
         () = cert_reload::watch(&process) => Ok(()),
-        never = notify::feed_watchdog(&inventory) => never,
+        never = notify::feed_watchdog(&process.state.lifecycle) => never,
     };
     let must_wait = process.finish().await;
     drop(process);
@@ -114,7 +106,10 @@ async fn serve(
 
 /// What the main thread's jobs share.
 struct Process {
-    inventory: Arc<ProcessState>,
+    state: Arc<ProcessState>,
+    handover: Arc<Handover>,
+    /// Wakes those who wait for the workers to settle, or for the last connection to end.
+    progress: Arc<Notify>,
     reconciler: RefCell<Reconciler>,
     /// As last loaded.
     settings: RefCell<Settings>,
@@ -123,9 +118,6 @@ struct Process {
     predecessor: RefCell<Option<Receiver>>,
     /// The process that has taken over from us, if we can see it.
     heir: Cell<Option<u32>>,
-    is_ready: Cell<bool>,
-    /// Locked meanwhile, since a drain must not close what is on its way.
-    handing_over: Mutex<()>,
 }
 
 impl Process {
@@ -138,21 +130,29 @@ impl Process {
         ready: impl FnOnce(&[SocketAddr]),
     ) -> Result<(), CommandError> {
         let Self {
-            inventory,
-            reconciler,
-            ..
+            state, reconciler, ..
         } = self;
         let predecessor = self.predecessor.borrow().clone();
         predecessor.iter().try_for_each(|old| self.inherit(old))?;
         let (orders, received) = mpsc::channel(admin::MAX_CLIENTS);
-        let node = NodeRole::start(&config, reconciler, inventory).await?;
-        let edge = EdgeRole::start(&config, inventory).await?;
-        let http = task::runtime_thread("http").map_err(cannot_start)?;
+        let sync_status = state.cluster.clone().unwrap_or_default();
+        let node = NodeRole::start(&config, reconciler, &state.modes, sync_status.clone()).await?;
+        let edge = EdgeRole::start(&config, state.lifecycle.clone(), sync_status).await?;
+        let http = http::Context {
+            runtime: task::runtime_thread("http").map_err(cannot_start)?,
+            process: state.clone(),
+            control_sockets: self.handover.control_sockets.clone(),
+            inherited_fds: self.handover.inherited_fds.clone(),
+        };
         let pages = self.start(config, &http, orders).await?;
+        let on_first_sync = async || {
+            self.wait_until(|| state.plane.is_settled()).await;
+            self.claim_host();
+        };
         let services = async {
             match (node, edge) {
-                (Some(node), _) => node.serve(reconciler, inventory, http).await,
-                (_, Some(edge)) => edge.serve(reconciler, inventory).await,
+                (Some(node), _) => node.serve(reconciler, http, on_first_sync).await,
+                (_, Some(edge)) => edge.serve(reconciler, on_first_sync).await,
                 (None, None) => std::future::pending().await,
             }
         };
@@ -192,20 +192,27 @@ impl Process {
         }
     }
 
+    /// Waits for a condition that comes true only when a worker reports progress.
+    async fn wait_until(&self, condition: impl Fn() -> bool) {
+        loop {
+            let progress = self.progress.notified();
+            if condition() {
+                return;
+            }
+            progress.await;
+        }
+    }
+
     /// Waits until the workers and the host serve what was last committed.
     async fn settle(&self) -> Result<(), CommandError> {
         let deadline = Instant::now() + SETTLE_TIMEOUT;
-        let workers = async {
-            while !self.reconciler.borrow().is_settled() {
-                sleep(Duration::from_millis(1)).await;
-            }
-        };
+        let workers = self.wait_until(|| self.reconciler.borrow().is_settled());
         timeout_at(deadline, workers).await.map_err(|_| {
             CommandError::Runtime(format!(
                 "a worker has not taken up the change after {SETTLE_TIMEOUT:?}; it is stalled"
             ))
         })?;
-        let network = &self.inventory.network;
+        let network = &self.state.modes;
         let host = async {
             network.host_state.caught_up().await;
             network.direct.applied().await

@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustix::time::{ClockId, clock_gettime};
 use tracing::warn;
 
-use crate::state::ProcessState;
+use crate::lifecycle::Lifecycle;
 
 /// Names the one process that must feed the watchdog, so a successor must not inherit it.
 pub(super) const WATCHDOG_PID: &str = "WATCHDOG_PID";
@@ -34,14 +34,14 @@ pub(super) fn succeeded_by(pid: u32) {
 }
 
 /// Falls silent while a worker is stalled, so that systemd restarts us.
-pub(super) async fn feed_watchdog(inventory: &ProcessState) -> ! {
+pub(super) async fn feed_watchdog(lifecycle: &Lifecycle) -> ! {
     let number = |name| env::var(name).ok()?.parse::<u64>().ok();
     let is_ours = number(WATCHDOG_PID).is_none_or(|pid| pid == u64::from(std::process::id()));
     let Some(micros) = number("WATCHDOG_USEC").filter(|&micros| micros > 0 && is_ours) else {
         match std::future::pending::<Infallible>().await {}
     };
     loop {
-        if inventory.is_live() {
+        if lifecycle.now().is_live() {
             send("WATCHDOG=1");
         }
         tokio::time::sleep(Duration::from_micros(micros) / 3).await;

@@ -4,7 +4,6 @@ use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::ControlFlow;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use ringway_config::keys::{self, Error};
@@ -143,7 +142,7 @@ impl<'a> Reloader<'a> {
         &mut self,
         orders: &mut mpsc::Receiver<ControlMsg>,
     ) -> Result<CommandResult, CommandError> {
-        if self.process.inventory.stopping.load(Relaxed) {
+        if self.process.state.lifecycle.now().is_stopping {
             return Err(stopping());
         }
         // The new process would find no one to take over from.
@@ -174,9 +173,9 @@ impl<'a> Reloader<'a> {
                     if drained { "draining" } else { "resumed" }
                 )
             }
-            None if self.process.inventory.stopping.load(Relaxed) => return Err(stopping()),
+            None if self.process.state.lifecycle.now().is_stopping => return Err(stopping()),
             None => {
-                self.process.inventory.drained.store(drained, Relaxed);
+                self.process.state.lifecycle.set_drained(drained);
                 let message = if drained {
                     "draining: /healthz fails, and traffic is still served"
                 } else {
@@ -213,11 +212,11 @@ impl<'a> Reloader<'a> {
 
     async fn reload(&mut self, reading: Reading) -> Result<CommandResult, CommandError> {
         self.tried = digest(&reading);
-        if self.process.inventory.stopping.load(Relaxed) {
+        if self.process.state.lifecycle.now().is_stopping {
             warn!("no reload, since the process is shutting down");
             return Err(stopping());
         }
-        let was_ready = self.process.is_ready.get();
+        let was_ready = self.process.state.lifecycle.now().is_ready;
         if was_ready {
             notify::reloading();
         }
@@ -229,7 +228,7 @@ impl<'a> Reloader<'a> {
     }
 
     async fn apply_and_settle(&self, reading: Reading) -> Result<CommandResult, CommandError> {
-        let inventory = &self.process.inventory;
+        let state = &self.process.state;
         let applied = self.apply(reading).await;
         // Parsing a large file takes many times its size.
         ringway_lb::trim_heap();
@@ -238,7 +237,7 @@ impl<'a> Reloader<'a> {
             Err(failure) => {
                 error!("reload refused, and the old configuration serves on: {failure}");
                 self.reopen_access_log().await;
-                let mut reloads = inventory.reloads();
+                let mut reloads = state.reloads.lock();
                 reloads.refused += 1;
                 reloads.error = Some(failure.to_string());
                 return Err(failure);
@@ -246,7 +245,7 @@ impl<'a> Reloader<'a> {
         };
         report(warnings.iter().cloned());
         let settled = self.process.settle().await;
-        let mut reloads = inventory.reloads();
+        let mut reloads = state.reloads.lock();
         reloads.applied += 1;
         reloads.error = None;
         let unsettled =
@@ -254,7 +253,7 @@ impl<'a> Reloader<'a> {
         settled
             .map_err(unsettled)
             .inspect_err(|failure| error!("{failure}"))?;
-        let routes = inventory.views();
+        let routes = state.views.lock();
         info!(
             listeners = routes.listeners.len(),
             pools = routes.pools.len(),
@@ -270,13 +269,13 @@ impl<'a> Reloader<'a> {
     /// Applies all of the file or nothing. Returns the warnings.
     async fn apply(&self, reading: Reading) -> Result<Vec<String>, CommandError> {
         let Process {
-            inventory,
+            state,
             reconciler,
             settings,
             ..
         } = self.process;
         let config = self.with_sources(|sources| sources.load(&reading?)).await?;
-        if inventory.stopping.load(Relaxed) {
+        if state.lifecycle.now().is_stopping {
             return Err(stopping());
         }
         if config.file_is_empty && !self.may_be_empty {
@@ -288,20 +287,20 @@ impl<'a> Reloader<'a> {
                 .error("kubernetes", "this change needs a restart"))
             .into());
         }
-        if Staging::check(inventory, &config)? {
+        if Staging::check(state, &config)? {
             self.try_new_ports(&config)?;
         }
         let mut staging = Staging::default();
         let (change, bound) = match self.stage(&config, &mut staging).await {
             Ok(staged) => staged,
             Err(failure) => {
-                staging.roll_back(inventory).await;
+                staging.roll_back(state).await;
                 return Err(failure);
             }
         };
 
         log::configure(config.settings.log_format, config.settings.log_level);
-        let report_sessions = staging.commit(inventory);
+        let report_sessions = staging.commit(state);
         let mut reconciler = reconciler.borrow_mut();
         reconciler.resolve_again();
         let notes = reconciler.commit(change, bound, report_sessions);
@@ -313,7 +312,7 @@ impl<'a> Reloader<'a> {
             .chain(config.warnings.iter().cloned())
             .map(|warning| warning.to_string());
         let warnings = warnings.chain(notes).collect();
-        inventory.reloads().restart_needed = restart_needed;
+        state.reloads.lock().restart_needed = restart_needed;
         settings.replace(config.settings);
         Ok(warnings)
     }
@@ -324,13 +323,18 @@ impl<'a> Reloader<'a> {
         config: &Config,
         staging: &mut Staging,
     ) -> Result<(Change, PreparedSockets), CommandError> {
-        let inventory = &self.process.inventory;
+        let state = &self.process.state;
         // In a Kubernetes role, a change of `announce` needs a restart.
         let may_start_announcer = config.settings.kubernetes.is_none();
         staging
-            .prepare(inventory, config, may_start_announcer)
+            .prepare(
+                state,
+                &self.process.handover.inherited_fds,
+                config,
+                may_start_announcer,
+            )
             .await?;
-        if inventory.stopping.load(Relaxed) {
+        if state.lifecycle.now().is_stopping {
             return Err(stopping());
         }
         let change = self.change_to(config);
@@ -367,7 +371,7 @@ impl<'a> Reloader<'a> {
             return;
         };
         match crate::log::LogFile::open(&destination).await {
-            Ok(file) => self.process.inventory.access_log.write_to(Some(file)),
+            Ok(file) => self.process.state.access_log.write_to(Some(file)),
             Err(error) => {
                 warn!("cannot reopen {destination}, so the access log stays where it was: {error}")
             }

@@ -4,11 +4,15 @@ use std::sync::Arc;
 
 use ringway_lb::stats::Resource;
 use ringway_lb::{CloseReason, Observer, Session, WorkerEvent};
+use tokio::sync::Notify;
 use tracing::warn;
 
 use crate::log::AccessLog;
 
-pub(super) struct Reporter(pub(super) Arc<AccessLog>);
+pub(super) struct Reporter {
+    pub(super) access_log: Arc<AccessLog>,
+    pub(super) progress: Arc<Notify>,
+}
 
 impl Observer for Reporter {
     fn notice(&self, notice: WorkerEvent) {
@@ -55,6 +59,10 @@ impl Observer for Reporter {
     }
 
     fn session_ended(&self, session: Session, ending: CloseReason) {
-        self.0.push(session, ending);
+        self.access_log.push(session, ending);
+    }
+
+    fn progressed(&self) {
+        self.progress.notify_waiters();
     }
 }

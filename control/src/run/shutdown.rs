@@ -1,6 +1,5 @@
 //! Draining, and the end of the process.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use ringway_config::schema::{AfterTakeover, Settings};
@@ -10,7 +9,7 @@ use tracing::{info, warn};
 
 use super::signals::Stop;
 use super::{Process, SETTLE_TIMEOUT, notify};
-use crate::fds::Tenure;
+use crate::lifecycle::Phase;
 
 impl Process {
     pub(super) async fn drain_on(&self, stop: &mut Stop) {
@@ -20,22 +19,28 @@ impl Process {
             drain_timeout,
             ..
         } = *self.settings.borrow();
-        self.inventory.stopping.store(true, Relaxed);
+        self.state.lifecycle.set_stopping();
+        // A drain must not close what is on its way to a successor.
+        let no_handover = || {
+            self.state
+                .lifecycle
+                .wait_for(|phase| phase == Phase::Serving)
+        };
         let drain = async {
             // A successor that is about to serve is no reason for systemd to end the unit.
-            drop(self.handing_over.lock().await);
+            no_handover().await;
             notify::stopping();
             info!(
-                connections = self.inventory.plane.connections(),
+                connections = self.state.plane.connections(),
                 drain_delay = %format_duration(drain_delay),
                 drain_timeout = %format_duration(drain_timeout),
                 "draining"
             );
             sleep(drain_delay).await;
-            drop(self.handing_over.lock().await);
+            no_handover().await;
             self.reconciler.borrow_mut().stop_accepting();
             let _ = timeout(drain_timeout, self.emptied()).await;
-            drop(self.handing_over.lock().await);
+            no_handover().await;
         };
         tokio::select! {
             () = drain => {}
@@ -45,15 +50,15 @@ impl Process {
 
     /// For the connections that are left once another process has the ports.
     pub(super) async fn drain_the_rest(&self, stop: &mut Stop) {
-        let connections = self.inventory.plane.connections();
+        let connections = self.state.plane.connections();
         let drain_timeout = self.settings.borrow().drain_timeout;
         if connections > 0 {
             info!(connections, drain_timeout = %format_duration(drain_timeout), "draining what cannot move");
         }
         let stopped = async {
-            if !self.inventory.stopping.load(Relaxed) {
+            if !self.state.lifecycle.now().is_stopping {
                 stop.asked().await;
-                self.inventory.stopping.store(true, Relaxed);
+                self.state.lifecycle.set_stopping();
             }
             stop.insisted().await;
         };
@@ -66,17 +71,17 @@ impl Process {
     pub(super) async fn emptied(&self) {
         // Until the workers have let go of the ports, a queued client can still turn up.
         let _ = self.settle().await;
-        while self.inventory.plane.connections() > 0 {
-            sleep(Duration::from_millis(20)).await;
-        }
+        self.state.plane.watch_for_idle();
+        self.wait_until(|| self.state.plane.connections() == 0)
+            .await;
     }
 
     pub(super) fn has_retired(&self) -> bool {
-        self.inventory.control_sockets.tenure() == Tenure::Retired
+        self.state.lifecycle.now().phase == Phase::Retired
     }
 
     pub(super) async fn withdraw_host_state(&self) {
-        let withdrawn = self.inventory.network.host_state.withdraw();
+        let withdrawn = self.state.modes.host_state.withdraw();
         if timeout(SETTLE_TIMEOUT, withdrawn).await.is_err() {
             warn!("host state may be left behind; run `ringway cleanup`");
         }
@@ -84,20 +89,20 @@ impl Process {
 
     /// Ends the data plane. Returns whether the process must stay until it is told to stop.
     pub(super) async fn finish(&self) -> bool {
-        let inventory = &self.inventory;
+        let state = &self.state;
         self.socket_file.take();
-        let connections = inventory.plane.connections();
+        let connections = state.plane.connections();
         if connections > 0 {
             warn!(connections, "resetting the connections that are left");
         }
-        inventory.announcer.stop();
-        if !inventory.plane.stop(Duration::from_secs(2)) {
+        state.announcer.stop();
+        if !state.plane.stop(Duration::from_secs(2)) {
             warn!("a worker did not stop");
         }
         // Only now: the resets that end the last connections need it too.
         self.withdraw_host_state().await;
-        inventory.access_log.flush(Duration::from_millis(500));
+        state.access_log.flush(Duration::from_millis(500));
         let must_wait = self.settings.borrow().after_takeover == AfterTakeover::Wait;
-        must_wait && self.has_retired() && !inventory.stopping.load(Relaxed)
+        must_wait && self.has_retired() && !state.lifecycle.now().is_stopping
     }
 }

@@ -1,10 +1,7 @@
 //! What a configuration needs besides its ports, set up so that a refusal leaves nothing behind.
 
-use std::sync::Arc;
-
 use ringway_config::load::Config;
 
-use crate::announce::Announcer;
 use crate::error::CommandError;
 use crate::log::LogFile;
 use crate::modes::Preparation;
@@ -20,15 +17,16 @@ pub(super) struct Staging {
 
 impl Staging {
     /// Refuses what can be refused without a change. Returns whether the host would change.
-    pub(super) fn check(inventory: &ProcessState, config: &Config) -> Result<bool, CommandError> {
-        let is_new = inventory.network.check(config)?;
-        Ok(is_new || inventory.announcer.method_to_start(config).is_some())
+    pub(super) fn check(state: &ProcessState, config: &Config) -> Result<bool, CommandError> {
+        let is_new = state.modes.check(config)?;
+        Ok(is_new || state.announcer.method_to_start(config).is_some())
     }
 
     /// After an error, it still holds the steps that were done.
     pub(super) async fn prepare(
         &mut self,
-        inventory: &Arc<ProcessState>,
+        state: &ProcessState,
+        inherited_fds: &crate::fds::InheritedFds,
         config: &Config,
         may_start_announcer: bool,
     ) -> Result<(), CommandError> {
@@ -39,30 +37,30 @@ impl Staging {
             };
             self.access_log = Some(LogFile::open(destination).await.map_err(explain)?);
         }
-        let network = &inventory.network;
+        let network = &state.modes;
         network
-            .prepare(config, &inventory.inherited_fds, &mut self.network)
+            .prepare(config, inherited_fds, &mut self.network)
             .await?;
-        if may_start_announcer && let Some(method) = inventory.announcer.method_to_start(config) {
-            Announcer::start(inventory, &config.settings, method).await?;
+        if may_start_announcer && let Some(method) = state.announcer.method_to_start(config) {
+            state.announcer.start(&config.settings, method).await?;
             self.started_announcer = true;
         }
         Ok(())
     }
 
     /// Returns whether there is an access log.
-    pub(super) fn commit(self, inventory: &ProcessState) -> bool {
+    pub(super) fn commit(self, state: &ProcessState) -> bool {
         let has_access_log = self.access_log.is_some();
-        inventory.access_log.write_to(self.access_log);
-        inventory.network.commit(self.network);
+        state.access_log.write_to(self.access_log);
+        state.modes.commit(self.network);
         has_access_log
     }
 
-    pub(super) async fn roll_back(self, inventory: &ProcessState) {
+    pub(super) async fn roll_back(self, state: &ProcessState) {
         if self.started_announcer {
-            inventory.announcer.stop();
+            state.announcer.stop();
         }
-        inventory.network.roll_back(self.network).await;
+        state.modes.roll_back(self.network).await;
         if let Some(file) = self.access_log {
             file.discard().await;
         }

@@ -10,7 +10,6 @@ use ringway_config::load::{Config, Sources};
 use ringway_config::schema::Settings;
 use ringway_host::process;
 use ringway_lb::{BindError, DataPlane};
-use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
@@ -19,54 +18,115 @@ use super::reporter::Reporter;
 use super::staging::Staging;
 use super::{Process, cannot_start, notify, report, unbindable};
 use crate::admin::{self, ControlMsg};
+use crate::announce::Announcer;
 use crate::error::CommandError;
+use crate::fds::InheritedFds;
+use crate::handover::Handover;
 use crate::http;
+use crate::lifecycle::Lifecycle;
 use crate::log::{self, AccessLog};
 use crate::modes::Modes;
 use crate::reconcile::ListenerBindError;
+use crate::reconcile::{Event, Reconciler};
 use crate::state::ProcessState;
+use crate::task;
+use crate::views::SharedViews;
 
 /// A killed predecessor's rings keep its ports for some milliseconds.
 const BIND_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub(super) fn start_plane(
-    settings: &Settings,
-    sources: &Sources,
-) -> Result<Arc<ProcessState>, CommandError> {
-    let access_log = Arc::new(AccessLog::default());
-    let workers = NonZeroUsize::new(settings.workers as usize).unwrap_or(NonZeroUsize::MIN);
-    // Before any other thread, the log's included, while the descriptor table grows quickly.
-    let plane = DataPlane::start(workers, settings.io, Arc::new(Reporter(access_log.clone())));
-    log::configure(settings.log_format, settings.log_level);
-    log::start().map_err(cannot_start)?;
-    let plane = plane.map_err(|error| CommandError::Runtime(error.to_string()))?;
-    if let Some(refusal) = plane.uring_unavailable() {
-        warn!("using epoll, because io_uring is not available: {refusal}");
-    }
-    let (version, descriptor_limit) = (crate::VERSION, process::descriptor_limit());
-    info!(version, engine = %plane.engine(), workers, descriptor_limit, "starting");
-    Ok(Arc::new(ProcessState::new(
-        plane,
-        Modes::new(settings),
-        access_log,
-        sources.path().cloned(),
-    )))
-}
-
 impl Process {
+    /// Starts the workers and the log, and makes the parts of the control plane. Nothing is served yet.
+    pub(super) fn new(
+        settings: &Settings,
+        sources: &Sources,
+    ) -> Result<(Self, mpsc::UnboundedReceiver<Event>), CommandError> {
+        let progress = Arc::new(tokio::sync::Notify::new());
+        let access_log = Arc::new(AccessLog::default());
+        let workers = NonZeroUsize::new(settings.workers as usize).unwrap_or(NonZeroUsize::MIN);
+        let reporter = Reporter {
+            access_log: access_log.clone(),
+            progress: progress.clone(),
+        };
+        // Before any other thread, the log's included, while the descriptor table grows quickly.
+        let plane = DataPlane::start(workers, settings.io, Arc::new(reporter));
+        log::configure(settings.log_format, settings.log_level);
+        log::start().map_err(cannot_start)?;
+        let plane = plane.map_err(|error| CommandError::Runtime(error.to_string()))?;
+        if let Some(refusal) = plane.uring_unavailable() {
+            warn!("using epoll, because io_uring is not available: {refusal}");
+        }
+        let (version, descriptor_limit) = (crate::VERSION, process::descriptor_limit());
+        info!(version, engine = %plane.engine(), workers, descriptor_limit, "starting");
+        let plane = Arc::new(plane);
+        let lifecycle = Lifecycle::default();
+        let views = SharedViews::default();
+        let modes = Arc::new(Modes::new(settings));
+        let inherited_fds = Arc::new(InheritedFds::default());
+        let announcer = Arc::new(Announcer::new(
+            views.clone(),
+            lifecycle.clone(),
+            modes.host_state.clone(),
+            inherited_fds.clone(),
+        ));
+        let probes = task::runtime_thread("probes").map_err(cannot_start)?;
+        let (reconciler, events) = Reconciler::new(
+            plane.clone(),
+            views.clone(),
+            modes.clone(),
+            inherited_fds.clone(),
+            probes,
+        );
+        let handover = Handover::new(
+            plane.clone(),
+            lifecycle.clone(),
+            views.clone(),
+            modes.clone(),
+            announcer.clone(),
+            inherited_fds,
+        );
+        let state = ProcessState {
+            plane,
+            lifecycle,
+            views,
+            modes,
+            announcer,
+            access_log,
+            cluster: settings.kubernetes.map(|_| Arc::default()),
+            config_path: sources.path().cloned(),
+            started: (std::time::Instant::now(), std::time::SystemTime::now()),
+            healthz: Default::default(),
+            livez: Default::default(),
+            reloads: Default::default(),
+        };
+        let process = Self {
+            state: Arc::new(state),
+            handover: Arc::new(handover),
+            progress,
+            reconciler: reconciler.into(),
+            settings: settings.clone().into(),
+            socket_file: Default::default(),
+            predecessor: Default::default(),
+            heir: Default::default(),
+        };
+        Ok((process, events))
+    }
+
     /// Returns the addresses of the status page.
     pub(super) async fn start(
         &self,
         config: Config,
-        http: &Handle,
+        http: &http::Context,
         orders: mpsc::Sender<ControlMsg>,
     ) -> Result<Vec<SocketAddr>, CommandError> {
-        let inherited_fds = &self.inventory.inherited_fds;
-        Staging::check(&self.inventory, &config)?;
+        let inherited_fds = &self.handover.inherited_fds;
+        Staging::check(&self.state, &config)?;
         let mut staging = Staging::default();
-        staging.prepare(&self.inventory, &config, true).await?;
+        staging
+            .prepare(&self.state, inherited_fds, &config, true)
+            .await?;
         // A failure to start needs no rollback, since the exit removes all host state.
-        let report_sessions = staging.commit(&self.inventory);
+        let report_sessions = staging.commit(&self.state);
         let change = self
             .reconciler
             .borrow()
@@ -98,12 +158,18 @@ impl Process {
         if config.settings.kubernetes.is_none() {
             // Direct return first declares what it adopts.
             self.settle().await?;
-            self.inventory.network.host_state.sweep();
-            self.inventory.announcer.begin();
+            self.claim_host();
         }
         self.settle().await?;
-        let pages = servers.start(http, &self.inventory);
-        let admin = admin.map(|server| server.start(http, self.inventory.clone(), orders));
+        let pages = servers.start(http);
+        let admin = admin.map(|server| {
+            server.start(
+                &http.runtime,
+                self.state.clone(),
+                &http.control_sockets,
+                orders,
+            )
+        });
         self.socket_file.replace(admin);
         announce_listeners(&config);
         drop(config);
@@ -111,25 +177,31 @@ impl Process {
         Ok(pages)
     }
 
-    /// At once, outside a Kubernetes role.
+    /// Removes what an earlier process has left on the host, and starts to announce. Call it once
+    /// every listener is known.
+    pub(super) fn claim_host(&self) {
+        self.state.modes.host_state.sweep();
+        self.state.announcer.begin();
+    }
+
+    /// Returns at once outside a Kubernetes role.
     pub(super) async fn knows_the_cluster(&self) {
-        let sync_status = self.inventory.cluster.get();
-        while sync_status.is_some_and(|sync_status| sync_status.read().last_updated.is_none()) {
-            sleep(Duration::from_millis(5)).await;
+        if let Some(sync_status) = &self.state.cluster {
+            sync_status.wait_first_sync().await;
         }
     }
 
     pub(super) async fn announce_readiness(&self, also: impl FnOnce()) -> ! {
         self.knows_the_cluster().await;
-        match self.inventory.cluster.get() {
+        match &self.state.cluster {
             Some(sync_status) => info!(services = sync_status.read().services, "ready"),
             None => {
-                let routes = self.inventory.views();
+                let routes = self.state.views.lock();
                 let (listeners, pools) = (routes.listeners.len(), routes.pools.len());
                 info!(listeners, pools, "ready");
             }
         }
-        self.is_ready.set(true);
+        self.state.lifecycle.set_ready();
         notify::ready();
         also();
         std::future::pending().await

@@ -1,7 +1,6 @@
 //! The control plane's one regular job: each second, look at the workers, the descriptor limit and
 //! the access log.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tracing::{error, info};
@@ -12,13 +11,13 @@ use super::Process;
 const STALLED_AFTER_TURNS: u32 = 5;
 
 pub(super) async fn watch(process: &Process) {
-    let inventory = &process.inventory;
+    let state = &process.state;
     // For each worker, its last heartbeat and for how many turns that has stood.
-    let mut seen = vec![(0, 0); inventory.plane.workers().len()];
+    let mut seen = vec![(0, 0); state.plane.workers().len()];
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;
         for (worker, (stats, (heartbeat, turns))) in
-            inventory.plane.workers().zip(&mut seen).enumerate()
+            state.plane.workers().zip(&mut seen).enumerate()
         {
             let was_stalled = *turns >= STALLED_AFTER_TURNS;
             let before = std::mem::replace(heartbeat, stats.heartbeats.get());
@@ -33,8 +32,8 @@ pub(super) async fn watch(process: &Process) {
             .iter()
             .filter(|(_, turns)| *turns >= STALLED_AFTER_TURNS)
             .count();
-        inventory.workers_stalled.store(stalled, Relaxed);
+        state.lifecycle.set_stalled_workers(stalled);
         process.reconciler.borrow().budget_descriptors();
-        inventory.access_log.ensure_writer();
+        state.access_log.ensure_writer();
     }
 }

@@ -21,13 +21,14 @@ use ringway_lb::stats::{
 use ringway_lb::{Backend, Protocol, Time};
 
 use self::family::{Families, Text};
-use crate::state::{BackendView, ListenerView, PoolView, ProcessState};
+use crate::state::ProcessState;
+use crate::views::{BackendView, ListenerView, PoolView};
 
-pub(crate) fn write(inventory: Arc<ProcessState>, out: &mut dyn io::Write) -> io::Result<()> {
+pub(crate) fn write(process: Arc<ProcessState>, out: &mut dyn io::Write) -> io::Result<()> {
     let mut registry = Registry::default();
     registry
         .sub_registry_with_prefix("ringway")
-        .register_collector(Box::new(Scrape(inventory)));
+        .register_collector(Box::new(Scrape(process)));
     prometheus_text::encode(&mut Text(out), &registry).map_err(io::Error::other)
 }
 
@@ -36,10 +37,10 @@ struct Scrape(Arc<ProcessState>);
 impl Collector for Scrape {
     fn encode(&self, encoder: DescriptorEncoder<'_>) -> fmt::Result {
         let mut out = Families(encoder);
-        let (mut listeners, pools) = self.0.list();
-        listeners.extend(self.0.captured.get().cloned());
+        let (mut listeners, pools) = self.0.views.lock().list();
+        listeners.extend(self.0.views.lock().tproxy.clone());
         process(&mut out, &self.0)?;
-        if let Some(sync_status) = self.0.cluster.get() {
+        if let Some(sync_status) = self.0.cluster.as_ref() {
             of_cluster(&mut out, &sync_status.read(), &pools)?;
         }
         of_announcements(&mut out, &self.0)?;
@@ -51,11 +52,11 @@ impl Collector for Scrape {
     }
 }
 
-fn process(out: &mut Families<'_>, inventory: &ProcessState) -> fmt::Result {
-    let plane = &inventory.plane;
-    let reloads = inventory.reloads().clone();
+fn process(out: &mut Families<'_>, process: &ProcessState) -> fmt::Result {
+    let plane = &process.plane;
+    let reloads = process.reloads.lock().clone();
     let engine = plane.engine().to_string();
-    let started = inventory
+    let started = process
         .started
         .1
         .duration_since(UNIX_EPOCH)
@@ -79,12 +80,12 @@ fn process(out: &mut Families<'_>, inventory: &ProcessState) -> fmt::Result {
         (
             "workers_stalled",
             "Workers that have not run for five seconds",
-            inventory.workers_stalled.load(Relaxed) as u64,
+            process.lifecycle.now().stalled_workers as u64,
         ),
         (
             "draining",
             "1 after SIGTERM or `ringway drain`",
-            inventory.is_draining().into(),
+            process.lifecycle.now().is_draining().into(),
         ),
         (
             "config_last_reload_successful",
@@ -99,7 +100,7 @@ fn process(out: &mut Families<'_>, inventory: &ProcessState) -> fmt::Result {
         (
             "access_log_lines_dropped_total",
             "Access log lines that were not written",
-            inventory.access_log.dropped(),
+            process.access_log.dropped(),
         ),
     ] {
         out.family(name, help)?.add(&[], value)?;
@@ -108,8 +109,8 @@ fn process(out: &mut Families<'_>, inventory: &ProcessState) -> fmt::Result {
     family.add(&[("result", "applied")], reloads.applied)?;
     family.add(&[("result", "refused")], reloads.refused)?;
     for (name, answers) in [
-        ("healthz_total", &inventory.healthz),
-        ("livez_total", &inventory.livez),
+        ("healthz_total", &process.healthz),
+        ("livez_total", &process.livez),
     ] {
         let mut family = out.family(name, "Answers of this route, by HTTP status")?;
         family.add(&[("code", "200")], answers.ok.load(Relaxed))?;
@@ -135,8 +136,8 @@ fn process(out: &mut Families<'_>, inventory: &ProcessState) -> fmt::Result {
     })
 }
 
-fn of_announcements(out: &mut Families<'_>, inventory: &ProcessState) -> fmt::Result {
-    let addresses = inventory.announcer.addresses();
+fn of_announcements(out: &mut Families<'_>, process: &ProcessState) -> fmt::Result {
+    let addresses = process.announcer.addresses();
     if addresses.is_empty() {
         return Ok(());
     }
@@ -311,8 +312,8 @@ fn of_listeners(out: &mut Families<'_>, listeners: &[Arc<ListenerView>]) -> fmt:
     Ok(())
 }
 
-fn of_direct_return(out: &mut Families<'_>, inventory: &ProcessState) -> fmt::Result {
-    let Some(direct) = inventory.network.direct.running() else {
+fn of_direct_return(out: &mut Families<'_>, process: &ProcessState) -> fmt::Result {
+    let Some(direct) = process.modes.direct.running() else {
         return Ok(());
     };
     let queues = || direct.forwarder.queues().iter();

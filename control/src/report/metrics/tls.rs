@@ -8,7 +8,7 @@ use ringway_config::schema::Credentials;
 use ringway_lb::stats::Handshake;
 
 use super::family::Families;
-use crate::state::{ListenerView, PoolView};
+use crate::views::{ListenerView, PoolView};
 
 pub(super) fn write(
     out: &mut Families<'_>,

@@ -23,14 +23,14 @@ use ringway_kube::objects::NOT_HEADLESS;
 use ringway_kube::sync_status::SyncStatus;
 use ringway_kube::watch::Selector;
 use tokio::sync::{mpsc, watch};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep_until};
 use tracing::info;
 
 use self::serving::Serving;
 use super::connection::{Connection, QUEUE};
 use crate::error::CommandError;
+use crate::lifecycle::{Lifecycle, Phase};
 use crate::reconcile::Reconciler;
-use crate::state::ProcessState;
 
 /// How often a port that was taken is tried again.
 const RETRY: Duration = Duration::from_secs(1);
@@ -48,7 +48,8 @@ impl EdgeRole {
     /// Begins to follow the cluster, if this is the role that was asked for.
     pub(crate) async fn start(
         config: &Config,
-        inventory: &ProcessState,
+        lifecycle: Lifecycle,
+        sync_status: Arc<SyncStatus>,
     ) -> Result<Option<Self>, CommandError> {
         let settings = config.settings.clone();
         let (Some(KubernetesRole::Edge), Some(defaults)) =
@@ -56,7 +57,7 @@ impl EdgeRole {
         else {
             return Ok(None);
         };
-        let connection = Connection::open(config, inventory).await?;
+        let connection = Connection::open(config, sync_status).await?;
         let Connection {
             api, sync_status, ..
         } = &connection;
@@ -81,10 +82,9 @@ impl EdgeRole {
             sync_status: sync_status.clone(),
         };
         let (prompter, prompt) = watch::channel(WriterInput::default());
-        let serving = inventory.control_sockets.until_serving();
         connection.runtime.spawn(async move {
             // A predecessor has the same name in the Lease.
-            serving.await;
+            lifecycle.wait_for(Phase::accepts).await;
             writer.run(prompt).await;
         });
         Ok(Some(Self {
@@ -97,11 +97,11 @@ impl EdgeRole {
         }))
     }
 
-    /// Serves until dropped.
+    /// Serves until dropped. It calls `on_first_sync` once the reconciler has the cluster's first lists.
     pub(crate) async fn serve(
         mut self,
         reconciler: &RefCell<Reconciler>,
-        inventory: &ProcessState,
+        on_first_sync: impl AsyncFn(),
     ) -> ! {
         let (mut known, mut serving) = (Knowledge::default(), Serving::new(self.recorder));
         let (mut batch, mut unapplied, mut next_retry) = (Vec::new(), 0, Instant::now());
@@ -149,17 +149,12 @@ impl EdgeRole {
             }
             self.sync_status.lock().services = known.catalog.service_count();
 
-            let is_first = self.sync_status.read().last_updated.is_none();
-            while is_first && !inventory.plane.is_settled() {
-                sleep(Duration::from_millis(1)).await;
+            if self.sync_status.read().last_updated.is_none() {
+                on_first_sync().await;
             }
             if unapplied > 0 {
                 self.sync_status
                     .note_applied(std::mem::take(&mut unapplied));
-            }
-            if is_first {
-                inventory.network.host_state.sweep();
-                inventory.announcer.begin();
             }
         }
     }

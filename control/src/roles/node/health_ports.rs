@@ -9,15 +9,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use ringway_kube::node::info::NodeInfo;
 use ringway_kube::objects::{Id, Service};
-use tokio::runtime::Handle;
 
 use crate::http::{self, ServiceHealth};
-use crate::state::ProcessState;
 use crate::task::Task;
 
 pub(super) struct HealthPorts {
-    runtime: Handle,
-    inventory: Arc<ProcessState>,
+    http: http::Context,
     open: HashMap<Id, HashMap<SocketAddr, Open>>,
 }
 
@@ -27,10 +24,9 @@ struct Open {
 }
 
 impl HealthPorts {
-    pub(super) fn new(runtime: Handle, inventory: Arc<ProcessState>) -> Self {
+    pub(super) fn new(http: http::Context) -> Self {
         Self {
-            runtime,
-            inventory,
+            http,
             open: HashMap::new(),
         }
     }
@@ -84,8 +80,8 @@ impl HealthPorts {
             name: name.to_owned(),
             local_endpoints: AtomicUsize::new(count),
         });
-        let server = http::serve_service_health(address, health.clone(), self.inventory.clone())?;
-        let _task = Task::spawn_on(&self.runtime, server);
+        let server = http::serve_service_health(address, health.clone(), &self.http)?;
+        let _task = Task::spawn_on(&self.http.runtime, server);
         Ok(Open { health, _task })
     }
 }

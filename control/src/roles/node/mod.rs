@@ -23,7 +23,6 @@ use ringway_kube::node::info::{NodeInfo, Privileges};
 use ringway_kube::objects::{Node, PROXY_NAME, Service, Slice};
 use ringway_kube::sync_status::SyncStatus;
 use ringway_kube::watch::Update;
-use tokio::runtime::Handle;
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{info, warn};
@@ -31,8 +30,8 @@ use tracing::{info, warn};
 use self::serving::Serving;
 use super::connection::QUEUE;
 use crate::error::CommandError;
+use crate::http;
 use crate::reconcile::Reconciler;
-use crate::state::ProcessState;
 
 /// For what no one announces: a sysctl that has changed, a port that has come free.
 const POLL: Duration = Duration::from_secs(3);
@@ -73,27 +72,23 @@ struct Handed {
 }
 
 impl NodeRole {
-    /// Serves until dropped. Health-check ports are answered on `http`.
+    /// Serves until dropped. It calls `on_first_sync` once the reconciler and the host have the
+    /// cluster's first lists.
     pub(crate) async fn serve(
         self,
         reconciler: &RefCell<Reconciler>,
-        inventory: &Arc<ProcessState>,
-        http: Handle,
+        http: http::Context,
+        on_first_sync: impl AsyncFnOnce(),
     ) -> Result<Infallible, CommandError> {
         let (handed, capture, sync_status) = (
             Handed::default(),
             self.capture.clone(),
             self.sync_status.clone(),
         );
-        let serving = Serving::new(
-            self.recorder.clone(),
-            capture.clone(),
-            http,
-            inventory.clone(),
-        );
+        let serving = Serving::new(self.recorder.clone(), capture.clone(), http);
         tokio::select! {
             never = self.follow(serving, reconciler, &handed) => never,
-            result = confirm(&handed, capture.as_ref(), &sync_status, inventory) => result,
+            result = confirm(&handed, capture.as_ref(), &sync_status, on_first_sync) => result,
         }
     }
 
@@ -226,7 +221,7 @@ async fn confirm(
     handed: &Handed,
     capture: Option<&Capture>,
     sync_status: &SyncStatus,
-    inventory: &ProcessState,
+    on_first_sync: impl AsyncFnOnce(),
 ) -> Result<Infallible, CommandError> {
     let applied = async || match capture {
         Some(capture) => capture.applied().await,
@@ -237,10 +232,7 @@ async fn confirm(
     (applied().await).map_err(|error| {
         CommandError::Runtime(format!("cannot capture Service addresses: {error}"))
     })?;
-    inventory.network.host_state.sweep();
-    while !inventory.plane.is_settled() {
-        sleep(Duration::from_millis(1)).await;
-    }
+    on_first_sync().await;
     sync_status.note_applied(updates);
     loop {
         handed.more.notified().await;

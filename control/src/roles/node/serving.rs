@@ -1,7 +1,6 @@
 //! Puts the plans of the Services that changed into effect, by their difference from the last.
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::Arc;
 use std::time::Duration;
 
 use ringway_config::load::service_defaults::Defaults;
@@ -14,12 +13,10 @@ use ringway_kube::node::info::NodeInfo;
 use ringway_kube::node::plan::{Plan, Planner, SetEntry};
 use ringway_kube::objects::{Id, Service};
 use ringway_kube::translate::Names;
-use tokio::runtime::Handle;
 use tokio::time::Instant;
 
 use super::health_ports::HealthPorts;
 use crate::reconcile::Reconciler;
-use crate::state::ProcessState;
 
 /// A port that we or a predecessor have just let go of stays taken for some milliseconds. It is
 /// tried again quickly, and is no one's concern until this has passed.
@@ -51,13 +48,12 @@ impl Serving {
     pub(super) fn new(
         recorder: Recorder,
         capture: Option<Capture>,
-        http: Handle,
-        inventory: Arc<ProcessState>,
+        http: crate::http::Context,
     ) -> Self {
         Self {
             recorder,
             capture,
-            health_ports: HealthPorts::new(http, inventory),
+            health_ports: HealthPorts::new(http),
             claims: Claims::default(),
             served: HashMap::new(),
             unbound: HashMap::new(),

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::io::ErrorKind;
+use std::sync::Arc;
 
 use ringway_config::load::Config;
 use ringway_config::load::service_defaults::Defaults;
@@ -11,6 +12,7 @@ use ringway_kube::node::capture::Capture;
 use ringway_kube::node::host_scan::Changes;
 use ringway_kube::node::info::Privileges;
 use ringway_kube::objects::{NOT_HEADLESS, PROXY_LABEL, PROXY_NAME};
+use ringway_kube::sync_status::SyncStatus;
 use ringway_kube::watch::Selector;
 use ringway_lb::Protocol;
 use tokio::sync::mpsc;
@@ -18,9 +20,9 @@ use tracing::{info, warn};
 
 use super::{News, NodeRole};
 use crate::error::CommandError;
+use crate::modes::Modes;
 use crate::reconcile::Reconciler;
 use crate::roles::connection::{Connection, QUEUE};
-use crate::state::ProcessState;
 
 impl NodeRole {
     /// Begins to follow the cluster, if that is asked for. The host is not changed until
@@ -28,7 +30,8 @@ impl NodeRole {
     pub(crate) async fn start(
         config: &Config,
         reconciler: &RefCell<Reconciler>,
-        inventory: &ProcessState,
+        modes: &Modes,
+        sync_status: Arc<SyncStatus>,
     ) -> Result<Option<Self>, CommandError> {
         let (Some(KubernetesRole::Node), Some(defaults)) =
             (config.settings.kubernetes, config.service_defaults.clone())
@@ -42,12 +45,12 @@ impl NodeRole {
                 "cannot replace kube-proxy: {found}"
             )));
         }
-        let connection = Connection::open(config, inventory).await?;
+        let connection = Connection::open(config, sync_status).await?;
         let news = follow(&connection, &settings)
             .map_err(|cause| config.explicit.error("kubeconfig", cause))?;
 
         let changes = Changes::subscribe().map_err(|e| cannot("follow the host's devices", e))?;
-        let (privileges, capture) = take_powers(&mut reconciler.borrow_mut(), &defaults, inventory)
+        let (privileges, capture) = take_powers(&mut reconciler.borrow_mut(), &defaults, modes)
             .map_err(|e| cannot("open the sockets for Service addresses", e))?;
         if let Some(lack) = privileges.missing_for_tproxy(Protocol::Udp) {
             let effect = match privileges.has_rules() {
@@ -107,7 +110,7 @@ fn is_a_service(host: &str) -> bool {
 fn take_powers(
     reconciler: &mut Reconciler,
     defaults: &Defaults,
-    inventory: &ProcessState,
+    modes: &Modes,
 ) -> std::io::Result<(Privileges, Option<Capture>)> {
     if Capability::NetAdmin.require().is_err() {
         return Ok((Privileges::BindOnly("the capability NET_ADMIN"), None));
@@ -124,7 +127,6 @@ fn take_powers(
         Err(error) if error.kind() == ErrorKind::PermissionDenied => Privileges::NoRawSockets,
         Err(error) => return Err(error),
     };
-    let modes = &inventory.network;
     let capture = Capture::new(&modes.host_state, modes.marks, modes.route_table, sockets);
     Ok((privileges, Some(capture)))
 }

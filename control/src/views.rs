@@ -1,0 +1,106 @@
+//! The listeners and pools that are served now. The reconciler writes them, and the reports, the
+//! announcer and the handover read them.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use ringway_config::schema::{self, Name};
+use ringway_lb::{ListenerState, PoolState, Status};
+
+use crate::health::Health;
+
+pub(crate) type SharedViews = Arc<Mutex<Views>>;
+
+#[derive(Default)]
+pub(crate) struct Views {
+    pub(crate) listeners: BTreeMap<Name, Arc<ListenerView>>,
+    pub(crate) pools: BTreeMap<Name, Arc<PoolView>>,
+    /// Counts what the TPROXY sockets drop before it has a listener.
+    pub(crate) tproxy: Option<Arc<ListenerView>>,
+    pub(crate) states: States,
+}
+
+pub(crate) struct ListenerView {
+    pub(crate) spec: Arc<schema::Listener>,
+    pub(crate) state: Arc<ListenerState>,
+}
+
+pub(crate) struct PoolView {
+    pub(crate) spec: Arc<schema::Pool>,
+    pub(crate) serving: Arc<ringway_lb::Pool>,
+    /// One for each of `serving`'s members, in the same order.
+    pub(crate) backends: Vec<BackendView>,
+    /// The names whose last look-up failed, each with the reason.
+    pub(crate) unresolved: Vec<(String, String)>,
+}
+
+pub(crate) struct BackendView {
+    /// `None` without an active check.
+    pub(crate) health: Option<Arc<Health>>,
+    /// `None` until the first probe has ended.
+    pub(crate) up: Option<bool>,
+    pub(crate) weight: u32,
+    pub(crate) drained: bool,
+}
+
+/// The counts of listeners and pools by name. A name that is removed and comes back finds its own
+/// again, for as long as any connection refers to them.
+#[derive(Default)]
+pub(crate) struct States {
+    listeners: ByName<ListenerState>,
+    pools: ByName<PoolState>,
+}
+
+type ByName<T> = Mutex<HashMap<String, Weak<T>>>;
+
+impl Views {
+    /// Copies the listeners and pools, in the order of their names, so that the lock is soon free.
+    pub(crate) fn list(&self) -> (Vec<Arc<ListenerView>>, Vec<Arc<PoolView>>) {
+        let listeners = self.listeners.values().cloned().collect();
+        (listeners, self.pools.values().cloned().collect())
+    }
+}
+
+impl PoolView {
+    pub(crate) fn members(&self) -> impl Iterator<Item = (&ringway_lb::Member, &BackendView)> {
+        self.serving.members().iter().zip(&self.backends)
+    }
+
+    /// How many backends can be given a new client.
+    pub(crate) fn available(&self) -> usize {
+        let now = ringway_lb::Time::now();
+        let members = self.serving.members().iter();
+        members
+            .filter(|member| {
+                member.status == Status::Up && member.weight > 0 && !member.backend.is_ejected(now)
+            })
+            .count()
+    }
+}
+
+impl States {
+    pub(crate) fn listener(&self, name: &str, workers: usize) -> Arc<ListenerState> {
+        find_or_add(&self.listeners, name, || ListenerState::new(name, workers))
+    }
+
+    pub(crate) fn pool(&self, name: &str) -> Arc<PoolState> {
+        find_or_add(&self.pools, name, || PoolState::new(name))
+    }
+}
+
+fn find_or_add<T>(states: &ByName<T>, name: &str, new: impl FnOnce() -> Arc<T>) -> Arc<T> {
+    let mut states = states.lock();
+    if let Some(state) = states.get(name).and_then(Weak::upgrade) {
+        return state;
+    }
+    if states.len() == states.capacity() {
+        states.retain(|_, state| state.strong_count() > 0);
+        // Room for as many again, so that pruning stays rare.
+        let len = states.len();
+        states.reserve(len);
+    }
+    let state = new();
+    states.insert(name.to_owned(), Arc::downgrade(&state));
+    state
+}
