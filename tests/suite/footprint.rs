@@ -86,6 +86,10 @@ fn a_hundred_thousand_mixed_connections_leave_nothing_behind(lab: &Lab) {
     eventually("the descriptors are back", || {
         ringway.descriptors() <= descriptors + 8
     });
+    // A worker releases its receive buffers only after an idle second.
+    eventually("the receive buffers are given back", || {
+        ringway.resident_bytes() < memory + 2 * MIB
+    });
     let memory_after = ringway.resident_bytes();
     let descriptors_after = ringway.descriptors();
     lab.figure(format!(
