@@ -32,6 +32,8 @@ fn proxy_protocol_applies_to_tcp_and_leaves_udp_working(s: &Fixture<'_>) {
         json!({"spec": {"ports": KubeService::ports(443)}}),
     );
     let service = s.exposed(object, &[s.a.ready()]);
+    // One good call does not show that the proxy has applied all of a new Service.
+    s.catch_up();
     for front in s.outer_fronts(&service).into_iter().flatten() {
         // The pod echoes the header.
         let conn = open(s.client, front);
