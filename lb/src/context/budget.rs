@@ -51,11 +51,10 @@ impl Budget {
     /// before any looks at the budget again, so the last of it is taken one at a time.
     pub(crate) fn accepts_allowed_at_once(&self, workers: usize) -> usize {
         let margin = self.descriptors.load(Relaxed) / 8;
-        if self.room_for_connections() > margin {
-            (margin / workers).max(1)
-        } else {
-            1
+        if self.room_for_connections() <= margin {
+            return 1;
         }
+        (margin / workers).max(1)
     }
 
     /// Whether the accepts that `sockets` listening sockets keep in flight could overdraw the budget.

@@ -8,6 +8,7 @@ use crate::addr::Protocol;
 use crate::balance::{BackendPermit, Pool};
 use crate::io::{Errno, Fd, Io, Source, Syscalls};
 use crate::loop_detect::{LocalSocket, MAX_HOPS};
+use crate::snapshot::Listener;
 use crate::stats::{BackendError, Resource};
 
 /// Why a backend could not be reached.
@@ -19,20 +20,22 @@ pub(crate) enum DialError {
 }
 
 impl<I: Io> Context<I> {
-    /// Begins to connect to `target` for the client whose socket is `arrival`. It dials from
-    /// `transparent_source` if that is set, and otherwise tries the pool's source addresses in
-    /// turn.
+    /// Begins to connect to the permit's backend, for a client whose socket is `arrival`. It dials
+    /// from `client` in transparent mode, and otherwise tries the pool's source addresses in turn.
     pub(crate) fn dial(
         &mut self,
         arrival: LocalSocket,
+        client: IpAddr,
+        listener: &Listener,
         pool: &Pool,
         permit: &mut BackendPermit,
-        target: SocketAddr,
-        transparent_source: Option<IpAddr>,
     ) -> Result<OwnedFd, DialError> {
         let protocol = arrival.protocol;
+        let target = permit.backend.target(arrival.to_port);
+        let is_masqueraded = || listener.masquerade_backends.contains(target.ip());
         // Do not dial from the backend's own address: its replies would never leave its host.
-        let transparent_source = transparent_source.filter(|&client| client != target.ip());
+        let is_usable = |&client: &IpAddr| client != target.ip() && !is_masqueraded();
+        let transparent_source = listener.transparent_source(client).filter(is_usable);
         let transparent = transparent_source.is_some();
         let mut attempt = |address| {
             let from = Source {

@@ -206,11 +206,10 @@ impl Syscalls for Kernel {
     }
 
     fn shutdown_shared(&mut self, fd: Fd, with_reset: bool) {
-        if with_reset {
-            let _ = net::connect_unspec(fd);
-        } else {
-            self.send_fin(fd)
+        if !with_reset {
+            return self.send_fin(fd);
         }
+        let _ = net::connect_unspec(fd);
     }
 
     fn release_port(&mut self, fd: Fd) {

@@ -149,10 +149,8 @@ impl DataPlane {
         let next = || replies.recv_timeout(deadline.saturating_duration_since(Instant::now()));
         let batches = Vec::from_iter(std::iter::repeat_with(next).map_while(Result::ok));
         let missing = self.shared.mailboxes.len() - batches.len();
-        (
-            Session::oldest(batches.into_iter().flatten(), limit),
-            missing,
-        )
+        let sessions = Session::oldest(batches.into_iter().flatten(), limit);
+        (sessions, missing)
     }
 
     /// Resets the connections that are left, and waits until the workers have ended. Returns false

@@ -12,7 +12,7 @@ pub(super) use self::handover::Readiness;
 use self::passive::Unanswered;
 use super::client_tls::ClientTls;
 use super::close;
-use super::dialer::{Attempt, DialRequest, Dialer};
+use super::dialer::{Attempt, DialRequest, Dialer, resolve_local};
 use super::keepalive::Keepalive;
 use super::relay::Relay;
 use crate::addr::Protocol;
@@ -161,18 +161,18 @@ impl Connection {
     /// Acts on this turn's events. Returns the reason to [close](Self::close), once nothing is in
     /// flight.
     pub(super) fn advance<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) -> Option<CloseReason> {
+        let key = TimerKey::Connection(slot);
         if let Err(reason) = self.step(cx) {
             self.stage = Stage::Closing(reason);
             let dialer = self.dialer.as_mut();
             let dialer_is_quiet = dialer.is_none_or(|dialer| dialer.cancel_io(cx));
             if self.relay.cancel_io(cx) && dialer_is_quiet {
-                cx.timers.clear(TimerKey::Connection(slot), &mut self.timer);
+                cx.timers.clear(key, &mut self.timer);
                 return Some(reason);
             }
         }
         let deadline = self.deadline(cx.now);
-        cx.timers
-            .arm(TimerKey::Connection(slot), &mut self.timer, deadline);
+        cx.timers.arm(key, &mut self.timer, deadline);
         None
     }
 
@@ -185,7 +185,7 @@ impl Connection {
         // Release the limits before the peers see the close, so that a client can reconnect at
         // once.
         drop(self.admission);
-        if let Some(permit) = self.permit.take() {
+        if let Some(permit) = self.permit {
             cx.release(permit);
         }
         for side in Side::BOTH {
@@ -392,18 +392,16 @@ impl Connection {
             return Ok(());
         }
         self.follow_reload(cx)?;
-        let local = self.local;
-        let fd = self.relay.fd(Side::Client);
-        let client = self.client();
-        let destination = self.proxied_addresses().map_or(local, |it| it.destination);
+        let direct = Addresses {
+            source: self.peer,
+            destination: self.local,
+        };
         let request = DialRequest {
-            client,
+            listener: &self.listener,
+            addresses: self.proxied_addresses().unwrap_or(direct),
             peer: self.peer,
-            transparent_source: self.listener.transparent_source(client.ip()),
-            masquerade_backends: &self.listener.masquerade_backends,
-            destination_port: destination.port(),
-            local,
-            local_address: |io: &mut I| resolve_local(io, local, fd),
+            local: self.local,
+            fd: self.relay.fd(Side::Client),
         };
         let dialer = self.dialer.as_mut().ok_or(TcpError::NoBackend)?;
         dialer.advance(cx, &request)
@@ -485,9 +483,4 @@ impl Connection {
             destination: resolve_local(io, self.local, self.relay.fd(Side::Client)),
         })
     }
-}
-
-fn resolve_local(io: &mut impl Io, local: SocketAddr, fd: Option<Fd>) -> SocketAddr {
-    let asked = fd.filter(|_| local.ip().is_unspecified());
-    asked.map_or(local, |fd| io.syscalls().local_address(fd).unwrap_or(local))
 }

@@ -3,7 +3,7 @@
 mod route;
 mod tls;
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,8 +17,9 @@ use crate::context::{Context, DialError, PortShard, RETRY_DELAY};
 use crate::cow_table::{Key, Table};
 use crate::io::{Errno, Fd, Io, Op, Syscalls, Token};
 use crate::loop_detect::LocalSocket;
+use crate::proxy_header::Addresses;
 use crate::side::Side;
-use crate::snapshot::{Networks, Port, Snapshot};
+use crate::snapshot::{Listener, Port, Snapshot};
 use crate::stats::{BackendError, Resource, TcpError};
 use crate::time::Time;
 
@@ -81,16 +82,15 @@ pub(super) struct Attempt {
 }
 
 /// What the choice of a backend depends on.
-pub(super) struct DialRequest<'a, F> {
-    pub(super) client: SocketAddr,
+pub(super) struct DialRequest<'a> {
+    pub(super) listener: &'a Listener,
+    /// The client's addresses, from its PROXY header if there was one.
+    pub(super) addresses: Addresses,
     pub(super) peer: SocketAddr,
-    pub(super) transparent_source: Option<IpAddr>,
-    pub(super) masquerade_backends: &'a Networks,
-    pub(super) destination_port: u16,
     /// Where the client reached us; its IP is unspecified on a wildcard port.
     pub(super) local: SocketAddr,
-    /// Returns `local` with its IP filled in, which may take a system call.
-    pub(super) local_address: F,
+    /// The client's socket.
+    pub(super) fd: Option<Fd>,
 }
 
 impl Attempt {
@@ -124,7 +124,7 @@ impl Dialer {
     pub(super) fn advance<I: Io>(
         &mut self,
         cx: &mut Context<I>,
-        request: &DialRequest<'_, impl Fn(&mut I) -> SocketAddr>,
+        request: &DialRequest<'_>,
     ) -> Result<(), TcpError> {
         if let State::Connecting { attempt, abort } = &mut self.state {
             if cx.now >= attempt.began + self.pool.settings.connect_timeout {
@@ -160,13 +160,12 @@ impl Dialer {
             let target = permit.backend.target(request.local.port());
             let is_loop = !self.is_tproxy
                 && target.port() == request.local.port()
-                && target == (request.local_address)(&mut cx.io);
-            let is_masqueraded = request.masquerade_backends.contains(target.ip());
-            let transparent_source = request.transparent_source.filter(|_| !is_masqueraded);
+                && target == resolve_local(&mut cx.io, request.local, request.fd);
+            let client = request.addresses.source.ip();
             let result = if is_loop {
                 Err(DialError::Backend(BackendError::Loop))
             } else {
-                cx.dial(arrival, &self.pool, &mut permit, target, transparent_source)
+                cx.dial(arrival, client, request.listener, &self.pool, &mut permit)
             };
             match result {
                 Ok(socket) => {
@@ -279,10 +278,10 @@ impl Dialer {
         Some(self.port(snapshot)?.socket.address())
     }
 
-    fn pick<I: Io, F>(
+    fn pick<I: Io>(
         &self,
         cx: &Context<I>,
-        request: &DialRequest<'_, F>,
+        request: &DialRequest<'_>,
         tried: &[BackendId],
     ) -> Result<BackendPermit, PickError> {
         // A first attempt must not overtake the queue. A retry has had its turn already.
@@ -290,11 +289,12 @@ impl Dialer {
         if first.is_some_and(|first| first != self.waiter(cx)) {
             return Err(PickError::Wait);
         }
+        let client = request.addresses.source;
         self.pool.pick(&Request {
             protocol: Protocol::Tcp,
-            client: request.client,
-            transparent_source: request.transparent_source,
-            destination_port: request.destination_port,
+            client,
+            transparent_source: request.listener.transparent_source(client.ip()),
+            destination_port: request.addresses.destination.port(),
             local_port: request.local.port(),
             tried,
             now: cx.now,
@@ -367,4 +367,10 @@ impl Dialer {
 
 fn connect_token(slot: u32) -> Token {
     Token::on(Op::Connect, slot, Side::Backend)
+}
+
+/// Fills in the IP of a wildcard port's `local` address, which takes a system call.
+pub(super) fn resolve_local(io: &mut impl Io, local: SocketAddr, fd: Option<Fd>) -> SocketAddr {
+    let asked = fd.filter(|_| local.ip().is_unspecified());
+    asked.map_or(local, |fd| io.syscalls().local_address(fd).unwrap_or(local))
 }

@@ -112,13 +112,8 @@ impl Flows {
             if !self.stop_receiving(cx, slot, must_cancel) {
                 return true;
             }
-            let detached = self.pack(
-                cx,
-                slot,
-                ports.shard(shard).and_then(PortShard::record),
-                !is_held,
-            );
-            detach.parcels.push(detached);
+            let record = ports.shard(shard).and_then(PortShard::record);
+            detach.parcels.push(self.pack(cx, slot, record, !is_held));
             false
         });
         if !detach.slots.is_empty() {

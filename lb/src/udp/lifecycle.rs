@@ -230,11 +230,8 @@ impl Flows {
         cx.shared.budget.flows.raise();
         let expiry = flow.expiry();
         let slot = self.table.insert(flow, socket);
-        cx.timers.arm(
-            TimerKey::Flow(slot),
-            &mut self.table.flow(slot).timer,
-            expiry,
-        );
+        let timer = &mut self.table.flow(slot).timer;
+        cx.timers.arm(TimerKey::Flow(slot), timer, expiry);
         cx.parked.push_back(Token::new(Op::Replies, slot));
         slot
     }
@@ -365,8 +362,5 @@ fn connect<I: Io>(
         from: key.peer,
         to_port: key.local.port(),
     };
-    let transparent_source = listener.transparent_source(key.addresses().source.ip());
-    let transparent_source =
-        transparent_source.filter(|_| !listener.masquerade_backends.contains(target.ip()));
-    cx.dial(arrival, pool, permit, target, transparent_source)
+    cx.dial(arrival, key.addresses().source.ip(), listener, pool, permit)
 }

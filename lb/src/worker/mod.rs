@@ -128,20 +128,17 @@ impl<I: Io> Worker<I> {
 
     fn dispatch(&mut self, Completion { token, event }: Completion) {
         let cx = &mut self.cx;
+        let ports = &mut self.ports;
         match event {
             Event::Accepted(result) => {
-                self.ports
-                    .handle_accepted(cx, token, result, &mut self.connections)
+                ports.handle_accepted(cx, token, result, &mut self.connections)
             }
             Event::Datagrams { result, more } if token.op == Op::Requests => {
-                self.ports
-                    .handle_requests(cx, token, result, more, &mut self.flows);
+                ports.handle_requests(cx, token, result, more, &mut self.flows);
             }
             Event::Datagrams { result, more } => self.flows.handle_replies(cx, token, result, more),
             Event::Ready { .. } if token.op == Op::Wake => {}
-            Event::Ready { .. } if Ports::is_watch(token) => {
-                self.ports.handle_readable(cx, token.slot)
-            }
+            Event::Ready { .. } if Ports::is_watch(token) => ports.handle_readable(cx, token.slot),
             event => self.connections.handle(cx, token, event),
         }
     }

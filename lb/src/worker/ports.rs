@@ -368,11 +368,8 @@ impl Acceptor {
         if accepted > 0 {
             self.last_accepting_turn = turn;
         }
-        let wanted = if in_burst {
-            (2 * accepted).clamp(1, MAX_ACCEPTS_IN_FLIGHT)
-        } else {
-            1
-        };
+        let most = if in_burst { MAX_ACCEPTS_IN_FLIGHT } else { 1 };
+        let wanted = (2 * accepted).clamp(1, most);
         let allowed = cx.shared.budget.accepts_allowed_at_once(cx.workers());
         let wanted = allowed.min(wanted as usize) as u32;
         while self.in_flight.count_ones() < wanted {

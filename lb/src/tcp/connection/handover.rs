@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Connection, Stage, resolve_local};
+use super::{Connection, Stage};
 use crate::addr::Protocol;
 use crate::balance::BackendPermit;
 use crate::context::{Context, PortShard, TimerHandle, TimerKey};
@@ -15,7 +15,7 @@ use crate::side::Side;
 use crate::snapshot::{Listener, ListenerState};
 use crate::stats::TcpError;
 use crate::tcp::client_tls::ClientTls;
-use crate::tcp::dialer::Dialer;
+use crate::tcp::dialer::{Dialer, resolve_local};
 use crate::tcp::keepalive::Keepalive;
 use crate::tcp::relay::Relay;
 use crate::time::micros;
@@ -184,10 +184,7 @@ impl Connection {
         let enabled = [state.client.has_keepalive, state.backend.has_keepalive];
         Self {
             relay,
-            stage: match permit {
-                Some(_) => Stage::Relaying,
-                None => Stage::Dialing,
-            },
+            stage: permit.as_ref().map_or(Stage::Dialing, |_| Stage::Relaying),
             touched: false,
             is_detaching: false,
             timer: TimerHandle::default(),
