@@ -59,7 +59,7 @@ impl Rtnetlink {
         let mut times = CacheInfo::default();
         times.ifa_valid = lifetime.map_or(u32::MAX, |time| time.as_secs() as u32);
         times.ifa_preferred = IpVersion::of(ip).pick(times.ifa_valid, 0);
-        let mut message = lone_address(device, ip);
+        let mut message = host_address(device, ip);
         message.attributes.push(AddressAttribute::CacheInfo(times));
         if ip.is_ipv6() {
             let flags = AddressFlags::Nodad | AddressFlags::Noprefixroute;
@@ -74,7 +74,7 @@ impl Rtnetlink {
 
     /// Succeeds too if the address or its device is gone.
     pub fn remove_address(&self, device: u32, ip: IpAddr) -> Result<(), Error> {
-        let message = Message::DelAddress(lone_address(device, ip));
+        let message = Message::DelAddress(host_address(device, ip));
         match self.change(&format!("remove the address {ip}"), message, 0) {
             Err(Error::System(_, cause)) if cause.raw_os_error() == Some(libc::EADDRNOTAVAIL) => {
                 Ok(())
@@ -84,7 +84,7 @@ impl Rtnetlink {
     }
 }
 
-fn lone_address(device: u32, ip: IpAddr) -> AddressMessage {
+fn host_address(device: u32, ip: IpAddr) -> AddressMessage {
     let mut message = AddressMessage::default();
     message.header.family = family(IpVersion::of(ip));
     message.header.prefix_len = IpVersion::of(ip).pick(32, 128);

@@ -19,7 +19,7 @@ const MAX_HUNG_PER_FOLDER: usize = 3;
 
 static FILES: BlockingPool = BlockingPool::new("file", 16);
 /// The folder of each operation that has not returned, and when it began.
-static UNDER_WAY: Mutex<Vec<(PathBuf, Instant)>> = Mutex::new(Vec::new());
+static IN_FLIGHT: Mutex<Vec<(PathBuf, Instant)>> = Mutex::new(Vec::new());
 
 /// Reads a whole file of up to `max_bytes`. Blocks for [`TIMEOUT`] at most.
 pub fn read(path: &Path, max_bytes: u64) -> io::Result<Vec<u8>> {
@@ -32,7 +32,7 @@ pub fn access<T: Send + 'static>(
     path: &Path,
     operation: impl FnOnce(&Path) -> io::Result<T> + Clone + Send + 'static,
 ) -> io::Result<T> {
-    if hung_beside(path) >= MAX_HUNG_PER_FOLDER {
+    if hung_in_folder(path) >= MAX_HUNG_PER_FOLDER {
         return Err(io::Error::new(
             ErrorKind::TimedOut,
             "its folder does not answer; repair the mount, or use another folder",
@@ -54,7 +54,7 @@ pub fn metadata(path: &Path) -> io::Result<Metadata> {
 /// Whether an operation in the folder of `path` is overdue. A poll must then leave `path` alone,
 /// or each round would lose another thread.
 pub fn is_hung(path: &Path) -> bool {
-    hung_beside(path) > 0
+    hung_in_folder(path) > 0
 }
 
 /// Waits until `file` has one of `events`, an error or a hang-up. Returns false at `deadline`.
@@ -97,26 +97,26 @@ fn read_until(path: &Path, max_bytes: u64, deadline: Instant) -> io::Result<Vec<
 
 fn tracked<T>(path: &Path, operation: impl FnOnce(&Path) -> T) -> T {
     let entry = (folder(path).to_owned(), Instant::now());
-    under_way().push(entry.clone());
+    in_flight().push(entry.clone());
     let result = operation(path);
-    let mut all = under_way();
+    let mut all = in_flight();
     if let Some(index) = all.iter().position(|other| *other == entry) {
         all.swap_remove(index);
     }
     result
 }
 
-fn hung_beside(path: &Path) -> usize {
+fn hung_in_folder(path: &Path) -> usize {
     let is_hung = |(other, began): &&(PathBuf, Instant)| {
         other == folder(path) && began.elapsed() > TIMEOUT / 2
     };
-    under_way().iter().filter(is_hung).count()
+    in_flight().iter().filter(is_hung).count()
 }
 
 fn folder(path: &Path) -> &Path {
     path.parent().unwrap_or(path)
 }
 
-fn under_way() -> MutexGuard<'static, Vec<(PathBuf, Instant)>> {
-    UNDER_WAY.lock().unwrap_or_else(PoisonError::into_inner)
+fn in_flight() -> MutexGuard<'static, Vec<(PathBuf, Instant)>> {
+    IN_FLIGHT.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::watch;
 
 use crate::lock::Lock;
-use crate::sync::Keeper;
+use crate::sync::Syncer;
 use crate::{Error, Instance, Ruleset};
 
 const AUDIT_INTERVAL: Duration = Duration::from_secs(2);
@@ -31,13 +31,13 @@ pub(crate) type Features = BTreeMap<&'static str, Arc<Ruleset>>;
 
 struct Shared {
     instance: Instance,
-    orders: Mutex<Orders>,
-    ordered: Condvar,
+    pending: Mutex<PendingState>,
+    changed: Condvar,
     progress: watch::Sender<Progress>,
 }
 
 #[derive(Clone, Default)]
-struct Orders {
+struct PendingState {
     /// Grows with each order; 0 until the thread is needed.
     version: u64,
     has_thread: bool,
@@ -48,12 +48,12 @@ struct Orders {
     withdraw: bool,
     is_suspended: bool,
     /// A predecessor's lock, until the thread has picked it up.
-    heritage: Option<Arc<Lock>>,
-    probation: Option<Probation>,
+    inherited_lock: Option<Arc<Lock>>,
+    provisional: Option<IsRevoked>,
 }
 
 /// Tells whether the predecessor has taken the host back.
-type Probation = Arc<dyn Fn() -> bool + Send + Sync>;
+type IsRevoked = Arc<dyn Fn() -> bool + Send + Sync>;
 
 #[derive(Default)]
 struct Progress {
@@ -66,8 +66,8 @@ impl HostState {
     pub fn new(instance: Instance) -> Self {
         Self(Arc::new(Shared {
             instance,
-            orders: Mutex::default(),
-            ordered: Condvar::new(),
+            pending: Mutex::default(),
+            changed: Condvar::new(),
             progress: watch::Sender::default(),
         }))
     }
@@ -88,17 +88,17 @@ impl HostState {
     /// Removes what a predecessor left and no part has declared. Until then all of that stays, so
     /// that a restart opens no gap. A process that declares nothing touches nothing.
     pub fn sweep(&self) {
-        self.order(|orders| orders.sweep = true);
+        self.request(|pending| pending.sweep = true);
     }
 
     /// Puts back now what someone has removed, and not only at the next regular audit.
     pub fn audit(&self) {
-        self.order(|orders| orders.audit = true);
+        self.request(|pending| pending.audit = true);
     }
 
     /// Waits until the host has caught up with every order so far, as far as it can.
     pub async fn caught_up(&self) {
-        let version = self.0.orders().version;
+        let version = self.0.pending().version;
         let mut progress = self.0.progress.subscribe();
         let _ = progress.wait_for(|done| done.version >= version).await;
     }
@@ -115,84 +115,86 @@ impl HostState {
 
     /// Leaves the host to another process. Edits are kept for later, and count as applied.
     pub fn suspend(&self) {
-        self.order(|orders| orders.is_suspended = true);
+        self.request(|pending| pending.is_suspended = true);
     }
 
     pub fn is_suspended(&self) -> bool {
-        self.0.orders().is_suspended
+        self.0.pending().is_suspended
     }
 
     /// Applies every part anew. With a predecessor's lock, all that it has made becomes ours.
-    pub fn resume(&self, heritage: Option<Lock>) {
-        let mut orders = self.0.orders();
-        (orders.is_suspended, orders.heritage) = (false, heritage.map(Arc::new));
-        if orders.version > 0 || orders.heritage.is_some() {
-            self.announce(orders);
+    pub fn resume(&self, inherited_lock: Option<Lock>) {
+        let mut pending = self.0.pending();
+        (pending.is_suspended, pending.inherited_lock) = (false, inherited_lock.map(Arc::new));
+        if pending.version > 0 || pending.inherited_lock.is_some() {
+            self.wake_thread(pending);
         }
     }
 
     /// Until [`confirm`](Self::confirm) nothing is swept or withdrawn, and once `is_revoked` nothing
     /// is touched at all.
     pub fn set_provisional(&self, is_revoked: impl Fn() -> bool + Send + Sync + 'static) {
-        self.0.orders().probation = Some(Arc::new(is_revoked));
+        self.0.pending().provisional = Some(Arc::new(is_revoked));
     }
 
     pub fn confirm(&self) {
-        self.order(|orders| orders.probation = None);
+        self.request(|pending| pending.provisional = None);
     }
 
     /// Removes everything that is ours alone, and lets go for good.
     pub async fn withdraw(&self) {
-        self.order(|orders| orders.withdraw = true);
+        self.request(|pending| pending.withdraw = true);
         self.caught_up().await;
     }
 
     /// For what does not by itself need the thread.
-    fn order(&self, change: impl FnOnce(&mut Orders)) {
-        let mut orders = self.0.orders();
-        change(&mut orders);
-        if orders.version > 0 {
-            self.announce(orders);
+    fn request(&self, change: impl FnOnce(&mut PendingState)) {
+        let mut pending = self.0.pending();
+        change(&mut pending);
+        if pending.version > 0 {
+            self.wake_thread(pending);
         }
     }
 
-    fn announce(&self, mut orders: MutexGuard<'_, Orders>) {
-        orders.version += 1;
-        if !orders.has_thread {
+    fn wake_thread(&self, mut pending: MutexGuard<'_, PendingState>) {
+        pending.version += 1;
+        if !pending.has_thread {
             let shared = self.0.clone();
             let thread = std::thread::Builder::new().name("host-state".into());
             match thread.spawn(move || shared.serve()) {
-                Ok(_) => orders.has_thread = true,
+                Ok(_) => pending.has_thread = true,
                 // The next order tries again.
                 Err(error) => {
                     let error = Error::system("start a thread", error);
-                    let failures = orders.features.keys().map(|&name| (name, error.clone()));
+                    let failures = pending.features.keys().map(|&name| (name, error.clone()));
                     self.0.progress.send_replace(Progress {
-                        version: orders.version,
+                        version: pending.version,
                         failures: failures.collect(),
                         lock: Weak::new(),
                     });
                 }
             }
         }
-        self.0.ordered.notify_one();
+        self.0.changed.notify_one();
     }
 }
 
 impl Feature {
     /// Changes what is wanted. The host follows soon, by the difference.
     pub fn edit(&self, change: impl FnOnce(&mut Ruleset)) {
-        let mut orders = self.host_state.0.orders();
-        if !orders.withdraw {
-            change(Arc::make_mut(orders.features.entry(self.name).or_default()));
-            self.host_state.announce(orders);
+        let mut pending = self.host_state.0.pending();
+        if !pending.withdraw {
+            change(Arc::make_mut(
+                pending.features.entry(self.name).or_default(),
+            ));
+            self.host_state.wake_thread(pending);
         }
     }
 
     /// Takes back a part that was declared in vain. Without parts, the lock is released too.
     pub fn remove(&self) {
         self.host_state
-            .order(|orders| drop(orders.features.remove(self.name)));
+            .request(|pending| drop(pending.features.remove(self.name)));
     }
 
     /// Waits for the edits so far. After an error, the owner keeps trying.
@@ -205,40 +207,41 @@ impl Feature {
 
 impl Shared {
     fn serve(&self) {
-        let mut keeper = Keeper::new(self.instance.clone());
+        let mut syncer = Syncer::new(self.instance.clone());
         let (mut version, mut next_audit) = (0, Instant::now() + AUDIT_INTERVAL);
         loop {
-            let patience = next_audit.saturating_duration_since(Instant::now());
-            let waited = (self.ordered)
-                .wait_timeout_while(self.orders(), patience, |orders| orders.version == version);
+            let timeout = next_audit.saturating_duration_since(Instant::now());
+            let waited = (self.changed).wait_timeout_while(self.pending(), timeout, |pending| {
+                pending.version == version
+            });
             let mut latest = waited.unwrap_or_else(PoisonError::into_inner).0;
-            let (heritage, orders) = (latest.heritage.take(), latest.clone());
+            let (inherited_lock, pending) = (latest.inherited_lock.take(), latest.clone());
             latest.audit = false;
             drop(latest);
-            keeper.inherit(heritage);
-            let is_confirmed = orders.probation.is_none();
-            if orders.withdraw {
-                match is_confirmed && !orders.is_suspended {
-                    true => keeper.withdraw(),
-                    false => drop(keeper),
+            syncer.inherit(inherited_lock);
+            let is_confirmed = pending.provisional.is_none();
+            if pending.withdraw {
+                match is_confirmed && !pending.is_suspended {
+                    true => syncer.withdraw(),
+                    false => drop(syncer),
                 }
                 return self.finish();
             }
-            let audit = orders.audit || Instant::now() >= next_audit;
-            if orders.is_suspended || orders.probation.is_some_and(|is_revoked| is_revoked()) {
-                keeper.forget();
+            let audit = pending.audit || Instant::now() >= next_audit;
+            if pending.is_suspended || pending.provisional.is_some_and(|is_revoked| is_revoked()) {
+                syncer.forget();
             } else {
-                keeper.keep(&orders.features, audit, orders.sweep && is_confirmed);
+                syncer.sync(&pending.features, audit, pending.sweep && is_confirmed);
             }
             // After a program has hung, an order must get its turn before the next attempt.
-            if audit || keeper.has_timed_out() {
+            if audit || syncer.has_timed_out() {
                 next_audit = Instant::now() + AUDIT_INTERVAL;
             }
-            version = orders.version;
+            version = pending.version;
             self.progress.send_replace(Progress {
                 version,
-                failures: keeper.failures(),
-                lock: keeper.lock(),
+                failures: syncer.failures(),
+                lock: syncer.lock(),
             });
         }
     }
@@ -251,7 +254,7 @@ impl Shared {
         });
     }
 
-    fn orders(&self) -> MutexGuard<'_, Orders> {
-        self.orders.lock().unwrap_or_else(PoisonError::into_inner)
+    fn pending(&self) -> MutexGuard<'_, PendingState> {
+        self.pending.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

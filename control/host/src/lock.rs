@@ -83,8 +83,8 @@ impl Running {
         claimed.retain(|instance| !running.contains(instance));
         if !claimed.is_empty() {
             let with_state = instances_with_legacy_state()?;
-            let believed = claimed.intersection(&with_state);
-            let locks = believed.map(|instance| (groups(instance.metric()), 0));
+            let trusted = claimed.intersection(&with_state);
+            let locks = trusted.map(|instance| (groups(instance.metric()), 0));
             running.locks.extend(locks);
         }
         Ok(running)

@@ -31,7 +31,7 @@ pub fn run(program: &'static str, arguments: &[&str], input: &str) -> Result<Str
     if unreaped().len() >= MAX_UNREAPED {
         return Err(Error::TimedOut(program, timeout));
     }
-    pass_on_capability();
+    make_net_admin_ambient();
     let failed = |error| Error::system(format!("run {program}"), error);
     let mut child = Command::new(find(program).ok_or(Error::NoProgram(program))?)
         .args(arguments)
@@ -168,7 +168,7 @@ fn unreaped() -> MutexGuard<'static, Vec<Child>> {
 
 /// A capability that came from `setcap` is lost at `exec` unless it is ambient. This concerns
 /// only the calling thread, and root needs none of it.
-fn pass_on_capability() {
+fn make_net_admin_ambient() {
     if let Ok(mut sets) = thread::capabilities(None) {
         sets.inheritable |= sets.permitted & CapabilitySet::NET_ADMIN;
         let _ = thread::set_capabilities(None, sets);

@@ -57,8 +57,8 @@ pub enum Path {
 }
 
 /// One of our rules or routes, as the kernel has it.
-pub struct Found<T> {
-    pub what: T,
+pub struct Tagged<T> {
+    pub key: T,
     removal: Message,
 }
 
@@ -94,12 +94,12 @@ impl Rtnetlink {
         self.change("add a routing rule", Message::NewRule(message), NEW)
     }
 
-    pub fn our_rules(&self) -> Result<Vec<Found<Rule>>, Error> {
+    pub fn our_rules(&self) -> Result<Vec<Tagged<Rule>>, Error> {
         let found = |message| {
             let Message::NewRule(message) = message else {
                 return None;
             };
-            let mut what = Rule {
+            let mut key = Rule {
                 version: version(message.header.family)?,
                 priority: 0,
                 mark: 0,
@@ -108,16 +108,16 @@ impl Rtnetlink {
             };
             for attribute in &message.attributes {
                 match attribute {
-                    RuleAttribute::Priority(priority) => what.priority = *priority,
-                    RuleAttribute::FwMark(mark) => what.mark = *mark,
-                    RuleAttribute::Iifname(_) => what.from_this_host = true,
-                    RuleAttribute::Table(table) => what.table = *table,
+                    RuleAttribute::Priority(priority) => key.priority = *priority,
+                    RuleAttribute::FwMark(mark) => key.mark = *mark,
+                    RuleAttribute::Iifname(_) => key.from_this_host = true,
+                    RuleAttribute::Table(table) => key.table = *table,
                     _ => {}
                 }
             }
             let is_ours = (message.attributes).contains(&RuleAttribute::Protocol(TAG.into()));
             let removal = Message::DelRule(message);
-            is_ours.then_some(Found { what, removal })
+            is_ours.then_some(Tagged { key, removal })
         };
         let all = self.dump(
             "list routing rules",
@@ -146,7 +146,7 @@ impl Rtnetlink {
         self.change("remove a route", message, 0)
     }
 
-    pub fn our_routes(&self) -> Result<Vec<Found<RouteKey>>, Error> {
+    pub fn our_routes(&self) -> Result<Vec<Tagged<RouteKey>>, Error> {
         let found = |message| {
             let Message::NewRoute(mut message) = message else {
                 return None;
@@ -166,8 +166,8 @@ impl Rtnetlink {
             });
             let destination = IpNet::new(ip, message.header.destination_prefix_length).ok()?;
             message.header.flags = Default::default();
-            (message.header.protocol == TAG.into()).then_some(Found {
-                what: RouteKey {
+            (message.header.protocol == TAG.into()).then_some(Tagged {
+                key: RouteKey {
                     table,
                     destination,
                     metric,
@@ -181,17 +181,17 @@ impl Rtnetlink {
         Ok(all.into_iter().filter_map(found).collect())
     }
 
-    pub fn remove<T>(&self, found: Found<T>) -> Result<(), Error> {
+    pub fn remove<T>(&self, found: Tagged<T>) -> Result<(), Error> {
         self.change("remove a rule or route", found.removal, 0)
     }
 
     /// `None` if there is no route.
     pub fn path_to(&self, ip: IpAddr) -> Option<Path> {
-        let mut question = RouteMessage::default();
-        question.header.address_family = family(IpVersion::of(ip));
-        question.header.destination_prefix_length = IpVersion::of(ip).pick(32, 128);
-        question.attributes = vec![RouteAttribute::Destination(ip.into())];
-        let Message::NewRoute(route) = self.ask(&Message::GetRoute(question), 0).ok()?.pop()?
+        let mut query = RouteMessage::default();
+        query.header.address_family = family(IpVersion::of(ip));
+        query.header.destination_prefix_length = IpVersion::of(ip).pick(32, 128);
+        query.attributes = vec![RouteAttribute::Destination(ip.into())];
+        let Message::NewRoute(route) = self.request(&Message::GetRoute(query), 0).ok()?.pop()?
         else {
             return None;
         };
@@ -219,7 +219,7 @@ impl Rtnetlink {
     }
 
     pub fn link(&self, device: &Device) -> Result<Option<Link>, Error> {
-        match self.ask(&Message::GetLink(link_message(device)), 0) {
+        match self.request(&Message::GetLink(link_message(device)), 0) {
             Ok(replies) => Ok(replies.into_iter().find_map(Link::read)),
             Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(None),
             Err(error) => Err(Error::system(format!("look up {device}"), error)),
@@ -289,7 +289,7 @@ impl Rtnetlink {
     /// not make the kernel find or confirm it, so this does.
     pub fn neighbour(&self, device: u32, ip: IpAddr) -> Option<Mac> {
         let mut message = neighbour_message(device, ip);
-        let known = self.ask(&Message::GetNeighbour(message.clone()), 0);
+        let known = self.request(&Message::GetNeighbour(message.clone()), 0);
         let known = match known.unwrap_or_default().pop() {
             Some(Message::NewNeighbour(known)) => known,
             _ => NeighbourMessage::default(),
@@ -298,7 +298,7 @@ impl Rtnetlink {
             known.header.state
         {
             message.header.flags = NeighbourFlags::Use;
-            let _ = self.ask(&Message::NewNeighbour(message), NLM_F_CREATE);
+            let _ = self.request(&Message::NewNeighbour(message), NLM_F_CREATE);
         }
         known.attributes.into_iter().find_map(|a| match a {
             NeighbourAttribute::LinkLayerAddress(bytes) => bytes.try_into().ok().map(Mac),
@@ -336,7 +336,7 @@ impl Rtnetlink {
             }
             _ => &[libc::EEXIST],
         };
-        match self.ask(&message, flags) {
+        match self.request(&message, flags) {
             Err(error) if !done.contains(&error.raw_os_error().unwrap_or(0)) => {
                 Err(Error::system(what, error))
             }
@@ -345,11 +345,11 @@ impl Rtnetlink {
     }
 
     pub fn dump(&self, what: &str, message: Message) -> Result<Vec<Message>, Error> {
-        (self.ask(&message, NLM_F_DUMP)).map_err(|error| Error::system(what, error))
+        (self.request(&message, NLM_F_DUMP)).map_err(|error| Error::system(what, error))
     }
 
     /// A reply that cannot be parsed is left out: it is about something that is not ours.
-    fn ask(&self, message: &Message, flags: u16) -> io::Result<Vec<Message>> {
+    fn request(&self, message: &Message, flags: u16) -> io::Result<Vec<Message>> {
         let mut body = vec![0; NetlinkSerializable::buffer_len(message)];
         message.serialize(&mut body);
         let replies = self.0.request(message.message_type(), flags, &body)?;

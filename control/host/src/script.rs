@@ -48,10 +48,10 @@ impl Script {
             (new.sets.iter()).any(|(ours, set)| set.is_dynamic() && ours.to_string() == **name)
         };
         let sets = present.sets.iter().filter(|name| !is_kept(name));
-        let doomed = (sets.map(|name| ("set", name)))
+        let stale = (sets.map(|name| ("set", name)))
             .chain(present.chains.iter().map(|name| ("chain", name)))
             .chain(present.counters.iter().map(|name| ("counter", name)));
-        for (kind, name) in doomed {
+        for (kind, name) in stale {
             let _ = writeln!(self.0, "delete {kind} {table} {name}");
         }
         self.fill(&table, new);
@@ -69,8 +69,8 @@ impl Script {
             self.0.push('\n');
         };
         let is_kept = |name: &NftExpr, chain: &Chain, other: &Table| {
-            (other.chains.get(name)).is_some_and(|twin| {
-                (&twin.hook, twin.generation) == (&chain.hook, chain.generation)
+            (other.chains.get(name)).is_some_and(|same_name| {
+                (&same_name.hook, same_name.generation) == (&chain.hook, chain.generation)
             })
         };
         for (name, _) in changed(&old.chains, &new.chains) {
@@ -82,7 +82,7 @@ impl Script {
                 line(format!("delete set {table} {name}"));
                 continue;
             };
-            let gone = lacking(set, Some(next)).map(|(element, _)| element.to_string());
+            let gone = missing_from(set, Some(next)).map(|(element, _)| element.to_string());
             if let Some(list) = list(gone) {
                 line(format!("delete element {table} {name} {list}"));
             }
@@ -112,7 +112,7 @@ impl Script {
                 let (kind, definition) = (kind(set), set.definition);
                 line(format!("add {kind} {table} {name} {{ {definition}; }}"));
             }
-            let added = lacking(set, before).map(|entry| match entry {
+            let added = missing_from(set, before).map(|entry| match entry {
                 (element, Some(chain)) => format!("{element} : goto {chain}"),
                 (element, None) => element.to_string(),
             });
@@ -140,7 +140,7 @@ fn changed<'a, K: Ord, V: PartialEq>(
     })
 }
 
-fn lacking<'a>(
+fn missing_from<'a>(
     ours: &'a Set,
     theirs: Option<&'a Set>,
 ) -> impl Iterator<Item = (&'a Element, &'a Option<NftExpr>)> {

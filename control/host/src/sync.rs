@@ -12,49 +12,50 @@ use crate::orphans::TaggedObjects;
 use crate::script::Script;
 use crate::{Capability, Error, Family, Instance, Rtnetlink, Ruleset, Set, nftables};
 
-pub(crate) struct Keeper {
+pub(crate) struct Syncer {
     instance: Instance,
-    hold: Option<(Arc<Lock>, Rtnetlink)>,
+    locked: Option<(Arc<Lock>, Rtnetlink)>,
     /// The abstract socket that earlier builds take for the lock, if we could get it.
     legacy_lock: Option<Arc<OwnedFd>>,
     /// What the kernel has of each part. Without an entry that is not known.
     applied: Features,
     failures: BTreeMap<&'static str, (Arc<Ruleset>, Error)>,
     /// Whether the kernel may have something of ours that no part wants.
-    may_have_leftovers: bool,
+    may_have_orphans: bool,
 }
 
-impl Keeper {
+impl Syncer {
     pub(crate) fn new(instance: Instance) -> Self {
         Self {
             instance,
-            hold: None,
+            locked: None,
             legacy_lock: None,
             applied: Features::new(),
             failures: BTreeMap::new(),
-            may_have_leftovers: true,
+            may_have_orphans: true,
         }
     }
 
     pub(crate) fn inherit(&mut self, lock: Option<Arc<Lock>>) {
-        let Some((mut lock, routing)) = lock.and_then(|lock| Some((lock, Rtnetlink::open().ok()?)))
+        let Some((mut lock, rtnetlink)) =
+            lock.and_then(|lock| Some((lock, Rtnetlink::open().ok()?)))
         else {
             return;
         };
         if let Some(upgraded) = lock::upgrade_legacy(&self.instance, &lock) {
             self.legacy_lock = Some(std::mem::replace(&mut lock, Arc::new(upgraded)));
         }
-        self.hold = Some((lock, routing));
+        self.locked = Some((lock, rtnetlink));
     }
 
     pub(crate) fn lock(&self) -> Weak<Lock> {
-        (self.hold.as_ref()).map_or_else(Weak::new, |(lock, _)| Arc::downgrade(lock))
+        (self.locked.as_ref()).map_or_else(Weak::new, |(lock, _)| Arc::downgrade(lock))
     }
 
     /// Says that another process may have changed anything.
     pub(crate) fn forget(&mut self) {
         self.applied.clear();
-        self.may_have_leftovers = true;
+        self.may_have_orphans = true;
     }
 
     /// Why the parts that are not in place are not.
@@ -69,11 +70,11 @@ impl Keeper {
     }
 
     /// Applies the parts that have changed; in an `audit`, looks at the others too.
-    pub(crate) fn keep(&mut self, features: &Features, audit: bool, sweep: bool) {
-        if audit && self.hold.is_some() {
+    pub(crate) fn sync(&mut self, features: &Features, audit: bool, sweep: bool) {
+        if audit && self.locked.is_some() {
             self.forget_missing_tables();
         }
-        let has_lost_parts = self.forget_removed(features);
+        let has_removed_features = self.forget_removed(features);
         // A program that hangs costs one timeout in a pass, not one for each part.
         let mut hang = None;
         for (&name, state) in features {
@@ -100,19 +101,19 @@ impl Keeper {
                 self.failures.insert(name, (state.clone(), error));
             }
         }
-        if sweep && self.hold.is_some() && std::mem::take(&mut self.may_have_leftovers) {
+        if sweep && self.locked.is_some() && std::mem::take(&mut self.may_have_orphans) {
             self.remove_all_but(features);
         }
-        if has_lost_parts && features.is_empty() && sweep {
+        if has_removed_features && features.is_empty() && sweep {
             self.release();
         }
-        if self.hold.is_some() && self.legacy_lock.is_none() {
+        if self.locked.is_some() && self.legacy_lock.is_none() {
             self.legacy_lock = lock::bind_legacy(&self.instance).map(Arc::new);
         }
     }
 
     pub(crate) fn withdraw(mut self) {
-        if self.hold.is_some() {
+        if self.locked.is_some() {
             self.remove_all_but(&Features::new());
             // Of two instances that end together, the second to let go sees that it is the last.
             self.release();
@@ -124,7 +125,7 @@ impl Keeper {
 
     fn release(&mut self) {
         self.legacy_lock = None;
-        self.hold = None;
+        self.locked = None;
     }
 
     /// Leaves the parts that are no longer declared to the sweep. Returns whether there are any.
@@ -133,15 +134,15 @@ impl Keeper {
         self.applied.retain(|name, _| features.contains_key(name));
         self.failures.retain(|name, _| features.contains_key(name));
         let has_any = self.applied.len() + self.failures.len() < known;
-        self.may_have_leftovers |= has_any;
+        self.may_have_orphans |= has_any;
         has_any
     }
 
     fn apply(&mut self, name: &'static str, new: &Arc<Ruleset>, audit: bool) -> Result<(), Error> {
-        let (_, routing) = match &mut self.hold {
-            Some(hold) => hold,
+        let (_, rtnetlink) = match &mut self.locked {
+            Some(locked) => locked,
             None if **new == Ruleset::default() => return Ok(()),
-            None => self.hold.insert(take_hold(&self.instance)?),
+            None => self.locked.insert(acquire_lock(&self.instance)?),
         };
         let old = self.applied.remove(name);
         let (nothing, metric) = (Ruleset::default(), self.instance.metric());
@@ -153,23 +154,23 @@ impl Keeper {
         for (device, tunnel) in &new.tunnels {
             // The kernel may remove a chain together with the device that it is hooked to.
             has_lost_hooks |=
-                audit && before.tunnels.contains_key(device) && routing.link(device)?.is_none();
+                audit && before.tunnels.contains_key(device) && rtnetlink.link(device)?.is_none();
             if present.tunnels.get(device) != Some(tunnel) {
-                routing.set_tunnel(device, tunnel, before.tunnels.get(device))?;
+                rtnetlink.set_tunnel(device, tunnel, before.tunnels.get(device))?;
             }
         }
         for route in new.routes.difference(&present.routes) {
-            routing.add_route(route, metric)?;
+            rtnetlink.add_route(route, metric)?;
         }
         for rule in new.rules.difference(&present.rules) {
-            routing.add_rule(rule)?;
+            rtnetlink.add_rule(rule)?;
         }
         let table = self.instance.table(name);
-        let gently = match old.as_ref().filter(|_| !has_lost_hooks) {
+        let incremental = match old.as_ref().filter(|_| !has_lost_hooks) {
             Some(old) => Ok(script(&table, Some(old), new)),
-            None => renewal(&table, new),
+            None => renew_script(&table, new),
         };
-        match gently.and_then(|script| nftables::apply(&script)) {
+        match incremental.and_then(|script| nftables::apply(&script)) {
             Ok(()) => {}
             Err(error @ Error::TimedOut(..)) => return Err(error),
             // That fails if someone has meddled; the whole table then replaces what they left.
@@ -177,12 +178,16 @@ impl Keeper {
         }
         for route in before.routes.difference(&new.routes) {
             let key = |route: &super::Route| (route.table, route.destination);
-            routing.remove_route(route, metric)?;
-            if let Some(heir) = new.routes.iter().find(|heir| key(heir) == key(route)) {
-                routing.add_route(heir, metric)?;
+            rtnetlink.remove_route(route, metric)?;
+            if let Some(replacement) = new
+                .routes
+                .iter()
+                .find(|replacement| key(replacement) == key(route))
+            {
+                rtnetlink.add_route(replacement, metric)?;
             }
         }
-        self.may_have_leftovers |= old.is_none()
+        self.may_have_orphans |= old.is_none()
             || !before.rules.is_subset(&new.rules)
             || (before.tunnels.keys()).any(|device| !new.tunnels.contains_key(device));
         self.applied.insert(name, new.clone());
@@ -208,7 +213,7 @@ impl Keeper {
     fn remove_all_but(&self, features: &Features) {
         let removed = TaggedObjects::find().and_then(|mut found| {
             found.keep_only(&self.instance);
-            found.spare(&self.instance, features)?;
+            found.exclude_wanted(&self.instance, features)?;
             found.remove()
         });
         if let Err(error) = removed {
@@ -217,13 +222,13 @@ impl Keeper {
     }
 }
 
-fn take_hold(instance: &Instance) -> Result<(Arc<Lock>, Rtnetlink), Error> {
+fn acquire_lock(instance: &Instance) -> Result<(Arc<Lock>, Rtnetlink), Error> {
     Capability::NetAdmin.require()?;
     Ok((Arc::new(lock::acquire(instance)?), Rtnetlink::open()?))
 }
 
 /// Replaces tables whose contents are not known, and keeps what their dynamic sets have learnt.
-fn renewal(name: &str, new: &Ruleset) -> Result<String, Error> {
+fn renew_script(name: &str, new: &Ruleset) -> Result<String, Error> {
     let mut script = Script::default();
     for (&family, table) in &new.tables {
         match table.sets.values().any(Set::is_dynamic) {

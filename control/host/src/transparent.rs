@@ -29,13 +29,13 @@ pub fn deliver_marked(state: &mut Ruleset, marks: Marks, route_table: u32) {
             table: route_table,
         };
         // With `src_valid_mark`, the way back to a packet's source is looked up with its mark.
-        let way_back = Rule {
+        let reverse_path = Rule {
             priority: 100,
             from_this_host: true,
             table: Route::MAIN_TABLE,
             ..rule
         };
-        state.rules.extend([rule, way_back]);
+        state.rules.extend([rule, reverse_path]);
         state.routes.insert(Route {
             table: route_table,
             destination: IpVersion::everything(version),
