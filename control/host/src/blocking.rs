@@ -1,10 +1,11 @@
 //! Bounded threads for work that blocks.
 
 use std::io;
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
 use tokio::time::{Instant, sleep, timeout_at};
 
@@ -38,7 +39,7 @@ pub enum BlockingError {
 }
 
 impl BlockingPool {
-    /// `name` is given to the threads, and the kernel shows its first 15 bytes.
+    /// Creates a pool whose threads are called `name`. The kernel shows the first 15 bytes of that.
     pub const fn new(name: &'static str, max_threads: usize) -> Self {
         Self {
             name,
@@ -55,7 +56,7 @@ impl BlockingPool {
         result.await.map_err(|_| BlockingError::Lost)
     }
 
-    /// Gives up when the wait for a thread and `work` together take longer than `timeout`.
+    /// Runs `work`, but gives up when the wait for a thread and `work` together exceed `timeout`.
     pub async fn run_within<T: Send + 'static>(
         &'static self,
         timeout: Duration,
@@ -76,7 +77,8 @@ impl BlockingPool {
         timeout: Duration,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T, BlockingError> {
-        let permit = self.threads.try_acquire().map_err(|_| self.busy())?;
+        let permit = self.threads.try_acquire();
+        let permit = permit.map_err(|_| BlockingError::Busy(self.name))?;
         let (sender, result) = mpsc::channel();
         let job = job(permit, work, move |value| drop(sender.send(value)));
         let thread = self.spawn(&job).map_err(BlockingError::NoThread)?;
@@ -95,7 +97,7 @@ impl BlockingPool {
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<oneshot::Receiver<T>, BlockingError> {
         let Ok(Ok(permit)) = timeout_at(deadline, self.threads.acquire()).await else {
-            return Err(self.busy());
+            return Err(BlockingError::Busy(self.name));
         };
         let (sender, result) = oneshot::channel();
         let job = job(permit, work, move |value| drop(sender.send(value)));
@@ -112,16 +114,12 @@ impl BlockingPool {
     fn spawn(&self, job: &Job<impl FnOnce() + Send + 'static>) -> io::Result<JoinHandle<()>> {
         let job = job.clone();
         let run = move || {
-            let job = job.lock().unwrap_or_else(PoisonError::into_inner).take();
+            let job = job.lock().take();
             if let Some(job) = job {
                 job();
             }
         };
         thread::Builder::new().name(self.name.into()).spawn(run)
-    }
-
-    fn busy(&self) -> BlockingError {
-        BlockingError::Busy(self.name)
     }
 }
 
@@ -135,7 +133,7 @@ fn job<T>(
 ) -> Job<impl FnOnce() + Send + 'static> {
     Arc::new(Mutex::new(Some(move || {
         let value = work();
-        // The permit goes first, so that the caller's next job finds it free.
+        // Release the permit first, so that the caller's next job finds it free.
         drop(permit);
         deliver(value);
     })))

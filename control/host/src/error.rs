@@ -1,4 +1,4 @@
-//! Why the host could not be changed.
+//! Why the host could not be read or changed, and the check for the capabilities that this takes.
 
 use std::io;
 use std::net::IpAddr;
@@ -50,6 +50,7 @@ pub enum Error {
 }
 
 impl Error {
+    /// Wraps a failed system call. `action` completes "cannot ...".
     pub fn system(action: impl Into<String>, error: io::Error) -> Self {
         Self::System(action.into(), Arc::new(error))
     }
@@ -63,6 +64,7 @@ pub enum Capability {
 }
 
 impl Capability {
+    /// Fails unless this thread has the capability in its effective set.
     pub fn require(self) -> Result<(), Error> {
         let bit = match self {
             Self::NetAdmin => CapabilitySet::NET_ADMIN,
@@ -75,7 +77,7 @@ impl Capability {
         }
     }
 
-    /// Without `CAP_`.
+    /// Returns the name without its `CAP_` prefix.
     pub fn name(self) -> &'static str {
         match self {
             Self::NetAdmin => "NET_ADMIN",

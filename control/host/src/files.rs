@@ -3,18 +3,18 @@
 use std::fs::{File, Metadata};
 use std::io::{self, ErrorKind, Read};
 use std::os::fd::AsFd;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
 use crate::blocking::{BlockingError, BlockingPool};
 
 pub const TIMEOUT: Duration = Duration::from_secs(10);
-/// So that one dead folder cannot take every thread, however often a reload is tried.
+/// The limit that keeps one dead folder from taking every thread, however often a reload is tried.
 const MAX_HUNG_PER_FOLDER: usize = 3;
 
 static FILES: BlockingPool = BlockingPool::new("file", 16);
@@ -38,7 +38,8 @@ pub fn access<T: Send + 'static>(
             "its folder does not answer; repair the mount, or use another folder",
         ));
     }
-    let (owned, on_thread) = (path.to_owned(), operation.clone());
+    let owned = path.to_owned();
+    let on_thread = operation.clone();
     match FILES.block_within(TIMEOUT, move || tracked(&owned, on_thread)) {
         // A shortage of threads must not make a good file unreadable.
         Err(BlockingError::NoThread(_)) => tracked(path, operation),
@@ -46,13 +47,20 @@ pub fn access<T: Send + 'static>(
     }
 }
 
-/// `stat` on the calling thread, for polling many files. If it hangs, [`is_hung`] says so later.
+/// Calls `stat` on this thread, for polling many files. If it hangs, [`is_hung`] says so later.
 pub fn metadata(path: &Path) -> io::Result<Metadata> {
     tracked(path, Path::metadata)
 }
 
-/// Whether an operation in the folder of `path` is overdue. A poll must then leave `path` alone,
-/// or each round would lose another thread.
+/// A file's device, inode, size and change time. Editing or replacing the file changes them.
+pub type Stamp = (u64, u64, u64, i64, i64);
+
+pub fn stamp(it: Metadata) -> Stamp {
+    (it.dev(), it.ino(), it.len(), it.ctime(), it.ctime_nsec())
+}
+
+/// Whether an operation in the folder of `path` is overdue. A poll must then skip `path`; otherwise
+/// each round would lose another thread.
 pub fn is_hung(path: &Path) -> bool {
     hung_in_folder(path) > 0
 }
@@ -69,8 +77,8 @@ pub fn wait_for(file: impl AsFd, events: PollFlags, deadline: Instant) -> io::Re
     }
 }
 
-/// Opens with `O_NONBLOCK`, since `open` on a FIFO would keep the thread even after the FIFO has
-/// been replaced by a file.
+/// Reads a file by `deadline`. It is opened with `O_NONBLOCK`, since a blocking `open` of a FIFO
+/// would keep the thread even after the FIFO has been replaced by a file.
 fn read_until(path: &Path, max_bytes: u64, deadline: Instant) -> io::Result<Vec<u8>> {
     let file = File::options()
         .read(true)
@@ -95,11 +103,12 @@ fn read_until(path: &Path, max_bytes: u64, deadline: Instant) -> io::Result<Vec<
     }
 }
 
+/// Runs `operation`, and lists it in [`IN_FLIGHT`] meanwhile.
 fn tracked<T>(path: &Path, operation: impl FnOnce(&Path) -> T) -> T {
     let entry = (folder(path).to_owned(), Instant::now());
-    in_flight().push(entry.clone());
+    IN_FLIGHT.lock().push(entry.clone());
     let result = operation(path);
-    let mut all = in_flight();
+    let mut all = IN_FLIGHT.lock();
     if let Some(index) = all.iter().position(|other| *other == entry) {
         all.swap_remove(index);
     }
@@ -110,13 +119,9 @@ fn hung_in_folder(path: &Path) -> usize {
     let is_hung = |(other, began): &&(PathBuf, Instant)| {
         other == folder(path) && began.elapsed() > TIMEOUT / 2
     };
-    in_flight().iter().filter(is_hung).count()
+    IN_FLIGHT.lock().iter().filter(is_hung).count()
 }
 
 fn folder(path: &Path) -> &Path {
     path.parent().unwrap_or(path)
-}
-
-fn in_flight() -> MutexGuard<'static, Vec<(PathBuf, Instant)>> {
-    IN_FLIGHT.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,60 +1,64 @@
 //! The one owner of this process's host state.
 //!
-//! Each feature declares a [`Feature`]. A thread, started with the first of them, makes the host match,
-//! and puts back what someone else removes, as a reload of the firewall does. In a hand-over two
-//! processes share the instance's lock, and the owner of one of them is suspended.
+//! Each [`Feature`] declares a [`Ruleset`]. A thread, started for the first of them, makes the host
+//! match, and restores what someone else removes, as a reload of the firewall does. During a
+//! handover two processes share the instance's lock, and one of them has its host state suspended.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use tokio::sync::watch;
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use tokio::sync::{Notify, watch};
 
 use crate::lock::Lock;
+use crate::ruleset::Features;
 use crate::sync::Syncer;
 use crate::{Error, Instance, Ruleset};
 
 const AUDIT_INTERVAL: Duration = Duration::from_secs(2);
 
-/// No method blocks.
+/// A handle to this process's host state. No method blocks: the work is done on a thread.
 #[derive(Clone)]
 pub struct HostState(Arc<Shared>);
 
-/// One feature's share of the host state. Its tables are named `ringway-INSTANCE-PART`.
+/// One feature's share of the host state. Its tables are named `ringway-INSTANCE-FEATURE`.
 #[derive(Clone)]
 pub struct Feature {
     host_state: HostState,
     name: &'static str,
 }
 
-pub(crate) type Features = BTreeMap<&'static str, Arc<Ruleset>>;
-
 struct Shared {
     instance: Instance,
     pending: Mutex<PendingState>,
+    /// Wakes the thread when `pending` has a new version.
     changed: Condvar,
+    resumed: Notify,
     progress: watch::Sender<Progress>,
 }
 
+/// What the handles have asked of the thread.
 #[derive(Clone, Default)]
 struct PendingState {
-    /// Grows with each order; 0 until the thread is needed.
+    /// Grows with each request; 0 until the thread is needed.
     version: u64,
     has_thread: bool,
     features: Features,
-    /// Has the next pass check everything against the kernel.
+    /// Whether the next pass checks everything against the kernel.
     audit: bool,
     sweep: bool,
     withdraw: bool,
     is_suspended: bool,
-    /// A predecessor's lock, until the thread has picked it up.
+    /// The old process's lock, until the thread has picked it up.
     inherited_lock: Option<Arc<Lock>>,
     provisional: Option<IsRevoked>,
 }
 
-/// Tells whether the predecessor has taken the host back.
+/// Tells whether the old process has cancelled the handover and taken the host back.
 type IsRevoked = Arc<dyn Fn() -> bool + Send + Sync>;
 
+/// The outcome of the thread's last pass.
 #[derive(Default)]
 struct Progress {
     version: u64,
@@ -68,6 +72,7 @@ impl HostState {
             instance,
             pending: Mutex::default(),
             changed: Condvar::new(),
+            resumed: Notify::new(),
             progress: watch::Sender::default(),
         }))
     }
@@ -76,7 +81,7 @@ impl HostState {
         &self.0.instance
     }
 
-    /// `name` has the form of an instance's.
+    /// Returns the handle of a feature. `name` must have the form of an instance's name.
     pub fn feature(&self, name: &'static str) -> Feature {
         debug_assert!(Instance::new(name).is_some());
         Feature {
@@ -85,30 +90,30 @@ impl HostState {
         }
     }
 
-    /// Removes what a predecessor left and no part has declared. Until then all of that stays, so
-    /// that a restart opens no gap. A process that declares nothing touches nothing.
+    /// Removes what an earlier process left and no feature has declared. Until this call all of
+    /// that stays, so that a restart opens no gap. A process that declares nothing touches nothing.
     pub fn sweep(&self) {
         self.request(|pending| pending.sweep = true);
     }
 
-    /// Puts back now what someone has removed, and not only at the next regular audit.
+    /// Restores now what someone has removed, without waiting for the next regular audit.
     pub fn audit(&self) {
         self.request(|pending| pending.audit = true);
     }
 
-    /// Waits until the host has caught up with every order so far, as far as it can.
+    /// Waits until the thread has handled every request so far, successfully or not.
     pub async fn caught_up(&self) {
-        let version = self.0.pending().version;
+        let version = self.0.pending.lock().version;
         let mut progress = self.0.progress.subscribe();
         let _ = progress.wait_for(|done| done.version >= version).await;
     }
 
-    /// Why the parts that are not in place are not.
+    /// Returns the error of each feature that is not in place.
     pub fn failures(&self) -> BTreeMap<&'static str, Error> {
         self.0.progress.borrow().failures.clone()
     }
 
-    /// `None` while there is no host state.
+    /// Returns the instance's lock, or `None` while there is no host state.
     pub fn lock(&self) -> Option<Arc<Lock>> {
         self.0.progress.borrow().lock.upgrade()
     }
@@ -119,51 +124,67 @@ impl HostState {
     }
 
     pub fn is_suspended(&self) -> bool {
-        self.0.pending().is_suspended
+        self.0.pending.lock().is_suspended
     }
 
-    /// Applies every part anew. With a predecessor's lock, all that it has made becomes ours.
+    /// Waits until the host state is not suspended.
+    pub async fn until_resumed(&self) {
+        // The future is made before the check, so that it cannot miss a `resume` in between.
+        while let resumed = self.0.resumed.notified()
+            && self.is_suspended()
+        {
+            resumed.await;
+        }
+    }
+
+    /// Ends a suspension and applies every feature again. With the old process's lock, all that it
+    /// has created becomes ours.
     pub fn resume(&self, inherited_lock: Option<Lock>) {
-        let mut pending = self.0.pending();
-        (pending.is_suspended, pending.inherited_lock) = (false, inherited_lock.map(Arc::new));
+        let mut pending = self.0.pending.lock();
+        pending.is_suspended = false;
+        pending.inherited_lock = inherited_lock.map(Arc::new);
+        self.0.resumed.notify_waiters();
         if pending.version > 0 || pending.inherited_lock.is_some() {
             self.wake_thread(pending);
         }
     }
 
-    /// Until [`confirm`](Self::confirm) nothing is swept or withdrawn, and once `is_revoked` nothing
-    /// is touched at all.
+    /// Makes our ownership provisional, while a handover can still be cancelled. Until
+    /// [`confirm`](Self::confirm), nothing is swept or withdrawn. Once `is_revoked` returns true,
+    /// nothing is touched at all.
     pub fn set_provisional(&self, is_revoked: impl Fn() -> bool + Send + Sync + 'static) {
-        self.0.pending().provisional = Some(Arc::new(is_revoked));
+        self.0.pending.lock().provisional = Some(Arc::new(is_revoked));
     }
 
+    /// Makes our ownership final.
     pub fn confirm(&self) {
         self.request(|pending| pending.provisional = None);
     }
 
-    /// Removes everything that is ours alone, and lets go for good.
+    /// Removes everything that is ours alone, releases the lock and ends the thread.
     pub async fn withdraw(&self) {
         self.request(|pending| pending.withdraw = true);
         self.caught_up().await;
     }
 
-    /// For what does not by itself need the thread.
+    /// Records a request, but does not start the thread for it.
     fn request(&self, change: impl FnOnce(&mut PendingState)) {
-        let mut pending = self.0.pending();
+        let mut pending = self.0.pending.lock();
         change(&mut pending);
         if pending.version > 0 {
             self.wake_thread(pending);
         }
     }
 
+    /// Publishes a new version, and starts the thread if there is none.
     fn wake_thread(&self, mut pending: MutexGuard<'_, PendingState>) {
         pending.version += 1;
         if !pending.has_thread {
             let shared = self.0.clone();
             let thread = std::thread::Builder::new().name("host-state".into());
-            match thread.spawn(move || shared.serve()) {
+            match thread.spawn(move || shared.run()) {
                 Ok(_) => pending.has_thread = true,
-                // The next order tries again.
+                // The next request tries again.
                 Err(error) => {
                     let error = Error::system("start a thread", error);
                     let failures = pending.features.keys().map(|&name| (name, error.clone()));
@@ -180,9 +201,9 @@ impl HostState {
 }
 
 impl Feature {
-    /// Changes what is wanted. The host follows soon, by the difference.
+    /// Changes the feature's ruleset. The thread applies the difference soon after.
     pub fn edit(&self, change: impl FnOnce(&mut Ruleset)) {
-        let mut pending = self.host_state.0.pending();
+        let mut pending = self.host_state.0.pending.lock();
         if !pending.withdraw {
             change(Arc::make_mut(
                 pending.features.entry(self.name).or_default(),
@@ -191,41 +212,52 @@ impl Feature {
         }
     }
 
-    /// Takes back a part that was declared in vain. Without parts, the lock is released too.
+    /// Removes the feature, as after a refused reload. Removing the last one releases the lock too.
     pub fn remove(&self) {
         self.host_state
             .request(|pending| drop(pending.features.remove(self.name)));
     }
 
-    /// Waits for the edits so far. After an error, the owner keeps trying.
+    /// Waits until the edits so far are applied. After an error, the thread keeps trying.
     pub async fn applied(&self) -> Result<(), Error> {
         self.host_state.caught_up().await;
         let progress = self.host_state.0.progress.borrow();
-        (progress.failures.get(self.name).cloned()).map_or(Ok(()), Err)
+        let failure = progress.failures.get(self.name).cloned();
+        failure.map_or(Ok(()), Err)
     }
 }
 
 impl Shared {
-    fn serve(&self) {
+    /// The body of the `host-state` thread.
+    fn run(&self) {
         let mut syncer = Syncer::new(self.instance.clone());
-        let (mut version, mut next_audit) = (0, Instant::now() + AUDIT_INTERVAL);
+        let mut version = 0;
+        let mut next_audit = Instant::now() + AUDIT_INTERVAL;
         loop {
-            let timeout = next_audit.saturating_duration_since(Instant::now());
-            let waited = (self.changed).wait_timeout_while(self.pending(), timeout, |pending| {
-                pending.version == version
-            });
-            let mut latest = waited.unwrap_or_else(PoisonError::into_inner).0;
-            let (inherited_lock, pending) = (latest.inherited_lock.take(), latest.clone());
+            let mut latest = self.pending.lock();
+            let is_unchanged = |latest: &mut PendingState| latest.version == version;
+            self.changed
+                .wait_while_until(&mut latest, is_unchanged, next_audit);
+            let inherited_lock = latest.inherited_lock.take();
+            let pending = latest.clone();
             latest.audit = false;
             drop(latest);
-            syncer.inherit(inherited_lock);
+            if let Some(lock) = inherited_lock {
+                syncer.inherit(lock);
+            }
             let is_confirmed = pending.provisional.is_none();
             if pending.withdraw {
-                match is_confirmed && !pending.is_suspended {
-                    true => syncer.withdraw(),
-                    false => drop(syncer),
+                if is_confirmed && !pending.is_suspended {
+                    syncer.withdraw();
+                } else {
+                    drop(syncer);
                 }
-                return self.finish();
+                // The thread ends, so release every present and future waiter.
+                self.progress.send_replace(Progress {
+                    version: u64::MAX,
+                    ..Progress::default()
+                });
+                return;
             }
             let audit = pending.audit || Instant::now() >= next_audit;
             if pending.is_suspended || pending.provisional.is_some_and(|is_revoked| is_revoked()) {
@@ -233,7 +265,7 @@ impl Shared {
             } else {
                 syncer.sync(&pending.features, audit, pending.sweep && is_confirmed);
             }
-            // After a program has hung, an order must get its turn before the next attempt.
+            // After `nft` has hung, a request must get its turn before the next attempt.
             if audit || syncer.has_timed_out() {
                 next_audit = Instant::now() + AUDIT_INTERVAL;
             }
@@ -244,17 +276,5 @@ impl Shared {
                 lock: syncer.lock(),
             });
         }
-    }
-
-    /// From now on no one waits.
-    fn finish(&self) {
-        self.progress.send_replace(Progress {
-            version: u64::MAX,
-            ..Progress::default()
-        });
-    }
-
-    fn pending(&self) -> MutexGuard<'_, PendingState> {
-        self.pending.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -1,4 +1,4 @@
-//! Whose host state is whose. Each process that keeps any does so under a name of its own.
+//! The instance name, which tags host state so that several Ringways can share a host.
 
 use std::fmt;
 
@@ -8,6 +8,7 @@ use crate::Device;
 pub struct Instance(String);
 
 impl Instance {
+    /// Completes the error message for a name that [`new`](Self::new) refuses.
     pub const FORM: &str = "is not a name of 1 to 11 lower-case letters, digits and `_`";
 
     pub fn new(name: &str) -> Option<Self> {
@@ -16,26 +17,30 @@ impl Instance {
         is_valid.then(|| Self(name.to_owned()))
     }
 
+    /// Returns the name of a feature's nftables tables.
     pub fn table(&self, feature: &str) -> String {
         format!("ringway-{self}-{feature}")
     }
 
+    /// Returns the owner of an nftables table, if the name is one of Ringway's.
     pub fn of_table(name: &str) -> Option<Self> {
         let (instance, feature) = name.strip_prefix("ringway-")?.split_once('-')?;
         Self::new(instance).filter(|_| Self::new(feature).is_some())
     }
 
-    /// `kind` is a letter or digit that tells the instance's devices apart.
+    /// Returns the name of a device. `kind` is a letter or digit that tells the instance's devices
+    /// apart.
     pub fn device(&self, kind: char) -> Device {
         Device::new(&format!("rw{kind}-{self}")).expect("an instance's name is short and plain")
     }
 
+    /// Returns the owner of a device, if the name is one of Ringway's.
     pub fn of_device(name: &str) -> Option<Self> {
         Self::new(name.strip_prefix("rw")?.get(1..)?.strip_prefix('-')?)
     }
 
-    /// The metric of its routes, which lets two instances have the same route. Every release must
-    /// arrive at the same number: FNV-1a, made positive and never zero.
+    /// Returns the metric of the instance's routes, which lets two instances have the same route.
+    /// Every release must arrive at the same number: FNV-1a, made positive and never zero.
     pub fn metric(&self) -> u32 {
         let step = |hash: u32, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
         self.0.bytes().fold(0x811c_9dc5, step) >> 1 | 1

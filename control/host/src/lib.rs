@@ -1,7 +1,10 @@
 //! What Ringway reads from a Linux host, and the nftables tables, routes and devices that it keeps
 //! there. Internal: it has no stable API.
+//!
+//! A feature describes what it needs as a [`Ruleset`] and hands that to [`HostState`], whose thread
+//! (`sync`) applies the difference through `netlink` and `nftables`. All that it creates is tagged
+//! with an [`Instance`], so `lock` and `orphans` can tell what a dead process has left.
 
-mod addresses;
 pub mod blocking;
 mod error;
 pub mod files;
@@ -14,21 +17,17 @@ mod netlink;
 pub mod nftables;
 mod orphans;
 pub mod process;
-pub mod program;
-mod rtnetlink;
 mod ruleset;
-mod script;
 mod sync;
 pub mod sysctl;
 pub mod transparent;
 
-pub use self::addresses::Address;
 pub use self::error::{Capability, Error};
 pub use self::host_state::{Feature, HostState};
 pub use self::instance::Instance;
 pub use self::marks::Marks;
+pub use self::netlink::{Address, Link, Path, Rtnetlink};
 pub use self::orphans::TaggedObjects;
-pub use self::rtnetlink::{Link, Path, Rtnetlink};
 pub use self::ruleset::{
     Chain, Device, Element, Family, IpVersion, Literal, Mac, NftExpr, Route, Rule, Ruleset, Set,
     Table, Tunnel,

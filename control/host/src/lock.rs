@@ -1,4 +1,4 @@
-//! The lock that says that an instance runs, and that its host state is not to be touched.
+//! The instance lock, which tells other processes that an instance runs and owns its host state.
 //!
 //! The lock is a netfilter netlink socket whose multicast groups spell a hash of the instance's
 //! name. Joining a group needs CAP_NET_ADMIN, so no local user can hold or fake it. Like host state
@@ -19,16 +19,15 @@ use std::{fs, thread};
 use rustix::net::netlink::{NETFILTER, SocketAddrNetlink};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with, sockopt};
 
-use crate::{Error, Instance, Rtnetlink, nftables};
+use crate::nftables::{self, MARKER_CHAIN};
+use crate::{Error, Instance, Rtnetlink};
 
-/// An empty chain in each of our tables, which says that its owner holds the netlink lock.
-pub const MARKER_CHAIN: &str = "netlink_lock";
 const LEGACY_PREFIX: &str = "ringway/instance/";
 /// Groups 12 to 31 carry the hash. Netfilter's own are 1 to 9.
 const HASH_GROUPS: u32 = 0x7fff_f800;
 /// Group 32, which every lock joins.
 const LOCK_GROUP: u32 = 1 << 31;
-/// A killed predecessor may not be quite gone.
+/// How long to wait for the lock, since a process that was just killed may still hold it.
 const ACQUIRE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The right to change an instance's state.
@@ -36,7 +35,7 @@ pub type Lock = OwnedFd;
 
 /// The instances that run in this network namespace, our own included.
 pub struct Running {
-    /// The groups of each, by the inode of its lock. One of an earlier build has inode 0.
+    /// The multicast groups and the inode of each lock. The lock of an earlier build has inode 0.
     locks: BTreeSet<(u32, u64)>,
 }
 
@@ -45,7 +44,7 @@ pub fn acquire(instance: &Instance) -> Result<Lock, Error> {
     let deadline = Instant::now() + ACQUIRE_TIMEOUT;
     loop {
         if !Running::find()?.contains(instance) {
-            // Of two that start together and join, at least one then sees the other.
+            // If two processes join at the same time, at least one of them then sees the other.
             let lock = join(instance)?;
             if Running::find()?.holders(instance.metric()) <= 1 {
                 return Ok(lock);
@@ -54,14 +53,13 @@ pub fn acquire(instance: &Instance) -> Result<Lock, Error> {
         if Instant::now() >= deadline {
             return Err(Error::Running(instance.clone()));
         }
-        // The clock varies the pause, so that the two do not meet again.
-        let jitter = deadline.duration_since(Instant::now()).subsec_nanos() % 10;
-        thread::sleep(Duration::from_millis(5 + u64::from(jitter)));
+        // A random pause keeps the two from colliding again.
+        thread::sleep(Duration::from_millis(fastrand::u64(5..15)));
     }
 }
 
-/// Returns a lock beside `inherited`, if that is the abstract socket of an earlier build.
-pub fn upgrade_legacy(instance: &Instance, inherited: &Lock) -> Option<Lock> {
+/// Takes the netlink lock if `inherited` is the abstract socket of an earlier build.
+pub(crate) fn upgrade_legacy(instance: &Instance, inherited: &Lock) -> Option<Lock> {
     let is_legacy = sockopt::socket_domain(inherited) == Ok(AddressFamily::UNIX);
     is_legacy.then(|| join(instance).ok())?
 }
@@ -74,11 +72,9 @@ pub fn bind_legacy(instance: &Instance) -> Option<OwnedFd> {
 
 impl Running {
     pub fn find() -> Result<Self, Error> {
-        // The kernel can skip a row when sockets come and go during a read, so there are two.
-        let mut running = Self {
-            locks: netlink_locks()?,
-        };
-        running.locks.extend(netlink_locks()?);
+        // Read twice, because the kernel can skip a row when sockets come and go during a read.
+        let locks = &netlink_locks()? | &netlink_locks()?;
+        let mut running = Self { locks };
         let mut claimed = legacy_claims()?;
         claimed.retain(|instance| !running.contains(instance));
         if !claimed.is_empty() {
@@ -95,15 +91,15 @@ impl Running {
     }
 
     /// Whether the owner of the routes with this metric runs.
-    pub fn has_metric(&self, metric: u32) -> bool {
+    pub(crate) fn has_metric(&self, metric: u32) -> bool {
         self.holders(metric) > 0
     }
 
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.locks.is_empty()
     }
 
-    pub fn is_only(&self, instance: &Instance) -> bool {
+    pub(crate) fn is_only(&self, instance: &Instance) -> bool {
         let ours = groups(instance.metric());
         self.locks.iter().all(|&(groups, _)| groups == ours)
     }
@@ -115,15 +111,17 @@ impl Running {
     }
 }
 
+/// Opens a lock socket, whether or not another process has one.
 fn join(instance: &Instance) -> Result<Lock, Error> {
     let failed = |errno: rustix::io::Errno| Error::system("take the instance's lock", errno.into());
+    let flags = SocketFlags::CLOEXEC;
     let socket = socket_with(
         AddressFamily::NETLINK,
         SocketType::RAW,
-        SocketFlags::CLOEXEC,
+        flags,
         Some(NETFILTER),
-    );
-    let socket = socket.map_err(failed)?;
+    )
+    .map_err(failed)?;
     let address = SocketAddrNetlink::new(0, groups(instance.metric()));
     bind(&socket, &address).map_err(failed)?;
     Ok(socket)
@@ -146,11 +144,13 @@ fn netlink_locks() -> Result<BTreeSet<(u32, u64)>, Error> {
     Ok(sockets("netlink")?.lines().filter_map(lock).collect())
 }
 
+/// Lists the instances whose abstract socket is bound, by anyone.
 fn legacy_claims() -> Result<BTreeSet<Instance>, Error> {
     let claim = |row: &str| Instance::new(row.split_once(" @")?.1.strip_prefix(LEGACY_PREFIX)?);
     Ok(sockets("unix")?.lines().filter_map(claim).collect())
 }
 
+/// Lists the instances that have host state of an earlier build.
 fn instances_with_legacy_state() -> Result<BTreeSet<Instance>, Error> {
     let links = Rtnetlink::open()?.links()?.into_iter();
     let devices = links.filter(|link| link.is_ours);
@@ -170,6 +170,7 @@ fn instances_with_legacy_state() -> Result<BTreeSet<Instance>, Error> {
     Ok(found)
 }
 
+/// Reads the kernel's table of the sockets of one family in this network namespace.
 fn sockets(family: &str) -> Result<String, Error> {
     let path = format!("/proc/thread-self/net/{family}");
     let rows = fs::read(&path).map_err(|error| Error::system(format!("read {path}"), error))?;

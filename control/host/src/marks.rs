@@ -3,16 +3,16 @@
 /// The three bits of `mark_bits`, from the lowest up.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct Marks {
-    /// On our sockets: keep their packets out of conntrack.
+    /// Set on our sockets, to keep their packets out of conntrack.
     pub untracked: u32,
-    /// On an arriving packet: it is for a socket here, whatever its address.
+    /// Set on an arriving packet, to deliver it to a local socket whatever its destination address.
     pub deliver: u32,
-    /// On a packet that this host sends: turn it back to us.
+    /// Set on a packet that this host sends, to loop it back to our TPROXY sockets.
     pub divert: u32,
 }
 
 impl Marks {
-    /// `None` unless exactly three bits are set.
+    /// Splits `mark_bits`. Returns `None` unless exactly three bits are set.
     pub fn new(bits: u32) -> Option<Self> {
         let set: Vec<u32> = (0..32)
             .map(|n| bits & 1 << n)

@@ -1,47 +1,51 @@
-//! Finds what bears our tags on the host, and removes it.
+//! Finds the tables, devices, routes and rules that bear Ringway's tags, and removes them.
 
 use std::collections::{BTreeSet, HashSet};
 
-use crate::host_state::Features;
 use crate::lock::Running;
-use crate::rtnetlink::{RouteKey, Tagged};
-use crate::script::Script;
-use crate::{Error, Family, Instance, Link, Rtnetlink, Rule, nftables};
+use crate::netlink::{RouteKey, Tagged};
+use crate::nftables::{self, Script};
+use crate::ruleset::Features;
+use crate::{Error, Family, Instance, Link, Rtnetlink, Rule};
 
+/// A listing of tagged objects. Narrow it down, then [`remove`](Self::remove) what is left.
 pub struct TaggedObjects {
     rtnetlink: Rtnetlink,
     tables: Vec<(Instance, Family, String)>,
     devices: Vec<(Instance, Link)>,
     routes: Vec<Tagged<RouteKey>>,
-    /// Instances share these, so none goes while another instance runs.
+    /// Instances share routing rules, so none is removed while another instance runs.
     rules: Vec<Tagged<Rule>>,
 }
 
 impl TaggedObjects {
-    /// What belongs to no running instance.
+    /// Lists the objects that belong to no running instance.
     pub fn orphaned() -> Result<Self, Error> {
         let mut found = Self::find()?;
         found.leave_out(&Running::find()?);
         Ok(found)
     }
 
+    /// Returns a line of text for each object.
     pub fn describe(&self) -> Vec<String> {
-        let tables = (self.tables.iter()).map(|(_, family, name)| format!("table {family} {name}"));
-        let rules = self.rules.iter().map(|Tagged { key: rule, .. }| {
-            format!(
-                "{} rule {}",
-                rule.version.pick("IPv4", "IPv6"),
-                rule.priority
-            )
-        });
-        let routes = self
-            .routes
-            .iter()
-            .map(|Tagged { key, .. }| format!("route {} in table {}", key.destination, key.table));
-        let devices = (self.devices.iter()).map(|(_, link)| format!("device {}", link.name));
-        tables.chain(rules).chain(routes).chain(devices).collect()
+        let mut lines = Vec::new();
+        for (_, family, name) in &self.tables {
+            lines.push(format!("table {family} {name}"));
+        }
+        for Tagged { key, .. } in &self.rules {
+            let version = key.version.pick("IPv4", "IPv6");
+            lines.push(format!("{version} rule {}", key.priority));
+        }
+        for Tagged { key, .. } in &self.routes {
+            lines.push(format!("route {} in table {}", key.destination, key.table));
+        }
+        for (_, link) in &self.devices {
+            lines.push(format!("device {}", link.name));
+        }
+        lines
     }
 
+    /// Lists the objects of every instance in this network namespace.
     pub fn find() -> Result<Self, Error> {
         let rtnetlink = Rtnetlink::open()?;
         let tables = nftables::tables()?.into_iter();
@@ -59,14 +63,18 @@ impl TaggedObjects {
         })
     }
 
-    pub fn remove_unused_rules() -> Result<(), Error> {
+    /// Removes the routing rules if no instance runs.
+    pub(crate) fn remove_unused_rules() -> Result<(), Error> {
         let rtnetlink = Rtnetlink::open()?;
-        if !Running::find()?.is_empty() {
-            return Ok(());
+        if Running::find()?.is_empty() {
+            for rule in rtnetlink.our_rules()? {
+                rtnetlink.remove(rule)?;
+            }
         }
-        (rtnetlink.our_rules()?.into_iter()).try_for_each(|rule| rtnetlink.remove(rule))
+        Ok(())
     }
 
+    /// Narrows the listing to one instance's objects, and the shared rules.
     pub fn keep_only(&mut self, instance: &Instance) {
         self.tables.retain(|(owner, ..)| owner == instance);
         self.devices.retain(|(owner, _)| owner == instance);
@@ -74,8 +82,8 @@ impl TaggedObjects {
             .retain(|route| route.key.metric == instance.metric());
     }
 
-    /// Leaves out what a running instance still wants.
-    pub fn exclude_wanted(
+    /// Narrows the listing to what the running `instance` no longer wants.
+    pub(crate) fn exclude_wanted(
         &mut self,
         instance: &Instance,
         features: &Features,
@@ -94,25 +102,34 @@ impl TaggedObjects {
         });
         let routes = states().flat_map(|state| &state.routes);
         let routes: HashSet<_> = routes.map(|r| (r.table, r.destination)).collect();
-        (self.routes).retain(|Tagged { key, .. }| !routes.contains(&(key.table, key.destination)));
+        self.routes
+            .retain(|Tagged { key, .. }| !routes.contains(&(key.table, key.destination)));
         let is_alone = Running::find()?.is_only(instance);
         let is_wanted = |rule| states().any(|state| state.rules.contains(&rule));
         self.rules.retain(|rule| is_alone && !is_wanted(rule.key));
         Ok(())
     }
 
+    /// Removes the listed objects from the host.
     pub fn remove(self) -> Result<(), Error> {
         let mut script = Script::default();
         for (_, family, name) in &self.tables {
             script.remove(*family, name);
         }
-        nftables::apply(&script.0)?;
-        let rtnetlink = self.rtnetlink;
-        (self.rules.into_iter()).try_for_each(|rule| rtnetlink.remove(rule))?;
-        (self.routes.into_iter()).try_for_each(|route| rtnetlink.remove(route))?;
-        (self.devices.iter()).try_for_each(|(_, link)| rtnetlink.remove_link(link.index))
+        script.apply()?;
+        for rule in self.rules {
+            self.rtnetlink.remove(rule)?;
+        }
+        for route in self.routes {
+            self.rtnetlink.remove(route)?;
+        }
+        for (_, link) in self.devices {
+            self.rtnetlink.remove_link(link.index)?;
+        }
+        Ok(())
     }
 
+    /// Narrows the listing to the objects of instances that do not run.
     pub fn leave_out(&mut self, running: &Running) {
         self.tables.retain(|(owner, ..)| !running.contains(owner));
         self.devices.retain(|(owner, _)| !running.contains(owner));
@@ -121,8 +138,10 @@ impl TaggedObjects {
         self.rules.retain(|_| running.is_empty());
     }
 
+    /// Returns the owners of the listed tables and devices.
     pub fn instances(&self) -> BTreeSet<&Instance> {
         let tables = self.tables.iter().map(|(owner, ..)| owner);
-        (tables.chain(self.devices.iter().map(|(owner, _)| owner))).collect()
+        let devices = self.devices.iter().map(|(owner, _)| owner);
+        tables.chain(devices).collect()
     }
 }

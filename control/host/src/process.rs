@@ -1,11 +1,12 @@
-//! What this process asks of its host: addresses and descriptors.
+//! What this process needs to know of its host: local addresses, its network namespace, and its
+//! descriptor limit.
 
 use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
 
 use ipnet::IpNet;
 use ringway_lb::Host;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, getrlimit, setrlimit};
 
 /// The addresses on this host's interfaces at one moment.
 pub struct LocalAddresses(Vec<IpAddr>);
@@ -16,10 +17,12 @@ impl LocalAddresses {
         Self(interfaces.iter().map(if_addrs::Interface::ip).collect())
     }
 
+    /// Whether a packet for `ip` stays on this host.
     pub fn contains(&self, ip: IpAddr) -> bool {
         ip.is_loopback() || ip.is_unspecified() || self.0.contains(&ip)
     }
 
+    /// Returns the addresses in `network` that can be bound.
     pub fn within(&self, network: IpNet) -> impl Iterator<Item = IpAddr> {
         // A link-local address cannot be bound without its interface.
         let is_link_local =
@@ -36,7 +39,7 @@ pub fn receivers(ip: IpAddr) -> [Host; 3] {
     [Host::Ip(ip), Host::Ip(wildcard_of(ip)), Host::Any]
 }
 
-/// `0.0.0.0` or `::`.
+/// Returns `0.0.0.0` or `::`, in the family of `ip`.
 pub fn wildcard_of(ip: IpAddr) -> IpAddr {
     if ip.is_ipv4() {
         [0u8; 4].into()
@@ -45,21 +48,17 @@ pub fn wildcard_of(ip: IpAddr) -> IpAddr {
     }
 }
 
-/// A number that tells ours from the host's others.
+/// Returns the inode of our network namespace, which identifies it on this host.
 pub fn network_namespace() -> Option<u64> {
     Some(std::fs::metadata("/proc/self/ns/net").ok()?.ino())
 }
 
+/// Raises the soft `RLIMIT_NOFILE` to the hard limit.
 pub fn raise_descriptor_limit() {
-    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit.maximum;
     // On failure the old limit stands, and is logged at start.
-    let _ = setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: maximum,
-            maximum,
-        },
-    );
+    let _ = setrlimit(Resource::Nofile, limit);
 }
 
 pub fn descriptor_limit() -> usize {

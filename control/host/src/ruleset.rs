@@ -1,4 +1,5 @@
-//! What a feature wants the host to have. Plain data: [`HostState`](super::HostState) makes it so.
+//! The nftables tables, routes, rules and tunnels that a feature wants on the host, as plain data.
+//! [`HostState`](super::HostState) applies them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -8,15 +9,20 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use ringway_lb::Protocol;
 
+/// The ruleset of each feature, by the feature's name.
+pub(crate) type Features = BTreeMap<&'static str, Arc<Ruleset>>;
+
+/// Everything that one feature wants on the host.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ruleset {
-    /// All of them change in one transaction.
+    /// At most one table for each family. They all change in one transaction.
     pub tables: BTreeMap<Family, Table>,
     pub rules: BTreeSet<Rule>,
     pub routes: BTreeSet<Route>,
     pub tunnels: BTreeMap<Device, Tunnel>,
 }
 
+/// An nftables address family.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub enum Family {
     Inet,
@@ -28,46 +34,56 @@ pub enum Family {
 pub struct Table {
     pub chains: BTreeMap<NftExpr, Chain>,
     pub sets: BTreeMap<NftExpr, Set>,
-    /// Each keeps its count for as long as it is listed.
+    /// Named counters. Each keeps its count for as long as it is listed.
     pub counters: BTreeSet<NftExpr>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Chain {
-    /// As in `type filter hook prerouting priority raw`; `None` for a chain that is jumped to.
+    /// The hook of a base chain, as in `type filter hook prerouting priority raw`; `None` for a
+    /// chain that is jumped to.
     pub hook: Option<NftExpr>,
     pub rules: Vec<NftExpr>,
-    /// A change makes the chain anew, which puts it ahead of older hooks of the same priority.
+    /// Changing this recreates the chain, which puts it ahead of older hooks of the same priority.
     pub generation: u64,
 }
 
 /// A set, or a map from elements to the chains that they go to.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Set {
-    /// As in `type ipv4_addr; flags interval`.
-    pub definition: &'static str,
-    /// Shared between versions until it changes, so that comparing those is free.
-    pub elements: Arc<BTreeMap<Element, Option<NftExpr>>>,
+    pub(crate) kind: SetKind,
+    /// The type and flags, as in `type ipv4_addr; flags interval`.
+    pub(crate) definition: &'static str,
+    /// The elements, and in a map their chains. Versions share them until they change, so that
+    /// comparing those versions is free.
+    pub(crate) elements: Arc<BTreeMap<Element, Option<NftExpr>>>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum SetKind {
+    Set,
+    VerdictMap,
+}
+
+/// A key in a set or map.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub enum Element {
     Number(u32),
     Address(IpAddr),
-    /// The networks of one set must not overlap.
+    /// A network, in an interval set. The networks of one set must not overlap.
     Modes(IpNet),
     Port(Protocol, u16),
     Socket(IpAddr, Protocol, u16),
 }
 
-/// Sends the packets that bear a mark to a routing table.
+/// A policy routing rule, which sends the packets that bear a mark to a routing table.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub struct Rule {
     pub version: IpVersion,
     pub priority: u32,
-    /// All of these bits are set; the others do not matter.
+    /// The mark and its mask: a packet matches if it has all of these bits.
     pub mark: u32,
-    /// `iif lo`
+    /// Matches only what this host sends (`iif lo`).
     pub from_this_host: bool,
     pub table: u32,
 }
@@ -76,18 +92,18 @@ pub struct Rule {
 pub struct Route {
     pub table: u32,
     pub destination: IpNet,
-    /// `None` delivers to this host.
+    /// The output device; `None` makes it a `local` route, which delivers to this host.
     pub device: Option<Device>,
 }
 
 /// A VXLAN device that only sends.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tunnel {
-    /// That of the outer packets.
+    /// The IP version of the outer packets.
     pub version: IpVersion,
     pub id: u32,
     pub port: u16,
-    /// Where the frames for each address are sent.
+    /// The remote endpoint for each destination MAC address.
     pub peers: BTreeMap<Mac, IpAddr>,
 }
 
@@ -125,21 +141,28 @@ macro_rules! nft {
 }
 
 impl Ruleset {
+    /// Returns the table of this family, and adds it if there is none.
     pub fn table(&mut self, family: Family) -> &mut Table {
         self.tables.entry(family).or_default()
     }
 }
 
 impl Table {
-    /// The set of this name, which is made if there is none.
+    /// Returns the set of this name, and adds it if there is none.
     pub fn set(&mut self, name: NftExpr, definition: &'static str) -> &mut Set {
-        self.sets
-            .entry(name)
-            .or_insert_with(|| Set::new(definition))
+        let new = || Set::new(SetKind::Set, definition);
+        self.sets.entry(name).or_insert_with(new)
+    }
+
+    /// Like [`set`](Self::set) for a verdict map, whose definition ends in `: verdict`.
+    pub fn map(&mut self, name: NftExpr, definition: &'static str) -> &mut Set {
+        let new = || Set::new(SetKind::VerdictMap, definition);
+        self.sets.entry(name).or_insert_with(new)
     }
 }
 
 impl Chain {
+    /// Returns a base chain.
     pub fn hooked(hook: NftExpr, rules: Vec<NftExpr>) -> Self {
         Self {
             hook: Some(hook),
@@ -147,6 +170,7 @@ impl Chain {
         }
     }
 
+    /// Returns a regular chain, which only a jump reaches.
     pub fn plain(rules: Vec<NftExpr>) -> Self {
         Self {
             rules,
@@ -156,13 +180,14 @@ impl Chain {
 }
 
 impl Set {
-    /// Whether rules add to it.
-    pub fn is_dynamic(&self) -> bool {
+    /// Whether rules add elements to the set, which its definition allows with `flags dynamic`.
+    pub(crate) fn is_dynamic(&self) -> bool {
         self.definition.contains("dynamic")
     }
 
-    pub fn new(definition: &'static str) -> Self {
+    fn new(kind: SetKind, definition: &'static str) -> Self {
         Self {
+            kind,
             definition,
             elements: Arc::default(),
         }
@@ -172,7 +197,7 @@ impl Set {
         Arc::make_mut(&mut self.elements).insert(element, None);
     }
 
-    /// For a map, whose definition ends in `: verdict`.
+    /// Adds `element : goto chain` to a verdict map.
     pub fn send_to(&mut self, element: Element, chain: NftExpr) {
         Arc::make_mut(&mut self.elements).insert(element, Some(chain));
     }
@@ -193,7 +218,7 @@ impl IpVersion {
         if ip.is_ipv4() { Self::V4 } else { Self::V6 }
     }
 
-    /// Chooses between two values.
+    /// Returns the value for this IP version.
     pub fn pick<T>(self, v4: T, v6: T) -> T {
         match self {
             Self::V4 => v4,
@@ -201,6 +226,7 @@ impl IpVersion {
         }
     }
 
+    /// Returns `0.0.0.0/0` or `::/0`.
     pub fn everything(self) -> IpNet {
         self.pick(IpNet::V4(Default::default()), IpNet::V6(Default::default()))
     }
@@ -219,7 +245,7 @@ impl Device {
 }
 
 impl NftExpr {
-    /// For [`nft!`] alone.
+    /// Wraps text unchecked. Only [`nft!`] may call this.
     pub fn trusted(text: String) -> Self {
         Self(text.into())
     }
@@ -243,7 +269,7 @@ impl Literal for Device {
     }
 }
 
-/// The keyword that selects its header.
+/// An IP version stands for the keyword that selects its header: `ip` or `ip6`.
 impl Literal for IpVersion {
     fn literal(&self) -> String {
         self.pick("ip", "ip6").to_owned()
@@ -274,6 +300,15 @@ impl fmt::Display for Family {
             Self::Inet => "inet",
             Self::Netdev => "netdev",
             Self::Bridge => "bridge",
+        })
+    }
+}
+
+impl fmt::Display for SetKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Set => "set",
+            Self::VerdictMap => "map",
         })
     }
 }

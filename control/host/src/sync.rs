@@ -1,4 +1,4 @@
-//! The owner's thread: makes the kernel match what is declared.
+//! Makes the kernel match the declared rulesets. All of this runs on the `host-state` thread.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
@@ -6,21 +6,24 @@ use std::sync::{Arc, Weak};
 
 use tracing::{error, info, warn};
 
-use crate::host_state::Features;
 use crate::lock::{self, Lock};
+use crate::nftables::{self, Script};
 use crate::orphans::TaggedObjects;
-use crate::script::Script;
-use crate::{Capability, Error, Family, Instance, Rtnetlink, Ruleset, Set, nftables};
+use crate::ruleset::Features;
+use crate::{Capability, Error, Family, Instance, Route, Rtnetlink, Ruleset};
 
+/// Applies rulesets, and remembers what it has applied so that it sends only differences.
 pub(crate) struct Syncer {
     instance: Instance,
+    /// The instance's lock and a netlink socket, from the first ruleset that is not empty.
     locked: Option<(Arc<Lock>, Rtnetlink)>,
     /// The abstract socket that earlier builds take for the lock, if we could get it.
     legacy_lock: Option<Arc<OwnedFd>>,
-    /// What the kernel has of each part. Without an entry that is not known.
+    /// The ruleset that the kernel has for each feature. Without an entry, that is unknown.
     applied: Features,
+    /// The ruleset that each failing feature was last tried with, and the error.
     failures: BTreeMap<&'static str, (Arc<Ruleset>, Error)>,
-    /// Whether the kernel may have something of ours that no part wants.
+    /// Whether the kernel may have objects of ours that no feature wants.
     may_have_orphans: bool,
 }
 
@@ -36,10 +39,9 @@ impl Syncer {
         }
     }
 
-    pub(crate) fn inherit(&mut self, lock: Option<Arc<Lock>>) {
-        let Some((mut lock, rtnetlink)) =
-            lock.and_then(|lock| Some((lock, Rtnetlink::open().ok()?)))
-        else {
+    /// Adopts the lock that the old process has handed over.
+    pub(crate) fn inherit(&mut self, mut lock: Arc<Lock>) {
+        let Ok(rtnetlink) = Rtnetlink::open() else {
             return;
         };
         if let Some(upgraded) = lock::upgrade_legacy(&self.instance, &lock) {
@@ -49,16 +51,17 @@ impl Syncer {
     }
 
     pub(crate) fn lock(&self) -> Weak<Lock> {
-        (self.locked.as_ref()).map_or_else(Weak::new, |(lock, _)| Arc::downgrade(lock))
+        let locked = self.locked.as_ref();
+        locked.map_or_else(Weak::new, |(lock, _)| Arc::downgrade(lock))
     }
 
-    /// Says that another process may have changed anything.
+    /// Forgets what was applied, because another process may have changed any of it.
     pub(crate) fn forget(&mut self) {
         self.applied.clear();
         self.may_have_orphans = true;
     }
 
-    /// Why the parts that are not in place are not.
+    /// Returns the error of each feature that is not in place.
     pub(crate) fn failures(&self) -> BTreeMap<&'static str, Error> {
         let failures = self.failures.iter();
         failures.map(|(&name, (_, e))| (name, e.clone())).collect()
@@ -69,13 +72,14 @@ impl Syncer {
         failures.any(|(_, error)| matches!(error, Error::TimedOut(..)))
     }
 
-    /// Applies the parts that have changed; in an `audit`, looks at the others too.
+    /// Applies the features that have changed. An `audit` checks the others against the kernel too,
+    /// and a `sweep` removes what no feature wants.
     pub(crate) fn sync(&mut self, features: &Features, audit: bool, sweep: bool) {
         if audit && self.locked.is_some() {
             self.forget_missing_tables();
         }
         let has_removed_features = self.forget_removed(features);
-        // A program that hangs costs one timeout in a pass, not one for each part.
+        // An `nft` that hangs costs one timeout in a pass, not one for each feature.
         let mut hang = None;
         for (&name, state) in features {
             let failed = self.failures.get(name).map(|(state, _)| state);
@@ -91,7 +95,7 @@ impl Syncer {
             if let Err(error @ Error::TimedOut(..)) = &result {
                 hang = Some(error.clone());
             }
-            // Whoever makes an edit hears how it went; only the log can tell the rest.
+            // At start-up the caller reports a failure. After the first sweep, only the log can.
             match (&result, self.failures.remove(name)) {
                 (Err(error), None) if sweep => error!(feature = name, "host state: {error}"),
                 (Ok(()), Some(_)) => info!(feature = name, "host state is in place again"),
@@ -112,10 +116,11 @@ impl Syncer {
         }
     }
 
+    /// Removes all of this instance's state, and releases the lock.
     pub(crate) fn withdraw(mut self) {
         if self.locked.is_some() {
             self.remove_all_but(&Features::new());
-            // Of two instances that end together, the second to let go sees that it is the last.
+            // Release first: of two instances that exit together, the second then sees no other.
             self.release();
             if let Err(error) = TaggedObjects::remove_unused_rules() {
                 warn!("routing rules are left behind: {error}; run `ringway cleanup`");
@@ -128,7 +133,7 @@ impl Syncer {
         self.locked = None;
     }
 
-    /// Leaves the parts that are no longer declared to the sweep. Returns whether there are any.
+    /// Leaves the features that are no longer declared to the sweep. Returns whether there are any.
     fn forget_removed(&mut self, features: &Features) -> bool {
         let known = self.applied.len() + self.failures.len();
         self.applied.retain(|name, _| features.contains_key(name));
@@ -145,11 +150,13 @@ impl Syncer {
             None => self.locked.insert(acquire_lock(&self.instance)?),
         };
         let old = self.applied.remove(name);
-        let (nothing, metric) = (Ruleset::default(), self.instance.metric());
+        let metric = self.instance.metric();
+        let nothing = Ruleset::default();
         let before = old.as_deref().unwrap_or(&nothing);
         let present = if audit { &nothing } else { before };
 
-        // What the tables' rules rely on comes before them, and goes after them.
+        // Tunnels, routes and rules are added before the tables that rely on them, and removed
+        // after.
         let mut has_lost_hooks = false;
         for (device, tunnel) in &new.tunnels {
             // The kernel may remove a chain together with the device that it is hooked to.
@@ -167,29 +174,25 @@ impl Syncer {
         }
         let table = self.instance.table(name);
         let incremental = match old.as_ref().filter(|_| !has_lost_hooks) {
-            Some(old) => Ok(script(&table, Some(old), new)),
-            None => renew_script(&table, new),
+            Some(old) => Ok(Script::between(&table, Some(old), new)),
+            None => Script::renewing(&table, new),
         };
-        match incremental.and_then(|script| nftables::apply(&script)) {
+        match incremental.and_then(Script::apply) {
             Ok(()) => {}
             Err(error @ Error::TimedOut(..)) => return Err(error),
-            // That fails if someone has meddled; the whole table then replaces what they left.
-            Err(_) => nftables::apply(&script(&table, None, new))?,
+            // The difference fails if someone has changed the table, so replace all of it.
+            Err(_) => Script::between(&table, None, new).apply()?,
         }
         for route in before.routes.difference(&new.routes) {
-            let key = |route: &super::Route| (route.table, route.destination);
+            let key = |route: &Route| (route.table, route.destination);
             rtnetlink.remove_route(route, metric)?;
-            if let Some(replacement) = new
-                .routes
-                .iter()
-                .find(|replacement| key(replacement) == key(route))
-            {
+            if let Some(replacement) = new.routes.iter().find(|other| key(other) == key(route)) {
                 rtnetlink.add_route(replacement, metric)?;
             }
         }
         self.may_have_orphans |= old.is_none()
             || !before.rules.is_subset(&new.rules)
-            || (before.tunnels.keys()).any(|device| !new.tunnels.contains_key(device));
+            || before.tunnels.keys().any(|d| !new.tunnels.contains_key(d));
         self.applied.insert(name, new.clone());
         Ok(())
     }
@@ -225,33 +228,4 @@ impl Syncer {
 fn acquire_lock(instance: &Instance) -> Result<(Arc<Lock>, Rtnetlink), Error> {
     Capability::NetAdmin.require()?;
     Ok((Arc::new(lock::acquire(instance)?), Rtnetlink::open()?))
-}
-
-/// Replaces tables whose contents are not known, and keeps what their dynamic sets have learnt.
-fn renew_script(name: &str, new: &Ruleset) -> Result<String, Error> {
-    let mut script = Script::default();
-    for (&family, table) in &new.tables {
-        match table.sets.values().any(Set::is_dynamic) {
-            true => script.renew(family, name, &nftables::contents(family, name)?, table),
-            false => script.change(family, name, None, table),
-        }
-    }
-    Ok(script.0)
-}
-
-fn script(name: &str, old: Option<&Ruleset>, new: &Ruleset) -> String {
-    let mut script = Script::default();
-    for (&family, table) in &new.tables {
-        script.change(
-            family,
-            name,
-            old.and_then(|old| old.tables.get(&family)),
-            table,
-        );
-    }
-    let old = old.iter().flat_map(|old| old.tables.keys());
-    for &family in old.filter(|family| !new.tables.contains_key(family)) {
-        script.remove(family, name);
-    }
-    script.0
 }

@@ -219,7 +219,7 @@ impl Builder<'_> {
         // A plain integer has no type name of its own.
         let slots = self
             .table
-            .set(name.clone(), "typeof numgen inc mod 2 : verdict");
+            .map(name.clone(), "typeof numgen inc mod 2 : verdict");
         for (slot, owner) in (0..).zip(owners) {
             slots.send_to(Element::Number(slot), chains[owner as usize].clone());
         }
@@ -231,7 +231,7 @@ impl Builder<'_> {
             "type ipv4_addr . inet_proto . inet_service : verdict",
             "type ipv6_addr . inet_proto . inet_service : verdict",
         );
-        self.table.set(nft!("{}_fronts", version), definition)
+        self.table.map(nft!("{}_fronts", version), definition)
     }
 
     fn networks(&mut self, name: NftExpr, version: IpVersion, networks: &Vec<IpNet>) -> NftExpr {

@@ -5,51 +5,47 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_REPLACE};
-use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::address::{AddressAttribute, AddressFlags, AddressMessage, CacheInfo};
 
-use crate::rtnetlink::family;
-use crate::{Error, IpVersion, Rtnetlink};
+use super::client::{Message, Rtnetlink, family};
+use crate::{Error, IpVersion};
 
+/// An address on a device, as `ip address` shows it.
 pub struct Address {
     pub device: u32,
-    /// With the length of its subnet.
+    /// The address with its prefix length.
     pub network: IpNet,
-    /// Until the kernel removes it; over a century if it is permanent.
+    /// The time until the kernel removes the address; over a century if it is permanent.
     pub lifetime: Duration,
 }
 
 impl Rtnetlink {
     pub fn addresses(&self) -> Result<Vec<Address>, Error> {
         let read = |message| {
-            let Message::NewAddress(AddressMessage {
-                header, attributes, ..
-            }) = message
-            else {
+            let Message::NewAddress(message) = message else {
                 return None;
             };
-            let ip = attributes.iter().find_map(|attribute| match attribute {
-                AddressAttribute::Address(ip) => Some(*ip),
-                _ => None,
-            })?;
-            let seconds = attributes.iter().find_map(|attribute| match attribute {
-                AddressAttribute::CacheInfo(times) => Some(times.ifa_valid),
-                _ => None,
-            });
+            let mut ip = None;
+            let mut seconds = u32::MAX;
+            for attribute in message.attributes {
+                match attribute {
+                    AddressAttribute::Address(address) => ip = Some(address),
+                    AddressAttribute::CacheInfo(times) => seconds = times.ifa_valid,
+                    _ => {}
+                }
+            }
             Some(Address {
-                device: header.index,
-                network: IpNet::new(ip, header.prefix_len).ok()?,
-                lifetime: Duration::from_secs(seconds.unwrap_or(u32::MAX).into()),
+                device: message.header.index,
+                network: IpNet::new(ip?, message.header.prefix_len).ok()?,
+                lifetime: Duration::from_secs(seconds.into()),
             })
         };
-        let all = self.dump(
-            "list addresses",
-            Message::GetAddress(AddressMessage::default()),
-        )?;
+        let query = Message::GetAddress(AddressMessage::default());
+        let all = self.dump("list addresses", query)?;
         Ok(all.into_iter().filter_map(read).collect())
     }
 
-    /// Adds a lone address, or renews it. The host does not choose it as a source.
+    /// Adds a /32 or /128 address, or renews its lifetime. The host does not choose it as a source.
     pub fn add_address(
         &self,
         device: u32,
@@ -65,14 +61,12 @@ impl Rtnetlink {
             let flags = AddressFlags::Nodad | AddressFlags::Noprefixroute;
             message.attributes.push(AddressAttribute::Flags(flags));
         }
-        let (what, flags) = (
-            format!("add the address {ip}"),
-            NLM_F_CREATE | NLM_F_REPLACE,
-        );
+        let what = format!("add the address {ip}");
+        let flags = NLM_F_CREATE | NLM_F_REPLACE;
         self.change(&what, Message::NewAddress(message), flags)
     }
 
-    /// Succeeds too if the address or its device is gone.
+    /// Removes a /32 or /128 address. Succeeds too if the address or its device is gone.
     pub fn remove_address(&self, device: u32, ip: IpAddr) -> Result<(), Error> {
         let message = Message::DelAddress(host_address(device, ip));
         match self.change(&format!("remove the address {ip}"), message, 0) {

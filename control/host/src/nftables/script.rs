@@ -4,33 +4,68 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::sync::Arc;
 
-use crate::lock::MARKER_CHAIN;
-use crate::nftables::Contents;
-use crate::{Chain, Element, Family, NftExpr, Set, Table};
+use super::program::run;
+use super::query::{self, Contents};
+use crate::{Chain, Element, Error, Family, NftExpr, Ruleset, Set, Table};
 
-/// Commands for one transaction.
+/// An empty chain in each of our tables, which says that its owner holds the netlink lock.
+pub(crate) const MARKER_CHAIN: &str = "netlink_lock";
+
+/// The commands of one transaction.
 #[derive(Default)]
-pub(crate) struct Script(pub String);
+pub(crate) struct Script(String);
 
 impl Script {
-    /// Removes a table, whether or not it exists.
-    pub(crate) fn remove(&mut self, family: Family, name: &str) {
-        let _ = writeln!(
-            self.0,
-            "add table {family} {name}\ndelete table {family} {name}"
-        );
+    /// Turns the tables called `name` from `old` into `new`. Without `old`, they are replaced.
+    pub(crate) fn between(name: &str, old: Option<&Ruleset>, new: &Ruleset) -> Self {
+        let mut script = Self::default();
+        for (&family, table) in &new.tables {
+            let old = old.and_then(|old| old.tables.get(&family));
+            script.change(family, name, old, table);
+        }
+        let old = old.iter().flat_map(|old| old.tables.keys());
+        for &family in old.filter(|family| !new.tables.contains_key(family)) {
+            script.remove(family, name);
+        }
+        script
     }
 
-    /// Without `old`, whatever has this name is replaced.
-    pub(crate) fn change(&mut self, family: Family, name: &str, old: Option<&Table>, new: &Table) {
-        let is_redefined = |old: &Table| {
-            let differs = |name, set: &Set| {
-                (new.sets.get(name)).is_some_and(|new| new.definition != set.definition)
-            };
-            old.sets.iter().any(|(name, set)| differs(name, set))
+    /// Replaces tables whose contents are unknown, but keeps the elements of their dynamic sets.
+    pub(crate) fn renewing(name: &str, new: &Ruleset) -> Result<Self, Error> {
+        let mut script = Self::default();
+        for (&family, table) in &new.tables {
+            if table.sets.values().any(Set::is_dynamic) {
+                script.renew(family, name, &query::contents(family, name)?, table);
+            } else {
+                script.change(family, name, None, table);
+            }
+        }
+        Ok(script)
+    }
+
+    /// Runs the commands as one transaction.
+    pub(crate) fn apply(self) -> Result<(), Error> {
+        if !self.0.is_empty() {
+            run("nft", &["-f", "-"], &self.0)?;
+        }
+        Ok(())
+    }
+
+    /// Removes a table, whether or not it exists.
+    pub(crate) fn remove(&mut self, family: Family, name: &str) {
+        let table = format!("table {family} {name}");
+        let _ = writeln!(self.0, "add {table}\ndelete {table}");
+    }
+
+    /// Turns one table from `old` into `new`. The table is replaced if there is no `old`, or if the
+    /// definition of a set has changed.
+    fn change(&mut self, family: Family, name: &str, old: Option<&Table>, new: &Table) {
+        let is_redefined = |(name, old): (&NftExpr, &Set)| {
+            let new = new.sets.get(name);
+            new.is_some_and(|new| new.definition != old.definition)
         };
         let table = format!("{family} {name}");
-        match old.filter(|old| !is_redefined(old)) {
+        match old.filter(|old| !old.sets.iter().any(is_redefined)) {
             Some(old) => self.difference(&table, old, new),
             None => {
                 self.remove(family, name);
@@ -40,37 +75,38 @@ impl Script {
         }
     }
 
-    /// Replaces all that is `present` but the dynamic sets that `new` has too.
-    pub(crate) fn renew(&mut self, family: Family, name: &str, present: &Contents, new: &Table) {
+    /// Replaces the objects that are `present`, except the dynamic sets that `new` has too.
+    fn renew(&mut self, family: Family, name: &str, present: &Contents, new: &Table) {
         let table = format!("{family} {name}");
         let _ = writeln!(self.0, "add table {table}\nflush table {table}");
-        let is_kept = |name: &&String| {
-            (new.sets.iter()).any(|(ours, set)| set.is_dynamic() && ours.to_string() == **name)
-        };
-        let sets = present.sets.iter().filter(|name| !is_kept(name));
-        let stale = (sets.map(|name| ("set", name)))
-            .chain(present.chains.iter().map(|name| ("chain", name)))
-            .chain(present.counters.iter().map(|name| ("counter", name)));
-        for (kind, name) in stale {
-            let _ = writeln!(self.0, "delete {kind} {table} {name}");
+        for name in &present.sets {
+            let mut sets = new.sets.iter();
+            if !sets.any(|(ours, set)| set.is_dynamic() && ours.to_string() == *name) {
+                let _ = writeln!(self.0, "delete set {table} {name}");
+            }
+        }
+        for (kind, names) in [("chain", &present.chains), ("counter", &present.counters)] {
+            for name in names {
+                let _ = writeln!(self.0, "delete {kind} {table} {name}");
+            }
         }
         self.fill(&table, new);
     }
 
+    /// Adds the marker chain and all of `new` to an empty table.
     fn fill(&mut self, table: &str, new: &Table) {
         let _ = writeln!(self.0, "add chain {table} {MARKER_CHAIN}");
         self.difference(table, &Table::default(), new);
     }
 
-    /// Nothing can be deleted while something refers to it, nor referred to before it is added.
+    /// Writes the commands for what differs. Their order matters: nftables cannot delete an object
+    /// that is referred to, nor refer to one before it is added.
     fn difference(&mut self, table: &str, old: &Table, new: &Table) {
-        let mut line = |text: String| {
-            self.0.push_str(&text);
-            self.0.push('\n');
-        };
+        let mut line = |text: String| _ = writeln!(self.0, "{text}");
         let is_kept = |name: &NftExpr, chain: &Chain, other: &Table| {
-            (other.chains.get(name)).is_some_and(|same_name| {
-                (&same_name.hook, same_name.generation) == (&chain.hook, chain.generation)
+            let other = other.chains.get(name);
+            other.is_some_and(|other| {
+                other.hook == chain.hook && other.generation == chain.generation
             })
         };
         for (name, _) in changed(&old.chains, &new.chains) {
@@ -78,7 +114,7 @@ impl Script {
         }
         for (name, set) in &old.sets {
             let Some(next) = new.sets.get(name) else {
-                line(format!("flush {} {table} {name}", kind(set)));
+                line(format!("flush {} {table} {name}", set.kind));
                 line(format!("delete set {table} {name}"));
                 continue;
             };
@@ -109,7 +145,9 @@ impl Script {
         for (name, set) in &new.sets {
             let before = old.sets.get(name);
             if before.is_none() {
-                let (kind, definition) = (kind(set), set.definition);
+                let Set {
+                    kind, definition, ..
+                } = set;
                 line(format!("add {kind} {table} {name} {{ {definition}; }}"));
             }
             let added = missing_from(set, before).map(|entry| match entry {
@@ -140,6 +178,7 @@ fn changed<'a, K: Ord, V: PartialEq>(
     })
 }
 
+/// The elements of `ours` that `theirs` lacks, or maps to another chain.
 fn missing_from<'a>(
     ours: &'a Set,
     theirs: Option<&'a Set>,
@@ -152,14 +191,7 @@ fn missing_from<'a>(
     }
 }
 
-fn kind(set: &Set) -> &'static str {
-    if set.definition.contains(':') {
-        "map"
-    } else {
-        "set"
-    }
-}
-
+/// Formats `{ a, b }`. Returns `None` for no items, since `nft` refuses an empty list.
 fn list(items: impl Iterator<Item = String>) -> Option<String> {
     let items: Vec<String> = items.collect();
     (!items.is_empty()).then(|| format!("{{ {} }}", items.join(", ")))
@@ -178,8 +210,8 @@ mod tests {
         );
         table.chains.insert(nft!("input"), chain);
         for slot in 0..1000 {
-            (table.set(nft!("slots"), "type mark : verdict"))
-                .send_to(Element::Number(slot), nft!("a"));
+            let slots = table.map(nft!("slots"), "type mark : verdict");
+            slots.send_to(Element::Number(slot), nft!("a"));
         }
         table
     }
@@ -196,7 +228,7 @@ mod tests {
     fn only_what_changed_is_touched() {
         assert_eq!(script(|_| ()), "");
         let moved = script(|table| {
-            let slots = table.set(nft!("slots"), "");
+            let slots = table.map(nft!("slots"), "");
             slots.remove(Element::Number(3));
             slots.send_to(Element::Number(7), nft!("b"));
         });

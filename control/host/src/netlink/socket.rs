@@ -1,4 +1,4 @@
-//! Blocking requests to the kernel.
+//! A netlink socket that sends one request at a time, and blocks until it is answered.
 
 use std::io;
 
@@ -19,11 +19,13 @@ impl Netlink {
         let mut socket = Socket::new(protocol)?;
         socket.bind_auto()?;
         socket.connect(&SocketAddr::new(0, 0))?;
-        // With this the kernel filters a dump, which matters beside a full BGP table.
+        // With `NETLINK_GET_STRICT_CHK` the kernel filters a dump, which matters on a host with a
+        // full BGP table.
         let _ = socket.set_netlink_get_strict_chk(true);
         Ok(Self(socket))
     }
 
+    /// Sends a message of type `kind`, and returns the replies.
     pub(crate) fn request(&self, kind: u16, flags: u16, body: &[u8]) -> io::Result<Vec<Reply>> {
         // A dump ends by itself; anything else ends with its acknowledgement.
         let ack = if flags == NLM_F_DUMP { 0 } else { NLM_F_ACK };

@@ -1,13 +1,13 @@
-//! Runs netfilter's programs, with a deadline.
+//! Runs `nft` and the `iptables-save` programs, with a deadline.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Output, Stdio};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, ioctl_fionbio};
 use rustix::process::{Pid, Signal, kill_process_group};
@@ -15,7 +15,7 @@ use rustix::thread::{self, CapabilitySet};
 
 use crate::{Error, files};
 
-/// For a run, and again for each whole MiB of its input.
+/// The time that a run may take. Each whole MiB of input adds as much again.
 const TIMEOUT: Duration = Duration::from_secs(10);
 const REAP_TIMEOUT: Duration = Duration::from_millis(500);
 const MAX_OUTPUT_BYTES: usize = 256 << 20;
@@ -27,37 +27,36 @@ static UNREAPED: Mutex<Vec<Child>> = Mutex::new(Vec::new());
 /// Runs one of netfilter's programs, and returns its output.
 pub fn run(program: &'static str, arguments: &[&str], input: &str) -> Result<String, Error> {
     let timeout = TIMEOUT * (1 + (input.len() >> 20) as u32);
-    unreaped().retain_mut(|child| matches!(child.try_wait(), Ok(None)));
-    if unreaped().len() >= MAX_UNREAPED {
+    let is_running = |child: &mut Child| matches!(child.try_wait(), Ok(None));
+    UNREAPED.lock().retain_mut(is_running);
+    if UNREAPED.lock().len() >= MAX_UNREAPED {
         return Err(Error::TimedOut(program, timeout));
     }
     make_net_admin_ambient();
     let failed = |error| Error::system(format!("run {program}"), error);
     let mut child = Command::new(find(program).ok_or(Error::NoProgram(program))?)
         .args(arguments)
-        // Ctrl-C is for us: a drain still needs its rules.
+        // Its own process group shields it from Ctrl-C: a drain still needs its rules.
         .process_group(0)
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())
         .spawn()
         .map_err(failed)?;
-    let output = match communicate(&mut child, input.as_bytes(), Instant::now() + timeout) {
-        Ok(output) => output,
-        Err(error) => {
-            kill(child);
-            return Err(match error.kind() {
-                ErrorKind::TimedOut => Error::TimedOut(program, timeout),
-                _ => failed(error),
-            });
+    let deadline = Instant::now() + timeout;
+    let output = communicate(&mut child, input.as_bytes(), deadline).map_err(|error| {
+        kill(child);
+        match error.kind() {
+            ErrorKind::TimedOut => Error::TimedOut(program, timeout),
+            _ => failed(error),
         }
-    };
+    })?;
     if output.status.success() {
         return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
     }
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    // Its first line is the cause, and its second the command, which can be very long.
-    let lines = complaint.lines().take(2);
+    let errors = String::from_utf8_lossy(&output.stderr);
+    // The first line is the cause. The second is the command, which can be very long.
+    let lines = errors.lines().take(2);
     let lines = lines.map(|line| line.chars().take(200).collect::<String>());
     Err(Error::Refused {
         program,
@@ -65,14 +64,15 @@ pub fn run(program: &'static str, arguments: &[&str], input: &str) -> Result<Str
     })
 }
 
-/// Also looks where a service's PATH may not.
+/// Finds a program in `PATH`, /usr/sbin or /sbin; a service's `PATH` may lack the last two. Each
+/// folder is tried with its own timeout, so that a dead mount hides no later folder.
 pub fn find(program: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let folders = std::env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
     folders
         .filter(|folder| folder.is_absolute())
         .map(|folder| folder.join(program))
-        .find(|path| files::access(path, Path::metadata).is_ok_and(|found| found.is_file()))
+        .find_map(|path| files::access(&path, |path| Ok(which::which_global(path).ok())).ok()?)
 }
 
 /// Writes the input and reads both outputs on this thread, then waits for the exit.
@@ -80,7 +80,8 @@ fn communicate(child: &mut Child, mut input: &[u8], deadline: Instant) -> io::Re
     let mut stdin = child.stdin.take();
     let mut stdout = child.stdout.take();
     let mut stderr = child.stderr.take();
-    let (mut printed, mut complaint) = (Vec::new(), Vec::new());
+    let mut output = Vec::new();
+    let mut errors = Vec::new();
     for pipe in [fd(&stdin), fd(&stdout), fd(&stderr)].into_iter().flatten() {
         ioctl_fionbio(pipe, true)?;
     }
@@ -88,17 +89,17 @@ fn communicate(child: &mut Child, mut input: &[u8], deadline: Instant) -> io::Re
         match stdin.as_mut().map(|pipe| pipe.write(input)) {
             Some(Ok(written)) => input = &input[written..],
             Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => {}
-            // If it stops reading, its status says why.
+            // If the child stops reading, its exit status says why.
             _ => input = &[],
         }
         stdin.take_if(|_| input.is_empty());
-        read_available(&mut stdout, &mut printed)?;
-        read_available(&mut stderr, &mut complaint)?;
+        read_available(&mut stdout, &mut output)?;
+        read_available(&mut stderr, &mut errors)?;
         if stdout.is_none() && stderr.is_none() && stdin.is_none() {
             return Ok(Output {
                 status: wait(child, deadline)?,
-                stdout: printed,
-                stderr: complaint,
+                stdout: output,
+                stderr: errors,
             });
         }
 
@@ -124,7 +125,7 @@ fn fd(pipe: &Option<impl AsFd>) -> Option<BorrowedFd<'_>> {
     pipe.as_ref().map(AsFd::as_fd)
 }
 
-/// Closes the pipe at its end.
+/// Reads what the pipe has now, and closes it at end of file.
 fn read_available(pipe: &mut Option<impl Read>, bytes: &mut Vec<u8>) -> io::Result<()> {
     let Some(reader) = pipe else {
         return Ok(());
@@ -158,16 +159,12 @@ fn wait(child: &mut Child, deadline: Instant) -> io::Result<ExitStatus> {
 fn kill(mut child: Child) {
     let _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
     if wait(&mut child, Instant::now() + REAP_TIMEOUT).is_err() {
-        unreaped().push(child);
+        UNREAPED.lock().push(child);
     }
 }
 
-fn unreaped() -> MutexGuard<'static, Vec<Child>> {
-    UNREAPED.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// A capability that came from `setcap` is lost at `exec` unless it is ambient. This concerns
-/// only the calling thread, and root needs none of it.
+/// Lets children inherit `CAP_NET_ADMIN`. A capability that came from `setcap` is lost at `exec`
+/// unless it is ambient. This affects only the calling thread, and root does not need it.
 fn make_net_admin_ambient() {
     if let Ok(mut sets) = thread::capabilities(None) {
         sets.inheritable |= sets.permitted & CapabilitySet::NET_ADMIN;
