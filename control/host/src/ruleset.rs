@@ -71,7 +71,7 @@ pub enum Element {
     Number(u32),
     Address(IpAddr),
     /// A network, in an interval set. The networks of one set must not overlap.
-    Modes(IpNet),
+    Network(IpNet),
     Port(Protocol, u16),
     Socket(IpAddr, Protocol, u16),
 }
@@ -323,7 +323,7 @@ impl fmt::Display for Element {
         match *self {
             Self::Number(number) => number.fmt(f),
             Self::Address(ip) => ip.fmt(f),
-            Self::Modes(network) => network.fmt(f),
+            Self::Network(network) => network.fmt(f),
             Self::Port(protocol, port) => write!(f, "{} . {port}", number(protocol)),
             Self::Socket(ip, protocol, port) => write!(f, "{ip} . {} . {port}", number(protocol)),
         }

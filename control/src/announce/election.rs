@@ -13,13 +13,13 @@ use std::time::{Duration, Instant};
 
 use ringway_host::Mac;
 
-use super::wire::Word;
+use super::arp_ndp::Kind;
 
 /// The kernel removes an address that has not been renewed for this long.
 pub(super) const LIFETIME: Duration = Duration::from_secs(3);
 const CLAIM_INTERVAL: Duration = Duration::from_secs(1);
 /// Long enough for a dead holder's address to have expired.
-const SILENCE: Duration = Duration::from_millis(3500);
+const HOLDER_TIMEOUT: Duration = Duration::from_millis(3500);
 /// How long a newcomer listens for a holder.
 const FIRST_WAIT: Duration = Duration::from_millis(1500);
 const MAX_SKEW_MILLIS: u64 = 600;
@@ -28,22 +28,22 @@ const HEAD_START: Duration = Duration::from_millis(300);
 
 /// What this balancer can do for the address.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Ability {
+pub(super) enum ServeState {
     Serve,
     /// It has open connections, and should get no new ones.
     Finish,
     None,
 }
 
-pub(super) struct Seat {
+pub(super) struct Election {
     own: Mac,
     /// Added to each wait. It differs by address too, which spreads them over the balancers.
     skew: Duration,
-    state: Ruleset,
+    state: State,
 }
 
 #[derive(Clone, Copy)]
-enum Ruleset {
+enum State {
     Waiting {
         until: Instant,
         holder: Option<Mac>,
@@ -57,92 +57,94 @@ enum Ruleset {
     },
 }
 
-impl Seat {
+impl Election {
     pub(super) fn new(ip: IpAddr, own: Mac, now: Instant) -> Self {
         let mut hasher = DefaultHasher::new();
         (ip, own.0).hash(&mut hasher);
         let skew = Duration::from_millis(hasher.finish() % MAX_SKEW_MILLIS);
         let (until, holder) = (now + FIRST_WAIT + skew, None);
-        let state = Ruleset::Waiting { until, holder };
+        let state = State::Waiting { until, holder };
         Self { own, skew, state }
     }
 
     /// The address is still on the device, so no other balancer has taken it. A claim is due.
     pub(super) fn inherit(&mut self, now: Instant) {
         let (claimed, rival) = (now.checked_sub(CLAIM_INTERVAL).unwrap_or(now), None);
-        self.state = Ruleset::Holding { claimed, rival };
+        self.state = State::Holding { claimed, rival };
     }
 
     pub(super) fn is_held(&self) -> bool {
-        matches!(self.state, Ruleset::Holding { .. })
+        matches!(self.state, State::Holding { .. })
     }
 
     /// Whether the address belongs on our device.
-    pub(super) fn is_occupied(&self) -> bool {
-        !matches!(self.state, Ruleset::Waiting { .. })
+    pub(super) fn needs_address(&self) -> bool {
+        !matches!(self.state, State::Waiting { .. })
     }
 
-    pub(super) fn hear(&mut self, word: Word, from: Mac, now: Instant) {
-        match (word, &mut self.state) {
+    pub(super) fn handle_message(&mut self, kind: Kind, from: Mac, now: Instant) {
+        match (kind, &mut self.state) {
             _ if from == self.own => {}
-            (Word::Claim, Ruleset::Waiting { .. } | Ruleset::Leaving { .. }) => {
-                self.wait(now + SILENCE, Some(from))
+            (Kind::Claim, State::Waiting { .. } | State::Leaving { .. }) => {
+                self.wait(now + HOLDER_TIMEOUT, Some(from))
             }
-            (Word::Claim, Ruleset::Holding { rival, .. }) => {
+            (Kind::Claim, State::Holding { rival, .. }) => {
                 *rival = Some(rival.map_or(from, |other| other.min(from)));
             }
-            (Word::Farewell, Ruleset::Waiting { holder, .. }) if *holder == Some(from) => {
+            (Kind::Release, State::Waiting { holder, .. }) if *holder == Some(from) => {
                 self.wait(now, None);
             }
-            (Word::Farewell, _) => {}
+            (Kind::Release, _) => {}
         }
     }
 
-    /// What to say now. If the seat [is occupied](Self::is_occupied), the address is renewed first.
-    pub(super) fn poll(&mut self, ability: Ability, now: Instant) -> Option<Word> {
+    /// What to say now. If the seat [is occupied](Self::needs_address), the address is renewed first.
+    pub(super) fn poll(&mut self, serve_state: ServeState, now: Instant) -> Option<Kind> {
         let (renewed, rival) = match &mut self.state {
-            Ruleset::Waiting { until, .. } if ability != Ability::Serve => {
+            State::Waiting { until, .. } if serve_state != ServeState::Serve => {
                 *until = (*until).max(now + HEAD_START + self.skew);
                 return None;
             }
-            Ruleset::Waiting { until, .. } => return (now >= *until).then(|| self.claim(now)),
-            Ruleset::Holding { claimed, rival } => (*claimed, *rival),
-            Ruleset::Leaving { renewed } => (*renewed, None),
+            State::Waiting { until, .. } => return (now >= *until).then(|| self.claim(now)),
+            State::Holding { claimed, rival } => (*claimed, *rival),
+            State::Leaving { renewed } => (*renewed, None),
         };
         let is_due = now >= renewed + CLAIM_INTERVAL;
-        match ability {
+        match serve_state {
             // We were stopped for so long that the address has expired, and may be another's.
             _ if now >= renewed + LIFETIME => {
                 self.wait(now + FIRST_WAIT, rival);
                 None
             }
-            _ if rival.is_some_and(|rival| rival < self.own || ability != Ability::Serve) => {
-                self.wait(now + SILENCE, rival);
+            _ if rival
+                .is_some_and(|rival| rival < self.own || serve_state != ServeState::Serve) =>
+            {
+                self.wait(now + HOLDER_TIMEOUT, rival);
                 None
             }
-            Ability::Serve => {
+            ServeState::Serve => {
                 (is_due || rival.is_some() || !self.is_held()).then(|| self.claim(now))
             }
-            Ability::Finish => (is_due || self.is_held()).then(|| {
-                self.state = Ruleset::Leaving { renewed: now };
-                Word::Farewell
+            ServeState::Finish => (is_due || self.is_held()).then(|| {
+                self.state = State::Leaving { renewed: now };
+                Kind::Release
             }),
-            Ability::None => {
+            ServeState::None => {
                 self.wait(now + FIRST_WAIT, None);
-                Some(Word::Farewell)
+                Some(Kind::Release)
             }
         }
     }
 
-    fn claim(&mut self, now: Instant) -> Word {
+    fn claim(&mut self, now: Instant) -> Kind {
         let (claimed, rival) = (now, None);
-        self.state = Ruleset::Holding { claimed, rival };
-        Word::Claim
+        self.state = State::Holding { claimed, rival };
+        Kind::Claim
     }
 
     fn wait(&mut self, until: Instant, holder: Option<Mac>) {
         let until = until + self.skew;
-        self.state = Ruleset::Waiting { until, holder };
+        self.state = State::Waiting { until, holder };
     }
 }
 
@@ -152,9 +154,9 @@ mod tests {
 
     /// Three balancers on a fake clock. What one says, the others hear at their next turn.
     struct Link {
-        seats: [Seat; 3],
+        elections: [Election; 3],
         now: Instant,
-        able: [Ability; 3],
+        serve_states: [ServeState; 3],
         running: [bool; 3],
         is_cut: bool,
     }
@@ -163,9 +165,9 @@ mod tests {
         fn new(number: u8) -> Self {
             let (now, ip) = (Instant::now(), [192, 0, 2, number].into());
             Self {
-                seats: [1, 2, 3].map(|n| Seat::new(ip, Mac([n; 6]), now)),
+                elections: [1, 2, 3].map(|n| Election::new(ip, Mac([n; 6]), now)),
                 now,
-                able: [Ability::Serve; 3],
+                serve_states: [ServeState::Serve; 3],
                 running: [true; 3],
                 is_cut: false,
             }
@@ -177,16 +179,19 @@ mod tests {
             for _ in 0..tenths {
                 self.now += Duration::from_millis(100);
                 let say = |&n: &usize| {
-                    let seat = &mut self.seats[n];
-                    Some((seat.poll(self.able[n], self.now)?, seat.own))
+                    let election = &mut self.elections[n];
+                    Some((election.poll(self.serve_states[n], self.now)?, election.own))
                 };
                 let said: Vec<_> = running.iter().filter_map(say).collect();
-                for &(word, from) in said.iter().filter(|_| !self.is_cut) {
-                    (running.iter()).for_each(|&n| self.seats[n].hear(word, from, self.now));
+                for &(kind, from) in said.iter().filter(|_| !self.is_cut) {
+                    (running.iter())
+                        .for_each(|&n| self.elections[n].handle_message(kind, from, self.now));
                 }
             }
             let holders = running.into_iter();
-            holders.filter(|&n| self.seats[n].is_occupied()).collect()
+            holders
+                .filter(|&n| self.elections[n].needs_address())
+                .collect()
         }
 
         #[track_caller]
@@ -204,9 +209,9 @@ mod tests {
             let first = link.holder_after(25);
             assert_eq!(link.holder_after(100), first);
 
-            link.able[first] = Ability::None;
+            link.serve_states[first] = ServeState::None;
             let second = link.holder_after(10);
-            link.able[first] = Ability::Serve;
+            link.serve_states[first] = ServeState::Serve;
             assert_ne!(second, first);
             assert_eq!(link.holder_after(100), second);
 
@@ -229,17 +234,17 @@ mod tests {
             let mut link = Link::new(number);
             let first = link.holder_after(25);
             let lose_backends = |link: &mut Link| {
-                link.able = [Ability::None; 3];
-                link.able[first] = Ability::Finish;
+                link.serve_states = [ServeState::None; 3];
+                link.serve_states[first] = ServeState::Finish;
                 assert_eq!(link.holder_after(100), first);
             };
             lose_backends(&mut link);
-            link.able = [Ability::Serve; 3];
+            link.serve_states = [ServeState::Serve; 3];
             assert_eq!(link.holder_after(100), first);
 
             lose_backends(&mut link);
             let other = (first + 1) % 3;
-            link.able[other] = Ability::Serve;
+            link.serve_states[other] = ServeState::Serve;
             assert_eq!(link.holder_after(12), other);
         }
     }

@@ -7,132 +7,136 @@ use std::time::{Duration, Instant};
 
 use ringway_host::{Address, Capability, Error, IpVersion, Link, Mac, Rtnetlink};
 
-use super::Offers;
-use super::election::{Ability, LIFETIME, Seat};
-use super::wire::{Message, Wire};
+use super::VipStatuses;
+use super::arp_ndp::{ArpNdpSocket, Message};
+use super::election::{Election, LIFETIME, ServeState};
 
-const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
+const SCAN_INTERVAL: Duration = Duration::from_secs(1);
 
-pub(super) struct Neighbourhood {
-    routing: Rtnetlink,
+pub(super) struct L2Announcer {
+    rtnetlink: Rtnetlink,
     /// `announce_interface`.
-    interface: Option<String>,
+    configured_name: Option<String>,
     links: Vec<Link>,
     /// The host's own addresses.
     subnets: Vec<Address>,
     /// Those that a predecessor has left on a device, until the first round has taken them on.
-    heritage: Vec<Address>,
-    is_first_round: bool,
-    next_survey: Instant,
-    wires: BTreeMap<(u32, IpVersion), Wire>,
-    posts: BTreeMap<IpAddr, Post>,
+    inherited_addresses: Vec<Address>,
+    is_first_scan: bool,
+    next_scan: Instant,
+    sockets: BTreeMap<(u32, IpVersion), ArpNdpSocket>,
+    vips: BTreeMap<IpAddr, Vip>,
 }
 
-struct Post {
-    place: Place,
-    seat: Seat,
+struct Vip {
+    interface: Interface,
+    election: Election,
     /// We have put the address on the device.
     is_present: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-struct Place {
+struct Interface {
     device: u32,
     mac: Mac,
 }
 
-impl Neighbourhood {
-    pub(super) fn open(interface: Option<String>) -> Result<Self, Error> {
+impl L2Announcer {
+    pub(super) fn open(configured_name: Option<String>) -> Result<Self, Error> {
         Capability::NetAdmin.require()?;
         Capability::NetRaw.require()?;
-        let routing = Rtnetlink::open()?;
-        let links = routing.links()?;
+        let rtnetlink = Rtnetlink::open()?;
+        let links = rtnetlink.links()?;
         let is_absent =
             |name: &&String| !(links.iter()).any(|l| l.name == **name && l.mac.is_some());
-        if let Some(name) = interface.as_ref().filter(is_absent) {
+        if let Some(name) = configured_name.as_ref().filter(is_absent) {
             return Err(Error::NoEthernet(name.clone()));
         }
         Ok(Self {
-            routing,
-            interface,
+            rtnetlink,
+            configured_name,
             links,
             subnets: Vec::new(),
-            heritage: Vec::new(),
-            is_first_round: true,
-            next_survey: Instant::now(),
-            wires: BTreeMap::new(),
-            posts: BTreeMap::new(),
+            inherited_addresses: Vec::new(),
+            is_first_scan: true,
+            next_scan: Instant::now(),
+            sockets: BTreeMap::new(),
+            vips: BTreeMap::new(),
         })
     }
 
     pub(super) fn holds(&self, ip: IpAddr) -> bool {
-        self.posts.get(&ip).is_some_and(Post::is_held)
+        self.vips.get(&ip).is_some_and(Vip::is_held)
     }
 
     /// Trouble with one address does not hold up the others.
-    pub(super) fn follow(&mut self, offers: &Offers) -> Result<(), Error> {
-        let mut result = self.survey();
+    pub(super) fn update(&mut self, statuses: &VipStatuses) -> Result<(), Error> {
+        let mut result = self.scan();
         let now = Instant::now();
-        for (&(device, _), wire) in &self.wires {
-            for Message { word, ip, from } in wire.receive() {
-                if let Some(post) = self.posts.get_mut(&ip).filter(|p| p.place.device == device) {
-                    post.seat.hear(word, from, now);
+        for (&(device, _), socket) in &self.sockets {
+            for Message { kind, ip, from } in socket.receive() {
+                if let Some(vip) = self
+                    .vips
+                    .get_mut(&ip)
+                    .filter(|p| p.interface.device == device)
+                {
+                    vip.election.handle_message(kind, from, now);
                 }
             }
         }
 
-        let (mut old, heritage) = (
-            std::mem::take(&mut self.posts),
-            std::mem::take(&mut self.heritage),
+        let (mut old, inherited_addresses) = (
+            std::mem::take(&mut self.vips),
+            std::mem::take(&mut self.inherited_addresses),
         );
-        for (&ip, offer) in offers {
-            let post = self.place(ip).map(|place| match old.entry(ip) {
-                Entry::Occupied(known) if known.get().place == place => known.remove(),
-                _ => Post::new(ip, place, &heritage, now),
+        for (&ip, status) in statuses {
+            let vip = self.interface(ip).map(|interface| match old.entry(ip) {
+                Entry::Occupied(known) if known.get().interface == interface => known.remove(),
+                _ => Vip::new(ip, interface, &inherited_addresses, now),
             });
-            result = result.and(post.and_then(|mut post| {
-                let ability = match offer.is_due(post.is_held()) {
-                    true => Ability::Serve,
-                    false if offer.has_clients => Ability::Finish,
-                    false => Ability::None,
+            result = result.and(vip.and_then(|mut vip| {
+                let serve_state = match status.is_due(vip.is_held()) {
+                    true => ServeState::Serve,
+                    false if status.has_clients => ServeState::Finish,
+                    false => ServeState::None,
                 };
-                let done = self.act(ip, &mut post, ability, now);
-                self.posts.insert(ip, post);
+                let done = self.poll_vip(ip, &mut vip, serve_state, now);
+                self.vips.insert(ip, vip);
                 done
             }));
         }
-        for (ip, mut post) in old {
-            result = result.and(self.act(ip, &mut post, Ability::None, now));
+        for (ip, mut vip) in old {
+            result = result.and(self.poll_vip(ip, &mut vip, ServeState::None, now));
         }
         result
     }
 
-    fn act(
+    fn poll_vip(
         &mut self,
         ip: IpAddr,
-        post: &mut Post,
-        ability: Ability,
+        vip: &mut Vip,
+        serve_state: ServeState,
         now: Instant,
     ) -> Result<(), Error> {
-        let (Place { device, mac }, version) = (post.place, IpVersion::of(ip));
-        let wire = match self.wires.entry((device, version)) {
+        let (Interface { device, mac }, version) = (vip.interface, IpVersion::of(ip));
+        let socket = match self.sockets.entry((device, version)) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(free) => free.insert(
-                Wire::open(device, version)
+                ArpNdpSocket::open(device, version)
                     .map_err(|error| Error::system(format!("listen for claims to {ip}"), error))?,
             ),
         };
-        let word = post.seat.poll(ability, now);
-        if word.is_some() && post.seat.is_occupied() {
-            let held = self.routing.add_address(device, ip, Some(LIFETIME));
-            post.is_present = held.is_ok();
+        let kind = vip.election.poll(serve_state, now);
+        if kind.is_some() && vip.election.needs_address() {
+            let held = self.rtnetlink.add_address(device, ip, Some(LIFETIME));
+            vip.is_present = held.is_ok();
             held?;
-        } else if !post.seat.is_occupied() && std::mem::take(&mut post.is_present) {
-            self.routing.remove_address(device, ip)?;
+        } else if !vip.election.needs_address() && std::mem::take(&mut vip.is_present) {
+            self.rtnetlink.remove_address(device, ip)?;
         }
-        word.map_or(Ok(()), |word| {
-            wire.send(Message {
-                word,
+        kind.map_or(Ok(()), |kind| {
+            socket.send(Message {
+                kind,
                 ip,
                 from: mac,
             })
@@ -141,61 +145,69 @@ impl Neighbourhood {
     }
 
     /// Without a carrier we would hear no one, and take every address.
-    fn place(&self, ip: IpAddr) -> Result<Place, Error> {
+    fn interface(&self, ip: IpAddr) -> Result<Interface, Error> {
         if self.subnets.iter().any(|own| own.network.addr() == ip) {
             return Err(Error::OwnAddress(ip));
         }
-        let is_meant = |link: &&Link| match &self.interface {
+        let is_meant = |link: &&Link| match &self.configured_name {
             Some(name) => link.name == *name,
             None => (self.subnets.iter())
                 .any(|own| own.device == link.index && own.network.contains(&ip)),
         };
         let mut usable = self.links.iter().filter(is_meant);
-        let place = usable.find_map(|link| {
+        let interface = usable.find_map(|link| {
             let (device, mac) = (link.index, link.mac.filter(|_| link.is_running)?);
-            Some(Place { device, mac })
+            Some(Interface { device, mac })
         });
-        place.ok_or(Error::NoLink(ip))
+        interface.ok_or(Error::NoLink(ip))
     }
 
-    fn survey(&mut self) -> Result<(), Error> {
-        if Instant::now() < self.next_survey {
+    fn scan(&mut self) -> Result<(), Error> {
+        if Instant::now() < self.next_scan {
             return Ok(());
         }
-        self.next_survey = Instant::now() + SURVEY_INTERVAL;
-        let (mut links, all) = (self.routing.links()?, self.routing.addresses()?);
+        self.next_scan = Instant::now() + SCAN_INTERVAL;
+        let (mut links, all) = (self.rtnetlink.links()?, self.rtnetlink.addresses()?);
         let is_held = |found: &Address| {
             found.lifetime <= LIFETIME && found.network == found.network.addr().into()
         };
         let (held, subnets): (Vec<_>, Vec<_>) = all.into_iter().partition(is_held);
-        if std::mem::take(&mut self.is_first_round) {
-            self.heritage = held;
+        if std::mem::take(&mut self.is_first_scan) {
+            self.inherited_addresses = held;
         }
         links.retain(|link| {
-            self.interface.as_ref() == Some(&link.name)
+            self.configured_name.as_ref() == Some(&link.name)
                 || subnets.iter().any(|own| own.device == link.index)
         });
-        (self.wires).retain(|&(device, _), _| links.iter().any(|link| link.index == device));
+        (self.sockets).retain(|&(device, _), _| links.iter().any(|link| link.index == device));
         (self.links, self.subnets) = (links, subnets);
         Ok(())
     }
 }
 
-impl Post {
-    fn new(ip: IpAddr, place: Place, heritage: &[Address], now: Instant) -> Self {
-        let is_it = |left: &Address| left.device == place.device && left.network.addr() == ip;
-        let (mut seat, is_present) = (Seat::new(ip, place.mac, now), heritage.iter().any(is_it));
+impl Vip {
+    fn new(
+        ip: IpAddr,
+        interface: Interface,
+        inherited_addresses: &[Address],
+        now: Instant,
+    ) -> Self {
+        let is_it = |left: &Address| left.device == interface.device && left.network.addr() == ip;
+        let (mut election, is_present) = (
+            Election::new(ip, interface.mac, now),
+            inherited_addresses.iter().any(is_it),
+        );
         if is_present {
-            seat.inherit(now);
+            election.inherit(now);
         }
         Self {
-            place,
-            seat,
+            interface,
+            election,
             is_present,
         }
     }
 
     fn is_held(&self) -> bool {
-        self.is_present && self.seat.is_held()
+        self.is_present && self.election.is_held()
     }
 }

@@ -2,13 +2,13 @@
 //!
 //! One thread compares the listeners and their pools with what is announced. `route` publishes
 //! routes for a BGP daemon. `l2` shares addresses with the other balancers of a link: `wire`
-//! carries their claims, and `seat` decides who holds each.
+//! carries their claims, and `election` decides who holds each.
 
+mod arp_ndp;
 mod election;
 mod l2;
 mod route;
 mod sys;
-mod wire;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -27,8 +27,8 @@ use ringway_host::HostState;
 use ringway_lb::{Member, Status};
 use tracing::{info, warn};
 
-use self::l2::Neighbourhood;
-use self::route::Routes;
+use self::l2::L2Announcer;
+use self::route::RouteAnnouncer;
 use crate::error::CommandError;
 use crate::fds::InheritedFds;
 use crate::lifecycle::{Lifecycle, Phase, Stage};
@@ -36,7 +36,7 @@ use crate::protocol::handover::FdKind;
 use crate::views::PoolView;
 use crate::views::{SharedViews, Views};
 
-const TICK: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Does nothing until a configuration asks for it.
 pub(crate) struct Announcer {
@@ -53,8 +53,8 @@ pub(crate) struct Announcer {
 
 /// An address of a listener that is to be announced.
 #[derive(Clone, Copy)]
-struct Offer {
-    fitness: Fitness,
+struct VipStatus {
+    health: VipHealth,
     /// Sockets here take its clients, so the host must have the address.
     is_local: bool,
     /// Connections or flows are open on it, and the workers carry them.
@@ -63,19 +63,19 @@ struct Offer {
 
 /// From the worst to the best.
 #[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
-enum Fitness {
-    Unfit(&'static str),
+enum VipHealth {
+    Unhealthy(&'static str),
     /// The first probes or look-ups have not ended. What is announced stays so, or a reload that
     /// replaces every backend would make the address flap.
     Undecided,
-    Fit,
+    Healthy,
 }
 
-type Offers = BTreeMap<IpAddr, Offer>;
+type VipStatuses = BTreeMap<IpAddr, VipStatus>;
 
-enum Means {
-    L2(Neighbourhood),
-    Route(Routes),
+enum Mechanism {
+    L2(L2Announcer),
+    Route(RouteAnnouncer),
 }
 
 impl Announcer {
@@ -113,27 +113,27 @@ impl Announcer {
         settings: &Settings,
         method: AnnounceMethod,
     ) -> Result<(), CommandError> {
-        let means = match method {
+        let mechanism = match method {
             AnnounceMethod::L2 => {
-                Neighbourhood::open(settings.announce_interface.0.clone()).map(Means::L2)
+                L2Announcer::open(settings.announce_interface.0.clone()).map(Mechanism::L2)
             }
             AnnounceMethod::Route => {
                 let inherited = self.inherited_fds.take(FdKind::AnnouncedRoutes);
                 let announced = self.addresses().into_keys().collect();
-                let routes = Routes::open(
+                let routes = RouteAnnouncer::open(
                     &self.host_state,
                     settings.announce_table,
                     inherited,
                     announced,
                 );
-                routes.await.map(Means::Route)
+                routes.await.map(Mechanism::Route)
             }
         };
         let refuse = |error: Error| CommandError::Runtime(format!("announce: {error}"));
-        let (means, shared) = (means.map_err(refuse)?, self.clone());
+        let (mechanism, shared) = (mechanism.map_err(refuse)?, self.clone());
         let (running, stopped) = mpsc::channel();
         let thread = thread::Builder::new().name("announce".into());
-        let thread = (thread.spawn(move || announce(&shared, means, &stopped)))
+        let thread = (thread.spawn(move || announce(&shared, mechanism, &stopped)))
             .map_err(|error| refuse(Error::system("start a thread", error)))?;
         *lock(&self.running) = Some((running, thread));
         Ok(())
@@ -168,15 +168,15 @@ impl Announcer {
     }
 }
 
-fn announce(announcer: &Announcer, mut means: Means, stopped: &mpsc::Receiver<()>) {
+fn announce(announcer: &Announcer, mut mechanism: Mechanism, stopped: &mpsc::Receiver<()>) {
     let is_serving = || announcer.lifecycle.now().phase.accepts();
     // A predecessor goes on until it has retired, or a successor that hangs would cost an address.
-    let (mut last_trouble, mut has_served) = (None, false);
+    let (mut last_failure, mut has_served) = (None, false);
     loop {
-        if let Means::Route(routes) = &means {
+        if let Mechanism::Route(routes) = &mechanism {
             *lock(&announcer.device) = routes.device();
         }
-        if stopped.recv_timeout(TICK) != Err(RecvTimeoutError::Timeout) {
+        if stopped.recv_timeout(POLL_INTERVAL) != Err(RecvTimeoutError::Timeout) {
             break;
         }
         has_served |= is_serving();
@@ -184,24 +184,30 @@ fn announce(announcer: &Announcer, mut means: Means, stopped: &mpsc::Receiver<()
         if !announcer.has_begun.load(Relaxed) || !has_served || has_retired {
             continue;
         }
-        let offers = offers(&announcer.views.lock(), announcer.lifecycle.now());
-        let trouble = means.follow(&offers).err().map(|error| error.to_string());
-        if let Some(cause) = trouble.as_ref().filter(|_| trouble != last_trouble) {
+        let statuses = statuses(&announcer.views.lock(), announcer.lifecycle.now());
+        let failure = mechanism
+            .update(&statuses)
+            .err()
+            .map(|error| error.to_string());
+        if let Some(cause) = failure.as_ref().filter(|_| failure != last_failure) {
             warn!(cause, "cannot announce an address; trying on");
         }
-        last_trouble = trouble;
+        last_failure = failure;
 
-        let now = offers.keys().map(|&ip| (ip, means.announces(ip))).collect();
+        let now = statuses
+            .keys()
+            .map(|&ip| (ip, mechanism.announces(ip)))
+            .collect();
         let before = std::mem::replace(&mut *lock(&announcer.announced), now);
-        for (&address, offer) in &offers {
+        for (&address, status) in &statuses {
             match (
                 before.get(&address) == Some(&true),
-                means.announces(address),
+                mechanism.announces(address),
             ) {
                 (false, true) => info!(%address, "address announced"),
                 (true, false) => {
-                    let reason = match offer.fitness {
-                        Fitness::Unfit(reason) => reason,
+                    let reason = match status.health {
+                        VipHealth::Unhealthy(reason) => reason,
                         _ => "it is no longer ours to hold",
                     };
                     warn!(%address, reason, "address withdrawn");
@@ -211,18 +217,18 @@ fn announce(announcer: &Announcer, mut means: Means, stopped: &mpsc::Receiver<()
         }
     }
     if is_serving() {
-        let _ = means.follow(&Offers::new());
+        let _ = mechanism.update(&VipStatuses::new());
     }
 }
 
 /// An address with several listeners is worth announcing while any of them has a backend.
-fn offers(views: &Views, stage: Stage) -> Offers {
+fn statuses(views: &Views, stage: Stage) -> VipStatuses {
     let is_live = stage.is_live();
     // Connections that have gone to a successor still need their address.
     let is_handing_over = stage.phase.is_handing_over();
-    let unfit =
+    let unhealthy =
         (stage.is_draining().then_some("draining")).or((!is_live).then_some("a worker is stalled"));
-    let mut offers = Offers::new();
+    let mut statuses = VipStatuses::new();
     for view in views
         .listeners
         .values()
@@ -234,58 +240,58 @@ fn offers(views: &Views, stage: Stage) -> Offers {
             views
                 .pools
                 .get(name)
-                .map_or(Fitness::Undecided, |pool| fitness(pool))
+                .map_or(VipHealth::Undecided, |pool| health(pool))
         };
         let best = listener.pools().map(of_pool).max();
-        let offer = Offer {
-            fitness: unfit
-                .map(Fitness::Unfit)
+        let status = VipStatus {
+            health: unhealthy
+                .map(VipHealth::Unhealthy)
                 .or(best)
-                .unwrap_or(Fitness::Undecided),
+                .unwrap_or(VipHealth::Undecided),
             is_local: listener.mode != Mode::DirectReturn,
             has_clients: is_live && (is_used || is_handing_over),
         };
         for listen in &listener.listen {
             if let Some(ip) = listen.host.ip() {
-                let known = offers.entry(ip).or_insert(offer);
-                known.fitness = known.fitness.max(offer.fitness);
-                known.has_clients |= offer.has_clients;
+                let known = statuses.entry(ip).or_insert(status);
+                known.health = known.health.max(status.health);
+                known.has_clients |= status.has_clients;
             }
         }
     }
-    offers
+    statuses
 }
 
 /// Passive health has no say: a pool still tries its backends when all are ejected, and only
 /// clients can show that they are back.
-fn fitness(pool: &PoolView) -> Fitness {
+fn health(pool: &PoolView) -> VipHealth {
     let takes_clients = |member: &Member| member.status == Status::Up && member.weight > 0;
     if pool.serving.members().iter().any(takes_clients) {
-        Fitness::Fit
+        VipHealth::Healthy
     } else if pool.serving.is_starting() {
-        Fitness::Undecided
+        VipHealth::Undecided
     } else {
-        Fitness::Unfit("no backend is available")
+        VipHealth::Unhealthy("no backend is available")
     }
 }
 
-impl Offer {
+impl VipStatus {
     fn is_due(self, is_announced: bool) -> bool {
-        self.fitness == Fitness::Fit || self.fitness == Fitness::Undecided && is_announced
+        self.health == VipHealth::Healthy || self.health == VipHealth::Undecided && is_announced
     }
 }
 
-impl Means {
-    fn follow(&mut self, offers: &Offers) -> Result<(), Error> {
+impl Mechanism {
+    fn update(&mut self, statuses: &VipStatuses) -> Result<(), Error> {
         match self {
-            Self::L2(neighbourhood) => neighbourhood.follow(offers),
-            Self::Route(routes) => routes.follow(offers),
+            Self::L2(l2) => l2.update(statuses),
+            Self::Route(routes) => routes.update(statuses),
         }
     }
 
     fn announces(&self, ip: IpAddr) -> bool {
         match self {
-            Self::L2(neighbourhood) => neighbourhood.holds(ip),
+            Self::L2(l2) => l2.holds(ip),
             Self::Route(routes) => routes.publishes(ip),
         }
     }

@@ -14,16 +14,16 @@ use ringway_host::HostState;
 use ringway_host::{Capability, Device, Error, Feature, Route, Rtnetlink};
 use ringway_lb::direct::open_queue;
 
-use super::Offers;
+use super::VipStatuses;
 
 /// A killed predecessor's device takes a moment to go.
 const DEVICE_TIMEOUT: Duration = Duration::from_secs(2);
 /// How soon the device and its addresses are put back if someone has removed them.
-const REPAIR: Duration = Duration::from_secs(2);
+const REPAIR_INTERVAL: Duration = Duration::from_secs(2);
 const MTU: u32 = 1500;
 
-pub(super) struct Routes {
-    routing: Rtnetlink,
+pub(super) struct RouteAnnouncer {
+    rtnetlink: Rtnetlink,
     feature: Feature,
     table: u32,
     device: Device,
@@ -35,7 +35,7 @@ pub(super) struct Routes {
     next_repair: Instant,
 }
 
-impl Routes {
+impl RouteAnnouncer {
     /// With the device of a predecessor, it starts by publishing what that `announced`.
     pub(super) async fn open(
         host_state: &HostState,
@@ -45,15 +45,15 @@ impl Routes {
     ) -> Result<Self, Error> {
         Capability::NetAdmin.require()?;
         let instance = host_state.instance();
-        let (routing, device) = (Rtnetlink::open()?, instance.device('a'));
+        let (rtnetlink, device) = (Rtnetlink::open()?, instance.device('a'));
         let deadline = Instant::now() + DEVICE_TIMEOUT;
-        let inherited = inherited.zip(routing.link(&device)?);
+        let inherited = inherited.zip(rtnetlink.link(&device)?);
         let is_inherited = inherited.is_some();
         let (tun, index) = loop {
             if let Some((tun, link)) = inherited {
                 break (Arc::new(tun), link.index);
             }
-            match make(&routing, &device) {
+            match create_tun(&rtnetlink, &device) {
                 Err(Error::DeviceTaken(_)) if Instant::now() < deadline => {
                     tokio::time::sleep(Duration::from_millis(20)).await;
                 }
@@ -62,7 +62,7 @@ impl Routes {
             }
         };
         let mut routes = Self {
-            routing,
+            rtnetlink,
             feature: host_state.feature("announce"),
             table,
             device,
@@ -70,7 +70,7 @@ impl Routes {
             tun,
             addresses: BTreeSet::new(),
             published: BTreeSet::new(),
-            next_repair: Instant::now() + REPAIR,
+            next_repair: Instant::now() + REPAIR_INTERVAL,
         };
         if is_inherited {
             routes.addresses = routes.present_addresses()?;
@@ -87,27 +87,27 @@ impl Routes {
         self.published.contains(&ip)
     }
 
-    pub(super) fn follow(&mut self, offers: &Offers) -> Result<(), Error> {
+    pub(super) fn update(&mut self, statuses: &VipStatuses) -> Result<(), Error> {
         let mut result = self.repair();
-        for (&ip, _) in offers.iter().filter(|(_, offer)| offer.is_local) {
+        for (&ip, _) in statuses.iter().filter(|(_, status)| status.is_local) {
             if !self.addresses.contains(&ip) {
-                let added = self.routing.add_address(self.index, ip, None);
+                let added = self.rtnetlink.add_address(self.index, ip, None);
                 self.addresses.extend(added.is_ok().then_some(ip));
                 result = result.and(added);
             }
         }
 
-        let ready = offers.iter().filter(|(ip, offer)| {
-            offer.is_due(self.publishes(**ip)) && (!offer.is_local || self.addresses.contains(ip))
+        let ready = statuses.iter().filter(|(ip, status)| {
+            status.is_due(self.publishes(**ip)) && (!status.is_local || self.addresses.contains(ip))
         });
         let ready: BTreeSet<IpAddr> = ready.map(|(&ip, _)| ip).collect();
         if ready != self.published {
             self.publish(ready);
         }
 
-        let is_unwanted = |ip: &IpAddr| !offers.get(ip).is_some_and(|offer| offer.is_local);
+        let is_unwanted = |ip: &IpAddr| !statuses.get(ip).is_some_and(|status| status.is_local);
         for ip in self.addresses.extract_if(.., is_unwanted) {
-            result = result.and(self.routing.remove_address(self.index, ip));
+            result = result.and(self.rtnetlink.remove_address(self.index, ip));
         }
         result
     }
@@ -124,7 +124,7 @@ impl Routes {
 
     /// Leaves out the kernel's own link-local one.
     fn present_addresses(&self) -> Result<BTreeSet<IpAddr>, Error> {
-        let all = self.routing.addresses()?.into_iter();
+        let all = self.rtnetlink.addresses()?.into_iter();
         let ours = all.filter(|found| {
             found.device == self.index && found.network == found.network.addr().into()
         });
@@ -135,24 +135,24 @@ impl Routes {
         if Instant::now() < self.next_repair {
             return Ok(());
         }
-        match self.routing.link(&self.device)? {
-            None => (self.tun, self.index) = make(&self.routing, &self.device)?,
-            Some(link) if !link.is_up => self.routing.raise(&self.device, MTU)?,
+        match self.rtnetlink.link(&self.device)? {
+            None => (self.tun, self.index) = create_tun(&self.rtnetlink, &self.device)?,
+            Some(link) if !link.is_up => self.rtnetlink.set_link_up(&self.device, MTU)?,
             Some(_) => {}
         }
         self.addresses = &self.addresses & &self.present_addresses()?;
-        self.next_repair = Instant::now() + REPAIR;
+        self.next_repair = Instant::now() + REPAIR_INTERVAL;
         Ok(())
     }
 }
 
-fn make(routing: &Rtnetlink, device: &Device) -> Result<(Arc<OwnedFd>, u32), Error> {
+fn create_tun(rtnetlink: &Rtnetlink, device: &Device) -> Result<(Arc<OwnedFd>, u32), Error> {
     let tun = open_queue(device.as_str(), true).map_err(|error| match error.kind() {
         ErrorKind::ResourceBusy => Error::DeviceTaken(device.clone()),
         _ => Error::system(format!("make {device} through /dev/net/tun"), error),
     })?;
-    routing.raise(device, MTU)?;
-    let link = routing.link(device)?;
+    rtnetlink.set_link_up(device, MTU)?;
+    let link = rtnetlink.link(device)?;
     Ok((
         Arc::new(tun),
         link.ok_or(Error::NoDevice(device.clone()))?.index,

@@ -29,15 +29,15 @@ impl Modes {
     pub(crate) fn check(&self, config: &Config) -> Result<bool, CommandError> {
         let mut is_new = false;
         if let Some((name, _)) = in_mode(config, Mode::Transparent).next() {
-            let refuse = |error| of_mode(config, name, error);
+            let refuse = |error| mode_error(config, name, error);
             Capability::NetAdmin.require().map_err(refuse)?;
             is_new |= !self.was_transparent();
         }
         for (name, spec) in in_mode(config, Mode::DirectReturn) {
-            if let Some(obstacle) = direct::obstacle(spec) {
-                return Err(of_mode(config, name, obstacle));
+            if let Some(host_conflict) = direct::host_conflict(spec) {
+                return Err(mode_error(config, name, host_conflict));
             }
-            let refuse = |error| of_mode(config, name, error);
+            let refuse = |error| mode_error(config, name, error);
             Capability::NetAdmin.require().map_err(refuse)?;
             Capability::NetRaw.require().map_err(refuse)?;
             is_new |= self.direct.running().is_none();
@@ -53,7 +53,7 @@ impl Modes {
         inherited_fds: &InheritedFds,
         added: &mut Preparation,
     ) -> Result<(), CommandError> {
-        let of_setting = |key, error: Error| {
+        let setting_error = |key, error: Error| {
             CommandError::Runtime(config.explicit.error(key, error.to_string()).to_string())
         };
         if let Some(feature) = &self.notrack {
@@ -61,23 +61,24 @@ impl Modes {
             feature
                 .applied()
                 .await
-                .map_err(|e| of_setting("notrack", e))?;
+                .map_err(|e| setting_error("notrack", e))?;
         }
         if let Some((name, _)) = in_mode(config, Mode::Transparent).next() {
             added.added_transparent = !self.was_transparent();
             self.allow_transparency();
             let applied = self.transparent.applied().await;
-            applied.map_err(|error| of_mode(config, name, error))?;
+            applied.map_err(|error| mode_error(config, name, error))?;
         }
         if let Some((name, _)) = in_mode(config, Mode::DirectReturn).next()
             && self.direct.running().is_none()
         {
             added.added_direct = true;
             let pending = self.direct.prepare(inherited_fds).await;
-            added.direct = Some(pending.map_err(|error| of_mode(config, name, error))?);
+            added.direct = Some(pending.map_err(|error| mode_error(config, name, error))?);
         }
         if lacks_be_liberal(config) {
-            set_be_liberal("1").map_err(|error| of_setting("conntrack_tcp_be_liberal", error))?;
+            set_be_liberal("1")
+                .map_err(|error| setting_error("conntrack_tcp_be_liberal", error))?;
             added.set_be_liberal = true;
         }
         Ok(())
@@ -125,7 +126,7 @@ fn set_be_liberal(value: &str) -> Result<(), Error> {
     })
 }
 
-fn of_mode(config: &Config, listener: &str, cause: impl ToString) -> CommandError {
+fn mode_error(config: &Config, listener: &str, cause: impl ToString) -> CommandError {
     let error =
         ringway_config::keys::Error::new(&config.listen_origins[listener], cause.to_string());
     CommandError::Runtime((error.within("mode").within(listener).within("listener")).to_string())

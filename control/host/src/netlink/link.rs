@@ -53,7 +53,7 @@ impl Rtnetlink {
     }
 
     /// Tags a device that we have made, and brings it up.
-    pub fn raise(&self, device: &Device, mtu: u32) -> Result<(), Error> {
+    pub fn set_link_up(&self, device: &Device, mtu: u32) -> Result<(), Error> {
         let mut message = link_message(device);
         message.header.flags = LinkFlags::Up;
         message.header.change_mask = LinkFlags::Up;
@@ -84,7 +84,7 @@ impl Rtnetlink {
             None => self.add_tunnel(device, tunnel)?,
         };
         if !link.is_up {
-            self.raise(device, MTU)?;
+            self.set_link_up(device, MTU)?;
         }
         self.set_peers(link.index, tunnel, old)
     }

@@ -20,33 +20,33 @@ use tracing::warn;
 use super::Service;
 use super::topology::Topology;
 
-const PART: &str = "fast";
+const FEATURE: &str = "fast";
 
 pub(super) struct FastPath {
     feature: Feature,
     table_name: String,
     /// Numbers in place of names, which are outside text. Each lasts as long as its subject, so
     /// that a change touches only the slots that move.
-    numbers: HashMap<Subject, u64>,
+    numbers: HashMap<ObjectKey, u64>,
     next_number: u64,
     /// By the counter's name.
-    accounts: HashMap<String, Account>,
+    counters: HashMap<String, NftCounter>,
 }
 
 #[derive(Clone, Eq, Hash, PartialEq)]
-enum Subject {
+enum ObjectKey {
     Listener(String),
     Pool(String),
     Backend(String, String),
 }
 
-struct Account {
-    holder: Holder,
+struct NftCounter {
+    owner: CounterOwner,
     /// Packets and bytes, as last read.
     seen: (u64, u64),
 }
 
-enum Holder {
+enum CounterOwner {
     Listener(Arc<ListenerState>),
     Backend(Arc<Backend>),
 }
@@ -56,18 +56,18 @@ struct Builder<'a> {
     old: &'a mut FastPath,
     topology: &'a Topology,
     table: Table,
-    numbers: HashMap<Subject, u64>,
-    accounts: HashMap<String, Account>,
+    numbers: HashMap<ObjectKey, u64>,
+    counters: HashMap<String, NftCounter>,
 }
 
 impl FastPath {
-    pub(super) fn new(owner: &HostState) -> Self {
+    pub(super) fn new(host_state: &HostState) -> Self {
         Self {
-            feature: owner.feature(PART),
-            table_name: owner.instance().table(PART),
+            feature: host_state.feature(FEATURE),
+            table_name: host_state.instance().table(FEATURE),
             numbers: HashMap::new(),
             next_number: 0,
-            accounts: HashMap::new(),
+            counters: HashMap::new(),
         }
     }
 
@@ -77,14 +77,14 @@ impl FastPath {
             topology,
             table: Table::default(),
             numbers: HashMap::new(),
-            accounts: HashMap::new(),
+            counters: HashMap::new(),
         };
-        builder.add_entrances();
+        builder.add_ingress_chains();
         for service in services {
             builder.add_listener(service);
         }
         let table = builder.table;
-        (self.numbers, self.accounts) = (builder.numbers, builder.accounts);
+        (self.numbers, self.counters) = (builder.numbers, builder.counters);
         self.feature
             .edit(|state| *state.table(Family::Netdev) = table);
         if let Err(error) = self.feature.applied().await {
@@ -99,23 +99,23 @@ impl FastPath {
     /// Adds what the kernel has counted since the last call to the listeners and backends. Returns
     /// the packets.
     pub(super) fn collect_counts(&mut self) -> u64 {
-        if self.accounts.is_empty() {
+        if self.counters.is_empty() {
             return 0;
         }
         let mut total = 0;
         for (name, now) in nftables::counters(&self.table_name).unwrap_or_default() {
-            let Some(account) = self.accounts.get_mut(&name) else {
+            let Some(counter) = self.counters.get_mut(&name) else {
                 continue;
             };
             // A table that had to be put back counts from zero.
-            let before = Some(std::mem::replace(&mut account.seen, now));
+            let before = Some(std::mem::replace(&mut counter.seen, now));
             let before = before
                 .filter(|old| old.0 <= now.0 && old.1 <= now.1)
                 .unwrap_or_default();
             let (packets, bytes) = (now.0 - before.0, now.1 - before.1);
-            match &account.holder {
-                Holder::Listener(state) => state.stats.add_fast_path(packets, bytes),
-                Holder::Backend(backend) => {
+            match &counter.owner {
+                CounterOwner::Listener(state) => state.stats.add_fast_path(packets, bytes),
+                CounterOwner::Backend(backend) => {
                     backend.stats.add_fast_path(packets, bytes);
                     total += packets;
                 }
@@ -126,11 +126,11 @@ impl FastPath {
 }
 
 impl Builder<'_> {
-    fn add_entrances(&mut self) {
+    fn add_ingress_chains(&mut self) {
         for version in IpVersion::BOTH {
-            self.fronts(version);
+            self.vips(version);
         }
-        for (device, link) in &self.topology.entrances {
+        for (device, link) in &self.topology.ingress_devices {
             let mut rules = Vec::new();
             if link.mtu > self.topology.mtu {
                 rules.push(nft!("meta length > {} accept", self.topology.mtu));
@@ -159,8 +159,11 @@ impl Builder<'_> {
             return;
         };
         let state = &service.listener.state;
-        let number = self.number(Subject::Listener(state.name.clone()));
-        let counter = self.counter(nft!("listener_{}", number), Holder::Listener(state.clone()));
+        let number = self.number(ObjectKey::Listener(state.name.clone()));
+        let counter = self.counter(
+            nft!("listener_{}", number),
+            CounterOwner::Listener(state.clone()),
+        );
         for version in IpVersion::BOTH {
             let chain = nft!("listener_{}_{}", number, version);
             let mut rules = Vec::new();
@@ -184,9 +187,9 @@ impl Builder<'_> {
                 .addresses()
                 .filter(|(ip, _)| IpVersion::of(*ip) == version)
             {
-                let fronts = self.fronts(version);
+                let vips = self.vips(version);
                 for port in listen.ports.clone() {
-                    fronts.send_to(Element::Socket(ip, listen.protocol, port), chain.clone());
+                    vips.send_to(Element::Socket(ip, listen.protocol, port), chain.clone());
                 }
             }
         }
@@ -195,15 +198,16 @@ impl Builder<'_> {
     /// Returns the name of its map of slots, unless it has no backend to give.
     fn add_pool(&mut self, service: &Service) -> Option<NftExpr> {
         let (pool, owners) = (&service.pool.state().name, service.pool.maglev_slots()?);
-        let name = nft!("pool_{}", self.number(Subject::Pool(pool.clone())));
+        let name = nft!("pool_{}", self.number(ObjectKey::Pool(pool.clone())));
         if self.table.sets.contains_key(&name) {
             return Some(name);
         }
         let mut chains = Vec::new();
         for (member, key) in service.pool.members().iter().zip(service.backends()) {
-            let subject = Subject::Backend(pool.clone(), member.backend.name.clone());
-            let chain = nft!("backend_{}", self.number(subject));
-            let counter = self.counter(chain.clone(), Holder::Backend(member.backend.clone()));
+            let object = ObjectKey::Backend(pool.clone(), member.backend.name.clone());
+            let chain = nft!("backend_{}", self.number(object));
+            let counter =
+                self.counter(chain.clone(), CounterOwner::Backend(member.backend.clone()));
             let rule = self.topology.wire(key).map(|wire| {
                 nft!(
                     "counter name {} ether saddr set {} ether daddr set {} fwd to {}",
@@ -226,7 +230,7 @@ impl Builder<'_> {
         Some(name)
     }
 
-    fn fronts(&mut self, version: IpVersion) -> &mut ringway_host::Set {
+    fn vips(&mut self, version: IpVersion) -> &mut ringway_host::Set {
         let definition = version.pick(
             "type ipv4_addr . inet_proto . inet_service : verdict",
             "type ipv6_addr . inet_proto . inet_service : verdict",
@@ -242,24 +246,24 @@ impl Builder<'_> {
         let set = self.table.set(name.clone(), definition);
         for network in IpNet::aggregate(networks) {
             if IpVersion::of(network.addr()) == version {
-                set.insert(Element::Modes(network));
+                set.insert(Element::Network(network));
             }
         }
         name
     }
 
-    fn counter(&mut self, name: NftExpr, holder: Holder) -> NftExpr {
-        let old = self.old.accounts.get(&name.to_string());
-        let seen = old.map_or((0, 0), |account| account.seen);
-        self.accounts
-            .insert(name.to_string(), Account { holder, seen });
+    fn counter(&mut self, name: NftExpr, owner: CounterOwner) -> NftExpr {
+        let old = self.old.counters.get(&name.to_string());
+        let seen = old.map_or((0, 0), |counter| counter.seen);
+        self.counters
+            .insert(name.to_string(), NftCounter { owner, seen });
         self.table.counters.insert(name.clone());
         name
     }
 
-    fn number(&mut self, subject: Subject) -> u64 {
-        *self.numbers.entry(subject).or_insert_with_key(|subject| {
-            self.old.numbers.get(subject).copied().unwrap_or_else(|| {
+    fn number(&mut self, object: ObjectKey) -> u64 {
+        *self.numbers.entry(object).or_insert_with_key(|object| {
+            self.old.numbers.get(object).copied().unwrap_or_else(|| {
                 self.old.next_number += 1;
                 self.old.next_number
             })

@@ -31,11 +31,11 @@ use self::topology::{MIN_MTU, Topology};
 use crate::fds::InheritedFds;
 use crate::protocol::handover::FdKind;
 
-const LOOK_INTERVAL: Duration = Duration::from_secs(1);
+const SCAN_INTERVAL: Duration = Duration::from_secs(1);
 /// At start, how long a predecessor's fast path may serve on while first checks are under way.
 const WARM_UP_TIMEOUT: Duration = Duration::from_secs(3);
 const SUSPENSE: Duration = Duration::from_millis(20);
-const PART: &str = "direct";
+const FEATURE: &str = "direct";
 /// How long a refused reload waits for the kernel to remove the device.
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -50,7 +50,7 @@ pub(crate) struct Direct {
 /// The device and its threads, before they serve.
 pub(super) struct Pending {
     forwarder: Forwarder,
-    routing: Rtnetlink,
+    rtnetlink: Rtnetlink,
     runtime: Handle,
 }
 
@@ -102,7 +102,7 @@ impl Direct {
         let queues = inherited_fds.take_all(FdKind::DirectQueue);
         if queues.is_empty() {
             // The instance must be ours before a device takes its name.
-            let feature = self.options.host_state.feature(PART);
+            let feature = self.options.host_state.feature(FEATURE);
             feature.edit(|state| _ = state.table(Family::Inet));
             feature.applied().await?;
         }
@@ -114,11 +114,11 @@ impl Direct {
                 self.runtime.get_or_init(|| runtime)
             }
         };
-        let (routing, tun) = (Rtnetlink::open()?, self.options.tun());
+        let (rtnetlink, tun) = (Rtnetlink::open()?, self.options.tun());
         let forwarder = Forwarder::start(tun.as_str(), self.options.workers, queues);
         Ok(Pending {
-            forwarder: forwarder.map_err(|error| cannot_make(&tun, error))?,
-            routing,
+            forwarder: forwarder.map_err(|error| tun_error(&tun, error))?,
+            rtnetlink,
             runtime: runtime.clone(),
         })
     }
@@ -131,18 +131,16 @@ impl Direct {
                 progress: watch::Sender::new((0, Ok(()))),
             })
         });
-        let follower = Follower {
+        let sync = DsrSync {
             fast_path: FastPath::new(&self.options.host_state),
             options: self.options.clone(),
             shared: shared.clone(),
             topology: Topology::default(),
-            routing: pending.routing,
-            feature: self.options.host_state.feature(PART),
+            rtnetlink: pending.rtnetlink,
+            feature: self.options.host_state.feature(FEATURE),
             lacks_device: false,
         };
-        pending
-            .runtime
-            .spawn(follower.follow(self.wanted.subscribe()));
+        pending.runtime.spawn(sync.run(self.wanted.subscribe()));
     }
 
     pub(super) async fn abandon(&self, pending: Option<Pending>) {
@@ -150,12 +148,12 @@ impl Direct {
             // The device goes when the last thread has closed its queue.
             pending.forwarder.stop();
             let deadline = Instant::now() + REMOVAL_TIMEOUT;
-            let is_there = || matches!(pending.routing.link(&self.options.tun()), Ok(Some(_)));
+            let is_there = || matches!(pending.rtnetlink.link(&self.options.tun()), Ok(Some(_)));
             while is_there() && Instant::now() < deadline {
                 tokio::time::sleep(Duration::from_millis(2)).await;
             }
         }
-        self.options.host_state.feature(PART).remove();
+        self.options.host_state.feature(FEATURE).remove();
     }
 
     /// `None` until some listener has needed it.
@@ -214,10 +212,10 @@ impl Options {
     }
 }
 
-struct Follower {
+struct DsrSync {
     options: Options,
     shared: Arc<Shared>,
-    routing: Rtnetlink,
+    rtnetlink: Rtnetlink,
     feature: Feature,
     topology: Topology,
     fast_path: FastPath,
@@ -225,17 +223,17 @@ struct Follower {
     lacks_device: bool,
 }
 
-impl Follower {
-    async fn follow(mut self, mut wanted: watch::Receiver<(u64, Arc<[Service]>)>) {
+impl DsrSync {
+    async fn run(mut self, mut wanted: watch::Receiver<(u64, Arc<[Service]>)>) {
         let _ = wanted.wait_for(|(version, _)| *version > 0).await;
         let is_warm = |(_, services): &(u64, Arc<[Service]>)| {
             !services.iter().any(|service| service.pool.is_starting())
         };
         let _ = timeout(WARM_UP_TIMEOUT, wanted.wait_for(is_warm)).await;
-        let (mut in_force, mut outcome) = (0, Ok(()));
+        let (mut applied_version, mut outcome) = (0, Ok(()));
         loop {
             let (version, services) = wanted.borrow_and_update().clone();
-            let next_look = Instant::now() + LOOK_INTERVAL;
+            let next_scan = Instant::now() + SCAN_INTERVAL;
             if self.shared.forwarder.is_stopped() {
                 return;
             }
@@ -246,15 +244,15 @@ impl Follower {
             }
             let forwarded = self.fast_path.collect_counts();
             self.shared.fast_packets.fetch_add(forwarded, Relaxed);
-            let is_new = version != in_force || outcome.is_err();
+            let is_new = version != applied_version || outcome.is_err();
             outcome = self.apply(&services, is_new).await;
-            in_force = version;
+            applied_version = version;
             drop(
                 self.shared
                     .progress
                     .send_replace((version, outcome.clone())),
             );
-            if let Ok(Err(_)) = timeout_at(next_look, wanted.changed()).await {
+            if let Ok(Err(_)) = timeout_at(next_scan, wanted.changed()).await {
                 return;
             }
         }
@@ -267,11 +265,11 @@ impl Follower {
         let has_device = device.is_ok();
         let mut outcome = device.map(drop);
         if is_new {
-            let state = self.host_state(services);
+            let state = self.ruleset(services);
             self.feature.edit(|old| *old = state);
             outcome = outcome.and(self.feature.applied().await);
         }
-        let topology = self.topology.survey(&self.routing, &self.options, services);
+        let topology = self.topology.scan(&self.rtnetlink, &self.options, services);
         let topology = topology.await?;
         if !is_new && topology == self.topology {
             return Ok(());
@@ -281,9 +279,12 @@ impl Follower {
 
         if has_device {
             // The kernel then tells clients of packets that would not fit.
-            outcome = outcome.and(self.routing.raise(&self.options.tun(), self.topology.mtu));
+            outcome = outcome.and(
+                self.rtnetlink
+                    .set_link_up(&self.options.tun(), self.topology.mtu),
+            );
         }
-        self.shared.forwarder.publish(self.directory(services));
+        self.shared.forwarder.publish(self.vip_table(services));
         if self.options.fast_path {
             self.fast_path.apply(services, &self.topology).await;
         }
@@ -295,7 +296,7 @@ impl Follower {
     fn repair_device(&mut self) -> Result<bool, Error> {
         let tun = self.options.tun();
         let forwarder = &self.shared.forwarder;
-        let mtu = match self.routing.link(&tun)? {
+        let mtu = match self.rtnetlink.link(&tun)? {
             Some(link) if !forwarder.is_detached() && link.is_up => {
                 return Ok(link.mtu != self.topology.mtu);
             }
@@ -305,19 +306,19 @@ impl Follower {
                     warn!(device = %tun, "someone removed our device; making it again");
                 }
                 let made = forwarder.remake(tun.as_str());
-                made.map_err(|error| cannot_make(&tun, error))?;
+                made.map_err(|error| tun_error(&tun, error))?;
                 self.lacks_device = false;
                 self.topology.mtu.max(MIN_MTU)
             }
         };
-        self.routing.raise(&tun, mtu)?;
+        self.rtnetlink.set_link_up(&tun, mtu)?;
         // The kernel has removed the routes through it.
         self.options.host_state.audit();
         Ok(true)
     }
 
     /// Routes our addresses into the TUN device, untracked, and makes the tunnels.
-    fn host_state(&self, services: &[Service]) -> Ruleset {
+    fn ruleset(&self, services: &[Service]) -> Ruleset {
         let mut state = Ruleset::default();
         let mut arriving = Vec::new();
         // "Too big" about an untracked packet would be invalid. One about a tracked packet has its
@@ -328,23 +329,23 @@ impl Follower {
         ];
         for version in IpVersion::BOTH {
             let definition = version.pick("type ipv4_addr", "type ipv6_addr");
-            let (fronts, peers) = (nft!("{}_fronts", version), nft!("{}_peers", version));
+            let (vips, peers) = (nft!("{}_fronts", version), nft!("{}_peers", version));
             let port = self.options.vxlan_port;
-            arriving.push(nft!("{} daddr @{} notrack", version, fronts));
+            arriving.push(nft!("{} daddr @{} notrack", version, vips));
             leaving.push(nft!(
                 "{} daddr @{} udp dport {} notrack",
                 version,
                 peers,
                 port
             ));
-            state.table(Family::Inet).set(fronts.clone(), definition);
+            state.table(Family::Inet).set(vips.clone(), definition);
             state.table(Family::Inet).set(peers.clone(), definition);
 
             let addresses = services.iter().flat_map(Service::addresses);
             for (ip, _) in addresses.filter(|(ip, _)| IpVersion::of(*ip) == version) {
                 let table = state.table(Family::Inet);
                 table
-                    .set(fronts.clone(), definition)
+                    .set(vips.clone(), definition)
                     .insert(Element::Address(ip));
                 state.routes.insert(Route {
                     table: Route::MAIN_TABLE,
@@ -378,8 +379,8 @@ impl Follower {
         state
     }
 
-    fn directory(&self, services: &[Service]) -> VipTable {
-        let mut directory = VipTable::default();
+    fn vip_table(&self, services: &[Service]) -> VipTable {
+        let mut vip_table = VipTable::default();
         for service in services {
             let hop = |(member, key): (&ringway_lb::Member, _)| DsrBackend {
                 backend: member.backend.clone(),
@@ -392,16 +393,16 @@ impl Follower {
                 hops: members.zip(service.backends()).map(hop).collect(),
             });
             for (ip, listen) in service.addresses() {
-                directory.add(ip, listen.protocol, listen.ports.clone(), shared.clone());
+                vip_table.add(ip, listen.protocol, listen.ports.clone(), shared.clone());
             }
         }
-        directory
+        vip_table
     }
 
     fn report_changes(&self, new: &Topology) {
-        for (key @ (backend, encapsulation), way) in &new.ways {
-            match (self.topology.ways.get(key), way) {
-                (Some(old), _) if old == way => {}
+        for (key @ (backend, encapsulation), next_hop) in &new.next_hops {
+            match (self.topology.next_hops.get(key), next_hop) {
+                (Some(old), _) if old == next_hop => {}
                 (_, Err(cause)) => warn!(%backend, "direct return drops its packets: {cause}"),
                 (Some(Err(_)), Ok(_)) => info!(%backend, "direct return reaches it again"),
                 (None, Ok(_)) if *encapsulation == Encapsulation::Vxlan => {
@@ -414,7 +415,7 @@ impl Follower {
     }
 }
 
-fn cannot_make(tun: &Device, error: std::io::Error) -> Error {
+fn tun_error(tun: &Device, error: std::io::Error) -> Error {
     match error.raw_os_error() {
         Some(libc::EBUSY) => Error::DeviceTaken(tun.clone()),
         _ => Error::system(format!("make {tun} with /dev/net/tun"), error),
@@ -422,7 +423,7 @@ fn cannot_make(tun: &Device, error: std::io::Error) -> Error {
 }
 
 /// Why this host cannot take the packets of a direct-return listener, if it cannot.
-pub(crate) fn obstacle(listener: &schema::Listener) -> Option<String> {
+pub(crate) fn host_conflict(listener: &schema::Listener) -> Option<String> {
     let local = ringway_host::process::LocalAddresses::now();
     listener.listen.iter().find_map(|listen| match listen.host.ip()? {
         ip if local.contains(ip) => Some(format!(

@@ -21,21 +21,21 @@ type Backend = (IpAddr, Encapsulation);
 
 #[derive(Default, PartialEq)]
 pub(super) struct Topology {
-    pub(super) ways: BTreeMap<Backend, Result<Way, Obstacle>>,
+    pub(super) next_hops: BTreeMap<Backend, Result<NextHop, Unreachable>>,
     /// The largest packet that can reach every backend.
     pub(super) mtu: u32,
     /// The devices that clients' frames may arrive on.
-    pub(super) entrances: Vec<(Device, Link)>,
+    pub(super) ingress_devices: Vec<(Device, Link)>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Way {
+pub(super) struct NextHop {
     wire: L2NextHop,
     mtu: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
-pub(super) enum Obstacle {
+pub(super) enum Unreachable {
     #[error("this host has no route to it")]
     NoRoute,
     #[error("it is this host, and direct return needs another")]
@@ -43,11 +43,11 @@ pub(super) enum Obstacle {
     #[error("it is not on an Ethernet link of this host; set encapsulation = \"vxlan\"")]
     NotOnLink,
     #[error("it does not answer ARP or neighbour discovery")]
-    Silent,
+    NoAnswer,
     #[error("our VXLAN device is missing")]
     NoTunnel,
     #[error("{0} has the same VXLAN address; renumber one")]
-    Twin(IpAddr),
+    MacCollision(IpAddr),
 }
 
 /// The address that a backend must give its VXLAN device: 02:52, then its IPv4 address, or the
@@ -81,13 +81,13 @@ pub(super) fn tunnel(
 
 impl Topology {
     /// The next after this one.
-    pub(super) async fn survey(
+    pub(super) async fn scan(
         &self,
-        routing: &Rtnetlink,
+        rtnetlink: &Rtnetlink,
         options: &Options,
         services: &[Service],
     ) -> Result<Self, Error> {
-        let links = routing.links()?;
+        let links = rtnetlink.links()?;
         let tunnels = IpVersion::BOTH.map(|version| {
             let name = options.tunnel(version);
             let link = links
@@ -95,87 +95,100 @@ impl Topology {
                 .find(|link| link.is_ours && link.name == name.as_str());
             link.zip(tunnel(options, services, version))
         });
-        let way = |backend @ (ip, _): Backend| {
+        let next_hop = |backend @ (ip, _): Backend| {
             let tunnel = IpVersion::of(ip).pick(&tunnels[0], &tunnels[1]).as_ref();
             match (
-                find_way(routing, &links, tunnel, backend),
-                self.ways.get(&backend),
+                find_next_hop(rtnetlink, &links, tunnel, backend),
+                self.next_hops.get(&backend),
             ) {
                 // The kernel forgets a neighbour that misses a few probes; health checks decide.
-                (Err(Obstacle::Silent), Some(&known @ Ok(_))) => known,
+                (Err(Unreachable::NoAnswer), Some(&known @ Ok(_))) => known,
                 (found, _) => found,
             }
         };
         let backends = services.iter().flat_map(Service::backends);
-        let mut ways: BTreeMap<_, _> = backends.map(|backend| (backend, way(backend))).collect();
+        let mut next_hops: BTreeMap<_, _> = backends
+            .map(|backend| (backend, next_hop(backend)))
+            .collect();
         let deadline = Instant::now() + FIRST_ANSWER_TIMEOUT;
         while Instant::now() < deadline {
-            let is_awaited = |(backend, way): &(&Backend, &mut Result<Way, Obstacle>)| {
-                **way == Err(Obstacle::Silent) && !self.ways.contains_key(backend)
-            };
-            let awaited: Vec<_> = ways.iter_mut().filter(is_awaited).collect();
+            let is_awaited =
+                |(backend, next_hop): &(&Backend, &mut Result<NextHop, Unreachable>)| {
+                    **next_hop == Err(Unreachable::NoAnswer)
+                        && !self.next_hops.contains_key(backend)
+                };
+            let awaited: Vec<_> = next_hops.iter_mut().filter(is_awaited).collect();
             if awaited.is_empty() {
                 break;
             }
             sleep(Duration::from_millis(5)).await;
             awaited
                 .into_iter()
-                .for_each(|(&backend, old)| *old = way(backend));
+                .for_each(|(&backend, old)| *old = next_hop(backend));
         }
 
-        let mtu = ways.values().flatten().map(|way| way.mtu).min();
+        let mtu = next_hops
+            .values()
+            .flatten()
+            .map(|next_hop| next_hop.mtu)
+            .min();
         // A port of a bridge or bond is left to that device.
-        let entrances = (links.iter())
+        let ingress_devices = (links.iter())
             .filter(|link| link.mac.is_some() && link.controller.is_none() && !link.is_ours)
             .filter_map(|link| Some((Device::new(&link.name)?, link.clone())));
         Ok(Self {
             mtu: mtu.unwrap_or(1500).clamp(MIN_MTU, 65_000),
-            entrances: entrances.collect(),
-            ways,
+            ingress_devices: ingress_devices.collect(),
+            next_hops,
         })
     }
 
     pub(super) fn wire(&self, backend: Backend) -> Option<L2NextHop> {
-        self.ways.get(&backend)?.ok().map(|way| way.wire)
+        self.next_hops
+            .get(&backend)?
+            .ok()
+            .map(|next_hop| next_hop.wire)
     }
 }
 
-fn find_way(
-    routing: &Rtnetlink,
+fn find_next_hop(
+    rtnetlink: &Rtnetlink,
     links: &[Link],
     tunnel: Option<&(&Link, Tunnel)>,
     (ip, encapsulation): Backend,
-) -> Result<Way, Obstacle> {
-    let (device, is_on_link) = match routing.path_to(ip).ok_or(Obstacle::NoRoute)? {
-        Path::Local => return Err(Obstacle::Local),
+) -> Result<NextHop, Unreachable> {
+    let (device, is_on_link) = match rtnetlink.path_to(ip).ok_or(Unreachable::NoRoute)? {
+        Path::Local => return Err(Unreachable::Local),
         Path::OnLink { device } => (device, true),
         Path::Routed { device } => (device, false),
     };
-    let exit = links.iter().find(|link| link.index == device);
-    let exit = exit.ok_or(Obstacle::NoRoute)?;
+    let egress = links.iter().find(|link| link.index == device);
+    let egress = egress.ok_or(Unreachable::NoRoute)?;
     let (link, destination, overhead) = match encapsulation {
-        Encapsulation::None if !is_on_link || exit.mac.is_none() => {
-            return Err(Obstacle::NotOnLink);
+        Encapsulation::None if !is_on_link || egress.mac.is_none() => {
+            return Err(Unreachable::NotOnLink);
         }
         Encapsulation::None => (
-            exit,
-            routing.neighbour(device, ip).ok_or(Obstacle::Silent)?,
+            egress,
+            rtnetlink
+                .neighbour(device, ip)
+                .ok_or(Unreachable::NoAnswer)?,
             0,
         ),
         Encapsulation::Vxlan => {
-            let ((link, tunnel), mac) = (tunnel.ok_or(Obstacle::NoTunnel)?, tunnel_mac(ip));
-            if let Some(&twin) = tunnel.peers.get(&mac).filter(|&&peer| peer != ip) {
-                return Err(Obstacle::Twin(twin));
+            let ((link, tunnel), mac) = (tunnel.ok_or(Unreachable::NoTunnel)?, tunnel_mac(ip));
+            if let Some(&other) = tunnel.peers.get(&mac).filter(|&&peer| peer != ip) {
+                return Err(Unreachable::MacCollision(other));
             }
             (*link, mac, IpVersion::of(ip).pick(50, 70))
         }
     };
-    Ok(Way {
+    Ok(NextHop {
         wire: L2NextHop {
             device: link.index,
-            source: link.mac.ok_or(Obstacle::NoTunnel)?.0,
+            source: link.mac.ok_or(Unreachable::NoTunnel)?.0,
             destination: destination.0,
         },
-        mtu: exit.mtu.saturating_sub(overhead),
+        mtu: egress.mtu.saturating_sub(overhead),
     })
 }

@@ -25,27 +25,27 @@ const MAX_READS: usize = 8192;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Message {
-    pub(super) word: Word,
+    pub(super) kind: Kind,
     pub(super) ip: IpAddr,
     pub(super) from: Mac,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Word {
+pub(super) enum Kind {
     Claim,
-    Farewell,
+    Release,
 }
 
 /// One family's messages on one device.
-pub(super) struct Wire {
+pub(super) struct ArpNdpSocket {
     socket: Socket,
-    everyone: SockAddr,
+    broadcast: SockAddr,
     version: IpVersion,
 }
 
-impl Wire {
+impl ArpNdpSocket {
     pub(super) fn open(device: u32, version: IpVersion) -> io::Result<Self> {
-        let (socket, everyone) = match version {
+        let (socket, broadcast) = match version {
             IpVersion::V4 => (
                 Socket::new(Domain::PACKET, Type::DGRAM, None)?,
                 sys::arp_broadcast(device),
@@ -58,19 +58,19 @@ impl Wire {
             }
         };
         // Neither address can be reached through a router.
-        socket.bind(&everyone)?;
+        socket.bind(&broadcast)?;
         socket.set_nonblocking(true)?;
         let _ = rustix::net::sockopt::set_socket_recv_buffer_size_force(&socket, BUFFER_BYTES);
         let _ = rustix::net::sockopt::set_socket_send_buffer_size_force(&socket, BUFFER_BYTES);
         Ok(Self {
             socket,
-            everyone,
+            broadcast,
             version,
         })
     }
 
     pub(super) fn send(&self, message: Message) -> io::Result<()> {
-        (self.socket.send_to(&message.encode(), &self.everyone)).map(drop)
+        (self.socket.send_to(&message.encode(), &self.broadcast)).map(drop)
     }
 
     /// What has arrived since the last call.
@@ -86,7 +86,7 @@ impl Wire {
 
 impl Message {
     fn encode(self) -> Vec<u8> {
-        let (is_claim, mac) = (self.word == Word::Claim, &self.from.0);
+        let (is_claim, mac) = (self.kind == Kind::Claim, &self.from.0);
         match self.ip {
             IpAddr::V4(ip) => {
                 let sender = if is_claim { ip.octets() } else { [0; 4] };
@@ -105,30 +105,30 @@ impl Message {
         fn at<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
             bytes.get(offset..)?.first_chunk().copied()
         }
-        let (word, ip, mac) = match version {
+        let (kind, ip, mac) = match version {
             IpVersion::V4 => {
                 let target: [u8; 4] = at(bytes.strip_prefix(&ARP_REQUEST)?, 16)?;
-                let word = match at(bytes, 14)? {
-                    [0, 0, 0, 0] => Word::Farewell,
-                    sender if sender == target => Word::Claim,
+                let kind = match at(bytes, 14)? {
+                    [0, 0, 0, 0] => Kind::Release,
+                    sender if sender == target => Kind::Claim,
                     _ => return None,
                 };
-                (word, target.into(), at(bytes, 8)?)
+                (kind, target.into(), at(bytes, 8)?)
             }
             IpVersion::V6 => {
-                let [kind, _, _, _, flags] = at(bytes, 0)?;
-                if kind != ADVERTISEMENT || at(bytes, 24)? != TARGET_OPTION {
+                let [icmp_type, _, _, _, flags] = at(bytes, 0)?;
+                if icmp_type != ADVERTISEMENT || at(bytes, 24)? != TARGET_OPTION {
                     return None;
                 }
-                let word = match flags & OVERRIDE {
-                    0 => Word::Farewell,
-                    _ => Word::Claim,
+                let kind = match flags & OVERRIDE {
+                    0 => Kind::Release,
+                    _ => Kind::Claim,
                 };
-                (word, at::<16>(bytes, 8)?.into(), at(bytes, 26)?)
+                (kind, at::<16>(bytes, 8)?.into(), at(bytes, 26)?)
             }
         };
         let from = Mac(mac);
-        Some(Self { word, ip, from })
+        Some(Self { kind, ip, from })
     }
 }
 
@@ -139,9 +139,9 @@ mod tests {
     #[test]
     fn a_message_is_read_back_only_when_whole() {
         for ip in ["192.0.2.7", "2001:db8::7"] {
-            for word in [Word::Claim, Word::Farewell] {
+            for kind in [Kind::Claim, Kind::Release] {
                 let (ip, from) = (ip.parse().unwrap(), Mac([2, 3, 4, 5, 6, 7]));
-                let (message, version) = (Message { word, ip, from }, IpVersion::of(ip));
+                let (message, version) = (Message { kind, ip, from }, IpVersion::of(ip));
                 let bytes = message.encode();
                 assert_eq!(Message::decode(version, &bytes), Some(message));
                 assert!((0..bytes.len()).all(|n| Message::decode(version, &bytes[..n]).is_none()));
