@@ -1,7 +1,7 @@
-//! What balancers say on a link, in messages that every host already knows.
+//! The messages of the L2 election, which are ordinary ARP and NDP packets.
 //!
 //! A claim is a gratuitous ARP request, or an unsolicited neighbour advertisement that overrides.
-//! A farewell is an ARP probe, or an advertisement that does not: neither changes anyone's cache.
+//! A release is an ARP probe, or an advertisement that does not: neither changes anyone's cache.
 
 use std::io::{self, Read};
 use std::net::{IpAddr, Ipv6Addr, SocketAddrV6};
@@ -11,7 +11,7 @@ use socket2::{Domain, Protocol, SockAddr, Socket, Type};
 
 use super::sys;
 
-/// Ethernet, IPv4, the lengths of their addresses, and the operation "request".
+/// The header of an ARP request: Ethernet, IPv4, their address lengths, and the operation.
 const ARP_REQUEST: [u8; 8] = [0, 1, 8, 0, 6, 4, 0, 1];
 const ADVERTISEMENT: u8 = 136;
 const OVERRIDE: u8 = 0x20;
@@ -20,9 +20,10 @@ const TARGET_OPTION: [u8; 2] = [2, 1];
 const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
 
 const BUFFER_BYTES: usize = 4 << 20;
-/// So that a flood cannot keep us from renewing our addresses.
+/// The most packets read in one call, so that a flood cannot keep us from renewing our addresses.
 const MAX_READS: usize = 8192;
 
+/// A balancer's claim to a VIP, or its release of one.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Message {
     pub(super) kind: Kind,
@@ -36,7 +37,7 @@ pub(super) enum Kind {
     Release,
 }
 
-/// One family's messages on one device.
+/// An ARP socket or an ICMPv6 socket on one device.
 pub(super) struct ArpNdpSocket {
     socket: Socket,
     broadcast: SockAddr,
@@ -57,7 +58,7 @@ impl ArpNdpSocket {
                 (socket, SocketAddrV6::new(ALL_NODES, 0, 0, device).into())
             }
         };
-        // Neither address can be reached through a router.
+        // Binding to the broadcast or all-nodes address keeps out packets from beyond a router.
         socket.bind(&broadcast)?;
         socket.set_nonblocking(true)?;
         let _ = rustix::net::sockopt::set_socket_recv_buffer_size_force(&socket, BUFFER_BYTES);
@@ -70,10 +71,11 @@ impl ArpNdpSocket {
     }
 
     pub(super) fn send(&self, message: Message) -> io::Result<()> {
-        (self.socket.send_to(&message.encode(), &self.broadcast)).map(drop)
+        self.socket.send_to(&message.encode(), &self.broadcast)?;
+        Ok(())
     }
 
-    /// What has arrived since the last call.
+    /// Returns the messages that have arrived since the last call.
     pub(super) fn receive(&self) -> impl Iterator<Item = Message> {
         let mut buffer = [0; 64];
         let read = move || {
@@ -86,7 +88,8 @@ impl ArpNdpSocket {
 
 impl Message {
     fn encode(self) -> Vec<u8> {
-        let (is_claim, mac) = (self.kind == Kind::Claim, &self.from.0);
+        let is_claim = self.kind == Kind::Claim;
+        let mac = &self.from.0;
         match self.ip {
             IpAddr::V4(ip) => {
                 let sender = if is_claim { ip.octets() } else { [0; 4] };

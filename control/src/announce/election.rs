@@ -1,11 +1,12 @@
-//! Who holds one address on a link. It is handed the time and what was heard, and does no I/O.
+//! Elects the balancer that holds one VIP on a link. This is a state machine without I/O: it is
+//! handed the time and the messages received.
 //!
-//! The holder claims the address each second. The others wait for its farewell or its silence,
-//! each for a time of its own, and the first takes over. Of two holders the lower MAC address
-//! stays. The API server has no part in this, so it works without one.
+//! The holder claims the VIP each second. The others wait for its release or its silence, each for
+//! a different time, and the first takes over. Of two holders, the one with the lower MAC address
+//! stays. The election does not involve the Kubernetes API server, so it works without one.
 //!
-//! Removing an address cuts its connections. So a holder that has some, and cannot take more, says
-//! farewell but keeps the address until another claims it.
+//! Removing an address cuts its connections. So a holder that has some, and cannot take more, sends
+//! a release but keeps the address until another balancer claims it.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::IpAddr;
@@ -18,43 +19,42 @@ use super::arp_ndp::Kind;
 /// The kernel removes an address that has not been renewed for this long.
 pub(super) const LIFETIME: Duration = Duration::from_secs(3);
 const CLAIM_INTERVAL: Duration = Duration::from_secs(1);
-/// Long enough for a dead holder's address to have expired.
+/// How long a holder may be silent. By then a dead holder's address has expired.
 const HOLDER_TIMEOUT: Duration = Duration::from_millis(3500);
 /// How long a newcomer listens for a holder.
 const FIRST_WAIT: Duration = Duration::from_millis(1500);
 const MAX_SKEW_MILLIS: u64 = 600;
-/// When backends return to all balancers at once, one that still has the address gets to say so.
+/// The extra wait of a balancer that could not serve. When backends return to all balancers at
+/// once, it lets one that still has the address claim first.
 const HEAD_START: Duration = Duration::from_millis(300);
 
 /// What this balancer can do for the address.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum ServeState {
     Serve,
-    /// It has open connections, and should get no new ones.
+    /// The balancer has open connections, and should get no new ones.
     Finish,
     None,
 }
 
 pub(super) struct Election {
     own: Mac,
-    /// Added to each wait. It differs by address too, which spreads them over the balancers.
+    /// The time added to each wait. It differs by VIP too, which spreads VIPs over the balancers.
     skew: Duration,
     state: State,
 }
 
 #[derive(Clone, Copy)]
 enum State {
-    Waiting {
-        until: Instant,
-        holder: Option<Mac>,
-    },
+    /// Another balancer holds the VIP, or none does. We claim it at `until`.
+    Waiting { until: Instant, holder: Option<Mac> },
+    /// We hold the VIP. `rival` is the lowest other MAC address that has claimed it since we did.
     Holding {
         claimed: Instant,
         rival: Option<Mac>,
     },
-    Leaving {
-        renewed: Instant,
-    },
+    /// We have released the VIP, but keep the address for its open connections.
+    Leaving { renewed: Instant },
 }
 
 impl Election {
@@ -62,15 +62,18 @@ impl Election {
         let mut hasher = DefaultHasher::new();
         (ip, own.0).hash(&mut hasher);
         let skew = Duration::from_millis(hasher.finish() % MAX_SKEW_MILLIS);
-        let (until, holder) = (now + FIRST_WAIT + skew, None);
-        let state = State::Waiting { until, holder };
+        let until = now + FIRST_WAIT + skew;
+        let state = State::Waiting {
+            until,
+            holder: None,
+        };
         Self { own, skew, state }
     }
 
-    /// The address is still on the device, so no other balancer has taken it. A claim is due.
+    /// Starts as the holder, with a claim due. This is for an address that the old process left on
+    /// the device: it has not expired, so no other balancer has taken it.
     pub(super) fn inherit(&mut self, now: Instant) {
-        let (claimed, rival) = (now.checked_sub(CLAIM_INTERVAL).unwrap_or(now), None);
-        self.state = State::Holding { claimed, rival };
+        self.claim(now.checked_sub(CLAIM_INTERVAL).unwrap_or(now));
     }
 
     pub(super) fn is_held(&self) -> bool {
@@ -98,7 +101,8 @@ impl Election {
         }
     }
 
-    /// What to say now. If the seat [is occupied](Self::needs_address), the address is renewed first.
+    /// Returns the message to send now, if any. If the election [needs the
+    /// address](Self::needs_address), the caller renews that before it sends.
     pub(super) fn poll(&mut self, serve_state: ServeState, now: Instant) -> Option<Kind> {
         let (renewed, rival) = match &mut self.state {
             State::Waiting { until, .. } if serve_state != ServeState::Serve => {
@@ -137,8 +141,10 @@ impl Election {
     }
 
     fn claim(&mut self, now: Instant) -> Kind {
-        let (claimed, rival) = (now, None);
-        self.state = State::Holding { claimed, rival };
+        self.state = State::Holding {
+            claimed: now,
+            rival: None,
+        };
         Kind::Claim
     }
 
@@ -163,7 +169,8 @@ mod tests {
 
     impl Link {
         fn new(number: u8) -> Self {
-            let (now, ip) = (Instant::now(), [192, 0, 2, number].into());
+            let now = Instant::now();
+            let ip = [192, 0, 2, number].into();
             Self {
                 elections: [1, 2, 3].map(|n| Election::new(ip, Mac([n; 6]), now)),
                 now,
@@ -184,8 +191,9 @@ mod tests {
                 };
                 let said: Vec<_> = running.iter().filter_map(say).collect();
                 for &(kind, from) in said.iter().filter(|_| !self.is_cut) {
-                    (running.iter())
-                        .for_each(|&n| self.elections[n].handle_message(kind, from, self.now));
+                    for &n in &running {
+                        self.elections[n].handle_message(kind, from, self.now);
+                    }
                 }
             }
             let holders = running.into_iter();
@@ -203,7 +211,7 @@ mod tests {
     }
 
     #[test]
-    fn one_holds_through_farewells_pauses_and_partitions() {
+    fn one_holds_through_releases_pauses_and_partitions() {
         for number in 0..=255 {
             let mut link = Link::new(number);
             let first = link.holder_after(25);

@@ -1,4 +1,5 @@
-//! Holds addresses on the links that they belong to, as far as their seats allow.
+//! Announces VIPs by ARP and NDP: runs an election for each, and keeps those that we win on their
+//! devices.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -15,12 +16,12 @@ const SCAN_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct L2Announcer {
     rtnetlink: Rtnetlink,
-    /// `announce_interface`.
+    /// The value of `announce_interface`.
     configured_name: Option<String>,
     links: Vec<Link>,
     /// The host's own addresses.
     subnets: Vec<Address>,
-    /// Those that a predecessor has left on a device, until the first round has taken them on.
+    /// The VIPs that the old process has left on a device, until the first update adopts them.
     inherited_addresses: Vec<Address>,
     is_first_scan: bool,
     next_scan: Instant,
@@ -31,7 +32,7 @@ pub(super) struct L2Announcer {
 struct Vip {
     interface: Interface,
     election: Election,
-    /// We have put the address on the device.
+    /// Whether we have put the address on the device.
     is_present: bool,
 }
 
@@ -69,7 +70,8 @@ impl L2Announcer {
         self.vips.get(&ip).is_some_and(Vip::is_held)
     }
 
-    /// Trouble with one address does not hold up the others.
+    /// Reads the other balancers' messages, and advances each election. A failure with one VIP does
+    /// not hold up the others.
     pub(super) fn update(&mut self, statuses: &VipStatuses) -> Result<(), Error> {
         let mut result = self.scan();
         let now = Instant::now();
@@ -85,25 +87,26 @@ impl L2Announcer {
             }
         }
 
-        let (mut old, inherited_addresses) = (
-            std::mem::take(&mut self.vips),
-            std::mem::take(&mut self.inherited_addresses),
-        );
+        let mut old = std::mem::take(&mut self.vips);
+        let inherited = std::mem::take(&mut self.inherited_addresses);
         for (&ip, status) in statuses {
-            let vip = self.interface(ip).map(|interface| match old.entry(ip) {
-                Entry::Occupied(known) if known.get().interface == interface => known.remove(),
-                _ => Vip::new(ip, interface, &inherited_addresses, now),
-            });
-            result = result.and(vip.and_then(|mut vip| {
-                let serve_state = match status.is_due(vip.is_held()) {
-                    true => ServeState::Serve,
-                    false if status.has_clients => ServeState::Finish,
-                    false => ServeState::None,
+            let polled = self.interface(ip).and_then(|interface| {
+                let mut vip = match old.entry(ip) {
+                    Entry::Occupied(known) if known.get().interface == interface => known.remove(),
+                    _ => Vip::new(ip, interface, &inherited, now),
                 };
-                let done = self.poll_vip(ip, &mut vip, serve_state, now);
+                let serve_state = if status.is_due(vip.is_held()) {
+                    ServeState::Serve
+                } else if status.has_clients {
+                    ServeState::Finish
+                } else {
+                    ServeState::None
+                };
+                let polled = self.poll_vip(ip, &mut vip, serve_state, now);
                 self.vips.insert(ip, vip);
-                done
-            }));
+                polled
+            });
+            result = result.and(polled);
         }
         for (ip, mut vip) in old {
             result = result.and(self.poll_vip(ip, &mut vip, ServeState::None, now));
@@ -111,6 +114,8 @@ impl L2Announcer {
         result
     }
 
+    /// Advances one election, adds or removes the address to match, and sends the message that is
+    /// due.
     fn poll_vip(
         &mut self,
         ip: IpAddr,
@@ -118,7 +123,8 @@ impl L2Announcer {
         serve_state: ServeState,
         now: Instant,
     ) -> Result<(), Error> {
-        let (Interface { device, mac }, version) = (vip.interface, IpVersion::of(ip));
+        let Interface { device, mac: from } = vip.interface;
+        let version = IpVersion::of(ip);
         let socket = match self.sockets.entry((device, version)) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(free) => free.insert(
@@ -134,43 +140,44 @@ impl L2Announcer {
         } else if !vip.election.needs_address() && std::mem::take(&mut vip.is_present) {
             self.rtnetlink.remove_address(device, ip)?;
         }
-        kind.map_or(Ok(()), |kind| {
-            socket.send(Message {
-                kind,
-                ip,
-                from: mac,
-            })
-        })
-        .map_err(|error| Error::system(format!("tell the link about {ip}"), error))
+        let Some(kind) = kind else {
+            return Ok(());
+        };
+        let sent = socket.send(Message { kind, ip, from });
+        sent.map_err(|error| Error::system(format!("tell the link about {ip}"), error))
     }
 
-    /// Without a carrier we would hear no one, and take every address.
+    /// Chooses the device for a VIP. It must have a carrier; otherwise we would hear no other
+    /// balancer, and take every VIP.
     fn interface(&self, ip: IpAddr) -> Result<Interface, Error> {
         if self.subnets.iter().any(|own| own.network.addr() == ip) {
             return Err(Error::OwnAddress(ip));
         }
         let is_meant = |link: &&Link| match &self.configured_name {
             Some(name) => link.name == *name,
-            None => (self.subnets.iter())
+            None => self
+                .subnets
+                .iter()
                 .any(|own| own.device == link.index && own.network.contains(&ip)),
         };
         let mut usable = self.links.iter().filter(is_meant);
         let interface = usable.find_map(|link| {
-            let (device, mac) = (link.index, link.mac.filter(|_| link.is_running)?);
+            let device = link.index;
+            let mac = link.mac.filter(|_| link.is_running)?;
             Some(Interface { device, mac })
         });
         interface.ok_or(Error::NoLink(ip))
     }
 
+    /// Reads the host's devices and addresses, if that is due.
     fn scan(&mut self) -> Result<(), Error> {
         if Instant::now() < self.next_scan {
             return Ok(());
         }
         self.next_scan = Instant::now() + SCAN_INTERVAL;
-        let (mut links, all) = (self.rtnetlink.links()?, self.rtnetlink.addresses()?);
-        let is_held = |found: &Address| {
-            found.lifetime <= LIFETIME && found.network == found.network.addr().into()
-        };
+        let mut links = self.rtnetlink.links()?;
+        let all = self.rtnetlink.addresses()?;
+        let is_held = |found: &Address| found.lifetime <= LIFETIME && found.is_host_address();
         let (held, subnets): (Vec<_>, Vec<_>) = all.into_iter().partition(is_held);
         if std::mem::take(&mut self.is_first_scan) {
             self.inherited_addresses = held;
@@ -179,24 +186,19 @@ impl L2Announcer {
             self.configured_name.as_ref() == Some(&link.name)
                 || subnets.iter().any(|own| own.device == link.index)
         });
-        (self.sockets).retain(|&(device, _), _| links.iter().any(|link| link.index == device));
-        (self.links, self.subnets) = (links, subnets);
+        self.sockets
+            .retain(|&(device, _), _| links.iter().any(|link| link.index == device));
+        self.links = links;
+        self.subnets = subnets;
         Ok(())
     }
 }
 
 impl Vip {
-    fn new(
-        ip: IpAddr,
-        interface: Interface,
-        inherited_addresses: &[Address],
-        now: Instant,
-    ) -> Self {
+    fn new(ip: IpAddr, interface: Interface, inherited: &[Address], now: Instant) -> Self {
         let is_it = |left: &Address| left.device == interface.device && left.network.addr() == ip;
-        let (mut election, is_present) = (
-            Election::new(ip, interface.mac, now),
-            inherited_addresses.iter().any(is_it),
-        );
+        let is_present = inherited.iter().any(is_it);
+        let mut election = Election::new(ip, interface.mac, now);
         if is_present {
             election.inherit(now);
         }

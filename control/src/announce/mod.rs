@@ -1,8 +1,8 @@
-//! Draws clients to our addresses for as long as we can serve them.
+//! Announces VIPs, which draws clients to this host for as long as it can serve them.
 //!
-//! One thread compares the listeners and their pools with what is announced. `route` publishes
-//! routes for a BGP daemon. `l2` shares addresses with the other balancers of a link: `wire`
-//! carries their claims, and `election` decides who holds each.
+//! One thread compares the listeners and their pools with what is announced, by one of two
+//! mechanisms. `route` publishes routes for a BGP daemon. `l2` shares VIPs with the other balancers
+//! on a link: `arp_ndp` carries their claims, and `election` decides who holds each.
 
 mod arp_ndp;
 mod election;
@@ -16,14 +16,14 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use ringway_config::load::Config;
 use ringway_config::schema::{AnnounceMethod, Mode, Settings};
-use ringway_host::Error;
-use ringway_host::HostState;
+use ringway_host::{Error, HostState};
 use ringway_lb::{Member, Status};
 use tracing::{info, warn};
 
@@ -33,40 +33,39 @@ use crate::error::CommandError;
 use crate::fds::InheritedFds;
 use crate::lifecycle::{Lifecycle, Phase, Stage};
 use crate::protocol::handover::FdKind;
-use crate::views::PoolView;
-use crate::views::{SharedViews, Views};
+use crate::views::{PoolView, SharedViews, Views};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-/// Does nothing until a configuration asks for it.
+/// The handle to the `announce` thread, which starts when a configuration first asks for it.
 pub(crate) struct Announcer {
     views: SharedViews,
     lifecycle: Lifecycle,
     host_state: HostState,
     inherited_fds: Arc<InheritedFds>,
-    /// The thread ends when the sender is dropped.
+    /// The thread, which ends when the sender is dropped.
     running: Mutex<Option<(mpsc::Sender<()>, JoinHandle<()>)>>,
     has_begun: AtomicBool,
     announced: Mutex<BTreeMap<IpAddr, bool>>,
     device: Mutex<Weak<OwnedFd>>,
 }
 
-/// An address of a listener that is to be announced.
+/// The state of the listeners on a VIP.
 #[derive(Clone, Copy)]
 struct VipStatus {
     health: VipHealth,
-    /// Sockets here take its clients, so the host must have the address.
+    /// Whether local sockets take its clients, so that the host must have the address.
     is_local: bool,
-    /// Connections or flows are open on it, and the workers carry them.
+    /// Whether connections or flows are open on it, and the workers carry them.
     has_clients: bool,
 }
 
-/// From the worst to the best.
+/// Whether a VIP can be served, ordered from worst to best.
 #[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
 enum VipHealth {
     Unhealthy(&'static str),
-    /// The first probes or look-ups have not ended. What is announced stays so, or a reload that
-    /// replaces every backend would make the address flap.
+    /// The first probes or DNS look-ups have not ended. A VIP that is announced stays so; otherwise
+    /// a reload that replaces every backend would make it flap.
     Undecided,
     Healthy,
 }
@@ -97,17 +96,17 @@ impl Announcer {
         }
     }
 
-    /// The method that `config` asks for, if it is the first to ask for one.
+    /// Returns the method that `config` asks for, unless the thread runs already.
     pub(crate) fn method_to_start(&self, config: &Config) -> Option<AnnounceMethod> {
         let mut listeners = config.desired.listeners.values();
         let method = match config.settings.kubernetes {
             Some(_) => config.settings.announce,
             None => listeners.find_map(|listener| listener.announce),
         };
-        method.filter(|_| lock(&self.running).is_none())
+        method.filter(|_| self.running.lock().is_none())
     }
 
-    /// Gets ready to announce. [`stop`](Self::stop) takes that back.
+    /// Opens the mechanism and starts the thread. [`stop`](Self::stop) undoes that.
     pub(crate) async fn start(
         self: &Arc<Self>,
         settings: &Settings,
@@ -120,71 +119,75 @@ impl Announcer {
             AnnounceMethod::Route => {
                 let inherited = self.inherited_fds.take(FdKind::AnnouncedRoutes);
                 let announced = self.addresses().into_keys().collect();
-                let routes = RouteAnnouncer::open(
-                    &self.host_state,
-                    settings.announce_table,
-                    inherited,
-                    announced,
-                );
+                let table = settings.announce_table;
+                let routes = RouteAnnouncer::open(&self.host_state, table, inherited, announced);
                 routes.await.map(Mechanism::Route)
             }
         };
         let refuse = |error: Error| CommandError::Runtime(format!("announce: {error}"));
-        let (mechanism, shared) = (mechanism.map_err(refuse)?, self.clone());
+        let mechanism = mechanism.map_err(refuse)?;
+        let announcer = self.clone();
         let (running, stopped) = mpsc::channel();
-        let thread = thread::Builder::new().name("announce".into());
-        let thread = (thread.spawn(move || announce(&shared, mechanism, &stopped)))
+        let thread = thread::Builder::new()
+            .name("announce".into())
+            .spawn(move || announce(&announcer, mechanism, &stopped))
             .map_err(|error| refuse(Error::system("start a thread", error)))?;
-        *lock(&self.running) = Some((running, thread));
+        *self.running.lock() = Some((running, thread));
         Ok(())
     }
 
-    /// Says that the listeners are all there. Until then, what a predecessor announced is left alone.
+    /// Lets the thread act, once all listeners exist. Until then, what the old process announced is
+    /// left alone.
     pub(crate) fn begin(&self) {
         self.has_begun.store(true, Relaxed);
     }
 
-    /// Says what a predecessor announces, which stays so until we know better.
+    /// Records the VIPs that the old process announces. They count as announced until our first
+    /// update.
     pub(crate) fn inherit(&self, addresses: &[IpAddr]) {
-        *lock(&self.announced) = addresses.iter().map(|&ip| (ip, true)).collect();
+        *self.announced.lock() = addresses.iter().map(|&ip| (ip, true)).collect();
     }
 
-    /// The one that announced routes lead to.
+    /// Returns the TUN device that announced routes lead to.
     pub(crate) fn device(&self) -> Option<Arc<OwnedFd>> {
-        lock(&self.device).upgrade()
+        self.device.lock().upgrade()
     }
 
-    /// Withdraws everything, unless another process serves, and waits for that.
+    /// Ends the thread and waits for it. It withdraws every VIP, unless another process serves.
     pub(crate) fn stop(&self) {
-        if let Some((running, thread)) = lock(&self.running).take() {
+        if let Some((running, thread)) = self.running.lock().take() {
             drop(running);
             let _ = thread.join();
         }
     }
 
-    /// Each address that may be announced, and whether this process does so now.
+    /// Returns each VIP that may be announced, and whether this process announces it now.
     pub(crate) fn addresses(&self) -> BTreeMap<IpAddr, bool> {
-        lock(&self.announced).clone()
+        self.announced.lock().clone()
     }
 }
 
+/// The body of the `announce` thread.
 fn announce(announcer: &Announcer, mut mechanism: Mechanism, stopped: &mpsc::Receiver<()>) {
     let is_serving = || announcer.lifecycle.now().phase.accepts();
-    // A predecessor goes on until it has retired, or a successor that hangs would cost an address.
-    let (mut last_failure, mut has_served) = (None, false);
+
+    let mut last_failure = None;
+    let mut has_served = false;
     loop {
         if let Mechanism::Route(routes) = &mechanism {
-            *lock(&announcer.device) = routes.device();
+            *announcer.device.lock() = routes.device();
         }
         if stopped.recv_timeout(POLL_INTERVAL) != Err(RecvTimeoutError::Timeout) {
             break;
         }
         has_served |= is_serving();
+        // Keep announcing until a handover has finished. If we stopped earlier and the new process
+        // hung, the VIP would expire.
         let has_retired = announcer.lifecycle.now().phase == Phase::Retired;
         if !announcer.has_begun.load(Relaxed) || !has_served || has_retired {
             continue;
         }
-        let statuses = statuses(&announcer.views.lock(), announcer.lifecycle.now());
+        let statuses = vip_statuses(&announcer.views.lock(), announcer.lifecycle.now());
         let failure = mechanism
             .update(&statuses)
             .err()
@@ -198,12 +201,10 @@ fn announce(announcer: &Announcer, mut mechanism: Mechanism, stopped: &mpsc::Rec
             .keys()
             .map(|&ip| (ip, mechanism.announces(ip)))
             .collect();
-        let before = std::mem::replace(&mut *lock(&announcer.announced), now);
+        let before = std::mem::replace(&mut *announcer.announced.lock(), now);
         for (&address, status) in &statuses {
-            match (
-                before.get(&address) == Some(&true),
-                mechanism.announces(address),
-            ) {
+            let was_announced = before.get(&address) == Some(&true);
+            match (was_announced, mechanism.announces(address)) {
                 (false, true) => info!(%address, "address announced"),
                 (true, false) => {
                     let reason = match status.health {
@@ -221,33 +222,32 @@ fn announce(announcer: &Announcer, mut mechanism: Mechanism, stopped: &mpsc::Rec
     }
 }
 
-/// An address with several listeners is worth announcing while any of them has a backend.
-fn statuses(views: &Views, stage: Stage) -> VipStatuses {
+/// Computes the status of each VIP. One with several listeners is healthy while any of them has a
+/// backend.
+fn vip_statuses(views: &Views, stage: Stage) -> VipStatuses {
     let is_live = stage.is_live();
-    // Connections that have gone to a successor still need their address.
+    // Connections that have gone to the new process still need their address.
     let is_handing_over = stage.phase.is_handing_over();
-    let unhealthy =
-        (stage.is_draining().then_some("draining")).or((!is_live).then_some("a worker is stalled"));
     let mut statuses = VipStatuses::new();
-    for view in views
-        .listeners
-        .values()
-        .filter(|view| view.spec.announce.is_some())
-    {
-        let (listener, stats) = (&view.spec, &view.state.stats);
+    let listeners = views.listeners.values();
+    for view in listeners.filter(|view| view.spec.announce.is_some()) {
+        let listener = &view.spec;
+        let stats = &view.state.stats;
         let is_used = stats.connections_active.get() > 0 || stats.flows_active.get() > 0;
         let of_pool = |name: &str| {
-            views
-                .pools
-                .get(name)
-                .map_or(VipHealth::Undecided, |pool| health(pool))
+            let pool = views.pools.get(name);
+            pool.map_or(VipHealth::Undecided, |pool| pool_health(pool))
         };
-        let best = listener.pools().map(of_pool).max();
+        let health = if stage.is_draining() {
+            VipHealth::Unhealthy("draining")
+        } else if !is_live {
+            VipHealth::Unhealthy("a worker is stalled")
+        } else {
+            let best = listener.pools().map(of_pool).max();
+            best.unwrap_or(VipHealth::Undecided)
+        };
         let status = VipStatus {
-            health: unhealthy
-                .map(VipHealth::Unhealthy)
-                .or(best)
-                .unwrap_or(VipHealth::Undecided),
+            health,
             is_local: listener.mode != Mode::DirectReturn,
             has_clients: is_live && (is_used || is_handing_over),
         };
@@ -262,9 +262,9 @@ fn statuses(views: &Views, stage: Stage) -> VipStatuses {
     statuses
 }
 
-/// Passive health has no say: a pool still tries its backends when all are ejected, and only
-/// clients can show that they are back.
-fn health(pool: &PoolView) -> VipHealth {
+/// Judges a pool by its active health checks. Ejections do not count: a pool still tries its
+/// backends when all are ejected, and only clients can show that they are back.
+fn pool_health(pool: &PoolView) -> VipHealth {
     let takes_clients = |member: &Member| member.status == Status::Up && member.weight > 0;
     if pool.serving.members().iter().any(takes_clients) {
         VipHealth::Healthy
@@ -276,6 +276,7 @@ fn health(pool: &PoolView) -> VipHealth {
 }
 
 impl VipStatus {
+    /// Whether the VIP should be announced now.
     fn is_due(self, is_announced: bool) -> bool {
         self.health == VipHealth::Healthy || self.health == VipHealth::Undecided && is_announced
     }
@@ -295,8 +296,4 @@ impl Mechanism {
             Self::Route(routes) => routes.publishes(ip),
         }
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,6 +1,7 @@
-//! Routes for a BGP daemon to export, in a table that the host itself does not use.
+//! Announces VIPs as routes for a BGP daemon to export, in a table that the host itself does not
+//! use.
 //!
-//! They lead to a TUN device that carries no traffic. The kernel removes it with its routes and
+//! The routes lead to a TUN device that carries no traffic. The kernel removes it with its routes and
 //! addresses when the process ends, however that happens.
 
 use std::collections::BTreeSet;
@@ -16,7 +17,7 @@ use ringway_lb::direct::open_queue;
 
 use super::VipStatuses;
 
-/// A killed predecessor's device takes a moment to go.
+/// How long to wait for the device of a killed process to go.
 const DEVICE_TIMEOUT: Duration = Duration::from_secs(2);
 /// How soon the device and its addresses are put back if someone has removed them.
 const REPAIR_INTERVAL: Duration = Duration::from_secs(2);
@@ -29,14 +30,15 @@ pub(super) struct RouteAnnouncer {
     device: Device,
     index: u32,
     tun: Arc<OwnedFd>,
-    /// On the device. They outlast their routes, for the clients that still come.
+    /// The VIPs on the device. They outlast their routes, for the clients that still come.
     addresses: BTreeSet<IpAddr>,
     published: BTreeSet<IpAddr>,
     next_repair: Instant,
 }
 
 impl RouteAnnouncer {
-    /// With the device of a predecessor, it starts by publishing what that `announced`.
+    /// Creates the TUN device, or adopts the `inherited` one and publishes what the old process
+    /// `announced`.
     pub(super) async fn open(
         host_state: &HostState,
         table: u32,
@@ -45,7 +47,8 @@ impl RouteAnnouncer {
     ) -> Result<Self, Error> {
         Capability::NetAdmin.require()?;
         let instance = host_state.instance();
-        let (rtnetlink, device) = (Rtnetlink::open()?, instance.device('a'));
+        let rtnetlink = Rtnetlink::open()?;
+        let device = instance.device('a');
         let deadline = Instant::now() + DEVICE_TIMEOUT;
         let inherited = inherited.zip(rtnetlink.link(&device)?);
         let is_inherited = inherited.is_some();
@@ -87,12 +90,15 @@ impl RouteAnnouncer {
         self.published.contains(&ip)
     }
 
+    /// Publishes the VIPs that are due. A local VIP's address is added before its route.
     pub(super) fn update(&mut self, statuses: &VipStatuses) -> Result<(), Error> {
         let mut result = self.repair();
         for (&ip, _) in statuses.iter().filter(|(_, status)| status.is_local) {
             if !self.addresses.contains(&ip) {
                 let added = self.rtnetlink.add_address(self.index, ip, None);
-                self.addresses.extend(added.is_ok().then_some(ip));
+                if added.is_ok() {
+                    self.addresses.insert(ip);
+                }
                 result = result.and(added);
             }
         }
@@ -118,19 +124,19 @@ impl RouteAnnouncer {
             destination: ip.into(),
             device: Some(self.device.clone()),
         };
-        (self.feature).edit(|state| state.routes = addresses.iter().map(route).collect());
+        let routes = addresses.iter().map(route).collect();
+        self.feature.edit(|state| state.routes = routes);
         self.published = addresses;
     }
 
-    /// Leaves out the kernel's own link-local one.
+    /// Lists the VIPs on the device, without the kernel's own link-local address.
     fn present_addresses(&self) -> Result<BTreeSet<IpAddr>, Error> {
         let all = self.rtnetlink.addresses()?.into_iter();
-        let ours = all.filter(|found| {
-            found.device == self.index && found.network == found.network.addr().into()
-        });
+        let ours = all.filter(|found| found.device == self.index && found.is_host_address());
         Ok(ours.map(|found| found.network.addr()).collect())
     }
 
+    /// Restores the device if that is due, and forgets lost addresses so that they are added again.
     fn repair(&mut self) -> Result<(), Error> {
         if Instant::now() < self.next_repair {
             return Ok(());
@@ -146,15 +152,12 @@ impl RouteAnnouncer {
     }
 }
 
+/// Creates the TUN device and brings it up. Returns its descriptor and its index.
 fn create_tun(rtnetlink: &Rtnetlink, device: &Device) -> Result<(Arc<OwnedFd>, u32), Error> {
     let tun = open_queue(device.as_str(), true).map_err(|error| match error.kind() {
         ErrorKind::ResourceBusy => Error::DeviceTaken(device.clone()),
         _ => Error::system(format!("make {device} through /dev/net/tun"), error),
     })?;
     rtnetlink.set_link_up(device, MTU)?;
-    let link = rtnetlink.link(device)?;
-    Ok((
-        Arc::new(tun),
-        link.ok_or(Error::NoDevice(device.clone()))?.index,
-    ))
+    Ok((Arc::new(tun), rtnetlink.link_index(device)?))
 }

@@ -1,9 +1,10 @@
-//! The one socket address that no crate of ours can make.
+//! Builds a `sockaddr_ll`, for which our dependencies have no safe constructor.
 #![allow(unsafe_code)]
 
 use socket2::{SockAddr, SockAddrStorage};
 
-/// Where a packet socket sends ARP to every host on a device, and binds to hear theirs.
+/// Returns the address at which a packet socket broadcasts ARP on a device, and binds to receive
+/// it.
 pub(super) fn arp_broadcast(device: u32) -> SockAddr {
     let mut storage = SockAddrStorage::zeroed();
     // SAFETY: `sockaddr_ll` is one of the kernel's socket addresses, and valid when zeroed.

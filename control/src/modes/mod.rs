@@ -1,20 +1,23 @@
-//! The host's network: what the opt-in modes add to it, and the one [`HostState`] of all that.
+//! What the opt-in forwarding modes need on the host: `notrack`, transparent mode, and direct
+//! server return (DSR).
 
 pub(crate) mod direct;
 mod notrack;
 mod preparation;
 
 use std::net::IpAddr;
-use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use ringway_config::schema::{self, Change, Desired, Listen, Settings};
+use parking_lot::Mutex;
+use ringway_config::schema::{self, Change, Desired, Settings};
 use ringway_host::process::LocalAddresses;
 use ringway_host::{Feature, HostState, Marks, transparent};
 
 pub(crate) use self::preparation::Preparation;
+
+const LOCAL_ADDRESSES_TTL: Duration = Duration::from_millis(100);
 
 /// The host state of the forwarding modes. Its settings are those that the process started with.
 pub(crate) struct Modes {
@@ -26,6 +29,7 @@ pub(crate) struct Modes {
     notrack: Option<Feature>,
     transparent: Feature,
     was_transparent: AtomicBool,
+    /// A cache of the host's addresses, with the time at which they were read.
     local: Mutex<Option<(Instant, LocalAddresses)>>,
 }
 
@@ -44,42 +48,43 @@ impl Modes {
         }
     }
 
+    /// Declares the rules of transparent mode.
     pub(crate) fn allow_transparency(&self) {
         self.was_transparent.store(true, Relaxed);
-        (self.transparent).edit(|state| transparent::declare(state, self.marks, self.route_table));
+        self.transparent
+            .edit(|state| transparent::declare(state, self.marks, self.route_table));
     }
 
+    /// Whether the rules of transparent mode have been declared.
     pub(crate) fn was_transparent(&self) -> bool {
         self.was_transparent.load(Relaxed)
     }
 
-    /// Follows a change of listeners.
+    /// Updates the `notrack` sets for a change of listeners.
     pub(crate) fn follow(&self, change: &Change, old: &Desired) {
-        let Some(feature) = self
-            .notrack
-            .as_ref()
-            .filter(|_| !change.listeners.is_empty())
-        else {
+        let Some(feature) = &self.notrack else {
             return;
         };
-        let before = (change.listeners.iter()).filter_map(|(name, _)| old.listeners.get(name));
-        let after = (change.listeners.iter()).filter_map(|(_, new)| new.as_ref());
-        let steps = (before.map(|spec| (spec, false))).chain(after.map(|spec| (spec, true)));
+        if change.listeners.is_empty() {
+            return;
+        }
         feature.edit(|state| {
-            for (spec, is_listening) in steps {
-                for address in spec.sockets().iter().flat_map(Listen::addresses) {
-                    notrack::set_listening(state, address, is_listening);
-                }
+            let changed = || change.listeners.iter();
+            for spec in changed().filter_map(|(name, _)| old.listeners.get(name)) {
+                notrack::set_listening(state, spec, false);
+            }
+            for spec in changed().filter_map(|(_, new)| new.as_ref()) {
+                notrack::set_listening(state, spec, true);
             }
         });
     }
 
-    /// The mark for listening sockets; 0 for none.
+    /// Returns the `SO_MARK` for listening sockets; 0 for none.
     pub(crate) fn listener_mark(&self) -> u32 {
         self.notrack.as_ref().map_or(0, |_| self.marks.untracked)
     }
 
-    /// The mark for sockets that lead to a backend; 0 for none.
+    /// Returns the `SO_MARK` for sockets to a backend; 0 for none.
     ///
     /// An address of this host gets none: it may need NAT, as a NodePort does, and its replies
     /// meet conntrack before any rule could tell that they are for us.
@@ -90,8 +95,8 @@ impl Modes {
         if self.notrack.is_none() || pool.conntrack {
             return 0;
         }
-        let mut local = self.local.lock().unwrap_or_else(|lock| lock.into_inner());
-        local.take_if(|(read, _)| read.elapsed() > Duration::from_millis(100));
+        let mut local = self.local.lock();
+        local.take_if(|(read, _)| read.elapsed() > LOCAL_ADDRESSES_TTL);
         let (_, local) = local.get_or_insert_with(|| (Instant::now(), LocalAddresses::now()));
         if local.contains(backend) {
             0

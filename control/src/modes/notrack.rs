@@ -1,19 +1,25 @@
-//! Keeps our traffic out of conntrack, in both directions: with only one exempt, the other would
-//! be invalid.
+//! Keeps our traffic out of conntrack, in both directions: if only one were exempt, conntrack would
+//! class the other as invalid.
 //!
 //! Our sockets bear a mark, which also finds the ICMP errors about them. A socket that is still in
 //! its handshake, or in TIME-WAIT, has none to read, so listeners are matched by address as well.
 
+use ringway_config::schema::{Listen, Listener};
 use ringway_host::{Chain, Element, Family, IpVersion, Marks, NftExpr, Ruleset, nft};
-use ringway_lb::ListenAddress;
 
+const SOCKETS_V4: &str = "type ipv4_addr . inet_proto . inet_service";
+const SOCKETS_V6: &str = "type ipv6_addr . inet_proto . inet_service";
 const PORTS: &str = "type inet_proto . inet_service";
 
+/// Adds the chains, and the sets that [`set_listening`] fills.
 pub(super) fn declare(state: &mut Ruleset, marks: Marks) {
     let table = state.table(Family::Inet);
-    let (mut arriving, mut leaving) = (Vec::new(), Vec::new());
+    let marked = nft!("mark & {} == {}", marks.untracked, marks.untracked);
+    let mut arriving = Vec::new();
+    let mut leaving = vec![nft!("meta {} notrack accept", marked)];
     for version in IpVersion::BOTH {
-        let (sockets, ports) = (sockets(version), ports(version));
+        let sockets = sockets(version);
+        let ports = ports(version);
         table.set(sockets.clone(), version.pick(SOCKETS_V4, SOCKETS_V6));
         table.set(ports.clone(), PORTS);
         let family = nft!("meta nfproto {}", version.pick("ipv4", "ipv6"));
@@ -43,10 +49,9 @@ pub(super) fn declare(state: &mut Ruleset, marks: Marks) {
                 ports
             ),
         ]);
-        // For clients on this host.
+        // Packets from clients on this host pass the output hook.
         leaving.extend(to_listener);
     }
-    let marked = nft!("mark & {} == {}", marks.untracked, marks.untracked);
     arriving.extend([
         nft!("fib daddr type local socket {} notrack accept", marked),
         nft!(
@@ -54,42 +59,43 @@ pub(super) fn declare(state: &mut Ruleset, marks: Marks) {
             marked
         ),
     ]);
-    leaving.insert(0, nft!("meta {} notrack accept", marked));
+
     for (hook, rules) in [("prerouting", arriving), ("output", leaving)] {
         let chain = Chain::hooked(nft!("type filter hook {} priority raw", hook), rules);
         table.chains.insert(nft!("{}", hook), chain);
     }
 }
 
-pub(super) fn set_listening(state: &mut Ruleset, address: ListenAddress, is_listening: bool) {
-    let ListenAddress {
-        protocol,
-        host,
-        port,
-    } = address;
-    for version in IpVersion::BOTH {
-        let (set, element) = match host.ip() {
-            Some(ip) if IpVersion::of(ip) != version => continue,
-            Some(ip) if !ip.is_unspecified() => {
-                (sockets(version), Element::Socket(ip, protocol, port))
+/// Adds a listener's addresses to the sets, or removes them.
+pub(super) fn set_listening(state: &mut Ruleset, listener: &Listener, is_listening: bool) {
+    for address in listener.sockets().iter().flat_map(Listen::addresses) {
+        for version in IpVersion::BOTH {
+            let (set, element) = match address.host.ip() {
+                Some(ip) if IpVersion::of(ip) != version => continue,
+                Some(ip) if !ip.is_unspecified() => (
+                    sockets(version),
+                    Element::Socket(ip, address.protocol, address.port),
+                ),
+                _ => (
+                    ports(version),
+                    Element::Port(address.protocol, address.port),
+                ),
+            };
+            match state.table(Family::Inet).sets.get_mut(&set) {
+                Some(set) if is_listening => set.insert(element),
+                Some(set) => set.remove(element),
+                None => {}
             }
-            _ => (ports(version), Element::Port(protocol, port)),
-        };
-        match state.table(Family::Inet).sets.get_mut(&set) {
-            Some(set) if is_listening => set.insert(element),
-            Some(set) => set.remove(element),
-            None => {}
         }
     }
 }
 
-const SOCKETS_V4: &str = "type ipv4_addr . inet_proto . inet_service";
-const SOCKETS_V6: &str = "type ipv6_addr . inet_proto . inet_service";
-
+/// Returns the name of the set of listeners on one address.
 fn sockets(version: IpVersion) -> NftExpr {
     nft!("{}_sockets", version)
 }
 
+/// Returns the name of the set of listeners on a wildcard address.
 fn ports(version: IpVersion) -> NftExpr {
     nft!("{}_ports", version)
 }

@@ -1,5 +1,5 @@
-//! What a configuration needs on the host before it is served, put in place so that a refused
-//! reload can take it back.
+//! Sets up what a configuration needs on the host before it is served, in a way that a refused
+//! reload can roll back.
 
 use std::fs;
 use std::sync::atomic::Ordering::Relaxed;
@@ -24,8 +24,8 @@ pub(crate) struct Preparation {
 }
 
 impl Modes {
-    /// Finds what would stop [`prepare`](Self::prepare), as far as that shows without a change.
-    /// Returns whether `config` needs something that the host does not have yet.
+    /// Finds what would stop [`prepare`](Self::prepare), without changing the host. Returns whether
+    /// `config` needs something that the host does not have yet.
     pub(crate) fn check(&self, config: &Config) -> Result<bool, CommandError> {
         let mut is_new = false;
         if let Some((name, _)) = in_mode(config, Mode::Transparent).next() {
@@ -34,8 +34,8 @@ impl Modes {
             is_new |= !self.was_transparent();
         }
         for (name, spec) in in_mode(config, Mode::DirectReturn) {
-            if let Some(host_conflict) = direct::host_conflict(spec) {
-                return Err(mode_error(config, name, host_conflict));
+            if let Some(conflict) = direct::host_conflict(spec) {
+                return Err(mode_error(config, name, conflict));
             }
             let refuse = |error| mode_error(config, name, error);
             Capability::NetAdmin.require().map_err(refuse)?;
@@ -58,10 +58,8 @@ impl Modes {
         };
         if let Some(feature) = &self.notrack {
             feature.edit(|state| notrack::declare(state, self.marks));
-            feature
-                .applied()
-                .await
-                .map_err(|e| setting_error("notrack", e))?;
+            let applied = feature.applied().await;
+            applied.map_err(|error| setting_error("notrack", error))?;
         }
         if let Some((name, _)) = in_mode(config, Mode::Transparent).next() {
             added.added_transparent = !self.was_transparent();
@@ -84,13 +82,14 @@ impl Modes {
         Ok(())
     }
 
-    /// What was added then stays until we exit, since connections outlive their listeners.
+    /// Keeps what was added until we exit, since connections outlive their listeners.
     pub(crate) fn commit(&self, added: Preparation) {
         if let Some(pending) = added.direct {
             self.direct.start(pending);
         }
     }
 
+    /// Removes what was added, and waits until it is gone.
     pub(crate) async fn roll_back(&self, added: Preparation) {
         if added.set_be_liberal {
             let _ = set_be_liberal("0");
@@ -126,8 +125,10 @@ fn set_be_liberal(value: &str) -> Result<(), Error> {
     })
 }
 
+/// Returns an error that points at the listener's `mode` key.
 fn mode_error(config: &Config, listener: &str, cause: impl ToString) -> CommandError {
     let error =
         ringway_config::keys::Error::new(&config.listen_origins[listener], cause.to_string());
-    CommandError::Runtime((error.within("mode").within(listener).within("listener")).to_string())
+    let error = error.within("mode").within(listener).within("listener");
+    CommandError::Runtime(error.to_string())
 }

@@ -19,6 +19,13 @@ pub struct Address {
     pub lifetime: Duration,
 }
 
+impl Address {
+    /// Whether the prefix is /32 or /128, as in the addresses that we add.
+    pub fn is_host_address(&self) -> bool {
+        self.network == self.network.addr().into()
+    }
+}
+
 impl Rtnetlink {
     pub fn addresses(&self) -> Result<Vec<Address>, Error> {
         let read = |message| {

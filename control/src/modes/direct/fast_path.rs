@@ -1,11 +1,11 @@
-//! Forwards whole TCP and UDP packets in nftables, as they come off the device.
+//! The DSR fast path: forwards whole TCP and UDP packets in nftables, at the ingress hook.
 //!
 //! ```text
 //! device ─ address and port ─> listener ─ hash ─> slot of the pool ─> backend ─> out
 //! ```
 //!
-//! Whatever leaves these chains early goes on to the TUN device, which has the same hash and the
-//! last word: fragments, ICMP, packets that may be too large, and clients that are refused.
+//! A packet that these chains do not forward goes on to the TUN device, which uses the same hash.
+//! That applies to fragments, ICMP, packets that may be too large, and clients that are refused.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -25,14 +25,15 @@ const FEATURE: &str = "fast";
 pub(super) struct FastPath {
     feature: Feature,
     table_name: String,
-    /// Numbers in place of names, which are outside text. Each lasts as long as its subject, so
-    /// that a change touches only the slots that move.
+    /// The numbers that stand for objects in nftables names, since their own names are outside
+    /// text. An object keeps its number, so that a change touches only the slots that move.
     numbers: HashMap<ObjectKey, u64>,
     next_number: u64,
-    /// By the counter's name.
+    /// The table's counters, by name.
     counters: HashMap<String, NftCounter>,
 }
 
+/// Identifies a listener, a pool, or a backend within its pool.
 #[derive(Clone, Eq, Hash, PartialEq)]
 enum ObjectKey {
     Listener(String),
@@ -40,6 +41,7 @@ enum ObjectKey {
     Backend(String, String),
 }
 
+/// A named nftables counter, and whose statistics it feeds.
 struct NftCounter {
     owner: CounterOwner,
     /// Packets and bytes, as last read.
@@ -51,7 +53,7 @@ enum CounterOwner {
     Backend(Arc<Backend>),
 }
 
-/// One version of the table in the making.
+/// Builds the next version of the table.
 struct Builder<'a> {
     old: &'a mut FastPath,
     topology: &'a Topology,
@@ -71,6 +73,7 @@ impl FastPath {
         }
     }
 
+    /// Rebuilds the table. If the kernel refuses it, the table is emptied.
     pub(super) async fn apply(&mut self, services: &[Service], topology: &Topology) {
         let mut builder = Builder {
             old: self,
@@ -83,8 +86,15 @@ impl FastPath {
         for service in services {
             builder.add_listener(service);
         }
-        let table = builder.table;
-        (self.numbers, self.counters) = (builder.numbers, builder.counters);
+
+        let Builder {
+            table,
+            numbers,
+            counters,
+            ..
+        } = builder;
+        self.numbers = numbers;
+        self.counters = counters;
         self.feature
             .edit(|state| *state.table(Family::Netdev) = table);
         if let Err(error) = self.feature.applied().await {
@@ -103,16 +113,17 @@ impl FastPath {
             return 0;
         }
         let mut total = 0;
-        for (name, now) in nftables::counters(&self.table_name).unwrap_or_default() {
+        let counts = nftables::counters(&self.table_name).unwrap_or_default();
+        for (name, (mut packets, mut bytes)) in counts {
             let Some(counter) = self.counters.get_mut(&name) else {
                 continue;
             };
             // A table that had to be put back counts from zero.
-            let before = Some(std::mem::replace(&mut counter.seen, now));
-            let before = before
-                .filter(|old| old.0 <= now.0 && old.1 <= now.1)
-                .unwrap_or_default();
-            let (packets, bytes) = (now.0 - before.0, now.1 - before.1);
+            let (old_packets, old_bytes) = std::mem::replace(&mut counter.seen, (packets, bytes));
+            if old_packets <= packets && old_bytes <= bytes {
+                packets -= old_packets;
+                bytes -= old_bytes;
+            }
             match &counter.owner {
                 CounterOwner::Listener(state) => state.stats.add_fast_path(packets, bytes),
                 CounterOwner::Backend(backend) => {
@@ -126,6 +137,7 @@ impl FastPath {
 }
 
 impl Builder<'_> {
+    /// Adds a chain for each device, which looks packets up in the VIP maps.
     fn add_ingress_chains(&mut self) {
         for version in IpVersion::BOTH {
             self.vips(version);
@@ -183,10 +195,7 @@ impl Builder<'_> {
             rules.push(nft!("counter name {} {} vmap @{}", counter, hash, slots));
             self.table.chains.insert(chain.clone(), Chain::plain(rules));
 
-            for (ip, listen) in service
-                .addresses()
-                .filter(|(ip, _)| IpVersion::of(*ip) == version)
-            {
+            for (ip, listen) in service.addresses_in(version) {
                 let vips = self.vips(version);
                 for port in listen.ports.clone() {
                     vips.send_to(Element::Socket(ip, listen.protocol, port), chain.clone());
@@ -195,9 +204,11 @@ impl Builder<'_> {
         }
     }
 
-    /// Returns the name of its map of slots, unless it has no backend to give.
+    /// Adds the pool's map from Maglev slot to backend chain, and returns its name. Returns `None`
+    /// if the pool has no backend to offer.
     fn add_pool(&mut self, service: &Service) -> Option<NftExpr> {
-        let (pool, owners) = (&service.pool.state().name, service.pool.maglev_slots()?);
+        let pool = &service.pool.state().name;
+        let owners = service.pool.maglev_slots()?;
         let name = nft!("pool_{}", self.number(ObjectKey::Pool(pool.clone())));
         if self.table.sets.contains_key(&name) {
             return Some(name);
@@ -217,19 +228,20 @@ impl Builder<'_> {
                     wire.device
                 )
             });
-            (self.table.chains).insert(chain.clone(), Chain::plain(Vec::from_iter(rule)));
+            let rules = Vec::from_iter(rule);
+            self.table.chains.insert(chain.clone(), Chain::plain(rules));
             chains.push(chain);
         }
         // A plain integer has no type name of its own.
-        let slots = self
-            .table
-            .map(name.clone(), "typeof numgen inc mod 2 : verdict");
+        let definition = "typeof numgen inc mod 2 : verdict";
+        let slots = self.table.map(name.clone(), definition);
         for (slot, owner) in (0..).zip(owners) {
             slots.send_to(Element::Number(slot), chains[owner as usize].clone());
         }
         Some(name)
     }
 
+    /// Returns the map from VIP, protocol and port to a listener's chain.
     fn vips(&mut self, version: IpVersion) -> &mut ringway_host::Set {
         let definition = version.pick(
             "type ipv4_addr . inet_proto . inet_service : verdict",
@@ -238,6 +250,7 @@ impl Builder<'_> {
         self.table.map(nft!("{}_fronts", version), definition)
     }
 
+    /// Adds an interval set of the networks in one IP version, and returns its name.
     fn networks(&mut self, name: NftExpr, version: IpVersion, networks: &Vec<IpNet>) -> NftExpr {
         let definition = version.pick(
             "type ipv4_addr; flags interval",

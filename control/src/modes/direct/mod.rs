@@ -1,10 +1,11 @@
-//! Direct return, on the host: a TUN device that can take any packet for our addresses, and ahead
-//! of it an nftables fast path for the plain ones.
+//! The host's side of direct server return (DSR): a TUN device that can take any packet for a VIP,
+//! and ahead of it an nftables fast path for the plain ones.
 //!
-//! A thread follows the listeners and their pools, and each second the host's devices and
-//! neighbours.
+//! The `direct` thread applies each change of the listeners and their pools, and scans the host's
+//! devices and neighbours once a second.
 
 mod fast_path;
+mod ruleset;
 mod topology;
 
 use std::net::IpAddr;
@@ -14,10 +15,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use ringway_config::schema::{self, Encapsulation, Settings};
-use ringway_host::{
-    Chain, Device, Element, Error, Family, Feature, HostState, IpVersion, Route, Rtnetlink,
-    Ruleset, nft,
-};
+use ringway_host::{Device, Error, Family, Feature, HostState, IpVersion, Rtnetlink};
 use ringway_lb::direct::{self, DsrBackend, Forwarder, VipTable};
 use ringway_lb::{Listener, Pool};
 use tokio::runtime::Handle;
@@ -32,29 +30,31 @@ use crate::fds::InheritedFds;
 use crate::protocol::handover::FdKind;
 
 const SCAN_INTERVAL: Duration = Duration::from_secs(1);
-/// At start, how long a predecessor's fast path may serve on while first checks are under way.
+/// How long the old process's fast path may keep serving while our first health checks run.
 const WARM_UP_TIMEOUT: Duration = Duration::from_secs(3);
-const SUSPENSE: Duration = Duration::from_millis(20);
+
 const FEATURE: &str = "direct";
 /// How long a refused reload waits for the kernel to remove the device.
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// The handle to DSR. It does nothing until a listener needs it.
 pub(crate) struct Direct {
     options: Options,
+    /// The services last published, and their version.
     wanted: watch::Sender<(u64, Arc<[Service]>)>,
     shared: OnceLock<Arc<Shared>>,
-    /// Its thread never ends, so it is kept across refused reloads.
+    /// The runtime of the `direct` thread. That never ends, so it is kept across refused reloads.
     runtime: OnceLock<Handle>,
 }
 
-/// The device and its threads, before they serve.
+/// The TUN device and its threads, created but not yet serving.
 pub(super) struct Pending {
     forwarder: Forwarder,
     rtnetlink: Rtnetlink,
     runtime: Handle,
 }
 
-/// A direct-return listener as it stands.
+/// A direct-return listener with its current pool.
 #[derive(Clone)]
 pub(crate) struct Service {
     pub(crate) spec: Arc<schema::Listener>,
@@ -63,11 +63,12 @@ pub(crate) struct Service {
     pub(crate) encapsulation: Encapsulation,
 }
 
+/// What the `direct` thread shares with the rest of the process.
 pub(crate) struct Shared {
     pub(crate) forwarder: Forwarder,
-    /// Packets that nftables has forwarded, as of the last look.
+    /// The packets that nftables has forwarded, as of the last scan.
     pub(crate) fast_packets: AtomicU64,
-    /// The version of the services that is in force, and how that went.
+    /// The version of the services that was last applied, and the outcome.
     progress: watch::Sender<(u64, Result<(), Error>)>,
 }
 
@@ -96,12 +97,13 @@ impl Direct {
         }
     }
 
-    /// Makes the device, which is down. Follow with [`start`](Self::start) or, also after an error,
-    /// with [`abandon`](Self::abandon).
+    /// Creates the TUN device, and leaves it down. Follow with [`start`](Self::start) or, also
+    /// after an error, with [`abandon`](Self::abandon).
     pub(super) async fn prepare(&self, inherited_fds: &InheritedFds) -> Result<Pending, Error> {
         let queues = inherited_fds.take_all(FdKind::DirectQueue);
         if queues.is_empty() {
-            // The instance must be ours before a device takes its name.
+            // An empty table takes the instance's lock, which we need before a device takes its
+            // name.
             let feature = self.options.host_state.feature(FEATURE);
             feature.edit(|state| _ = state.table(Family::Inet));
             feature.applied().await?;
@@ -114,7 +116,8 @@ impl Direct {
                 self.runtime.get_or_init(|| runtime)
             }
         };
-        let (rtnetlink, tun) = (Rtnetlink::open()?, self.options.tun());
+        let rtnetlink = Rtnetlink::open()?;
+        let tun = self.options.tun();
         let forwarder = Forwarder::start(tun.as_str(), self.options.workers, queues);
         Ok(Pending {
             forwarder: forwarder.map_err(|error| tun_error(&tun, error))?,
@@ -123,6 +126,7 @@ impl Direct {
         })
     }
 
+    /// Starts to apply the published services.
     pub(super) fn start(&self, pending: Pending) {
         let shared = self.shared.get_or_init(|| {
             Arc::new(Shared {
@@ -143,6 +147,7 @@ impl Direct {
         pending.runtime.spawn(sync.run(self.wanted.subscribe()));
     }
 
+    /// Undoes [`prepare`](Self::prepare), and waits for the device to go.
     pub(super) async fn abandon(&self, pending: Option<Pending>) {
         if let Some(pending) = pending {
             // The device goes when the last thread has closed its queue.
@@ -156,11 +161,12 @@ impl Direct {
         self.options.host_state.feature(FEATURE).remove();
     }
 
-    /// `None` until some listener has needed it.
+    /// Returns the shared state, or `None` until some listener has needed DSR.
     pub(crate) fn running(&self) -> Option<&Shared> {
         self.shared.get().map(|shared| &**shared)
     }
 
+    /// Hands the current services to the `direct` thread, if they have changed.
     pub(crate) fn publish(&self, services: Vec<Service>) {
         self.wanted.send_if_modified(|(version, wanted)| {
             let is_same = |(old, new): (&Service, &Service)| {
@@ -169,7 +175,8 @@ impl Direct {
             if wanted.len() == services.len() && wanted.iter().zip(&services).all(is_same) {
                 return false;
             }
-            (*version, *wanted) = (*version + 1, services.into());
+            *version += 1;
+            *wanted = services.into();
             true
         });
     }
@@ -182,7 +189,8 @@ impl Direct {
         let Some(shared) = self.shared.get().filter(is_ours) else {
             return Ok(());
         };
-        let (version, mut progress) = (self.wanted.borrow().0, shared.progress.subscribe());
+        let version = self.wanted.borrow().0;
+        let mut progress = shared.progress.subscribe();
         let done = progress.wait_for(|(done, _)| *done >= version).await;
         done.map_or(Ok(()), |done| done.1.clone())
     }
@@ -190,10 +198,13 @@ impl Direct {
 
 impl Service {
     fn addresses(&self) -> impl Iterator<Item = (IpAddr, &schema::Listen)> {
-        self.spec
-            .listen
-            .iter()
-            .filter_map(|listen| Some((listen.host.ip()?, listen)))
+        let listens = self.spec.listen.iter();
+        listens.filter_map(|listen| Some((listen.host.ip()?, listen)))
+    }
+
+    fn addresses_in(&self, version: IpVersion) -> impl Iterator<Item = (IpAddr, &schema::Listen)> {
+        let addresses = self.addresses();
+        addresses.filter(move |(ip, _)| IpVersion::of(*ip) == version)
     }
 
     fn backends(&self) -> impl Iterator<Item = (IpAddr, Encapsulation)> {
@@ -212,6 +223,7 @@ impl Options {
     }
 }
 
+/// The task that keeps the host, the forwarder and the fast path in line with the services.
 struct DsrSync {
     options: Options,
     shared: Arc<Shared>,
@@ -230,34 +242,30 @@ impl DsrSync {
             !services.iter().any(|service| service.pool.is_starting())
         };
         let _ = timeout(WARM_UP_TIMEOUT, wanted.wait_for(is_warm)).await;
-        let (mut applied_version, mut outcome) = (0, Ok(()));
+        let mut applied_version = 0;
+        let mut outcome = Ok(());
         loop {
+            // While suspended, the device and the tables are another process's.
+            self.options.host_state.until_resumed().await;
             let (version, services) = wanted.borrow_and_update().clone();
             let next_scan = Instant::now() + SCAN_INTERVAL;
             if self.shared.forwarder.is_stopped() {
                 return;
-            }
-            if self.options.host_state.is_suspended() {
-                // The device and the tables are another process's.
-                tokio::time::sleep(SUSPENSE).await;
-                continue;
             }
             let forwarded = self.fast_path.collect_counts();
             self.shared.fast_packets.fetch_add(forwarded, Relaxed);
             let is_new = version != applied_version || outcome.is_err();
             outcome = self.apply(&services, is_new).await;
             applied_version = version;
-            drop(
-                self.shared
-                    .progress
-                    .send_replace((version, outcome.clone())),
-            );
+            let progress = &self.shared.progress;
+            progress.send_modify(|last| *last = (version, outcome.clone()));
             if let Ok(Err(_)) = timeout_at(next_scan, wanted.changed()).await {
                 return;
             }
         }
     }
 
+    /// Scans the host, and applies the services if they are new or the scan differs.
     async fn apply(&mut self, services: &[Service], is_new: bool) -> Result<(), Error> {
         // Without the device, the fast path must still follow the pools.
         let device = self.repair_device();
@@ -265,7 +273,7 @@ impl DsrSync {
         let has_device = device.is_ok();
         let mut outcome = device.map(drop);
         if is_new {
-            let state = self.ruleset(services);
+            let state = ruleset::build(&self.options, services);
             self.feature.edit(|old| *old = state);
             outcome = outcome.and(self.feature.applied().await);
         }
@@ -279,10 +287,8 @@ impl DsrSync {
 
         if has_device {
             // The kernel then tells clients of packets that would not fit.
-            outcome = outcome.and(
-                self.rtnetlink
-                    .set_link_up(&self.options.tun(), self.topology.mtu),
-            );
+            let tun = self.options.tun();
+            outcome = outcome.and(self.rtnetlink.set_link_up(&tun, self.topology.mtu));
         }
         self.shared.forwarder.publish(self.vip_table(services));
         if self.options.fast_path {
@@ -317,68 +323,6 @@ impl DsrSync {
         Ok(true)
     }
 
-    /// Routes our addresses into the TUN device, untracked, and makes the tunnels.
-    fn ruleset(&self, services: &[Service]) -> Ruleset {
-        let mut state = Ruleset::default();
-        let mut arriving = Vec::new();
-        // "Too big" about an untracked packet would be invalid. One about a tracked packet has its
-        // entry already, and `notrack` leaves that alone.
-        let mut leaving = vec![
-            nft!("icmp type destination-unreachable icmp code frag-needed notrack"),
-            nft!("icmpv6 type packet-too-big notrack"),
-        ];
-        for version in IpVersion::BOTH {
-            let definition = version.pick("type ipv4_addr", "type ipv6_addr");
-            let (vips, peers) = (nft!("{}_fronts", version), nft!("{}_peers", version));
-            let port = self.options.vxlan_port;
-            arriving.push(nft!("{} daddr @{} notrack", version, vips));
-            leaving.push(nft!(
-                "{} daddr @{} udp dport {} notrack",
-                version,
-                peers,
-                port
-            ));
-            state.table(Family::Inet).set(vips.clone(), definition);
-            state.table(Family::Inet).set(peers.clone(), definition);
-
-            let addresses = services.iter().flat_map(Service::addresses);
-            for (ip, _) in addresses.filter(|(ip, _)| IpVersion::of(*ip) == version) {
-                let table = state.table(Family::Inet);
-                table
-                    .set(vips.clone(), definition)
-                    .insert(Element::Address(ip));
-                state.routes.insert(Route {
-                    table: Route::MAIN_TABLE,
-                    destination: ip.into(),
-                    device: Some(self.options.tun()),
-                });
-            }
-            let Some(tunnel) = topology::tunnel(&self.options, services, version) else {
-                continue;
-            };
-            for &ip in tunnel.peers.values() {
-                let table = state.table(Family::Inet);
-                table
-                    .set(peers.clone(), definition)
-                    .insert(Element::Address(ip));
-            }
-            // The device listens too, and would let anyone put frames into this host.
-            let device = self.options.tunnel(version);
-            let hook = nft!("type filter hook ingress device {} priority 0", device);
-            let chains = &mut state.table(Family::Netdev).chains;
-            chains.insert(
-                nft!("{}_tunnel", version),
-                Chain::hooked(hook, vec![nft!("drop")]),
-            );
-            state.tunnels.insert(device, tunnel);
-        }
-        for (hook, rules) in [("prerouting", arriving), ("output", leaving)] {
-            let chain = Chain::hooked(nft!("type filter hook {} priority raw", hook), rules);
-            (state.table(Family::Inet).chains).insert(nft!("{}", hook), chain);
-        }
-        state
-    }
-
     fn vip_table(&self, services: &[Service]) -> VipTable {
         let mut vip_table = VipTable::default();
         for service in services {
@@ -399,6 +343,7 @@ impl DsrSync {
         vip_table
     }
 
+    /// Logs the backends that have become reachable or unreachable.
     fn report_changes(&self, new: &Topology) {
         for (key @ (backend, encapsulation), next_hop) in &new.next_hops {
             match (self.topology.next_hops.get(key), next_hop) {
@@ -422,7 +367,7 @@ fn tun_error(tun: &Device, error: std::io::Error) -> Error {
     }
 }
 
-/// Why this host cannot take the packets of a direct-return listener, if it cannot.
+/// Returns why this host cannot take the packets of a direct-return listener, if it cannot.
 pub(crate) fn host_conflict(listener: &schema::Listener) -> Option<String> {
     let local = ringway_host::process::LocalAddresses::now();
     listener.listen.iter().find_map(|listen| match listen.host.ip()? {
@@ -437,17 +382,17 @@ pub(crate) fn host_conflict(listener: &schema::Listener) -> Option<String> {
     })
 }
 
+/// Whether the sysctls let this host forward packets of this IP version.
 fn forwards(version: IpVersion) -> bool {
     let is_on = |path: &str| ringway_host::sysctl::read(path).is_some_and(|value| value > 0);
     if version == IpVersion::V6 {
         return is_on("net/ipv6/conf/all/forwarding");
     }
     // IPv4 may be forwarded from some devices only.
-    let devices = std::fs::read_dir("/proc/sys/net/ipv4/conf")
-        .into_iter()
+    let entries = std::fs::read_dir("/proc/sys/net/ipv4/conf").into_iter();
+    let mut devices = entries
         .flatten()
-        .flatten();
-    let mut devices = devices
+        .flatten()
         .map(|entry| entry.file_name())
         .filter(|name| name != "default");
     devices.any(|name| is_on(&format!("net/ipv4/conf/{}/forwarding", name.display())))

@@ -5,8 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use ringway_config::schema::Encapsulation;
-use ringway_host::Path;
-use ringway_host::{Device, Error, IpVersion, Link, Mac, Rtnetlink, Tunnel};
+use ringway_host::{Device, Error, IpVersion, Link, Mac, Path, Rtnetlink, Tunnel};
 use ringway_lb::direct::L2NextHop;
 use tokio::time::{Instant, sleep};
 
@@ -14,11 +13,12 @@ use super::{Options, Service};
 
 /// How long a change waits for a new backend to answer ARP or neighbour discovery.
 const FIRST_ANSWER_TIMEOUT: Duration = Duration::from_millis(300);
-/// A device with less would lose IPv6.
+/// The least MTU that IPv6 allows. The kernel turns IPv6 off on a device with less.
 pub(super) const MIN_MTU: u32 = 1280;
 
 type Backend = (IpAddr, Encapsulation);
 
+/// The result of one scan of the host's devices, routes and neighbours.
 #[derive(Default, PartialEq)]
 pub(super) struct Topology {
     pub(super) next_hops: BTreeMap<Backend, Result<NextHop, Unreachable>>,
@@ -28,12 +28,14 @@ pub(super) struct Topology {
     pub(super) ingress_devices: Vec<(Device, Link)>,
 }
 
+/// The Ethernet header and device for a backend, and the largest packet that reaches it.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct NextHop {
     wire: L2NextHop,
     mtu: u32,
 }
 
+/// Why a backend has no next hop.
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 pub(super) enum Unreachable {
     #[error("this host has no route to it")]
@@ -61,13 +63,15 @@ pub(crate) fn tunnel_mac(backend: IpAddr) -> Mac {
     Mac([0x02, 0x52, a, b, c, d])
 }
 
-/// The device for the backends of one IP version, if any needs it.
+/// Describes the VXLAN device for the backends of one IP version, if any of them needs it.
 pub(super) fn tunnel(
     options: &Options,
     services: &[Service],
     version: IpVersion,
 ) -> Option<Tunnel> {
-    let peers: BTreeMap<_, _> = (services.iter().flat_map(Service::backends))
+    let peers: BTreeMap<_, _> = services
+        .iter()
+        .flat_map(Service::backends)
         .filter(|&(ip, how)| how == Encapsulation::Vxlan && IpVersion::of(ip) == version)
         .map(|(ip, _)| (tunnel_mac(ip), ip))
         .collect();
@@ -80,7 +84,7 @@ pub(super) fn tunnel(
 }
 
 impl Topology {
-    /// The next after this one.
+    /// Scans the host again. `self` is the previous result, which tells which backends are new.
     pub(super) async fn scan(
         &self,
         rtnetlink: &Rtnetlink,
@@ -97,13 +101,11 @@ impl Topology {
         });
         let next_hop = |backend @ (ip, _): Backend| {
             let tunnel = IpVersion::of(ip).pick(&tunnels[0], &tunnels[1]).as_ref();
-            match (
-                find_next_hop(rtnetlink, &links, tunnel, backend),
-                self.next_hops.get(&backend),
-            ) {
+            let found = find_next_hop(rtnetlink, &links, tunnel, backend);
+            match (found, self.next_hops.get(&backend)) {
                 // The kernel forgets a neighbour that misses a few probes; health checks decide.
                 (Err(Unreachable::NoAnswer), Some(&known @ Ok(_))) => known,
-                (found, _) => found,
+                _ => found,
             }
         };
         let backends = services.iter().flat_map(Service::backends);
@@ -112,28 +114,23 @@ impl Topology {
             .collect();
         let deadline = Instant::now() + FIRST_ANSWER_TIMEOUT;
         while Instant::now() < deadline {
-            let is_awaited =
-                |(backend, next_hop): &(&Backend, &mut Result<NextHop, Unreachable>)| {
-                    **next_hop == Err(Unreachable::NoAnswer)
-                        && !self.next_hops.contains_key(backend)
-                };
-            let awaited: Vec<_> = next_hops.iter_mut().filter(is_awaited).collect();
+            let mut awaited = Vec::from_iter(&mut next_hops);
+            awaited.retain(|(backend, hop)| {
+                **hop == Err(Unreachable::NoAnswer) && !self.next_hops.contains_key(backend)
+            });
             if awaited.is_empty() {
                 break;
             }
             sleep(Duration::from_millis(5)).await;
-            awaited
-                .into_iter()
-                .for_each(|(&backend, old)| *old = next_hop(backend));
+            for (&backend, old) in awaited {
+                *old = next_hop(backend);
+            }
         }
 
-        let mtu = next_hops
-            .values()
-            .flatten()
-            .map(|next_hop| next_hop.mtu)
-            .min();
+        let mtu = next_hops.values().flatten().map(|hop| hop.mtu).min();
         // A port of a bridge or bond is left to that device.
-        let ingress_devices = (links.iter())
+        let ingress_devices = links
+            .iter()
             .filter(|link| link.mac.is_some() && link.controller.is_none() && !link.is_ours)
             .filter_map(|link| Some((Device::new(&link.name)?, link.clone())));
         Ok(Self {
@@ -168,15 +165,13 @@ fn find_next_hop(
         Encapsulation::None if !is_on_link || egress.mac.is_none() => {
             return Err(Unreachable::NotOnLink);
         }
-        Encapsulation::None => (
-            egress,
-            rtnetlink
-                .neighbour(device, ip)
-                .ok_or(Unreachable::NoAnswer)?,
-            0,
-        ),
+        Encapsulation::None => {
+            let mac = rtnetlink.neighbour(device, ip);
+            (egress, mac.ok_or(Unreachable::NoAnswer)?, 0)
+        }
         Encapsulation::Vxlan => {
-            let ((link, tunnel), mac) = (tunnel.ok_or(Unreachable::NoTunnel)?, tunnel_mac(ip));
+            let (link, tunnel) = tunnel.ok_or(Unreachable::NoTunnel)?;
+            let mac = tunnel_mac(ip);
             if let Some(&other) = tunnel.peers.get(&mac).filter(|&&peer| peer != ip) {
                 return Err(Unreachable::MacCollision(other));
             }
