@@ -67,10 +67,15 @@ pub fn is_hung(path: &Path) -> bool {
 
 /// Waits until `file` has one of `events`, an error or a hang-up. Returns false at `deadline`.
 pub fn wait_for(file: impl AsFd, events: PollFlags, deadline: Instant) -> io::Result<bool> {
+    poll_until(&mut [PollFd::new(&file, events)], deadline)
+}
+
+/// Waits until one of `files` is ready. Returns false at `deadline`.
+pub(crate) fn poll_until(files: &mut [PollFd<'_>], deadline: Instant) -> io::Result<bool> {
     loop {
         let left = deadline.saturating_duration_since(Instant::now());
         let left = Timespec::try_from(left).map_err(io::Error::other)?;
-        match poll(&mut [PollFd::new(&file, events)], Some(&left)) {
+        match poll(files, Some(&left)) {
             Err(Errno::INTR) => {}
             ready => return Ok(ready? > 0),
         }

@@ -153,10 +153,7 @@ fn legacy_claims() -> Result<BTreeSet<Instance>, Error> {
 /// Lists the instances that have host state of an earlier build.
 fn instances_with_legacy_state() -> Result<BTreeSet<Instance>, Error> {
     let links = Rtnetlink::open()?.links()?.into_iter();
-    let devices = links.filter(|link| link.is_ours);
-    let mut found: BTreeSet<_> = devices
-        .filter_map(|link| Instance::of_device(&link.name))
-        .collect();
+    let mut found = BTreeSet::from_iter(links.filter_map(|link| link.owner()));
     let tables = nftables::tables()?;
     let chains = nftables::chains()?.into_iter();
     let marked: BTreeSet<String> = chains

@@ -14,11 +14,8 @@ pub struct Marks {
 impl Marks {
     /// Splits `mark_bits`. Returns `None` unless exactly three bits are set.
     pub fn new(bits: u32) -> Option<Self> {
-        let set: Vec<u32> = (0..32)
-            .map(|n| bits & 1 << n)
-            .filter(|&bit| bit != 0)
-            .collect();
-        let [untracked, deliver, divert] = set.try_into().ok()?;
+        let set = (0..32).map(|n| bits & 1 << n).filter(|&bit| bit != 0);
+        let [untracked, deliver, divert] = Vec::from_iter(set).try_into().ok()?;
         Some(Self {
             untracked,
             deliver,

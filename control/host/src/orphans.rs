@@ -49,13 +49,13 @@ impl TaggedObjects {
     pub fn find() -> Result<Self, Error> {
         let rtnetlink = Rtnetlink::open()?;
         let tables = nftables::tables()?.into_iter();
-        let links = rtnetlink.links()?.into_iter().filter(|link| link.is_ours);
+        let links = rtnetlink.links()?.into_iter();
         Ok(Self {
             tables: tables
                 .filter_map(|(family, name)| Some((Instance::of_table(&name)?, family, name)))
                 .collect(),
             devices: links
-                .filter_map(|link| Some((Instance::of_device(&link.name)?, link)))
+                .filter_map(|link| Some((link.owner()?, link)))
                 .collect(),
             routes: rtnetlink.our_routes()?,
             rules: rtnetlink.our_rules()?,

@@ -8,6 +8,8 @@ use ipnet::IpNet;
 use ringway_lb::Host;
 use rustix::process::{Resource, getrlimit, setrlimit};
 
+use crate::IpVersion;
+
 /// The addresses on this host's interfaces at one moment.
 pub struct LocalAddresses(Vec<IpAddr>);
 
@@ -27,10 +29,8 @@ impl LocalAddresses {
         // A link-local address cannot be bound without its interface.
         let is_link_local =
             |ip: &IpAddr| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
-        self.0
-            .iter()
-            .copied()
-            .filter(move |ip| network.contains(ip) && !is_link_local(ip))
+        let all = self.0.iter().copied();
+        all.filter(move |ip| network.contains(ip) && !is_link_local(ip))
     }
 }
 
@@ -41,11 +41,7 @@ pub fn receivers(ip: IpAddr) -> [Host; 3] {
 
 /// Returns `0.0.0.0` or `::`, in the family of `ip`.
 pub fn wildcard_of(ip: IpAddr) -> IpAddr {
-    if ip.is_ipv4() {
-        [0u8; 4].into()
-    } else {
-        [0u8; 16].into()
-    }
+    IpVersion::of(ip).everything().addr()
 }
 
 /// Returns the inode of our network namespace, which identifies it on this host.

@@ -3,15 +3,16 @@
 
 use crate::{Chain, Family, Marks, Route, Rule, Ruleset, nft};
 
+/// Matches a packet for a socket that has `IP_TRANSPARENT` and is bound to one address.
+pub const TRANSPARENT_SOCKET: &str = "socket transparent 1 socket wildcard 0";
+
 /// Adds the nftables chains, routing rules and routes of transparent mode.
 pub fn declare(state: &mut Ruleset, marks: Marks, route_table: u32) {
     deliver_marked(state, marks, route_table);
     let chains = &mut state.table(Family::Inet).chains;
+    let deliver = nft!("meta mark set meta mark | {}", marks.deliver);
     // The rule matches any protocol, so that ICMP errors arrive too.
-    let ours = nft!(
-        "socket transparent 1 socket wildcard 0 meta mark set meta mark | {}",
-        marks.deliver
-    );
+    let ours = nft!("{} {}", TRANSPARENT_SOCKET, deliver);
     let hook = nft!("type filter hook prerouting priority mangle");
     chains.insert(nft!("prerouting"), Chain::hooked(hook, vec![ours]));
     // Nothing jumps to this chain. A fragment has no port to find its socket by, and the mere

@@ -143,8 +143,10 @@ mod tests {
     fn a_message_is_read_back_only_when_whole() {
         for ip in ["192.0.2.7", "2001:db8::7"] {
             for kind in [Kind::Claim, Kind::Release] {
-                let (ip, from) = (ip.parse().unwrap(), Mac([2, 3, 4, 5, 6, 7]));
-                let (message, version) = (Message { kind, ip, from }, IpVersion::of(ip));
+                let ip = ip.parse().unwrap();
+                let from = Mac([2, 3, 4, 5, 6, 7]);
+                let message = Message { kind, ip, from };
+                let version = IpVersion::of(ip);
                 let bytes = message.encode();
                 assert_eq!(Message::decode(version, &bytes), Some(message));
                 assert!((0..bytes.len()).all(|n| Message::decode(version, &bytes[..n]).is_none()));

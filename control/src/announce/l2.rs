@@ -48,9 +48,9 @@ impl L2Announcer {
         Capability::NetRaw.require()?;
         let rtnetlink = Rtnetlink::open()?;
         let links = rtnetlink.links()?;
-        let is_absent =
-            |name: &&String| !(links.iter()).any(|l| l.name == **name && l.mac.is_some());
-        if let Some(name) = configured_name.as_ref().filter(is_absent) {
+        if let Some(name) = &configured_name
+            && !links.iter().any(|l| l.name == *name && l.mac.is_some())
+        {
             return Err(Error::NoEthernet(name.clone()));
         }
         Ok(Self {
@@ -77,11 +77,8 @@ impl L2Announcer {
         let now = Instant::now();
         for (&(device, _), socket) in &self.sockets {
             for Message { kind, ip, from } in socket.receive() {
-                if let Some(vip) = self
-                    .vips
-                    .get_mut(&ip)
-                    .filter(|p| p.interface.device == device)
-                {
+                let vip = self.vips.get_mut(&ip);
+                if let Some(vip) = vip.filter(|vip| vip.interface.device == device) {
                     vip.election.handle_message(kind, from, now);
                 }
             }
@@ -150,15 +147,13 @@ impl L2Announcer {
     /// Chooses the device for a VIP. It must have a carrier; otherwise we would hear no other
     /// balancer, and take every VIP.
     fn interface(&self, ip: IpAddr) -> Result<Interface, Error> {
-        if self.subnets.iter().any(|own| own.network.addr() == ip) {
+        let subnets = || self.subnets.iter();
+        if subnets().any(|own| own.network.addr() == ip) {
             return Err(Error::OwnAddress(ip));
         }
         let is_meant = |link: &&Link| match &self.configured_name {
             Some(name) => link.name == *name,
-            None => self
-                .subnets
-                .iter()
-                .any(|own| own.device == link.index && own.network.contains(&ip)),
+            None => subnets().any(|own| own.device == link.index && own.network.contains(&ip)),
         };
         let mut usable = self.links.iter().filter(is_meant);
         let interface = usable.find_map(|link| {

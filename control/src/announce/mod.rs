@@ -188,20 +188,15 @@ fn announce(announcer: &Announcer, mut mechanism: Mechanism, stopped: &mpsc::Rec
             continue;
         }
         let statuses = vip_statuses(&announcer.views.lock(), announcer.lifecycle.now());
-        let failure = mechanism
-            .update(&statuses)
-            .err()
-            .map(|error| error.to_string());
+        let result = mechanism.update(&statuses);
+        let failure = result.err().map(|error| error.to_string());
         if let Some(cause) = failure.as_ref().filter(|_| failure != last_failure) {
             warn!(cause, "cannot announce an address; trying on");
         }
         last_failure = failure;
 
-        let now = statuses
-            .keys()
-            .map(|&ip| (ip, mechanism.announces(ip)))
-            .collect();
-        let before = std::mem::replace(&mut *announcer.announced.lock(), now);
+        let now = statuses.keys().map(|&ip| (ip, mechanism.announces(ip)));
+        let before = std::mem::replace(&mut *announcer.announced.lock(), now.collect());
         for (&address, status) in &statuses {
             let was_announced = before.get(&address) == Some(&true);
             match (was_announced, mechanism.announces(address)) {

@@ -5,6 +5,7 @@
 //! its handshake, or in TIME-WAIT, has none to read, so listeners are matched by address as well.
 
 use ringway_config::schema::{Listen, Listener};
+use ringway_host::transparent::TRANSPARENT_SOCKET;
 use ringway_host::{Chain, Element, Family, IpVersion, Marks, NftExpr, Ruleset, nft};
 
 const SOCKETS_V4: &str = "type ipv4_addr . inet_proto . inet_service";
@@ -23,41 +24,21 @@ pub(super) fn declare(state: &mut Ruleset, marks: Marks) {
         table.set(sockets.clone(), version.pick(SOCKETS_V4, SOCKETS_V6));
         table.set(ports.clone(), PORTS);
         let family = nft!("meta nfproto {}", version.pick("ipv4", "ipv6"));
-        let to_listener = [
-            nft!(
-                "{} daddr . meta l4proto . th dport @{} notrack accept",
-                version,
-                sockets
-            ),
-            // Without `fib`, a wildcard would also take what this host forwards and masquerades.
-            nft!(
-                "{} meta l4proto . th dport @{} fib daddr type local notrack accept",
-                family,
-                ports
-            ),
-        ];
+        let exempt = |key: NftExpr| nft!("{} notrack accept", key);
+        let to_address = nft!("{} daddr . meta l4proto . th dport @{}", version, sockets);
+        let from_address = nft!("{} saddr . meta l4proto . th sport @{}", version, sockets);
+        let to_port = nft!("{} meta l4proto . th dport @{}", family, ports);
+        let from_port = nft!("{} meta l4proto . th sport @{}", family, ports);
+        // Without `fib`, a wildcard would also take what this host forwards and masquerades.
+        let to_listener = [to_address, nft!("{} fib daddr type local", to_port)].map(exempt);
         arriving.extend(to_listener.clone());
-        leaving.extend([
-            nft!(
-                "{} saddr . meta l4proto . th sport @{} notrack accept",
-                version,
-                sockets
-            ),
-            nft!(
-                "{} meta l4proto . th sport @{} notrack accept",
-                family,
-                ports
-            ),
-        ]);
+        leaving.extend([from_address, from_port].map(exempt));
         // Packets from clients on this host pass the output hook.
         leaving.extend(to_listener);
     }
     arriving.extend([
         nft!("fib daddr type local socket {} notrack accept", marked),
-        nft!(
-            "socket transparent 1 socket wildcard 0 socket {} notrack",
-            marked
-        ),
+        nft!("{} socket {} notrack", TRANSPARENT_SOCKET, marked),
     ]);
 
     for (hook, rules) in [("prerouting", arriving), ("output", leaving)] {

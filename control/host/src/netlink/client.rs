@@ -54,9 +54,10 @@ impl Rtnetlink {
         }
     }
 
-    pub(super) fn dump(&self, what: &str, message: Message) -> Result<Vec<Message>, Error> {
-        self.request(&message, NLM_F_DUMP)
-            .map_err(|error| Error::system(what, error))
+    /// Lists the objects that `query` asks for. `what` names the action in the error.
+    pub(super) fn dump(&self, what: &str, query: Message) -> Result<Vec<Message>, Error> {
+        let replies = self.request(&query, NLM_F_DUMP);
+        replies.map_err(|error| Error::system(what, error))
     }
 
     /// Sends a request and parses the replies. A reply that cannot be parsed is skipped, since it

@@ -7,13 +7,13 @@ use netlink_packet_route::link::{
 };
 
 use super::client::{Message, NEW, Rtnetlink, TAG};
-use crate::{Device, Error, IpVersion, Mac, Tunnel};
+use crate::{Device, Error, Instance, IpVersion, Mac, Tunnel};
 
 /// The packets that may wait in each queue of a TUN device.
 const QUEUE_LEN: u32 = 4096;
 
 /// A network device, as `ip link` shows it.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Link {
     pub index: u32,
     pub name: String,
@@ -119,6 +119,11 @@ impl Rtnetlink {
 }
 
 impl Link {
+    /// Returns the instance that created the device, if one did.
+    pub(crate) fn owner(&self) -> Option<Instance> {
+        Instance::of_device(&self.name).filter(|_| self.is_ours)
+    }
+
     fn read(message: Message) -> Option<Self> {
         let Message::NewLink(message) = message else {
             return None;
@@ -126,15 +131,9 @@ impl Link {
         let is_ethernet = message.header.link_layer_type == LinkLayerType::Ether;
         let mut link = Self {
             index: message.header.index,
-            name: String::new(),
-            mtu: 0,
-            mac: None,
             is_up: message.header.flags.contains(LinkFlags::Up),
             is_running: message.header.flags.contains(LinkFlags::Running),
-            controller: None,
-            is_ours: false,
-            is_bridge: false,
-            vxlan: None,
+            ..Self::default()
         };
         for attribute in message.attributes {
             match attribute {

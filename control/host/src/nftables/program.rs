@@ -8,8 +8,8 @@ use std::process::{Child, Command, ExitStatus, Output, Stdio};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::{Errno, ioctl_fionbio};
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::ioctl_fionbio;
 use rustix::process::{Pid, Signal, kill_process_group};
 use rustix::thread::{self, CapabilitySet};
 
@@ -103,9 +103,6 @@ fn communicate(child: &mut Child, mut input: &[u8], deadline: Instant) -> io::Re
             });
         }
 
-        let left = deadline.checked_duration_since(Instant::now());
-        let left =
-            Timespec::try_from(left.ok_or(ErrorKind::TimedOut)?).map_err(io::Error::other)?;
         let pipes = [
             (fd(&stdin), PollFlags::OUT),
             (fd(&stdout), PollFlags::IN),
@@ -114,9 +111,8 @@ fn communicate(child: &mut Child, mut input: &[u8], deadline: Instant) -> io::Re
         let open = pipes
             .into_iter()
             .filter_map(|(pipe, events)| Some(PollFd::from_borrowed_fd(pipe?, events)));
-        match poll(&mut Vec::from_iter(open), Some(&left)) {
-            Ok(_) | Err(Errno::INTR) => {}
-            Err(errno) => return Err(errno.into()),
+        if Instant::now() > deadline || !files::poll_until(&mut Vec::from_iter(open), deadline)? {
+            return Err(ErrorKind::TimedOut.into());
         }
     }
 }

@@ -21,13 +21,6 @@ const NFTA_COUNTER_PACKETS: u16 = 2;
 /// The size of `struct nfgenmsg`, which begins each message. Its first byte is the family.
 const NFGENMSG_LEN: usize = 4;
 
-/// The names of the objects in a table.
-pub(super) struct Contents {
-    pub sets: Vec<String>,
-    pub chains: Vec<String>,
-    pub counters: Vec<String>,
-}
-
 /// A table, chain, set or counter in a dump.
 struct Object {
     /// `None` for a family that we do not use.
@@ -51,22 +44,25 @@ pub(crate) fn chains() -> Result<Vec<(String, String)>, Error> {
     Ok(chains.map(|chain| (chain.table, chain.name)).collect())
 }
 
-/// Lists a table's objects, without names that we could not have given, as of anonymous sets.
-pub(super) fn contents(family: Family, table: &str) -> Result<Contents, Error> {
-    let is_plain = |name: &String| {
-        name.starts_with(|first: char| first.is_ascii_lowercase())
-            && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
-    };
-    let names = |request, name_attribute| -> Result<_, Error> {
-        let all = dump(request, name_attribute)?;
-        let ours = all.filter(|object| object.family == Some(family) && object.table == table);
-        Ok(ours.map(|object| object.name).filter(is_plain).collect())
-    };
-    Ok(Contents {
-        sets: names(NFT_MSG_GETSET, NFTA_SET_NAME)?,
-        chains: names(NFT_MSG_GETCHAIN, NFTA_CHAIN_NAME)?,
-        counters: names(NFT_MSG_GETOBJ, NFTA_OBJ_NAME)?,
-    })
+/// Lists a table's sets, chains and counters, in that order, as pairs of `nft` keyword and name.
+/// It leaves out names that we could not have given, such as those of anonymous sets.
+pub(super) fn contents(family: Family, table: &str) -> Result<Vec<(&'static str, String)>, Error> {
+    let mut contents = Vec::new();
+    for (keyword, request, name_attribute) in [
+        ("set", NFT_MSG_GETSET, NFTA_SET_NAME),
+        ("chain", NFT_MSG_GETCHAIN, NFTA_CHAIN_NAME),
+        ("counter", NFT_MSG_GETOBJ, NFTA_OBJ_NAME),
+    ] {
+        for object in dump(request, name_attribute)? {
+            let name = object.name;
+            let is_plain = name.starts_with(|first: char| first.is_ascii_lowercase())
+                && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+            if object.family == Some(family) && object.table == table && is_plain {
+                contents.push((keyword, name));
+            }
+        }
+    }
+    Ok(contents)
 }
 
 /// Reads the packets and bytes of each counter of a table, by name.

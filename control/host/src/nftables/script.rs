@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::sync::Arc;
 
-use super::program::run;
-use super::query::{self, Contents};
+use super::{program, query};
 use crate::{Chain, Element, Error, Family, NftExpr, Ruleset, Set, Table};
 
 /// An empty chain in each of our tables, which says that its owner holds the netlink lock.
@@ -46,7 +45,7 @@ impl Script {
     /// Runs the commands as one transaction.
     pub(crate) fn apply(self) -> Result<(), Error> {
         if !self.0.is_empty() {
-            run("nft", &["-f", "-"], &self.0)?;
+            program::run("nft", &["-f", "-"], &self.0)?;
         }
         Ok(())
     }
@@ -76,18 +75,13 @@ impl Script {
     }
 
     /// Replaces the objects that are `present`, except the dynamic sets that `new` has too.
-    fn renew(&mut self, family: Family, name: &str, present: &Contents, new: &Table) {
+    fn renew(&mut self, family: Family, name: &str, present: &[(&str, String)], new: &Table) {
         let table = format!("{family} {name}");
         let _ = writeln!(self.0, "add table {table}\nflush table {table}");
-        for name in &present.sets {
-            let mut sets = new.sets.iter();
-            if !sets.any(|(ours, set)| set.is_dynamic() && ours.to_string() == *name) {
-                let _ = writeln!(self.0, "delete set {table} {name}");
-            }
-        }
-        for (kind, names) in [("chain", &present.chains), ("counter", &present.counters)] {
-            for name in names {
-                let _ = writeln!(self.0, "delete {kind} {table} {name}");
+        for (keyword, name) in present {
+            let mut dynamic = new.sets.iter().filter(|(_, set)| set.is_dynamic());
+            if *keyword != "set" || !dynamic.any(|(ours, _)| ours.to_string() == *name) {
+                let _ = writeln!(self.0, "delete {keyword} {table} {name}");
             }
         }
         self.fill(&table, new);
@@ -217,7 +211,8 @@ mod tests {
     }
 
     fn script(change: impl FnOnce(&mut Table)) -> String {
-        let (old, mut script) = (table(), Script::default());
+        let old = table();
+        let mut script = Script::default();
         let mut new = old.clone();
         change(&mut new);
         script.change(Family::Inet, "t", Some(&old), &new);

@@ -87,14 +87,9 @@ impl FastPath {
             builder.add_listener(service);
         }
 
-        let Builder {
-            table,
-            numbers,
-            counters,
-            ..
-        } = builder;
-        self.numbers = numbers;
-        self.counters = counters;
+        let table = builder.table;
+        builder.old.numbers = builder.numbers;
+        builder.old.counters = builder.counters;
         self.feature
             .edit(|state| *state.table(Family::Netdev) = table);
         if let Err(error) = self.feature.applied().await {
@@ -159,10 +154,8 @@ impl Builder<'_> {
                 ),
             ]);
             let hook = nft!("type filter hook ingress device {} priority 0", *device);
-            let chain = Chain::hooked(hook, rules);
-            self.table
-                .chains
-                .insert(nft!("device_{}", link.index), chain);
+            let name = nft!("device_{}", link.index);
+            self.table.chains.insert(name, Chain::hooked(hook, rules));
         }
     }
 

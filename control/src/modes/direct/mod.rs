@@ -390,10 +390,7 @@ fn forwards(version: IpVersion) -> bool {
     }
     // IPv4 may be forwarded from some devices only.
     let entries = std::fs::read_dir("/proc/sys/net/ipv4/conf").into_iter();
-    let mut devices = entries
-        .flatten()
-        .flatten()
-        .map(|entry| entry.file_name())
-        .filter(|name| name != "default");
+    let names = entries.flatten().flatten().map(|entry| entry.file_name());
+    let mut devices = names.filter(|name| name != "default");
     devices.any(|name| is_on(&format!("net/ipv4/conf/{}/forwarding", name.display())))
 }

@@ -18,14 +18,9 @@ pub(super) fn build(options: &Options, services: &[Service]) -> Ruleset {
         let definition = version.pick("type ipv4_addr", "type ipv6_addr");
         let vips = nft!("{}_fronts", version);
         let peers = nft!("{}_peers", version);
-        let port = options.vxlan_port;
+        let vxlan = nft!("udp dport {}", options.vxlan_port);
         arriving.push(nft!("{} daddr @{} notrack", version, vips));
-        leaving.push(nft!(
-            "{} daddr @{} udp dport {} notrack",
-            version,
-            peers,
-            port
-        ));
+        leaving.push(nft!("{} daddr @{} {} notrack", version, peers, vxlan));
 
         let table = state.tables.entry(Family::Inet).or_default();
         let vips = table.set(vips, definition);
@@ -47,11 +42,9 @@ pub(super) fn build(options: &Options, services: &[Service]) -> Ruleset {
         // A VXLAN device receives too, and would let anyone inject frames into this host.
         let device = options.tunnel(version);
         let hook = nft!("type filter hook ingress device {} priority 0", device);
+        let chain = Chain::hooked(hook, vec![nft!("drop")]);
         let chains = &mut state.table(Family::Netdev).chains;
-        chains.insert(
-            nft!("{}_tunnel", version),
-            Chain::hooked(hook, vec![nft!("drop")]),
-        );
+        chains.insert(nft!("{}_tunnel", version), chain);
         state.tunnels.insert(device, tunnel);
     }
     for (hook, rules) in [("prerouting", arriving), ("output", leaving)] {

@@ -69,9 +69,8 @@ pub(super) fn tunnel(
     services: &[Service],
     version: IpVersion,
 ) -> Option<Tunnel> {
-    let peers: BTreeMap<_, _> = services
-        .iter()
-        .flat_map(Service::backends)
+    let backends = services.iter().flat_map(Service::backends);
+    let peers: BTreeMap<_, _> = backends
         .filter(|&(ip, how)| how == Encapsulation::Vxlan && IpVersion::of(ip) == version)
         .map(|(ip, _)| (tunnel_mac(ip), ip))
         .collect();
@@ -94,9 +93,8 @@ impl Topology {
         let links = rtnetlink.links()?;
         let tunnels = IpVersion::BOTH.map(|version| {
             let name = options.tunnel(version);
-            let link = links
-                .iter()
-                .find(|link| link.is_ours && link.name == name.as_str());
+            let is_tunnel = |link: &&Link| link.is_ours && link.name == name.as_str();
+            let link = links.iter().find(is_tunnel);
             link.zip(tunnel(options, services, version))
         });
         let next_hop = |backend @ (ip, _): Backend| {
@@ -109,9 +107,7 @@ impl Topology {
             }
         };
         let backends = services.iter().flat_map(Service::backends);
-        let mut next_hops: BTreeMap<_, _> = backends
-            .map(|backend| (backend, next_hop(backend)))
-            .collect();
+        let mut next_hops = BTreeMap::from_iter(backends.map(|key| (key, next_hop(key))));
         let deadline = Instant::now() + FIRST_ANSWER_TIMEOUT;
         while Instant::now() < deadline {
             let mut awaited = Vec::from_iter(&mut next_hops);
@@ -141,10 +137,7 @@ impl Topology {
     }
 
     pub(super) fn wire(&self, backend: Backend) -> Option<L2NextHop> {
-        self.next_hops
-            .get(&backend)?
-            .ok()
-            .map(|next_hop| next_hop.wire)
+        Some(self.next_hops.get(&backend)?.ok()?.wire)
     }
 }
 
