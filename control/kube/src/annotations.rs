@@ -56,14 +56,14 @@ pub fn annotate(
     for port in ports {
         let mut own: Vec<_> = usable.iter().filter(|a| a.covers(port)).collect();
         own.retain(|annotation| {
-            let refusal = annotation.foreign_probe(service, port, backends);
+            let refusal = annotation.check_probe_port(service, port, backends);
             refusal.map(|warning| warnings.push(warning)).is_none()
         });
         rules.push(defaults.with(own.iter().map(|it| (it.key, &it.value))));
     }
     for annotation in &usable {
-        let misfit = annotation.misfit(ports, &rules);
-        warnings.extend(misfit.or_else(|| annotation.doubt(ports, &rules, backends)));
+        let protocol_mismatch = annotation.protocol_mismatch(ports, &rules);
+        warnings.extend(protocol_mismatch.or_else(|| annotation.lint(ports, &rules, backends)));
     }
     for (port, rules) in ports.iter().zip(&mut rules) {
         rules.fit(port.protocol);
@@ -159,7 +159,7 @@ impl<'a> Annotation<'a> {
     }
 
     /// Refuses a check that would probe a port that is not the Service's.
-    fn foreign_probe(
+    fn check_probe_port(
         &self,
         service: &Service,
         port: &Port,
@@ -185,7 +185,7 @@ impl<'a> Annotation<'a> {
     }
 
     /// Says so if it has no effect on any of its ports, or not the one that was meant.
-    fn doubt(&self, ports: &[Port], rules: &[Rules], backends: Backends<'_>) -> Option<Warning> {
+    fn lint(&self, ports: &[Port], rules: &[Rules], backends: Backends<'_>) -> Option<Warning> {
         let covered = || {
             ports
                 .iter()
@@ -215,7 +215,7 @@ impl<'a> Annotation<'a> {
     }
 
     /// Says so if the key is for one protocol, and was put on ports of the other.
-    fn misfit(&self, ports: &[Port], rules: &[Rules]) -> Option<Warning> {
+    fn protocol_mismatch(&self, ports: &[Port], rules: &[Rules]) -> Option<Warning> {
         let is_for = |protocol: &Protocol| {
             Listener::keys_of(*protocol).contains(&self.key)
                 || Pool::keys_of(*protocol).contains(&self.key)
@@ -234,30 +234,30 @@ impl<'a> Annotation<'a> {
             let cause = format!("it is for {protocol} ports, and names none");
             return (!fits_some).then(|| ignored(name, &cause));
         }
-        let is_left_bare = |(port, Rules { listener, .. }): &(&Port, &Rules)| {
+        let lacks_header = |(port, Rules { listener, .. }): &(&Port, &Rules)| {
             port.protocol == Some(Protocol::Udp)
                 && listener.send_proxy.is_some()
                 && listener.send_proxy_udp.is_none()
         };
-        let bare = covered().filter(is_left_bare);
+        let bare = covered().filter(lacks_header);
         let bare: Vec<String> = bare.map(|(port, _)| port.to_string()).collect();
         if bare.is_empty() {
             return None;
         }
         let bare = bare.join(", ");
-        let way_out =
+        let advice =
             format!("for a PROXY v2 header on UDP, set {PREFIX}send-proxy-udp to every or first");
         Some(match fits_some {
             true => Warning::new(
                 "ProxyProtocolSkipped",
                 format!(
-                    "{name} applies to the TCP ports only, and {bare} is served without a header; {way_out}"
+                    "{name} applies to the TCP ports only, and {bare} is served without a header; {advice}"
                 ),
             ),
             false => Warning::new(
                 "ProxyProtocolUnusable",
                 format!(
-                    "no port can take {name}, which is for TCP, so {bare} gets no header; {way_out}"
+                    "no port can take {name}, which is for TCP, so {bare} gets no header; {advice}"
                 ),
             ),
         })

@@ -17,7 +17,7 @@ use tokio::time::timeout;
 const TIMEOUT: Duration = Duration::from_secs(60);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// etcd keeps an object to 1.5 MiB, and a page is 500 objects that are far smaller in practice.
-const MAX_ANSWER_BYTES: usize = 256 << 20;
+const MAX_RESPONSE_BYTES: usize = 256 << 20;
 
 #[derive(Clone)]
 pub struct Api {
@@ -34,7 +34,7 @@ pub enum ApiError {
     #[error("{0}")]
     Unreachable(String),
     #[error("the answer cannot be read: {0}")]
-    Garbled(#[from] serde_json::Error),
+    InvalidJson(#[from] serde_json::Error),
 }
 
 /// How the API server explains a refusal.
@@ -51,7 +51,8 @@ impl Api {
     pub async fn new(kubeconfig: Option<&Path>, server: Option<Uri>) -> Result<Self, String> {
         let mut config = match kubeconfig {
             Some(path) => {
-                let unusable = |error| format!("cannot use {}: {}", path.display(), chain(&error));
+                let unusable =
+                    |error| format!("cannot use {}: {}", path.display(), error_chain(&error));
                 let file =
                     ringway_host::files::access(path, |path| Ok(Kubeconfig::read_from(path)))
                         .map_err(|error| format!("cannot read {}: {error}", path.display()))?
@@ -61,7 +62,7 @@ impl Api {
                     .map_err(unusable)?
             }
             None => kube::Config::incluster().map_err(|error| {
-                let cause = chain(&error);
+                let cause = error_chain(&error);
                 format!("this is no pod with a service account ({cause}); give --kubeconfig")
             })?,
         };
@@ -74,7 +75,7 @@ impl Api {
             .push((USER_AGENT, HeaderValue::from_static(agent)));
         let (server, namespace) = (config.cluster_url.clone(), config.default_namespace.clone());
         let client = kube::Client::try_from(config)
-            .map_err(|error| format!("cannot use the credentials: {}", chain(&error)))?;
+            .map_err(|error| format!("cannot use the credentials: {}", error_chain(&error)))?;
         Ok(Self {
             client,
             server,
@@ -83,7 +84,7 @@ impl Api {
     }
 
     pub async fn get(&self, path: &str) -> Result<Bytes, ApiError> {
-        whole(self.open(path).await?).await
+        read_body(self.open(path).await?).await
     }
 
     /// A `PATCH` is a JSON merge patch.
@@ -93,7 +94,7 @@ impl Api {
         path: &str,
         object: &serde_json::Value,
     ) -> Result<Bytes, ApiError> {
-        whole(
+        read_body(
             self.request(method, path, object.to_string().into())
                 .await?,
         )
@@ -125,7 +126,7 @@ impl Api {
         if status.is_success() {
             return Ok(response.into_body());
         }
-        let explanation = serde_json::from_slice(&whole(response.into_body()).await?);
+        let explanation = serde_json::from_slice(&read_body(response.into_body()).await?);
         let code = status.as_u16();
         Err(Status {
             code,
@@ -141,7 +142,7 @@ impl ApiError {
     }
 
     pub fn unreachable(error: &dyn Error) -> Self {
-        Self::Unreachable(chain(error))
+        Self::Unreachable(error_chain(error))
     }
 
     pub fn silence() -> Self {
@@ -157,8 +158,8 @@ impl From<Status> for ApiError {
     }
 }
 
-async fn whole(body: Body) -> Result<Bytes, ApiError> {
-    match timeout(TIMEOUT, Limited::new(body, MAX_ANSWER_BYTES).collect()).await {
+async fn read_body(body: Body) -> Result<Bytes, ApiError> {
+    match timeout(TIMEOUT, Limited::new(body, MAX_RESPONSE_BYTES).collect()).await {
         Ok(Ok(collected)) => Ok(collected.to_bytes()),
         Ok(Err(error)) => Err(ApiError::unreachable(&*error)),
         Err(_) => Err(ApiError::silence()),
@@ -167,7 +168,7 @@ async fn whole(body: Body) -> Result<Bytes, ApiError> {
 
 /// An error with those of its causes that it does not already tell. A YAML error goes on to quote
 /// the file, which may hold a token, so each is cut to its first line.
-fn chain(error: &dyn Error) -> String {
+fn error_chain(error: &dyn Error) -> String {
     let mut text = String::new();
     let mut next = Some(error);
     while let Some(error) = next {

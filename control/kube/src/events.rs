@@ -18,9 +18,9 @@ use crate::objects::{Id, Service};
 use crate::sync_status::SyncStatus;
 
 /// The API server drops an Event after an hour, so one that still holds is offered again.
-const RENEWAL: Duration = Duration::from_mins(10);
-const RETRY: Duration = Duration::from_secs(5);
-const GAP: Duration = Duration::from_millis(20);
+const RENEW_INTERVAL: Duration = Duration::from_mins(10);
+const RETRY_DELAY: Duration = Duration::from_secs(5);
+const SEND_GAP: Duration = Duration::from_millis(20);
 const MAX_PER_SERVICE: usize = 20;
 const MAX_MESSAGE_BYTES: usize = 1000;
 
@@ -36,12 +36,12 @@ pub struct Warning {
 pub struct Recorder(Arc<Shared>);
 
 struct Shared {
-    standing: Mutex<BTreeMap<Id, Standing>>,
-    news: Notify,
+    active: Mutex<BTreeMap<Id, ActiveWarnings>>,
+    wake: Notify,
     sync_status: Arc<SyncStatus>,
 }
 
-struct Standing {
+struct ActiveWarnings {
     uid: String,
     /// Each with the time when it is next to be sent.
     warnings: BTreeMap<Warning, Instant>,
@@ -58,8 +58,8 @@ impl Recorder {
     /// Sends from a task of the calling runtime. `host` is shown as the Events' source.
     pub fn start(api: Api, host: String, sync_status: Arc<SyncStatus>) -> Self {
         let recorder = Self(Arc::new(Shared {
-            standing: Mutex::default(),
-            news: Notify::new(),
+            active: Mutex::default(),
+            wake: Notify::new(),
             sync_status,
         }));
         tokio::spawn(recorder.clone().send_forever(api, host));
@@ -70,22 +70,22 @@ impl Recorder {
     pub fn set(&self, service: &Service, warnings: Vec<Warning>) {
         let old = self.remove(&service.id);
         let old = old.filter(|old| old.uid == service.uid);
-        let mut standing = BTreeMap::new();
+        let mut active = BTreeMap::new();
         for warning in warnings {
-            if standing.len() == MAX_PER_SERVICE || standing.contains_key(&warning) {
+            if active.len() == MAX_PER_SERVICE || active.contains_key(&warning) {
                 continue;
             }
             let due = old.as_ref().and_then(|old| old.warnings.get(&warning));
             if due.is_none() {
                 warn!(service = %service.id, reason = warning.reason, "{}", warning.message);
             }
-            standing.insert(warning, due.copied().unwrap_or_else(Instant::now));
+            active.insert(warning, due.copied().unwrap_or_else(Instant::now));
         }
-        if !standing.is_empty() {
-            self.0.sync_status.lock().warnings += standing.len();
-            let (uid, warnings) = (service.uid.clone(), standing);
-            (self.standing()).insert(service.id.clone(), Standing { uid, warnings });
-            self.0.news.notify_one();
+        if !active.is_empty() {
+            self.0.sync_status.lock().warnings += active.len();
+            let (uid, warnings) = (service.uid.clone(), active);
+            (self.active()).insert(service.id.clone(), ActiveWarnings { uid, warnings });
+            self.0.wake.notify_one();
         }
     }
 
@@ -93,8 +93,8 @@ impl Recorder {
         self.remove(service);
     }
 
-    fn remove(&self, service: &Id) -> Option<Standing> {
-        let old = self.standing().remove(service)?;
+    fn remove(&self, service: &Id) -> Option<ActiveWarnings> {
+        let old = self.active().remove(service)?;
         self.0.sync_status.lock().warnings -= old.warnings.len();
         Some(old)
     }
@@ -121,36 +121,36 @@ impl Recorder {
                     }
                     Err(_) => {
                         self.0.sync_status.note_api_error();
-                        sleep(RETRY).await;
+                        sleep(RETRY_DELAY).await;
                         break;
                     }
                 }
                 self.postpone(&id, &warning);
-                sleep(GAP).await;
+                sleep(SEND_GAP).await;
             }
-            let _ = timeout(RETRY, self.0.news.notified()).await;
+            let _ = timeout(RETRY_DELAY, self.0.wake.notified()).await;
         }
     }
 
     fn due(&self) -> Vec<(Id, String, Warning)> {
         let (now, mut all) = (Instant::now(), Vec::new());
-        for (id, standing) in self.standing().iter() {
-            let due = standing.warnings.iter().filter(|&(_, &due)| due <= now);
-            all.extend(due.map(|(warning, _)| (id.clone(), standing.uid.clone(), warning.clone())));
+        for (id, active) in self.active().iter() {
+            let due = active.warnings.iter().filter(|&(_, &due)| due <= now);
+            all.extend(due.map(|(warning, _)| (id.clone(), active.uid.clone(), warning.clone())));
         }
         all
     }
 
     fn postpone(&self, id: &Id, warning: &Warning) {
-        let mut standing = self.standing();
-        let found = standing.get_mut(id);
+        let mut active = self.active();
+        let found = active.get_mut(id);
         if let Some(due) = found.and_then(|found| found.warnings.get_mut(warning)) {
-            *due = Instant::now() + RENEWAL;
+            *due = Instant::now() + RENEW_INTERVAL;
         }
     }
 
-    fn standing(&self) -> MutexGuard<'_, BTreeMap<Id, Standing>> {
-        (self.0.standing.lock()).unwrap_or_else(PoisonError::into_inner)
+    fn active(&self) -> MutexGuard<'_, BTreeMap<Id, ActiveWarnings>> {
+        (self.0.active.lock()).unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -22,7 +22,7 @@ const DEFAULT_AFFINITY_SECONDS: u64 = 10_800;
 type List<T> = Option<Vec<T>>;
 
 /// Declares structs whose fields may all be absent, and are camel case in JSON.
-macro_rules! shapes {
+macro_rules! api_structs {
     ($($name:ident { $($(#[$meta:meta])* $field:ident: $type:ty),+ $(,)? })+) => {$(
         #[derive(Default, Deserialize)]
         #[serde(default, rename_all = "camelCase")]
@@ -30,7 +30,7 @@ macro_rules! shapes {
     )+};
 }
 
-shapes! {
+api_structs! {
     Metadata {
         namespace: String,
         name: String,
@@ -149,7 +149,7 @@ impl From<Slice> for objects::Slice {
             id: Id::new(namespace, name),
             service: (labels.get(SERVICE_LABEL)).map(|service| Id::new(namespace, service)),
             ports: ports(slice.ports),
-            endpoints: tight(each(endpoints).filter_map(endpoint)),
+            endpoints: exact_vec(each(endpoints).filter_map(endpoint)),
         }
     }
 }
@@ -180,7 +180,7 @@ impl From<Node> for objects::Node {
 }
 
 fn endpoint(endpoint: Endpoint) -> Option<objects::Endpoint> {
-    let names = |list| tight(each(list).map(|named: Named| named.name));
+    let names = |list| exact_vec(each(list).map(|named: Named| named.name));
     Some(objects::Endpoint {
         ip: bare_ip(&each(endpoint.addresses).next()?)?,
         ready: endpoint.conditions.ready.unwrap_or(true),
@@ -197,7 +197,7 @@ fn endpoint(endpoint: Endpoint) -> Option<objects::Endpoint> {
 }
 
 fn ports(ports: List<Port>) -> Vec<objects::Port> {
-    tight(each(ports).filter_map(|port| {
+    exact_vec(each(ports).filter_map(|port| {
         Some(objects::Port {
             name: port.name.unwrap_or_default().into(),
             protocol: match port.protocol.as_deref() {
@@ -218,7 +218,7 @@ fn port_number(number: Option<i64>) -> Option<u16> {
 /// A wildcard or loopback address in a Service would take the traffic of the node's own daemons.
 fn ips(texts: impl Iterator<Item = String>) -> Vec<IpAddr> {
     let parsed = texts.filter_map(|text| bare_ip(&text));
-    tight(parsed.filter(|ip| !ip.is_unspecified() && !ip.is_loopback() && !ip.is_multicast()))
+    exact_vec(parsed.filter(|ip| !ip.is_unspecified() && !ip.is_loopback() && !ip.is_multicast()))
 }
 
 fn each<T>(list: List<T>) -> impl Iterator<Item = T> {
@@ -226,6 +226,6 @@ fn each<T>(list: List<T>) -> impl Iterator<Item = T> {
 }
 
 /// Without spare capacity, since thousands of these are kept.
-fn tight<T>(items: impl Iterator<Item = T>) -> Vec<T> {
+fn exact_vec<T>(items: impl Iterator<Item = T>) -> Vec<T> {
     items.collect::<Box<[T]>>().into()
 }

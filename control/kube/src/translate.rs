@@ -14,38 +14,38 @@ use crate::objects::{Port, Service};
 
 /// The listeners and pools that serve one Service.
 #[derive(Default)]
-pub struct Parts {
+pub struct Resources {
     pub listeners: BTreeMap<Name, Listener>,
     pub pools: BTreeMap<Name, Pool>,
 }
 
-/// What is left of [`Parts`] once they are in effect.
+/// What is left of [`Resources`] once they are in effect.
 #[derive(Default)]
-pub struct Names {
+pub struct ResourceNames {
     listeners: Box<[Name]>,
     pools: Box<[Name]>,
 }
 
-impl Parts {
+impl Resources {
     /// Adds to `change` what leads from `old` to these. With `must_bind` the unchanged listeners
     /// are stated too, which has their addresses tried again.
     pub fn replace(
         self,
-        old: &Names,
+        old: &ResourceNames,
         current: &Desired,
         must_bind: bool,
         change: &mut Change,
-    ) -> Names {
+    ) -> ResourceNames {
         let Change { listeners, pools } = change;
-        Names {
-            listeners: differ(
+        ResourceNames {
+            listeners: diff(
                 &old.listeners,
                 self.listeners,
                 &current.listeners,
                 must_bind,
                 listeners,
             ),
-            pools: differ(&old.pools, self.pools, &current.pools, false, pools),
+            pools: diff(&old.pools, self.pools, &current.pools, false, pools),
         }
     }
 }
@@ -85,12 +85,13 @@ pub fn source_ranges(service: &Service, warnings: &mut Vec<Warning>) -> Option<V
 pub fn restrict(listener: &mut Listener, ranges: Option<&[IpNet]>) {
     if let Some(ranges) = ranges {
         let own = listener.allow.0.as_deref();
-        listener.allow.0 = Some(own.map_or_else(|| ranges.to_vec(), |own| overlap(own, ranges)));
+        listener.allow.0 =
+            Some(own.map_or_else(|| ranges.to_vec(), |own| intersection(own, ranges)));
     }
 }
 
 /// The addresses that are in both lists. Two networks are either nested or disjoint.
-fn overlap(these: &[IpNet], those: &[IpNet]) -> Vec<IpNet> {
+fn intersection(these: &[IpNet], those: &[IpNet]) -> Vec<IpNet> {
     let within = |inner: &[IpNet], outer: &[IpNet]| -> Vec<IpNet> {
         let outer: BTreeSet<IpNet> = outer.iter().copied().collect();
         let is_inside = |net: &IpNet| {
@@ -103,7 +104,7 @@ fn overlap(these: &[IpNet], those: &[IpNet]) -> Vec<IpNet> {
 
 /// Adds to `steps` what leads from the entries named `old` to `new`, and with `restate` the
 /// unchanged ones too. Returns the new names.
-fn differ<T: PartialEq>(
+fn diff<T: PartialEq>(
     old: &[Name],
     new: BTreeMap<Name, T>,
     current: &BTreeMap<Name, Arc<T>>,

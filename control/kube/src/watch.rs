@@ -15,12 +15,12 @@ use tracing::{info, warn};
 use crate::client::{Api, ApiError, Status};
 use crate::sync_status::SyncStatus;
 
-const PAGE: &str = "500";
+const PAGE_SIZE: &str = "500";
 /// The server ends each watch after this long, so one that outlives it has lost its server.
-const WATCH_LIFE: Duration = Duration::from_secs(45);
+const WATCH_TIMEOUT: Duration = Duration::from_secs(45);
 const WATCH_GRACE: Duration = Duration::from_secs(10);
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(8);
+const MIN_BACKOFF: Duration = Duration::from_millis(250);
+const MAX_BACKOFF: Duration = Duration::from_secs(8);
 const MAX_LINE_BYTES: usize = 16 << 20;
 
 /// A kind of object, of which only the fields that we use are read.
@@ -50,13 +50,13 @@ pub async fn follow<T: Kind, M>(
     updates: &mpsc::Sender<M>,
     wrap: fn(Update<T>) -> M,
 ) -> ! {
-    let mut link = Link {
+    let mut link = Watcher {
         api,
         sync_status: sync_status.clone(),
         path: T::PATH,
         selector,
-        pause: FIRST_PAUSE,
-        trouble: None,
+        backoff: MIN_BACKOFF,
+        last_error: None,
     };
     let deliver = |update| {
         sync_status.note_received();
@@ -65,82 +65,84 @@ pub async fn follow<T: Kind, M>(
     loop {
         let began = Instant::now();
         let Err(error) = link.list_and_watch(deliver).await;
-        link.recover(error, began).await;
+        link.back_off(error, began).await;
     }
 }
 
 /// Everything of a kind, with every write that has been acknowledged.
 pub async fn list<T: Kind>(api: &Api) -> Result<Vec<T>, ApiError> {
-    Ok(pages(api, &Selector::All).await?.0)
+    Ok(list_pages(api, &Selector::All).await?.0)
 }
 
-struct Link {
+struct Watcher {
     api: Api,
     sync_status: Arc<SyncStatus>,
     path: &'static str,
     selector: Selector,
-    pause: Duration,
+    backoff: Duration,
     /// As last logged, until a watch works again.
-    trouble: Option<String>,
+    last_error: Option<String>,
 }
 
 #[derive(Deserialize)]
 struct Page<T> {
-    metadata: Position,
+    metadata: ListMeta,
     items: Option<Vec<T>>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Position {
+struct ListMeta {
     resource_version: String,
     r#continue: String,
 }
 
 /// What every line of a watch is read as first.
 #[derive(Deserialize)]
-struct Heading {
+struct EventHeader {
     r#type: String,
-    object: Positioned,
+    object: ObjectVersion,
 }
 
 #[derive(Deserialize)]
-struct Positioned {
+struct ObjectVersion {
     #[serde(default)]
-    metadata: Position,
+    metadata: ListMeta,
 }
 
 #[derive(Deserialize)]
-struct Line<T> {
+struct Event<T> {
     object: T,
 }
 
-impl Link {
+impl Watcher {
     async fn list_and_watch<T: Kind, F: Future>(
         &mut self,
         deliver: impl Fn(Update<T>) -> F,
     ) -> Result<std::convert::Infallible, ApiError> {
-        let (all, mut version) = pages(&self.api, &self.selector).await?;
+        let (all, mut version) = list_pages(&self.api, &self.selector).await?;
         deliver(Update::Listed(all)).await;
 
         loop {
             let earliest_next = Instant::now() + Duration::from_secs(1);
             let mut lines = self.watch(&version).await?;
             while let Some(line) = lines.next().await? {
-                let heading: Heading = serde_json::from_slice(&line)?;
-                let object = || serde_json::from_slice(&line).map(|line: Line<T>| line.object);
-                let update = match heading.r#type.as_str() {
+                let header: EventHeader = serde_json::from_slice(&line)?;
+                let object = || serde_json::from_slice(&line).map(|line: Event<T>| line.object);
+                let update = match header.r#type.as_str() {
                     "ADDED" | "MODIFIED" => Some(Update::Changed(object()?)),
                     "DELETED" => Some(Update::Deleted(object()?)),
                     "ERROR" => {
-                        return Err(serde_json::from_slice::<Line<Status>>(&line)?.object.into());
+                        return Err(serde_json::from_slice::<Event<Status>>(&line)?
+                            .object
+                            .into());
                     }
                     _ => None,
                 };
                 if let Some(update) = update {
                     deliver(update).await;
                 }
-                version = heading.object.metadata.resource_version;
+                version = header.object.metadata.resource_version;
             }
             sleep_until(earliest_next).await;
         }
@@ -153,43 +155,43 @@ impl Link {
                 ("watch", "true"),
                 ("allowWatchBookmarks", "true"),
                 ("resourceVersion", version),
-                ("timeoutSeconds", &WATCH_LIFE.as_secs().to_string()),
+                ("timeoutSeconds", &WATCH_TIMEOUT.as_secs().to_string()),
             ],
         );
         let body = self.api.open(&url).await?;
-        if self.trouble.take().is_some() {
+        if self.last_error.take().is_some() {
             self.sync_status.note_watch(true);
             info!(resource = self.resource(), "the API server answers again");
         }
         Ok(Lines {
             body,
-            deadline: Instant::now() + WATCH_LIFE + WATCH_GRACE,
+            deadline: Instant::now() + WATCH_TIMEOUT + WATCH_GRACE,
             buffer: Vec::new(),
             searched: 0,
         })
     }
 
     /// Waits before the next attempt: longer after each quick failure, and unlike other nodes.
-    async fn recover(&mut self, error: ApiError, began: Instant) {
+    async fn back_off(&mut self, error: ApiError, began: Instant) {
         // The server has merely forgotten the version that we had reached.
         if !error.is(StatusCode::GONE) {
             self.sync_status.note_api_error();
             let cause = error.to_string();
-            if self.trouble.is_none() {
+            if self.last_error.is_none() {
                 self.sync_status.note_watch(false);
             }
-            if self.trouble.as_ref() != Some(&cause) {
+            if self.last_error.as_ref() != Some(&cause) {
                 let (resource, server) = (self.resource(), &self.api.server);
                 warn!(resource, %server, cause, "cannot follow the API server; trying on");
             }
-            self.trouble = Some(cause);
+            self.last_error = Some(cause);
         }
-        if began.elapsed() > WATCH_LIFE {
-            self.pause = FIRST_PAUSE;
+        if began.elapsed() > WATCH_TIMEOUT {
+            self.backoff = MIN_BACKOFF;
         }
         let chance = RandomState::new().hash_one(()) as f64 / u64::MAX as f64;
-        sleep(self.pause.mul_f64(0.5 + chance / 2.0)).await;
-        self.pause = (2 * self.pause).min(LONGEST_PAUSE);
+        sleep(self.backoff.mul_f64(0.5 + chance / 2.0)).await;
+        self.backoff = (2 * self.backoff).min(MAX_BACKOFF);
     }
 
     fn resource(&self) -> &'static str {
@@ -213,12 +215,12 @@ impl Selector {
 }
 
 /// The objects of one moment, and its version.
-async fn pages<T: Kind>(api: &Api, selector: &Selector) -> Result<(Vec<T>, String), ApiError> {
-    let (mut all, mut position) = (Vec::new(), Position::default());
+async fn list_pages<T: Kind>(api: &Api, selector: &Selector) -> Result<(Vec<T>, String), ApiError> {
+    let (mut all, mut position) = (Vec::new(), ListMeta::default());
     loop {
         let url = selector.url(
             T::PATH,
-            &[("limit", PAGE), ("continue", &position.r#continue)],
+            &[("limit", PAGE_SIZE), ("continue", &position.r#continue)],
         );
         let page: Page<T> = serde_json::from_slice(&api.get(&url).await?)?;
         all.extend(page.items.into_iter().flatten());

@@ -20,75 +20,86 @@ pub struct Allocator {
     pub defaults: Defaults,
 }
 
-pub struct Grant<'a> {
-    pub entry: &'a LbService,
+pub struct Allocation<'a> {
+    pub lb_service: &'a LbService,
     /// In the order of the Service's families.
     pub addresses: Vec<IpAddr>,
     pub warnings: Vec<Warning>,
 }
 
 /// A status is only written over the version that was read, so a promise ends with that version.
-pub fn reservation_key(entry: &LbService) -> String {
-    format!("{}@{}", entry.service.uid, entry.record.version)
+pub fn reservation_key(lb_service: &LbService) -> String {
+    format!("{}@{}", lb_service.service.uid, lb_service.fields.version)
 }
 
 impl Allocator {
-    /// `entries` are all that there are. `reserved` addresses are given to no one anew.
+    /// `lb_services` are all that there are. `node_addresses` addresses are given to no one anew.
     pub fn allocate<'a>(
         &self,
-        entries: &'a [LbService],
-        promises: &Reservations,
-        reserved: &HashSet<IpAddr>,
-    ) -> Vec<Grant<'a>> {
-        let is_ours = |entry: &&LbService| entry.record.is_ours(self.claim_classless);
-        let mut ours: Vec<&LbService> = entries.iter().filter(is_ours).collect();
-        ours.sort_by_key(|entry| (entry.service.created, &entry.service.id));
+        lb_services: &'a [LbService],
+        reservations: &Reservations,
+        node_addresses: &HashSet<IpAddr>,
+    ) -> Vec<Allocation<'a>> {
+        let is_ours = |lb_service: &&LbService| lb_service.fields.is_ours(self.claim_classless);
+        let mut ours: Vec<&LbService> = lb_services.iter().filter(is_ours).collect();
+        ours.sort_by_key(|lb_service| (lb_service.service.created, &lb_service.service.id));
 
         // An address that is being given up stays taken until a later list shows it free.
         let mut owners: HashMap<IpAddr, &Id> = HashMap::new();
-        let statuses = (ours.iter().copied().chain(entries))
-            .flat_map(|entry| entry.record.addresses.iter().map(move |ip| (ip, entry)));
-        let others = entries.iter().flat_map(|entry| {
-            let promised = promises.get(&reservation_key(entry)).into_iter().flatten();
-            promised
-                .chain(&entry.service.external_ips)
-                .map(move |ip| (ip, entry))
+        let statuses = (ours.iter().copied().chain(lb_services)).flat_map(|lb_service| {
+            lb_service
+                .fields
+                .addresses
+                .iter()
+                .map(move |ip| (ip, lb_service))
         });
-        for (&ip, entry) in statuses.chain(others) {
-            owners.entry(ip).or_insert(&entry.service.id);
+        let others = lb_services.iter().flat_map(|lb_service| {
+            let reserved = reservations
+                .get(&reservation_key(lb_service))
+                .into_iter()
+                .flatten();
+            reserved
+                .chain(&lb_service.service.external_ips)
+                .map(move |ip| (ip, lb_service))
+        });
+        for (&ip, lb_service) in statuses.chain(others) {
+            owners.entry(ip).or_insert(&lb_service.service.id);
         }
 
         let requests = ours
             .iter()
-            .filter_map(|entry| bare_ip(entry.record.request.as_ref()?));
-        let mut ledger = Ledger {
+            .filter_map(|lb_service| bare_ip(lb_service.fields.request.as_ref()?));
+        let mut usage = PoolUsage {
             pool: &self.pool,
             owners,
-            reserved,
+            node_addresses,
             requested: requests.collect(),
         };
         ours.into_iter()
-            .map(|entry| ledger.grant(entry, &self.defaults))
+            .map(|lb_service| usage.allocate(lb_service, &self.defaults))
             .collect()
     }
 }
 
-struct Ledger<'a, 'b> {
+struct PoolUsage<'a, 'b> {
     pool: &'b AddressPool,
     owners: HashMap<IpAddr, &'a Id>,
-    reserved: &'b HashSet<IpAddr>,
+    node_addresses: &'b HashSet<IpAddr>,
     requested: HashSet<IpAddr>,
 }
 
-impl<'a> Ledger<'a, '_> {
+impl<'a> PoolUsage<'a, '_> {
     /// A mistake keeps a new Service from getting an address, but never costs one its address.
-    fn grant(&mut self, entry: &'a LbService, defaults: &Defaults) -> Grant<'a> {
-        let LbService { service, record } = entry;
+    fn allocate(&mut self, lb_service: &'a LbService, defaults: &Defaults) -> Allocation<'a> {
+        let LbService { service, fields } = lb_service;
         let is_kept = |ip: &IpAddr| self.pool.contains(*ip) && self.owners[ip] == &service.id;
-        let kept: Vec<IpAddr> = record.addresses.iter().copied().filter(is_kept).collect();
-        let mut warnings =
-            Vec::from_iter(kept.is_empty().then(|| entry.defect(defaults)).flatten());
-        let request = self.request(entry, &kept).unwrap_or_else(|warning| {
+        let kept: Vec<IpAddr> = fields.addresses.iter().copied().filter(is_kept).collect();
+        let mut warnings = Vec::from_iter(
+            kept.is_empty()
+                .then(|| lb_service.allocation_blocker(defaults))
+                .flatten(),
+        );
+        let request = self.request(lb_service, &kept).unwrap_or_else(|warning| {
             warnings.push(warning);
             None
         });
@@ -103,15 +114,15 @@ impl<'a> Ledger<'a, '_> {
             self.owners.extend(found.map(|ip| (ip, &service.id)));
             addresses.extend(found);
         }
-        Grant {
-            entry,
+        Allocation {
+            lb_service,
             addresses,
             warnings,
         }
     }
 
-    fn request(&self, entry: &LbService, kept: &[IpAddr]) -> Result<Option<IpAddr>, Warning> {
-        let Some(text) = &entry.record.request else {
+    fn request(&self, lb_service: &LbService, kept: &[IpAddr]) -> Result<Option<IpAddr>, Warning> {
+        let Some(text) = &lb_service.fields.request else {
             return Ok(None);
         };
         let refuse = |cause: &str| {
@@ -124,7 +135,7 @@ impl<'a> Ledger<'a, '_> {
         let Some(ip) = bare_ip(text) else {
             return refuse("is not an IP address");
         };
-        let service = &entry.service;
+        let service = &lb_service.service;
         match self.owners.get(&ip) {
             _ if !self.pool.contains(ip) => refuse("is outside the address pool"),
             _ if !service
@@ -137,7 +148,9 @@ impl<'a> Ledger<'a, '_> {
             Some(&owner) if *owner != service.id => {
                 refuse(&format!("belongs to the Service {owner}"))
             }
-            _ if self.reserved.contains(&ip) && !kept.contains(&ip) => refuse("belongs to a Node"),
+            _ if self.node_addresses.contains(&ip) && !kept.contains(&ip) => {
+                refuse("belongs to a Node")
+            }
             _ => Ok(Some(ip)),
         }
     }
@@ -146,7 +159,7 @@ impl<'a> Ledger<'a, '_> {
         let is_free = |ip: &IpAddr| {
             self.owners.get(ip).is_none_or(|&owner| owner == service)
                 && !self.requested.contains(ip)
-                && !self.reserved.contains(ip)
+                && !self.node_addresses.contains(ip)
         };
         self.pool.addresses(is_ipv6).find(is_free).ok_or_else(|| {
             let family = if is_ipv6 { "IPv6" } else { "IPv4" };
@@ -168,9 +181,9 @@ mod tests {
     use ringway_config::load::Overrides;
 
     /// Services as `(name, request, address)`, where a number is the last byte and 0 is none.
-    fn allocate(services: &[(&str, u8, u8)], promised: &[(&str, u8)]) -> Vec<String> {
+    fn allocate(services: &[(&str, u8, u8)], reserved: &[(&str, u8)]) -> Vec<String> {
         let ip = |last: u8| (last > 0).then(|| IpAddr::from([192, 0, 2, last]));
-        let entry = |&(name, request, address): &(&str, u8, u8)| {
+        let lb_service = |&(name, request, address): &(&str, u8, u8)| {
             let object = json!({
                 "metadata": {"name": name, "uid": name, "resourceVersion": "7"},
                 "spec": {
@@ -181,27 +194,28 @@ mod tests {
             });
             from_value(object).unwrap()
         };
-        let entries: Vec<LbService> = services.iter().map(entry).collect();
-        let promises =
-            (promised.iter()).map(|&(key, last)| (key.to_owned(), ip(last).into_iter().collect()));
+        let lb_services: Vec<LbService> = services.iter().map(lb_service).collect();
+        let reservations =
+            (reserved.iter()).map(|&(key, last)| (key.to_owned(), ip(last).into_iter().collect()));
         let allocator = Allocator {
             pool: AddressPool::parse(&Value::new("192.0.2.1-192.0.2.3", Origin::Default)).unwrap(),
             claim_classless: true,
             defaults: Defaults::new(&Overrides::default()).unwrap(),
         };
-        let describe = |grant: &Grant<'_>| {
-            let addresses = grant
+        let describe = |allocation: &Allocation<'_>| {
+            let addresses = allocation
                 .addresses
                 .iter()
                 .map(|ip| ip.to_string().replace("192.0.2.", ""));
-            let reasons = grant
+            let reasons = allocation
                 .warnings
                 .iter()
                 .map(|warning| warning.reason.to_owned());
             addresses.chain(reasons).collect::<Vec<_>>().join(" ")
         };
-        let grants = allocator.allocate(&entries, &promises.collect(), &HashSet::new());
-        grants.iter().map(describe).collect()
+        let allocations =
+            allocator.allocate(&lb_services, &reservations.collect(), &HashSet::new());
+        allocations.iter().map(describe).collect()
     }
 
     #[test]

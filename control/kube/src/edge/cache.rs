@@ -7,89 +7,89 @@ use crate::catalog::Catalog;
 use crate::objects::{Id, Service, Slice};
 use crate::watch::Update;
 
-pub enum News {
+pub enum WatchEvent {
     Services(Box<Update<LbService>>),
     Slices(Update<Slice>),
     Nodes(Update<EdgeNode>),
 }
 
 #[derive(Default)]
-pub struct Knowledge {
+pub struct ClusterCache {
     pub catalog: Catalog,
     /// One for each Service of the catalog.
-    pub records: HashMap<Id, LbFields>,
+    pub lb_fields: HashMap<Id, LbFields>,
     /// `None` until their list has arrived.
-    pub machines: Option<BTreeMap<String, EdgeNode>>,
+    pub nodes: Option<BTreeMap<String, EdgeNode>>,
     /// Set by each change that may concern who has which address.
     pub needs_writer: bool,
     /// The Services, ours or not, that have or want an address.
-    stale_successors: HashSet<Id>,
+    address_users: HashSet<Id>,
 }
 
-impl Knowledge {
-    pub fn absorb(&mut self, news: News, claim_classless: bool) {
+impl ClusterCache {
+    pub fn apply(&mut self, news: WatchEvent, claim_classless: bool) {
         match news {
-            News::Services(update) => self.update_services(*update, claim_classless),
-            News::Slices(update) => self.catalog.update_slices(update),
-            News::Nodes(update) => self.update_machines(update),
+            WatchEvent::Services(update) => self.update_services(*update, claim_classless),
+            WatchEvent::Slices(update) => self.catalog.update_slices(update),
+            WatchEvent::Nodes(update) => self.update_nodes(update),
         }
     }
 
     fn update_services(&mut self, update: Update<LbService>, claim_classless: bool) {
         let update = match update {
-            Update::Listed(entries) => {
-                self.records.clear();
-                self.stale_successors.clear();
+            Update::Listed(lb_services) => {
+                self.lb_fields.clear();
+                self.address_users.clear();
                 self.needs_writer = true;
                 self.catalog.touch_all();
                 Update::Listed(
-                    entries
+                    lb_services
                         .into_iter()
-                        .map(|entry| self.note(entry, claim_classless))
+                        .map(|lb_service| self.note(lb_service, claim_classless))
                         .collect(),
                 )
             }
-            Update::Changed(entry) => Update::Changed(self.note(entry, claim_classless)),
+            Update::Changed(lb_service) => Update::Changed(self.note(lb_service, claim_classless)),
             Update::Deleted(LbService { service, .. }) => {
                 self.forget(&service.id);
                 Update::Deleted(service)
             }
         };
-        (self.catalog).update_services(update, |service| self.records.contains_key(&service.id));
+        (self.catalog).update_services(update, |service| self.lb_fields.contains_key(&service.id));
     }
 
     /// Keeps the record, and leaves the rest for the catalog.
-    fn note(&mut self, entry: LbService, claim_classless: bool) -> Service {
-        let id = &entry.service.id;
+    fn note(&mut self, lb_service: LbService, claim_classless: bool) -> Service {
+        let id = &lb_service.service.id;
         self.forget(id);
-        if entry.concerns_addresses() {
-            self.stale_successors.insert(id.clone());
+        if lb_service.concerns_addresses() {
+            self.address_users.insert(id.clone());
             self.needs_writer = true;
         }
-        if entry.record.is_ours(claim_classless) {
+        if lb_service.fields.is_ours(claim_classless) {
             self.catalog.touch([id]);
-            self.records.insert(id.clone(), entry.record);
+            self.lb_fields.insert(id.clone(), lb_service.fields);
         }
-        entry.service
+        lb_service.service
     }
 
     fn forget(&mut self, id: &Id) {
-        self.records.remove(id);
-        self.needs_writer |= self.stale_successors.remove(id);
+        self.lb_fields.remove(id);
+        self.needs_writer |= self.address_users.remove(id);
     }
 
     /// Most updates of a Node change nothing that we read.
-    fn update_machines(&mut self, update: Update<EdgeNode>) {
-        let named = |machine: EdgeNode| (machine.node.name.clone(), machine);
-        let known = self.machines.get_or_insert_default();
+    fn update_nodes(&mut self, update: Update<EdgeNode>) {
+        let named = |edge_node: EdgeNode| (edge_node.node.name.clone(), edge_node);
+        let known = self.nodes.get_or_insert_default();
         let differs = match update {
             Update::Listed(all) => {
                 std::mem::replace(known, all.into_iter().map(named).collect()) != *known
             }
-            Update::Changed(machine) => {
-                known.insert(machine.node.name.clone(), machine.clone()) != Some(machine)
+            Update::Changed(edge_node) => {
+                known.insert(edge_node.node.name.clone(), edge_node.clone()) != Some(edge_node)
             }
-            Update::Deleted(machine) => known.remove(&machine.node.name).is_some(),
+            Update::Deleted(edge_node) => known.remove(&edge_node.node.name).is_some(),
         };
         if differs {
             self.catalog.touch_all();

@@ -14,9 +14,9 @@ use super::allocate::Reservations;
 use crate::client::{Api, ApiError};
 
 const NAME: &str = "ringway-edge";
-const PROMISES: &str = "ringway/promised-addresses";
+const RESERVATIONS_ANNOTATION: &str = "ringway/promised-addresses";
 const DURATION: Duration = Duration::from_secs(6);
-const RENEWAL: Duration = Duration::from_secs(2);
+const RENEW_INTERVAL: Duration = Duration::from_secs(2);
 
 pub struct Lease {
     api: Api,
@@ -46,9 +46,9 @@ impl Lease {
     }
 
     /// Takes the Lease if it is free, and renews it if that is due.
-    pub async fn keep(&mut self) -> Result<(), ApiError> {
+    pub async fn acquire_or_renew(&mut self) -> Result<(), ApiError> {
         if self.is_held {
-            return match self.since.elapsed() < RENEWAL {
+            return match self.since.elapsed() < RENEW_INTERVAL {
                 true => Ok(()),
                 false => self.write(self.object.clone()).await,
             };
@@ -69,15 +69,16 @@ impl Lease {
         Ok(())
     }
 
-    pub fn promises(&self) -> Reservations {
-        let text = self.object["metadata"]["annotations"][PROMISES].as_str();
+    pub fn reservations(&self) -> Reservations {
+        let text = self.object["metadata"]["annotations"][RESERVATIONS_ANNOTATION].as_str();
         serde_json::from_str(text.unwrap_or_default()).unwrap_or_default()
     }
 
     /// They may be acted on if the Lease [`is_held`](Self::is_held) afterwards.
-    pub async fn promise(&mut self, promises: &Reservations) -> Result<(), ApiError> {
+    pub async fn reserve(&mut self, reservations: &Reservations) -> Result<(), ApiError> {
         let mut object = self.object.clone();
-        object["metadata"]["annotations"][PROMISES] = json!(promises).to_string().into();
+        object["metadata"]["annotations"][RESERVATIONS_ANNOTATION] =
+            json!(reservations).to_string().into();
         self.write(object).await
     }
 

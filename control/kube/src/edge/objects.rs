@@ -23,7 +23,7 @@ const SEND_PROXY: &str = "ringway/send-proxy";
 #[serde(try_from = "Value")]
 pub struct LbService {
     pub service: Service,
-    pub record: LbFields,
+    pub fields: LbFields,
 }
 
 /// What a Service asks of a load balancer, and what it has been given.
@@ -105,18 +105,18 @@ impl LbFields {
 impl LbService {
     /// Whether a change of it can change what the writer must do.
     pub fn concerns_addresses(&self) -> bool {
-        let Self { service, record } = self;
-        record.class.is_some() || record.claim().is_some() || !service.external_ips.is_empty()
+        let Self { service, fields } = self;
+        fields.class.is_some() || fields.claim().is_some() || !service.external_ips.is_empty()
     }
 
     /// Why it should not be given its first address.
-    pub fn defect(&self, defaults: &Defaults) -> Option<Warning> {
+    pub fn allocation_blocker(&self, defaults: &Defaults) -> Option<Warning> {
         let ports = &self.service.ports;
         if ports.iter().all(|port| port.protocol.is_none()) {
             let message = "no address is given, since it has no TCP or UDP port".to_owned();
             return Some(Warning::new("UnsupportedProtocol", message));
         }
-        let (rules, warnings) = self.record.rules(&self.service, &[], defaults);
+        let (rules, warnings) = self.fields.rules(&self.service, &[], defaults);
         let can_take_header = ports.iter().zip(&rules).any(|(port, rules)| {
             port.protocol == Some(Protocol::Tcp) || rules.listener.send_proxy_udp.is_some()
         });
@@ -164,7 +164,7 @@ impl TryFrom<Value> for LbService {
             .as_array()
             .into_iter()
             .flatten();
-        let record = LbFields {
+        let fields = LbFields {
             version: text(&metadata["resourceVersion"]),
             class: (spec["type"] == "LoadBalancer").then(|| text(&spec["loadBalancerClass"])),
             request: Some(text(&spec["loadBalancerIP"])).filter(|ip| !ip.is_empty()),
@@ -174,7 +174,7 @@ impl TryFrom<Value> for LbService {
             status,
             proxy_is_borrowed,
         };
-        Ok(Self { service, record })
+        Ok(Self { service, fields })
     }
 }
 

@@ -16,7 +16,7 @@ use crate::events::Warning;
 use crate::node::endpoints::backends_anywhere;
 use crate::objects::{Port, Service, Slice};
 use crate::tenancy::NODE_HEALTH_PORT;
-use crate::translate::{self, Parts, restrict, source_ranges};
+use crate::translate::{self, Resources, restrict, source_ranges};
 
 static NODE_CHECK: LazyLock<Check> = LazyLock::new(|| Check {
     kind: Kind::Http,
@@ -28,14 +28,14 @@ static NODE_CHECK: LazyLock<Check> = LazyLock::new(|| Check {
 
 #[derive(Default)]
 pub struct Plan {
-    pub parts: Parts,
+    pub resources: Resources,
     pub warnings: Vec<Warning>,
 }
 
 pub struct Planner<'a> {
     pub settings: &'a Settings,
     pub defaults: &'a Defaults,
-    pub machines: &'a BTreeMap<String, EdgeNode>,
+    pub nodes: &'a BTreeMap<String, EdgeNode>,
 }
 
 impl Planner<'_> {
@@ -43,7 +43,7 @@ impl Planner<'_> {
     pub fn plan(
         &self,
         service: &Service,
-        record: &LbFields,
+        fields: &LbFields,
         slices: &[Slice],
         addresses: &[IpAddr],
     ) -> Plan {
@@ -52,7 +52,7 @@ impl Planner<'_> {
             return plan;
         }
         let rules;
-        (rules, plan.warnings) = record.rules(service, slices, self.defaults);
+        (rules, plan.warnings) = fields.rules(service, slices, self.defaults);
         let ranges = source_ranges(service, &mut plan.warnings);
         for (port, rules) in service.ports.iter().zip(&rules) {
             let Some(protocol) = translate::protocol(port, &mut plan.warnings) else {
@@ -73,8 +73,8 @@ impl Planner<'_> {
                 };
                 restrict(&mut listener, ranges.as_deref());
                 let pool = self.pool(service, port, version, rules, slices);
-                plan.parts.pools.insert(name.clone(), pool);
-                plan.parts.listeners.insert(name, listener);
+                plan.resources.pools.insert(name.clone(), pool);
+                plan.resources.listeners.insert(name, listener);
             }
         }
         plan
@@ -106,9 +106,9 @@ impl Planner<'_> {
         let shares = Some(ready_by_node(version, slices))
             .filter(|found| service.external_is_local && !found.is_empty());
         let usable = self
-            .machines
+            .nodes
             .values()
-            .filter(|machine| !machine.is_excluded);
+            .filter(|edge_node| !edge_node.is_excluded);
         let backends = usable.filter_map(|EdgeNode { node, .. }| {
             let ip = (node.primary_addresses.iter()).find(|&&ip| IpVersion::of(ip) == version)?;
             let share = (shares.as_ref())

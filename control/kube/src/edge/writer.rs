@@ -23,7 +23,7 @@ use crate::objects::{EDGE_CONDITION, Id, Port};
 use crate::sync_status::SyncStatus;
 use crate::watch::list;
 
-const POLL: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// Keeps the promises small beside the limit on annotations.
 const MAX_WRITES_PER_ROUND: usize = 200;
 
@@ -34,7 +34,7 @@ pub type Prompt = watch::Receiver<WriterInput>;
 #[derive(Clone, Default)]
 pub struct WriterInput {
     /// The Nodes' addresses.
-    pub reserved: HashSet<IpAddr>,
+    pub node_addresses: HashSet<IpAddr>,
     pub unbound: HashSet<ListenAddress>,
 }
 
@@ -47,42 +47,41 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub async fn run(mut self, mut prompt: Prompt) {
+    pub async fn run(mut self, mut inputs: Prompt) {
         // Only a replica that knows the cluster stands for election.
-        let _ = prompt.changed().await;
-        let (mut is_due, mut warned, mut last_trouble) = (true, HashSet::new(), None);
+        let _ = inputs.changed().await;
+        let (mut is_due, mut warned, mut last_error) = (true, HashSet::new(), None);
         loop {
             let began = Instant::now();
-            let mut result = self.lease.keep().await;
+            let mut result = self.lease.acquire_or_renew().await;
             if self.lease.is_held() && is_due {
-                let findings = prompt.borrow_and_update().clone();
-                result =
-                    (self.round(&findings, &mut warned).await).map(|is_done| is_due = !is_done);
+                let input = inputs.borrow_and_update().clone();
+                result = (self.round(&input, &mut warned).await).map(|is_done| is_due = !is_done);
             }
-            self.note_office(&mut warned);
+            self.update_leader_status(&mut warned);
             is_due |= !self.lease.is_held();
 
-            let trouble = result.err().map(|error| error.to_string());
-            if let Some(cause) = &trouble {
+            let error = result.err().map(|error| error.to_string());
+            if let Some(cause) = &error {
                 self.sync_status.note_api_error();
-                if last_trouble != trouble {
+                if last_error != error {
                     warn!(cause, "cannot give addresses to Services; trying on");
                 }
-                sleep(POLL).await;
+                sleep(POLL_INTERVAL).await;
             }
-            last_trouble = trouble;
+            last_error = error;
             // In a large cluster, this keeps us from listing it all the time.
-            sleep(began.elapsed().min(POLL)).await;
-            match timeout(POLL, prompt.changed()).await {
+            sleep(began.elapsed().min(POLL_INTERVAL)).await;
+            match timeout(POLL_INTERVAL, inputs.changed()).await {
                 Ok(Ok(())) if self.lease.is_held() => is_due = true,
-                Ok(Ok(())) => sleep(POLL).await,
+                Ok(Ok(())) => sleep(POLL_INTERVAL).await,
                 Ok(Err(_)) => return,
                 Err(_) => {}
             }
         }
     }
 
-    fn note_office(&self, warned: &mut HashSet<Id>) {
+    fn update_leader_status(&self, warned: &mut HashSet<Id>) {
         let is_held = self.lease.is_held();
         let was_held = self.sync_status.lock().is_leader.replace(is_held) == Some(true);
         match (was_held, is_held) {
@@ -98,43 +97,43 @@ impl Writer {
     /// Returns whether all is written.
     async fn round(
         &mut self,
-        findings: &WriterInput,
+        input: &WriterInput,
         warned: &mut HashSet<Id>,
     ) -> Result<bool, ApiError> {
-        let entries: Vec<LbService> = list(&self.api).await?;
-        let mut promises = self.lease.promises();
-        let versions: HashSet<String> = entries.iter().map(reservation_key).collect();
-        promises.retain(|key, _| versions.contains(key));
+        let lb_services: Vec<LbService> = list(&self.api).await?;
+        let mut reservations = self.lease.reservations();
+        let versions: HashSet<String> = lb_services.iter().map(reservation_key).collect();
+        reservations.retain(|key, _| versions.contains(key));
 
-        let mut writes = self.decide(&entries, &promises, findings, warned);
+        let mut writes = self.decide(&lb_services, &reservations, input, warned);
         let is_all = writes.len() <= MAX_WRITES_PER_ROUND;
         writes.truncate(MAX_WRITES_PER_ROUND);
         if writes.is_empty() {
             return Ok(true);
         }
-        for (entry, addresses, _) in &writes {
-            promises
-                .entry(reservation_key(entry))
+        for (lb_service, addresses, _) in &writes {
+            reservations
+                .entry(reservation_key(lb_service))
                 .or_default()
                 .extend(addresses);
         }
-        self.lease.promise(&promises).await?;
+        self.lease.reserve(&reservations).await?;
 
         // A Service whose status is refused must not hold up the others.
         let mut result = Ok(is_all);
-        for (entry, addresses, status) in writes {
+        for (lb_service, addresses, status) in writes {
             if !self.lease.is_held() {
                 return Ok(false);
             }
-            match self.write(entry, status).await {
-                Ok(()) => info!(service = %entry.service.id, ?addresses, "status written"),
+            match self.write(lb_service, status).await {
+                Ok(()) => info!(service = %lb_service.service.id, ?addresses, "status written"),
                 // The watch will tell of that change, which brings another round.
                 Err(error) if error.is(StatusCode::CONFLICT) || error.is(StatusCode::NOT_FOUND) => {
                 }
                 Err(error @ ApiError::Refused { .. }) => result = Err(error),
                 Err(error) => return Err(error),
             }
-            self.lease.keep().await?;
+            self.lease.acquire_or_renew().await?;
         }
         result
     }
@@ -142,25 +141,31 @@ impl Writer {
     /// Records the warnings, and returns each status that must change.
     fn decide<'a>(
         &self,
-        entries: &'a [LbService],
-        promises: &Reservations,
-        WriterInput { reserved, unbound }: &WriterInput,
+        lb_services: &'a [LbService],
+        reservations: &Reservations,
+        WriterInput {
+            node_addresses,
+            unbound,
+        }: &WriterInput,
         warned: &mut HashSet<Id>,
     ) -> Vec<(&'a LbService, Vec<IpAddr>, Value)> {
         let (mut writes, mut formerly_warned) = (Vec::new(), std::mem::take(warned));
-        for grant in self.allocator.allocate(entries, promises, reserved) {
-            let service = &grant.entry.service;
-            if !grant.warnings.is_empty() {
+        for allocation in self
+            .allocator
+            .allocate(lb_services, reservations, node_addresses)
+        {
+            let service = &allocation.lb_service.service;
+            if !allocation.warnings.is_empty() {
                 formerly_warned.remove(&service.id);
                 warned.insert(service.id.clone());
-                self.recorder.set(service, grant.warnings);
+                self.recorder.set(service, allocation.warnings);
             }
-            let status = status(grant.entry, &grant.addresses, unbound);
-            let current = &grant.entry.record.status;
+            let status = status(allocation.lb_service, &allocation.addresses, unbound);
+            let current = &allocation.lb_service.fields.status;
             if status["loadBalancer"]["ingress"] != current["loadBalancer"]["ingress"]
                 || status["conditions"] != current["conditions"]
             {
-                writes.push((grant.entry, grant.addresses, status));
+                writes.push((allocation.lb_service, allocation.addresses, status));
             }
         }
         formerly_warned
@@ -172,53 +177,58 @@ impl Writer {
             claim_classless,
             ..
         } = &self.allocator;
-        let has_left = |LbService { record, .. }: &&LbService| {
-            record.claim().is_some() && !record.is_ours(*claim_classless)
+        let has_left = |LbService { fields, .. }: &&LbService| {
+            fields.claim().is_some() && !fields.is_ours(*claim_classless)
         };
-        for entry in entries.iter().filter(has_left) {
-            let mut status = status(entry, &[], unbound);
-            if !entry.record.addresses.iter().all(|&ip| pool.contains(ip)) {
+        for lb_service in lb_services.iter().filter(has_left) {
+            let mut status = status(lb_service, &[], unbound);
+            if !lb_service
+                .fields
+                .addresses
+                .iter()
+                .all(|&ip| pool.contains(ip))
+            {
                 // Another load balancer has taken it on.
                 status["loadBalancer"] = json!({});
             }
-            writes.push((entry, Vec::new(), status));
+            writes.push((lb_service, Vec::new(), status));
         }
         writes
     }
 
-    async fn write(&self, entry: &LbService, status: Value) -> Result<(), ApiError> {
-        let (namespace, name) = entry.service.id.parts();
+    async fn write(&self, lb_service: &LbService, status: Value) -> Result<(), ApiError> {
+        let (namespace, name) = lb_service.service.id.parts();
         let path = format!("/api/v1/namespaces/{namespace}/services/{name}/status");
         let patch =
-            json!({"metadata": {"resourceVersion": entry.record.version}, "status": status});
+            json!({"metadata": {"resourceVersion": lb_service.fields.version}, "status": status});
         self.api.send(Method::PATCH, &path, &patch).await.map(drop)
     }
 }
 
 /// As a merge patch, in which null removes.
 fn status(
-    LbService { service, record }: &LbService,
+    LbService { service, fields }: &LbService,
     addresses: &[IpAddr],
     unbound: &HashSet<ListenAddress>,
 ) -> Value {
     let ingress = addresses.iter().map(|&ip| {
         // With the default mode, nodes would take the address for their own and pods would bypass us.
-        let mut entry = json!({"ip": ip, "ipMode": "Proxy"});
+        let mut lb_service = json!({"ip": ip, "ipMode": "Proxy"});
         let ports = service
             .ports
             .iter()
             .map(|port| port_status(ip, port, unbound));
         let ports: Vec<Value> = ports.collect();
         if ports.iter().any(|port| port.get("error").is_some()) {
-            entry["ports"] = ports.into();
+            lb_service["ports"] = ports.into();
         }
-        entry
+        lb_service
     });
 
     let is_claimed = !addresses.is_empty();
     let is_kept =
         |found: &&Value| found["type"] != EDGE_CONDITION || is_claimed && found["status"] == "True";
-    let mut conditions: Vec<Value> = record.conditions().filter(is_kept).cloned().collect();
+    let mut conditions: Vec<Value> = fields.conditions().filter(is_kept).cloned().collect();
     if is_claimed
         && !conditions
             .iter()

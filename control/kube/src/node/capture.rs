@@ -20,7 +20,7 @@ use super::plan::SetEntry;
 /// routed. So the `looped` sets remember, for this long after its last packet, each flow between
 /// us and a process on this host. They turn back a host-network pod's replies to a caller's
 /// address, and keep the host's own connections alive once their Service is gone.
-pub const LOOPED_LIFE: Duration = Duration::from_mins(3);
+pub const LOOPED_TIMEOUT: Duration = Duration::from_mins(3);
 
 #[derive(Clone)]
 pub struct Capture {
@@ -52,14 +52,14 @@ impl Capture {
     /// The first call brings the rules too.
     pub fn change<'a>(
         &self,
-        gone: impl Iterator<Item = &'a SetEntry>,
-        come: impl Iterator<Item = &'a SetEntry>,
+        removed: impl Iterator<Item = &'a SetEntry>,
+        added: impl Iterator<Item = &'a SetEntry>,
     ) {
         self.services.edit(|state| {
             if state.tables.is_empty() {
                 self.declare(state);
             }
-            let steps = (gone.map(|mark| (mark, false))).chain(come.map(|mark| (mark, true)));
+            let steps = (removed.map(|mark| (mark, false))).chain(added.map(|mark| (mark, true)));
             for (&mark, is_wanted) in steps {
                 let (name, element) = element(mark);
                 match state.table(Family::Inet).sets.get_mut(&name) {
@@ -80,7 +80,7 @@ impl Capture {
             let generation = chains
                 .get(&nft!("bridged"))
                 .map_or(0, |old| old.generation + 1);
-            let delivered = has(self.marks.deliver);
+            let delivered = has_mark(self.marks.deliver);
             let again = self
                 .tproxy()
                 .map(|rule| nft!("meta {} {}", delivered, rule));
@@ -99,7 +99,8 @@ impl Capture {
         let mut rules = Vec::new();
         for Bridge { mac, subnets } in bridges {
             rules.extend(subnets.iter().map(|&subnet| {
-                let (delivered, version) = (has(self.marks.deliver), IpVersion::of(subnet.addr()));
+                let (delivered, version) =
+                    (has_mark(self.marks.deliver), IpVersion::of(subnet.addr()));
                 let within = nft!("{} saddr {} {} daddr {}", version, subnet, version, subnet);
                 nft!(
                     "meta {} {} meta pkttype set host ether daddr set {}",
@@ -139,7 +140,7 @@ impl Capture {
                 version.pick("type ipv4_addr", "type ipv6_addr"),
             );
             for name in ["captured", "bound", "closed"] {
-                table.set(set(version, name), version.pick(FRONTS_V4, FRONTS_V6));
+                table.set(set(version, name), version.pick(FRONTENDS_V4, FRONTENDS_V6));
             }
             table.set(set(version, "looped"), version.pick(FLOWS_V4, FLOWS_V6));
         }
@@ -176,7 +177,7 @@ impl Capture {
     }
 
     fn prerouting(&self) -> Vec<NftExpr> {
-        let ours = has(self.marks.untracked);
+        let ours = has_mark(self.marks.untracked);
         let take = nft!(
             "notrack meta mark set meta mark | {} accept",
             self.marks.deliver
@@ -191,11 +192,11 @@ impl Capture {
         for version in IpVersion::BOTH {
             rules.push(nft!("{} notrack accept", to(version, "bound")));
             // A client that comes straight to a host-network pod from a port that we once used.
-            rules.extend(OPENINGS.map(|opening| {
+            rules.extend(FLOW_STARTS.map(|flow_start| {
                 nft!(
                     "{} iif != lo {}",
-                    opening,
-                    forget(version, &answer(version))
+                    flow_start,
+                    forget(version, &reply_flow(version))
                 )
             }));
         }
@@ -203,21 +204,21 @@ impl Capture {
     }
 
     fn output(&self) -> Vec<NftExpr> {
-        let ours = has(self.marks.untracked);
+        let ours = has_mark(self.marks.untracked);
         let divert = nft!(
             "notrack meta mark set meta mark | {} accept",
             self.marks.divert
         );
         let remember = |version, key: &NftExpr| {
-            let (set, life) = (set(version, "looped"), LOOPED_LIFE.as_secs());
+            let (set, life) = (set(version, "looped"), LOOPED_TIMEOUT.as_secs());
             nft!("update @{} {{ {} timeout {}s }}", set, *key, life)
         };
         let mut rules = Vec::from(IpVersion::BOTH.map(|version| {
             nft!(
                 "meta {} oif lo {} {}",
                 ours,
-                PORTED,
-                remember(version, &answer(version))
+                TCP_OR_UDP,
+                remember(version, &reply_flow(version))
             )
         }));
         rules.push(nft!("meta {} notrack accept", ours));
@@ -225,10 +226,10 @@ impl Capture {
             let (flow, looped) = (flow(version), set(version, "looped"));
             rules.extend([
                 nft!("{} {}", to(version, "captured"), divert),
-                nft!("{} {}", OPENINGS[0], forget(version, &flow)),
+                nft!("{} {}", FLOW_STARTS[0], forget(version, &flow)),
                 nft!(
                     "{} {} @{} {} {}",
-                    PORTED,
+                    TCP_OR_UDP,
                     flow,
                     looped,
                     remember(version, &flow),
@@ -257,7 +258,7 @@ impl Capture {
             deliver,
             divert,
         } = self.marks;
-        let mut rules = vec![nft!("iif lo meta {} accept", has(untracked))];
+        let mut rules = vec![nft!("iif lo meta {} accept", has_mark(untracked))];
         // A captured packet that has lost its way to our socket must find no other.
         rules.extend(IpVersion::BOTH.map(|version| {
             nft!(
@@ -265,13 +266,13 @@ impl Capture {
                 to(version, "captured")
             )
         }));
-        rules.push(nft!("meta {} accept", has(deliver)));
+        rules.push(nft!("meta {} accept", has_mark(deliver)));
         rules.extend(
             IpVersion::BOTH.map(|version| nft!("{} goto refuse_new", to(version, "closed"))),
         );
         rules.push(nft!(
             "iif lo meta {} socket wildcard 1 goto refuse",
-            has(divert)
+            has_mark(divert)
         ));
         rules
     }
@@ -298,17 +299,17 @@ impl Capture {
     }
 }
 
-const FRONTS_V4: &str = "type ipv4_addr . inet_proto . inet_service";
-const FRONTS_V6: &str = "type ipv6_addr . inet_proto . inet_service";
+const FRONTENDS_V4: &str = "type ipv4_addr . inet_proto . inet_service";
+const FRONTENDS_V6: &str = "type ipv6_addr . inet_proto . inet_service";
 const FLOWS_V4: &str = "type ipv4_addr . inet_service . ipv4_addr . inet_service . inet_proto; \
                         flags dynamic, timeout; size 1048576";
 const FLOWS_V6: &str = "type ipv6_addr . inet_service . ipv6_addr . inet_service . inet_proto; \
                         flags dynamic, timeout; size 1048576";
 
 /// TCP and UDP.
-const PORTED: &str = "meta l4proto { 6, 17 }";
+const TCP_OR_UDP: &str = "meta l4proto { 6, 17 }";
 /// The packets that may begin a flow: of TCP, and of UDP.
-const OPENINGS: [&str; 2] = ["tcp flags & (syn | ack) == syn", "meta l4proto 17"];
+const FLOW_STARTS: [&str; 2] = ["tcp flags & (syn | ack) == syn", "meta l4proto 17"];
 
 /// Nothing for a Service is passed on: it was captured, or there is no one to take it.
 fn forward() -> Vec<NftExpr> {
@@ -333,9 +334,9 @@ fn element(mark: SetEntry) -> (NftExpr, Element) {
     };
     match mark {
         SetEntry::ClusterIp(ip) => (set(IpVersion::of(ip), "cluster_ips"), Element::Address(ip)),
-        SetEntry::Captured(front) => socket("captured", front),
-        SetEntry::Bound(front) => socket("bound", front),
-        SetEntry::Closed(front) => socket("closed", front),
+        SetEntry::Captured(frontend) => socket("captured", frontend),
+        SetEntry::Bound(frontend) => socket("bound", frontend),
+        SetEntry::Closed(frontend) => socket("closed", frontend),
     }
 }
 
@@ -351,7 +352,7 @@ fn to(version: IpVersion, name: &'static str) -> NftExpr {
     )
 }
 
-fn has(bit: u32) -> NftExpr {
+fn has_mark(bit: u32) -> NftExpr {
     nft!("mark & {} == {}", bit, bit)
 }
 
@@ -365,7 +366,7 @@ fn flow(version: IpVersion) -> NftExpr {
 }
 
 /// The key of the packet that answers it.
-fn answer(version: IpVersion) -> NftExpr {
+fn reply_flow(version: IpVersion) -> NftExpr {
     nft!(
         "{} daddr . th dport . {} saddr . th sport . meta l4proto",
         version,

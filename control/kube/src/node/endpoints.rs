@@ -11,7 +11,7 @@ use crate::objects::{Endpoint, Port, Slice};
 
 /// One port's endpoints of one family, each address once.
 pub struct Endpoints<'a> {
-    site: &'a NodeInfo,
+    node: &'a NodeInfo,
     all: BTreeMap<SocketAddr, &'a Endpoint>,
 }
 
@@ -28,7 +28,7 @@ pub fn backends_anywhere(port: &Port, version: IpVersion, slices: &[Slice]) -> V
 }
 
 impl<'a> Endpoints<'a> {
-    pub fn of(port: &Port, version: IpVersion, slices: &'a [Slice], site: &'a NodeInfo) -> Self {
+    pub fn of(port: &Port, version: IpVersion, slices: &'a [Slice], node: &'a NodeInfo) -> Self {
         let mut all = BTreeMap::new();
         for slice in slices {
             let is_same = |own: &&Port| own.name == port.name && own.protocol == port.protocol;
@@ -40,7 +40,7 @@ impl<'a> Endpoints<'a> {
             });
             for endpoint in usable {
                 // While an address passes to a new pod, or to another slice, it is listed twice.
-                let merit = |endpoint: &Endpoint| (endpoint.ready, is_local(endpoint, site));
+                let merit = |endpoint: &Endpoint| (endpoint.ready, is_local(endpoint, node));
                 let kept = all
                     .entry(SocketAddr::new(endpoint.ip, target.number))
                     .or_insert(endpoint);
@@ -49,7 +49,7 @@ impl<'a> Endpoints<'a> {
                 }
             }
         }
-        Self { site, all }
+        Self { node, all }
     }
 
     /// Takes out the addresses that pass `test`, and returns them.
@@ -60,11 +60,11 @@ impl<'a> Endpoints<'a> {
 
     /// Those that are only serving have weight 0, so that their UDP flows stay.
     pub fn backends(&self, scope: Scope) -> Vec<Backend> {
-        let in_scope = |endpoint: &Endpoint| scope == Scope::All || is_local(endpoint, self.site);
+        let in_scope = |endpoint: &Endpoint| scope == Scope::All || is_local(endpoint, self.node);
         let candidates = || self.all.iter().filter(|(_, endpoint)| in_scope(endpoint));
         let ready = candidates().map(|(_, &endpoint)| endpoint);
         let ready: Vec<&Endpoint> = ready.filter(|endpoint| endpoint.ready).collect();
-        let hint = Hint::to_follow(&ready, self.site).filter(|_| scope == Scope::All);
+        let hint = Hint::to_follow(&ready, self.node).filter(|_| scope == Scope::All);
         let is_chosen = |endpoint: &Endpoint| match !ready.is_empty() {
             true => endpoint.ready && hint.is_none_or(|hint| hint.names_us(endpoint)),
             false => endpoint.serving && endpoint.terminating,
@@ -77,29 +77,29 @@ impl<'a> Endpoints<'a> {
     }
 
     /// The addresses of the ready ones on this node.
-    pub fn ready_here(&self) -> impl Iterator<Item = IpAddr> {
+    pub fn local_ready_ips(&self) -> impl Iterator<Item = IpAddr> {
         let all = self.all.values();
-        all.filter(|endpoint| endpoint.ready && is_local(endpoint, self.site))
+        all.filter(|endpoint| endpoint.ready && is_local(endpoint, self.node))
             .map(|endpoint| endpoint.ip)
     }
 
     /// Those that are not pods, and may know no way back to one. The network plug-in would have
     /// masqueraded the caller, which it cannot do without conntrack.
     pub fn outside_the_cluster(&self) -> impl Iterator<Item = IpAddr> {
-        let site = self.site;
+        let node = self.node;
         let is_outside = move |endpoint: &&&Endpoint| {
             let ip = endpoint.ip;
             let should_be_known =
-                site.knows_cluster_like(ip) || endpoint.node.is_none() && site.knows_pods_like(ip);
-            let is_here = is_local(endpoint, site) || site.host.contains(ip);
-            should_be_known && !is_here && !site.pods.contains(ip)
+                node.knows_cluster_cidr(ip) || endpoint.node.is_none() && node.knows_pod_cidr(ip);
+            let is_here = is_local(endpoint, node) || node.host.contains(ip);
+            should_be_known && !is_here && !node.pods.contains(ip)
         };
         self.all.values().filter(is_outside).map(|found| found.ip)
     }
 
     /// Those that share the host's network.
     pub fn on_the_host(&self) -> impl Iterator<Item = IpAddr> {
-        (self.all.keys().map(SocketAddr::ip)).filter(|&ip| self.site.host.contains(ip))
+        (self.all.keys().map(SocketAddr::ip)).filter(|&ip| self.node.host.contains(ip))
     }
 }
 
@@ -112,10 +112,10 @@ enum Hint<'a> {
 
 impl<'a> Hint<'a> {
     /// The first that every ready endpoint bears, and by which one of them names us.
-    fn to_follow(ready: &[&Endpoint], site: &'a NodeInfo) -> Option<Self> {
+    fn to_follow(ready: &[&Endpoint], node: &'a NodeInfo) -> Option<Self> {
         let hints = [
-            Some(Self::Node(&site.name)),
-            site.zone.as_ref().map(Self::Zone),
+            Some(Self::Node(&node.name)),
+            node.zone.as_ref().map(Self::Zone),
         ];
         hints.into_iter().flatten().find(|hint| {
             ready
@@ -139,6 +139,6 @@ impl<'a> Hint<'a> {
     }
 }
 
-fn is_local(endpoint: &Endpoint, site: &NodeInfo) -> bool {
-    endpoint.node.as_deref() == Some(&site.name)
+fn is_local(endpoint: &Endpoint, node: &NodeInfo) -> bool {
+    endpoint.node.as_deref() == Some(&node.name)
 }

@@ -28,14 +28,14 @@ pub struct Frontend {
 #[derive(Default)]
 pub struct Claims {
     /// The best claim first.
-    by_front: HashMap<Frontend, Vec<Claim>>,
+    by_frontend: HashMap<Frontend, Vec<Claim>>,
     by_service: HashMap<Id, Box<[Frontend]>>,
 }
 
 /// Ordered so that every node comes to the same result, whatever it heard first.
 #[derive(Clone, Eq, Ord, PartialEq, PartialOrd)]
 pub struct Claim {
-    pub way: FrontendKind,
+    pub kind: FrontendKind,
     created: i64,
     pub service: Id,
 }
@@ -49,22 +49,22 @@ impl FrontendKind {
     ];
 
     /// A port's addresses of this kind, in the families that the Service has.
-    pub fn fronts(self, service: &Service, port: &Port, site: &NodeInfo) -> BTreeSet<Frontend> {
+    pub fn frontends(self, service: &Service, port: &Port, node: &NodeInfo) -> BTreeSet<Frontend> {
         let (ips, number) = match self {
             Self::ClusterIp => (&service.cluster_ips, Some(port.number)),
-            Self::NodePort => (&site.node_port_addresses, port.node_port),
+            Self::NodePort => (&node.node_port_addresses, port.node_port),
             Self::LoadBalancer => (&service.load_balancer_ips, Some(port.number)),
             Self::External => (&service.external_ips, Some(port.number)),
         };
         let has_family =
             |ip: &&IpAddr| (service.cluster_ips.iter()).any(|own| own.is_ipv4() == ip.is_ipv4());
-        let front = |&ip: &IpAddr| {
+        let frontend = |&ip: &IpAddr| {
             Some(Frontend {
                 protocol: port.protocol?,
                 address: SocketAddr::new(ip, number?),
             })
         };
-        ips.iter().filter(has_family).filter_map(front).collect()
+        ips.iter().filter(has_family).filter_map(frontend).collect()
     }
 
     /// What follows the port in a listener's name.
@@ -79,45 +79,50 @@ impl FrontendKind {
 }
 
 impl Claims {
-    pub fn winner(&self, front: Frontend) -> Option<&Claim> {
-        self.by_front.get(&front)?.first()
+    pub fn winner(&self, frontend: Frontend) -> Option<&Claim> {
+        self.by_frontend.get(&frontend)?.first()
     }
 
     /// Replaces a Service's claims. Returns the Services that share an address with it, or did.
-    pub fn restate(&mut self, id: &Id, service: Option<&Service>, site: &NodeInfo) -> Vec<Id> {
-        let mut stale_successors = Vec::new();
-        for front in self.by_service.remove(id).unwrap_or_default() {
-            let Some(claims) = self.by_front.get_mut(&front) else {
+    pub fn update_claims(
+        &mut self,
+        id: &Id,
+        service: Option<&Service>,
+        node: &NodeInfo,
+    ) -> Vec<Id> {
+        let mut competitors = Vec::new();
+        for frontend in self.by_service.remove(id).unwrap_or_default() {
+            let Some(claims) = self.by_frontend.get_mut(&frontend) else {
                 continue;
             };
             claims.retain(|claim| claim.service != *id);
-            stale_successors.extend(claims.iter().map(|claim| claim.service.clone()));
+            competitors.extend(claims.iter().map(|claim| claim.service.clone()));
             if claims.is_empty() {
-                self.by_front.remove(&front);
+                self.by_frontend.remove(&frontend);
             }
         }
         let Some(service) = service else {
-            return stale_successors;
+            return competitors;
         };
-        let mut fronts = Vec::new();
-        for (port, way) in
-            (service.ports.iter()).flat_map(|port| FrontendKind::ALL.map(|way| (port, way)))
+        let mut frontends = Vec::new();
+        for (port, kind) in
+            (service.ports.iter()).flat_map(|port| FrontendKind::ALL.map(|kind| (port, kind)))
         {
-            for front in way.fronts(service, port, site) {
+            for frontend in kind.frontends(service, port, node) {
                 let claim = Claim {
-                    way,
+                    kind,
                     created: service.created,
                     service: id.clone(),
                 };
-                let claims = self.by_front.entry(front).or_default();
-                stale_successors.extend(claims.iter().map(|claim| claim.service.clone()));
+                let claims = self.by_frontend.entry(frontend).or_default();
+                competitors.extend(claims.iter().map(|claim| claim.service.clone()));
                 claims.reserve_exact(1);
                 claims.insert(claims.partition_point(|other| *other < claim), claim);
-                fronts.push(front);
+                frontends.push(frontend);
             }
         }
-        self.by_service.insert(id.clone(), fronts.into());
-        stale_successors
+        self.by_service.insert(id.clone(), frontends.into());
+        competitors
     }
 }
 

@@ -20,7 +20,7 @@ pub struct HostScan {
     /// Those whose frames `br_netfilter` shows to our rules.
     pub bridges: Vec<Bridge>,
     /// The subnets of the others.
-    pub blind_links: Vec<IpNet>,
+    pub unfiltered_subnets: Vec<IpNet>,
 }
 
 #[derive(PartialEq)]
@@ -30,7 +30,7 @@ pub struct Bridge {
 }
 
 /// The kernel's news of devices and addresses. A netlink socket reads as any datagram socket.
-pub struct Changes(UdpSocket);
+pub struct HostChanges(UdpSocket);
 
 impl HostScan {
     /// `None` if the kernel cannot be asked just now, as when descriptors have run out.
@@ -42,30 +42,28 @@ impl HostScan {
             let program = version.pick("iptables", "ip6tables");
             sysctl::read(&format!("net/bridge/bridge-nf-call-{program}")) == Some(1)
         };
-        let mut survey = Self {
+        let mut scan = Self {
             addresses: interfaces.iter().map(if_addrs::Interface::ip).collect(),
             ..Self::default()
         };
-        survey.addresses.sort_unstable();
+        scan.addresses.sort_unstable();
         for link in links.iter().filter(|link| link.is_bridge) {
             let own = interfaces
                 .iter()
                 .filter(|found| found.index == Some(link.index));
             let (subnets, blind): (Vec<_>, Vec<_>) = (own.filter_map(|found| subnet(&found.addr)))
                 .partition(|subnet| is_filtered(IpVersion::of(subnet.addr())));
-            survey.blind_links.extend(blind);
+            scan.unfiltered_subnets.extend(blind);
             let mac = link
                 .mac
                 .filter(|_| IpVersion::BOTH.into_iter().any(is_filtered));
-            survey
-                .bridges
-                .extend(mac.map(|mac| Bridge { mac, subnets }));
+            scan.bridges.extend(mac.map(|mac| Bridge { mac, subnets }));
         }
-        Some(survey)
+        Some(scan)
     }
 }
 
-impl Changes {
+impl HostChanges {
     pub fn subscribe() -> io::Result<Self> {
         let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
         let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;

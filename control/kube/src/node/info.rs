@@ -23,7 +23,7 @@ pub struct NodeInfo {
     pub node_networks: Vec<IpNet>,
     pub cluster_networks: Vec<IpNet>,
     /// The subnets of the bridges that pass frames between pods unseen by our rules.
-    pub blind_links: Vec<IpNet>,
+    pub unfiltered_subnets: Vec<IpNet>,
     pub masquerade_all: bool,
     pub privileges: Privileges,
 }
@@ -40,18 +40,13 @@ pub enum Privileges {
 }
 
 impl NodeInfo {
-    pub fn new(
-        settings: &Settings,
-        node: &Node,
-        survey: &HostScan,
-        privileges: Privileges,
-    ) -> Self {
+    pub fn new(settings: &Settings, node: &Node, scan: &HostScan, privileges: Privileges) -> Self {
         let listed = |ip: &&IpAddr| {
             (settings.nodeport_addresses.networks.iter()).any(|net| net.contains(*ip))
         };
         let primary =
             (node.primary_addresses.iter()).filter(|_| settings.nodeport_addresses.primary);
-        let others = survey.addresses.iter().filter(listed);
+        let others = scan.addresses.iter().filter(listed);
         let mut node_port_addresses: Vec<IpAddr> = (primary.chain(others).copied())
             .filter(|ip| !ip.is_loopback())
             .collect();
@@ -62,17 +57,17 @@ impl NodeInfo {
             name: settings.node_name.clone(),
             zone: node.zone.clone(),
             node_port_addresses,
-            host: Arc::new(survey.addresses.iter().copied().map(IpNet::from).collect()),
+            host: Arc::new(scan.addresses.iter().copied().map(IpNet::from).collect()),
             pods: Arc::new(pods.copied().collect()),
             node_networks: node.pod_networks.clone(),
             cluster_networks: settings.cluster_cidr.clone(),
-            blind_links: survey.blind_links.clone(),
+            unfiltered_subnets: scan.unfiltered_subnets.clone(),
             masquerade_all: settings.masquerade_all,
             privileges,
         }
     }
 
-    pub fn announce_change_from(&self, old: &Self) {
+    pub fn log_change_from(&self, old: &Self) {
         if (&self.name, &self.node_port_addresses) == (&old.name, &old.node_port_addresses) {
             return;
         }
@@ -91,12 +86,12 @@ impl NodeInfo {
     }
 
     /// Whether pods of this address's family can be told from other callers.
-    pub fn knows_pods_like(&self, ip: IpAddr) -> bool {
-        has_family_of(&self.node_networks, ip) || self.knows_cluster_like(ip)
+    pub fn knows_pod_cidr(&self, ip: IpAddr) -> bool {
+        has_family_of(&self.node_networks, ip) || self.knows_cluster_cidr(ip)
     }
 
     /// Whether all of the cluster's pod networks of this address's family are known.
-    pub fn knows_cluster_like(&self, ip: IpAddr) -> bool {
+    pub fn knows_cluster_cidr(&self, ip: IpAddr) -> bool {
         has_family_of(&self.cluster_networks, ip)
     }
 }

@@ -12,22 +12,22 @@ use ringway_config::schema::{Listen, Listener, Mode, Name, Pool, SourceOverride}
 use ringway_host::IpVersion;
 use ringway_lb::{Host, Networks, Protocol};
 
-use super::capture::LOOPED_LIFE;
+use super::capture::LOOPED_TIMEOUT;
 use super::endpoints::{Endpoints, Scope};
 use super::frontends::{Claims, Frontend, FrontendKind};
 use super::info::NodeInfo;
 use crate::events::Warning;
 use crate::objects::{Port, Service, Slice};
 use crate::tenancy::Backends;
-use crate::translate::{self, Parts, restrict, source_ranges};
+use crate::translate::{self, Resources, restrict, source_ranges};
 
 /// All that serving one Service takes.
 #[derive(Default)]
 pub struct Plan {
-    pub parts: Parts,
-    pub marks: BTreeSet<SetEntry>,
+    pub resources: Resources,
+    pub set_entries: BTreeSet<SetEntry>,
     /// This node's ready addresses, for the health-check port.
-    pub ready_here: BTreeSet<IpAddr>,
+    pub local_ready_ips: BTreeSet<IpAddr>,
     pub warnings: Vec<Warning>,
 }
 
@@ -43,7 +43,7 @@ pub enum SetEntry {
 }
 
 pub struct Planner<'a> {
-    pub site: &'a NodeInfo,
+    pub node: &'a NodeInfo,
     pub defaults: &'a Defaults,
     pub claims: &'a Claims,
 }
@@ -67,25 +67,25 @@ impl Planner<'_> {
             &mut plan.warnings,
         );
         let source_ranges = source_ranges(service, &mut plan.warnings);
-        (plan.marks).extend(service.cluster_ips.iter().copied().map(SetEntry::ClusterIp));
+        (plan.set_entries).extend(service.cluster_ips.iter().copied().map(SetEntry::ClusterIp));
         for (port, rules) in service.ports.iter().zip(&rules) {
             let Some(protocol) = translate::protocol(port, &mut plan.warnings) else {
                 continue;
             };
             for &cluster_ip in &service.cluster_ips {
                 let mut endpoints =
-                    Endpoints::of(port, IpVersion::of(cluster_ip), slices, self.site);
+                    Endpoints::of(port, IpVersion::of(cluster_ip), slices, self.node);
                 for address in
                     endpoints.remove(|address| self.is_bound(Frontend { protocol, address }))
                 {
                     let message = format!(
                         "the endpoint {address} is left out on {}, where it is itself a Service's port",
-                        self.site.name
+                        self.node.name
                     );
                     plan.warnings.push(Warning::new("EndpointLoop", message));
                 }
-                let lane = Lane {
-                    site: self.site,
+                let service_port = ServicePort {
+                    node: self.node,
                     service,
                     port,
                     protocol,
@@ -93,13 +93,14 @@ impl Planner<'_> {
                     rules,
                     endpoints,
                 };
-                plan.ready_here.extend(lane.endpoints.ready_here());
-                for way in FrontendKind::ALL {
-                    let fronts = self.fronts(&lane, way, &mut plan);
+                plan.local_ready_ips
+                    .extend(service_port.endpoints.local_ready_ips());
+                for kind in FrontendKind::ALL {
+                    let frontends = self.frontends(&service_port, kind, &mut plan);
                     let ranges = source_ranges
                         .as_deref()
-                        .filter(|_| way == FrontendKind::LoadBalancer);
-                    lane.serve(way, &fronts, ranges, &mut plan);
+                        .filter(|_| kind == FrontendKind::LoadBalancer);
+                    service_port.serve(kind, &frontends, ranges, &mut plan);
                 }
             }
         }
@@ -107,59 +108,64 @@ impl Planner<'_> {
     }
 
     /// Whether dialling this would lead back to us, and so perhaps round and round.
-    fn is_bound(&self, front: Frontend) -> bool {
+    fn is_bound(&self, frontend: Frontend) -> bool {
         let can_capture = self
-            .site
+            .node
             .privileges
-            .missing_for_tproxy(front.protocol)
+            .missing_for_tproxy(frontend.protocol)
             .is_none();
-        self.site.host.contains(front.address.ip())
-            && (self.claims.winner(front))
-                .is_some_and(|claim| claim.way == FrontendKind::NodePort || !can_capture)
+        self.node.host.contains(frontend.address.ip())
+            && (self.claims.winner(frontend))
+                .is_some_and(|claim| claim.kind == FrontendKind::NodePort || !can_capture)
     }
 
     /// The addresses that the lane can have. For each of the others there is a warning.
-    fn fronts(&self, lane: &Lane<'_>, way: FrontendKind, plan: &mut Plan) -> Vec<Frontend> {
-        let mut fronts = Vec::new();
-        for front in way.fronts(lane.service, lane.port, self.site) {
-            let winner = self.claims.winner(front);
+    fn frontends(
+        &self,
+        service_port: &ServicePort<'_>,
+        kind: FrontendKind,
+        plan: &mut Plan,
+    ) -> Vec<Frontend> {
+        let mut frontends = Vec::new();
+        for frontend in kind.frontends(service_port.service, service_port.port, self.node) {
+            let winner = self.claims.winner(frontend);
             let Some(winner) =
-                winner.filter(|_| front.address.is_ipv4() == lane.cluster_ip.is_ipv4())
+                winner.filter(|_| frontend.address.is_ipv4() == service_port.cluster_ip.is_ipv4())
             else {
                 continue;
             };
             let can_bind =
-                way == FrontendKind::NodePort || self.site.host.contains(front.address.ip());
-            let lack = self.site.privileges.missing_for_tproxy(front.protocol);
-            if winner.service != lane.service.id {
+                kind == FrontendKind::NodePort || self.node.host.contains(frontend.address.ip());
+            let missing = self.node.privileges.missing_for_tproxy(frontend.protocol);
+            if winner.service != service_port.service.id {
                 let message = format!(
-                    "{front} is not served, since the Service {} has it",
+                    "{frontend} is not served, since the Service {} has it",
                     winner.service
                 );
                 plan.warnings.push(Warning::new("PortUnavailable", message));
-            } else if let Some(lack) = lack.filter(|_| !can_bind) {
-                let which = if self.site.privileges.has_rules() {
+            } else if let Some(missing) = missing.filter(|_| !can_bind) {
+                let which = if self.node.privileges.has_rules() {
                     "UDP"
                 } else {
                     "this Service"
                 };
                 let message = format!(
-                    "Ringway lacks {lack}, so it serves {which} only on NodePorts and a node's own \
+                    "Ringway lacks {missing}, so it serves {which} only on NodePorts and a node's own \
                      addresses, and not on the ClusterIP"
                 );
                 plan.warnings
                     .push(Warning::new("AddressNotServed", message));
-            } else if winner.way == way {
-                fronts.push(front);
+            } else if winner.kind == kind {
+                frontends.push(frontend);
             }
         }
-        fronts
+        frontends
     }
 }
 
 /// One port of a Service in one family.
-struct Lane<'a> {
-    site: &'a NodeInfo,
+struct ServicePort<'a> {
+    node: &'a NodeInfo,
     service: &'a Service,
     port: &'a Port,
     protocol: Protocol,
@@ -170,27 +176,27 @@ struct Lane<'a> {
 
 /// Whose address the pod sees.
 #[derive(Clone, Copy, PartialEq)]
-enum Source {
+enum SourceIp {
     Caller,
     Node,
 }
 
-impl Lane<'_> {
+impl ServicePort<'_> {
     fn serve(
         &self,
-        way: FrontendKind,
-        fronts: &[Frontend],
+        kind: FrontendKind,
+        frontends: &[Frontend],
         ranges: Option<&[IpNet]>,
         plan: &mut Plan,
     ) {
-        if fronts.is_empty() {
+        if frontends.is_empty() {
             return;
         }
         let mut listener = self.rules.listener.clone();
-        listener.listen = fronts.iter().map(|&front| front.into()).collect();
-        listener.captured = way != FrontendKind::NodePort
+        listener.listen = frontends.iter().map(|&frontend| frontend.into()).collect();
+        listener.captured = kind != FrontendKind::NodePort
             && self
-                .site
+                .node
                 .privileges
                 .missing_for_tproxy(self.protocol)
                 .is_none();
@@ -198,53 +204,56 @@ impl Lane<'_> {
         listener.shards = Auto(Some(1));
         restrict(&mut listener, ranges);
 
-        let widest = self.route(way, &mut listener, plan);
+        let widest = self.route(kind, &mut listener, plan);
         let is_open = !self.rules.is_closed()
-            && (plan.parts.pools[&widest].backends.iter()).any(|backend| backend.weight > 0);
-        for &front in fronts {
+            && (plan.resources.pools[&widest].backends.iter()).any(|backend| backend.weight > 0);
+        for &frontend in frontends {
             if !is_open {
-                plan.marks.insert(SetEntry::Closed(front));
+                plan.set_entries.insert(SetEntry::Closed(frontend));
             }
             if !listener.captured {
-                plan.marks.insert(SetEntry::Bound(front));
+                plan.set_entries.insert(SetEntry::Bound(frontend));
             } else if is_open {
-                plan.marks.insert(SetEntry::Captured(front));
+                plan.set_entries.insert(SetEntry::Captured(frontend));
             }
         }
-        (plan.parts.listeners).insert(self.name(way.suffix()), listener);
+        (plan.resources.listeners).insert(self.name(kind.suffix()), listener);
     }
 
     /// Gives each kind of caller its endpoints and source. Returns the pool with the most endpoints.
-    fn route(&self, way: FrontendKind, listener: &mut Listener, plan: &mut Plan) -> Name {
-        let (site, service) = (self.site, self.service);
+    fn route(&self, kind: FrontendKind, listener: &mut Listener, plan: &mut Plan) -> Name {
+        let (node, service) = (self.node, self.service);
         let kept = if self.may_keep_sources() {
-            Source::Caller
+            SourceIp::Preserve
         } else {
-            Source::Node
+            SourceIp::Masquerade
         };
         // The choices for strangers, and the choices for pods.
-        let (outside, inside) = match way {
+        let (outside, inside) = match kind {
             FrontendKind::ClusterIp => {
                 let scope = if service.internal_is_local {
                     Scope::Local
                 } else {
                     Scope::All
                 };
-                let pods = if site.masquerade_all {
-                    Source::Node
+                let pods = if node.masquerade_all {
+                    SourceIp::Masquerade
                 } else {
                     kept
                 };
                 // A remote pod's reply to a stranger would not pass this node.
-                let strangers = if site.knows_pods_like(self.cluster_ip) {
-                    Source::Node
+                let external = if node.knows_pod_cidr(self.cluster_ip) {
+                    SourceIp::Masquerade
                 } else {
                     pods
                 };
-                ((scope, strangers), (scope, pods))
+                ((scope, external), (scope, pods))
             }
             _ if service.external_is_local => ((Scope::Local, kept), (Scope::All, kept)),
-            _ => ((Scope::All, Source::Node), (Scope::All, Source::Node)),
+            _ => (
+                (Scope::All, SourceIp::Masquerade),
+                (Scope::All, SourceIp::Masquerade),
+            ),
         };
         let widest = self.pool(inside.0, plan);
         let mut except = |peers: Arc<Networks>, source, neighbours: Option<IpNet>| {
@@ -252,50 +261,55 @@ impl Lane<'_> {
                 peers,
                 pool: widest.clone(),
                 mode: mode(source),
-                masquerade_backends: self.opaque(source).chain(neighbours).collect(),
+                masquerade_backends: self.masquerade_backends(source).chain(neighbours).collect(),
             });
         };
         if inside.0 != outside.0 {
-            except(site.host.clone(), Source::Node, None);
+            except(node.host.clone(), SourceIp::Masquerade, None);
         }
-        if inside.1 == Source::Caller {
+        if inside.1 == SourceIp::Preserve {
             // A neighbour on such a link would answer the caller directly.
             let is_ours = |link: &&IpNet| link.addr().is_ipv4() == self.cluster_ip.is_ipv4();
-            let holds_pods = |link: &&IpNet| inside == outside || site.pods.contains(link.addr());
-            for &link in site.blind_links.iter().filter(is_ours).filter(holds_pods) {
+            let holds_pods = |link: &&IpNet| inside == outside || node.pods.contains(link.addr());
+            for &link in node
+                .unfiltered_subnets
+                .iter()
+                .filter(is_ours)
+                .filter(holds_pods)
+            {
                 except(
                     Arc::new([link].into_iter().collect()),
-                    Source::Caller,
+                    SourceIp::Preserve,
                     Some(link),
                 );
             }
         }
         if inside != outside {
-            except(site.pods.clone(), inside.1, None);
+            except(node.pods.clone(), inside.1, None);
         }
         listener.source_overrides.shrink_to_fit();
         listener.pool = self.pool(outside.0, plan).to_string();
         listener.mode = mode(outside.1);
-        listener.masquerade_backends = self.opaque(outside.1).collect();
+        listener.masquerade_backends = self.masquerade_backends(outside.1).collect();
         widest
     }
 
     /// Whoever may send a PROXY header could otherwise have us dial from any address at all.
     fn may_keep_sources(&self) -> bool {
-        self.site.privileges.has_rules() && self.rules.listener.accept_proxy_from.is_empty()
+        self.node.privileges.has_rules() && self.rules.listener.accept_proxy_from.is_empty()
     }
 
     /// The endpoints whose reply to a caller's address would not find us.
-    fn opaque(&self, source: Source) -> impl Iterator<Item = IpNet> {
+    fn masquerade_backends(&self, source: SourceIp) -> impl Iterator<Item = IpNet> {
         let listener = &self.rules.listener;
         let longest_silence = match self.protocol {
             Protocol::Tcp => listener.keepalive.unwrap_or(Duration::MAX),
             Protocol::Udp => listener.udp_idle_timeout,
         };
         let forgotten =
-            (self.endpoints.on_the_host()).filter(move |_| longest_silence > LOOPED_LIFE / 2);
+            (self.endpoints.on_the_host()).filter(move |_| longest_silence > LOOPED_TIMEOUT / 2);
         let all = self.endpoints.outside_the_cluster().chain(forgotten);
-        all.filter(move |_| source == Source::Caller)
+        all.filter(move |_| source == SourceIp::Preserve)
             .map(IpNet::from)
     }
 
@@ -304,13 +318,13 @@ impl Lane<'_> {
             Scope::All => "",
             Scope::Local => "/local",
         });
-        plan.parts
+        plan.resources
             .pools
             .entry(name.clone())
             .or_insert_with(|| Pool {
                 backends: self.endpoints.backends(scope),
                 affinity: self.service.affinity,
-                untracked: self.site.privileges.has_rules(),
+                untracked: self.node.privileges.has_rules(),
                 ..self.rules.pool.clone()
             });
         name
@@ -336,9 +350,9 @@ impl From<Frontend> for Listen {
     }
 }
 
-fn mode(source: Source) -> Mode {
+fn mode(source: SourceIp) -> Mode {
     match source {
-        Source::Caller => Mode::Transparent,
-        Source::Node => Mode::Proxy,
+        SourceIp::Preserve => Mode::Transparent,
+        SourceIp::Masquerade => Mode::Proxy,
     }
 }

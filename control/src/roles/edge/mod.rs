@@ -14,7 +14,7 @@ use ringway_config::load::Config;
 use ringway_config::load::service_defaults::Defaults;
 use ringway_config::schema::{KubernetesRole, Settings};
 use ringway_kube::edge::allocate::Allocator;
-use ringway_kube::edge::cache::{Knowledge, News};
+use ringway_kube::edge::cache::{ClusterCache, WatchEvent};
 use ringway_kube::edge::lease::Lease;
 use ringway_kube::edge::plan::Planner;
 use ringway_kube::edge::writer::{Writer, WriterInput};
@@ -40,8 +40,8 @@ pub(crate) struct EdgeRole {
     defaults: Defaults,
     recorder: Recorder,
     sync_status: Arc<SyncStatus>,
-    news: mpsc::Receiver<News>,
-    prompter: watch::Sender<WriterInput>,
+    events: mpsc::Receiver<WatchEvent>,
+    writer_input: watch::Sender<WriterInput>,
 }
 
 impl EdgeRole {
@@ -62,11 +62,13 @@ impl EdgeRole {
             api, sync_status, ..
         } = &connection;
         info!(server = %api.server, lease_namespace = api.namespace, "following the cluster");
-        let (updates, news) = mpsc::channel(QUEUE);
+        let (updates, events) = mpsc::channel(QUEUE);
         let slices = Selector::Labels(NOT_HEADLESS.to_owned());
-        connection.follow(Selector::All, &updates, |s| News::Services(Box::new(s)));
-        connection.follow(slices, &updates, News::Slices);
-        connection.follow(Selector::All, &updates, News::Nodes);
+        connection.follow(Selector::All, &updates, |s| {
+            WatchEvent::Services(Box::new(s))
+        });
+        connection.follow(slices, &updates, WatchEvent::Slices);
+        connection.follow(Selector::All, &updates, WatchEvent::Nodes);
 
         sync_status.lock().is_leader = Some(false);
         let writer = Writer {
@@ -81,7 +83,7 @@ impl EdgeRole {
             recorder: connection.recorder(&settings.node_name),
             sync_status: sync_status.clone(),
         };
-        let (prompter, prompt) = watch::channel(WriterInput::default());
+        let (writer_input, prompt) = watch::channel(WriterInput::default());
         connection.runtime.spawn(async move {
             // A predecessor has the same name in the Lease.
             lifecycle.wait_for(Phase::accepts).await;
@@ -92,8 +94,8 @@ impl EdgeRole {
             sync_status: connection.sync_status,
             settings,
             defaults,
-            news,
-            prompter,
+            events,
+            writer_input,
         }))
     }
 
@@ -103,51 +105,50 @@ impl EdgeRole {
         reconciler: &RefCell<Reconciler>,
         on_first_sync: impl AsyncFn(),
     ) -> ! {
-        let (mut known, mut serving) = (Knowledge::default(), Serving::new(self.recorder));
+        let (mut cache, mut serving) = (ClusterCache::default(), Serving::new(self.recorder));
         let (mut batch, mut unapplied, mut next_retry) = (Vec::new(), 0, Instant::now());
         loop {
             tokio::select! {
                 biased;
                 () = sleep_until(next_retry) => {
                     next_retry = Instant::now() + RETRY;
-                    known.catalog.touch(serving.incomplete());
+                    cache.catalog.touch(serving.incomplete());
                 }
-                1.. = self.news.recv_many(&mut batch, QUEUE) => {}
+                1.. = self.events.recv_many(&mut batch, QUEUE) => {}
             }
             unapplied += batch.len();
-            for news in std::mem::take(&mut batch) {
-                known.absorb(news, self.settings.claim_classless);
+            for events in std::mem::take(&mut batch) {
+                cache.apply(events, self.settings.claim_classless);
             }
-            let Some(machines) = known
-                .machines
-                .as_ref()
-                .filter(|_| known.catalog.is_complete())
-            else {
+            let Some(nodes) = cache.nodes.as_ref().filter(|_| cache.catalog.is_complete()) else {
                 continue;
             };
             let planner = Planner {
                 settings: &self.settings,
                 defaults: &self.defaults,
-                machines,
+                nodes,
             };
             serving.update(
-                &mut known.catalog,
-                &known.records,
+                &mut cache.catalog,
+                &cache.lb_fields,
                 &planner,
                 &mut reconciler.borrow_mut(),
             );
             let unbound = serving.unbound();
-            if std::mem::take(&mut known.needs_writer) || unbound != self.prompter.borrow().unbound
+            if std::mem::take(&mut cache.needs_writer)
+                || unbound != self.writer_input.borrow().unbound
             {
-                let nodes = machines.values().map(|machine| &machine.node);
-                let reserved = nodes
+                let nodes = nodes.values().map(|edge_node| &edge_node.node);
+                let node_addresses = nodes
                     .flat_map(|node| &node.primary_addresses)
                     .copied()
                     .collect();
-                self.prompter
-                    .send_replace(WriterInput { reserved, unbound });
+                self.writer_input.send_replace(WriterInput {
+                    node_addresses,
+                    unbound,
+                });
             }
-            self.sync_status.lock().services = known.catalog.service_count();
+            self.sync_status.lock().services = cache.catalog.service_count();
 
             if self.sync_status.read().last_updated.is_none() {
                 on_first_sync().await;

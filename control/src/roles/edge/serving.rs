@@ -9,7 +9,7 @@ use ringway_kube::edge::objects::LbFields;
 use ringway_kube::edge::plan::Planner;
 use ringway_kube::events::{Recorder, Warning};
 use ringway_kube::objects::Id;
-use ringway_kube::translate::Names;
+use ringway_kube::translate::ResourceNames;
 use ringway_lb::ListenAddress;
 
 use crate::reconcile::Reconciler;
@@ -26,7 +26,7 @@ pub(super) struct Serving {
 struct Served {
     addresses: Vec<IpAddr>,
     unbound: Vec<ListenAddress>,
-    names: Names,
+    names: ResourceNames,
 }
 
 impl Serving {
@@ -52,7 +52,7 @@ impl Serving {
     pub(super) fn update(
         &mut self,
         catalog: &mut Catalog,
-        records: &HashMap<Id, LbFields>,
+        lb_fields: &HashMap<Id, LbFields>,
         planner: &Planner<'_>,
         reconciler: &mut Reconciler,
     ) {
@@ -75,17 +75,17 @@ impl Serving {
                 self.served.remove(id).unwrap_or_default(),
                 self.incomplete.remove(id),
             );
-            let found = catalog.service(id).zip(records.get(id));
-            let addresses = found.map_or(Vec::new(), |(_, record)| self.take(id, record, planner));
-            let plan = found.map(|(service, record)| {
-                planner.plan(service, record, catalog.slices_of(id), &addresses)
+            let found = catalog.service(id).zip(lb_fields.get(id));
+            let addresses = found.map_or(Vec::new(), |(_, fields)| self.take(id, fields, planner));
+            let plan = found.map(|(service, fields)| {
+                planner.plan(service, fields, catalog.slices_of(id), &addresses)
             });
             let (plan, desired) = (plan.unwrap_or_default(), reconciler.desired());
             let served = Served {
                 addresses,
                 unbound: Vec::new(),
                 names: plan
-                    .parts
+                    .resources
                     .replace(&old.names, desired, is_retry, &mut change),
             };
             match found {
@@ -113,10 +113,10 @@ impl Serving {
     }
 
     /// Only addresses of the pool are served, so that a status cannot make us take any other.
-    fn take(&mut self, id: &Id, record: &LbFields, planner: &Planner<'_>) -> Vec<IpAddr> {
+    fn take(&mut self, id: &Id, fields: &LbFields, planner: &Planner<'_>) -> Vec<IpAddr> {
         let pool = &planner.settings.address_pool;
         let first = |is_ipv6| {
-            (record.addresses.iter()).find(|&&ip| ip.is_ipv6() == is_ipv6 && pool.contains(ip))
+            (fields.addresses.iter()).find(|&&ip| ip.is_ipv6() == is_ipv6 && pool.contains(ip))
         };
         let wanted = [false, true].into_iter().filter_map(first).copied();
         let (free, taken): (Vec<_>, Vec<_>) = wanted.partition(|&ip| self.taken.insert(ip));

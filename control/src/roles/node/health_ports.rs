@@ -43,21 +43,21 @@ impl HealthPorts {
     pub(super) fn set(
         &mut self,
         service: &Service,
-        ready_here: &BTreeSet<IpAddr>,
-        site: &NodeInfo,
+        local_ready_ips: &BTreeSet<IpAddr>,
+        node: &NodeInfo,
     ) -> Vec<(SocketAddr, io::Error)> {
         let mut old = self.open.remove(&service.id).unwrap_or_default();
         let (mut open, mut failures) = (HashMap::new(), Vec::new());
         let Some(port) = service.health_check_port else {
             return failures;
         };
-        for &ip in &site.node_port_addresses {
+        for &ip in &node.node_port_addresses {
             let is_alike = |other: &IpAddr| other.is_ipv4() == ip.is_ipv4();
             if !service.cluster_ips.iter().any(is_alike) {
                 continue;
             }
             let address = SocketAddr::new(ip, port);
-            let count = ready_here.iter().copied().filter(is_alike).count();
+            let count = local_ready_ips.iter().copied().filter(is_alike).count();
             match old
                 .remove(&address)
                 .map_or_else(|| self.listen(&service.id, address, count), Ok)

@@ -1,7 +1,7 @@
 //! The node role: serves the cluster's Services on this host.
 //!
 //! For each Service that changed, `plan` works out listeners, pools and addresses from its
-//! `endpoints`, its `fronts` and the `site`. `serving` hands the difference to the reconciler and
+//! `endpoints`, its `frontends` and the `node_info`. `serving` hands the difference to the reconciler and
 //! to the host's rules in `capture`.
 
 mod health_ports;
@@ -18,7 +18,7 @@ use ringway_config::schema::Settings;
 use ringway_kube::catalog::Catalog;
 use ringway_kube::events::Recorder;
 use ringway_kube::node::capture::Capture;
-use ringway_kube::node::host_scan::{Changes, HostScan};
+use ringway_kube::node::host_scan::{HostChanges, HostScan};
 use ringway_kube::node::info::{NodeInfo, Privileges};
 use ringway_kube::objects::{Node, PROXY_NAME, Service, Slice};
 use ringway_kube::sync_status::SyncStatus;
@@ -43,11 +43,11 @@ pub(crate) struct NodeRole {
     capture: Option<Capture>,
     recorder: Recorder,
     sync_status: Arc<SyncStatus>,
-    news: mpsc::Receiver<News>,
-    changes: Changes,
+    events: mpsc::Receiver<WatchEvent>,
+    changes: HostChanges,
 }
 
-enum News {
+enum WatchEvent {
     Services(Update<Service>),
     Slices(Update<Slice>),
     Node(Update<Node>),
@@ -55,18 +55,18 @@ enum News {
 
 /// What we know of the cluster and of the host.
 #[derive(Default)]
-struct Knowledge {
+struct ClusterCache {
     catalog: Catalog,
     /// `None` until its list has arrived.
     node: Option<Node>,
-    survey: HostScan,
-    site_may_differ: bool,
+    scan: HostScan,
+    node_info_is_stale: bool,
     bridges_differ: bool,
 }
 
 /// Updates that the workers have, while the host's rules may still lag.
 #[derive(Default)]
-struct Handed {
+struct PendingAcks {
     updates: Cell<usize>,
     more: Notify,
 }
@@ -80,15 +80,15 @@ impl NodeRole {
         http: http::Context,
         on_first_sync: impl AsyncFnOnce(),
     ) -> Result<Infallible, CommandError> {
-        let (handed, capture, sync_status) = (
-            Handed::default(),
+        let (pending, capture, sync_status) = (
+            PendingAcks::default(),
             self.capture.clone(),
             self.sync_status.clone(),
         );
         let serving = Serving::new(self.recorder.clone(), capture.clone(), http);
         tokio::select! {
-            never = self.follow(serving, reconciler, &handed) => never,
-            result = confirm(&handed, capture.as_ref(), &sync_status, on_first_sync) => result,
+            never = self.follow(serving, reconciler, &pending) => never,
+            result = confirm(&pending, capture.as_ref(), &sync_status, on_first_sync) => result,
         }
     }
 
@@ -96,52 +96,52 @@ impl NodeRole {
         mut self,
         mut serving: Serving,
         reconciler: &RefCell<Reconciler>,
-        handed: &Handed,
+        pending: &PendingAcks,
     ) -> ! {
-        let (mut known, mut site) = (Knowledge::default(), NodeInfo::default());
-        let (mut batch, mut unhanded) = (Vec::new(), 0);
+        let (mut cache, mut node_info) = (ClusterCache::default(), NodeInfo::default());
+        let (mut batch, mut received) = (Vec::new(), 0);
         let mut next_poll = Instant::now();
         loop {
             tokio::select! {
                 biased;
                 () = sleep_until(next_poll) => {
                     next_poll = Instant::now() + POLL;
-                    known.survey_host();
-                    known.catalog.touch(serving.unbound());
+                    cache.scan_host();
+                    cache.catalog.touch(serving.unbound());
                 }
-                () = self.changes.next() => known.survey_host(),
-                1.. = self.news.recv_many(&mut batch, QUEUE) => {}
+                () = self.changes.next() => cache.scan_host(),
+                1.. = self.events.recv_many(&mut batch, QUEUE) => {}
             }
-            unhanded += batch.len();
-            for news in std::mem::take(&mut batch) {
-                self.absorb(news, &mut known);
+            received += batch.len();
+            for events in std::mem::take(&mut batch) {
+                self.apply(events, &mut cache);
             }
-            let Some(node) = known.node.as_ref().filter(|_| known.catalog.is_complete()) else {
+            let Some(node) = cache.node.as_ref().filter(|_| cache.catalog.is_complete()) else {
                 continue;
             };
-            if std::mem::take(&mut known.site_may_differ) {
+            if std::mem::take(&mut cache.node_info_is_stale) {
                 let next =
-                    NodeInfo::new(&self.settings, node, &known.survey, self.privileges.clone());
-                if next != site {
-                    next.announce_change_from(&site);
-                    known.catalog.touch_all();
-                    site = next;
+                    NodeInfo::new(&self.settings, node, &cache.scan, self.privileges.clone());
+                if next != node_info {
+                    next.log_change_from(&node_info);
+                    cache.catalog.touch_all();
+                    node_info = next;
                 }
             }
             serving.update(
-                &mut known.catalog,
-                &site,
+                &mut cache.catalog,
+                &node_info,
                 &self.defaults,
                 &mut reconciler.borrow_mut(),
             );
             if let Some(capture) = self
                 .capture
                 .as_ref()
-                .filter(|_| std::mem::take(&mut known.bridges_differ))
+                .filter(|_| std::mem::take(&mut cache.bridges_differ))
             {
-                capture.set_bridges(&known.survey.bridges);
+                capture.set_bridges(&cache.scan.bridges);
             }
-            self.sync_status.lock().services = known.catalog.service_count();
+            self.sync_status.lock().services = cache.catalog.service_count();
             if let Some(soon) = serving.next_try() {
                 next_poll = next_poll.min(soon);
                 // At a restart, our ports are the old process's for a moment more.
@@ -149,16 +149,16 @@ impl NodeRole {
                     continue;
                 }
             }
-            if unhanded > 0 {
-                handed
+            if received > 0 {
+                pending
                     .updates
-                    .update(|updates| updates + std::mem::take(&mut unhanded));
-                handed.more.notify_one();
+                    .update(|updates| updates + std::mem::take(&mut received));
+                pending.more.notify_one();
             }
         }
     }
 
-    fn absorb(&self, news: News, known: &mut Knowledge) {
+    fn apply(&self, events: WatchEvent, cache: &mut ClusterCache) {
         let is_ours = |service: &Service| {
             let is_for_us = match &service.proxy_name {
                 Some(name) => name == PROXY_NAME,
@@ -166,12 +166,12 @@ impl NodeRole {
             };
             is_for_us && !service.cluster_ips.is_empty()
         };
-        match news {
-            News::Services(update) => known.catalog.update_services(update, is_ours),
-            News::Slices(update) => known.catalog.update_slices(update),
-            News::Node(update) => {
-                let was_leaving = known.node.as_ref().is_some_and(|node| node.is_leaving);
-                let node = self.next_node(update, known.node.take());
+        match events {
+            WatchEvent::Services(update) => cache.catalog.update_services(update, is_ours),
+            WatchEvent::Slices(update) => cache.catalog.update_slices(update),
+            WatchEvent::Node(update) => {
+                let was_leaving = cache.node.as_ref().is_some_and(|node| node.is_leaving);
+                let node = self.next_node(update, cache.node.take());
                 match (was_leaving, node.is_leaving) {
                     (false, true) => warn!(
                         "the node is being deleted; /healthz fails, and traffic is still served"
@@ -180,7 +180,7 @@ impl NodeRole {
                     _ => {}
                 }
                 self.sync_status.lock().node_is_leaving = node.is_leaving;
-                (known.node, known.site_may_differ) = (Some(node), true);
+                (cache.node, cache.node_info_is_stale) = (Some(node), true);
             }
         }
     }
@@ -206,11 +206,11 @@ impl NodeRole {
     }
 }
 
-impl Knowledge {
-    fn survey_host(&mut self) {
-        if let Some(survey) = HostScan::take().filter(|survey| *survey != self.survey) {
-            self.bridges_differ |= survey.bridges != self.survey.bridges;
-            (self.survey, self.site_may_differ) = (survey, true);
+impl ClusterCache {
+    fn scan_host(&mut self) {
+        if let Some(scan) = HostScan::take().filter(|scan| *scan != self.scan) {
+            self.bridges_differ |= scan.bridges != self.scan.bridges;
+            (self.scan, self.node_info_is_stale) = (scan, true);
         }
     }
 }
@@ -218,7 +218,7 @@ impl Knowledge {
 /// Counts updates as applied once the host has them too, without holding up the next ones. If the
 /// host refuses the very first, that ends the process.
 async fn confirm(
-    handed: &Handed,
+    pending: &PendingAcks,
     capture: Option<&Capture>,
     sync_status: &SyncStatus,
     on_first_sync: impl AsyncFnOnce(),
@@ -227,16 +227,16 @@ async fn confirm(
         Some(capture) => capture.applied().await,
         None => Ok(()),
     };
-    handed.more.notified().await;
-    let updates = handed.updates.take();
+    pending.more.notified().await;
+    let updates = pending.updates.take();
     (applied().await).map_err(|error| {
         CommandError::Runtime(format!("cannot capture Service addresses: {error}"))
     })?;
     on_first_sync().await;
     sync_status.note_applied(updates);
     loop {
-        handed.more.notified().await;
-        let updates = handed.updates.take();
+        pending.more.notified().await;
+        let updates = pending.updates.take();
         while applied().await.is_err() {
             sleep(Duration::from_secs(1)).await;
         }

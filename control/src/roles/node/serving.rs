@@ -12,7 +12,7 @@ use ringway_kube::node::frontends::{Claims, Frontend};
 use ringway_kube::node::info::NodeInfo;
 use ringway_kube::node::plan::{Plan, Planner, SetEntry};
 use ringway_kube::objects::{Id, Service};
-use ringway_kube::translate::Names;
+use ringway_kube::translate::ResourceNames;
 use tokio::time::Instant;
 
 use super::health_ports::HealthPorts;
@@ -40,8 +40,8 @@ pub(super) struct Serving {
 /// What is left of a plan once it is in effect.
 #[derive(Default)]
 struct Served {
-    names: Names,
-    marks: Box<[SetEntry]>,
+    names: ResourceNames,
+    set_entries: Box<[SetEntry]>,
 }
 
 impl Serving {
@@ -74,7 +74,7 @@ impl Serving {
     pub(super) fn update(
         &mut self,
         catalog: &mut Catalog,
-        site: &NodeInfo,
+        node: &NodeInfo,
         defaults: &Defaults,
         reconciler: &mut Reconciler,
     ) {
@@ -83,14 +83,14 @@ impl Serving {
         if changed.is_empty() && !is_first {
             return;
         }
-        let restate = |id| self.claims.restate(id, catalog.service(id), site);
-        let stale_successors: Vec<Id> = changed.iter().flat_map(restate).collect();
-        changed.extend(stale_successors);
+        let update_claims = |id| self.claims.update_claims(id, catalog.service(id), node);
+        let competitors: Vec<Id> = changed.iter().flat_map(update_claims).collect();
+        changed.extend(competitors);
 
-        let (mut change, mut gone, mut plans) = (Change::default(), BTreeSet::new(), Vec::new());
+        let (mut change, mut removed, mut plans) = (Change::default(), BTreeSet::new(), Vec::new());
         for id in &changed {
             let planner = Planner {
-                site,
+                node,
                 defaults,
                 claims: &self.claims,
             };
@@ -99,13 +99,13 @@ impl Serving {
             let mut plan = plan.unwrap_or_default();
             let old = self.served.remove(id).unwrap_or_default();
             let (desired, must_bind) = (reconciler.desired(), self.unbound.contains_key(id));
-            let names = std::mem::take(&mut plan.parts).replace(
+            let names = std::mem::take(&mut plan.resources).replace(
                 &old.names,
                 desired,
                 must_bind,
                 &mut change,
             );
-            gone.extend(old.marks);
+            removed.extend(old.set_entries);
             match service {
                 Some(service) => plans.push((service, plan, names)),
                 None => self.forget(id),
@@ -119,19 +119,23 @@ impl Serving {
                 let (protocol, address) = (address.protocol, address.local());
                 (Frontend { protocol, address }, error.to_string())
             });
-        let (failures, mut come) = (failures.collect(), BTreeSet::new());
+        let (failures, mut added) = (failures.collect(), BTreeSet::new());
         for (service, plan, names) in plans {
-            let marks = self.finish(service, plan, &failures, site);
-            come.extend(marks.iter().copied());
+            let set_entries = self.finish(service, plan, &failures, node);
+            added.extend(set_entries.iter().copied());
             self.served
-                .insert(service.id.clone(), Served { names, marks });
+                .insert(service.id.clone(), Served { names, set_entries });
         }
         reconciler.reserve_descriptors(self.health_ports.descriptors());
-        if let Some(capture) = self.capture.as_ref().filter(|_| gone != come || is_first) {
-            capture.change(gone.difference(&come), come.difference(&gone));
+        if let Some(capture) = self
+            .capture
+            .as_ref()
+            .filter(|_| removed != added || is_first)
+        {
+            capture.change(removed.difference(&added), added.difference(&removed));
         }
         if changed.len() >= LARGE_UPDATE {
-            drop((changed, gone, come));
+            drop((changed, removed, added));
             ringway_lb::trim_heap();
         }
     }
@@ -142,19 +146,19 @@ impl Serving {
         service: &Service,
         mut plan: Plan,
         failures: &HashMap<Frontend, String>,
-        site: &NodeInfo,
+        node: &NodeInfo,
     ) -> Box<[SetEntry]> {
         let mut causes = Vec::new();
         // Our rules must leave alone a port that another program has.
-        plan.marks.retain(|mark| match mark {
-            SetEntry::Bound(front) => failures
-                .get(front)
+        plan.set_entries.retain(|entry| match entry {
+            SetEntry::Bound(frontend) => failures
+                .get(frontend)
                 .inspect(|&cause| causes.push(cause.clone()))
                 .is_none(),
-            SetEntry::Closed(front) => !failures.contains_key(front),
+            SetEntry::Closed(frontend) => !failures.contains_key(frontend),
             SetEntry::ClusterIp(_) | SetEntry::Captured(_) => true,
         });
-        for (address, error) in self.health_ports.set(service, &plan.ready_here, site) {
+        for (address, error) in self.health_ports.set(service, &plan.local_ready_ips, node) {
             causes.push(format!(
                 "cannot bind the health-check port {address}: {error}"
             ));
@@ -169,11 +173,11 @@ impl Serving {
             >= GRACE
         {
             let warning =
-                |cause| Warning::new("PortUnavailable", format!("on {}, {cause}", site.name));
+                |cause| Warning::new("PortUnavailable", format!("on {}, {cause}", node.name));
             plan.warnings.extend(causes.into_iter().map(warning));
         }
         self.recorder.set(service, plan.warnings);
-        plan.marks.into_iter().collect()
+        plan.set_entries.into_iter().collect()
     }
 
     fn forget(&mut self, service: &Id) {

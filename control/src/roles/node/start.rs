@@ -9,7 +9,7 @@ use ringway_config::load::service_defaults::Defaults;
 use ringway_config::schema::{KubernetesRole, Settings};
 use ringway_host::{Capability, kube_proxy, nftables};
 use ringway_kube::node::capture::Capture;
-use ringway_kube::node::host_scan::Changes;
+use ringway_kube::node::host_scan::HostChanges;
 use ringway_kube::node::info::Privileges;
 use ringway_kube::objects::{NOT_HEADLESS, PROXY_LABEL, PROXY_NAME};
 use ringway_kube::sync_status::SyncStatus;
@@ -18,7 +18,7 @@ use ringway_lb::Protocol;
 use tokio::sync::mpsc;
 use tracing::{info, warn};
 
-use super::{News, NodeRole};
+use super::{NodeRole, WatchEvent};
 use crate::error::CommandError;
 use crate::modes::Modes;
 use crate::reconcile::Reconciler;
@@ -46,11 +46,12 @@ impl NodeRole {
             )));
         }
         let connection = Connection::open(config, sync_status).await?;
-        let news = follow(&connection, &settings)
+        let events = follow(&connection, &settings)
             .map_err(|cause| config.explicit.error("kubeconfig", cause))?;
 
-        let changes = Changes::subscribe().map_err(|e| cannot("follow the host's devices", e))?;
-        let (privileges, capture) = take_powers(&mut reconciler.borrow_mut(), &defaults, modes)
+        let changes =
+            HostChanges::subscribe().map_err(|e| cannot("follow the host's devices", e))?;
+        let (privileges, capture) = open_capture(&mut reconciler.borrow_mut(), &defaults, modes)
             .map_err(|e| cannot("open the sockets for Service addresses", e))?;
         if let Some(lack) = privileges.missing_for_tproxy(Protocol::Udp) {
             let effect = match privileges.has_rules() {
@@ -68,15 +69,18 @@ impl NodeRole {
             defaults,
             privileges,
             capture,
-            news,
+            events,
             changes,
         }))
     }
 }
 
-fn follow(connection: &Connection, settings: &Settings) -> Result<mpsc::Receiver<News>, String> {
+fn follow(
+    connection: &Connection,
+    settings: &Settings,
+) -> Result<mpsc::Receiver<WatchEvent>, String> {
     let api = &connection.api;
-    if settings.replace_kube_proxy && is_a_service(api.server.host().unwrap_or_default()) {
+    if settings.replace_kube_proxy && is_in_cluster_address(api.server.host().unwrap_or_default()) {
         return Err(format!(
             "{} is the API server's Service, which nothing serves until we do; give its real address \
              with --api-server, in a kubeconfig, or in KUBERNETES_SERVICE_HOST and _PORT",
@@ -92,14 +96,14 @@ fn follow(connection: &Connection, settings: &Settings) -> Result<mpsc::Receiver
     // A slice that was not made by the controller need not bear its Service's labels.
     let slices = Selector::Labels(NOT_HEADLESS.to_owned());
     let node = Selector::Name(settings.node_name.clone());
-    let (updates, news) = mpsc::channel(QUEUE);
-    connection.follow(services, &updates, News::Services);
-    connection.follow(slices, &updates, News::Slices);
-    connection.follow(node, &updates, News::Node);
-    Ok(news)
+    let (updates, events) = mpsc::channel(QUEUE);
+    connection.follow(services, &updates, WatchEvent::Services);
+    connection.follow(slices, &updates, WatchEvent::Slices);
+    connection.follow(node, &updates, WatchEvent::Node);
+    Ok(events)
 }
 
-fn is_a_service(host: &str) -> bool {
+fn is_in_cluster_address(host: &str) -> bool {
     // The kubelet sets this to the ClusterIP, even where KUBERNETES_SERVICE_HOST is overridden.
     let cluster_ip = std::env::var("KUBERNETES_PORT_443_TCP_ADDR");
     cluster_ip.is_ok_and(|ip| ip == host.trim_matches(['[', ']']))
@@ -107,7 +111,7 @@ fn is_a_service(host: &str) -> bool {
         || host.starts_with("kubernetes.default.svc")
 }
 
-fn take_powers(
+fn open_capture(
     reconciler: &mut Reconciler,
     defaults: &Defaults,
     modes: &Modes,
