@@ -3,15 +3,16 @@
 use ringway_config::keys::{Origin, Section, Table, Value, parse_argument};
 use ringway_config::load::lint;
 use ringway_config::load::service_defaults::{Defaults, Rules, all_keys};
-use ringway_config::schema::{Listener, Pool};
+use ringway_config::schema::{KubernetesRole, Listener, Pool};
 use ringway_config::text::{quote, suggest};
 use ringway_lb::Protocol;
 
-use crate::events::Warning;
-use crate::objects::{Port, Service};
+use crate::objects::{ANNOTATION_PREFIX, Port, Service, Slice};
 use crate::tenancy::{self, Backends};
+use crate::warning::{EventReason, Warning};
 
-const PREFIX: &str = "ringway/";
+/// OpenStack's annotation for the PROXY protocol, which the edge role reads as `send-proxy`.
+pub(crate) const OPENSTACK_PROXY: &str = "loadbalancer.openstack.org/proxy-protocol";
 
 /// One annotation that names a key and at least one port.
 struct Annotation<'a> {
@@ -19,30 +20,33 @@ struct Annotation<'a> {
     key: &'static str,
     port: Option<&'a str>,
     value: Value,
-    /// Its value was bad, and now closes its ports.
+    /// Whether the value was invalid, and was replaced by one that closes the ports.
     is_replaced: bool,
-    /// The length of its text.
+    /// The length of the annotation's text.
     len: usize,
-    /// The port that its check probes, if it names one.
+    /// The port that the health check probes, if it names one.
     probe_port: Option<u16>,
 }
 
-pub fn is_ours(annotation: &str) -> bool {
-    annotation.starts_with(PREFIX)
-}
-
-/// The rules of each of the Service's ports, in order. What cannot be applied is added to
-/// `warnings`.
-pub fn annotate(
+/// Returns the rules of each of the Service's ports, in order. Annotations that cannot be applied
+/// are reported in `warnings`.
+pub(crate) fn annotate(
     defaults: &Defaults,
     service: &Service,
-    annotations: &[(String, String)],
-    backends: Backends<'_>,
+    slices: &[Slice],
+    role: KubernetesRole,
     warnings: &mut Vec<Warning>,
 ) -> Vec<Rules> {
+    let is_edge = role == KubernetesRole::Edge;
+    let backends = Backends {
+        slices,
+        uses_node_ports: is_edge,
+    };
     let ports = &service.ports[..];
+    // Nodes leave the annotations to an edge that has claimed the Service.
+    let applies = is_edge || !service.is_edge_claimed;
     let mut usable = Vec::new();
-    for (name, text) in annotations {
+    for (name, text) in service.annotations.iter().filter(|_| applies) {
         match Annotation::read(name, text, ports) {
             Ok(annotation) => usable.extend(annotation.checked(ports, warnings)),
             Err(cause) => warnings.push(ignored(name, &cause)),
@@ -54,16 +58,20 @@ pub fn annotate(
 
     let mut rules = Vec::with_capacity(ports.len());
     for port in ports {
-        let mut own: Vec<_> = usable.iter().filter(|a| a.covers(port)).collect();
-        own.retain(|annotation| {
-            let refusal = annotation.check_probe_port(service, port, backends);
-            refusal.map(|warning| warnings.push(warning)).is_none()
-        });
-        rules.push(defaults.with(own.iter().map(|it| (it.key, &it.value))));
+        let mut own = Vec::new();
+        for annotation in usable.iter().filter(|annotation| annotation.covers(port)) {
+            match annotation.check_probe_port(service, port, backends) {
+                Some(warning) => warnings.push(warning),
+                None => own.push((annotation.key, &annotation.value)),
+            }
+        }
+        rules.push(defaults.with(own.into_iter()));
     }
     for annotation in &usable {
-        let protocol_mismatch = annotation.protocol_mismatch(ports, &rules);
-        warnings.extend(protocol_mismatch.or_else(|| annotation.lint(ports, &rules, backends)));
+        let mut covered: Vec<_> = ports.iter().zip(&rules).collect();
+        covered.retain(|(port, _)| annotation.covers(port));
+        let mismatch = annotation.protocol_mismatch(&covered);
+        warnings.extend(mismatch.or_else(|| annotation.lint(&covered, backends)));
     }
     for (port, rules) in ports.iter().zip(&mut rules) {
         rules.fit(port.protocol);
@@ -73,7 +81,10 @@ pub fn annotate(
 
 impl<'a> Annotation<'a> {
     fn read(name: &'a str, text: &str, ports: &[Port]) -> Result<Self, String> {
-        let rest = name.strip_prefix(PREFIX).unwrap_or(name);
+        let rest = match name {
+            OPENSTACK_PROXY => "send-proxy",
+            _ => name.strip_prefix(ANNOTATION_PREFIX).unwrap_or(name),
+        };
         let (dashed, port) = match rest.split_once('.') {
             Some((key, port)) => (key, Some(port)),
             None => (rest, None),
@@ -106,14 +117,15 @@ impl<'a> Annotation<'a> {
         }
     }
 
-    /// A bad value is dropped, unless that would let in clients who were meant to stay out.
+    /// Validates the value. A bad one is dropped, unless that would admit clients who were meant to
+    /// stay out.
     fn checked(mut self, ports: &[Port], warnings: &mut Vec<Warning>) -> Option<Self> {
         let cause = match self.check(ports) {
             Ok(Rules { pool, .. }) => {
                 self.probe_port = pool.health.as_ref().and_then(|check| check.port.0);
                 if let Some(change) = tenancy::raise_period(self.key, &pool, &mut self.value) {
                     let message = format!("{}: {change}", self.name);
-                    warnings.push(Warning::new("AnnotationLimited", message));
+                    warnings.push(Warning::new(EventReason::AnnotationLimited, message));
                 }
                 return Some(self);
             }
@@ -128,37 +140,31 @@ impl<'a> Annotation<'a> {
             }
         };
         let message = format!("{} closes its ports until it is mended: {cause}", self.name);
-        warnings.push(Warning::new("InvalidAnnotation", message));
+        warnings.push(Warning::new(EventReason::InvalidAnnotation, message));
         self.value = Value::new(closing, Origin::Default);
         self.is_replaced = true;
         Some(self)
     }
 
-    /// Reads it alone.
+    /// Parses this annotation by itself, within the limits of [`tenancy`].
     fn check(&self, ports: &[Port]) -> Result<Rules, String> {
         let covered = ports.iter().filter(|port| self.covers(port)).count();
         tenancy::check_size(self.key, self.len, covered)?;
-        if self
-            .value
-            .table()
-            .is_ok_and(|table| table.get("ca").is_some())
-        {
+        let table = self.value.table();
+        if table.is_ok_and(|table| table.get("ca").is_some()) {
             return Err("`ca` names a file, which a Service may not".to_owned());
         }
         let mut keys = Table::default();
         keys.set(self.key, self.value.clone());
-        Rules::parse(&keys).map_err(|error| {
-            let text = error.to_string();
-            let own_name = format!("{}: ", self.key);
-            text.strip_prefix(&own_name).unwrap_or(&text).to_owned()
-        })
+        Rules::parse(&keys).map_err(|error| error.without_key(self.key).to_string())
     }
 
     fn covers(&self, port: &Port) -> bool {
-        (self.port).is_none_or(|named| named == &*port.name || named == port.number.to_string())
+        self.port
+            .is_none_or(|named| named == &*port.name || named == port.number.to_string())
     }
 
-    /// Refuses a check that would probe a port that is not the Service's.
+    /// Refuses a health check that would probe a port that is not the Service's.
     fn check_probe_port(
         &self,
         service: &Service,
@@ -171,11 +177,8 @@ impl<'a> Annotation<'a> {
         if allowed.contains(&probed) {
             return None;
         }
-        let listed: Vec<String> = allowed
-            .iter()
-            .take(MAX_LISTED)
-            .map(u16::to_string)
-            .collect();
+        let listed = allowed.iter().take(MAX_LISTED);
+        let listed: Vec<String> = listed.map(u16::to_string).collect();
         let cause = format!(
             "port {probed} of its backends is neither the Service's own nor the nodes' health \
              port; leave `port` out, or use one such as {}",
@@ -184,88 +187,75 @@ impl<'a> Annotation<'a> {
         Some(ignored(self.name, &cause))
     }
 
-    /// Says so if it has no effect on any of its ports, or not the one that was meant.
-    fn lint(&self, ports: &[Port], rules: &[Rules], backends: Backends<'_>) -> Option<Warning> {
-        let covered = || {
-            ports
-                .iter()
-                .zip(rules)
-                .filter(|(port, _)| self.covers(port))
-        };
-        let lacks: Option<Vec<&str>> = covered()
+    /// Warns if the annotation has no effect on the ports that it covers, or an unintended one.
+    fn lint(&self, covered: &[(&Port, &Rules)], backends: Backends<'_>) -> Option<Warning> {
+        let lacks: Option<Vec<&str>> = covered
+            .iter()
             .map(|(port, rules)| rules.lack_of(self.key, backends.are_nodes(port)))
             .collect();
         if let Some([lacks, ..]) = lacks.as_deref() {
-            return Some(ignored(
-                self.name,
-                &format!("it has no effect without {lacks}"),
-            ));
+            let cause = format!("it has no effect without {lacks}");
+            return Some(ignored(self.name, &cause));
         }
         let cause = match self.key {
-            "deny" if !self.is_replaced => {
-                covered().find_map(|(_, rules)| lint::overruled_allow(&rules.listener))
-            }
+            "deny" if !self.is_replaced => covered
+                .iter()
+                .find_map(|(_, rules)| lint::overruled_allow(&rules.listener)),
             "health" => lint::literal_escape(&self.value),
             _ => None,
         }?;
-        Some(Warning::new(
-            "DoubtfulAnnotation",
-            format!("{}: {cause}", self.name),
-        ))
+        let message = format!("{}: {cause}", self.name);
+        Some(Warning::new(EventReason::DoubtfulAnnotation, message))
     }
 
-    /// Says so if the key is for one protocol, and was put on ports of the other.
-    fn protocol_mismatch(&self, ports: &[Port], rules: &[Rules]) -> Option<Warning> {
+    /// Warns if the key is for one protocol, and was put on ports of the other.
+    fn protocol_mismatch(&self, covered: &[(&Port, &Rules)]) -> Option<Warning> {
         let is_for = |protocol: &Protocol| {
             Listener::keys_of(*protocol).contains(&self.key)
                 || Pool::keys_of(*protocol).contains(&self.key)
         };
         let protocol = [Protocol::Tcp, Protocol::Udp].into_iter().find(is_for)?;
-        let covered = || {
-            ports
-                .iter()
-                .zip(rules)
-                .filter(|(port, _)| self.covers(port))
-        };
-        let fits_some = covered().any(|(port, _)| port.protocol == Some(protocol));
+        let fits_some = covered
+            .iter()
+            .any(|(port, _)| port.protocol == Some(protocol));
         let name = self.name;
         if self.key != "send_proxy" {
             let protocol = protocol.to_string().to_uppercase();
             let cause = format!("it is for {protocol} ports, and names none");
             return (!fits_some).then(|| ignored(name, &cause));
         }
-        let lacks_header = |(port, Rules { listener, .. }): &(&Port, &Rules)| {
+        let lacks_header = |(port, Rules { listener, .. }): &&(&Port, &Rules)| {
             port.protocol == Some(Protocol::Udp)
                 && listener.send_proxy.is_some()
                 && listener.send_proxy_udp.is_none()
         };
-        let bare = covered().filter(lacks_header);
+        let bare = covered.iter().filter(lacks_header);
         let bare: Vec<String> = bare.map(|(port, _)| port.to_string()).collect();
         if bare.is_empty() {
             return None;
         }
         let bare = bare.join(", ");
-        let advice =
-            format!("for a PROXY v2 header on UDP, set {PREFIX}send-proxy-udp to every or first");
-        Some(match fits_some {
-            true => Warning::new(
-                "ProxyProtocolSkipped",
-                format!(
-                    "{name} applies to the TCP ports only, and {bare} is served without a header; {advice}"
-                ),
-            ),
-            false => Warning::new(
-                "ProxyProtocolUnusable",
-                format!(
-                    "no port can take {name}, which is for TCP, so {bare} gets no header; {advice}"
-                ),
-            ),
-        })
+        let advice = format!(
+            "for a PROXY v2 header on UDP, set {ANNOTATION_PREFIX}send-proxy-udp to every or first"
+        );
+        if fits_some {
+            let message = format!(
+                "{name} applies to the TCP ports only, and {bare} is served without a header; {advice}"
+            );
+            return Some(Warning::new(EventReason::ProxyProtocolSkipped, message));
+        }
+        let message = format!(
+            "no port can take {name}, which is for TCP, so {bare} gets no header; {advice}"
+        );
+        Some(Warning::new(EventReason::ProxyProtocolUnusable, message))
     }
 }
 
 fn ignored(name: &str, cause: &str) -> Warning {
-    Warning::new("InvalidAnnotation", format!("{name} is ignored: {cause}"))
+    Warning::new(
+        EventReason::InvalidAnnotation,
+        format!("{name} is ignored: {cause}"),
+    )
 }
 
 #[cfg(test)]
@@ -273,6 +263,7 @@ mod tests {
     use ringway_lb::Balance;
 
     use super::*;
+    use crate::tests::fixtures::defaults;
 
     /// Annotates a Service with the ports https (443/TCP), quic (443/UDP) and http (80/TCP).
     fn annotate(annotations: &[(&str, &str)]) -> (Vec<Rules>, Vec<Warning>) {
@@ -287,22 +278,21 @@ mod tests {
             number,
             node_port: None,
         });
+        let annotation = |&(key, text): &(&str, &str)| (format!("ringway/{key}"), text.to_owned());
         let service = Service {
             ports: ports.into(),
+            annotations: annotations.iter().map(annotation).collect(),
             ..serde_json::from_str("{}").unwrap()
         };
-        let backends = Backends {
-            slices: &[],
-            uses_node_ports: false,
-        };
-        let annotations: Vec<_> = (annotations.iter())
-            .map(|(key, text)| (format!("{PREFIX}{key}"), (*text).to_owned()))
-            .collect();
-        let (defaults, mut warnings) = (Defaults::new(&Default::default()).unwrap(), Vec::new());
-        (
-            super::annotate(&defaults, &service, &annotations, backends, &mut warnings),
-            warnings,
-        )
+        let mut warnings = Vec::new();
+        let rules = super::annotate(
+            &defaults(),
+            &service,
+            &[],
+            KubernetesRole::Node,
+            &mut warnings,
+        );
+        (rules, warnings)
     }
 
     #[test]
@@ -359,7 +349,11 @@ mod tests {
     #[test]
     fn send_proxy_speaks_up_only_for_a_udp_port_left_bare() {
         let reasons = |annotations: &[(&str, &str)]| -> Vec<_> {
-            annotate(annotations).1.iter().map(|w| w.reason).collect()
+            annotate(annotations)
+                .1
+                .iter()
+                .map(|w| format!("{:?}", w.reason))
+                .collect()
         };
         assert_eq!(reasons(&[("send-proxy", "v2")]), ["ProxyProtocolSkipped"]);
         assert_eq!(

@@ -8,7 +8,7 @@ use crate::watch::Update;
 #[derive(Default)]
 pub struct Catalog {
     services: HashMap<Id, Service>,
-    /// By Service, which may arrive later; each list in order of name.
+    /// The slices of each Service, in order of name. A slice may arrive before its Service.
     slices: HashMap<Id, Vec<Slice>>,
     /// The Service that each slice names.
     owners: HashMap<Id, Id>,
@@ -35,12 +35,13 @@ impl Catalog {
         self.services.len()
     }
 
-    /// The Services that have come, gone or changed since the last call, or whose slices have.
+    /// Returns the Services that were added, removed or changed since the last call, or whose
+    /// slices were.
     pub fn take_changed(&mut self) -> BTreeSet<Id> {
         std::mem::take(&mut self.changed)
     }
 
-    /// Has these count as changed, as far as they are known.
+    /// Marks these Services as changed. Unknown ones are skipped.
     pub fn touch<'a>(&mut self, services: impl IntoIterator<Item = &'a Id>) {
         let known = services
             .into_iter()
@@ -48,18 +49,19 @@ impl Catalog {
         self.changed.extend(known.cloned());
     }
 
-    /// For a change of something that all of them depend on.
+    /// Marks every Service as changed, after a change to something that they all depend on.
     pub fn touch_all(&mut self) {
         self.changed.extend(self.services.keys().cloned());
     }
 
-    /// A Service that is no longer `wanted` counts as deleted.
+    /// Applies an update. A Service that is no longer `wanted` counts as deleted.
     pub fn update_services(&mut self, update: Update<Service>, wanted: impl Fn(&Service) -> bool) {
         match update {
             Update::Changed(service) if wanted(&service) => self.put_service(service),
             Update::Changed(service) | Update::Deleted(service) => {
-                let removed = self.services.remove(&service.id);
-                self.changed.extend(removed.map(|service| service.id));
+                if self.services.remove(&service.id).is_some() {
+                    self.changed.insert(service.id);
+                }
             }
             Update::Listed(mut services) => {
                 services.retain(wanted);
@@ -101,7 +103,10 @@ impl Catalog {
 
     fn put_slice(&mut self, slice: Slice) {
         let owner = slice.service.clone();
-        if (owner.as_ref()).is_some_and(|owner| self.slices_of(owner).contains(&slice)) {
+        if owner
+            .as_ref()
+            .is_some_and(|owner| self.slices_of(owner).contains(&slice))
+        {
             return;
         }
         self.remove_slice(&slice.id);

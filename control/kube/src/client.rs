@@ -13,7 +13,7 @@ use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde::Deserialize;
 use tokio::time::timeout;
 
-/// For an answer to begin, and again for it to end unless it is a watch.
+/// The timeout for a response's headers, and again for its body unless it is a watch.
 const TIMEOUT: Duration = Duration::from_secs(60);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// etcd keeps an object to 1.5 MiB, and a page is 500 objects that are far smaller in practice.
@@ -23,31 +23,35 @@ const MAX_RESPONSE_BYTES: usize = 256 << 20;
 pub struct Api {
     client: kube::Client,
     pub server: Uri,
-    /// The pod's own, or that of the kubeconfig's context.
+    /// The namespace of our pod, or of the kubeconfig's context.
     pub namespace: String,
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum ApiError {
+pub(crate) enum ApiError {
     #[error("{message} (HTTP {code})")]
     Refused { code: u16, message: String },
     #[error("{0}")]
     Unreachable(String),
+    #[error("it does not answer")]
+    Timeout,
+    #[error("it sent an object of over {0} bytes")]
+    ObjectTooLarge(u64),
     #[error("the answer cannot be read: {0}")]
     InvalidJson(#[from] serde_json::Error),
 }
 
-/// How the API server explains a refusal.
+/// The `Status` object with which the API server explains a refusal.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Status {
+pub(crate) struct Status {
     code: u16,
     message: String,
 }
 
 impl Api {
-    /// Reads the credentials, from the pod's own if there is no `kubeconfig`, and connects to
-    /// nothing yet. `server` replaces the address in them. Requests run on the calling runtime.
+    /// Reads the credentials from `kubeconfig`, or else from the pod's service account, without
+    /// connecting. `server` overrides their address. Requests run on the calling runtime.
     pub async fn new(kubeconfig: Option<&Path>, server: Option<Uri>) -> Result<Self, String> {
         let mut config = match kubeconfig {
             Some(path) => {
@@ -73,36 +77,31 @@ impl Api {
         config
             .headers
             .push((USER_AGENT, HeaderValue::from_static(agent)));
-        let (server, namespace) = (config.cluster_url.clone(), config.default_namespace.clone());
-        let client = kube::Client::try_from(config)
-            .map_err(|error| format!("cannot use the credentials: {}", error_chain(&error)))?;
         Ok(Self {
-            client,
-            server,
-            namespace,
+            server: config.cluster_url.clone(),
+            namespace: config.default_namespace.clone(),
+            client: kube::Client::try_from(config)
+                .map_err(|error| format!("cannot use the credentials: {}", error_chain(&error)))?,
         })
     }
 
-    pub async fn get(&self, path: &str) -> Result<Bytes, ApiError> {
+    pub(crate) async fn get(&self, path: &str) -> Result<Bytes, ApiError> {
         read_body(self.open(path).await?).await
     }
 
-    /// A `PATCH` is a JSON merge patch.
-    pub async fn send(
+    /// Sends `object` and returns the response's body. A `PATCH` is a JSON merge patch.
+    pub(crate) async fn send(
         &self,
         method: Method,
         path: &str,
         object: &serde_json::Value,
     ) -> Result<Bytes, ApiError> {
-        read_body(
-            self.request(method, path, object.to_string().into())
-                .await?,
-        )
-        .await
+        let body = object.to_string().into();
+        read_body(self.request(method, path, body).await?).await
     }
 
-    /// Begins a `GET` whose answer is read as it comes.
-    pub async fn open(&self, path: &str) -> Result<Body, ApiError> {
+    /// Starts a `GET` and returns its body as a stream.
+    pub(crate) async fn open(&self, path: &str) -> Result<Body, ApiError> {
         self.request(Method::GET, path, Vec::new()).await
     }
 
@@ -120,33 +119,26 @@ impl Api {
             .map_err(|error| ApiError::unreachable(&error))?;
         let response = timeout(TIMEOUT, self.client.send(request))
             .await
-            .map_err(|_| ApiError::silence())?
+            .map_err(|_| ApiError::Timeout)?
             .map_err(|error| ApiError::unreachable(&error))?;
         let status = response.status();
         if status.is_success() {
             return Ok(response.into_body());
         }
-        let explanation = serde_json::from_slice(&read_body(response.into_body()).await?);
-        let code = status.as_u16();
-        Err(Status {
-            code,
-            ..explanation.unwrap_or_default()
-        }
-        .into())
+        let body = read_body(response.into_body()).await?;
+        let mut refusal: Status = serde_json::from_slice(&body).unwrap_or_default();
+        refusal.code = status.as_u16();
+        Err(refusal.into())
     }
 }
 
 impl ApiError {
-    pub fn is(&self, status: StatusCode) -> bool {
+    pub(crate) fn is(&self, status: StatusCode) -> bool {
         matches!(self, Self::Refused { code, .. } if *code == status.as_u16())
     }
 
-    pub fn unreachable(error: &dyn Error) -> Self {
+    pub(crate) fn unreachable(error: &dyn Error) -> Self {
         Self::Unreachable(error_chain(error))
-    }
-
-    pub fn silence() -> Self {
-        Self::Unreachable("it does not answer".to_owned())
     }
 }
 
@@ -162,12 +154,12 @@ async fn read_body(body: Body) -> Result<Bytes, ApiError> {
     match timeout(TIMEOUT, Limited::new(body, MAX_RESPONSE_BYTES).collect()).await {
         Ok(Ok(collected)) => Ok(collected.to_bytes()),
         Ok(Err(error)) => Err(ApiError::unreachable(&*error)),
-        Err(_) => Err(ApiError::silence()),
+        Err(_) => Err(ApiError::Timeout),
     }
 }
 
-/// An error with those of its causes that it does not already tell. A YAML error goes on to quote
-/// the file, which may hold a token, so each is cut to its first line.
+/// Formats an error and its sources, without repeats. Each is cut to its first line, because a YAML
+/// error goes on to quote the file, which may hold a token.
 fn error_chain(error: &dyn Error) -> String {
     let mut text = String::new();
     let mut next = Some(error);

@@ -1,13 +1,14 @@
 //! Warning Events on Services, which `kubectl describe` shows.
 //!
-//! An Event is named after what it says, so the API server itself refuses a repeat, be it from
-//! another node or from this one after a restart.
+//! An Event's name is a digest of its content, so the API server itself refuses a duplicate,
+//! whether from another node or from this one after a restart.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use hyper::{Method, StatusCode};
+use parking_lot::Mutex;
 use serde_json::json;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
@@ -16,22 +17,15 @@ use tracing::warn;
 use crate::client::{Api, ApiError};
 use crate::objects::{Id, Service};
 use crate::sync_status::SyncStatus;
+use crate::warning::Warning;
 
-/// The API server drops an Event after an hour, so one that still holds is offered again.
+/// The API server drops an Event after an hour, so an active warning is sent again this often.
 const RENEW_INTERVAL: Duration = Duration::from_mins(10);
 const RETRY_DELAY: Duration = Duration::from_secs(5);
 const SEND_GAP: Duration = Duration::from_millis(20);
 const MAX_PER_SERVICE: usize = 20;
-const MAX_MESSAGE_BYTES: usize = 1000;
 
-#[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub struct Warning {
-    /// One word in camel case, which people filter by.
-    pub reason: &'static str,
-    pub message: String,
-}
-
-/// Keeps each Service's standing warnings on record, in the log and in the cluster.
+/// Records each Service's active warnings, in the log and as Events.
 #[derive(Clone)]
 pub struct Recorder(Arc<Shared>);
 
@@ -43,19 +37,12 @@ struct Shared {
 
 struct ActiveWarnings {
     uid: String,
-    /// Each with the time when it is next to be sent.
+    /// Each warning, and when it is next due to be sent.
     warnings: BTreeMap<Warning, Instant>,
 }
 
-impl Warning {
-    pub fn new(reason: &'static str, mut message: String) -> Self {
-        message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
-        Self { reason, message }
-    }
-}
-
 impl Recorder {
-    /// Sends from a task of the calling runtime. `host` is shown as the Events' source.
+    /// Spawns the task that sends Events on the calling runtime. `host` is shown as their source.
     pub fn start(api: Api, host: String, sync_status: Arc<SyncStatus>) -> Self {
         let recorder = Self(Arc::new(Shared {
             active: Mutex::default(),
@@ -66,7 +53,7 @@ impl Recorder {
         recorder
     }
 
-    /// Says all that is wrong with a Service now. Only what is new is recorded.
+    /// Replaces a Service's warnings. Only the new ones are logged and sent at once.
     pub fn set(&self, service: &Service, warnings: Vec<Warning>) {
         let old = self.remove(&service.id);
         let old = old.filter(|old| old.uid == service.uid);
@@ -77,36 +64,41 @@ impl Recorder {
             }
             let due = old.as_ref().and_then(|old| old.warnings.get(&warning));
             if due.is_none() {
-                warn!(service = %service.id, reason = warning.reason, "{}", warning.message);
+                let reason = format!("{:?}", warning.reason);
+                warn!(service = %service.id, reason, "{}", warning.message);
             }
             active.insert(warning, due.copied().unwrap_or_else(Instant::now));
         }
         if !active.is_empty() {
             self.0.sync_status.lock().warnings += active.len();
-            let (uid, warnings) = (service.uid.clone(), active);
-            (self.active()).insert(service.id.clone(), ActiveWarnings { uid, warnings });
+            let active = ActiveWarnings {
+                uid: service.uid.clone(),
+                warnings: active,
+            };
+            self.0.active.lock().insert(service.id.clone(), active);
             self.0.wake.notify_one();
         }
     }
 
+    /// Drops the warnings of a Service that is no longer ours.
     pub fn forget(&self, service: &Id) {
         self.remove(service);
     }
 
     fn remove(&self, service: &Id) -> Option<ActiveWarnings> {
-        let old = self.active().remove(service)?;
+        let old = self.0.active.lock().remove(service)?;
         self.0.sync_status.lock().warnings -= old.warnings.len();
         Some(old)
     }
 
     async fn send_forever(self, api: Api, host: String) {
-        let mut last_refusal = None;
+        let mut last_refusal = String::new();
         loop {
             for (id, uid, warning) in self.due() {
                 match create(&api, &host, &id, &uid, &warning).await {
                     Ok(()) => {}
                     Err(error) if error.is(StatusCode::CONFLICT) => {}
-                    // Such as for want of a right, which asking again at once will not change.
+                    // A retry would not help here, for example if RBAC forbids the request.
                     Err(
                         error @ ApiError::Refused {
                             code: 400 | 403 | 404 | 422,
@@ -115,8 +107,9 @@ impl Recorder {
                     ) => {
                         self.0.sync_status.note_api_error();
                         let cause = error.to_string();
-                        if last_refusal.replace(cause.clone()).as_ref() != Some(&cause) {
+                        if cause != last_refusal {
                             warn!(service = %id, cause, "cannot record an Event");
+                            last_refusal = cause;
                         }
                     }
                     Err(_) => {
@@ -133,8 +126,9 @@ impl Recorder {
     }
 
     fn due(&self) -> Vec<(Id, String, Warning)> {
-        let (now, mut all) = (Instant::now(), Vec::new());
-        for (id, active) in self.active().iter() {
+        let now = Instant::now();
+        let mut all = Vec::new();
+        for (id, active) in self.0.active.lock().iter() {
             let due = active.warnings.iter().filter(|&(_, &due)| due <= now);
             all.extend(due.map(|(warning, _)| (id.clone(), active.uid.clone(), warning.clone())));
         }
@@ -142,15 +136,11 @@ impl Recorder {
     }
 
     fn postpone(&self, id: &Id, warning: &Warning) {
-        let mut active = self.active();
+        let mut active = self.0.active.lock();
         let found = active.get_mut(id);
         if let Some(due) = found.and_then(|found| found.warnings.get_mut(warning)) {
             *due = Instant::now() + RENEW_INTERVAL;
         }
-    }
-
-    fn active(&self) -> MutexGuard<'_, BTreeMap<Id, ActiveWarnings>> {
-        (self.0.active.lock()).unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -162,11 +152,12 @@ async fn create(
     Warning { reason, message }: &Warning,
 ) -> Result<(), ApiError> {
     let (namespace, name) = service.parts();
+    let reason = format!("{reason:?}");
     let now = format!("{:.0}", jiff::Timestamp::now());
     let event = json!({
         "apiVersion": "v1",
         "kind": "Event",
-        "metadata": {"name": format!("{name}.{:016x}", digest([uid, reason, message]))},
+        "metadata": {"name": format!("{name}.{:016x}", digest([uid, &reason, message]))},
         "involvedObject": {
             "apiVersion": "v1", "kind": "Service", "namespace": namespace, "name": name, "uid": uid,
         },
@@ -182,10 +173,24 @@ async fn create(
     api.send(Method::POST, &path, &event).await.map(drop)
 }
 
-/// FNV-1a, since the standard hasher may differ between the releases that run in one cluster.
+/// Hashes with FNV-1a, since the standard hasher may differ between releases in one cluster.
 fn digest(parts: [&str; 3]) -> u64 {
     let bytes = parts.iter().flat_map(|part| part.bytes().chain([0]));
     bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
         (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_digest_is_the_same_in_every_release() {
+        let Warning { reason, message } = Warning::bind_failed("a", "taken");
+        assert_eq!(
+            digest(["uid", &format!("{reason:?}"), &message]),
+            0x9e2d_c00b_f9ec_4885
+        );
+    }
 }

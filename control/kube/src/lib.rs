@@ -1,18 +1,24 @@
 //! Kubernetes as a source of desired state. Internal: it has no stable API.
 //!
-//! [`client`], [`watch`] and [`events`] talk to the API server. [`catalog`] keeps the [`objects`]
-//! that they bring, and [`annotations`] reads a Service's keys. [`node`] and [`edge`] plan what each
-//! role serves.
+//! [`client`], [`watch`] and [`events`] talk to the API server, and [`catalog`] caches the
+//! [`objects`] that it sends. The planners in [`node`] and [`edge`] turn one Service into listeners
+//! and pools, without I/O. They share `annotations`, `endpoints` and [`translate`].
 
-pub mod annotations;
+mod annotations;
 pub mod catalog;
 pub mod client;
 pub mod edge;
+mod endpoints;
 pub mod events;
-pub mod json;
 pub mod node;
 pub mod objects;
 pub mod sync_status;
-pub mod tenancy;
+mod tenancy;
 pub mod translate;
+pub mod warning;
 pub mod watch;
+
+#[cfg(test)]
+mod tests {
+    pub(crate) mod fixtures;
+}

@@ -1,9 +1,11 @@
 //! How well we keep up with the cluster, for the health routes and the metrics.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
-/// As in kube-proxy with its default sync period.
+use parking_lot::{Mutex, MutexGuard};
+
+/// How long an update may wait before we count as stale, as in kube-proxy with its default sync
+/// period.
 const STALE_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
@@ -16,7 +18,7 @@ pub struct SyncStatus {
 pub struct SyncSnapshot {
     /// When a change was last put into effect; `None` before the first sync.
     pub last_updated: Option<SystemTime>,
-    /// The cluster is about to remove our Node, or has.
+    /// Whether our Node is being deleted, or has been.
     pub node_is_leaving: bool,
     /// Only in the edge role: whether this replica gives out addresses.
     pub is_leader: Option<bool>,
@@ -38,33 +40,33 @@ impl SyncStatus {
         self.lock().clone()
     }
 
-    /// Says that this many of the updates received are now in effect.
+    /// Counts this many of the received updates as in effect.
     pub fn note_applied(&self, updates: usize) {
-        let mut readings = self.lock();
-        readings.unapplied -= updates;
-        readings.waiting_since = (readings.unapplied > 0).then(Instant::now);
-        readings.last_updated = Some(SystemTime::now());
+        let mut snapshot = self.lock();
+        snapshot.unapplied -= updates;
+        snapshot.waiting_since = (snapshot.unapplied > 0).then(Instant::now);
+        snapshot.last_updated = Some(SystemTime::now());
         let _ = self.first_sync.set(());
     }
 
-    pub fn note_received(&self) {
-        let mut readings = self.lock();
-        readings.unapplied += 1;
-        readings.waiting_since.get_or_insert_with(Instant::now);
+    pub(crate) fn note_received(&self) {
+        let mut snapshot = self.lock();
+        snapshot.unapplied += 1;
+        snapshot.waiting_since.get_or_insert_with(Instant::now);
     }
 
-    pub fn note_api_error(&self) {
+    pub(crate) fn note_api_error(&self) {
         self.lock().api_errors += 1;
     }
 
-    /// Says that a watch has begun to fail, or works again.
-    pub fn note_watch(&self, works: bool) {
+    /// Records that a watch has begun to fail, or works again.
+    pub(crate) fn note_watch(&self, works: bool) {
         let failing = &mut self.lock().watches_failing;
         *failing = if works { *failing - 1 } else { *failing + 1 };
     }
 
     pub fn lock(&self) -> MutexGuard<'_, SyncSnapshot> {
-        self.snapshot.lock().unwrap_or_else(PoisonError::into_inner)
+        self.snapshot.lock()
     }
 }
 

@@ -9,33 +9,33 @@ use ringway_config::text::format_duration;
 
 use crate::objects::{Port, Service, Slice};
 
-/// Where kube-proxy, or Ringway in its place, says whether a node should get traffic.
-pub const NODE_HEALTH_PORT: u16 = 10256;
+/// The port on which kube-proxy, or Ringway in its place, says whether a node should get traffic.
+pub(crate) const NODE_HEALTH_PORT: u16 = 10256;
 
 /// The least time between two probes, and between two ejections, each of which is logged.
 const MIN_PERIOD: Duration = Duration::from_secs(1);
 
-/// A check's bytes go to every backend at each interval.
+/// The size limit of a health check, whose bytes go to every backend at each interval.
 const MAX_CHECK_KIB: usize = 16;
 
-/// Each port keeps its own copy of a value.
+/// The size limit of one annotation over all its ports, each of which keeps its own copy.
 const MAX_KIB_IN_ALL_PORTS: usize = 1024;
 
-/// Who gets a Service's probes.
+/// The backends that a Service's health checks probe.
 #[derive(Clone, Copy)]
-pub struct Backends<'a> {
-    pub slices: &'a [Slice],
+pub(crate) struct Backends<'a> {
+    pub(crate) slices: &'a [Slice],
     /// Whether a port with a NodePort is served by the Nodes, as it is at the edge.
-    pub uses_node_ports: bool,
+    pub(crate) uses_node_ports: bool,
 }
 
 impl Backends<'_> {
-    pub fn are_nodes(self, port: &Port) -> bool {
+    pub(crate) fn are_nodes(self, port: &Port) -> bool {
         self.uses_node_ports && port.node_port.is_some()
     }
 
-    /// The numbers that a check of `port` may name. `None` while it has no backend to probe.
-    pub fn probe_ports(self, service: &Service, port: &Port) -> Option<BTreeSet<u16>> {
+    /// The ports that a health check of `port` may probe, or `None` while it has no backend.
+    pub(crate) fn probe_ports(self, service: &Service, port: &Port) -> Option<BTreeSet<u16>> {
         let mut allowed = BTreeSet::from([NODE_HEALTH_PORT]);
         allowed.extend(service.health_check_port);
         if self.are_nodes(port) {
@@ -51,7 +51,7 @@ impl Backends<'_> {
 }
 
 /// Refuses a value of `len` bytes that applies to `ports` ports, if it would cost too much.
-pub fn check_size(key: &str, len: usize, ports: usize) -> Result<(), String> {
+pub(crate) fn check_size(key: &str, len: usize, ports: usize) -> Result<(), String> {
     if key == "health" && len > MAX_CHECK_KIB << 10 {
         return Err(format!("it is over the limit of {MAX_CHECK_KIB} KiB"));
     }
@@ -64,8 +64,9 @@ pub fn check_size(key: &str, len: usize, ports: usize) -> Result<(), String> {
     Ok(())
 }
 
-/// Raises a period in `value` that is too short, and says so. `pool` is what `value` was read as.
-pub fn raise_period(key: &str, pool: &Pool, value: &mut Value) -> Option<String> {
+/// Raises a period in `value` to [`MIN_PERIOD`], and returns a message if it did. `pool` is the
+/// result of parsing `value`.
+pub(crate) fn raise_period(key: &str, pool: &Pool, value: &mut Value) -> Option<String> {
     let (field, period) = match key {
         "health" => ("interval", pool.health.as_ref()?.interval),
         "passive_health" => ("duration", pool.passive_health.as_ref()?.duration),

@@ -1,25 +1,26 @@
-//! Steps from a Service to listeners and pools that both roles take.
+//! The steps from a Service to listeners and pools that both planners share.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use ipnet::IpNet;
-use ringway_config::schema::{Change, Desired, Listener, Name, Pool};
+use ringway_config::schema::{Change, Desired, Listen, Listener, Name, Pool};
 use ringway_config::text::{cidr, quote};
 use ringway_host::IpVersion;
-use ringway_lb::Protocol;
+use ringway_lb::{Host, Protocol};
 
-use crate::events::Warning;
 use crate::objects::{Port, Service};
+use crate::warning::{EventReason, Warning};
 
 /// The listeners and pools that serve one Service.
 #[derive(Default)]
 pub struct Resources {
-    pub listeners: BTreeMap<Name, Listener>,
-    pub pools: BTreeMap<Name, Pool>,
+    pub(crate) listeners: BTreeMap<Name, Listener>,
+    pub(crate) pools: BTreeMap<Name, Pool>,
 }
 
-/// What is left of [`Resources`] once they are in effect.
+/// The names of the [`Resources`] in effect, kept to work out the next change.
 #[derive(Default)]
 pub struct ResourceNames {
     listeners: Box<[Name]>,
@@ -27,8 +28,8 @@ pub struct ResourceNames {
 }
 
 impl Resources {
-    /// Adds to `change` what leads from `old` to these. With `must_bind` the unchanged listeners
-    /// are stated too, which has their addresses tried again.
+    /// Adds to `change` the steps that replace `old` with these resources. With `must_bind`,
+    /// unchanged listeners are included, so that addresses that failed to bind are retried.
     pub fn replace(
         self,
         old: &ResourceNames,
@@ -50,30 +51,38 @@ impl Resources {
     }
 }
 
-/// That of a listener or pool.
-pub fn name(service: &Service, port: &Port, suffix: &str, version: IpVersion) -> Name {
+/// Names a listener or pool: `namespace/name:port`, the suffix, and `/ipv6` for that family.
+pub(crate) fn name(service: &Service, port: &Port, suffix: &str, version: IpVersion) -> Name {
     let family = version.pick("", "/ipv6");
     format!("{}:{}{suffix}{family}", service.id, port.label()).into()
 }
 
-/// `None` if the port cannot be served.
-pub fn protocol(port: &Port, warnings: &mut Vec<Warning>) -> Option<Protocol> {
+pub(crate) fn listen(protocol: Protocol, address: SocketAddr) -> Listen {
+    Listen {
+        protocol,
+        host: Host::Ip(address.ip()),
+        ports: address.port()..=address.port(),
+    }
+}
+
+/// Returns the port's protocol, or warns if it is one that we cannot serve.
+pub(crate) fn protocol(port: &Port, warnings: &mut Vec<Warning>) -> Option<Protocol> {
     if port.protocol.is_none() {
         let message = format!("{port} is not served, since Ringway carries only TCP and UDP");
-        warnings.push(Warning::new("UnsupportedProtocol", message));
+        warnings.push(Warning::new(EventReason::UnsupportedProtocol, message));
     }
     port.protocol
 }
 
-/// `None` lets everyone in. A range that cannot be read lets in no one.
-pub fn source_ranges(service: &Service, warnings: &mut Vec<Warning>) -> Option<Vec<IpNet>> {
+/// Parses `loadBalancerSourceRanges`. `None` admits every client; an invalid range admits none.
+pub(crate) fn source_ranges(service: &Service, warnings: &mut Vec<Warning>) -> Option<Vec<IpNet>> {
     let read = |text: &String| {
         cidr(text).or_else(|| {
             let message = format!(
                 "loadBalancerSourceRanges: {} is not a network, and lets no one in",
                 quote(text)
             );
-            warnings.push(Warning::new("InvalidSourceRange", message));
+            warnings.push(Warning::new(EventReason::InvalidSourceRange, message));
             None
         })
     };
@@ -81,8 +90,8 @@ pub fn source_ranges(service: &Service, warnings: &mut Vec<Warning>) -> Option<V
     (!ranges.is_empty()).then(|| ranges.iter().filter_map(read).collect())
 }
 
-/// Lets in only those whom both the listener and the [`source_ranges`] let in.
-pub fn restrict(listener: &mut Listener, ranges: Option<&[IpNet]>) {
+/// Narrows the listener's `allow` list to the [`source_ranges`].
+pub(crate) fn restrict(listener: &mut Listener, ranges: Option<&[IpNet]>) {
     if let Some(ranges) = ranges {
         let own = listener.allow.0.as_deref();
         listener.allow.0 =
@@ -90,7 +99,7 @@ pub fn restrict(listener: &mut Listener, ranges: Option<&[IpNet]>) {
     }
 }
 
-/// The addresses that are in both lists. Two networks are either nested or disjoint.
+/// Returns the networks that both lists cover. Two networks are either nested or disjoint.
 fn intersection(these: &[IpNet], those: &[IpNet]) -> Vec<IpNet> {
     let within = |inner: &[IpNet], outer: &[IpNet]| -> Vec<IpNet> {
         let outer: BTreeSet<IpNet> = outer.iter().copied().collect();
@@ -102,8 +111,8 @@ fn intersection(these: &[IpNet], those: &[IpNet]) -> Vec<IpNet> {
     [within(these, those), within(those, these)].concat()
 }
 
-/// Adds to `steps` what leads from the entries named `old` to `new`, and with `restate` the
-/// unchanged ones too. Returns the new names.
+/// Adds to `steps` the difference between the entries named `old` and `new`, and with `restate` the
+/// unchanged entries too. Returns the new names.
 fn diff<T: PartialEq>(
     old: &[Name],
     new: BTreeMap<Name, T>,

@@ -1,36 +1,34 @@
 //! Follows a collection: lists it, watches it, and lists it again after any break.
 
-use std::hash::{BuildHasher, RandomState};
+use std::convert::Infallible;
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use http_body_util::BodyExt;
 use hyper::StatusCode;
+use kube::client::Body;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+use tokio_util::io::StreamReader;
 use tracing::{info, warn};
 
 use crate::client::{Api, ApiError, Status};
+use crate::objects::Kind;
 use crate::sync_status::SyncStatus;
 
 const PAGE_SIZE: &str = "500";
-/// The server ends each watch after this long, so one that outlives it has lost its server.
+/// The server ends each watch after this long, so a watch that outlives it has lost its server.
 const WATCH_TIMEOUT: Duration = Duration::from_secs(45);
 const WATCH_GRACE: Duration = Duration::from_secs(10);
 const MIN_BACKOFF: Duration = Duration::from_millis(250);
 const MAX_BACKOFF: Duration = Duration::from_secs(8);
-const MAX_LINE_BYTES: usize = 16 << 20;
-
-/// A kind of object, of which only the fields that we use are read.
-pub trait Kind: DeserializeOwned + Send + 'static {
-    /// The path of the collection, over all namespaces.
-    const PATH: &str;
-}
+const MAX_LINE_BYTES: u64 = 16 << 20;
 
 pub enum Update<T> {
-    /// Everything that there is. What came before holds until this arrives, so there is no gap.
+    /// A complete list. Earlier updates hold until it arrives, so a new list leaves no gap.
     Listed(Vec<T>),
     Changed(T),
     Deleted(T),
@@ -43,6 +41,7 @@ pub enum Selector {
     Name(String),
 }
 
+/// Sends every update of the selected objects to `updates`, and retries after any failure.
 pub async fn follow<T: Kind, M>(
     api: Api,
     sync_status: Arc<SyncStatus>,
@@ -69,8 +68,8 @@ pub async fn follow<T: Kind, M>(
     }
 }
 
-/// Everything of a kind, with every write that has been acknowledged.
-pub async fn list<T: Kind>(api: &Api) -> Result<Vec<T>, ApiError> {
+/// Lists all objects of a kind. The list reflects every write that has been acknowledged.
+pub(crate) async fn list<T: Kind>(api: &Api) -> Result<Vec<T>, ApiError> {
     Ok(list_pages(api, &Selector::All).await?.0)
 }
 
@@ -80,7 +79,7 @@ struct Watcher {
     path: &'static str,
     selector: Selector,
     backoff: Duration,
-    /// As last logged, until a watch works again.
+    /// The failure that was last logged. It is cleared when a watch works again.
     last_error: Option<String>,
 }
 
@@ -97,7 +96,7 @@ struct ListMeta {
     r#continue: String,
 }
 
-/// What every line of a watch is read as first.
+/// The type and version of a watch event, which are read before its object.
 #[derive(Deserialize)]
 struct EventHeader {
     r#type: String,
@@ -119,14 +118,16 @@ impl Watcher {
     async fn list_and_watch<T: Kind, F: Future>(
         &mut self,
         deliver: impl Fn(Update<T>) -> F,
-    ) -> Result<std::convert::Infallible, ApiError> {
+    ) -> Result<Infallible, ApiError> {
         let (all, mut version) = list_pages(&self.api, &self.selector).await?;
         deliver(Update::Listed(all)).await;
 
         loop {
             let earliest_next = Instant::now() + Duration::from_secs(1);
-            let mut lines = self.watch(&version).await?;
-            while let Some(line) = lines.next().await? {
+            let body = self.watch(&version).await?.map_err(io::Error::other);
+            let mut stream = StreamReader::new(body.into_data_stream());
+            let deadline = Instant::now() + WATCH_TIMEOUT + WATCH_GRACE;
+            while let Some(line) = read_line(&mut stream, deadline).await? {
                 let header: EventHeader = serde_json::from_slice(&line)?;
                 let object = || serde_json::from_slice(&line).map(|line: Event<T>| line.object);
                 let update = match header.r#type.as_str() {
@@ -148,7 +149,7 @@ impl Watcher {
         }
     }
 
-    async fn watch(&mut self, version: &str) -> Result<Lines, ApiError> {
+    async fn watch(&mut self, version: &str) -> Result<Body, ApiError> {
         let url = self.selector.url(
             self.path,
             &[
@@ -163,17 +164,13 @@ impl Watcher {
             self.sync_status.note_watch(true);
             info!(resource = self.resource(), "the API server answers again");
         }
-        Ok(Lines {
-            body,
-            deadline: Instant::now() + WATCH_TIMEOUT + WATCH_GRACE,
-            buffer: Vec::new(),
-            searched: 0,
-        })
+        Ok(body)
     }
 
-    /// Waits before the next attempt: longer after each quick failure, and unlike other nodes.
+    /// Logs a failure and waits before the next attempt. The back-off is exponential, with jitter
+    /// so that nodes do not retry in step.
     async fn back_off(&mut self, error: ApiError, began: Instant) {
-        // The server has merely forgotten the version that we had reached.
+        // 410 Gone is no fault: the server has only compacted away the version that we had reached.
         if !error.is(StatusCode::GONE) {
             self.sync_status.note_api_error();
             let cause = error.to_string();
@@ -181,16 +178,15 @@ impl Watcher {
                 self.sync_status.note_watch(false);
             }
             if self.last_error.as_ref() != Some(&cause) {
-                let (resource, server) = (self.resource(), &self.api.server);
-                warn!(resource, %server, cause, "cannot follow the API server; trying on");
+                let resource = self.resource();
+                warn!(resource, server = %self.api.server, cause, "cannot follow the API server; trying on");
             }
             self.last_error = Some(cause);
         }
         if began.elapsed() > WATCH_TIMEOUT {
             self.backoff = MIN_BACKOFF;
         }
-        let chance = RandomState::new().hash_one(()) as f64 / u64::MAX as f64;
-        sleep(self.backoff.mul_f64(0.5 + chance / 2.0)).await;
+        sleep(self.backoff.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
         self.backoff = (2 * self.backoff).min(MAX_BACKOFF);
     }
 
@@ -214,9 +210,10 @@ impl Selector {
     }
 }
 
-/// The objects of one moment, and its version.
+/// Lists page by page. Returns a consistent snapshot and its `resourceVersion`.
 async fn list_pages<T: Kind>(api: &Api, selector: &Selector) -> Result<(Vec<T>, String), ApiError> {
-    let (mut all, mut position) = (Vec::new(), ListMeta::default());
+    let mut all = Vec::new();
+    let mut position = ListMeta::default();
     loop {
         let url = selector.url(
             T::PATH,
@@ -231,35 +228,36 @@ async fn list_pages<T: Kind>(api: &Api, selector: &Selector) -> Result<(Vec<T>, 
     }
 }
 
-/// The lines of one watch.
-struct Lines {
-    body: kube::client::Body,
+/// Reads one line of a watch. Returns `None` at the stream's end, and drops an unfinished line.
+async fn read_line(
+    stream: impl AsyncBufRead + Unpin,
     deadline: Instant,
-    buffer: Vec<u8>,
-    /// This much of the buffer has no end of line.
-    searched: usize,
+) -> Result<Option<Vec<u8>>, ApiError> {
+    let mut stream = stream.take(MAX_LINE_BYTES + 1);
+    let mut line = Vec::new();
+    match timeout_at(deadline, stream.read_until(b'\n', &mut line)).await {
+        Ok(Ok(_)) if line.ends_with(b"\n") => Ok(Some(line)),
+        Ok(Ok(_)) if stream.limit() == 0 => Err(ApiError::ObjectTooLarge(MAX_LINE_BYTES)),
+        Ok(Ok(_)) => Ok(None),
+        Ok(Err(error)) => Err(ApiError::unreachable(&error)),
+        Err(_) => Err(ApiError::Timeout),
+    }
 }
 
-impl Lines {
-    async fn next(&mut self) -> Result<Option<Vec<u8>>, ApiError> {
-        loop {
-            if let Some(end) = memchr::memchr(b'\n', &self.buffer[self.searched..]) {
-                let len = std::mem::take(&mut self.searched) + end + 1;
-                return Ok(Some(self.buffer.drain(..len).collect()));
-            }
-            self.searched = self.buffer.len();
-            if self.searched > MAX_LINE_BYTES {
-                let cause = format!("it sent an object of over {MAX_LINE_BYTES} bytes");
-                return Err(ApiError::Unreachable(cause));
-            }
-            match timeout_at(self.deadline, self.body.frame()).await {
-                Ok(Some(Ok(frame))) => self
-                    .buffer
-                    .extend_from_slice(&frame.into_data().unwrap_or_default()),
-                Ok(Some(Err(error))) => return Err(ApiError::unreachable(&error)),
-                Ok(None) => return Ok(None),
-                Err(_) => return Err(ApiError::silence()),
-            }
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn lines_are_whole_and_bounded() {
+        let deadline = Instant::now() + WATCH_TIMEOUT;
+        let mut stream = b"one\ntw".as_slice().chain(&b"o\ncut"[..]);
+        for expected in [Some(&b"one\n"[..]), Some(b"two\n"), None] {
+            let line = read_line(&mut stream, deadline).await.unwrap();
+            assert_eq!(line.as_deref(), expected);
         }
+        let endless = tokio::io::BufReader::new(tokio::io::repeat(b'x'));
+        let result = read_line(endless, deadline).await;
+        assert!(matches!(result, Err(ApiError::ObjectTooLarge(_))));
     }
 }

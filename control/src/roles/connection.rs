@@ -1,4 +1,4 @@
-//! The thread from which a role talks to the API server.
+//! A role's connection to the API server, which has a thread of its own.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,8 +6,9 @@ use std::time::Duration;
 use ringway_config::load::Config;
 use ringway_kube::client::Api;
 use ringway_kube::events::Recorder;
+use ringway_kube::objects::Kind;
 use ringway_kube::sync_status::SyncStatus;
-use ringway_kube::watch::{self, Kind, Selector, Update};
+use ringway_kube::watch::{self, Selector, Update};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
@@ -15,19 +16,24 @@ use tokio::time::timeout;
 use crate::error::CommandError;
 use crate::task;
 
-/// How many updates may wait for a role.
-pub(super) const QUEUE: usize = 1024;
+/// How many watch events may wait for a role.
+const QUEUE_LEN: usize = 1024;
 
 const CREDENTIALS_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub(super) struct Connection {
+/// A role's client of the API server. Its watches deliver events of type `E`.
+pub(super) struct Connection<E> {
     pub(super) api: Api,
     pub(super) sync_status: Arc<SyncStatus>,
     pub(super) runtime: Handle,
+    /// How many events have been received, and not yet taken to be counted as applied.
+    pub(super) received: usize,
+    sender: mpsc::Sender<E>,
+    receiver: mpsc::Receiver<E>,
 }
 
-impl Connection {
-    /// Reads the credentials, and asks for nothing yet.
+impl<E: Send + 'static> Connection<E> {
+    /// Starts the thread and reads the credentials. No request is sent yet.
     pub(super) async fn open(
         config: &Config,
         sync_status: Arc<SyncStatus>,
@@ -36,7 +42,8 @@ impl Connection {
             .and_then(|runtime| task::reserve_blocking_thread(&runtime).map(|()| runtime))
             .map_err(|error| CommandError::Runtime(format!("cannot start a thread: {error}")))?;
         let settings = &config.settings;
-        let (file, server) = (settings.kubeconfig.0.clone(), settings.api_server.0.clone());
+        let file = settings.kubeconfig.0.clone();
+        let server = settings.api_server.0.clone();
         let api = runtime.spawn(async move { Api::new(file.as_deref(), server).await });
         let no_answer = format!(
             "its credential files or its exec plugin do not answer within {CREDENTIALS_TIMEOUT:?}"
@@ -46,31 +53,38 @@ impl Connection {
             .map_err(|_| config.explicit.error("kubeconfig", no_answer))?
             .map_err(|error| CommandError::Runtime(error.to_string()))?
             .map_err(|cause| config.explicit.error("kubeconfig", cause))?;
+        let (sender, receiver) = mpsc::channel(QUEUE_LEN);
         Ok(Self {
             api,
             sync_status,
             runtime,
+            received: 0,
+            sender,
+            receiver,
         })
     }
 
-    /// Follows `T` for as long as anyone takes the updates.
-    pub(super) fn follow<T: Kind, M: Send + 'static>(
-        &self,
-        selector: Selector,
-        updates: &mpsc::Sender<M>,
-        wrap: fn(Update<T>) -> M,
-    ) {
-        let (api, sync_status, updates) =
-            (self.api.clone(), self.sync_status.clone(), updates.clone());
+    /// Watches the selected objects until the connection is dropped.
+    pub(super) fn follow<T: Kind>(&self, selector: Selector, wrap: fn(Update<T>) -> E) {
+        let api = self.api.clone();
+        let sync_status = self.sync_status.clone();
+        let sender = self.sender.clone();
         self.runtime.spawn(async move {
             tokio::select! {
-                () = updates.closed() => {}
-                never = watch::follow(api, sync_status, selector, &updates, wrap) => never,
+                () = sender.closed() => {}
+                never = watch::follow(api, sync_status, selector, &sender, wrap) => never,
             }
         });
     }
 
-    /// `host` is shown as the Events' source.
+    /// Waits for an event, and returns all that are queued. It is cancel safe.
+    pub(super) async fn next_events(&mut self) -> Vec<E> {
+        let mut events = Vec::new();
+        self.received += self.receiver.recv_many(&mut events, QUEUE_LEN).await;
+        events
+    }
+
+    /// Starts a recorder of Events, with `host` as their source.
     pub(super) fn recorder(&self, host: &str) -> Recorder {
         let _entered = self.runtime.enter();
         Recorder::start(self.api.clone(), host.to_owned(), self.sync_status.clone())

@@ -1,4 +1,4 @@
-//! Runs the Kubernetes roles: feeds what the cluster says to a planner, and its plan to the reconciler.
+//! Runs the Kubernetes roles: feeds watch events to a planner, and its plans to the reconciler.
 
 mod connection;
 pub(crate) mod edge;

@@ -1,4 +1,4 @@
-//! Decides which addresses each of our Services should have. It reads nothing but its arguments.
+//! Decides which VIPs each of our Services should have, without I/O.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
@@ -8,11 +8,11 @@ use ringway_config::schema::AddressPool;
 use ringway_config::text::{bare_ip, quote};
 
 use super::objects::LbService;
-use crate::events::Warning;
 use crate::objects::Id;
+use crate::warning::{EventReason, Warning};
 
-/// Addresses that some writer may be about to put in a status, by [`reservation_key`].
-pub type Reservations = BTreeMap<String, BTreeSet<IpAddr>>;
+/// The addresses that some writer may be about to put in a status, by [`reservation_key`].
+pub(super) type Reservations = BTreeMap<String, BTreeSet<IpAddr>>;
 
 pub struct Allocator {
     pub pool: AddressPool,
@@ -20,21 +20,24 @@ pub struct Allocator {
     pub defaults: Defaults,
 }
 
-pub struct Allocation<'a> {
-    pub lb_service: &'a LbService,
-    /// In the order of the Service's families.
-    pub addresses: Vec<IpAddr>,
-    pub warnings: Vec<Warning>,
+/// The addresses that one Service should have.
+pub(super) struct Allocation<'a> {
+    pub(super) lb_service: &'a LbService,
+    /// The VIPs, in the order of the Service's families.
+    pub(super) addresses: Vec<IpAddr>,
+    pub(super) warnings: Vec<Warning>,
 }
 
-/// A status is only written over the version that was read, so a promise ends with that version.
-pub fn reservation_key(lb_service: &LbService) -> String {
+/// Names one version of a Service. A status is only written over the version that was read, so a
+/// reservation ends with that version.
+pub(super) fn reservation_key(lb_service: &LbService) -> String {
     format!("{}@{}", lb_service.service.uid, lb_service.fields.version)
 }
 
 impl Allocator {
-    /// `lb_services` are all that there are. `node_addresses` addresses are given to no one anew.
-    pub fn allocate<'a>(
+    /// Allocates for our Services, oldest first. `lb_services` must hold every Service of the cluster.
+    /// An address in `node_addresses` is never newly given out.
+    pub(super) fn allocate<'a>(
         &self,
         lb_services: &'a [LbService],
         reservations: &Reservations,
@@ -46,13 +49,17 @@ impl Allocator {
 
         // An address that is being given up stays taken until a later list shows it free.
         let mut owners: HashMap<IpAddr, &Id> = HashMap::new();
-        let statuses = (ours.iter().copied().chain(lb_services)).flat_map(|lb_service| {
-            lb_service
-                .fields
-                .addresses
-                .iter()
-                .map(move |ip| (ip, lb_service))
-        });
+        let statuses = ours
+            .iter()
+            .copied()
+            .chain(lb_services)
+            .flat_map(|lb_service| {
+                lb_service
+                    .fields
+                    .addresses
+                    .iter()
+                    .map(move |ip| (ip, lb_service))
+            });
         let others = lb_services.iter().flat_map(|lb_service| {
             let reserved = reservations
                 .get(&reservation_key(lb_service))
@@ -81,6 +88,7 @@ impl Allocator {
     }
 }
 
+/// Which addresses of the pool are in use, during one allocation.
 struct PoolUsage<'a, 'b> {
     pool: &'b AddressPool,
     owners: HashMap<IpAddr, &'a Id>,
@@ -89,30 +97,37 @@ struct PoolUsage<'a, 'b> {
 }
 
 impl<'a> PoolUsage<'a, '_> {
-    /// A mistake keeps a new Service from getting an address, but never costs one its address.
+    /// Allocates for one Service. A mistake keeps a new Service from getting an address, but never
+    /// costs a Service the address that it has.
     fn allocate(&mut self, lb_service: &'a LbService, defaults: &Defaults) -> Allocation<'a> {
         let LbService { service, fields } = lb_service;
         let is_kept = |ip: &IpAddr| self.pool.contains(*ip) && self.owners[ip] == &service.id;
         let kept: Vec<IpAddr> = fields.addresses.iter().copied().filter(is_kept).collect();
-        let mut warnings = Vec::from_iter(
-            kept.is_empty()
-                .then(|| lb_service.allocation_blocker(defaults))
-                .flatten(),
-        );
+        let mut warnings = Vec::new();
+        if kept.is_empty() {
+            warnings.extend(lb_service.allocation_blocker(defaults));
+        }
         let request = self.request(lb_service, &kept).unwrap_or_else(|warning| {
             warnings.push(warning);
             None
         });
 
-        let (may_grow, mut addresses) = (warnings.is_empty(), Vec::new());
+        let may_grow = warnings.is_empty();
+        let mut addresses = Vec::new();
         for is_ipv6 in service.cluster_ips.iter().map(IpAddr::is_ipv6) {
             let mut known = request.iter().filter(|_| may_grow).chain(&kept).copied();
-            let found = known.find(|ip| ip.is_ipv6() == is_ipv6).or_else(|| {
-                let free = may_grow.then(|| self.first_free(&service.id, is_ipv6))?;
-                free.map_err(|warning| warnings.push(warning)).ok()
-            });
-            self.owners.extend(found.map(|ip| (ip, &service.id)));
-            addresses.extend(found);
+            let found = match known.find(|ip| ip.is_ipv6() == is_ipv6) {
+                Some(ip) => Ok(ip),
+                None if may_grow => self.first_free(&service.id, is_ipv6),
+                None => continue,
+            };
+            match found {
+                Ok(ip) => {
+                    self.owners.insert(ip, &service.id);
+                    addresses.push(ip);
+                }
+                Err(warning) => warnings.push(warning),
+            }
         }
         Allocation {
             lb_service,
@@ -121,6 +136,7 @@ impl<'a> PoolUsage<'a, '_> {
         }
     }
 
+    /// Validates the Service's `loadBalancerIP`.
     fn request(&self, lb_service: &LbService, kept: &[IpAddr]) -> Result<Option<IpAddr>, Warning> {
         let Some(text) = &lb_service.fields.request else {
             return Ok(None);
@@ -130,19 +146,16 @@ impl<'a> PoolUsage<'a, '_> {
                 "loadBalancerIP {} {cause}; ask for another, or remove it",
                 quote(text)
             );
-            Err(Warning::new("AddressUnavailable", message))
+            Err(Warning::new(EventReason::AddressUnavailable, message))
         };
         let Some(ip) = bare_ip(text) else {
             return refuse("is not an IP address");
         };
         let service = &lb_service.service;
+        let has_family = |own: &IpAddr| own.is_ipv6() == ip.is_ipv6();
         match self.owners.get(&ip) {
             _ if !self.pool.contains(ip) => refuse("is outside the address pool"),
-            _ if !service
-                .cluster_ips
-                .iter()
-                .any(|own| own.is_ipv6() == ip.is_ipv6()) =>
-            {
+            _ if !service.cluster_ips.iter().any(has_family) => {
                 refuse("is of a family that the Service does not have")
             }
             Some(&owner) if *owner != service.id => {
@@ -167,7 +180,7 @@ impl<'a> PoolUsage<'a, '_> {
                 Some(_) => format!("the address pool is full: it has no free {family} address; free one, or widen --address-pool"),
                 None => format!("the address pool has no {family} address; add some to --address-pool"),
             };
-            Warning::new("AddressPoolExhausted", message)
+            Warning::new(EventReason::AddressPoolExhausted, message)
         })
     }
 }
@@ -195,8 +208,9 @@ mod tests {
             from_value(object).unwrap()
         };
         let lb_services: Vec<LbService> = services.iter().map(lb_service).collect();
-        let reservations =
-            (reserved.iter()).map(|&(key, last)| (key.to_owned(), ip(last).into_iter().collect()));
+        let reservations = reserved
+            .iter()
+            .map(|&(key, last)| (key.to_owned(), ip(last).into_iter().collect()));
         let allocator = Allocator {
             pool: AddressPool::parse(&Value::new("192.0.2.1-192.0.2.3", Origin::Default)).unwrap(),
             claim_classless: true,
@@ -210,7 +224,7 @@ mod tests {
             let reasons = allocation
                 .warnings
                 .iter()
-                .map(|warning| warning.reason.to_owned());
+                .map(|warning| format!("{:?}", warning.reason));
             addresses.chain(reasons).collect::<Vec<_>>().join(" ")
         };
         let allocations =
@@ -228,7 +242,7 @@ mod tests {
     }
 
     #[test]
-    fn another_writers_promise_holds_until_its_service_changes() {
+    fn another_writers_reservation_holds_until_its_service_changes() {
         let services = [("a", 0, 0), ("b", 0, 0)];
         assert_eq!(allocate(&services, &[("b@7", 1)]), ["2", "1"]);
         assert_eq!(allocate(&services, &[("b@6", 1)]), ["1", "2"]);

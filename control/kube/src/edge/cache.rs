@@ -1,4 +1,4 @@
-//! What the edge role knows of the cluster.
+//! The edge role's cache of the cluster.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -16,11 +16,11 @@ pub enum WatchEvent {
 #[derive(Default)]
 pub struct ClusterCache {
     pub catalog: Catalog,
-    /// One for each Service of the catalog.
+    /// The load balancer fields of each Service in the catalog.
     pub lb_fields: HashMap<Id, LbFields>,
-    /// `None` until their list has arrived.
+    /// The Nodes by name, or `None` until their list has arrived.
     pub nodes: Option<BTreeMap<String, EdgeNode>>,
-    /// Set by each change that may concern who has which address.
+    /// Whether a change may have affected the allocation of addresses.
     pub needs_writer: bool,
     /// The Services, ours or not, that have or want an address.
     address_users: HashSet<Id>,
@@ -42,12 +42,8 @@ impl ClusterCache {
                 self.address_users.clear();
                 self.needs_writer = true;
                 self.catalog.touch_all();
-                Update::Listed(
-                    lb_services
-                        .into_iter()
-                        .map(|lb_service| self.note(lb_service, claim_classless))
-                        .collect(),
-                )
+                let note = |lb_service| self.note(lb_service, claim_classless);
+                Update::Listed(lb_services.into_iter().map(note).collect())
             }
             Update::Changed(lb_service) => Update::Changed(self.note(lb_service, claim_classless)),
             Update::Deleted(LbService { service, .. }) => {
@@ -55,10 +51,11 @@ impl ClusterCache {
                 Update::Deleted(service)
             }
         };
-        (self.catalog).update_services(update, |service| self.lb_fields.contains_key(&service.id));
+        self.catalog
+            .update_services(update, |service| self.lb_fields.contains_key(&service.id));
     }
 
-    /// Keeps the record, and leaves the rest for the catalog.
+    /// Stores a Service's load balancer fields, and returns the rest for the catalog.
     fn note(&mut self, lb_service: LbService, claim_classless: bool) -> Service {
         let id = &lb_service.service.id;
         self.forget(id);
@@ -78,7 +75,8 @@ impl ClusterCache {
         self.needs_writer |= self.address_users.remove(id);
     }
 
-    /// Most updates of a Node change nothing that we read.
+    /// Marks all Services as changed only if a field that we read differs, which in most updates of
+    /// a Node it does not.
     fn update_nodes(&mut self, update: Update<EdgeNode>) {
         let named = |edge_node: EdgeNode| (edge_node.node.name.clone(), edge_node);
         let known = self.nodes.get_or_insert_default();

@@ -1,8 +1,8 @@
-//! The Lease that chooses the one writer, and records the addresses that it is about to give.
+//! Leader election: the Lease that chooses the one writer, and records the VIPs it will give out.
 //!
-//! A writer that has lost the Lease without knowing, as after a pause, may still send a status.
-//! So each new address is first promised in the Lease, which only succeeds over the version last
-//! read, and every successor honours the promises. No clock is trusted with this.
+//! A writer that has lost the Lease without knowing, as after a pause, may still send a status. So
+//! each new address is first reserved in the Lease, which only succeeds over the version last read,
+//! and every later leader honours the reservations. This does not depend on any clock.
 
 use std::time::Duration;
 
@@ -21,7 +21,7 @@ const RENEW_INTERVAL: Duration = Duration::from_secs(2);
 pub struct Lease {
     api: Api,
     identity: String,
-    /// As last read or written.
+    /// The Lease as last read or written.
     object: Value,
     /// When we first saw that version.
     since: Instant,
@@ -29,7 +29,8 @@ pub struct Lease {
 }
 
 impl Lease {
-    /// The identity outlasts a restart, which then need not wait for its own Lease to run out.
+    /// Creates a candidate. Its identity outlasts a restart, so that the new process need not wait
+    /// for its own Lease to expire.
     pub fn new(api: Api, host: &str) -> Self {
         let network = ringway_host::process::network_namespace().unwrap_or(0);
         Self {
@@ -41,17 +42,17 @@ impl Lease {
         }
     }
 
-    pub fn is_held(&self) -> bool {
+    pub(super) fn is_held(&self) -> bool {
         self.is_held
     }
 
     /// Takes the Lease if it is free, and renews it if that is due.
-    pub async fn acquire_or_renew(&mut self) -> Result<(), ApiError> {
+    pub(super) async fn acquire_or_renew(&mut self) -> Result<(), ApiError> {
         if self.is_held {
-            return match self.since.elapsed() < RENEW_INTERVAL {
-                true => Ok(()),
-                false => self.write(self.object.clone()).await,
-            };
+            if self.since.elapsed() >= RENEW_INTERVAL {
+                self.write(self.object.clone()).await?;
+            }
+            return Ok(());
         }
         match self.api.get(&format!("{}/{NAME}", self.collection())).await {
             Ok(answer) => self.note(serde_json::from_slice(&answer)?),
@@ -69,13 +70,13 @@ impl Lease {
         Ok(())
     }
 
-    pub fn reservations(&self) -> Reservations {
+    pub(super) fn reservations(&self) -> Reservations {
         let text = self.object["metadata"]["annotations"][RESERVATIONS_ANNOTATION].as_str();
         serde_json::from_str(text.unwrap_or_default()).unwrap_or_default()
     }
 
-    /// They may be acted on if the Lease [`is_held`](Self::is_held) afterwards.
-    pub async fn reserve(&mut self, reservations: &Reservations) -> Result<(), ApiError> {
+    /// Writes the reservations. They count only if the Lease [`is_held`](Self::is_held) afterwards.
+    pub(super) async fn reserve(&mut self, reservations: &Reservations) -> Result<(), ApiError> {
         let mut object = self.object.clone();
         object["metadata"]["annotations"][RESERVATIONS_ANNOTATION] =
             json!(reservations).to_string().into();
@@ -83,9 +84,10 @@ impl Lease {
     }
 
     async fn write(&mut self, mut object: Value) -> Result<(), ApiError> {
-        let (method, path) = match object.is_null() {
-            true => (Method::POST, self.collection()),
-            false => (Method::PUT, format!("{}/{NAME}", self.collection())),
+        let (method, path) = if object.is_null() {
+            (Method::POST, self.collection())
+        } else {
+            (Method::PUT, format!("{}/{NAME}", self.collection()))
         };
         let now = format!("{:.6}", jiff::Timestamp::now());
         object["metadata"]["name"] = NAME.into();
@@ -112,14 +114,13 @@ impl Lease {
     fn note(&mut self, object: serde_json::Map<String, Value>) {
         let object = Value::Object(object);
         if object != self.object {
-            (self.object, self.since) = (object, Instant::now());
+            self.object = object;
+            self.since = Instant::now();
         }
     }
 
     fn collection(&self) -> String {
-        format!(
-            "/apis/coordination.k8s.io/v1/namespaces/{}/leases",
-            self.api.namespace
-        )
+        let namespace = &self.api.namespace;
+        format!("/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases")
     }
 }

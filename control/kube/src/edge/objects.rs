@@ -2,49 +2,50 @@
 
 use std::net::IpAddr;
 
-use ringway_config::load::service_defaults::{Defaults, Rules};
+use ringway_config::load::service_defaults::Defaults;
+use ringway_config::schema::KubernetesRole::Edge;
 use ringway_config::text::bare_ip;
 use ringway_lb::Protocol;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::events::Warning;
-use crate::objects::{EDGE_CONDITION, Node, Service, Slice};
-use crate::tenancy::Backends;
-use crate::watch::Kind;
+use crate::annotations::{OPENSTACK_PROXY, annotate};
+use crate::objects::{EDGE_CONDITION, Kind, Node, Service};
+use crate::warning::{EventReason, Warning};
 
 const CLASS: &str = "ringway/edge";
 const EXCLUSION_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 const RANGES_ANNOTATION: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
-const OPENSTACK_PROXY: &str = "loadbalancer.openstack.org/proxy-protocol";
 const SEND_PROXY: &str = "ringway/send-proxy";
 
+/// A Service of any type, with the fields that only a load balancer reads.
 #[derive(Deserialize)]
 #[serde(try_from = "Value")]
 pub struct LbService {
-    pub service: Service,
-    pub fields: LbFields,
+    pub(super) service: Service,
+    pub(super) fields: LbFields,
 }
 
 /// What a Service asks of a load balancer, and what it has been given.
 #[derive(Debug, PartialEq)]
 pub struct LbFields {
-    pub version: String,
-    /// `None` unless its type is LoadBalancer; empty if it names no class.
+    /// The Service's `resourceVersion`.
+    pub(super) version: String,
+    /// `loadBalancerClass`: `None` unless the type is LoadBalancer, and empty if no class is named.
     class: Option<String>,
     /// `loadBalancerIP`, as written.
-    pub request: Option<String>,
+    pub(super) request: Option<String>,
+    /// The VIPs in the status.
     pub addresses: Vec<IpAddr>,
-    pub status: Value,
-    /// Its `ringway/send-proxy` stands for OpenStack's annotation.
-    proxy_is_borrowed: bool,
+    pub(super) status: Value,
 }
 
 #[derive(Clone, Deserialize, PartialEq)]
 #[serde(try_from = "Value")]
 pub struct EdgeNode {
     pub node: Node,
-    pub is_excluded: bool,
+    /// Whether a label excludes the Node from external load balancers.
+    pub(super) is_excluded: bool,
 }
 
 impl Kind for LbService {
@@ -56,76 +57,47 @@ impl Kind for EdgeNode {
 }
 
 impl LbFields {
-    pub fn is_ours(&self, claim_classless: bool) -> bool {
-        (self.class.as_deref())
+    pub(super) fn is_ours(&self, claim_classless: bool) -> bool {
+        self.class
+            .as_deref()
             .is_some_and(|class| class == CLASS || class.is_empty() && claim_classless)
     }
 
-    pub fn conditions(&self) -> impl Iterator<Item = &Value> {
+    pub(super) fn conditions(&self) -> impl Iterator<Item = &Value> {
         self.status["conditions"].as_array().into_iter().flatten()
     }
 
-    /// The condition that we have put on it.
-    pub fn claim(&self) -> Option<&Value> {
+    /// The condition by which we have claimed the Service, if any.
+    pub(super) fn claim(&self) -> Option<&Value> {
         self.conditions()
             .find(|condition| condition["type"] == EDGE_CONDITION)
-    }
-
-    /// The rules of each port, with warnings that name annotations as they were written.
-    pub fn rules(
-        &self,
-        service: &Service,
-        slices: &[Slice],
-        defaults: &Defaults,
-    ) -> (Vec<Rules>, Vec<Warning>) {
-        let mut warnings = Vec::new();
-        let backends = Backends {
-            slices,
-            uses_node_ports: true,
-        };
-        let rules = crate::annotations::annotate(
-            defaults,
-            service,
-            &service.annotations,
-            backends,
-            &mut warnings,
-        );
-        for Warning { message, .. } in warnings.iter_mut().filter(|_| self.proxy_is_borrowed) {
-            for end in [' ', ','] {
-                *message = message.replace(
-                    &format!("{SEND_PROXY}{end}"),
-                    &format!("{OPENSTACK_PROXY}{end}"),
-                );
-            }
-        }
-        (rules, warnings)
     }
 }
 
 impl LbService {
-    /// Whether a change of it can change what the writer must do.
-    pub fn concerns_addresses(&self) -> bool {
+    /// Whether a change to this Service can affect the allocation of addresses.
+    pub(super) fn concerns_addresses(&self) -> bool {
         let Self { service, fields } = self;
         fields.class.is_some() || fields.claim().is_some() || !service.external_ips.is_empty()
     }
 
-    /// Why it should not be given its first address.
-    pub fn allocation_blocker(&self, defaults: &Defaults) -> Option<Warning> {
+    /// The reason why the Service should not be given its first address, if there is one.
+    pub(super) fn allocation_blocker(&self, defaults: &Defaults) -> Option<Warning> {
         let ports = &self.service.ports;
         if ports.iter().all(|port| port.protocol.is_none()) {
             let message = "no address is given, since it has no TCP or UDP port".to_owned();
-            return Some(Warning::new("UnsupportedProtocol", message));
+            return Some(Warning::new(EventReason::UnsupportedProtocol, message));
         }
-        let (rules, warnings) = self.fields.rules(&self.service, &[], defaults);
+        let mut warnings = Vec::new();
+        let rules = annotate(defaults, &self.service, &[], Edge, &mut warnings);
         let can_take_header = ports.iter().zip(&rules).any(|(port, rules)| {
             port.protocol == Some(Protocol::Tcp) || rules.listener.send_proxy_udp.is_some()
         });
-        let Warning { reason, message } = (warnings.into_iter())
-            .find(|warning| warning.reason == "ProxyProtocolUnusable" && !can_take_header)?;
-        Some(Warning::new(
-            reason,
-            format!("no address is given: {message}"),
-        ))
+        let Warning { reason, message } = warnings
+            .into_iter()
+            .find(|warning| warning.reason == EventReason::ProxyProtocolUnusable)?;
+        let message = format!("no address is given: {message}");
+        (!can_take_header).then(|| Warning::new(reason, message))
     }
 }
 
@@ -138,7 +110,8 @@ impl TryFrom<Value> for LbService {
             .get_mut("status")
             .map(Value::take)
             .unwrap_or_default();
-        let (metadata, spec) = (&object["metadata"], &object["spec"]);
+        let metadata = &object["metadata"];
+        let spec = &object["spec"];
         let text = |value: &Value| value.as_str().unwrap_or_default().trim().to_owned();
 
         let ranges = text(&metadata["annotations"][RANGES_ANNOTATION]);
@@ -148,31 +121,29 @@ impl TryFrom<Value> for LbService {
                 .map(|range| range.trim().to_owned())
                 .collect();
         }
-        let borrowed = text(&metadata["annotations"][OPENSTACK_PROXY]).to_ascii_lowercase();
-        let proxy_is_borrowed =
-            !borrowed.is_empty() && !service.annotations.iter().any(|(key, _)| key == SEND_PROXY);
-        if proxy_is_borrowed {
-            let version = if borrowed == "true" {
-                "v1".to_owned()
+        let openstack = text(&metadata["annotations"][OPENSTACK_PROXY]).to_ascii_lowercase();
+        if !openstack.is_empty() && !service.annotations.iter().any(|(key, _)| key == SEND_PROXY) {
+            let version = if openstack == "true" {
+                "v1"
             } else {
-                borrowed
+                &openstack
             };
-            service.annotations.push((SEND_PROXY.to_owned(), version));
+            service
+                .annotations
+                .push((OPENSTACK_PROXY.to_owned(), version.to_owned()));
         }
 
-        let ingress = status["loadBalancer"]["ingress"]
-            .as_array()
-            .into_iter()
-            .flatten();
+        let ingress = status["loadBalancer"]["ingress"].as_array();
         let fields = LbFields {
             version: text(&metadata["resourceVersion"]),
             class: (spec["type"] == "LoadBalancer").then(|| text(&spec["loadBalancerClass"])),
             request: Some(text(&spec["loadBalancerIP"])).filter(|ip| !ip.is_empty()),
             addresses: ingress
+                .into_iter()
+                .flatten()
                 .filter_map(|entry| bare_ip(entry["ip"].as_str()?))
                 .collect(),
             status,
-            proxy_is_borrowed,
         };
         Ok(Self { service, fields })
     }

@@ -1,4 +1,4 @@
-//! Translates one Service into listeners and pools. It reads nothing but its arguments.
+//! The edge role's planner: translates one Service into listeners and pools, without I/O.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::{IpAddr, SocketAddr};
@@ -7,17 +7,19 @@ use std::sync::{Arc, LazyLock};
 use ringway_config::keys::parse::Auto;
 use ringway_config::keys::{Section, Table};
 use ringway_config::load::service_defaults::{Defaults, Rules};
-use ringway_config::schema::{Backend, Check, Kind, Listen, Listener, Pool, Settings, Target};
+use ringway_config::schema::KubernetesRole::Edge;
+use ringway_config::schema::{Backend, Check, Kind, Listener, Pool, Settings, Target};
 use ringway_host::IpVersion;
-use ringway_lb::Host;
 
-use super::objects::{EdgeNode, LbFields};
-use crate::events::Warning;
-use crate::node::endpoints::backends_anywhere;
-use crate::objects::{Port, Service, Slice};
+use super::objects::EdgeNode;
+use crate::annotations::annotate;
+use crate::endpoints::{Endpoints, Locality, Scope};
+use crate::objects::{Node, Port, Service, Slice};
 use crate::tenancy::NODE_HEALTH_PORT;
 use crate::translate::{self, Resources, restrict, source_ranges};
+use crate::warning::Warning;
 
+/// The health check of Nodes, for a Service that has no `health` annotation.
 static NODE_CHECK: LazyLock<Check> = LazyLock::new(|| Check {
     kind: Kind::Http,
     path: "/healthz".to_owned(),
@@ -39,20 +41,13 @@ pub struct Planner<'a> {
 }
 
 impl Planner<'_> {
-    /// `addresses` has at most one of each family.
-    pub fn plan(
-        &self,
-        service: &Service,
-        fields: &LbFields,
-        slices: &[Slice],
-        addresses: &[IpAddr],
-    ) -> Plan {
+    /// Plans a Service on its VIPs. `addresses` has at most one of each family.
+    pub fn plan(&self, service: &Service, slices: &[Slice], addresses: &[IpAddr]) -> Plan {
         let mut plan = Plan::default();
         if addresses.is_empty() {
             return plan;
         }
-        let rules;
-        (rules, plan.warnings) = fields.rules(service, slices, self.defaults);
+        let rules = annotate(self.defaults, service, slices, Edge, &mut plan.warnings);
         let ranges = source_ranges(service, &mut plan.warnings);
         for (port, rules) in service.ports.iter().zip(&rules) {
             let Some(protocol) = translate::protocol(port, &mut plan.warnings) else {
@@ -62,11 +57,7 @@ impl Planner<'_> {
                 let version = IpVersion::of(ip);
                 let name = translate::name(service, port, "", version);
                 let mut listener = Listener {
-                    listen: vec![Listen {
-                        protocol,
-                        host: Host::Ip(ip),
-                        ports: port.number..=port.number,
-                    }],
+                    listen: vec![translate::listen(protocol, (ip, port.number).into())],
                     pool: name.to_string(),
                     announce: self.settings.announce,
                     ..rules.listener.clone()
@@ -80,6 +71,7 @@ impl Planner<'_> {
         plan
     }
 
+    /// Builds a port's pool: of the Nodes if it has a NodePort, and otherwise of its pods.
     fn pool(
         &self,
         service: &Service,
@@ -93,34 +85,36 @@ impl Planner<'_> {
             ..rules.pool.clone()
         };
         let Some(node_port) = port.node_port else {
-            // An endpoint in the address pool would lead back to us, round and round.
+            // An endpoint in the address pool would loop back to us.
             let leads_back = |backend: &Backend| match backend.address {
                 Target::Ip(address) => self.settings.address_pool.contains(address.ip()),
                 _ => false,
             };
-            pool.backends = backends_anywhere(port, version, slices);
+            let endpoints = Endpoints::of(port, version, slices, Locality::default());
+            pool.backends = endpoints.backends(Scope::All);
             pool.backends.retain(|backend| !leads_back(backend));
             return pool;
         };
 
-        let shares = Some(ready_by_node(version, slices))
-            .filter(|found| service.external_is_local && !found.is_empty());
-        let usable = self
-            .nodes
-            .values()
-            .filter(|edge_node| !edge_node.is_excluded);
+        let ready = ready_by_node(version, slices);
+        let weight = |node: &Node| {
+            if node.is_leaving {
+                0
+            } else if service.external_is_local && !ready.is_empty() {
+                let pods = ready.get(&*node.name).map_or(0, BTreeSet::len);
+                pods.min(u16::MAX.into()) as u32
+            } else {
+                1
+            }
+        };
+        let usable = self.nodes.values().filter(|node| !node.is_excluded);
         let backends = usable.filter_map(|EdgeNode { node, .. }| {
-            let ip = (node.primary_addresses.iter()).find(|&&ip| IpVersion::of(ip) == version)?;
-            let share = (shares.as_ref())
-                .map_or(1, |shares| shares.get(&*node.name).map_or(0, BTreeSet::len));
+            let mut ips = node.primary_addresses.iter().copied();
+            let ip = ips.find(|&ip| IpVersion::of(ip) == version)?;
             Some(Backend {
                 name: Auto(Some(node.name.clone())),
-                weight: if node.is_leaving {
-                    0
-                } else {
-                    share.min(u16::MAX.into()) as u32
-                },
-                ..Backend::at(SocketAddr::new(*ip, node_port).into())
+                weight: weight(node),
+                ..Backend::at(SocketAddr::new(ip, node_port).into())
             })
         });
         pool.backends = backends.collect();
@@ -134,7 +128,8 @@ impl Planner<'_> {
     }
 }
 
-/// Their count is the weight that each node's health-check port reports; the slices say it sooner.
+/// Returns the ready endpoints on each node. Their count is the weight that the node's health-check
+/// port reports, but the slices tell it sooner.
 fn ready_by_node(version: IpVersion, slices: &[Slice]) -> HashMap<&str, BTreeSet<IpAddr>> {
     let mut found: HashMap<&str, BTreeSet<IpAddr>> = HashMap::new();
     for endpoint in slices.iter().flat_map(|slice| &slice.endpoints) {

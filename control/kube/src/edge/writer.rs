@@ -1,4 +1,4 @@
-//! Gives Services their addresses, while this replica holds the Lease.
+//! Writes VIPs into the status of Services, while this replica holds the Lease.
 //!
 //! Each round starts from a fresh list, since a watch may lag behind what has been written.
 
@@ -24,17 +24,15 @@ use crate::sync_status::SyncStatus;
 use crate::watch::list;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
-/// Keeps the promises small beside the limit on annotations.
+/// This keeps the reservations well under the size limit of the Lease's annotations.
 const MAX_WRITES_PER_ROUND: usize = 200;
-
-/// It is also marked as changed when a Service may need the writer.
-pub type Prompt = watch::Receiver<WriterInput>;
 
 /// What the writer learns from the part of its replica that forwards.
 #[derive(Clone, Default)]
 pub struct WriterInput {
     /// The Nodes' addresses.
     pub node_addresses: HashSet<IpAddr>,
+    /// The addresses that this replica has failed to bind.
     pub unbound: HashSet<ListenAddress>,
 }
 
@@ -47,16 +45,22 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub async fn run(mut self, mut inputs: Prompt) {
+    /// Runs until the sender is dropped. It also sends whenever a Service may need a new status.
+    pub async fn run(mut self, mut inputs: watch::Receiver<WriterInput>) {
         // Only a replica that knows the cluster stands for election.
         let _ = inputs.changed().await;
-        let (mut is_due, mut warned, mut last_error) = (true, HashSet::new(), None);
+        let mut is_due = true;
+        let mut warned = HashSet::new();
+        let mut last_error = None;
         loop {
             let began = Instant::now();
             let mut result = self.lease.acquire_or_renew().await;
             if self.lease.is_held() && is_due {
                 let input = inputs.borrow_and_update().clone();
-                result = (self.round(&input, &mut warned).await).map(|is_done| is_due = !is_done);
+                result = self
+                    .round(&input, &mut warned)
+                    .await
+                    .map(|is_done| is_due = !is_done);
             }
             self.update_leader_status(&mut warned);
             is_due |= !self.lease.is_held();
@@ -70,7 +74,7 @@ impl Writer {
                 sleep(POLL_INTERVAL).await;
             }
             last_error = error;
-            // In a large cluster, this keeps us from listing it all the time.
+            // Rest as long as the round took, so that a large cluster is not listed all the time.
             sleep(began.elapsed().min(POLL_INTERVAL)).await;
             match timeout(POLL_INTERVAL, inputs.changed()).await {
                 Ok(Ok(())) if self.lease.is_held() => is_due = true,
@@ -90,11 +94,13 @@ impl Writer {
             _ => {}
         }
         if !is_held {
-            warned.drain().for_each(|id| self.recorder.forget(&id));
+            for id in warned.drain() {
+                self.recorder.forget(&id);
+            }
         }
     }
 
-    /// Returns whether all is written.
+    /// Lists, allocates, reserves and writes. Returns whether every status is now written.
     async fn round(
         &mut self,
         input: &WriterInput,
@@ -112,10 +118,8 @@ impl Writer {
             return Ok(true);
         }
         for (lb_service, addresses, _) in &writes {
-            reservations
-                .entry(reservation_key(lb_service))
-                .or_default()
-                .extend(addresses);
+            let key = reservation_key(lb_service);
+            reservations.entry(key).or_default().extend(addresses);
         }
         self.lease.reserve(&reservations).await?;
 
@@ -149,7 +153,8 @@ impl Writer {
         }: &WriterInput,
         warned: &mut HashSet<Id>,
     ) -> Vec<(&'a LbService, Vec<IpAddr>, Value)> {
-        let (mut writes, mut formerly_warned) = (Vec::new(), std::mem::take(warned));
+        let mut writes = Vec::new();
+        let mut formerly_warned = std::mem::take(warned);
         for allocation in self
             .allocator
             .allocate(lb_services, reservations, node_addresses)
@@ -168,17 +173,13 @@ impl Writer {
                 writes.push((allocation.lb_service, allocation.addresses, status));
             }
         }
-        formerly_warned
-            .iter()
-            .for_each(|id| self.recorder.forget(id));
+        for id in &formerly_warned {
+            self.recorder.forget(id);
+        }
 
-        let Allocator {
-            pool,
-            claim_classless,
-            ..
-        } = &self.allocator;
+        let allocator = &self.allocator;
         let has_left = |LbService { fields, .. }: &&LbService| {
-            fields.claim().is_some() && !fields.is_ours(*claim_classless)
+            fields.claim().is_some() && !fields.is_ours(allocator.claim_classless)
         };
         for lb_service in lb_services.iter().filter(has_left) {
             let mut status = status(lb_service, &[], unbound);
@@ -186,7 +187,7 @@ impl Writer {
                 .fields
                 .addresses
                 .iter()
-                .all(|&ip| pool.contains(ip))
+                .all(|&ip| allocator.pool.contains(ip))
             {
                 // Another load balancer has taken it on.
                 status["loadBalancer"] = json!({});
@@ -205,7 +206,7 @@ impl Writer {
     }
 }
 
-/// As a merge patch, in which null removes.
+/// Builds a Service's status as a merge patch, in which null removes a field.
 fn status(
     LbService { service, fields }: &LbService,
     addresses: &[IpAddr],
@@ -213,27 +214,21 @@ fn status(
 ) -> Value {
     let ingress = addresses.iter().map(|&ip| {
         // With the default mode, nodes would take the address for their own and pods would bypass us.
-        let mut lb_service = json!({"ip": ip, "ipMode": "Proxy"});
-        let ports = service
-            .ports
-            .iter()
-            .map(|port| port_status(ip, port, unbound));
-        let ports: Vec<Value> = ports.collect();
+        let mut ingress = json!({"ip": ip, "ipMode": "Proxy"});
+        let status = |port| port_status(ip, port, unbound);
+        let ports: Vec<Value> = service.ports.iter().map(status).collect();
         if ports.iter().any(|port| port.get("error").is_some()) {
-            lb_service["ports"] = ports.into();
+            ingress["ports"] = ports.into();
         }
-        lb_service
+        ingress
     });
 
     let is_claimed = !addresses.is_empty();
     let is_kept =
         |found: &&Value| found["type"] != EDGE_CONDITION || is_claimed && found["status"] == "True";
     let mut conditions: Vec<Value> = fields.conditions().filter(is_kept).cloned().collect();
-    if is_claimed
-        && !conditions
-            .iter()
-            .any(|found| found["type"] == EDGE_CONDITION)
-    {
+    let is_claim = |found: &Value| found["type"] == EDGE_CONDITION;
+    if is_claimed && !conditions.iter().any(is_claim) {
         conditions.push(json!({
             "type": EDGE_CONDITION,
             "status": "True",
@@ -254,13 +249,14 @@ fn port_status(ip: IpAddr, port: &Port, unbound: &HashSet<ListenAddress>) -> Val
         Protocol::Tcp => "TCP",
         Protocol::Udp => "UDP",
     };
-    let (host, port) = (Host::Ip(ip), port.number);
-    match unbound.contains(&ListenAddress {
+    let mut status = json!({"port": port.number, "protocol": name});
+    let address = ListenAddress {
         protocol,
-        host,
-        port,
-    }) {
-        true => json!({"port": port, "protocol": name, "error": "ringway/PortUnavailable"}),
-        false => json!({"port": port, "protocol": name}),
+        host: Host::Ip(ip),
+        port: port.number,
+    };
+    if unbound.contains(&address) {
+        status["error"] = "ringway/PortUnavailable".into();
     }
+    status
 }

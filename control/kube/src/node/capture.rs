@@ -1,9 +1,10 @@
-//! The host's rules that bring Service traffic to us, past conntrack and with no address rewritten.
+//! The nftables rules that bring Service traffic to us, without conntrack or NAT.
 //!
 //! `tproxy` hands packets for a Service address to one socket for each protocol and family, and a
 //! mark has them routed to this host. Service addresses are never local, so no daemon that listens
 //! on a wildcard can be reached through one, not even while we are dead.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use ringway_host::{
@@ -14,18 +15,32 @@ use ringway_lb::{ListenAddress, Protocol};
 
 use super::frontends::Frontend;
 use super::host_scan::Bridge;
-use super::plan::SetEntry;
 
-/// What this host sends to itself passes no hook where a socket could be looked up before it is
-/// routed. So the `looped` sets remember, for this long after its last packet, each flow between
-/// us and a process on this host. They turn back a host-network pod's replies to a caller's
-/// address, and keep the host's own connections alive once their Service is gone.
-pub const LOOPED_TIMEOUT: Duration = Duration::from_mins(3);
+/// How long the `looped` sets remember an idle flow between us and a process on this host. Such
+/// traffic passes no hook that could look up a socket before routing. The sets divert a
+/// host-network pod's replies to a client's address back to us, and keep the host's own connections
+/// alive once their Service is gone.
+pub(super) const LOOPED_TIMEOUT: Duration = Duration::from_mins(3);
 
+/// An element of one of the nftables sets, which tells the rules how to treat an address.
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub enum SetEntry {
+    /// Traffic to this ClusterIP that no listener takes is refused.
+    ClusterIp(IpAddr),
+    /// TPROXY delivers the traffic.
+    Captured(Frontend),
+    /// A socket is bound to the address, so its traffic only has to bypass conntrack.
+    Bound(Frontend),
+    /// New clients are refused before their handshake.
+    Closed(Frontend),
+}
+
+/// The node role's share of the host state.
 #[derive(Clone)]
 pub struct Capture {
     services: Feature,
-    /// Apart, so that a kernel without nftables for bridges loses only this.
+    /// The bridge rules are a separate feature, so that a kernel without nftables for bridges loses
+    /// only them.
     bridges: Feature,
     marks: Marks,
     route_table: u32,
@@ -33,7 +48,8 @@ pub struct Capture {
 }
 
 impl Capture {
-    /// Changes nothing yet, so that what a dead predecessor left guards its addresses meanwhile.
+    /// Changes nothing on the host yet, so that a dead process's rules guard its addresses until
+    /// the first sync.
     pub fn new(
         host_state: &HostState,
         marks: Marks,
@@ -49,7 +65,7 @@ impl Capture {
         }
     }
 
-    /// The first call brings the rules too.
+    /// Removes and adds set entries. The first call also declares the sets and rules.
     pub fn change<'a>(
         &self,
         removed: impl Iterator<Item = &'a SetEntry>,
@@ -59,9 +75,9 @@ impl Capture {
             if state.tables.is_empty() {
                 self.declare(state);
             }
-            let steps = (removed.map(|mark| (mark, false))).chain(added.map(|mark| (mark, true)));
-            for (&mark, is_wanted) in steps {
-                let (name, element) = element(mark);
+            let steps = removed.map(|entry| (entry, false));
+            for (&entry, is_wanted) in steps.chain(added.map(|entry| (entry, true))) {
+                let (name, element) = element(entry);
                 match state.table(Family::Inet).sets.get_mut(&name) {
                     Some(set) if is_wanted => set.insert(element),
                     Some(set) => set.remove(element),
@@ -71,50 +87,41 @@ impl Capture {
         });
     }
 
-    /// Call after [`change`](Self::change), and whenever the bridges under `br_netfilter` differ.
+    /// Updates the rules for bridges under `br_netfilter`. Call it after the first
+    /// [`change`](Self::change), and whenever those bridges change.
     pub fn set_bridges(&self, bridges: &[Bridge]) {
+        let delivered = has_mark(self.marks.deliver);
         // `br_netfilter` runs prerouting early, loses the socket, and has a hook of the lowest
         // priority skip the real pass. Only a newer hook of that priority gets ahead of it.
         self.services.edit(|state| {
             let chains = &mut state.table(Family::Inet).chains;
-            let generation = chains
-                .get(&nft!("bridged"))
-                .map_or(0, |old| old.generation + 1);
-            let delivered = has_mark(self.marks.deliver);
             let again = self
                 .tproxy()
                 .map(|rule| nft!("meta {} {}", delivered, rule));
             let hook = nft!("type filter hook prerouting priority -2147483648");
-            let chain = Chain::hooked(hook, again.collect());
-            chains.insert(
-                nft!("bridged"),
-                Chain {
-                    generation,
-                    ..chain
-                },
-            );
+            let mut chain = Chain::hooked(hook, again.collect());
+            chain.generation = chains
+                .get(&nft!("bridged"))
+                .map_or(0, |old| old.generation + 1);
+            chains.insert(nft!("bridged"), chain);
         });
         // A pod's reply to its neighbour's address would be bridged straight to that neighbour.
         // Subnets tell the bridges apart, since many kernels cannot match one by name.
         let mut rules = Vec::new();
         for Bridge { mac, subnets } in bridges {
-            rules.extend(subnets.iter().map(|&subnet| {
-                let (delivered, version) =
-                    (has_mark(self.marks.deliver), IpVersion::of(subnet.addr()));
+            let to_host = nft!("meta pkttype set host ether daddr set {}", *mac);
+            for &subnet in subnets {
+                let version = IpVersion::of(subnet.addr());
                 let within = nft!("{} saddr {} {} daddr {}", version, subnet, version, subnet);
-                nft!(
-                    "meta {} {} meta pkttype set host ether daddr set {}",
-                    delivered,
-                    within,
-                    *mac
-                )
-            }));
+                rules.push(nft!("meta {} {} {}", delivered, within, to_host));
+            }
         }
         self.bridges.edit(|state| {
             state.tables.clear();
             if !rules.is_empty() {
                 let chain = Chain::hooked(nft!("type filter hook prerouting priority 100"), rules);
-                (state.table(Family::Bridge).chains).insert(nft!("prerouting"), chain);
+                let table = state.table(Family::Bridge);
+                table.chains.insert(nft!("prerouting"), chain);
             }
         });
     }
@@ -144,136 +151,86 @@ impl Capture {
             }
             table.set(set(version, "looped"), version.pick(FLOWS_V4, FLOWS_V6));
         }
-        let hooked = |hook: &'static str, rules| Chain::hooked(nft!("type {}", hook), rules);
-        let refuse = vec![
-            nft!("meta l4proto tcp reject with tcp reset"),
-            nft!("reject"),
-        ];
-        let refuse_new = vec![
-            nft!("tcp flags & (syn | ack) != syn accept"),
-            nft!("goto refuse"),
-        ];
-        let chains = [
-            (
-                "prerouting",
-                hooked("filter hook prerouting priority raw", self.prerouting()),
-            ),
-            (
-                "output",
-                hooked("route hook output priority raw", self.output()),
-            ),
-            (
-                "input",
-                hooked("filter hook input priority filter - 10", self.input()),
-            ),
-            (
-                "forward",
-                hooked("filter hook forward priority filter - 10", forward()),
-            ),
-            ("refuse", Chain::plain(refuse)),
-            ("refuse_new", Chain::plain(refuse_new)),
-        ];
-        (table.chains).extend(chains.map(|(name, chain)| (nft!("{}", name), chain)));
+        let mut add = |name: &'static str, chain| table.chains.insert(nft!("{}", name), chain);
+        let hook = nft!("type filter hook prerouting priority raw");
+        add("prerouting", Chain::hooked(hook, self.prerouting()));
+        let hook = nft!("type route hook output priority raw");
+        add("output", Chain::hooked(hook, self.output()));
+        let hook = nft!("type filter hook input priority filter - 10");
+        add("input", Chain::hooked(hook, self.input()));
+        let hook = nft!("type filter hook forward priority filter - 10");
+        add("forward", Chain::hooked(hook, forward()));
+        let reset = nft!("meta l4proto tcp reject with tcp reset");
+        add("refuse", Chain::plain(vec![reset, nft!("reject")]));
+        let established = nft!("tcp flags & (syn | ack) != syn accept");
+        add(
+            "refuse_new",
+            Chain::plain(vec![established, nft!("goto refuse")]),
+        );
     }
 
     fn prerouting(&self) -> Vec<NftExpr> {
         let ours = has_mark(self.marks.untracked);
-        let take = nft!(
-            "notrack meta mark set meta mark | {} accept",
-            self.marks.deliver
-        );
+        let take = notrack_and_mark(self.marks.deliver);
         let mut rules = vec![
             // An endpoint may have the very address and port of its Service.
             nft!("iif lo meta {} accept", ours),
-            // Of any protocol, so that ICMP errors arrive too.
+            // This matches any protocol, so that ICMP errors arrive too.
             nft!("socket {} socket wildcard 0 {}", ours, take),
         ];
         rules.extend(self.tproxy().map(|rule| nft!("{} {}", rule, take)));
         for version in IpVersion::BOTH {
             rules.push(nft!("{} notrack accept", to(version, "bound")));
-            // A client that comes straight to a host-network pod from a port that we once used.
-            rules.extend(FLOW_STARTS.map(|flow_start| {
-                nft!(
-                    "{} iif != lo {}",
-                    flow_start,
-                    forget(version, &reply_flow(version))
-                )
-            }));
+            // Forget a looped flow when a client reaches a host-network pod directly, from a port
+            // that we once used.
+            let forget = forget(version, &reply_flow(version));
+            rules.extend(FLOW_STARTS.map(|start| nft!("{} iif != lo {}", start, forget)));
         }
         rules
     }
 
     fn output(&self) -> Vec<NftExpr> {
         let ours = has_mark(self.marks.untracked);
-        let divert = nft!(
-            "notrack meta mark set meta mark | {} accept",
-            self.marks.divert
-        );
+        let divert = notrack_and_mark(self.marks.divert);
         let remember = |version, key: &NftExpr| {
-            let (set, life) = (set(version, "looped"), LOOPED_TIMEOUT.as_secs());
-            nft!("update @{} {{ {} timeout {}s }}", set, *key, life)
+            let set = set(version, "looped");
+            let seconds = LOOPED_TIMEOUT.as_secs();
+            nft!("update @{} {{ {} timeout {}s }}", set, *key, seconds)
         };
         let mut rules = Vec::from(IpVersion::BOTH.map(|version| {
-            nft!(
-                "meta {} oif lo {} {}",
-                ours,
-                TCP_OR_UDP,
-                remember(version, &reply_flow(version))
-            )
+            let remember = remember(version, &reply_flow(version));
+            nft!("meta {} oif lo {} {}", ours, TCP_OR_UDP, remember)
         }));
         rules.push(nft!("meta {} notrack accept", ours));
         for version in IpVersion::BOTH {
-            let (flow, looped) = (flow(version), set(version, "looped"));
+            let flow = flow(version);
+            let is_looped = nft!("{} {} @{}", TCP_OR_UDP, flow, set(version, "looped"));
+            let bound = set(version, "bound");
+            let from_bound = nft!("{} saddr . meta l4proto . th sport @{}", version, bound);
             rules.extend([
                 nft!("{} {}", to(version, "captured"), divert),
                 nft!("{} {}", FLOW_STARTS[0], forget(version, &flow)),
-                nft!(
-                    "{} {} @{} {} {}",
-                    TCP_OR_UDP,
-                    flow,
-                    looped,
-                    remember(version, &flow),
-                    divert
-                ),
+                nft!("{} {} {}", is_looped, remember(version, &flow), divert),
                 nft!("{} goto refuse_new", to(version, "closed")),
                 nft!("{} notrack accept", to(version, "bound")),
-                nft!(
-                    "{} saddr . meta l4proto . th sport @{} notrack accept",
-                    version,
-                    set(version, "bound")
-                ),
-                nft!(
-                    "{} daddr @{} goto refuse",
-                    version,
-                    set(version, "cluster_ips")
-                ),
+                nft!("{} notrack accept", from_bound),
+                refuse_cluster_ips(version),
             ]);
         }
         rules
     }
 
     fn input(&self) -> Vec<NftExpr> {
-        let Marks {
-            untracked,
-            deliver,
-            divert,
-        } = self.marks;
-        let mut rules = vec![nft!("iif lo meta {} accept", has_mark(untracked))];
-        // A captured packet that has lost its way to our socket must find no other.
-        rules.extend(IpVersion::BOTH.map(|version| {
-            nft!(
-                "{} socket transparent 0 goto refuse",
-                to(version, "captured")
-            )
-        }));
-        rules.push(nft!("meta {} accept", has_mark(deliver)));
-        rules.extend(
-            IpVersion::BOTH.map(|version| nft!("{} goto refuse_new", to(version, "closed"))),
-        );
-        rules.push(nft!(
-            "iif lo meta {} socket wildcard 1 goto refuse",
-            has_mark(divert)
-        ));
+        let ours = has_mark(self.marks.untracked);
+        let mut rules = vec![nft!("iif lo meta {} accept", ours)];
+        // A captured packet that missed our TPROXY socket must not reach another socket.
+        let captured = IpVersion::BOTH.map(|version| to(version, "captured"));
+        rules.extend(captured.map(|to| nft!("{} socket transparent 0 goto refuse", to)));
+        rules.push(nft!("meta {} accept", has_mark(self.marks.deliver)));
+        let closed = IpVersion::BOTH.map(|version| to(version, "closed"));
+        rules.extend(closed.map(|to| nft!("{} goto refuse_new", to)));
+        let diverted = nft!("iif lo meta {}", has_mark(self.marks.divert));
+        rules.push(nft!("{} socket wildcard 1 goto refuse", diverted));
         rules
     }
 
@@ -287,14 +244,8 @@ impl Capture {
                 Protocol::Udp => libc::IPPROTO_UDP as u32,
             };
             let captured = to(version, "captured");
-            nft!(
-                "meta l4proto {} {} tproxy {} to {}:{}",
-                protocol,
-                captured,
-                version,
-                address,
-                socket.port
-            )
+            let tproxy = nft!("tproxy {} to {}:{}", version, address, socket.port);
+            nft!("meta l4proto {} {} {}", protocol, captured, tproxy)
         })
     }
 }
@@ -306,20 +257,16 @@ const FLOWS_V4: &str = "type ipv4_addr . inet_service . ipv4_addr . inet_service
 const FLOWS_V6: &str = "type ipv6_addr . inet_service . ipv6_addr . inet_service . inet_proto; \
                         flags dynamic, timeout; size 1048576";
 
-/// TCP and UDP.
 const TCP_OR_UDP: &str = "meta l4proto { 6, 17 }";
-/// The packets that may begin a flow: of TCP, and of UDP.
+/// Matches for the packets that may start a flow: one for TCP, one for UDP.
 const FLOW_STARTS: [&str; 2] = ["tcp flags & (syn | ack) == syn", "meta l4proto 17"];
 
-/// Nothing for a Service is passed on: it was captured, or there is no one to take it.
+/// Builds the forward chain. Service traffic is never forwarded: what was not captured has no
+/// listener.
 fn forward() -> Vec<NftExpr> {
     let rules = IpVersion::BOTH.map(|version| {
         [
-            nft!(
-                "{} daddr @{} goto refuse",
-                version,
-                set(version, "cluster_ips")
-            ),
+            refuse_cluster_ips(version),
             nft!("{} goto refuse", to(version, "captured")),
             nft!("{} goto refuse", to(version, "closed")),
         ]
@@ -327,12 +274,17 @@ fn forward() -> Vec<NftExpr> {
     rules.concat()
 }
 
-fn element(mark: SetEntry) -> (NftExpr, Element) {
+fn refuse_cluster_ips(version: IpVersion) -> NftExpr {
+    let cluster_ips = set(version, "cluster_ips");
+    nft!("{} daddr @{} goto refuse", version, cluster_ips)
+}
+
+fn element(entry: SetEntry) -> (NftExpr, Element) {
     let socket = |name, Frontend { protocol, address }| {
         let element = Element::Socket(address.ip(), protocol, address.port());
         (set(IpVersion::of(address.ip()), name), element)
     };
-    match mark {
+    match entry {
         SetEntry::ClusterIp(ip) => (set(IpVersion::of(ip), "cluster_ips"), Element::Address(ip)),
         SetEntry::Captured(frontend) => socket("captured", frontend),
         SetEntry::Bound(frontend) => socket("bound", frontend),
@@ -344,12 +296,14 @@ fn set(version: IpVersion, name: &'static str) -> NftExpr {
     nft!("{}_{}", version, name)
 }
 
+/// Matches packets whose destination is in the set `name`.
 fn to(version: IpVersion, name: &'static str) -> NftExpr {
-    nft!(
-        "{} daddr . meta l4proto . th dport @{}",
-        version,
-        set(version, name)
-    )
+    let set = set(version, name);
+    nft!("{} daddr . meta l4proto . th dport @{}", version, set)
+}
+
+fn notrack_and_mark(bit: u32) -> NftExpr {
+    nft!("notrack meta mark set meta mark | {} accept", bit)
 }
 
 fn has_mark(bit: u32) -> NftExpr {
@@ -365,7 +319,7 @@ fn flow(version: IpVersion) -> NftExpr {
     )
 }
 
-/// The key of the packet that answers it.
+/// The key of the reply to a packet.
 fn reply_flow(version: IpVersion) -> NftExpr {
     nft!(
         "{} daddr . th dport . {} saddr . th sport . meta l4proto",

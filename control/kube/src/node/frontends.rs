@@ -9,39 +9,42 @@ use ringway_lb::Protocol;
 use super::info::NodeInfo;
 use crate::objects::{Id, Port, Service};
 
-/// A way to reach a Service. The cluster hands out the first two, so they cannot be taken away by
-/// whoever writes an address into a Service or its status.
+/// A way to reach a Service, in order of precedence. The cluster allocates the first two, so
+/// whoever writes an address into a Service or its status cannot take them away.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub enum FrontendKind {
+pub(super) enum FrontendKind {
     ClusterIp,
     NodePort,
     LoadBalancer,
     External,
 }
 
+/// An address at which clients reach a Service.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct Frontend {
     pub protocol: Protocol,
     pub address: SocketAddr,
 }
 
+/// The frontends that each Service asks for.
 #[derive(Default)]
 pub struct Claims {
-    /// The best claim first.
+    /// The claims on each frontend, the winner first.
     by_frontend: HashMap<Frontend, Vec<Claim>>,
     by_service: HashMap<Id, Box<[Frontend]>>,
 }
 
-/// Ordered so that every node comes to the same result, whatever it heard first.
+/// One Service's claim on a frontend. The order is total, so every node picks the same winner,
+/// whichever Service it heard of first.
 #[derive(Clone, Eq, Ord, PartialEq, PartialOrd)]
-pub struct Claim {
-    pub kind: FrontendKind,
+pub(super) struct Claim {
+    pub(super) kind: FrontendKind,
     created: i64,
-    pub service: Id,
+    pub(super) service: Id,
 }
 
 impl FrontendKind {
-    pub const ALL: [Self; 4] = [
+    pub(super) const ALL: [Self; 4] = [
         Self::ClusterIp,
         Self::NodePort,
         Self::LoadBalancer,
@@ -49,15 +52,24 @@ impl FrontendKind {
     ];
 
     /// A port's addresses of this kind, in the families that the Service has.
-    pub fn frontends(self, service: &Service, port: &Port, node: &NodeInfo) -> BTreeSet<Frontend> {
+    pub(super) fn frontends(
+        self,
+        service: &Service,
+        port: &Port,
+        node: &NodeInfo,
+    ) -> BTreeSet<Frontend> {
         let (ips, number) = match self {
             Self::ClusterIp => (&service.cluster_ips, Some(port.number)),
             Self::NodePort => (&node.node_port_addresses, port.node_port),
             Self::LoadBalancer => (&service.load_balancer_ips, Some(port.number)),
             Self::External => (&service.external_ips, Some(port.number)),
         };
-        let has_family =
-            |ip: &&IpAddr| (service.cluster_ips.iter()).any(|own| own.is_ipv4() == ip.is_ipv4());
+        let has_family = |ip: &&IpAddr| {
+            service
+                .cluster_ips
+                .iter()
+                .any(|own| own.is_ipv4() == ip.is_ipv4())
+        };
         let frontend = |&ip: &IpAddr| {
             Some(Frontend {
                 protocol: port.protocol?,
@@ -67,8 +79,8 @@ impl FrontendKind {
         ips.iter().filter(has_family).filter_map(frontend).collect()
     }
 
-    /// What follows the port in a listener's name.
-    pub fn suffix(self) -> &'static str {
+    /// The suffix after the port in a listener's name.
+    pub(super) fn suffix(self) -> &'static str {
         match self {
             Self::ClusterIp => "",
             Self::NodePort => "/node-port",
@@ -79,7 +91,7 @@ impl FrontendKind {
 }
 
 impl Claims {
-    pub fn winner(&self, frontend: Frontend) -> Option<&Claim> {
+    pub(super) fn winner(&self, frontend: Frontend) -> Option<&Claim> {
         self.by_frontend.get(&frontend)?.first()
     }
 
@@ -105,10 +117,9 @@ impl Claims {
             return competitors;
         };
         let mut frontends = Vec::new();
-        for (port, kind) in
-            (service.ports.iter()).flat_map(|port| FrontendKind::ALL.map(|kind| (port, kind)))
-        {
-            for frontend in kind.frontends(service, port, node) {
+        for kind in FrontendKind::ALL {
+            let ports = service.ports.iter();
+            for frontend in ports.flat_map(|port| kind.frontends(service, port, node)) {
                 let claim = Claim {
                     kind,
                     created: service.created,

@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use if_addrs::IfAddr;
 use ipnet::IpNet;
-use ringway_host::sysctl;
-use ringway_host::{IpVersion, Mac, Rtnetlink};
+use ringway_host::{IpVersion, Mac, Rtnetlink, sysctl};
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use tokio::net::UdpSocket;
@@ -15,29 +14,30 @@ use tokio::time::sleep;
 
 #[derive(Default, PartialEq)]
 pub struct HostScan {
-    /// Without link-local ones, of which each pod brings one.
-    pub addresses: Vec<IpAddr>,
-    /// Those whose frames `br_netfilter` shows to our rules.
+    /// The host's addresses, except IPv6 link-local ones, of which each pod adds one.
+    pub(super) addresses: Vec<IpAddr>,
+    /// The bridges whose frames `br_netfilter` shows to our rules.
     pub bridges: Vec<Bridge>,
-    /// The subnets of the others.
-    pub unfiltered_subnets: Vec<IpNet>,
+    /// The subnets of the bridges without `br_netfilter`.
+    pub(super) unfiltered_subnets: Vec<IpNet>,
 }
 
 #[derive(PartialEq)]
 pub struct Bridge {
-    pub mac: Mac,
-    pub subnets: Vec<IpNet>,
+    pub(super) mac: Mac,
+    pub(super) subnets: Vec<IpNet>,
 }
 
-/// The kernel's news of devices and addresses. A netlink socket reads as any datagram socket.
+/// A subscription to rtnetlink's link and address notifications. The socket is wrapped as a
+/// `UdpSocket`, since it reads like any datagram socket.
 pub struct HostChanges(UdpSocket);
 
 impl HostScan {
-    /// `None` if the kernel cannot be asked just now, as when descriptors have run out.
+    /// Scans the host. Returns `None` if the kernel cannot be asked, as when descriptors run out.
     pub fn take() -> Option<Self> {
         let mut interfaces = if_addrs::get_if_addrs().ok()?;
         interfaces.retain(|interface| !interface.is_link_local() || interface.ip().is_ipv4());
-        let links = Rtnetlink::open().and_then(|routing| routing.links()).ok()?;
+        let links = Rtnetlink::open().and_then(|netlink| netlink.links()).ok()?;
         let is_filtered = |version: IpVersion| {
             let program = version.pick("iptables", "ip6tables");
             sysctl::read(&format!("net/bridge/bridge-nf-call-{program}")) == Some(1)
@@ -51,13 +51,15 @@ impl HostScan {
             let own = interfaces
                 .iter()
                 .filter(|found| found.index == Some(link.index));
-            let (subnets, blind): (Vec<_>, Vec<_>) = (own.filter_map(|found| subnet(&found.addr)))
+            let (subnets, unfiltered): (Vec<_>, Vec<_>) = own
+                .filter_map(|found| subnet(&found.addr))
                 .partition(|subnet| is_filtered(IpVersion::of(subnet.addr())));
-            scan.unfiltered_subnets.extend(blind);
-            let mac = link
-                .mac
-                .filter(|_| IpVersion::BOTH.into_iter().any(is_filtered));
-            scan.bridges.extend(mac.map(|mac| Bridge { mac, subnets }));
+            scan.unfiltered_subnets.extend(unfiltered);
+            if let Some(mac) = link.mac
+                && IpVersion::BOTH.into_iter().any(is_filtered)
+            {
+                scan.bridges.push(Bridge { mac, subnets });
+            }
         }
         Some(scan)
     }
@@ -73,13 +75,13 @@ impl HostChanges {
         UdpSocket::from_std(socket.into()).map(Self)
     }
 
-    /// Waits for news, and a moment more for what comes with it. If cancelled, it loses none.
+    /// Waits for a notification, and briefly for the rest of its burst. It is cancel safe.
     pub async fn next(&self) {
         if self.0.readable().await.is_err() {
             std::future::pending::<()>().await;
         }
         sleep(Duration::from_millis(20)).await;
-        // An error says only that there was more news than room.
+        // ENOBUFS only means that notifications overflowed, so keep draining.
         let is_empty = |error: io::Error| error.raw_os_error() != Some(libc::ENOBUFS);
         while !self.0.try_recv(&mut [0; 1]).is_err_and(is_empty) {}
     }

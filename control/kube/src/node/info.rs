@@ -1,4 +1,4 @@
-//! This node, as far as the way that a Service is served depends on it.
+//! The facts about this node that a Service's plan depends on.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -9,23 +9,23 @@ use ringway_lb::{Networks, Protocol};
 use tracing::{info, warn};
 
 use super::host_scan::HostScan;
-use crate::objects::Node;
+use crate::objects::{Endpoint, Node};
 
 #[derive(Default, PartialEq)]
 pub struct NodeInfo {
     pub name: String,
-    pub zone: Option<String>,
+    pub(super) zone: Option<String>,
     pub node_port_addresses: Vec<IpAddr>,
     /// This host's addresses.
-    pub host: Arc<Networks>,
+    pub(super) host: Arc<Networks>,
     /// The Node's `podCIDRs` and `cluster_cidr` together.
-    pub pods: Arc<Networks>,
-    pub node_networks: Vec<IpNet>,
-    pub cluster_networks: Vec<IpNet>,
-    /// The subnets of the bridges that pass frames between pods unseen by our rules.
-    pub unfiltered_subnets: Vec<IpNet>,
-    pub masquerade_all: bool,
-    pub privileges: Privileges,
+    pub(super) pods: Arc<Networks>,
+    node_networks: Vec<IpNet>,
+    cluster_networks: Vec<IpNet>,
+    /// The subnets of bridges without `br_netfilter`, where our rules miss frames between pods.
+    pub(super) unfiltered_subnets: Vec<IpNet>,
+    pub(super) masquerade_all: bool,
+    pub(super) privileges: Privileges,
 }
 
 /// What the process's privileges allow.
@@ -33,23 +33,21 @@ pub struct NodeInfo {
 pub enum Privileges {
     #[default]
     All,
-    /// Without raw sockets, nothing can answer UDP from an address that it has not bound.
+    /// No raw sockets, which a UDP reply from an address that is not bound needs.
     NoRawSockets,
-    /// It can only bind ports, for want of this.
+    /// Ports can only be bound, because the named capability or program is missing.
     BindOnly(&'static str),
 }
 
 impl NodeInfo {
     pub fn new(settings: &Settings, node: &Node, scan: &HostScan, privileges: Privileges) -> Self {
-        let listed = |ip: &&IpAddr| {
-            (settings.nodeport_addresses.networks.iter()).any(|net| net.contains(*ip))
-        };
-        let primary =
-            (node.primary_addresses.iter()).filter(|_| settings.nodeport_addresses.primary);
-        let others = scan.addresses.iter().filter(listed);
-        let mut node_port_addresses: Vec<IpAddr> = (primary.chain(others).copied())
-            .filter(|ip| !ip.is_loopback())
-            .collect();
+        let wanted = &settings.nodeport_addresses;
+        let mut node_port_addresses = scan.addresses.clone();
+        node_port_addresses.retain(|ip| wanted.networks.iter().any(|net| net.contains(ip)));
+        if wanted.primary {
+            node_port_addresses.extend(&node.primary_addresses);
+        }
+        node_port_addresses.retain(|ip| !ip.is_loopback());
         node_port_addresses.sort_unstable();
         node_port_addresses.dedup();
         let pods = node.pod_networks.iter().chain(&settings.cluster_cidr);
@@ -68,14 +66,11 @@ impl NodeInfo {
     }
 
     pub fn log_change_from(&self, old: &Self) {
-        if (&self.name, &self.node_port_addresses) == (&old.name, &old.node_port_addresses) {
+        if self.name == old.name && self.node_port_addresses == old.node_port_addresses {
             return;
         }
-        let addresses: Vec<String> = self
-            .node_port_addresses
-            .iter()
-            .map(IpAddr::to_string)
-            .collect();
+        let addresses = self.node_port_addresses.iter();
+        let addresses: Vec<String> = addresses.map(IpAddr::to_string).collect();
         if addresses.is_empty() {
             warn!(
                 "there is no address for NodePorts; see the Node's status, or set --nodeport-addresses"
@@ -85,19 +80,25 @@ impl NodeInfo {
         }
     }
 
-    /// Whether pods of this address's family can be told from other callers.
-    pub fn knows_pod_cidr(&self, ip: IpAddr) -> bool {
-        has_family_of(&self.node_networks, ip) || self.knows_cluster_cidr(ip)
+    /// Whether pods of this address's family can be told from other clients.
+    pub(super) fn knows_pod_cidr(&self, ip: IpAddr) -> bool {
+        has_family_of(&self.node_networks, ip) || has_family_of(&self.cluster_networks, ip)
     }
 
-    /// Whether all of the cluster's pod networks of this address's family are known.
-    pub fn knows_cluster_cidr(&self, ip: IpAddr) -> bool {
-        has_family_of(&self.cluster_networks, ip)
+    /// Whether an endpoint is known not to be a pod, and so may have no route back to one. The CNI
+    /// plug-in would have masqueraded the client, which it cannot do without conntrack.
+    pub(super) fn is_outside_cluster(&self, endpoint: &Endpoint) -> bool {
+        let ip = endpoint.ip;
+        let can_tell = has_family_of(&self.cluster_networks, ip)
+            || endpoint.node.is_none() && self.knows_pod_cidr(ip);
+        let is_here = endpoint.is_on(&self.name) || self.host.contains(ip);
+        can_tell && !is_here && !self.pods.contains(ip)
     }
 }
 
 impl Privileges {
-    /// What is lacking to serve this protocol on an address that is not the host's.
+    /// Names what is missing to serve this protocol through TPROXY, on an address that is not the
+    /// host's.
     pub fn missing_for_tproxy(&self, protocol: Protocol) -> Option<&'static str> {
         match (self, protocol) {
             (Self::BindOnly(lack), _) => Some(lack),
@@ -106,12 +107,18 @@ impl Privileges {
         }
     }
 
-    /// Whether our rules are on the host, which dialling from a caller's address needs.
+    pub(super) fn can_tproxy(&self, protocol: Protocol) -> bool {
+        self.missing_for_tproxy(protocol).is_none()
+    }
+
+    /// Whether our nftables rules are on the host. Preserving a client's address needs them.
     pub fn has_rules(&self) -> bool {
         !matches!(self, Self::BindOnly(_))
     }
 }
 
 fn has_family_of(networks: &[IpNet], ip: IpAddr) -> bool {
-    (networks.iter()).any(|network| network.addr().is_ipv4() == ip.is_ipv4())
+    networks
+        .iter()
+        .any(|network| network.addr().is_ipv4() == ip.is_ipv4())
 }

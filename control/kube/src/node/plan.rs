@@ -1,4 +1,5 @@
-//! Translates one Service into listeners and pools. It reads nothing but its arguments.
+//! The node role's planner: translates one Service into listeners, pools and nftables set entries,
+//! without I/O.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -8,38 +9,28 @@ use std::time::Duration;
 use ipnet::IpNet;
 use ringway_config::keys::parse::Auto;
 use ringway_config::load::service_defaults::{Defaults, Rules};
-use ringway_config::schema::{Listen, Listener, Mode, Name, Pool, SourceOverride};
+use ringway_config::schema::KubernetesRole::Node;
+use ringway_config::schema::{Listener, Mode, Name, Pool, SourceOverride};
 use ringway_host::IpVersion;
-use ringway_lb::{Host, Networks, Protocol};
+use ringway_lb::{Networks, Protocol};
 
-use super::capture::LOOPED_TIMEOUT;
-use super::endpoints::{Endpoints, Scope};
+use super::capture::{LOOPED_TIMEOUT, SetEntry};
 use super::frontends::{Claims, Frontend, FrontendKind};
 use super::info::NodeInfo;
-use crate::events::Warning;
+use crate::annotations::annotate;
+use crate::endpoints::{Endpoints, Locality, Scope};
 use crate::objects::{Port, Service, Slice};
-use crate::tenancy::Backends;
 use crate::translate::{self, Resources, restrict, source_ranges};
+use crate::warning::{EventReason, Warning};
 
 /// All that serving one Service takes.
 #[derive(Default)]
 pub struct Plan {
     pub resources: Resources,
     pub set_entries: BTreeSet<SetEntry>,
-    /// This node's ready addresses, for the health-check port.
+    /// The ready endpoints on this node, which the health-check port counts.
     pub local_ready_ips: BTreeSet<IpAddr>,
     pub warnings: Vec<Warning>,
-}
-
-/// What the host's rules must know of an address.
-#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub enum SetEntry {
-    /// Whatever no listener takes is refused.
-    ClusterIp(IpAddr),
-    Captured(Frontend),
-    Bound(Frontend),
-    /// New clients are refused before their handshake.
-    Closed(Frontend),
 }
 
 pub struct Planner<'a> {
@@ -51,39 +42,34 @@ pub struct Planner<'a> {
 impl Planner<'_> {
     pub fn plan(&self, service: &Service, slices: &[Slice]) -> Plan {
         let mut plan = Plan::default();
-        let annotations = match service.is_edge_claimed {
-            true => &[],
-            false => &service.annotations[..],
-        };
-        let backends = Backends {
-            slices,
-            uses_node_ports: false,
-        };
-        let rules = crate::annotations::annotate(
-            self.defaults,
-            service,
-            annotations,
-            backends,
-            &mut plan.warnings,
-        );
+        let rules = annotate(self.defaults, service, slices, Node, &mut plan.warnings);
         let source_ranges = source_ranges(service, &mut plan.warnings);
-        (plan.set_entries).extend(service.cluster_ips.iter().copied().map(SetEntry::ClusterIp));
+        plan.set_entries
+            .extend(service.cluster_ips.iter().copied().map(SetEntry::ClusterIp));
+        let locality = Locality {
+            node: &self.node.name,
+            zone: self.node.zone.as_deref(),
+        };
         for (port, rules) in service.ports.iter().zip(&rules) {
             let Some(protocol) = translate::protocol(port, &mut plan.warnings) else {
                 continue;
             };
             for &cluster_ip in &service.cluster_ips {
                 let mut endpoints =
-                    Endpoints::of(port, IpVersion::of(cluster_ip), slices, self.node);
-                for address in
-                    endpoints.remove(|address| self.is_bound(Frontend { protocol, address }))
-                {
+                    Endpoints::of(port, IpVersion::of(cluster_ip), slices, locality);
+                let leads_back = |address| self.is_bound(Frontend { protocol, address });
+                for address in endpoints.remove(leads_back) {
                     let message = format!(
                         "the endpoint {address} is left out on {}, where it is itself a Service's port",
                         self.node.name
                     );
-                    plan.warnings.push(Warning::new("EndpointLoop", message));
+                    plan.warnings
+                        .push(Warning::new(EventReason::EndpointLoop, message));
                 }
+                let local_ready = endpoints
+                    .iter()
+                    .filter(|it| it.ready && it.is_on(locality.node));
+                plan.local_ready_ips.extend(local_ready.map(|it| it.ip));
                 let service_port = ServicePort {
                     node: self.node,
                     service,
@@ -93,8 +79,6 @@ impl Planner<'_> {
                     rules,
                     endpoints,
                 };
-                plan.local_ready_ips
-                    .extend(service_port.endpoints.local_ready_ips());
                 for kind in FrontendKind::ALL {
                     let frontends = self.frontends(&service_port, kind, &mut plan);
                     let ranges = source_ranges
@@ -107,19 +91,15 @@ impl Planner<'_> {
         plan
     }
 
-    /// Whether dialling this would lead back to us, and so perhaps round and round.
+    /// Whether we have bound this address ourselves, so that dialling it could loop.
     fn is_bound(&self, frontend: Frontend) -> bool {
-        let can_capture = self
-            .node
-            .privileges
-            .missing_for_tproxy(frontend.protocol)
-            .is_none();
+        let can_capture = self.node.privileges.can_tproxy(frontend.protocol);
+        let winner = self.claims.winner(frontend);
         self.node.host.contains(frontend.address.ip())
-            && (self.claims.winner(frontend))
-                .is_some_and(|claim| claim.kind == FrontendKind::NodePort || !can_capture)
+            && winner.is_some_and(|claim| claim.kind == FrontendKind::NodePort || !can_capture)
     }
 
-    /// The addresses that the lane can have. For each of the others there is a warning.
+    /// Returns the port's frontends of this kind that can be served, and warns of the others.
     fn frontends(
         &self,
         service_port: &ServicePort<'_>,
@@ -128,10 +108,10 @@ impl Planner<'_> {
     ) -> Vec<Frontend> {
         let mut frontends = Vec::new();
         for frontend in kind.frontends(service_port.service, service_port.port, self.node) {
-            let winner = self.claims.winner(frontend);
-            let Some(winner) =
-                winner.filter(|_| frontend.address.is_ipv4() == service_port.cluster_ip.is_ipv4())
-            else {
+            if frontend.address.is_ipv4() != service_port.cluster_ip.is_ipv4() {
+                continue;
+            }
+            let Some(winner) = self.claims.winner(frontend) else {
                 continue;
             };
             let can_bind =
@@ -142,7 +122,8 @@ impl Planner<'_> {
                     "{frontend} is not served, since the Service {} has it",
                     winner.service
                 );
-                plan.warnings.push(Warning::new("PortUnavailable", message));
+                plan.warnings
+                    .push(Warning::new(EventReason::PortUnavailable, message));
             } else if let Some(missing) = missing.filter(|_| !can_bind) {
                 let which = if self.node.privileges.has_rules() {
                     "UDP"
@@ -154,7 +135,7 @@ impl Planner<'_> {
                      addresses, and not on the ClusterIP"
                 );
                 plan.warnings
-                    .push(Warning::new("AddressNotServed", message));
+                    .push(Warning::new(EventReason::AddressNotServed, message));
             } else if winner.kind == kind {
                 frontends.push(frontend);
             }
@@ -174,11 +155,18 @@ struct ServicePort<'a> {
     endpoints: Endpoints<'a>,
 }
 
-/// Whose address the pod sees.
+/// Which endpoints a kind of client reaches, and with which source address.
+#[derive(Clone, Copy, PartialEq)]
+struct Route {
+    scope: Scope,
+    source: SourceIp,
+}
+
+/// Whether the pod sees the client's address, or the node's (SNAT).
 #[derive(Clone, Copy, PartialEq)]
 enum SourceIp {
-    Caller,
-    Node,
+    Preserve,
+    Masquerade,
 }
 
 impl ServicePort<'_> {
@@ -193,20 +181,17 @@ impl ServicePort<'_> {
             return;
         }
         let mut listener = self.rules.listener.clone();
-        listener.listen = frontends.iter().map(|&frontend| frontend.into()).collect();
-        listener.captured = kind != FrontendKind::NodePort
-            && self
-                .node
-                .privileges
-                .missing_for_tproxy(self.protocol)
-                .is_none();
+        let listen = |frontend: &Frontend| translate::listen(self.protocol, frontend.address);
+        listener.listen = frontends.iter().map(listen).collect();
+        listener.captured =
+            kind != FrontendKind::NodePort && self.node.privileges.can_tproxy(self.protocol);
         // One worker owns each UDP port, which spares descriptors.
         listener.shards = Auto(Some(1));
         restrict(&mut listener, ranges);
 
         let widest = self.route(kind, &mut listener, plan);
-        let is_open = !self.rules.is_closed()
-            && (plan.resources.pools[&widest].backends.iter()).any(|backend| backend.weight > 0);
+        let backends = &plan.resources.pools[&widest].backends;
+        let is_open = !self.rules.is_closed() && backends.iter().any(|backend| backend.weight > 0);
         for &frontend in frontends {
             if !is_open {
                 plan.set_entries.insert(SetEntry::Closed(frontend));
@@ -217,100 +202,98 @@ impl ServicePort<'_> {
                 plan.set_entries.insert(SetEntry::Captured(frontend));
             }
         }
-        (plan.resources.listeners).insert(self.name(kind.suffix()), listener);
+        let name = self.name(kind.suffix());
+        plan.resources.listeners.insert(name, listener);
     }
 
-    /// Gives each kind of caller its endpoints and source. Returns the pool with the most endpoints.
+    /// Chooses the routes of external clients and of pods.
+    fn routes(&self, kind: FrontendKind) -> (Route, Route) {
+        let route = |is_local, preserves_source| Route {
+            scope: if is_local { Scope::Local } else { Scope::All },
+            source: if preserves_source {
+                SourceIp::Preserve
+            } else {
+                SourceIp::Masquerade
+            },
+        };
+        if kind == FrontendKind::ClusterIp {
+            let is_local = self.service.internal_is_local;
+            let for_pods = self.may_keep_sources() && !self.node.masquerade_all;
+            // A remote pod's reply to an external client would not pass this node.
+            let for_external = for_pods && !self.node.knows_pod_cidr(self.cluster_ip);
+            return (route(is_local, for_external), route(is_local, for_pods));
+        }
+        // The external traffic policy does not confine pods to this node.
+        let is_local = self.service.external_is_local;
+        let preserves = is_local && self.may_keep_sources();
+        (route(is_local, preserves), route(false, preserves))
+    }
+
+    /// Sets the listener's pool and mode for external clients, and overrides them for this host and
+    /// for pods where those differ. Returns the pool with the most endpoints.
     fn route(&self, kind: FrontendKind, listener: &mut Listener, plan: &mut Plan) -> Name {
-        let (node, service) = (self.node, self.service);
-        let kept = if self.may_keep_sources() {
-            SourceIp::Preserve
-        } else {
-            SourceIp::Masquerade
-        };
-        // The choices for strangers, and the choices for pods.
-        let (outside, inside) = match kind {
-            FrontendKind::ClusterIp => {
-                let scope = if service.internal_is_local {
-                    Scope::Local
-                } else {
-                    Scope::All
-                };
-                let pods = if node.masquerade_all {
-                    SourceIp::Masquerade
-                } else {
-                    kept
-                };
-                // A remote pod's reply to a stranger would not pass this node.
-                let external = if node.knows_pod_cidr(self.cluster_ip) {
-                    SourceIp::Masquerade
-                } else {
-                    pods
-                };
-                ((scope, external), (scope, pods))
-            }
-            _ if service.external_is_local => ((Scope::Local, kept), (Scope::All, kept)),
-            _ => (
-                (Scope::All, SourceIp::Masquerade),
-                (Scope::All, SourceIp::Masquerade),
-            ),
-        };
-        let widest = self.pool(inside.0, plan);
-        let mut except = |peers: Arc<Networks>, source, neighbours: Option<IpNet>| {
+        let node = self.node;
+        let (external, pods) = self.routes(kind);
+        let widest = self.pool(pods.scope, plan);
+        let mut add_override = |peers: Arc<Networks>,
+                                source: SourceIp,
+                                neighbours: Option<IpNet>| {
             listener.source_overrides.push(SourceOverride {
                 peers,
                 pool: widest.clone(),
-                mode: mode(source),
+                mode: source.mode(),
                 masquerade_backends: self.masquerade_backends(source).chain(neighbours).collect(),
             });
         };
-        if inside.0 != outside.0 {
-            except(node.host.clone(), SourceIp::Masquerade, None);
+        if pods.scope != external.scope {
+            add_override(node.host.clone(), SourceIp::Masquerade, None);
         }
-        if inside.1 == SourceIp::Preserve {
-            // A neighbour on such a link would answer the caller directly.
-            let is_ours = |link: &&IpNet| link.addr().is_ipv4() == self.cluster_ip.is_ipv4();
-            let holds_pods = |link: &&IpNet| inside == outside || node.pods.contains(link.addr());
-            for &link in node
+        if pods.source == SourceIp::Preserve {
+            // A backend on the client's own unfiltered bridge would reply to it directly.
+            let has_family = |net: &&IpNet| net.addr().is_ipv4() == self.cluster_ip.is_ipv4();
+            let holds_pods = |net: &&IpNet| pods == external || node.pods.contains(net.addr());
+            for &subnet in node
                 .unfiltered_subnets
                 .iter()
-                .filter(is_ours)
+                .filter(has_family)
                 .filter(holds_pods)
             {
-                except(
-                    Arc::new([link].into_iter().collect()),
-                    SourceIp::Preserve,
-                    Some(link),
-                );
+                let peers = Arc::new(Networks::from_iter([subnet]));
+                add_override(peers, SourceIp::Preserve, Some(subnet));
             }
         }
-        if inside != outside {
-            except(node.pods.clone(), inside.1, None);
+        if pods != external {
+            add_override(node.pods.clone(), pods.source, None);
         }
         listener.source_overrides.shrink_to_fit();
-        listener.pool = self.pool(outside.0, plan).to_string();
-        listener.mode = mode(outside.1);
-        listener.masquerade_backends = self.masquerade_backends(outside.1).collect();
+        listener.pool = self.pool(external.scope, plan).to_string();
+        listener.mode = external.source.mode();
+        listener.masquerade_backends = self.masquerade_backends(external.source).collect();
         widest
     }
 
-    /// Whoever may send a PROXY header could otherwise have us dial from any address at all.
+    /// Whether clients' addresses can be preserved. With `accept_proxy_from` they cannot, since the
+    /// sender of a PROXY header could make us dial from any address.
     fn may_keep_sources(&self) -> bool {
         self.node.privileges.has_rules() && self.rules.listener.accept_proxy_from.is_empty()
     }
 
-    /// The endpoints whose reply to a caller's address would not find us.
+    /// The endpoints that must see the node's address, since their reply to a client's would not
+    /// reach us.
     fn masquerade_backends(&self, source: SourceIp) -> impl Iterator<Item = IpNet> {
         let listener = &self.rules.listener;
         let longest_silence = match self.protocol {
             Protocol::Tcp => listener.keepalive.unwrap_or(Duration::MAX),
             Protocol::Udp => listener.udp_idle_timeout,
         };
-        let forgotten =
-            (self.endpoints.on_the_host()).filter(move |_| longest_silence > LOOPED_TIMEOUT / 2);
-        let all = self.endpoints.outside_the_cluster().chain(forgotten);
-        all.filter(move |_| source == SourceIp::Preserve)
-            .map(IpNet::from)
+        // The `looped` sets could forget a silent flow to a host-network pod.
+        let may_expire = longest_silence > LOOPED_TIMEOUT / 2;
+        let endpoints = self.endpoints.iter().filter(move |endpoint| {
+            source == SourceIp::Preserve
+                && (self.node.is_outside_cluster(endpoint)
+                    || may_expire && self.node.host.contains(endpoint.ip))
+        });
+        endpoints.map(|endpoint| endpoint.ip.into())
     }
 
     fn pool(&self, scope: Scope, plan: &mut Plan) -> Name {
@@ -318,41 +301,27 @@ impl ServicePort<'_> {
             Scope::All => "",
             Scope::Local => "/local",
         });
-        plan.resources
-            .pools
-            .entry(name.clone())
-            .or_insert_with(|| Pool {
-                backends: self.endpoints.backends(scope),
-                affinity: self.service.affinity,
-                untracked: self.node.privileges.has_rules(),
-                ..self.rules.pool.clone()
-            });
+        let pools = &mut plan.resources.pools;
+        pools.entry(name.clone()).or_insert_with(|| Pool {
+            backends: self.endpoints.backends(scope),
+            affinity: self.service.affinity,
+            untracked: self.node.privileges.has_rules(),
+            ..self.rules.pool.clone()
+        });
         name
     }
 
     fn name(&self, suffix: &str) -> Name {
-        translate::name(
-            self.service,
-            self.port,
-            suffix,
-            IpVersion::of(self.cluster_ip),
-        )
+        let version = IpVersion::of(self.cluster_ip);
+        translate::name(self.service, self.port, suffix, version)
     }
 }
 
-impl From<Frontend> for Listen {
-    fn from(Frontend { protocol, address }: Frontend) -> Self {
-        Self {
-            protocol,
-            host: Host::Ip(address.ip()),
-            ports: address.port()..=address.port(),
+impl SourceIp {
+    fn mode(self) -> Mode {
+        match self {
+            Self::Preserve => Mode::Transparent,
+            Self::Masquerade => Mode::Proxy,
         }
-    }
-}
-
-fn mode(source: SourceIp) -> Mode {
-    match source {
-        SourceIp::Preserve => Mode::Transparent,
-        SourceIp::Masquerade => Mode::Proxy,
     }
 }

@@ -1,12 +1,13 @@
 //! The edge role: the load balancer for Services of type LoadBalancer.
 //!
-//! The replica that holds the `lease` is the `writer`: it puts in each status the addresses that
-//! `allocate` chooses. Every replica, in `serving`, forwards for the addresses that it finds there,
-//! by the `plan` of each Service. Drawing clients to them is left to [`crate::announce`].
+//! The replica that holds the Lease runs the [`Writer`], which allocates VIPs and writes them into
+//! each Service's status. Every replica, in `serving`, forwards traffic for the VIPs that it finds
+//! there. Advertising them is left to [`crate::announce`].
 
 mod serving;
 
 use std::cell::RefCell;
+use std::mem::take;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,34 +19,32 @@ use ringway_kube::edge::cache::{ClusterCache, WatchEvent};
 use ringway_kube::edge::lease::Lease;
 use ringway_kube::edge::plan::Planner;
 use ringway_kube::edge::writer::{Writer, WriterInput};
-use ringway_kube::events::Recorder;
 use ringway_kube::objects::NOT_HEADLESS;
 use ringway_kube::sync_status::SyncStatus;
 use ringway_kube::watch::Selector;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 use tracing::info;
 
 use self::serving::Serving;
-use super::connection::{Connection, QUEUE};
+use super::connection::Connection;
 use crate::error::CommandError;
 use crate::lifecycle::{Lifecycle, Phase};
 use crate::reconcile::Reconciler;
 
 /// How often a port that was taken is tried again.
-const RETRY: Duration = Duration::from_secs(1);
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(crate) struct EdgeRole {
     settings: Settings,
     defaults: Defaults,
-    recorder: Recorder,
-    sync_status: Arc<SyncStatus>,
-    events: mpsc::Receiver<WatchEvent>,
+    connection: Connection<WatchEvent>,
+    serving: Serving,
     writer_input: watch::Sender<WriterInput>,
 }
 
 impl EdgeRole {
-    /// Begins to follow the cluster, if this is the role that was asked for.
+    /// Starts the watches and the writer, if the edge role is configured.
     pub(crate) async fn start(
         config: &Config,
         lifecycle: Lifecycle,
@@ -58,19 +57,18 @@ impl EdgeRole {
             return Ok(None);
         };
         let connection = Connection::open(config, sync_status).await?;
-        let Connection {
-            api, sync_status, ..
-        } = &connection;
+        let api = &connection.api;
         info!(server = %api.server, lease_namespace = api.namespace, "following the cluster");
-        let (updates, events) = mpsc::channel(QUEUE);
-        let slices = Selector::Labels(NOT_HEADLESS.to_owned());
-        connection.follow(Selector::All, &updates, |s| {
-            WatchEvent::Services(Box::new(s))
+        connection.follow(Selector::All, |update| {
+            WatchEvent::Services(Box::new(update))
         });
-        connection.follow(slices, &updates, WatchEvent::Slices);
-        connection.follow(Selector::All, &updates, WatchEvent::Nodes);
+        connection.follow(
+            Selector::Labels(NOT_HEADLESS.to_owned()),
+            WatchEvent::Slices,
+        );
+        connection.follow(Selector::All, WatchEvent::Nodes);
 
-        sync_status.lock().is_leader = Some(false);
+        connection.sync_status.lock().is_leader = Some(false);
         let writer = Writer {
             api: api.clone(),
             lease: Lease::new(api.clone(), &settings.node_name),
@@ -79,22 +77,21 @@ impl EdgeRole {
                 claim_classless: settings.claim_classless,
                 defaults: defaults.clone(),
             },
-            // Its own, since each recorder is told all of a Service's warnings at once.
+            // The writer needs its own recorder, since `set` replaces all of a Service's warnings.
             recorder: connection.recorder(&settings.node_name),
-            sync_status: sync_status.clone(),
+            sync_status: connection.sync_status.clone(),
         };
-        let (writer_input, prompt) = watch::channel(WriterInput::default());
+        let (writer_input, inputs) = watch::channel(WriterInput::default());
         connection.runtime.spawn(async move {
-            // A predecessor has the same name in the Lease.
+            // During a handover, the old process has the same identity in the Lease.
             lifecycle.wait_for(Phase::accepts).await;
-            writer.run(prompt).await;
+            writer.run(inputs).await;
         });
         Ok(Some(Self {
-            recorder: connection.recorder(&settings.node_name),
-            sync_status: connection.sync_status,
+            serving: Serving::new(connection.recorder(&settings.node_name)),
+            connection,
             settings,
             defaults,
-            events,
             writer_input,
         }))
     }
@@ -105,22 +102,20 @@ impl EdgeRole {
         reconciler: &RefCell<Reconciler>,
         on_first_sync: impl AsyncFn(),
     ) -> ! {
-        let (mut cache, mut serving) = (ClusterCache::default(), Serving::new(self.recorder));
-        let (mut batch, mut unapplied, mut next_retry) = (Vec::new(), 0, Instant::now());
+        let mut cache = ClusterCache::default();
+        let mut next_retry = Instant::now();
         loop {
             tokio::select! {
                 biased;
                 () = sleep_until(next_retry) => {
-                    next_retry = Instant::now() + RETRY;
-                    cache.catalog.touch(serving.incomplete());
+                    next_retry = Instant::now() + RETRY_INTERVAL;
+                    cache.catalog.touch(&self.serving.incomplete);
                 }
-                1.. = self.events.recv_many(&mut batch, QUEUE) => {}
+                events = self.connection.next_events() => for event in events {
+                    cache.apply(event, self.settings.claim_classless);
+                }
             }
-            unapplied += batch.len();
-            for events in std::mem::take(&mut batch) {
-                cache.apply(events, self.settings.claim_classless);
-            }
-            let Some(nodes) = cache.nodes.as_ref().filter(|_| cache.catalog.is_complete()) else {
+            let (Some(nodes), true) = (&cache.nodes, cache.catalog.is_complete()) else {
                 continue;
             };
             let planner = Planner {
@@ -128,34 +123,29 @@ impl EdgeRole {
                 defaults: &self.defaults,
                 nodes,
             };
-            serving.update(
+            self.serving.update(
                 &mut cache.catalog,
                 &cache.lb_fields,
                 &planner,
                 &mut reconciler.borrow_mut(),
             );
-            let unbound = serving.unbound();
-            if std::mem::take(&mut cache.needs_writer)
-                || unbound != self.writer_input.borrow().unbound
-            {
-                let nodes = nodes.values().map(|edge_node| &edge_node.node);
-                let node_addresses = nodes
-                    .flat_map(|node| &node.primary_addresses)
-                    .copied()
-                    .collect();
+            let unbound = self.serving.unbound();
+            if take(&mut cache.needs_writer) || unbound != self.writer_input.borrow().unbound {
+                let addresses = nodes.values().flat_map(|it| &it.node.primary_addresses);
+                let node_addresses = addresses.copied().collect();
                 self.writer_input.send_replace(WriterInput {
                     node_addresses,
                     unbound,
                 });
             }
-            self.sync_status.lock().services = cache.catalog.service_count();
 
-            if self.sync_status.read().last_updated.is_none() {
+            let sync_status = &self.connection.sync_status;
+            sync_status.lock().services = cache.catalog.service_count();
+            if sync_status.read().last_updated.is_none() {
                 on_first_sync().await;
             }
-            if unapplied > 0 {
-                self.sync_status
-                    .note_applied(std::mem::take(&mut unapplied));
+            if self.connection.received > 0 {
+                sync_status.note_applied(take(&mut self.connection.received));
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Forwards for the addresses that Services have in their status, whoever wrote it.
+//! Serves the VIPs that Services have in their status, whoever wrote it.
 
 use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
@@ -6,10 +6,11 @@ use std::net::IpAddr;
 use ringway_config::schema::Change;
 use ringway_kube::catalog::Catalog;
 use ringway_kube::edge::objects::LbFields;
-use ringway_kube::edge::plan::Planner;
-use ringway_kube::events::{Recorder, Warning};
+use ringway_kube::edge::plan::{Plan, Planner};
+use ringway_kube::events::Recorder;
 use ringway_kube::objects::Id;
 use ringway_kube::translate::ResourceNames;
+use ringway_kube::warning::Warning;
 use ringway_lb::ListenAddress;
 
 use crate::reconcile::Reconciler;
@@ -17,9 +18,10 @@ use crate::reconcile::Reconciler;
 pub(super) struct Serving {
     recorder: Recorder,
     served: HashMap<Id, Served>,
+    /// The VIPs that are being served.
     taken: HashSet<IpAddr>,
     /// The Services that lack an address or a port which may yet come free.
-    incomplete: HashSet<Id>,
+    pub(super) incomplete: HashSet<Id>,
 }
 
 #[derive(Default)]
@@ -39,16 +41,13 @@ impl Serving {
         }
     }
 
-    pub(super) fn incomplete(&self) -> impl Iterator<Item = &Id> {
-        self.incomplete.iter()
-    }
-
-    /// The ports that have been tried more than once in vain.
+    /// The addresses that have failed to bind more than once.
     pub(super) fn unbound(&self) -> HashSet<ListenAddress> {
-        let served = self.incomplete().filter_map(|id| self.served.get(id));
+        let served = self.incomplete.iter().filter_map(|id| self.served.get(id));
         served.flat_map(|served| &served.unbound).copied().collect()
     }
 
+    /// Plans the Services that have changed, and applies the difference.
     pub(super) fn update(
         &mut self,
         catalog: &mut Catalog,
@@ -60,51 +59,50 @@ impl Serving {
         if changed.is_empty() {
             return;
         }
-        // If two have one address, the older keeps it, as the writer will decide too.
+        // If two Services have one VIP, the older keeps it, as the writer will also decide.
         changed.sort_by_key(|id| catalog.service(id).map(|service| service.created));
         for served in changed.iter().filter_map(|id| self.served.get(id)) {
-            served
-                .addresses
-                .iter()
-                .for_each(|ip| _ = self.taken.remove(ip));
+            for ip in &served.addresses {
+                self.taken.remove(ip);
+            }
         }
 
-        let (mut change, mut reports) = (Change::default(), Vec::new());
+        let mut change = Change::default();
+        let mut reports = Vec::new();
         for id in &changed {
-            let (old, is_retry) = (
-                self.served.remove(id).unwrap_or_default(),
-                self.incomplete.remove(id),
-            );
+            let old = self.served.remove(id).unwrap_or_default();
+            let is_retry = self.incomplete.remove(id);
             let found = catalog.service(id).zip(lb_fields.get(id));
             let addresses = found.map_or(Vec::new(), |(_, fields)| self.take(id, fields, planner));
-            let plan = found.map(|(service, fields)| {
-                planner.plan(service, fields, catalog.slices_of(id), &addresses)
-            });
-            let (plan, desired) = (plan.unwrap_or_default(), reconciler.desired());
+            let slices = catalog.slices_of(id);
+            let plan = found.map(|(service, _)| planner.plan(service, slices, &addresses));
+            let Plan {
+                resources,
+                warnings,
+            } = plan.unwrap_or_default();
             let served = Served {
                 addresses,
                 unbound: Vec::new(),
-                names: plan
-                    .resources
-                    .replace(&old.names, desired, is_retry, &mut change),
+                names: resources.replace(&old.names, reconciler.desired(), is_retry, &mut change),
             };
             match found {
-                Some((service, _)) => reports.push((service, served, plan.warnings, is_retry)),
+                Some((service, _)) => reports.push((service, served, warnings, is_retry)),
                 None => self.recorder.forget(id),
             }
         }
 
         let failures = reconciler.apply_best_effort(change);
         for (service, mut served, mut warnings, is_retry) in reports {
-            let own = (failures.iter())
+            let own = failures
+                .iter()
                 .filter(|(address, _)| served.addresses.contains(&address.local().ip()));
             for (address, error) in own {
                 self.incomplete.insert(service.id.clone());
-                // A port that has just been let go of stays taken for a moment.
+                // A port that was just closed stays in use for a moment, so one failure is not
+                // reported.
                 if is_retry {
                     served.unbound.push(*address);
-                    let message = format!("on {}, {error}", planner.settings.node_name);
-                    warnings.push(Warning::new("PortUnavailable", message));
+                    warnings.push(Warning::bind_failed(&planner.settings.node_name, error));
                 }
             }
             self.recorder.set(service, warnings);
@@ -112,15 +110,21 @@ impl Serving {
         }
     }
 
-    /// Only addresses of the pool are served, so that a status cannot make us take any other.
+    /// Claims the Service's first VIP of each family. Only addresses of the pool count, so that a
+    /// status cannot make us serve any other.
     fn take(&mut self, id: &Id, fields: &LbFields, planner: &Planner<'_>) -> Vec<IpAddr> {
         let pool = &planner.settings.address_pool;
         let first = |is_ipv6| {
-            (fields.addresses.iter()).find(|&&ip| ip.is_ipv6() == is_ipv6 && pool.contains(ip))
+            fields
+                .addresses
+                .iter()
+                .find(|&&ip| ip.is_ipv6() == is_ipv6 && pool.contains(ip))
         };
         let wanted = [false, true].into_iter().filter_map(first).copied();
         let (free, taken): (Vec<_>, Vec<_>) = wanted.partition(|&ip| self.taken.insert(ip));
-        self.incomplete.extend(taken.first().map(|_| id.clone()));
+        if !taken.is_empty() {
+            self.incomplete.insert(id.clone());
+        }
         free
     }
 }

@@ -15,10 +15,10 @@ use crate::task::Task;
 
 pub(super) struct HealthPorts {
     http: http::Context,
-    open: HashMap<Id, HashMap<SocketAddr, Open>>,
+    open: HashMap<Id, HashMap<SocketAddr, OpenPort>>,
 }
 
-struct Open {
+struct OpenPort {
     health: Arc<ServiceHealth>,
     _task: Task,
 }
@@ -47,21 +47,20 @@ impl HealthPorts {
         node: &NodeInfo,
     ) -> Vec<(SocketAddr, io::Error)> {
         let mut old = self.open.remove(&service.id).unwrap_or_default();
-        let (mut open, mut failures) = (HashMap::new(), Vec::new());
+        let mut open = HashMap::new();
+        let mut failures = Vec::new();
         let Some(port) = service.health_check_port else {
             return failures;
         };
         for &ip in &node.node_port_addresses {
-            let is_alike = |other: &IpAddr| other.is_ipv4() == ip.is_ipv4();
-            if !service.cluster_ips.iter().any(is_alike) {
+            let same_family = |other: &IpAddr| other.is_ipv4() == ip.is_ipv4();
+            if !service.cluster_ips.iter().any(same_family) {
                 continue;
             }
             let address = SocketAddr::new(ip, port);
-            let count = local_ready_ips.iter().copied().filter(is_alike).count();
-            match old
-                .remove(&address)
-                .map_or_else(|| self.listen(&service.id, address, count), Ok)
-            {
+            let count = local_ready_ips.iter().copied().filter(same_family).count();
+            let listen = || self.listen(&service.id, address, count);
+            match old.remove(&address).map_or_else(listen, Ok) {
                 Ok(port) => {
                     port.health.local_endpoints.store(count, Relaxed);
                     open.insert(address, port);
@@ -73,7 +72,7 @@ impl HealthPorts {
         failures
     }
 
-    fn listen(&self, service: &Id, address: SocketAddr, count: usize) -> io::Result<Open> {
+    fn listen(&self, service: &Id, address: SocketAddr, count: usize) -> io::Result<OpenPort> {
         let (namespace, name) = service.parts();
         let health = Arc::new(ServiceHealth {
             namespace: namespace.to_owned(),
@@ -82,6 +81,6 @@ impl HealthPorts {
         });
         let server = http::serve_service_health(address, health.clone(), &self.http)?;
         let _task = Task::spawn_on(&self.http.runtime, server);
-        Ok(Open { health, _task })
+        Ok(OpenPort { health, _task })
     }
 }

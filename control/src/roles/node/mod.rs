@@ -1,8 +1,7 @@
 //! The node role: serves the cluster's Services on this host.
 //!
-//! For each Service that changed, `plan` works out listeners, pools and addresses from its
-//! `endpoints`, its `frontends` and the `node_info`. `serving` hands the difference to the reconciler and
-//! to the host's rules in `capture`.
+//! The planner of [`ringway_kube::node`] turns each Service that changed into listeners, pools and
+//! nftables set entries. `serving` hands the difference to the reconciler and to [`Capture`].
 
 mod health_ports;
 mod serving;
@@ -10,40 +9,38 @@ mod start;
 
 use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::mem::take;
 use std::time::Duration;
 
 use ringway_config::load::service_defaults::Defaults;
 use ringway_config::schema::Settings;
 use ringway_kube::catalog::Catalog;
-use ringway_kube::events::Recorder;
 use ringway_kube::node::capture::Capture;
 use ringway_kube::node::host_scan::{HostChanges, HostScan};
 use ringway_kube::node::info::{NodeInfo, Privileges};
 use ringway_kube::objects::{Node, PROXY_NAME, Service, Slice};
 use ringway_kube::sync_status::SyncStatus;
 use ringway_kube::watch::Update;
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{info, warn};
 
 use self::serving::Serving;
-use super::connection::QUEUE;
+use super::connection::Connection;
 use crate::error::CommandError;
 use crate::http;
 use crate::reconcile::Reconciler;
 
-/// For what no one announces: a sysctl that has changed, a port that has come free.
-const POLL: Duration = Duration::from_secs(3);
+/// The poll interval for changes that raise no event: bridge sysctls, and ports that failed to
+/// bind.
+const POLL_INTERVAL: Duration = Duration::from_secs(3);
 
 pub(crate) struct NodeRole {
     settings: Settings,
     defaults: Defaults,
     privileges: Privileges,
     capture: Option<Capture>,
-    recorder: Recorder,
-    sync_status: Arc<SyncStatus>,
-    events: mpsc::Receiver<WatchEvent>,
+    connection: Connection<WatchEvent>,
     changes: HostChanges,
 }
 
@@ -53,18 +50,18 @@ enum WatchEvent {
     Node(Update<Node>),
 }
 
-/// What we know of the cluster and of the host.
+/// The node role's cache of the cluster and of the host.
 #[derive(Default)]
 struct ClusterCache {
     catalog: Catalog,
-    /// `None` until its list has arrived.
+    /// Our own Node, or `None` until its list has arrived.
     node: Option<Node>,
     scan: HostScan,
     node_info_is_stale: bool,
     bridges_differ: bool,
 }
 
-/// Updates that the workers have, while the host's rules may still lag.
+/// Updates that the workers have, but that nftables may not have yet.
 #[derive(Default)]
 struct PendingAcks {
     updates: Cell<usize>,
@@ -80,46 +77,44 @@ impl NodeRole {
         http: http::Context,
         on_first_sync: impl AsyncFnOnce(),
     ) -> Result<Infallible, CommandError> {
-        let (pending, capture, sync_status) = (
-            PendingAcks::default(),
-            self.capture.clone(),
-            self.sync_status.clone(),
-        );
-        let serving = Serving::new(self.recorder.clone(), capture.clone(), http);
+        let pending = PendingAcks::default();
+        let capture = self.capture.clone();
+        let sync_status = self.connection.sync_status.clone();
+        let recorder = self.connection.recorder(&self.settings.node_name);
+        let serving = Serving::new(recorder, capture.clone(), http);
         tokio::select! {
             never = self.follow(serving, reconciler, &pending) => never,
             result = confirm(&pending, capture.as_ref(), &sync_status, on_first_sync) => result,
         }
     }
 
+    /// Applies changes of the cluster and of the host, as they come.
     async fn follow(
         mut self,
         mut serving: Serving,
         reconciler: &RefCell<Reconciler>,
         pending: &PendingAcks,
     ) -> ! {
-        let (mut cache, mut node_info) = (ClusterCache::default(), NodeInfo::default());
-        let (mut batch, mut received) = (Vec::new(), 0);
+        let mut cache = ClusterCache::default();
+        let mut node_info = NodeInfo::default();
         let mut next_poll = Instant::now();
         loop {
             tokio::select! {
                 biased;
                 () = sleep_until(next_poll) => {
-                    next_poll = Instant::now() + POLL;
+                    next_poll = Instant::now() + POLL_INTERVAL;
                     cache.scan_host();
                     cache.catalog.touch(serving.unbound());
                 }
                 () = self.changes.next() => cache.scan_host(),
-                1.. = self.events.recv_many(&mut batch, QUEUE) => {}
-            }
-            received += batch.len();
-            for events in std::mem::take(&mut batch) {
-                self.apply(events, &mut cache);
+                events = self.connection.next_events() => for event in events {
+                    self.apply(event, &mut cache);
+                }
             }
             let Some(node) = cache.node.as_ref().filter(|_| cache.catalog.is_complete()) else {
                 continue;
             };
-            if std::mem::take(&mut cache.node_info_is_stale) {
+            if take(&mut cache.node_info_is_stale) {
                 let next =
                     NodeInfo::new(&self.settings, node, &cache.scan, self.privileges.clone());
                 if next != node_info {
@@ -134,31 +129,30 @@ impl NodeRole {
                 &self.defaults,
                 &mut reconciler.borrow_mut(),
             );
-            if let Some(capture) = self
-                .capture
-                .as_ref()
-                .filter(|_| std::mem::take(&mut cache.bridges_differ))
+            if let Some(capture) = &self.capture
+                && take(&mut cache.bridges_differ)
             {
                 capture.set_bridges(&cache.scan.bridges);
             }
-            self.sync_status.lock().services = cache.catalog.service_count();
+            let sync_status = &self.connection.sync_status;
+            sync_status.lock().services = cache.catalog.service_count();
             if let Some(soon) = serving.next_try() {
                 next_poll = next_poll.min(soon);
-                // At a restart, our ports are the old process's for a moment more.
-                if self.sync_status.read().last_updated.is_none() {
+                // After a restart, the old process holds our ports a moment longer, so the first
+                // sync waits.
+                if sync_status.read().last_updated.is_none() {
                     continue;
                 }
             }
-            if received > 0 {
-                pending
-                    .updates
-                    .update(|updates| updates + std::mem::take(&mut received));
+            if self.connection.received > 0 {
+                let received = take(&mut self.connection.received);
+                pending.updates.set(pending.updates.get() + received);
                 pending.more.notify_one();
             }
         }
     }
 
-    fn apply(&self, events: WatchEvent, cache: &mut ClusterCache) {
+    fn apply(&self, event: WatchEvent, cache: &mut ClusterCache) {
         let is_ours = |service: &Service| {
             let is_for_us = match &service.proxy_name {
                 Some(name) => name == PROXY_NAME,
@@ -166,7 +160,7 @@ impl NodeRole {
             };
             is_for_us && !service.cluster_ips.is_empty()
         };
-        match events {
+        match event {
             WatchEvent::Services(update) => cache.catalog.update_services(update, is_ours),
             WatchEvent::Slices(update) => cache.catalog.update_slices(update),
             WatchEvent::Node(update) => {
@@ -179,13 +173,15 @@ impl NodeRole {
                     (true, false) => info!("the node is no longer being deleted"),
                     _ => {}
                 }
-                self.sync_status.lock().node_is_leaving = node.is_leaving;
-                (cache.node, cache.node_info_is_stale) = (Some(node), true);
+                self.connection.sync_status.lock().node_is_leaving = node.is_leaving;
+                cache.node = Some(node);
+                cache.node_info_is_stale = true;
             }
         }
     }
 
-    /// A Node that is gone leaves its addresses to us, for the clients that still come.
+    /// Applies an update of our Node. A deleted Node keeps its addresses, for the clients that
+    /// still come.
     fn next_node(&self, update: Update<Node>, old: Option<Node>) -> Node {
         let found = match update {
             Update::Listed(nodes) => nodes.into_iter().next(),
@@ -210,13 +206,14 @@ impl ClusterCache {
     fn scan_host(&mut self) {
         if let Some(scan) = HostScan::take().filter(|scan| *scan != self.scan) {
             self.bridges_differ |= scan.bridges != self.scan.bridges;
-            (self.scan, self.node_info_is_stale) = (scan, true);
+            self.scan = scan;
+            self.node_info_is_stale = true;
         }
     }
 }
 
-/// Counts updates as applied once the host has them too, without holding up the next ones. If the
-/// host refuses the very first, that ends the process.
+/// Counts updates as applied once nftables has them too, without holding up later ones. It fails,
+/// which ends the process, if the host refuses the very first ruleset.
 async fn confirm(
     pending: &PendingAcks,
     capture: Option<&Capture>,
@@ -229,7 +226,7 @@ async fn confirm(
     };
     pending.more.notified().await;
     let updates = pending.updates.take();
-    (applied().await).map_err(|error| {
+    applied().await.map_err(|error| {
         CommandError::Runtime(format!("cannot capture Service addresses: {error}"))
     })?;
     on_first_sync().await;

@@ -1,4 +1,4 @@
-//! Puts the plans of the Services that changed into effect, by their difference from the last.
+//! Plans the Services that changed, and applies the difference from their last plans.
 
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
@@ -6,24 +6,25 @@ use std::time::Duration;
 use ringway_config::load::service_defaults::Defaults;
 use ringway_config::schema::Change;
 use ringway_kube::catalog::Catalog;
-use ringway_kube::events::{Recorder, Warning};
-use ringway_kube::node::capture::Capture;
+use ringway_kube::events::Recorder;
+use ringway_kube::node::capture::{Capture, SetEntry};
 use ringway_kube::node::frontends::{Claims, Frontend};
 use ringway_kube::node::info::NodeInfo;
-use ringway_kube::node::plan::{Plan, Planner, SetEntry};
+use ringway_kube::node::plan::{Plan, Planner};
 use ringway_kube::objects::{Id, Service};
 use ringway_kube::translate::ResourceNames;
+use ringway_kube::warning::Warning;
 use tokio::time::Instant;
 
 use super::health_ports::HealthPorts;
 use crate::reconcile::Reconciler;
 
-/// A port that we or a predecessor have just let go of stays taken for some milliseconds. It is
-/// tried again quickly, and is no one's concern until this has passed.
+/// How long a failure to bind is retried quickly and not reported. A port that we or the old
+/// process have just closed stays in use for some milliseconds.
 const GRACE: Duration = Duration::from_millis(600);
 const QUICK_RETRY: Duration = Duration::from_millis(50);
 
-/// After this many Services at once, the heap has much to give back.
+/// After an update of this many Services, the heap is trimmed.
 const LARGE_UPDATE: usize = 200;
 
 pub(super) struct Serving {
@@ -37,7 +38,7 @@ pub(super) struct Serving {
     has_begun: bool,
 }
 
-/// What is left of a plan once it is in effect.
+/// The part of a plan that is kept once it is in effect, to work out the next change.
 #[derive(Default)]
 struct Served {
     names: ResourceNames,
@@ -65,10 +66,13 @@ impl Serving {
         self.unbound.keys()
     }
 
-    /// When to try the [`unbound`](Self::unbound) again, if that should be soon.
+    /// When to retry the [`unbound`](Self::unbound) Services, if one of them has only just failed.
     pub(super) fn next_try(&self) -> Option<Instant> {
         let is_fresh = |since: &Instant| since.elapsed() < GRACE + QUICK_RETRY;
-        (self.unbound.values().any(is_fresh)).then(|| Instant::now() + QUICK_RETRY)
+        self.unbound
+            .values()
+            .any(is_fresh)
+            .then(|| Instant::now() + QUICK_RETRY)
     }
 
     pub(super) fn update(
@@ -83,43 +87,46 @@ impl Serving {
         if changed.is_empty() && !is_first {
             return;
         }
-        let update_claims = |id| self.claims.update_claims(id, catalog.service(id), node);
-        let competitors: Vec<Id> = changed.iter().flat_map(update_claims).collect();
+        let update = |id| self.claims.update_claims(id, catalog.service(id), node);
+        let competitors: Vec<Id> = changed.iter().flat_map(update).collect();
         changed.extend(competitors);
 
-        let (mut change, mut removed, mut plans) = (Change::default(), BTreeSet::new(), Vec::new());
+        let planner = Planner {
+            node,
+            defaults,
+            claims: &self.claims,
+        };
+        let mut change = Change::default();
+        let mut removed = BTreeSet::new();
+        let mut plans = Vec::new();
         for id in &changed {
-            let planner = Planner {
-                node,
-                defaults,
-                claims: &self.claims,
-            };
             let service = catalog.service(id);
             let plan = service.map(|service| planner.plan(service, catalog.slices_of(id)));
             let mut plan = plan.unwrap_or_default();
             let old = self.served.remove(id).unwrap_or_default();
-            let (desired, must_bind) = (reconciler.desired(), self.unbound.contains_key(id));
-            let names = std::mem::take(&mut plan.resources).replace(
-                &old.names,
-                desired,
-                must_bind,
-                &mut change,
-            );
+            let must_bind = self.unbound.contains_key(id);
+            let resources = std::mem::take(&mut plan.resources);
+            let names = resources.replace(&old.names, reconciler.desired(), must_bind, &mut change);
             removed.extend(old.set_entries);
             match service {
                 Some(service) => plans.push((service, plan, names)),
-                None => self.forget(id),
+                None => {
+                    self.recorder.forget(id);
+                    self.health_ports.close(id);
+                    self.unbound.remove(id);
+                }
             }
         }
 
-        let failures = reconciler
-            .apply_best_effort(change)
-            .into_iter()
-            .map(|(address, error)| {
-                let (protocol, address) = (address.protocol, address.local());
-                (Frontend { protocol, address }, error.to_string())
-            });
-        let (failures, mut added) = (failures.collect(), BTreeSet::new());
+        let mut failures = HashMap::new();
+        for (listen, error) in reconciler.apply_best_effort(change) {
+            let frontend = Frontend {
+                protocol: listen.protocol,
+                address: listen.local(),
+            };
+            failures.insert(frontend, error.to_string());
+        }
+        let mut added = BTreeSet::new();
         for (service, plan, names) in plans {
             let set_entries = self.finish(service, plan, &failures, node);
             added.extend(set_entries.iter().copied());
@@ -127,10 +134,8 @@ impl Serving {
                 .insert(service.id.clone(), Served { names, set_entries });
         }
         reconciler.reserve_descriptors(self.health_ports.descriptors());
-        if let Some(capture) = self
-            .capture
-            .as_ref()
-            .filter(|_| removed != added || is_first)
+        if let Some(capture) = &self.capture
+            && (removed != added || is_first)
         {
             capture.change(removed.difference(&added), added.difference(&removed));
         }
@@ -140,7 +145,8 @@ impl Serving {
         }
     }
 
-    /// Opens the health-check port and tells of all trouble. Returns the marks that stand.
+    /// Opens a Service's health-check port and records its warnings. Returns its set entries,
+    /// without those of ports that failed to bind.
     fn finish(
         &mut self,
         service: &Service,
@@ -151,10 +157,10 @@ impl Serving {
         let mut causes = Vec::new();
         // Our rules must leave alone a port that another program has.
         plan.set_entries.retain(|entry| match entry {
-            SetEntry::Bound(frontend) => failures
-                .get(frontend)
-                .inspect(|&cause| causes.push(cause.clone()))
-                .is_none(),
+            SetEntry::Bound(frontend) => {
+                causes.extend(failures.get(frontend).cloned());
+                !failures.contains_key(frontend)
+            }
             SetEntry::Closed(frontend) => !failures.contains_key(frontend),
             SetEntry::ClusterIp(_) | SetEntry::Captured(_) => true,
         });
@@ -165,24 +171,14 @@ impl Serving {
         }
         if causes.is_empty() {
             self.unbound.remove(&service.id);
-        } else if self
-            .unbound
-            .entry(service.id.clone())
-            .or_insert_with(Instant::now)
-            .elapsed()
-            >= GRACE
-        {
-            let warning =
-                |cause| Warning::new("PortUnavailable", format!("on {}, {cause}", node.name));
-            plan.warnings.extend(causes.into_iter().map(warning));
+        } else {
+            let since = self.unbound.entry(service.id.clone());
+            if since.or_insert_with(Instant::now).elapsed() >= GRACE {
+                let warning = |cause| Warning::bind_failed(&node.name, cause);
+                plan.warnings.extend(causes.into_iter().map(warning));
+            }
         }
         self.recorder.set(service, plan.warnings);
         plan.set_entries.into_iter().collect()
-    }
-
-    fn forget(&mut self, service: &Id) {
-        self.recorder.forget(service);
-        self.health_ports.close(service);
-        self.unbound.remove(service);
     }
 }

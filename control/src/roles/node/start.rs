@@ -1,4 +1,4 @@
-//! What can be found wrong before anything is served, and the start of the watches.
+//! Starts the node role: checks the host, starts the watches and opens the TPROXY sockets.
 
 use std::cell::RefCell;
 use std::io::ErrorKind;
@@ -15,17 +15,16 @@ use ringway_kube::objects::{NOT_HEADLESS, PROXY_LABEL, PROXY_NAME};
 use ringway_kube::sync_status::SyncStatus;
 use ringway_kube::watch::Selector;
 use ringway_lb::Protocol;
-use tokio::sync::mpsc;
 use tracing::{info, warn};
 
 use super::{NodeRole, WatchEvent};
 use crate::error::CommandError;
 use crate::modes::Modes;
 use crate::reconcile::Reconciler;
-use crate::roles::connection::{Connection, QUEUE};
+use crate::roles::connection::Connection;
 
 impl NodeRole {
-    /// Begins to follow the cluster, if that is asked for. The host is not changed until
+    /// Starts the watches, if the node role is configured. The host is not changed until
     /// [`serve`](Self::serve).
     pub(crate) async fn start(
         config: &Config,
@@ -46,39 +45,33 @@ impl NodeRole {
             )));
         }
         let connection = Connection::open(config, sync_status).await?;
-        let events = follow(&connection, &settings)
+        start_watches(&connection, &settings)
             .map_err(|cause| config.explicit.error("kubeconfig", cause))?;
 
         let changes =
             HostChanges::subscribe().map_err(|e| cannot("follow the host's devices", e))?;
         let (privileges, capture) = open_capture(&mut reconciler.borrow_mut(), &defaults, modes)
             .map_err(|e| cannot("open the sockets for Service addresses", e))?;
-        if let Some(lack) = privileges.missing_for_tproxy(Protocol::Udp) {
-            let effect = match privileges.has_rules() {
-                true => "UDP is served only on NodePorts and this host's addresses",
-                false => {
-                    "only NodePorts and this host's addresses are served, and pods see the node's address"
-                }
+        if let Some(missing) = privileges.missing_for_tproxy(Protocol::Udp) {
+            let effect = if privileges.has_rules() {
+                "UDP is served only on NodePorts and this host's addresses"
+            } else {
+                "only NodePorts and this host's addresses are served, and pods see the node's address"
             };
-            warn!("without {lack}, {effect}");
+            warn!("without {missing}, {effect}");
         }
         Ok(Some(Self {
-            recorder: connection.recorder(&settings.node_name),
-            sync_status: connection.sync_status,
+            connection,
             settings,
             defaults,
             privileges,
             capture,
-            events,
             changes,
         }))
     }
 }
 
-fn follow(
-    connection: &Connection,
-    settings: &Settings,
-) -> Result<mpsc::Receiver<WatchEvent>, String> {
+fn start_watches(connection: &Connection<WatchEvent>, settings: &Settings) -> Result<(), String> {
     let api = &connection.api;
     if settings.replace_kube_proxy && is_in_cluster_address(api.server.host().unwrap_or_default()) {
         return Err(format!(
@@ -88,21 +81,22 @@ fn follow(
         ));
     }
     info!(server = %api.server, node_name = settings.node_name, "following the cluster");
-    // No selector says "without this label, or with this value of it".
-    let services = match settings.replace_kube_proxy {
-        true => Selector::All,
-        false => Selector::Labels(format!("{PROXY_LABEL}={PROXY_NAME}")),
+    // No label selector can say "without this label, or with this value of it".
+    let services = if settings.replace_kube_proxy {
+        Selector::All
+    } else {
+        Selector::Labels(format!("{PROXY_LABEL}={PROXY_NAME}"))
     };
-    // A slice that was not made by the controller need not bear its Service's labels.
+    // A slice that the controller did not make need not have its Service's labels.
     let slices = Selector::Labels(NOT_HEADLESS.to_owned());
     let node = Selector::Name(settings.node_name.clone());
-    let (updates, events) = mpsc::channel(QUEUE);
-    connection.follow(services, &updates, WatchEvent::Services);
-    connection.follow(slices, &updates, WatchEvent::Slices);
-    connection.follow(node, &updates, WatchEvent::Node);
-    Ok(events)
+    connection.follow(services, WatchEvent::Services);
+    connection.follow(slices, WatchEvent::Slices);
+    connection.follow(node, WatchEvent::Node);
+    Ok(())
 }
 
+/// Whether `host` is the API server's own Service, by its ClusterIP or its name.
 fn is_in_cluster_address(host: &str) -> bool {
     // The kubelet sets this to the ClusterIP, even where KUBERNETES_SERVICE_HOST is overridden.
     let cluster_ip = std::env::var("KUBERNETES_PORT_443_TCP_ADDR");
@@ -111,6 +105,7 @@ fn is_in_cluster_address(host: &str) -> bool {
         || host.starts_with("kubernetes.default.svc")
 }
 
+/// Opens the TPROXY sockets that our privileges allow, and says what those privileges are.
 fn open_capture(
     reconciler: &mut Reconciler,
     defaults: &Defaults,

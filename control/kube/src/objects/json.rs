@@ -1,4 +1,4 @@
-//! Objects as the API server writes them, and what becomes of them.
+//! The API server's JSON, and its conversion to our objects.
 //!
 //! A field may be absent or null, and a value that we cannot use is left out: one odd object must
 //! not keep us from reading the list that it is in.
@@ -11,8 +11,7 @@ use ringway_config::text::{bare_ip, cidr};
 use ringway_lb::Protocol;
 use serde::Deserialize;
 
-use crate::annotations;
-use crate::objects::{self, EDGE_CONDITION, Id, PROXY_LABEL};
+use crate::objects::{self, ANNOTATION_PREFIX, EDGE_CONDITION, Id, PROXY_LABEL};
 
 const SERVICE_LABEL: &str = "kubernetes.io/service-name";
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
@@ -26,7 +25,7 @@ macro_rules! api_structs {
     ($($name:ident { $($(#[$meta:meta])* $field:ident: $type:ty),+ $(,)? })+) => {$(
         #[derive(Default, Deserialize)]
         #[serde(default, rename_all = "camelCase")]
-        pub struct $name { $($(#[$meta])* $field: $type,)+ }
+        pub(super) struct $name { $($(#[$meta])* $field: $type,)+ }
     )+};
 }
 
@@ -113,8 +112,10 @@ impl From<Service> for objects::Service {
             uid: metadata.uid,
             created: created.parse().map_or(0, jiff::Timestamp::as_second),
             proxy_name: metadata.labels.remove(PROXY_LABEL),
-            annotations: (metadata.annotations.into_iter())
-                .filter(|(key, _)| annotations::is_ours(key))
+            annotations: metadata
+                .annotations
+                .into_iter()
+                .filter(|(key, _)| key.starts_with(ANNOTATION_PREFIX))
                 .collect(),
             is_edge_claimed: is_balanced
                 && each(status.conditions)
@@ -147,7 +148,9 @@ impl From<Slice> for objects::Slice {
         let endpoints = slice.endpoints.filter(|_| slice.address_type != "FQDN");
         Self {
             id: Id::new(namespace, name),
-            service: (labels.get(SERVICE_LABEL)).map(|service| Id::new(namespace, service)),
+            service: labels
+                .get(SERVICE_LABEL)
+                .map(|service| Id::new(namespace, service)),
             ports: ports(slice.ports),
             endpoints: exact_vec(each(endpoints).filter_map(endpoint)),
         }
@@ -215,7 +218,8 @@ fn port_number(number: Option<i64>) -> Option<u16> {
     number?.try_into().ok().filter(|&number| number != 0)
 }
 
-/// A wildcard or loopback address in a Service would take the traffic of the node's own daemons.
+/// Parses addresses, and drops wildcard, loopback and multicast ones: in a Service, they would take
+/// the traffic of the node's own daemons.
 fn ips(texts: impl Iterator<Item = String>) -> Vec<IpAddr> {
     let parsed = texts.filter_map(|text| bare_ip(&text));
     exact_vec(parsed.filter(|ip| !ip.is_unspecified() && !ip.is_loopback() && !ip.is_multicast()))
@@ -225,7 +229,7 @@ fn each<T>(list: List<T>) -> impl Iterator<Item = T> {
     list.into_iter().flatten()
 }
 
-/// Without spare capacity, since thousands of these are kept.
+/// Collects without spare capacity, since thousands of these lists are kept.
 fn exact_vec<T>(items: impl Iterator<Item = T>) -> Vec<T> {
     items.collect::<Box<[T]>>().into()
 }

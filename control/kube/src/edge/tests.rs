@@ -1,0 +1,209 @@
+//! Tests of the edge role's planner, on objects written as JSON.
+
+use std::net::IpAddr;
+
+use ringway_config::schema::Kind;
+use ringway_lb::proxy_header::Version;
+use serde_json::{Value, from_value, json};
+
+use super::objects::{EdgeNode, LbService};
+use super::plan::{Plan, Planner};
+use crate::annotations::OPENSTACK_PROXY;
+use crate::tests::fixtures::*;
+use crate::warning::EventReason;
+
+const VIP: &str = "203.0.113.1";
+
+/// Plans for a cluster in which `a` is dual stack, `b` has only IPv4, `c` is being deleted and `d`
+/// is excluded from load balancers.
+fn plan_on(vips: &[&str], patch: Value, endpoints: &[Value]) -> Plan {
+    let node = |name: &str, ips: &[&str], metadata: Value| {
+        let address = |ip| json!({"type": "InternalIP", "address": ip});
+        let object = json!({
+            "metadata": merge(metadata, json!({"name": name})),
+            "status": {"addresses": Vec::from_iter(ips.iter().map(address))},
+        });
+        (name.to_owned(), from_value::<EdgeNode>(object).unwrap())
+    };
+    let excluded = json!({"node.kubernetes.io/exclude-from-external-load-balancers": ""});
+    let nodes = [
+        node("a", &["192.0.2.1", "2001:db8::1"], json!({})),
+        node("b", &["192.0.2.2"], json!({})),
+        node(
+            "c",
+            &["192.0.2.3"],
+            json!({"deletionTimestamp": "2020-01-01T00:00:00Z"}),
+        ),
+        node("d", &["192.0.2.4"], json!({"labels": excluded})),
+    ];
+    let planner = Planner {
+        settings: &settings(&[("address_pool", "203.0.113.0/24")]),
+        defaults: &defaults(),
+        nodes: &nodes.into(),
+    };
+    let vips: Vec<IpAddr> = vips.iter().map(|ip| ip.parse().unwrap()).collect();
+    planner.plan(&load_balancer(patch).service, &[slice(endpoints)], &vips)
+}
+
+fn plan(patch: Value, endpoints: &[Value]) -> Plan {
+    plan_on(&[VIP], patch, endpoints)
+}
+
+fn load_balancer(patch: Value) -> LbService {
+    let spec = json!({"type": "LoadBalancer", "ports": [{"port": 80, "nodePort": 30080}]});
+    service(merge(json!({"spec": spec}), patch))
+}
+
+fn annotated(name: &str, value: &str) -> Value {
+    json!({"metadata": {"annotations": {name: value}}})
+}
+
+fn probe(plan: &Plan) -> Option<(Kind, Option<u16>)> {
+    let check = pool(&plan.resources, "").health.as_ref()?;
+    Some((check.kind, check.port.0))
+}
+
+#[test]
+fn a_node_port_is_served_by_the_usable_nodes() {
+    let plan = plan(json!({}), &[ready("10.1.0.5", "a")]);
+    assert_eq!(addresses(&plan.resources), ["tcp://203.0.113.1:80"]);
+    assert_eq!(
+        backends(&plan.resources, ""),
+        [
+            "192.0.2.1:30080*1",
+            "192.0.2.2:30080*1",
+            "192.0.2.3:30080*0"
+        ]
+    );
+    assert_eq!(probe(&plan), Some((Kind::Http, Some(10256))));
+    assert_eq!(plan.warnings, []);
+}
+
+#[test]
+fn a_port_without_a_node_port_is_served_by_pods_outside_the_address_pool() {
+    let endpoints = [
+        ready("10.1.0.5", "a"),
+        terminating("10.2.0.5", "b"),
+        ready("203.0.113.2", "b"),
+    ];
+    let plan = plan(json!({"spec": {"ports": [{"port": 80}]}}), &endpoints);
+    assert_eq!(
+        backends(&plan.resources, ""),
+        ["10.1.0.5:8080*1", "10.2.0.5:8080*0"]
+    );
+    assert_eq!(probe(&plan), None);
+}
+
+#[test]
+fn a_local_policy_probes_the_health_check_port_and_weighs_nodes_by_ready_pods() {
+    let patch = json!({"spec": {"externalTrafficPolicy": "Local", "healthCheckNodePort": 31000}});
+    let endpoints = [
+        ready("10.1.0.5", "a"),
+        ready("10.1.0.6", "a"),
+        terminating("10.2.0.5", "b"),
+    ];
+    let weighted = plan(patch.clone(), &endpoints);
+    assert_eq!(probe(&weighted), Some((Kind::Http, Some(31000))));
+    assert_eq!(
+        backends(&weighted.resources, "")[..2],
+        ["192.0.2.1:30080*2", "192.0.2.2:30080*0"]
+    );
+
+    // With no ready pod in the slices, the probes alone decide.
+    let unweighted = plan(patch, &[]);
+    assert_eq!(
+        backends(&unweighted.resources, "")[..2],
+        ["192.0.2.1:30080*1", "192.0.2.2:30080*1"]
+    );
+}
+
+#[test]
+fn a_health_annotation_may_probe_only_the_services_ports_on_a_node() {
+    let own = plan(
+        annotated("ringway/health", "{ kind = 'tcp', port = 30080 }"),
+        &[],
+    );
+    assert_eq!(probe(&own), Some((Kind::Tcp, Some(30080))));
+    let foreign = plan(
+        annotated("ringway/health", "{ kind = 'tcp', port = 22 }"),
+        &[],
+    );
+    assert_eq!(probe(&foreign), Some((Kind::Http, Some(10256))));
+    assert_eq!(reasons(&foreign.warnings), [EventReason::InvalidAnnotation]);
+}
+
+#[test]
+fn each_vip_reaches_the_nodes_of_its_family_with_the_services_affinity() {
+    let patch = json!({"spec": {"sessionAffinity": "ClientIP"}});
+    let plan = plan_on(&[VIP, "2001:db8:1::1"], patch, &[]);
+    assert_eq!(
+        addresses(&plan.resources),
+        ["tcp://203.0.113.1:80", "tcp://[2001:db8:1::1]:80"]
+    );
+    assert_eq!(
+        backends(&plan.resources, "/ipv6"),
+        ["[2001:db8::1]:30080*1"]
+    );
+    assert!(pool(&plan.resources, "/ipv6").affinity.is_some());
+}
+
+#[test]
+fn source_ranges_and_the_allow_annotation_must_both_admit_a_client() {
+    let ranges = annotated(
+        "service.beta.kubernetes.io/load-balancer-source-ranges",
+        "10.0.0.0/8, 198.51.100.0/24",
+    );
+    let plan = plan(
+        merge(ranges, annotated("ringway/allow", "10.5.0.0/16")),
+        &[],
+    );
+    assert_eq!(
+        listener(&plan.resources, "").allow.0,
+        Some(vec!["10.5.0.0/16".parse().unwrap()])
+    );
+}
+
+#[test]
+fn openstacks_annotation_yields_to_ours_and_is_named_in_warnings() {
+    let header = |patch| listener(&plan(patch, &[]).resources, "").send_proxy;
+    let openstack = annotated(OPENSTACK_PROXY, "True");
+    assert_eq!(header(openstack.clone()), Some(Version::V1));
+    assert_eq!(
+        header(merge(openstack, annotated("ringway/send-proxy", "v2"))),
+        Some(Version::V2)
+    );
+    let message = &plan(annotated(OPENSTACK_PROXY, "v3"), &[]).warnings[0].message;
+    assert!(
+        message.starts_with(&format!("{OPENSTACK_PROXY} is ignored: \"v3\"")),
+        "{message}"
+    );
+}
+
+#[test]
+fn nothing_is_served_without_a_vip_or_on_sctp() {
+    assert!(plan_on(&[], json!({}), &[]).resources.listeners.is_empty());
+    let ports = json!([{"name": "a", "port": 80}, {"name": "b", "port": 81, "protocol": "SCTP"}]);
+    let plan = plan(json!({"spec": {"ports": ports}}), &[]);
+    assert_eq!(addresses(&plan.resources), ["tcp://203.0.113.1:80"]);
+    assert_eq!(reasons(&plan.warnings), [EventReason::UnsupportedProtocol]);
+}
+
+#[test]
+fn an_unusable_service_gets_no_first_address() {
+    let blocker = |protocol, patch| {
+        let ports = json!({"spec": {"ports": [{"port": 80, "protocol": protocol}]}});
+        let warning = load_balancer(merge(ports, patch)).allocation_blocker(&defaults());
+        warning.map(|warning| warning.reason)
+    };
+    let send_proxy = || annotated("ringway/send-proxy", "v2");
+    assert_eq!(
+        blocker("SCTP", json!({})),
+        Some(EventReason::UnsupportedProtocol)
+    );
+    assert_eq!(
+        blocker("UDP", send_proxy()),
+        Some(EventReason::ProxyProtocolUnusable)
+    );
+    assert_eq!(blocker("UDP", json!({})), None);
+    assert_eq!(blocker("TCP", send_proxy()), None);
+}
