@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use std::path::Path;
 use std::time::Duration;
 
+use encoding_rs::{UTF_8, UTF_16BE, UTF_16LE};
 use ipnet::{IpNet, Ipv4Net};
 
 const MAX_FILE_MIB: u64 = 16;
@@ -15,17 +16,20 @@ pub fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
     ringway_host::files::read(path, MAX_FILE_MIB << 20)
 }
 
-/// Undecodable bytes become U+FFFD, which is harmless in a comment and refused in a value.
+/// Decodes UTF-8 or UTF-16, and makes every line end a `\n`. Undecodable bytes become U+FFFD,
+/// which is harmless in a comment and refused in a value.
 pub fn decode(bytes: &[u8]) -> String {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.as_chunks().0.iter().map(|&pair| unit(pair)).collect();
-        String::from_utf16_lossy(&units)
+    // A byte-order mark overrules this guess.
+    let guess = match bytes {
+        [1..=127, 0, ..] => UTF_16LE,
+        [0, 1..=127, ..] => UTF_16BE,
+        _ => UTF_8,
     };
-    let text = match bytes {
-        [0xff, 0xfe, ..] | [1..=127, 0, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, 1..=127, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
+    let (mut text, encoding, _) = guess.decode(bytes);
+    if encoding != UTF_8 && bytes.len() % 2 == 1 {
+        // Drop the half character that `echo >> FILE` leaves.
+        text.to_mut().pop();
+    }
     let text = text
         .trim_start_matches('\u{feff}')
         .trim_end_matches('\u{1a}');
@@ -107,14 +111,13 @@ pub fn format_duration(duration: Duration) -> String {
 
 /// An address with or without brackets. One that maps IPv4 into IPv6 becomes IPv4.
 pub fn bare_ip(text: &str) -> Option<IpAddr> {
-    let inner = text
-        .strip_prefix('[')
-        .and_then(|rest| rest.strip_suffix(']'));
-    inner
-        .unwrap_or(text)
-        .parse::<IpAddr>()
-        .ok()
-        .map(|ip| ip.to_canonical())
+    let ip: IpAddr = without_brackets(text).parse().ok()?;
+    Some(ip.to_canonical())
+}
+
+pub(crate) fn without_brackets(text: &str) -> &str {
+    let inner = text.strip_prefix('[').and_then(|it| it.strip_suffix(']'));
+    inner.unwrap_or(text)
 }
 
 pub fn cidr(text: &str) -> Option<IpNet> {

@@ -9,9 +9,8 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{DigitallySignedStruct, DistinguishedName, SignatureScheme};
 
-use super::files::File;
+use super::files::{Error, File, PROVIDER};
 use super::trust::{NO_CA, accept_pinned, roots};
-use super::{Error, PROVIDER};
 
 #[derive(Clone, Debug)]
 pub(super) struct ClientVerifier {

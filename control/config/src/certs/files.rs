@@ -2,18 +2,31 @@
 
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use jiff::Timestamp;
 use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
 use ringway_lb::tls::x509::{self, Certificate};
+use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::pem::{self, PemObject};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::{CertifiedKey, SigningKey};
 
-use super::{Error, PROVIDER};
 use crate::text::{decode, read_bounded};
+
+/// The cryptography behind every key, verifier and handshake.
+pub(super) static PROVIDER: LazyLock<Arc<CryptoProvider>> =
+    LazyLock::new(|| Arc::new(aws_lc_rs::default_provider()));
+
+/// Why a certificate or a key cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[error("{cause}")]
+pub struct Error {
+    /// The key that names the file at fault.
+    pub key: &'static str,
+    pub cause: String,
+}
 
 /// Where a certificate and its key are.
 #[derive(Clone, Copy)]
@@ -96,7 +109,8 @@ impl PairFiles {
 
 impl Validity {
     pub fn warning(&self) -> Option<String> {
-        let (now, path) = (Timestamp::now(), self.path.display());
+        let now = Timestamp::now();
+        let path = self.path.display();
         if now > self.ends {
             Some(format!(
                 "the certificate in {path} expired at {}; renew it",

@@ -1,16 +1,13 @@
 //! Makes rustls's configurations from certificate files, for listeners, pools and probes.
 
+mod cache;
 mod clients;
 mod files;
 mod sessions;
 mod trust;
 
-use std::collections::HashMap;
-use std::fmt;
-use std::hash::{DefaultHasher, Hash, Hasher};
-use std::ops::Deref;
 use std::path::Path;
-use std::sync::{Arc, LazyLock, Mutex, PoisonError, Weak};
+use std::sync::{Arc, LazyLock};
 
 use ringway_lb::tls::{ClientConfigs, Identity, invalid_name};
 use rustls::client::Resumption;
@@ -21,9 +18,11 @@ use rustls::server::{
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, ServerConfig};
 
+pub use self::cache::Loaded;
+use self::cache::{Cache, digest};
 use self::clients::ClientVerifier;
-use self::files::{File, PairFiles};
-pub use self::files::{Pair, Validity};
+pub use self::files::{Error, Pair, Validity};
+use self::files::{File, PROVIDER, PairFiles};
 use self::sessions::{BackendSessions, Unexpired};
 use self::trust::Verifier;
 pub use self::trust::{NO_SYSTEM_TRUST, Trust, forget_system_trust};
@@ -31,15 +30,8 @@ pub use self::trust::{NO_SYSTEM_TRUST, Trust, forget_system_trust};
 /// Sessions kept for each certificate, for the TLS 1.2 clients that take no tickets.
 const STORED_SESSIONS: usize = 512;
 
-static PROVIDER: LazyLock<Arc<CryptoProvider>> =
-    LazyLock::new(|| Arc::new(aws_lc_rs::default_provider()));
-
 static PROVIDER_FOR_INVALID_NAMES: LazyLock<Arc<CryptoProvider>> =
     LazyLock::new(|| Arc::new(invalid_name::provider(&PROVIDER)));
-
-/// What was made of some files. Loading the same contents again gives the same one, so sessions
-/// can be resumed across a reload, and two are equal unless a file has changed.
-pub struct Loaded<T>(Arc<T>);
 
 /// Our side of a listener's handshakes, for one certificate.
 pub struct Server {
@@ -59,14 +51,6 @@ pub struct Client {
 pub struct ClientRule<'a> {
     pub ca: &'a Path,
     pub is_required: bool,
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("{cause}")]
-pub struct Error {
-    /// The key that names the file at fault.
-    pub key: &'static str,
-    pub cause: String,
 }
 
 impl Server {
@@ -169,61 +153,4 @@ fn enable_resumption(config: &mut ServerConfig) -> Result<(), Error> {
     config.session_storage = Arc::new(Unexpired(store));
     config.ticketer = Arc::new(Unexpired(tickets));
     Ok(())
-}
-
-fn digest(value: &impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
-}
-
-/// What is in use, by a digest of all that it was made from.
-struct Cache<T>(LazyLock<Mutex<HashMap<u64, Weak<T>>>>);
-
-impl<T> Cache<T> {
-    const fn new() -> Self {
-        Self(LazyLock::new(Mutex::default))
-    }
-
-    fn get_or_make(
-        &self,
-        sources: &impl Hash,
-        make: impl FnOnce() -> Result<T, Error>,
-    ) -> Result<Loaded<T>, Error> {
-        let digest = digest(sources);
-        let mut entries = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(known) = entries.get(&digest).and_then(Weak::upgrade) {
-            return Ok(Loaded(known));
-        }
-        let made = Arc::new(make()?);
-        entries.retain(|_, entry| entry.strong_count() > 0);
-        entries.insert(digest, Arc::downgrade(&made));
-        Ok(Loaded(made))
-    }
-}
-
-impl<T> Deref for Loaded<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.0
-    }
-}
-
-impl<T> Clone for Loaded<T> {
-    fn clone(&self) -> Self {
-        Self(self.0.clone())
-    }
-}
-
-impl<T> PartialEq for Loaded<T> {
-    fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
-    }
-}
-
-impl<T> fmt::Debug for Loaded<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Loaded")
-    }
 }

@@ -3,9 +3,10 @@
 //! A resumed handshake verifies no certificate and yields a new ticket, so a peer that comes back
 //! often enough would never be verified again.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use ringway_lb::tls::ClientConfigs;
 use rustls::ClientConfig;
 use rustls::client::Resumption;
@@ -82,7 +83,7 @@ impl BackendSessions {
 
 impl ClientConfigs for BackendSessions {
     fn current(&self) -> Arc<ClientConfig> {
-        let mut current = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut current = self.0.lock();
         if current.verifier.accepted_has_expired() {
             *current = Generation::new(&current.config, &current.verifier);
         }

@@ -2,19 +2,20 @@
 
 use std::hash::{Hash, Hasher};
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, PoisonError};
 
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{WebPkiServerVerifier, verify_server_name};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, DigitallySignedStruct, RootCertStore, SignatureScheme};
 
-use super::files::{File, dates};
-use super::{Error, PROVIDER, digest};
+use super::cache::digest;
+use super::files::{Error, File, PROVIDER, dates};
 
 pub const NO_SYSTEM_TRUST: &str = "this system trusts no certificate; name a file here, install ca-certificates, or set verify = false";
 pub(super) const NO_CA: &str = "holds no certificate that can be used as a CA";
@@ -43,7 +44,7 @@ pub struct SystemStore {
 
 /// Has the system's store read again at its next use. All pools of one load share that reading.
 pub fn forget_system_trust() {
-    *SYSTEM.lock().unwrap_or_else(PoisonError::into_inner) = None;
+    *SYSTEM.lock() = None;
 }
 
 impl<'a> Trust<'a> {
@@ -72,8 +73,7 @@ impl<'a> Trust<'a> {
 impl SystemStore {
     /// The lock is not held while reading, since a file system may hang.
     fn get() -> Result<Arc<Self>, Error> {
-        let cached = || SYSTEM.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(store) = cached().clone() {
+        if let Some(store) = SYSTEM.lock().clone() {
             return Ok(store);
         }
         let load = |_: &Path| Ok(rustls_native_certs::load_native_certs().certs);
@@ -88,7 +88,7 @@ impl SystemStore {
             digest: digest(&certificates),
             roots: Roots::new(certificates),
         };
-        Ok(cached().insert(Arc::new(store)).clone())
+        Ok(SYSTEM.lock().insert(Arc::new(store)).clone())
     }
 }
 

@@ -15,6 +15,8 @@ pub struct Error {
     origin: Origin,
     key: String,
     cause: String,
+    /// Whether `cause` already says that the key may be `off`.
+    mentions_off: bool,
 }
 
 impl Error {
@@ -23,6 +25,7 @@ impl Error {
             origin: origin.clone(),
             key: String::new(),
             cause: cause.into(),
+            mentions_off: false,
         }
     }
 
@@ -42,11 +45,17 @@ impl Error {
         self
     }
 
-    /// For a key that may also be `off`. An error from within its table is left as it is.
-    pub fn or_off(mut self) -> Self {
-        if self.key.is_empty() && !self.cause.contains("\"off\"") {
+    /// Adds that the key may also be `off`, once. An error from within the key's table stays as it is.
+    pub(super) fn or_off(mut self) -> Self {
+        if self.key.is_empty() && !self.mentions_off {
             self.cause += " (\"off\" is allowed too)";
         }
+        self.mentioning_off()
+    }
+
+    /// Marks an error whose cause offers `off` in its own words.
+    pub(crate) fn mentioning_off(mut self) -> Self {
+        self.mentions_off = true;
         self
     }
 

@@ -17,10 +17,11 @@ pub fn parse(path: &Path, bytes: &[u8], env: Environment<'_>) -> Result<Table> {
     let path: Arc<Path> = path.into();
     let line_ends: Vec<usize> = text.match_indices('\n').map(|(at, _)| at).collect();
     let line_of = |offset| line_ends.partition_point(|&end| end < offset) + 1;
-    let locate = |offset| Origin::File {
+    let at_line = |line| Origin::File {
         path: path.clone(),
-        line: line_of(offset),
+        line,
     };
+    let locate = |offset| at_line(line_of(offset));
     let refuse = |offset, cause: String| {
         let cause = syntax::other_proxy(&text).unwrap_or(cause);
         Error::new(&locate(offset), cause)
@@ -35,13 +36,7 @@ pub fn parse(path: &Path, bytes: &[u8], env: Environment<'_>) -> Result<Table> {
         locate: &locate,
         env: Some(env),
     };
-    Ok(reader.table(
-        root.into_inner(),
-        Origin::File {
-            path: path.clone(),
-            line: 0,
-        },
-    ))
+    Ok(reader.table(root.into_inner(), at_line(0)))
 }
 
 /// Reads a flag or a variable: plain text, or an inline table in braces.

@@ -1,12 +1,13 @@
 //! Parsers for the plain kinds of value.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use ipnet::IpNet;
 
 use super::error::{Error, Origin, Result};
 use super::scoped_ip::ScopedIp;
+use super::show::{Show, string};
 use super::value::Value;
 use crate::text::{bare_ip, cidr, quote, suggest};
 
@@ -18,8 +19,15 @@ pub trait Keyword: Copy + PartialEq + 'static {
         let entry = Self::WORDS.iter().find(|(_, variant)| *variant == self);
         entry.expect("every variant has a word").0
     }
+
+    /// Finds the variant for a word in any letter case.
+    fn from_word(text: &str) -> Option<Self> {
+        let mut words = Self::WORDS.iter();
+        Some(words.find(|(word, _)| word.eq_ignore_ascii_case(text))?.1)
+    }
 }
 
+/// Gives each variant of an enum its word, for parsing and for showing.
 macro_rules! keywords {
     ($type:ty { $($word:literal => $variant:expr),+ $(,)? }) => {
         impl $crate::keys::parse::Keyword for $type {
@@ -37,10 +45,7 @@ pub(crate) use keywords;
 
 pub fn keyword<T: Keyword>(value: &Value) -> Result<T> {
     let text = value.text()?;
-    let known = T::WORDS
-        .iter()
-        .find(|(word, _)| word.eq_ignore_ascii_case(text));
-    known.map(|&(_, variant)| variant).ok_or_else(|| {
+    T::from_word(text).ok_or_else(|| {
         let hint = suggest(text, T::WORDS.iter().map(|(word, _)| *word));
         value.invalid(format_args!("is not known; {hint}"))
     })
@@ -50,12 +55,11 @@ pub fn keyword<T: Keyword>(value: &Value) -> Result<T> {
 pub fn or_off<T>(parse: impl Fn(&Value) -> Result<T>) -> impl Fn(&Value) -> Result<Option<T>> {
     move |value| {
         if value.is(OFF) {
-            Ok(None)
-        } else {
-            parse(value)
-                .map(Some)
-                .map_err(|error| mention_off(value, error))
+            return Ok(None);
         }
+        parse(value)
+            .map(Some)
+            .map_err(|error| mention_off(value, error))
     }
 }
 
@@ -68,20 +72,57 @@ pub fn mention_off(value: &Value, error: Error) -> Error {
 }
 
 pub const OFF: &[&str] = &["off", "none", "false"];
+pub const UNSET: &[&str] = &["auto", ""];
 
-/// Lets a value be `auto`, for one that is worked out later.
+/// Lets a value be `auto`, which leaves it to be worked out later.
 pub fn or_auto<T>(parse: impl Fn(&Value) -> Result<T>) -> impl Fn(&Value) -> Result<Auto<T>> {
+    auto_if(&["auto"], parse)
+}
+
+/// Like [`or_auto`], but also takes the empty flag that an unset variable leaves in a DaemonSet.
+pub fn or_unset<T>(parse: impl Fn(&Value) -> Result<T>) -> impl Fn(&Value) -> Result<Auto<T>> {
+    auto_if(UNSET, parse)
+}
+
+fn auto_if<T>(
+    words: &[&str],
+    parse: impl Fn(&Value) -> Result<T>,
+) -> impl Fn(&Value) -> Result<Auto<T>> {
     move |value| {
-        if value.is(&["auto"]) {
-            Ok(Auto(None))
-        } else {
-            parse(value).map(|v| Auto(Some(v)))
+        if value.is(words) {
+            return Ok(Auto(None));
         }
+        Ok(Auto(Some(parse(value)?)))
     }
 }
 
+/// The value of a key that may be `auto`, which is `None`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Auto<T>(pub Option<T>);
+
+impl<T> Auto<T> {
+    /// Borrows the value, unless the key is `auto`.
+    pub fn get(&self) -> Option<&T> {
+        self.0.as_ref()
+    }
+
+    /// Returns the value, unless the key is `auto`.
+    pub fn value(self) -> Option<T> {
+        self.0
+    }
+}
+
+impl Auto<PathBuf> {
+    pub fn path(&self) -> Option<&Path> {
+        self.0.as_deref()
+    }
+}
+
+impl<T: Show> Show for Auto<T> {
+    fn show(&self) -> String {
+        self.get().map_or_else(|| string("auto"), T::show)
+    }
+}
 
 pub fn boolean(value: &Value) -> Result<bool> {
     if value.is(&["true", "yes", "on", "1"]) {

@@ -9,8 +9,9 @@ use ringway_lb::Host;
 use rustix::net::netdevice;
 use serde::{Deserialize, Serialize};
 
+use super::error;
 use super::value::Value;
-use crate::text::{bare_ip, quote};
+use crate::text::{bare_ip, quote, without_brackets};
 
 /// An IP address, with the index of its interface if it is link-local.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
@@ -33,7 +34,7 @@ pub enum ScopedIpError {
 
 impl ScopedIp {
     /// Reads `text`, a part of `value`. `None` if it is no address; an error if its zone is wrong.
-    pub fn read(text: &str, value: &Value) -> super::Result<Option<Self>> {
+    pub fn read(text: &str, value: &Value) -> error::Result<Option<Self>> {
         match text.parse() {
             Ok(ip) => Ok(Some(ip)),
             Err(ScopedIpError::NotAnAddress) => Ok(None),
@@ -162,11 +163,8 @@ impl TryFrom<String> for ScopedIp {
 }
 
 /// Splits an IPv6 address with a zone, in brackets or not. No interface has `:` or `/` in its name.
-pub fn split_zone(text: &str) -> Option<(IpAddr, &str)> {
-    let inner = text
-        .strip_prefix('[')
-        .and_then(|rest| rest.strip_suffix(']'));
-    let (ip, zone) = inner.unwrap_or(text).split_once('%')?;
+fn split_zone(text: &str) -> Option<(IpAddr, &str)> {
+    let (ip, zone) = without_brackets(text).split_once('%')?;
     let ip = IpAddr::V6(ip.parse().ok()?).to_canonical();
     (!zone.contains([':', '/', ']'])).then_some((ip, zone))
 }

@@ -2,6 +2,8 @@
 
 use std::fmt::Write;
 
+use ringway_lb::Protocol;
+
 use super::error::{Origin, Result};
 use super::file::parse_argument;
 use super::parse::mention_off;
@@ -12,19 +14,20 @@ use crate::text::{quote, quote_unknown, suggest};
 ///
 /// ```text
 /// /// Help text.
-/// name("PLACEHOLDER"): Type = "default" => parser,
+/// name("PLACEHOLDER") [Tag, Tag]: Type = "default" => parser,
 /// ```
 ///
 /// The placeholder makes the key a flag and a variable too; one that ends in `...` marks a flag
-/// that may repeat. A key without a default is required. Fields under `derived` are not keys:
-/// they start at their type's default.
+/// that may repeat. Each [`Tag`] says where the key applies. A key without a default is required.
+/// Fields under `derived` are not keys: they start at their type's default.
 macro_rules! keys {
     (
         $(#[$meta:meta])*
         struct $section:ident {
             $(
                 $(#[doc = $help:literal])+
-                $key:ident $(($placeholder:literal))? : $type:ty $(= $default:literal)? => $parse:expr,
+                $key:ident $(($placeholder:literal))? $([$($tag:ident),+])?:
+                    $type:ty $(= $default:literal)? => $parse:expr,
             )+
         }
         $(derived { $($(#[$derived_meta:meta])* $derived:ident: $derived_type:ty,)+ })?
@@ -42,6 +45,7 @@ macro_rules! keys {
                 help: concat!($($help),+),
                 placeholder: $crate::keys::section::keys!(@option $($placeholder)?),
                 default: $crate::keys::section::keys!(@option $($default)?),
+                tags: &[$($($crate::keys::Tag::$tag),+)?],
             }),+];
 
             fn parse(table: &$crate::keys::Table) -> $crate::keys::Result<Self> {
@@ -60,6 +64,10 @@ macro_rules! keys {
             fn show_keys(&self) -> Vec<(&'static str, String)> {
                 vec![$((stringify!($key), $crate::keys::show::Show::show(&self.$key))),+]
             }
+
+            fn differs_in(&self, other: &Self, key: &str) -> bool {
+                $(key == stringify!($key) && self.$key != other.$key)||+
+            }
         }
     };
     (@option) => { None };
@@ -73,41 +81,75 @@ pub trait Section: Sized {
 
     fn parse(table: &Table) -> Result<Self>;
 
-    /// Each key with its value as TOML.
+    /// Lists each key with its value as TOML.
     fn show_keys(&self) -> Vec<(&'static str, String)>;
 
+    /// Whether `other` has another value for `key`.
+    fn differs_in(&self, other: &Self, key: &str) -> bool;
+
     fn has_key(name: &str) -> bool {
-        Self::KEYS
-            .iter()
-            .any(|key| key.name.eq_ignore_ascii_case(name))
+        let mut keys = Self::KEYS.iter();
+        keys.any(|key| key.name.eq_ignore_ascii_case(name))
+    }
+
+    /// Lists the keys that have `tag`, in the order of their declaration.
+    fn keys_with(tag: Tag) -> impl Iterator<Item = &'static str> {
+        let tagged = Self::KEYS.iter().filter(move |key| key.tags.contains(&tag));
+        tagged.map(|key| key.name)
+    }
+
+    /// Lists the keys that have no effect without a listener of this protocol.
+    fn keys_of(protocol: Protocol) -> Vec<&'static str> {
+        match protocol {
+            Protocol::Tcp => Self::keys_with(Tag::Tcp).collect(),
+            Protocol::Udp => Self::keys_with(Tag::Udp).collect(),
+        }
+    }
+
+    /// Writes an inline table of the keys that are neither off nor in `omit`.
+    fn show_inline(&self, omit: &[&str]) -> String {
+        let mut keys = self.show_keys();
+        keys.retain(|(name, value)| !omit.contains(name) && value != "\"off\"");
+        let pairs = keys.iter().map(|(name, value)| format!("{name} = {value}"));
+        format!("{{ {} }}", Vec::from_iter(pairs).join(", "))
     }
 
     /// Appends a line for each key but those in `omit`, with the origin of its value.
     fn explain(&self, table: &Table, omit: &[&str], out: &mut String) {
-        for (name, value) in self
-            .show_keys()
-            .iter()
-            .filter(|(name, _)| !omit.contains(name))
-        {
-            let origin = table
-                .get(name)
-                .map_or(&Origin::Default, |value| &value.origin);
-            let _ = writeln!(
-                out,
-                "{:<47} # {}",
-                format!("{name} = {value}"),
-                origin.describe()
-            );
+        for (name, value) in self.show_keys() {
+            if !omit.contains(&name) {
+                let origin = table.get(name).map_or(&Origin::Default, |it| &it.origin);
+                let line = format!("{name} = {value}");
+                let _ = writeln!(out, "{line:<47} # {}", origin.describe());
+            }
         }
     }
 }
 
+/// What [`keys!`] records of one key.
 pub struct Key {
     pub name: &'static str,
     pub help: &'static str,
     /// What the flag takes. A key without one is for the file only.
     pub placeholder: Option<&'static str>,
     pub default: Option<&'static str>,
+    pub tags: &'static [Tag],
+}
+
+/// A property of a key, by which the loader and the Kubernetes roles select keys.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Tag {
+    /// A reload cannot change this setting.
+    Restart,
+    /// The key has no effect without a TCP listener.
+    Tcp,
+    /// The key has no effect without a UDP listener.
+    Udp,
+    /// Direct return (DSR) uses the key. That mode refuses every listener and pool key without this tag.
+    Direct,
+    /// A Service's annotation may set the key. Anyone who can edit a Service can do so, so the key must
+    /// not name a file or an address of the host, or use up its descriptors.
+    Service,
 }
 
 impl Key {
@@ -143,10 +185,10 @@ pub fn read<T>(
     let parsed = match (table.get(name), default) {
         (Some(value), _) => parse(value).map_err(|error| {
             let is_off_by_default = matches!(default, Some("off" | "none"));
-            match is_off_by_default && parse(&Value::new("off", Origin::Default)).is_ok() {
-                true => mention_off(value, error),
-                false => error,
+            if is_off_by_default && parse(&Value::new("off", Origin::Default)).is_ok() {
+                return mention_off(value, error);
             }
+            error
         }),
         (None, Some(text)) => parse(&parse_argument(text, Origin::Default)),
         (None, None) => return Err(table.error(name, "this key is required")),

@@ -7,8 +7,7 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
-use super::parse::Auto;
-use super::{ScopedIp, Section};
+use super::scoped_ip::ScopedIp;
 use crate::text::{format_duration, is_terminal_control};
 
 pub trait Show {
@@ -29,17 +28,6 @@ pub fn string(text: impl Display) -> String {
     quoted.chars().map(escape).collect()
 }
 
-/// An inline table of the keys that are in use.
-pub fn table(section: &impl Section, omit: &[&str]) -> String {
-    let mut keys = section.show_keys();
-    keys.retain(|(name, value)| !omit.contains(name) && value != "\"off\"");
-    let keys: Vec<String> = keys
-        .iter()
-        .map(|(name, value)| format!("{name} = {value}"))
-        .collect();
-    format!("{{ {} }}", keys.join(", "))
-}
-
 /// Shows types through their `Display`, as TOML strings or bare.
 macro_rules! show_as {
     ($write:path: $($type:ty),+) => {$(
@@ -54,6 +42,12 @@ pub(crate) use show_as;
 
 show_as!(ToString::to_string: bool, u16, u32);
 show_as!(string: String, ScopedIp, IpNet);
+
+impl Show for () {
+    fn show(&self) -> String {
+        String::new()
+    }
+}
 
 impl Show for PathBuf {
     fn show(&self) -> String {
@@ -70,12 +64,6 @@ impl Show for Duration {
 impl<T: Show> Show for Option<T> {
     fn show(&self) -> String {
         self.as_ref().map_or_else(|| string("off"), T::show)
-    }
-}
-
-impl<T: Show> Show for Auto<T> {
-    fn show(&self) -> String {
-        self.0.as_ref().map_or_else(|| string("auto"), T::show)
     }
 }
 

@@ -81,11 +81,10 @@ impl Value {
                     let mut words = part
                         .split_whitespace()
                         .flat_map(|it| it.split_terminator(';'));
-                    match words.all(|word| read(word).is_ok()) {
-                        true => {
-                            item.error(format!("{} needs commas between its items", quote(part)))
-                        }
-                        false => error,
+                    if words.all(|word| read(word).is_ok()) {
+                        item.error(format!("{} needs commas between its items", quote(part)))
+                    } else {
+                        error
                     }
                 })?);
             }

@@ -6,37 +6,33 @@ use std::fmt::Write;
 use ringway_lb::Protocol;
 
 use super::merge::Layers;
-use super::modes::{DIRECT_LISTENER_KEYS, DIRECT_POOL_KEYS};
-use crate::keys::{Section, show};
+use crate::keys::{Section, Tag, show};
 use crate::schema::{Desired, Listener, Mode, Pool};
 
 pub(super) fn explain(desired: &Desired, layers: &Layers, report: &mut String) {
     let mut direct_pools = HashSet::new();
     for (name, listener) in &desired.listeners {
-        let absent = [Protocol::Tcp, Protocol::Udp]
-            .into_iter()
-            .filter(|&protocol| !listener.serves(protocol));
-        let mut omit: Vec<&str> = absent
-            .flat_map(Listener::keys_of)
-            .copied()
-            .chain(["to"])
-            .chain(listener.fallback().is_none().then_some("pool"))
-            .collect();
+        let mut omit = vec!["to"];
+        for protocol in [Protocol::Tcp, Protocol::Udp] {
+            if !listener.serves(protocol) {
+                omit.extend(Listener::keys_of(protocol));
+            }
+        }
+        if listener.fallback().is_none() {
+            omit.push("pool");
+        }
         if listener.mode == Mode::DirectReturn {
-            omit.extend(all_but::<Listener>(DIRECT_LISTENER_KEYS));
+            omit.extend(stateful_keys::<Listener>());
             direct_pools.insert(listener.pool.as_str());
         }
         let _ = writeln!(report, "\n[listener.{}]", table_name(name));
         listener.explain(&layers.listeners[&**name], &omit, report);
     }
     for (name, pool) in &desired.pools {
-        let mut omit: Vec<&str> = pool
-            .ineffective_keys()
-            .into_iter()
-            .map(|(key, _)| key)
-            .collect();
+        let ineffective = pool.ineffective_keys();
+        let mut omit = Vec::from_iter(ineffective.iter().map(|&(key, _)| key));
         if direct_pools.contains(&**name) {
-            omit.extend(all_but::<Pool>(DIRECT_POOL_KEYS));
+            omit.extend(stateful_keys::<Pool>());
         } else {
             omit.push("encapsulation");
         }
@@ -45,11 +41,15 @@ pub(super) fn explain(desired: &Desired, layers: &Layers, report: &mut String) {
     }
 }
 
-fn all_but<S: Section>(keys: &[&str]) -> impl Iterator<Item = &'static str> {
-    let all = S::KEYS.iter().map(|key| key.name);
-    all.filter(|name| !keys.contains(name))
+/// Lists the keys that direct return has no use for.
+fn stateful_keys<S: Section>() -> impl Iterator<Item = &'static str> {
+    let keys = S::KEYS
+        .iter()
+        .filter(|key| !key.tags.contains(&Tag::Direct));
+    keys.map(|key| key.name)
 }
 
+/// Quotes a name unless TOML takes it bare.
 fn table_name(name: &str) -> String {
     let is_bare = name
         .bytes()

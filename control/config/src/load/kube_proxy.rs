@@ -5,9 +5,7 @@ use std::path::Path;
 use serde_json::Value as Json;
 
 use super::merge::Overrides;
-use crate::keys::error::{Error, Origin, Result};
-use crate::keys::parse;
-use crate::keys::value::{Data, Table, Value};
+use crate::keys::{Data, Error, Origin, Result, Table, Value, parse};
 
 const KIND: &str = "KubeProxyConfiguration";
 const VERSION: &str = "kubeproxy.config.k8s.io/v1alpha1";
@@ -118,10 +116,8 @@ pub fn read(path: &Path, bytes: &[u8]) -> Result<Reading> {
         return Err(Error::new(&origin(""), cause));
     };
     if root["apiVersion"] != VERSION {
-        return Err(
-            Error::new(&origin("apiVersion"), format!("only {VERSION} is known"))
-                .within("apiVersion"),
-        );
+        let cause = format!("only {VERSION} is known");
+        return Err(Error::new(&origin("apiVersion"), cause).within("apiVersion"));
     }
 
     let fields = [&FIELDS[..], &[(masquerade_field(root), "masquerade_all")]].concat();
@@ -152,10 +148,8 @@ pub fn refuse_unless_replacing(
     const KEY: &str = "replace_kube_proxy";
     let refuse = |origin, what: &str| {
         let way_out = "is read only with --kubernetes node --replace-kube-proxy";
-        Err(Error::new(
-            origin,
-            format!("{what} is kube-proxy's, and {way_out}"),
-        ))
+        let cause = format!("{what} is kube-proxy's, and {way_out}");
+        Err(Error::new(origin, cause))
     };
     let setting = overrides.settings.get(KEY).or(file.get(KEY));
     match overrides.kube_proxy_flags.first() {
@@ -173,30 +167,28 @@ pub fn startup_warnings(
     overrides: &Overrides,
     file: Option<&Reading>,
 ) -> Vec<Error> {
-    let name_all = |origin, kind, names: &[String]| {
-        let cause = format!(
-            "these {kind} of kube-proxy mean nothing to Ringway: {}",
-            names.join(", ")
-        );
-        (!names.is_empty()).then(|| Error::new(origin, cause))
+    let mut warnings = Vec::new();
+    let mut name_all = |origin, kind, names: &[String]| {
+        if !names.is_empty() {
+            let names = names.join(", ");
+            let cause = format!("these {kind} of kube-proxy mean nothing to Ringway: {names}");
+            warnings.push(Error::new(origin, cause));
+        }
     };
-    let fields = file.and_then(|file| name_all(&given.origin, "fields", &file.unused));
-    let flags: Vec<String> = (overrides.kube_proxy_flags.iter())
-        .map(|name| format!("--{name}"))
-        .collect();
-    let is_narrowed = file.is_some_and(|file| file.has_wide_node_ports)
-        && given.get("nodeport_addresses").is_none();
-    let narrowed = is_narrowed.then(|| {
+    if let Some(file) = file {
+        name_all(&given.origin, "fields", &file.unused);
+    }
+    let flags = overrides.kube_proxy_flags.iter();
+    let flags = Vec::from_iter(flags.map(|name| format!("--{name}")));
+    name_all(&Origin::Default, "flags", &flags);
+    if file.is_some_and(|file| file.has_wide_node_ports)
+        && given.get("nodeport_addresses").is_none()
+    {
         let cause = "NodePorts are served only on the Node's primary addresses, where kube-proxy \
                      would use every address; set nodePortAddresses for more";
-        Error::new(&given.origin, cause)
-    });
-    let all = [
-        fields,
-        name_all(&Origin::Default, "flags", &flags),
-        narrowed,
-    ];
-    all.into_iter().flatten().collect()
+        warnings.push(Error::new(&given.origin, cause));
+    }
+    warnings
 }
 
 /// IPVS mode goes by the section for iptables.
@@ -230,7 +222,8 @@ fn value(json: &Json, origin: &Origin) -> Option<Value> {
 fn unused(section: &Json, prefix: &str, used: &[&str]) -> Vec<String> {
     let mut names = Vec::new();
     for (name, inner) in section.as_object().into_iter().flatten() {
-        let (path, inside) = (format!("{prefix}{name}"), format!("{prefix}{name}."));
+        let path = format!("{prefix}{name}");
+        let inside = format!("{path}.");
         if used.iter().any(|field| field.starts_with(&inside)) {
             names.extend(unused(inner, &inside, used));
         } else if !used.contains(&path.as_str()) {
@@ -245,7 +238,8 @@ fn line_of(text: &str, field: &str) -> usize {
     let mut lines = text.lines().zip(1..);
     let mut find = |name: &str| {
         let opens = |line: &str| {
-            (line.trim_start().strip_prefix(name)).is_some_and(|rest| rest.starts_with(':'))
+            let rest = line.trim_start().strip_prefix(name);
+            rest.is_some_and(|rest| rest.starts_with(':'))
         };
         lines
             .find(|(line, _)| opens(line))

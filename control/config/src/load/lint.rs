@@ -5,12 +5,13 @@ use std::net::Ipv6Addr;
 use ipnet::IpNet;
 use ringway_lb::Balance;
 
-use crate::keys::error::Error;
 use crate::keys::parse::port_number;
-use crate::keys::scoped_ip::ScopedIp;
-use crate::keys::value::{Data, Table, Value};
+use crate::keys::{Data, Error, ScopedIp, Table, Value};
 use crate::schema::{Listener, Pool, Target};
 use crate::text::quote;
+
+/// Words that other proxies take to mean every other server name.
+const CATCH_ALL_NAMES: &str = "default default_backend fallback else other any all _";
 
 pub fn of_settings(table: &Table, warn: &mut dyn FnMut(Error)) {
     for key in ["healthz_bind_address", "metrics_bind_address"] {
@@ -63,16 +64,7 @@ pub fn of_listener(listener: &Listener, table: &Table, warn: &mut dyn FnMut(Erro
     if let Some(cause) = overruled_allow(listener) {
         warn(table.error("deny", cause));
     }
-    for name in [
-        "default",
-        "default_backend",
-        "fallback",
-        "else",
-        "other",
-        "any",
-        "all",
-        "_",
-    ] {
+    for name in CATCH_ALL_NAMES.split(' ') {
         if let Some(pool) = listener.sni.0.get(name) {
             let cause = format!(
                 "{} matches only the server name {name}; for every other name write pool = {}",

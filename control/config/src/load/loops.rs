@@ -8,8 +8,7 @@ use ringway_lb::{Host, ListenAddress, Protocol};
 
 use super::merge::Layers;
 use super::overlaps::Owners;
-use crate::keys::error::{Error, Result};
-use crate::keys::scoped_ip::ScopedIp;
+use crate::keys::{Error, Result, ScopedIp};
 use crate::schema::{Desired, Listener};
 
 pub(super) fn check(desired: &Desired, owners: &Owners<'_>, layers: &Layers) -> Result<()> {
@@ -58,9 +57,10 @@ pub(super) fn check(desired: &Desired, owners: &Owners<'_>, layers: &Layers) -> 
     };
     let name = owners[&cycle[0]];
     let listener = &desired.listeners[name];
-    let origin = match listener.sni.0.is_empty() {
-        true => layers.pools[&listener.pool].origin_of("backends"),
-        false => layers.listeners[&**name].origin_of("sni"),
+    let origin = if listener.sni.0.is_empty() {
+        layers.pools[&listener.pool].origin_of("backends")
+    } else {
+        layers.listeners[&**name].origin_of("sni")
     };
     let hops: Vec<String> = cycle
         .iter()

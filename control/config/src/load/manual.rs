@@ -2,8 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::keys::{Origin, Section, Table, Value};
-use crate::schema::settings::NEED_RESTART;
+use crate::keys::{Origin, Section, Table, Tag, Value};
 use crate::schema::{Backend, BackendTls, Certificate, Check, Listener, Pool, Settings};
 
 const CONFIGURATION: &str = include_str!("../../../../docs/configuration.md");
@@ -30,7 +29,7 @@ fn the_settings_that_need_a_restart_are_marked() {
         .filter(|row| row.meaning.starts_with('†'));
     let documented = BTreeSet::from_iter(marked.chain(roles).map(|row| row.key));
     // A reload that changes the role is refused outright.
-    let fixed = NEED_RESTART.iter().copied().chain(["kubernetes"]);
+    let fixed = Settings::keys_with(Tag::Restart).chain(["kubernetes"]);
     assert_eq!(documented, fixed.collect());
 }
 

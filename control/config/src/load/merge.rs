@@ -2,9 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::keys::error::{Error, Origin, Result};
-use crate::keys::value::{Data, Table, Value};
-use crate::keys::{Section, parse};
+use crate::keys::{Data, Error, Origin, Result, Section, Table, Value, parse};
 use crate::schema::{Listener, Pool, Settings};
 use crate::text::{quote, quote_unknown, suggest};
 
@@ -38,10 +36,11 @@ impl Layers {
         let pools = named_tables(&mut file, "pool")?;
         refuse_misplaced(&file, &listeners, &pools)?;
         if let Some(default) = file.get("announce") {
-            let silent = listeners
-                .values_mut()
-                .filter(|listener| listener.get("announce").is_none());
-            silent.for_each(|listener| listener.set("announce", default.clone()));
+            for listener in listeners.values_mut() {
+                if listener.get("announce").is_none() {
+                    listener.set("announce", default.clone());
+                }
+            }
         }
         overlay(&mut file, &overrides.settings);
         let mut layers = Self {
@@ -50,17 +49,17 @@ impl Layers {
             pools,
         };
 
-        if (layers.settings.get("kubernetes")).is_some_and(|role| !role.is(parse::OFF)) {
+        let settings = &layers.settings;
+        let role = settings.get("kubernetes");
+        if role.is_some_and(|role| !role.is(parse::OFF)) {
+            if layers.listeners.is_empty() && layers.pools.is_empty() {
+                return Ok(layers);
+            }
             let cause = "takes its listeners from the cluster; serve those of this file from a second Ringway";
-            return match layers.listeners.is_empty() && layers.pools.is_empty() {
-                true => Ok(layers),
-                false => Err(layers.settings.error("kubernetes", cause)),
-            };
+            return Err(settings.error("kubernetes", cause));
         }
-        if (layers.settings.get("replace_kube_proxy"))
-            .is_some_and(|on| parse::boolean(on).is_ok_and(|on| on))
-        {
-            return Err((layers.settings).error("replace_kube_proxy", "needs --kubernetes node"));
+        if let Some(Ok(true)) = settings.get("replace_kube_proxy").map(parse::boolean) {
+            return Err(settings.error("replace_kube_proxy", "needs --kubernetes node"));
         }
         // This one is a setting and a listener's key alike.
         let mut for_listeners = overrides.listener.clone();
@@ -84,8 +83,8 @@ impl Layers {
             }
             overlay(pool, &overrides.pool);
             // Else the file's pool would beat the flag on the listener.
-            if let (Some(value), Some(_)) =
-                (overrides.listener.get("send_proxy"), pool.get("send_proxy"))
+            if let Some(value) = overrides.listener.get("send_proxy")
+                && pool.get("send_proxy").is_some()
             {
                 pool.set("send_proxy", value.clone());
             }
@@ -99,16 +98,15 @@ impl Layers {
             return Ok(());
         }
         let hint = suggest(name, self.pools.keys().map(String::as_str));
-        Err(listener.error(
-            key,
-            format!("there is no pool {}; {hint}", quote_unknown(name)),
-        ))
+        let cause = format!("there is no pool {}; {hint}", quote_unknown(name));
+        Err(listener.error(key, cause))
     }
 
     /// With both `listen` and `to`, the overrides describe a listener of their own, and this returns
     /// true. Otherwise they apply to every listener in the file.
     fn override_listeners(&mut self, overrides: &Table) -> Result<bool> {
-        let (listen, to) = (overrides.get("listen"), overrides.get("to"));
+        let listen = overrides.get("listen");
+        let to = overrides.get("to");
         let own_listener = listen.is_some() && to.is_some();
         if own_listener {
             self.listeners.entry(FLAGS_LISTENER.to_owned()).or_default();
@@ -126,15 +124,11 @@ impl Layers {
             if let Some(to) = to {
                 // The flag replaces the backends; a pool's other keys stand.
                 let pool = listener.get("pool").and_then(|name| name.text().ok());
-                match pool
-                    .and_then(|name| self.pools.get_mut(name))
-                    .filter(|_| !own_listener)
-                {
-                    Some(pool) => {
-                        pool.set("backends", to.clone());
-                        listener.take("to");
-                    }
-                    None => drop(listener.take("pool")),
+                if !own_listener && let Some(pool) = pool.and_then(|it| self.pools.get_mut(it)) {
+                    pool.set("backends", to.clone());
+                    listener.take("to");
+                } else {
+                    listener.take("pool");
                 }
             }
         }
@@ -158,13 +152,8 @@ impl Layers {
             }
             let origin = to.origin.clone();
             listener.set("pool", Value::new(name, origin.clone()));
-            self.pools.insert(
-                name.clone(),
-                Table {
-                    entries: vec![("backends".into(), to)],
-                    origin,
-                },
-            );
+            let entries = vec![("backends".into(), to)];
+            self.pools.insert(name.clone(), Table { entries, origin });
         }
         Ok(())
     }
@@ -195,10 +184,8 @@ fn named_tables(file: &mut Table, kind: &str) -> Result<Tables> {
                 return Err(Error::new(&inner.origin, cause));
             }
             if tables.insert(name.clone(), table).is_some() {
-                return Err(Error::new(
-                    &value.origin,
-                    format!("duplicate {kind} {}; rename one", quote(&name)),
-                ));
+                let cause = format!("duplicate {kind} {}; rename one", quote(&name));
+                return Err(Error::new(&value.origin, cause));
             }
         }
     }
@@ -245,20 +232,11 @@ fn refuse_misplaced(settings: &Table, listeners: &Tables, pools: &Tables) -> Res
         misplaced.map_or(Ok(()), Err)
     };
     check(settings, Settings::has_key)?;
-    if let Some((key, value)) = settings
-        .entries
-        .iter()
-        .find(|(key, _)| !Settings::has_key(key))
-    {
-        let known = Settings::KEYS
-            .iter()
-            .map(|key| key.name)
-            .chain(["listener", "pool"]);
-        return Err(value.error(format!(
-            "unknown key {}; {}",
-            quote_unknown(key),
-            suggest(key, known)
-        )));
+    let mut entries = settings.entries.iter();
+    if let Some((key, value)) = entries.find(|(key, _)| !Settings::has_key(key)) {
+        let known = Settings::KEYS.iter().map(|key| key.name);
+        let hint = suggest(key, known.chain(["listener", "pool"]));
+        return Err(value.error(format!("unknown key {}; {hint}", quote_unknown(key))));
     }
     for (name, listener) in listeners {
         check(listener, Listener::has_key)

@@ -13,6 +13,7 @@ mod merge;
 mod modes;
 mod overlaps;
 mod preflight;
+mod roles;
 pub mod service_defaults;
 #[cfg(test)]
 mod tests;
@@ -26,13 +27,8 @@ use std::path::PathBuf;
 use self::merge::Layers;
 pub use self::merge::Overrides;
 use self::service_defaults::Defaults;
-use crate::keys::Section;
-use crate::keys::error::{Error, Origin, Result};
-use crate::keys::file;
-use crate::keys::value::Table;
-use crate::schema::cluster;
-use crate::schema::settings::Settings;
-use crate::schema::{Desired, Name};
+use crate::keys::{Error, Origin, Result, Section, Table, file};
+use crate::schema::{Desired, Name, Settings};
 use crate::text::read_bounded;
 
 /// Everything that a configuration is loaded from, at start and again at each reload.
@@ -109,7 +105,7 @@ impl Sources {
                 explicit.set(key, value.clone());
             }
         }
-        cluster::admin_socket_to_call(explicit)
+        roles::admin_socket_to_call(explicit)
     }
 
     /// The document as a whole.
@@ -140,7 +136,7 @@ impl Sources {
         kube_proxy::refuse_unless_replacing(&file, &self.overrides, kube_proxy.is_some())?;
         let layers = Layers::new(file, &self.overrides)?;
         let mut warnings = Vec::new();
-        let settings = cluster::settings(&layers.settings)?;
+        let settings = roles::settings(&layers.settings)?;
         let mut startup_warnings =
             kube_proxy::startup_warnings(&layers.settings, &self.overrides, kube_proxy.as_ref());
         startup_warnings.extend(self.overrides.repeated_flags.iter().cloned());
@@ -150,21 +146,15 @@ impl Sources {
         let service_defaults = service_defaults.transpose()?;
         warnings.extend(service_defaults.iter().flat_map(Defaults::unused_flags));
         let has_file = self.path().is_some();
-        warnings.extend(unused::settings(
-            &settings,
-            &layers.settings,
-            &desired,
-            has_file,
-        ));
+        let warn = &mut |warning| warnings.push(warning);
+        unused::settings(&settings, &layers.settings, &desired, has_file, warn);
         if let Some(report) = report {
             settings.explain(&layers.settings, &[], report);
             explain::explain(&desired, &layers, report);
         }
         let origin = |name: &Name| {
-            (
-                name.clone(),
-                layers.listeners[&**name].origin_of("listen").clone(),
-            )
+            let origin = layers.listeners[&**name].origin_of("listen");
+            (name.clone(), origin.clone())
         };
         let listen_origins = desired.listeners.keys().map(origin).collect();
         Ok(Config {

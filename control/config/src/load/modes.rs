@@ -2,27 +2,11 @@
 
 use ringway_lb::Balance;
 
-use crate::keys::error::Result;
-use crate::keys::value::Table;
+use crate::keys::{Result, Section, Table, Tag};
 use crate::schema::{Backend, Listen, Listener, Mode, Pool, Target};
 
 const NEEDS_STATE: &str =
     "needs connections, and `direct_return` only passes packets on; remove it";
-
-/// The only keys of a listener that direct return has a use for.
-pub(super) const DIRECT_LISTENER_KEYS: &[&str] =
-    &["listen", "to", "pool", "mode", "allow", "deny", "announce"];
-
-/// The same for a pool. `source_address` is for the checks.
-pub(super) const DIRECT_POOL_KEYS: &[&str] = &[
-    "backends",
-    "balance",
-    "health",
-    "on_all_down",
-    "encapsulation",
-    "source_address",
-    "conntrack",
-];
 
 pub(super) fn check_listener(listener: &Listener, table: &Table) -> Result<()> {
     if listener.mode != Mode::DirectReturn {
@@ -34,18 +18,15 @@ pub(super) fn check_listener(listener: &Listener, table: &Table) -> Result<()> {
         );
         return Err(table.error("listen", cause));
     }
-    refuse_all_but(DIRECT_LISTENER_KEYS, table)
+    refuse_stateful_keys::<Listener>(table)
 }
 
 pub(super) fn check_pool(pool: &mut Pool, table: &Table, users: &[&Listener]) -> Result<()> {
     for user in users.iter().filter(|user| user.mode == Mode::Transparent) {
         check_families(pool, table, user)?;
     }
-    match users
-        .iter()
-        .filter(|user| user.mode == Mode::DirectReturn)
-        .count()
-    {
+    let direct = users.iter().filter(|user| user.mode == Mode::DirectReturn);
+    match direct.count() {
         0 if table.get("encapsulation").is_some() && !users.is_empty() => Err(table.error(
             "encapsulation",
             "is for `direct_return`; set that `mode`, or remove it",
@@ -77,7 +58,7 @@ fn check_families(pool: &Pool, table: &Table, user: &Listener) -> Result<()> {
 }
 
 fn check_direct(pool: &mut Pool, table: &Table, users: &[&Listener]) -> Result<()> {
-    refuse_all_but(DIRECT_POOL_KEYS, table)?;
+    refuse_stateful_keys::<Pool>(table)?;
     match pool.balance {
         Balance::Maglev | Balance::ClientIp => {}
         _ if table.get("balance").is_none() => pool.balance = Balance::Maglev,
@@ -110,9 +91,11 @@ fn check_direct(pool: &mut Pool, table: &Table, users: &[&Listener]) -> Result<(
     Ok(())
 }
 
-fn refuse_all_but(keys: &[&str], table: &Table) -> Result<()> {
+/// Refuses the first key of `table` that direct return cannot honour.
+fn refuse_stateful_keys<S: Section>(table: &Table) -> Result<()> {
     let mut given = table.entries.iter().map(|(key, _)| key);
-    match given.find(|given| !keys.iter().any(|key| key.eq_ignore_ascii_case(given))) {
+    match given.find(|given| !S::keys_with(Tag::Direct).any(|key| key.eq_ignore_ascii_case(given)))
+    {
         Some(key) => Err(table.error(key, NEEDS_STATE)),
         None => Ok(()),
     }

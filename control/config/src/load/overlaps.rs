@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use ringway_lb::{Host, ListenAddress};
 
 use super::merge::Layers;
-use crate::keys::error::Result;
+use crate::keys::Result;
 use crate::schema::{Desired, Name};
 use crate::text::quote;
 

@@ -6,7 +6,7 @@ use ringway_host::process::LocalAddresses;
 use ringway_lb::{Host, Protocol};
 
 use super::Config;
-use crate::keys::error::{Error, Result};
+use crate::keys::{Error, Result};
 use crate::schema::{Bind, Hosts, Listen, LogDestination};
 use crate::text::quote;
 
@@ -34,8 +34,8 @@ impl Config {
     /// Where `--takeover` looks for the running process.
     pub fn takeover_socket(&self) -> Result<&Path> {
         let cause = "is off, and --takeover needs it; name the running process's socket";
-        (self.settings.admin_socket.as_deref())
-            .ok_or_else(|| self.explicit.error("admin_socket", cause))
+        let socket = self.settings.admin_socket.as_deref();
+        socket.ok_or_else(|| self.explicit.error("admin_socket", cause))
     }
 
     fn check_access_log(&self) -> Result<()> {

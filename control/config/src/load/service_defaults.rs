@@ -3,46 +3,10 @@
 use std::sync::Arc;
 
 use ringway_lb::Protocol;
-use ringway_lb::proxy_header::Version;
 
 use super::merge::Overrides;
-use crate::keys::{Error, Origin, Result, Section, Table, Value};
-use crate::schema::{Kind, Listener, Pool};
-
-/// Whoever may edit a Service may set these, so none names a file or an address of the host, or
-/// takes its descriptors.
-const LISTENER_KEYS: [&str; 15] = [
-    "send_proxy",
-    "send_proxy_udp",
-    "accept_proxy_from",
-    "allow",
-    "deny",
-    "max_connections",
-    "max_connections_per_client",
-    "idle_timeout",
-    "keepalive",
-    "handshake_timeout",
-    "half_close_timeout",
-    "udp_idle_timeout",
-    "udp_max_flows",
-    "udp_replies",
-    "udp_requests",
-];
-
-const POOL_KEYS: [&str; 12] = [
-    "balance",
-    "failback",
-    "connect_timeout",
-    "retries",
-    "slow_start",
-    "queue_timeout",
-    "on_backend_removed",
-    "on_backend_down",
-    "udp_on_backend_removed",
-    "on_all_down",
-    "passive_health",
-    "health",
-];
+use crate::keys::{Data, Error, Origin, Result, Section, Table, Tag, Value};
+use crate::schema::{Listener, Pool};
 
 /// Where a Service's defaults are not a file's. Conntrack lets a half-closed connection wait an
 /// hour, and a caller that a NetworkPolicy turns away must not get a pod ejected for everyone.
@@ -71,7 +35,8 @@ impl Defaults {
         for (key, text) in SERVICE_DEFAULTS {
             keys.set(key, Value::new(text, Origin::Default));
         }
-        for (key, value) in (overrides.listener.entries.iter()).chain(&overrides.pool.entries) {
+        let listener_flags = overrides.listener.entries.iter();
+        for (key, value) in listener_flags.chain(&overrides.pool.entries) {
             if !all_keys().any(|known| known == key) {
                 return Err(
                     value.error("has no meaning for Services; leave it out with --kubernetes")
@@ -115,23 +80,17 @@ impl Rules {
     pub fn is_closed(&self) -> bool {
         let Listener { allow, deny, .. } = &self.listener;
         let denies_all = |is_ipv6| {
-            (deny.iter()).any(|net| net.prefix_len() == 0 && net.addr().is_ipv6() == is_ipv6)
+            deny.iter()
+                .any(|net| net.prefix_len() == 0 && net.addr().is_ipv6() == is_ipv6)
         };
         allow.0.as_ref().is_some_and(Vec::is_empty) || denies_all(false) && denies_all(true)
     }
 
     pub fn parse(keys: &Table) -> Result<Self> {
-        // A listener needs an address and a pool a backend; these are dropped again.
-        let part = |own: &[&str], required: &str| {
-            let mut table = keys.clone();
-            table.entries.retain(|(key, _)| own.contains(&key.as_str()));
-            table.set(required, Value::new("127.0.0.1:1", Origin::Default));
-            table
-        };
-        let mut listener = Listener::parse(&part(&LISTENER_KEYS, "listen"))?;
-        let mut pool = Pool::parse(&part(&POOL_KEYS, "backends"))?;
-        (listener.listen, pool.backends) = (Vec::new(), Vec::new());
-        Ok(Self { listener, pool })
+        Ok(Self {
+            listener: parse_part(keys, "listen")?,
+            pool: parse_part(keys, "backends")?,
+        })
     }
 
     /// What `key` needs to have an effect, if that is missing. Nodes are probed without `health`.
@@ -157,14 +116,22 @@ impl Rules {
             _ => listener.send_proxy_udp = None,
         }
         if let Some(check) = self.pool.health.as_mut().map(Arc::make_mut) {
-            check.traffic_header = match check.kind {
-                Kind::Udp => listener.send_proxy_udp.map(|_| Version::V2),
-                _ => listener.send_proxy,
-            };
+            check.set_traffic_header(listener.send_proxy, listener.send_proxy_udp);
         }
     }
 }
 
+/// Lists the keys that an annotation may set.
 pub fn all_keys() -> impl Iterator<Item = &'static str> {
-    LISTENER_KEYS.into_iter().chain(POOL_KEYS)
+    Listener::keys_with(Tag::Service).chain(Pool::keys_with(Tag::Service))
+}
+
+/// Parses those of `keys` that belong to `S`. Its list of `addresses` stays empty for the cluster to fill.
+fn parse_part<S: Section>(keys: &Table, addresses: &str) -> Result<S> {
+    let mut table = keys.clone();
+    table
+        .entries
+        .retain(|(key, _)| S::keys_with(Tag::Service).any(|own| own == key));
+    table.set(addresses, Value::of(Data::List(vec![]), Origin::Default));
+    S::parse(&table)
 }

@@ -4,8 +4,7 @@ use ringway_lb::Protocol;
 
 use super::merge::Layers;
 use crate::certs::NO_SYSTEM_TRUST;
-use crate::keys::error::{Error, Result};
-use crate::keys::value::Table;
+use crate::keys::{Error, Result, Table};
 use crate::schema::{Check, Credentials, Kind, Listener, Pool};
 
 const NO_TCP: &str = "is for TCP, and there is only UDP here";

@@ -3,8 +3,7 @@
 use ringway_lb::Protocol;
 
 use super::merge::Layers;
-use crate::keys::error::Error;
-use crate::keys::{Section, Table};
+use crate::keys::{Error, Section, Table};
 use crate::schema::{
     AnnounceMethod, Desired, Encapsulation, KubernetesRole, Listener, Mode, Pool, Settings,
 };
@@ -14,7 +13,8 @@ pub(super) fn settings(
     given: &Table,
     desired: &Desired,
     has_file: bool,
-) -> Vec<Error> {
+    warn: &mut dyn FnMut(Error),
+) {
     let listeners = || desired.listeners.values();
     let has_mode = |mode| listeners().any(|listener| listener.mode == mode);
     let is_node = settings.kubernetes == Some(KubernetesRole::Node);
@@ -80,11 +80,7 @@ pub(super) fn settings(
     ];
     let idle = rows.into_iter().filter(|&(_, is_read, _)| !is_read);
     let idle = idle.flat_map(|(keys, _, lacks)| keys.iter().map(move |&key| (key, lacks)));
-    let mut warnings = Vec::new();
-    report::<Settings>(&idle.collect::<Vec<_>>(), given, &mut |warning| {
-        warnings.push(warning)
-    });
-    warnings
+    report::<Settings>(&Vec::from_iter(idle), given, warn);
 }
 
 pub(super) fn listener(

@@ -3,16 +3,13 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use ringway_lb::proxy_header::Version;
 use ringway_lb::{Host, Protocol};
 
 use super::merge::Layers;
 use super::{lint, loops, modes, overlaps, tls, unused};
-use crate::keys::error::{Error, Result};
 use crate::keys::parse::OFF;
-use crate::keys::value::{Data, Table, Value};
-use crate::keys::{ScopedIp, Section};
-use crate::schema::{AnnounceMethod, Desired, Kind, Listen, Listener, Pool, Settings};
+use crate::keys::{Data, Error, Result, ScopedIp, Section, Table, Value};
+use crate::schema::{AnnounceMethod, Desired, Listen, Listener, Pool, Settings};
 
 const NO_TCP: &str = "is for TCP, and there is only UDP here; use `send_proxy_udp` on the listener";
 
@@ -25,9 +22,8 @@ pub(super) fn build(
     for (name, table) in &layers.listeners {
         let place = |error: Error| error.within(name).within("listener");
         let listener = listener(table, layers, &mut |warning| warnings.push(place(warning)));
-        desired
-            .listeners
-            .insert(name.as_str().into(), Arc::new(listener.map_err(place)?));
+        let listener = Arc::new(listener.map_err(place)?);
+        desired.listeners.insert(name.as_str().into(), listener);
     }
     let mut users: HashMap<&str, Vec<&Listener>> = HashMap::new();
     for listener in desired.listeners.values() {
@@ -36,24 +32,21 @@ pub(super) fn build(
         }
     }
     for (name, table) in &layers.pools {
-        let is_to = layers
-            .listeners
-            .get(name)
-            .is_some_and(|listener| listener.get("to").is_some());
-        let place = |error: Error| match is_to {
-            true => error
-                .renamed("backends", "to")
-                .within(name)
-                .within("listener"),
-            false => error.within(name).within("pool"),
+        let namesake = layers.listeners.get(name);
+        let is_from_to = namesake.is_some_and(|listener| listener.get("to").is_some());
+        let place = |error: Error| {
+            if !is_from_to {
+                return error.within(name).within("pool");
+            }
+            let error = error.renamed("backends", "to");
+            error.within(name).within("listener")
         };
         let users = users.get(name.as_str()).map_or(&[][..], Vec::as_slice);
         let pool = pool(table, users, settings, &mut |warning| {
             warnings.push(place(warning))
         });
-        desired
-            .pools
-            .insert(name.as_str().into(), Arc::new(pool.map_err(place)?));
+        let pool = Arc::new(pool.map_err(place)?);
+        desired.pools.insert(name.as_str().into(), pool);
     }
     loops::check(&desired, &overlaps::assign(&desired, layers)?, layers)?;
     Ok(desired)
@@ -61,27 +54,25 @@ pub(super) fn build(
 
 fn listener(table: &Table, layers: &Layers, warn: &mut dyn FnMut(Error)) -> Result<Listener> {
     let listener = Listener::parse(without_own_zone(table).as_ref().unwrap_or(table))?;
+    if listener.listen.is_empty() {
+        return Err(table.error("listen", "names no address; write one such as tcp://:80"));
+    }
     modes::check_listener(&listener, table)?;
     if table.get("pool").is_none() && listener.sni.0.is_empty() {
-        return Err(Error::new(
-            &table.origin,
-            "has no destination; add `to`, `pool` or `sni`",
-        ));
+        let cause = "has no destination; add `to`, `pool` or `sni`";
+        return Err(Error::new(&table.origin, cause));
     }
     if table.get("pool").is_some() {
         layers.require_pool(&listener.pool, table, "pool")?;
     }
     tls::check_listener(&listener, table, layers, warn)?;
     check_announce(&listener).map_err(|cause| table.error("announce", cause))?;
-    match [Protocol::Tcp, Protocol::Udp].map(|protocol| listener.serves(protocol)) {
-        [false, _] if listener.send_proxy.is_some() => {
-            return Err(table.error("send_proxy", NO_TCP));
-        }
-        [_, false] if listener.send_proxy_udp.is_some() => {
-            let cause = "is for UDP, and there is only TCP here; use `send_proxy`";
-            return Err(table.error("send_proxy_udp", cause));
-        }
-        _ => {}
+    if listener.send_proxy.is_some() && !listener.serves(Protocol::Tcp) {
+        return Err(table.error("send_proxy", NO_TCP));
+    }
+    if listener.send_proxy_udp.is_some() && !listener.serves(Protocol::Udp) {
+        let cause = "is for UDP, and there is only TCP here; use `send_proxy`";
+        return Err(table.error("send_proxy_udp", cause));
     }
     unused::listener(&listener, table, layers, warn);
     lint::of_listener(&listener, table, warn);
@@ -123,10 +114,8 @@ fn without_own_zone(table: &Table) -> Option<Table> {
 }
 
 fn check_announce(listener: &Listener) -> std::result::Result<(), String> {
-    match (
-        listener.announce,
-        listener.listen.iter().find(|listen| !listen.is_routable()),
-    ) {
+    let unroutable = listener.listen.iter().find(|listen| !listen.is_routable());
+    match (listener.announce, unroutable) {
         (Some(AnnounceMethod::L2), _) => {
             Err("l2 needs --kubernetes edge; without it, use keepalived or \"route\"".to_owned())
         }
@@ -144,15 +133,20 @@ fn pool(
     warn: &mut dyn FnMut(Error),
 ) -> Result<Pool> {
     let mut pool = Pool::parse(table)?;
+    if pool.backends.is_empty() {
+        let cause = "names no backend; write one such as 10.0.0.1:80";
+        return Err(table.error("backends", cause));
+    }
     modes::check_pool(&mut pool, table, users)?;
     tls::check_pool(&pool, table, users, warn)?;
     unused::pool(&pool, table, users, settings, warn);
     lint::of_pool(&pool, table, warn);
     let tcp_users = || users.iter().filter(|user| user.serves(Protocol::Tcp));
-    if pool.send_proxy.0.flatten().is_some() && !users.is_empty() && tcp_users().next().is_none() {
+    let own_header = pool.send_proxy.value();
+    if own_header.flatten().is_some() && !users.is_empty() && tcp_users().next().is_none() {
         return Err(table.error("send_proxy", NO_TCP));
     }
-    let header_of = |user: &Listener| pool.send_proxy.0.unwrap_or(user.send_proxy);
+    let header_of = |user: &Listener| own_header.unwrap_or(user.send_proxy);
     let leaves_udp_bare =
         |user: &&&Listener| user.serves(Protocol::Udp) && user.send_proxy_udp.is_none();
     if tcp_users()
@@ -163,37 +157,30 @@ fn pool(
             "`send_proxy` applies to TCP only; UDP gets no header unless `send_proxy_udp` is set";
         warn(Error::new(table.origin_of("send_proxy"), cause));
     }
+    complete_check(&mut pool, table, users)?;
+    Ok(pool)
+}
 
+/// Gives the pool's health check the PROXY header and the port of the pool's traffic, and refuses a
+/// backend that is left with no port to probe.
+fn complete_check(pool: &mut Pool, table: &Table, users: &[&Listener]) -> Result<()> {
     let Some(check) = pool.health.as_mut().map(Arc::make_mut) else {
-        return Ok(pool);
+        return Ok(());
     };
-    check.traffic_header = match check.kind {
-        Kind::Udp => users
-            .iter()
-            .find_map(|user| user.send_proxy_udp)
-            .map(|_| Version::V2),
-        _ => pool
-            .send_proxy
-            .0
-            .unwrap_or_else(|| users.iter().find_map(|user| user.send_proxy)),
-    };
-    let mut ports = users
-        .iter()
-        .flat_map(|user| &user.listen)
-        .flat_map(|listen| listen.ports.clone());
+    let tcp = users.iter().find_map(|user| user.send_proxy);
+    let udp = users.iter().find_map(|user| user.send_proxy_udp);
+    check.set_traffic_header(pool.send_proxy.value().unwrap_or(tcp), udp);
+    let addresses = users.iter().flat_map(|user| &user.listen);
+    let mut ports = addresses.flat_map(|listen| listen.ports.clone());
     check.traffic_port = ports
         .next()
         .filter(|&first| ports.all(|port| port == first));
-    let has_port = check.port.0.or(check.traffic_port).is_some();
-    let portless = pool
-        .backends
-        .iter()
-        .find(|b| b.address.lacks_port() && b.health_port.is_none());
-    match portless.filter(|_| !has_port) {
-        Some(backend) => {
+    let has_port = check.port.value().or(check.traffic_port).is_some();
+    for backend in &pool.backends {
+        if !has_port && backend.address.lacks_port() && backend.health_port.is_none() {
             let cause = format!("has no port to probe on {}; set `port`", backend.address);
-            Err(table.error("health", cause))
+            return Err(table.error("health", cause));
         }
-        None => Ok(pool),
     }
+    Ok(())
 }

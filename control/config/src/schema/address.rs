@@ -29,10 +29,7 @@ impl Listen {
             return Err(value.invalid(format_args!("is another program's form; write {hint}")));
         }
         let (scheme, rest) = text.split_once("://").unwrap_or(("tcp", text));
-        let known = Protocol::WORDS
-            .iter()
-            .find(|(word, _)| word.eq_ignore_ascii_case(scheme));
-        let Some(&(_, protocol)) = known else {
+        let Some(protocol) = Protocol::from_word(scheme) else {
             let hint = suggest(scheme, ["tcp", "udp"]);
             return Err(value.invalid(format_args!("has an unknown protocol; {hint}")));
         };
@@ -51,14 +48,14 @@ impl Listen {
             })?),
         };
         let (first, last) = ports.split_once('-').unwrap_or((ports, ports));
-        let (first, last) = (port(value, first)?, port(value, last)?);
-        if first > last {
+        let ports = port(value, first)?..=port(value, last)?;
+        if ports.is_empty() {
             return Err(value.invalid("has its range backwards; put the lower port first"));
         }
         Ok(Self {
             protocol,
             host,
-            ports: first..=last,
+            ports,
         })
     }
 

@@ -71,14 +71,11 @@ impl AddressPool {
 
 impl Show for AddressPool {
     fn show(&self) -> String {
-        let ranges = self
-            .0
-            .iter()
-            .map(|range| format!("{}-{}", range.start(), range.end()));
-        match self.is_empty() {
-            true => string("none"),
-            false => string(ranges.collect::<Vec<_>>().join(",")),
+        if self.is_empty() {
+            return string("none");
         }
+        let show = |range: &RangeInclusive<_>| format!("{}-{}", range.start(), range.end());
+        string(Vec::from_iter(self.0.iter().map(show)).join(","))
     }
 }
 
@@ -86,7 +83,8 @@ fn range(item: &Value) -> Result<RangeInclusive<IpAddr>> {
     let text = item.text()?;
     let range = match text.split_once('-') {
         Some((first, last)) => {
-            (bare_ip(first.trim()).zip(bare_ip(last.trim()))).map(|(a, b)| a..=b)
+            let ends = bare_ip(first.trim()).zip(bare_ip(last.trim()));
+            ends.map(|(first, last)| first..=last)
         }
         None => bare_ip(text).map(|ip| ip..=ip).or(cidr(text).map(hosts)),
     };
@@ -116,11 +114,10 @@ fn hosts(network: IpNet) -> RangeInclusive<IpAddr> {
             network.network()..=network.broadcast()
         }
         IpNet::V4(network) => {
-            let (first, last) = (network.network().to_bits(), network.broadcast().to_bits());
-            let (first, last) = (
-                first + u32::from(first as u8 == 0),
-                last - u32::from(last as u8 == 255),
-            );
+            let first = network.network().to_bits();
+            let last = network.broadcast().to_bits();
+            let first = first + u32::from(first as u8 == 0);
+            let last = last - u32::from(last as u8 == 255);
             first.to_be_bytes().into()..=last.to_be_bytes().into()
         }
         IpNet::V6(network) => {

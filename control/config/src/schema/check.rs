@@ -5,11 +5,12 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use ringway_lb::DatagramHeader;
 use ringway_lb::proxy_header::Version;
 
 use crate::certs::{Client, Loaded, Trust};
 use crate::keys::parse::{self, Auto, keyword, keywords, number, or_auto, or_off};
-use crate::keys::section::keys;
+use crate::keys::section::{keys, refuse_unknown};
 use crate::keys::show::{self, Show};
 use crate::keys::{Result, Section, Table, Value};
 
@@ -97,27 +98,21 @@ impl Check {
             return Err(table.error("send", "belongs in steps = [{ send = ..., expect = ... }]"));
         }
         let mut check = Self::parse(table)?;
-        if let Some(key) = check
-            .kind
-            .unused_keys()
-            .iter()
-            .find(|key| table.get(key).is_some())
-        {
+        let mut unused = check.kind.unused_keys().iter();
+        if let Some(key) = unused.find(|key| table.get(key).is_some()) {
             let hint = match *key {
                 "steps" => "use kind = \"tcp\" or \"udp\"",
                 "verify" | "ca" => "use kind = \"https\"",
                 "expect" => "use steps = [{ expect = ... }], or kind = \"http\"",
                 _ => "use kind = \"http\" or \"https\"",
             };
-            return Err(table.error(
-                key,
-                format!("has no meaning for kind = {}; {hint}", check.kind.show()),
-            ));
+            let cause = format!("has no meaning for kind = {}; {hint}", check.kind.show());
+            return Err(table.error(key, cause));
         }
         if check.method == "HEAD" && !check.expect.is_empty() {
             return Err(table.error("expect", "cannot match, since HEAD gets no body; use GET"));
         }
-        if check.kind == Kind::Udp && check.send_proxy.0 == Some(Some(Version::V1)) {
+        if check.kind == Kind::Udp && check.send_proxy.value() == Some(Some(Version::V1)) {
             return Err(table.error("send_proxy", "v1 cannot describe UDP; use \"v2\""));
         }
         if check.kind == Kind::Udp && check.steps.first().is_some_and(|step| step.send.is_empty()) {
@@ -134,6 +129,15 @@ impl Check {
         Ok(check)
     }
 
+    /// Records the PROXY header that the pool's traffic carries in the probe's protocol.
+    pub(crate) fn set_traffic_header(&mut self, tcp: Option<Version>, udp: Option<DatagramHeader>) {
+        self.traffic_header = match self.kind {
+            Kind::Udp => udp.map(|_| Version::V2),
+            _ => tcp,
+        };
+    }
+
+    /// Whether the check itself says whom to trust, and so overrules the pool's `tls`.
     pub fn has_own_trust(&self) -> bool {
         self.ca.is_some() || !self.verify
     }
@@ -146,7 +150,7 @@ impl Show for Check {
         if let Some((path, _)) = self.path.split_once('?') {
             shown.path = format!("{path}?(hidden)");
         }
-        show::table(&shown, self.kind.unused_keys())
+        shown.show_inline(self.kind.unused_keys())
     }
 }
 
@@ -163,7 +167,7 @@ impl Step {
     fn parse(value: &Value) -> Result<Self> {
         const KEYS: [&str; 4] = ["send", "expect", "send_hex", "expect_hex"];
         let table = value.table()?;
-        crate::keys::section::refuse_unknown(table, &KEYS)?;
+        refuse_unknown(table, &KEYS)?;
         let (send, send_mask) = payload(table, "send")?;
         if !is_exact(&send_mask) {
             return Err(table.error("send_hex", "cannot hold a `?`; write the digit to send"));
@@ -239,28 +243,15 @@ fn payload(step: &Table, key: &str) -> Result<(Vec<u8>, Vec<u8>)> {
     Ok((bytes, mask))
 }
 
+/// Decodes hexadecimal digits and `?` wildcards into the bytes and their mask.
 fn from_hex(text: &str) -> Option<(Vec<u8>, Vec<u8>)> {
-    let digits = text
-        .chars()
-        .filter(|c| !c.is_whitespace())
-        .map(|c| match c {
-            '?' => Some((0, 0)),
-            _ => Some((c.to_digit(16)? as u8, 0xf)),
-        });
-    let digits: Vec<(u8, u8)> = digits.collect::<Option<_>>()?;
-    let (pairs, []) = digits.as_chunks() else {
-        return None;
-    };
-    Some(
-        pairs
-            .iter()
-            .map(|[(high, high_mask), (low, low_mask)]| {
-                (high << 4 | low, high_mask << 4 | low_mask)
-            })
-            .collect(),
-    )
+    let digits: String = text.split_whitespace().collect();
+    let decode = |digits: &str| hex::decode(digits.replace('?', "0")).ok();
+    let mask = digits.replace(|c| c != '?', "f");
+    decode(&digits).zip(decode(&mask))
 }
 
+/// A range of HTTP statuses that pass.
 #[derive(Clone, Debug, Hash, PartialEq)]
 pub struct Statuses(pub RangeInclusive<u16>);
 

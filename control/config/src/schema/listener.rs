@@ -19,49 +19,50 @@ use crate::keys::{Result, Value};
 keys! {
     struct Listener {
         /// Where to listen: tcp://:80, udp://192.0.2.1:53, udp://[::1]:5000-5100
-        listen("ADDRESS..."): Vec<Listen> => listen,
+        listen("ADDRESS...") [Direct]: Vec<Listen> => |value: &Value| value.list(Listen::parse),
+        // The loader turns `to` into a pool, so the field holds nothing.
         /// The backends: 10.0.0.1:80, db.internal:5432, srv://_db._tcp.internal
-        to("BACKEND..."): Moved = "" => |_: &Value| Ok(Moved),
+        to("BACKEND...") [Direct]: () = "" => |_: &Value| Ok(()),
         /// The pool that takes the traffic. With `to`, it bears the listener's name
-        pool: String = "" => |value: &Value| value.text().map(str::to_owned),
+        pool [Direct]: String = "" => |value: &Value| value.text().map(str::to_owned),
         /// The pool for each TLS server name; `pool` then takes the other names
         sni: Sni = "off" => Sni::read,
         /// Terminates TLS: off, or a table such as '{ cert = "chain.pem", key = "key.pem" }'
         tls("TABLE"): Vec<Certificate> = "off" => Certificate::read_all,
         /// How traffic is carried: proxy, transparent (from the client's address) or direct_return
-        mode("MODE"): Mode = "proxy" => keyword,
+        mode("MODE") [Direct]: Mode = "proxy" => keyword,
         /// The PROXY header for TCP backends: off, v1 or v2
-        send_proxy("VERSION"): Option<Version> = "off" => or_off(keyword),
+        send_proxy("VERSION") [Tcp, Service]: Option<Version> = "off" => or_off(keyword),
         /// Which datagrams of a UDP flow carry a PROXY v2 header: off, every or first
-        send_proxy_udp("WHICH"): Option<DatagramHeader> = "off" => or_off(keyword),
+        send_proxy_udp("WHICH") [Udp, Service]: Option<DatagramHeader> = "off" => or_off(keyword),
         /// Peers that must send a PROXY header; no other is believed
-        accept_proxy_from("CIDR..."): Vec<IpNet> = "none" => networks,
+        accept_proxy_from("CIDR...") [Service]: Vec<IpNet> = "none" => networks,
         /// The clients that are let in
-        allow("CIDR..."): Allow = "all" => allow,
+        allow("CIDR...") [Direct, Service]: Allow = "all" => allow,
         /// The clients that are refused, whatever `allow` says
-        deny("CIDR..."): Vec<IpNet> = "none" => networks,
+        deny("CIDR...") [Direct, Service]: Vec<IpNet> = "none" => networks,
         /// The most TCP connections at once
-        max_connections("N"): Option<u32> = "none" => or_off(limit),
+        max_connections("N") [Tcp, Service]: Option<u32> = "none" => or_off(limit),
         /// The most TCP connections at once from one address
-        max_connections_per_client("N"): Option<u32> = "none" => or_off(limit),
+        max_connections_per_client("N") [Tcp, Service]: Option<u32> = "none" => or_off(limit),
         /// Ends a TCP connection that has carried nothing for this long
-        idle_timeout("DURATION"): Option<Duration> = "off" => or_off(timeout),
+        idle_timeout("DURATION") [Tcp, Service]: Option<Duration> = "off" => or_off(timeout),
         /// The quiet time before TCP keepalive probes start, or off
-        keepalive("DURATION"): Option<Duration> = "60s" => or_off(keepalive),
+        keepalive("DURATION") [Tcp, Service]: Option<Duration> = "60s" => or_off(keepalive),
         /// How long a client has for its PROXY header and its TLS handshake
-        handshake_timeout("DURATION"): Duration = "5s" => timeout,
+        handshake_timeout("DURATION") [Tcp, Service]: Duration = "5s" => timeout,
         /// Ends a half-closed connection that has been silent for this long
-        half_close_timeout("DURATION"): Duration = "5m" => timeout,
+        half_close_timeout("DURATION") [Tcp, Service]: Duration = "5m" => timeout,
         /// Ends a UDP flow that has carried nothing for this long
-        udp_idle_timeout("DURATION"): Duration = "60s" => timeout,
+        udp_idle_timeout("DURATION") [Udp, Service]: Duration = "60s" => timeout,
         /// The most UDP flows; beyond it the longest idle is evicted
-        udp_max_flows("N"): u32 = "65536" => limit,
+        udp_max_flows("N") [Udp, Service]: u32 = "65536" => limit,
         /// Ends a flow once each request has had this many replies (DNS: 1, syslog: 0)
-        udp_replies("N"): Option<u32> = "none" => or_off(number(0, 1_000_000)),
+        udp_replies("N") [Udp, Service]: Option<u32> = "none" => or_off(number(0, 1_000_000)),
         /// Chooses a backend anew after this many requests
-        udp_requests("N"): Option<u32> = "none" => or_off(limit),
+        udp_requests("N") [Udp, Service]: Option<u32> = "none" => or_off(limit),
         /// With route, its addresses are published for a BGP daemon while they can be served
-        announce: Option<AnnounceMethod> = "off" => or_off(keyword),
+        announce [Direct]: Option<AnnounceMethod> = "off" => or_off(keyword),
         /// Sockets for each address; auto is one, or one for each worker on a single UDP port
         shards("N"): Auto<u32> = "auto" => or_auto(number(1, 1024)),
     }
@@ -123,38 +124,6 @@ impl Listener {
     pub fn serves(&self, protocol: Protocol) -> bool {
         self.listen.iter().any(|listen| listen.protocol == protocol)
     }
-
-    /// The keys that mean nothing without an address of this protocol.
-    pub fn keys_of(protocol: Protocol) -> &'static [&'static str] {
-        match protocol {
-            Protocol::Tcp => &[
-                "send_proxy",
-                "max_connections",
-                "max_connections_per_client",
-                "idle_timeout",
-                "keepalive",
-                "handshake_timeout",
-                "half_close_timeout",
-            ],
-            Protocol::Udp => &[
-                "send_proxy_udp",
-                "udp_idle_timeout",
-                "udp_max_flows",
-                "udp_replies",
-                "udp_requests",
-            ],
-        }
-    }
-}
-
-/// Stands for `to`, whose backends make a pool of their own.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Moved;
-
-impl Show for Moved {
-    fn show(&self) -> String {
-        String::new()
-    }
 }
 
 /// `None` lets everyone in; an empty list, no one.
@@ -181,15 +150,6 @@ fn allow(value: &Value) -> Result<Allow> {
             Err(value.error("names no network; write \"all\", \"none\" or some CIDRs"))
         }
         networks => Ok(Allow(Some(networks))),
-    }
-}
-
-fn listen(value: &Value) -> Result<Vec<Listen>> {
-    match value.list(Listen::parse)? {
-        empty if empty.is_empty() => {
-            Err(value.error("names no address; write one such as tcp://:80"))
-        }
-        addresses => Ok(addresses),
     }
 }
 

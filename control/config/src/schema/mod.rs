@@ -3,8 +3,9 @@
 
 mod address;
 mod address_pool;
+pub(crate) mod bind;
 mod check;
-pub(crate) mod cluster;
+mod cluster;
 mod keywords;
 mod listener;
 mod pool;
@@ -16,11 +17,12 @@ use std::sync::Arc;
 
 pub use self::address::{Listen, Target, matches_selector};
 pub use self::address_pool::AddressPool;
+pub use self::bind::{Bind, Hosts};
 pub use self::check::{Check, Kind};
 pub use self::keywords::{AnnounceMethod, KubernetesRole, LogDestination, LogFormat};
 pub use self::listener::{Listener, Mode, SourceOverride};
 pub use self::pool::{Backend, Encapsulation, Pool};
-pub use self::settings::{AfterTakeover, Bind, Hosts, Settings};
+pub use self::settings::{AfterTakeover, Settings};
 pub use self::tls::{BackendTls, Certificate, Credentials, Sni};
 
 pub type Name = Arc<str>;

@@ -6,57 +6,57 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ringway_lb::proxy_header::Version;
-use ringway_lb::{Balance, OnAllDown, OnLoss, PassiveHealth, PoolSettings, Protocol, UdpOnRemoval};
+use ringway_lb::{Balance, OnAllDown, OnLoss, PassiveHealth, PoolSettings, UdpOnRemoval};
 
 use super::{BackendTls, Check, Target};
 use crate::keys::parse::{
     self, Auto, duration, keyword, keywords, limit, number, or_auto, or_off, timeout,
 };
 use crate::keys::section::keys;
-use crate::keys::show::{self, Show};
-use crate::keys::{Result, ScopedIp, Section, Value};
+use crate::keys::show::Show;
+use crate::keys::{Error, Result, ScopedIp, Section, Value};
 use crate::text::quote;
 
 keys! {
     struct Pool {
         /// The backends, each an address or a table
-        backends: Vec<Backend> => backends,
+        backends [Direct]: Vec<Backend> => backends,
         /// How a backend is chosen: round_robin, least_connections, maglev, client_ip or first
-        balance("METHOD"): Balance = "round_robin" => keyword,
+        balance("METHOD") [Direct, Service]: Balance = "round_robin" => keyword,
         /// With `first`: go back to an earlier backend once it is up again
-        failback("BOOL"): bool = "true" => parse::boolean,
+        failback("BOOL") [Service]: bool = "true" => parse::boolean,
         /// How long a backend has to accept a connection
-        connect_timeout("DURATION"): Duration = "2s" => timeout,
+        connect_timeout("DURATION") [Tcp, Service]: Duration = "2s" => timeout,
         /// How many other backends are tried after a failure to connect
-        retries("N"): u32 = "2" => number(0, 100),
+        retries("N") [Service]: u32 = "2" => number(0, 100),
         /// The time over which a backend that has just come up gains its full share
-        slow_start("DURATION"): Duration = "0s" => duration,
+        slow_start("DURATION") [Service]: Duration = "0s" => duration,
         /// How long a client waits while every backend is at its limit
-        queue_timeout("DURATION"): Duration = "5s" => duration,
+        queue_timeout("DURATION") [Tcp, Service]: Duration = "5s" => duration,
         /// What happens to the connections of a removed backend: drain or close
-        on_backend_removed("ACTION"): OnLoss = "drain" => keyword,
+        on_backend_removed("ACTION") [Tcp, Service]: OnLoss = "drain" => keyword,
         /// What happens to the connections of a backend that fails its check: drain or close
-        on_backend_down("ACTION"): OnLoss = "drain" => keyword,
+        on_backend_down("ACTION") [Tcp, Service]: OnLoss = "drain" => keyword,
         /// What happens to the UDP flows of a removed backend: move or drain
-        udp_on_backend_removed("ACTION"): UdpOnRemoval = "move" => keyword,
+        udp_on_backend_removed("ACTION") [Udp, Service]: UdpOnRemoval = "move" => keyword,
         /// What happens to new clients while every backend fails its check: reject or try
-        on_all_down("ACTION"): OnAllDown = "reject" => keyword,
+        on_all_down("ACTION") [Direct, Service]: OnAllDown = "reject" => keyword,
         /// Ejects a backend that fails clients: off, or a table
-        passive_health("TABLE"): Option<Passive> = "{ fall = 3, duration = \"10s\" }" =>
+        passive_health("TABLE") [Service]: Option<Passive> = "{ fall = 3, duration = \"10s\" }" =>
             or_off(|value| Passive::parse(value.table()?)),
         /// The active check: off, tcp, http, https, udp, or a table such as
         /// '{ kind = "http", path = "/healthz" }'
-        health("CHECK"): Option<Arc<Check>> = "off" => or_off(|value| Check::read(value).map(Arc::new)),
+        health("CHECK") [Direct, Service]: Option<Arc<Check>> = "off" => or_off(|value| Check::read(value).map(Arc::new)),
         /// The PROXY header for TCP backends, whatever the listener says
         send_proxy: Auto<Option<Version>> = "auto" => or_auto(or_off(keyword)),
         /// Encrypts TCP to the backends: off, true, or a table
         tls: Option<BackendTls> = "off" => or_off(BackendTls::read),
         /// The addresses to connect from, in turn
-        source_address("IP..."): Auto<Vec<ScopedIp>> = "auto" => or_auto(|value| value.list(parse::ip)),
+        source_address("IP...") [Direct]: Auto<Vec<ScopedIp>> = "auto" => or_auto(|value| value.list(parse::ip)),
         /// How direct_return reaches a backend: none (on the same link) or vxlan
-        encapsulation("KIND"): Encapsulation = "none" => keyword,
+        encapsulation("KIND") [Direct]: Encapsulation = "none" => keyword,
         /// Leave its backends to conntrack in spite of `notrack`, as those behind NAT on this host need
-        conntrack: bool = "false" => parse::boolean,
+        conntrack [Direct]: bool = "false" => parse::boolean,
     }
     derived {
         /// How long a client address keeps its backend after its last new connection or flow.
@@ -128,21 +128,8 @@ impl Pool {
         idle
     }
 
-    /// The keys that mean nothing without a listener of this protocol.
-    pub fn keys_of(protocol: Protocol) -> &'static [&'static str] {
-        match protocol {
-            Protocol::Tcp => &[
-                "connect_timeout",
-                "queue_timeout",
-                "on_backend_removed",
-                "on_backend_down",
-            ],
-            Protocol::Udp => &["udp_on_backend_removed"],
-        }
-    }
-
     pub fn source_addresses(&self) -> impl Iterator<Item = ScopedIp> {
-        self.source_address.0.iter().flatten().copied()
+        self.source_address.get().into_iter().flatten().copied()
     }
 
     /// The first `source_address` that can reach `target`.
@@ -152,6 +139,7 @@ impl Pool {
     }
 
     pub fn settings(&self, starting: bool) -> PoolSettings {
+        let passive = self.passive_health.as_ref();
         PoolSettings {
             balance: match self.balance {
                 FIRST => Balance::First {
@@ -168,9 +156,9 @@ impl Pool {
             on_backend_down: self.on_backend_down,
             udp_on_backend_removed: self.udp_on_backend_removed,
             on_all_down: self.on_all_down,
-            passive_health: (self.passive_health.as_ref())
+            passive_health: passive
                 .map(|&Passive { fall, duration }| PassiveHealth { fall, duration }),
-            send_proxy: self.send_proxy.0,
+            send_proxy: self.send_proxy.value(),
             source_addresses: self.source_addresses().map(Into::into).collect(),
             tls: self.tls.as_ref().map(BackendTls::encryption),
             starting,
@@ -189,7 +177,12 @@ impl Backend {
         if matches!(backend.address, Target::Srv(_)) && table.get("weight").is_some() {
             return Err(table.error("weight", "comes from the SRV records; remove it"));
         }
-        backend.name.0 = backend.name.0.or_else(|| fixed_label(&backend.address));
+        backend.name = Auto(
+            backend
+                .name
+                .value()
+                .or_else(|| fixed_label(&backend.address)),
+        );
         Ok(backend)
     }
 
@@ -206,10 +199,8 @@ impl Backend {
 
     /// Unique within its pool.
     pub fn label(&self) -> String {
-        self.name
-            .0
-            .clone()
-            .unwrap_or_else(|| self.address.to_string())
+        let name = self.name.get().cloned();
+        name.unwrap_or_else(|| self.address.to_string())
     }
 }
 
@@ -218,14 +209,14 @@ impl Show for Backend {
         if *self == Self::at(self.address.clone()) {
             self.address.show()
         } else {
-            show::table(self, &[])
+            self.show_inline(&[])
         }
     }
 }
 
 impl Show for Passive {
     fn show(&self) -> String {
-        show::table(self, &[])
+        self.show_inline(&[])
     }
 }
 
@@ -236,17 +227,12 @@ fn fixed_label(address: &Target) -> Option<String> {
 
 fn backends(value: &Value) -> Result<Vec<Backend>> {
     let backends = value.list(|item| Ok((Backend::read(item)?, item.origin.clone())))?;
-    if backends.is_empty() {
-        return Err(value.error("names no backend; write one such as 10.0.0.1:80"));
-    }
     let mut labels = HashSet::new();
     for (backend, origin) in &backends {
         if let Some(label) = labels.replace(backend.label()) {
             let way_out = "give one a larger `weight`, or each its own `name`";
-            return Err(crate::keys::Error::new(
-                origin,
-                format!("{} is listed twice; {way_out}", quote(&label)),
-            ));
+            let cause = format!("{} is listed twice; {way_out}", quote(&label));
+            return Err(Error::new(origin, cause));
         }
     }
     Ok(backends.into_iter().map(|(backend, _)| backend).collect())

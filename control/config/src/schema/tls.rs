@@ -86,7 +86,8 @@ impl Certificate {
             loaded(certificate, table)
         })?;
         if all.is_empty() {
-            return Err(value.error("names no certificate; write { cert = \"FILE\" }, or \"off\""));
+            let cause = "names no certificate; write { cert = \"FILE\" }, or \"off\"";
+            return Err(value.error(cause).mentioning_off());
         }
         Ok(all)
     }
@@ -94,19 +95,15 @@ impl Certificate {
 
 impl Credentials for Certificate {
     fn files(&self) -> impl Iterator<Item = &Path> {
-        [
-            Some(&*self.cert),
-            self.key.0.as_deref(),
-            self.client_ca.as_deref(),
-        ]
-        .into_iter()
-        .flatten()
+        let client_ca = self.client_ca.as_deref();
+        let files = [Some(&*self.cert), self.key.path(), client_ca];
+        files.into_iter().flatten()
     }
 
     fn load(&mut self) -> std::result::Result<(), certs::Error> {
         let pair = Pair {
             cert: &self.cert,
-            key: self.key.0.as_deref(),
+            key: self.key.path(),
         };
         let is_required = self.client_auth == ClientAuth::Required;
         let clients = self
@@ -135,7 +132,7 @@ impl BackendTls {
             value.table()?
         };
         let tls = Self::parse(table)?;
-        if tls.cert.is_none() && tls.key.0.is_some() {
+        if tls.cert.is_none() && tls.key.get().is_some() {
             return Err(table.error("key", "needs `cert`"));
         }
         loaded(tls, table)
@@ -143,31 +140,25 @@ impl BackendTls {
 
     pub fn encryption(&self) -> BackendTlsConfig {
         let client = self.loaded.as_ref().expect("loaded when it was read");
+        let name = self.server_name.get().cloned();
         BackendTlsConfig {
             configs: client.for_traffic.clone(),
-            server_name: self
-                .server_name
-                .0
-                .clone()
-                .and_then(|name| name.try_into().ok()),
+            server_name: name.and_then(|name| name.try_into().ok()),
         }
     }
 }
 
 impl Credentials for BackendTls {
     fn files(&self) -> impl Iterator<Item = &Path> {
-        [&self.ca, &self.cert, &self.key.0]
-            .into_iter()
-            .filter_map(Option::as_deref)
+        let files = [self.ca.as_deref(), self.cert.as_deref(), self.key.path()];
+        files.into_iter().flatten()
     }
 
     fn load(&mut self) -> std::result::Result<(), certs::Error> {
-        let key = self.key.0.as_deref();
+        let key = self.key.path();
         let pair = self.cert.as_deref().map(|cert| Pair { cert, key });
-        self.loaded = Some(Client::load(
-            Trust::new(self.verify, self.ca.as_deref())?,
-            pair,
-        )?);
+        let trust = Trust::new(self.verify, self.ca.as_deref())?;
+        self.loaded = Some(Client::load(trust, pair)?);
         Ok(())
     }
 
@@ -220,25 +211,20 @@ impl Show for Sni {
             return show::string("off");
         }
         let route = |(name, pool): (&String, &String)| format!("{} = {}", name.show(), pool.show());
-        format!(
-            "{{ {} }}",
-            self.0.iter().map(route).collect::<Vec<_>>().join(", ")
-        )
+        let routes = Vec::from_iter(self.0.iter().map(route));
+        format!("{{ {} }}", routes.join(", "))
     }
 }
 
 impl Show for Certificate {
     fn show(&self) -> String {
-        show::table(
-            self,
-            self.client_ca.as_ref().map_or(&["client_auth"], |_| &[]),
-        )
+        self.show_inline(self.client_ca.as_ref().map_or(&["client_auth"], |_| &[]))
     }
 }
 
 impl Show for BackendTls {
     fn show(&self) -> String {
-        show::table(self, &[])
+        self.show_inline(&[])
     }
 }
 
