@@ -93,9 +93,9 @@ impl PairFiles {
         };
         // Some tools write the chain from the root down.
         chain[..=own].reverse();
-        let facts = Certificate::parse(&chain[0]).zip(dates(&chain[0]));
+        let parsed = Certificate::parse(&chain[0]).zip(dates(&chain[0]));
         let (leaf, valid) =
-            facts.ok_or_else(|| self.cert.error("holds a certificate with unreadable dates"))?;
+            parsed.ok_or_else(|| self.cert.error("holds a certificate with unreadable dates"))?;
         let names = leaf.names();
         let (begins, ends) = valid.into_inner();
         let path = self.cert.path.clone();
@@ -192,10 +192,10 @@ impl File {
         })
     }
 
-    pub fn error(&self, complaint: &str) -> Error {
+    pub fn error(&self, problem: &str) -> Error {
         Error {
             key: self.key,
-            cause: format!("{} {complaint}", self.path.display()),
+            cause: format!("{} {problem}", self.path.display()),
         }
     }
 

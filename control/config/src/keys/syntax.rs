@@ -17,7 +17,8 @@ pub fn cause(text: &str, error: &toml::de::Error) -> String {
     let line_start = before.rfind('\n').map_or(0, |at| at + 1);
     let line = text[line_start..].lines().next().unwrap_or_default();
     let column = before[line_start..].chars().count() + 1;
-    let cause = look_alike(line).unwrap_or_else(|| habit(line.trim(), message).to_owned());
+    let cause =
+        confusable_char(line).unwrap_or_else(|| syntax_hint(line.trim(), message).to_owned());
     format!("not valid TOML at column {column}: {cause}")
 }
 
@@ -52,7 +53,7 @@ pub fn other_proxy(text: &str) -> Option<String> {
 }
 
 /// Names a character that came with text from a web page or a word processor, and looks right.
-fn look_alike(line: &str) -> Option<String> {
+fn confusable_char(line: &str) -> Option<String> {
     let kind = |c: char| match c {
         '\u{2018}'..='\u{201f}' | '\u{ff02}' | '\u{ff07}' => Some("quote"),
         '\u{200b}' => Some("space"),
@@ -67,7 +68,7 @@ fn look_alike(line: &str) -> Option<String> {
 }
 
 /// The habit from another format that the line shows, or else the parser's `message`.
-fn habit<'a>(line: &str, message: &'a str) -> &'a str {
+fn syntax_hint<'a>(line: &str, message: &'a str) -> &'a str {
     let starts = |starts: &[&str]| starts.iter().any(|start| line.starts_with(start));
     let says = |words: &[&str]| words.iter().any(|word| message.contains(word));
     let first_word = line.split([' ', '\t', '=']).next().unwrap_or_default();

@@ -96,10 +96,10 @@ impl Value {
         Error::new(&self.origin, cause)
     }
 
-    /// An error that quotes the text, followed by `complaint`. Not for values that may be secret.
-    pub fn invalid(&self, complaint: impl std::fmt::Display) -> Error {
+    /// An error that quotes the text, followed by `problem`. Not for values that may be secret.
+    pub fn invalid(&self, problem: impl std::fmt::Display) -> Error {
         match self.text() {
-            Ok(text) => self.error(format!("{} {complaint}", quote_unknown(text))),
+            Ok(text) => self.error(format!("{} {problem}", quote_unknown(text))),
             Err(error) => error,
         }
     }

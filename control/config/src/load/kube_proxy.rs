@@ -80,7 +80,7 @@ pub const UNUSED_SWITCHES: [&str; 6] = [
 ];
 
 /// What a KubeProxyConfiguration says.
-pub struct Reading {
+pub struct ProxyConfig {
     pub settings: Table,
     unused: Vec<String>,
     /// Unless told otherwise, kube-proxy would open NodePorts on every address of the host.
@@ -88,12 +88,12 @@ pub struct Reading {
 }
 
 /// For a file that is not TOML.
-pub fn is_meant(bytes: &[u8]) -> bool {
-    let names_kind = |line: &str| !line.trim_start().starts_with('#') && line.contains(KIND);
-    String::from_utf8_lossy(bytes).lines().any(names_kind)
+pub fn is_proxy_config(bytes: &[u8]) -> bool {
+    let has_kind = |line: &str| !line.trim_start().starts_with('#') && line.contains(KIND);
+    String::from_utf8_lossy(bytes).lines().any(has_kind)
 }
 
-pub fn read(path: &Path, bytes: &[u8]) -> Result<Reading> {
+pub fn read(path: &Path, bytes: &[u8]) -> Result<ProxyConfig> {
     let text = String::from_utf8_lossy(bytes);
     let origin = |field: &str| Origin::File {
         path: path.into(),
@@ -133,7 +133,7 @@ pub fn read(path: &Path, bytes: &[u8]) -> Result<Reading> {
         .map(|(field, _)| *field)
         .chain(["apiVersion", "kind"])
         .collect();
-    Ok(Reading {
+    Ok(ProxyConfig {
         settings,
         unused: unused(root, "", &used),
         has_wide_node_ports: root["mode"] != "nftables",
@@ -143,19 +143,19 @@ pub fn read(path: &Path, bytes: &[u8]) -> Result<Reading> {
 pub fn refuse_unless_replacing(
     file: &Table,
     overrides: &Overrides,
-    is_its_file: bool,
+    is_kube_proxy_file: bool,
 ) -> Result<()> {
     const KEY: &str = "replace_kube_proxy";
     let refuse = |origin, what: &str| {
-        let way_out = "is read only with --kubernetes node --replace-kube-proxy";
-        let cause = format!("{what} is kube-proxy's, and {way_out}");
+        let hint = "is read only with --kubernetes node --replace-kube-proxy";
+        let cause = format!("{what} is kube-proxy's, and {hint}");
         Err(Error::new(origin, cause))
     };
     let setting = overrides.settings.get(KEY).or(file.get(KEY));
     match overrides.kube_proxy_flags.first() {
         // A value that is neither true nor false gets its own error later.
         _ if setting.is_some_and(|value| parse::boolean(value).unwrap_or(true)) => Ok(()),
-        _ if is_its_file => refuse(&file.origin, "this file"),
+        _ if is_kube_proxy_file => refuse(&file.origin, "this file"),
         Some(flag) => refuse(&Origin::Default, &format!("--{flag}")),
         None => Ok(()),
     }
@@ -163,9 +163,9 @@ pub fn refuse_unless_replacing(
 
 /// What an operator who comes from kube-proxy should hear once.
 pub fn startup_warnings(
-    given: &Table,
+    explicit: &Table,
     overrides: &Overrides,
-    file: Option<&Reading>,
+    file: Option<&ProxyConfig>,
 ) -> Vec<Error> {
     let mut warnings = Vec::new();
     let mut name_all = |origin, kind, names: &[String]| {
@@ -176,17 +176,17 @@ pub fn startup_warnings(
         }
     };
     if let Some(file) = file {
-        name_all(&given.origin, "fields", &file.unused);
+        name_all(&explicit.origin, "fields", &file.unused);
     }
     let flags = overrides.kube_proxy_flags.iter();
     let flags = Vec::from_iter(flags.map(|name| format!("--{name}")));
     name_all(&Origin::Default, "flags", &flags);
     if file.is_some_and(|file| file.has_wide_node_ports)
-        && given.get("nodeport_addresses").is_none()
+        && explicit.get("nodeport_addresses").is_none()
     {
         let cause = "NodePorts are served only on the Node's primary addresses, where kube-proxy \
                      would use every address; set nodePortAddresses for more";
-        warnings.push(Error::new(&given.origin, cause));
+        warnings.push(Error::new(&explicit.origin, cause));
     }
     warnings
 }

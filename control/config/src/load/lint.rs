@@ -17,7 +17,7 @@ pub fn of_settings(table: &Table, warn: &mut dyn FnMut(Error)) {
     for key in ["healthz_bind_address", "metrics_bind_address"] {
         ports_without_brackets(table, key, warn);
     }
-    for (key, way_out) in [
+    for (key, hint) in [
         (
             "access_log",
             "write stdout, which systemd passes to the journal and syslog, or off",
@@ -27,7 +27,7 @@ pub fn of_settings(table: &Table, warn: &mut dyn FnMut(Error)) {
         let text = table.get(key).and_then(|value| value.text().ok());
         if let Some(text) = text.filter(|text| is_no_path(text)) {
             let cause = format!(
-                "{} is read as the name of a file; {way_out}, or {} for that file",
+                "{} is read as the name of a file; {hint}, or {} for that file",
                 quote(text),
                 quote(&format!("./{text}"))
             );
@@ -180,7 +180,7 @@ fn missing_zone(
 
 /// `2001:db8::1:8080` is a sound address, but more often one with a port.
 fn ports_without_brackets(table: &Table, key: &str, warn: &mut dyn FnMut(Error)) {
-    let doubt = |item: &Value| {
+    let warning = |item: &Value| {
         let address = item
             .table()
             .map_or(Some(item), |table| table.get("address"))?;
@@ -195,10 +195,10 @@ fn ports_without_brackets(table: &Table, key: &str, warn: &mut dyn FnMut(Error))
             ))
         })
     };
-    let doubts = table
+    let warnings = table
         .get(key)
-        .and_then(|list| list.list(|item| Ok(doubt(item))).ok());
-    for doubt in doubts.into_iter().flatten().flatten() {
-        warn(doubt.within(key));
+        .and_then(|list| list.list(|item| Ok(warning(item))).ok());
+    for warning in warnings.into_iter().flatten().flatten() {
+        warn(warning.within(key));
     }
 }

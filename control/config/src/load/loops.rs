@@ -15,21 +15,21 @@ pub(super) fn check(desired: &Desired, owners: &Owners<'_>, layers: &Layers) -> 
     let local = LocalAddresses::now();
     let listened: HashSet<Host> = owners.keys().map(|address| address.host).collect();
     let host_of = |address: SocketAddr| Host::from(ScopedIp::from(address));
-    let is_near = |&address: &SocketAddr| {
+    let is_local = |&address: &SocketAddr| {
         local.contains(address.ip()) || listened.contains(&host_of(address))
     };
-    let near_backends = desired.pools.iter().map(|(name, pool)| {
+    let local_backends = desired.pools.iter().map(|(name, pool)| {
         let addresses = pool
             .backends
             .iter()
             .filter_map(|backend| backend.address.socket_address());
-        (&**name, addresses.filter(is_near).collect())
+        (&**name, addresses.filter(is_local).collect())
     });
-    let near_backends: HashMap<&str, Vec<SocketAddr>> = near_backends.collect();
+    let local_backends: HashMap<&str, Vec<SocketAddr>> = local_backends.collect();
 
     let next = |from: ListenAddress| {
         let pools = pools_of(&desired.listeners[owners[&from]], from.protocol);
-        let backends = pools.flat_map(|pool| &near_backends[pool]);
+        let backends = pools.flat_map(|pool| &local_backends[pool]);
         let local = &local;
         backends.filter_map(move |&backend| {
             let port = Some(backend.port()).filter(|&port| port != 0);

@@ -226,8 +226,8 @@ fn refuse_misplaced(settings: &Table, listeners: &Tables, pools: &Tables) -> Res
         }
     };
     let check = |table: &Table, is_own: fn(&str) -> bool| {
-        let mut strangers = table.entries.iter().filter(|(key, _)| !is_own(key));
-        let misplaced = strangers
+        let mut foreign_keys = table.entries.iter().filter(|(key, _)| !is_own(key));
+        let misplaced = foreign_keys
             .find_map(|(key, _)| Some(table.error(key, format!("belongs {}", home_of(key)?))));
         misplaced.map_or(Ok(()), Err)
     };

@@ -116,17 +116,17 @@ impl Sources {
         })
     }
 
-    fn parse(&self, document: &[u8]) -> Result<(Table, Option<kube_proxy::Reading>)> {
+    fn parse(&self, document: &[u8]) -> Result<(Table, Option<kube_proxy::ProxyConfig>)> {
         let path = self.path().map_or("(built in)".as_ref(), PathBuf::as_path);
-        let (mut table, reading) = match file::parse(path, document, &|name| std::env::var(name)) {
-            Err(_) if kube_proxy::is_meant(document) => {
-                let reading = kube_proxy::read(path, document)?;
-                (reading.settings.clone(), Some(reading))
+        let (mut table, config) = match file::parse(path, document, &|name| std::env::var(name)) {
+            Err(_) if kube_proxy::is_proxy_config(document) => {
+                let config = kube_proxy::read(path, document)?;
+                (config.settings.clone(), Some(config))
             }
             table => (table?, None),
         };
         table.origin = self.origin();
-        Ok((table, reading))
+        Ok((table, config))
     }
 
     fn build(&self, document: &[u8], report: Option<&mut String>) -> Result<Config> {

@@ -42,10 +42,10 @@ pub(super) fn check_pool(pool: &mut Pool, table: &Table, users: &[&Listener]) ->
 
 fn check_families(pool: &Pool, table: &Table, user: &Listener) -> Result<()> {
     let lacks_family = |listen: &&Listen| {
-        let Some(front) = listen.host.ip() else {
+        let Some(vip) = listen.host.ip() else {
             return false;
         };
-        let differs = |b: &Backend| matches!(b.address, Target::Ip(address) if address.is_ipv4() != front.is_ipv4());
+        let differs = |b: &Backend| matches!(b.address, Target::Ip(address) if address.is_ipv4() != vip.is_ipv4());
         pool.backends.iter().all(differs) && user.accept_proxy_from.is_empty()
     };
     match user.listen.iter().find(lacks_family) {

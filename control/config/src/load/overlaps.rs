@@ -31,7 +31,7 @@ pub(super) fn assign<'a>(desired: &'a Desired, layers: &Layers) -> Result<Owners
         }
         for address in listener.listen.iter().flat_map(|listen| listen.addresses()) {
             // One address may stand beside a wildcard, and wins. Between wildcards there is no winner.
-            let stale_successors: &[Host] = match address.host {
+            let conflicting: &[Host] = match address.host {
                 Host::Any => &[
                     Host::Any,
                     Host::Ip([0u8; 4].into()),
@@ -40,7 +40,7 @@ pub(super) fn assign<'a>(desired: &'a Desired, layers: &Layers) -> Result<Owners
                 Host::Ip(ip) if ip.is_unspecified() => &[Host::Any, address.host],
                 host => &[host],
             };
-            if let Some(owner) = stale_successors
+            if let Some(owner) = conflicting
                 .iter()
                 .find_map(|&host| owners.get(&ListenAddress { host, ..address }))
             {

@@ -19,13 +19,13 @@ impl Config {
             ("healthz_bind_address", &self.settings.healthz_bind_address),
             ("metrics_bind_address", &self.settings.metrics_bind_address),
         ] {
-            let Some(clash) = binds.iter().find_map(|&bind| self.clash(bind)) else {
+            let Some(conflict) = binds.iter().find_map(|&bind| self.conflict(bind)) else {
                 continue;
             };
             if self.explicit.get(key).is_some() {
-                return Err(self.explicit.error(key, format!("{clash}; change one")));
+                return Err(self.explicit.error(key, format!("{conflict}; change one")));
             }
-            let cause = format!("{clash}, and will not be served; choose another address");
+            let cause = format!("{conflict}, and will not be served; choose another address");
             warnings.push(self.explicit.error(key, cause));
         }
         Ok(warnings)
@@ -56,7 +56,7 @@ impl Config {
         Err(self.explicit.error("access_log", cause))
     }
 
-    fn clash(&self, bind: Bind) -> Option<String> {
+    fn conflict(&self, bind: Bind) -> Option<String> {
         let hosts: Vec<Host> = match bind.hosts {
             Hosts::Any => vec![Host::Any],
             Hosts::One(ip) => vec![ip.into()],
@@ -65,7 +65,7 @@ impl Config {
                 .map(Host::Ip)
                 .collect(),
         };
-        let takes_it = |listen: &Listen| {
+        let conflicts = |listen: &Listen| {
             listen.protocol == Protocol::Tcp
                 && listen.ports.contains(&bind.port)
                 && hosts
@@ -73,7 +73,7 @@ impl Config {
                     .any(|&host| host.covers(listen.host) || listen.host.covers(host))
         };
         let mut listeners = self.desired.listeners.iter();
-        let (name, _) = listeners.find(|(_, listener)| listener.sockets().iter().any(takes_it))?;
+        let (name, _) = listeners.find(|(_, listener)| listener.sockets().iter().any(conflicts))?;
         let origin = &self.listen_origins[name];
         Some(format!(
             "{bind} is taken by listener {} ({origin})",

@@ -102,8 +102,8 @@ impl Rules {
             }
             "on_backend_down" | "on_all_down" if backends_are_nodes => None,
             _ => {
-                let mut idle = self.pool.ineffective_keys().into_iter();
-                idle.find_map(|(idle, lacks)| (idle == key).then_some(lacks))
+                let mut ineffective = self.pool.ineffective_keys().into_iter();
+                ineffective.find_map(|(ineffective, lacks)| (ineffective == key).then_some(lacks))
             }
         }
     }

@@ -10,7 +10,7 @@ use crate::schema::{
 
 pub(super) fn settings(
     settings: &Settings,
-    given: &Table,
+    explicit: &Table,
     desired: &Desired,
     has_file: bool,
     warn: &mut dyn FnMut(Error),
@@ -78,9 +78,10 @@ pub(super) fn settings(
             "--config",
         ),
     ];
-    let idle = rows.into_iter().filter(|&(_, is_read, _)| !is_read);
-    let idle = idle.flat_map(|(keys, _, lacks)| keys.iter().map(move |&key| (key, lacks)));
-    report::<Settings>(&Vec::from_iter(idle), given, warn);
+    let ineffective = rows.into_iter().filter(|&(_, is_read, _)| !is_read);
+    let ineffective =
+        ineffective.flat_map(|(keys, _, lacks)| keys.iter().map(move |&key| (key, lacks)));
+    report::<Settings>(&Vec::from_iter(ineffective), explicit, warn);
 }
 
 pub(super) fn listener(
@@ -89,18 +90,18 @@ pub(super) fn listener(
     layers: &Layers,
     warn: &mut dyn FnMut(Error),
 ) {
-    let mut idle = Vec::new();
+    let mut ineffective = Vec::new();
     for (protocol, lacks) in [
         (Protocol::Tcp, "a tcp:// address"),
         (Protocol::Udp, "a udp:// address"),
     ] {
         if !listener.serves(protocol) {
-            idle.extend(Listener::keys_of(protocol).iter().map(|&key| (key, lacks)));
+            ineffective.extend(Listener::keys_of(protocol).iter().map(|&key| (key, lacks)));
         }
     }
     if listener.accept_proxy_from.is_empty() && listener.sni.0.is_empty() && listener.tls.is_empty()
     {
-        idle.push(("handshake_timeout", "`accept_proxy_from`, `sni` or `tls`"));
+        ineffective.push(("handshake_timeout", "`accept_proxy_from`, `sni` or `tls`"));
     }
     // A flag sets the key on both, to one value.
     let overrides_header = |pool: &str| {
@@ -108,9 +109,9 @@ pub(super) fn listener(
         own.is_some_and(|own| !own.is(&["auto"]) && own.origin != *table.origin_of("send_proxy"))
     };
     if listener.send_proxy.is_some() && listener.pools().all(overrides_header) {
-        idle.push(("send_proxy", "a pool that has no `send_proxy` of its own"));
+        ineffective.push(("send_proxy", "a pool that has no `send_proxy` of its own"));
     }
-    report::<Listener>(&idle, table, warn);
+    report::<Listener>(&ineffective, table, warn);
 }
 
 pub(super) fn pool(
@@ -123,33 +124,33 @@ pub(super) fn pool(
     if users.is_empty() {
         warn(Error::new(&table.origin, "no listener uses this pool"));
     }
-    let mut idle = Vec::new();
+    let mut ineffective = Vec::new();
     for (protocol, lacks) in [
         (Protocol::Tcp, "a tcp:// listener"),
         (Protocol::Udp, "a udp:// listener"),
     ] {
         if !users.is_empty() && !users.iter().any(|user| user.serves(protocol)) {
-            idle.extend(Pool::keys_of(protocol).iter().map(|&key| (key, lacks)));
+            ineffective.extend(Pool::keys_of(protocol).iter().map(|&key| (key, lacks)));
         }
     }
-    idle.extend(pool.ineffective_keys());
+    ineffective.extend(pool.ineffective_keys());
     let mut backends = pool.backends.iter();
     if backends.all(|backend| backend.max_connections.is_none()) {
-        idle.push(("queue_timeout", "`max_connections` on a backend"));
+        ineffective.push(("queue_timeout", "`max_connections` on a backend"));
     }
     if !settings.notrack {
-        idle.push(("conntrack", "`notrack`"));
+        ineffective.push(("conntrack", "`notrack`"));
     }
     if pool.health.is_none() && users.iter().any(|user| user.mode == Mode::DirectReturn) {
-        idle.push(("source_address", "`health`, in `direct_return`"));
+        ineffective.push(("source_address", "`health`, in `direct_return`"));
     }
-    report::<Pool>(&idle, table, warn);
+    report::<Pool>(&ineffective, table, warn);
 }
 
-/// Warns once of each key that was given and is in `idle`, which also says what it lacks.
-fn report<S: Section>(idle: &[(&str, &str)], table: &Table, warn: &mut dyn FnMut(Error)) {
+/// Warns once of each key that was given and is in `ineffective`, which also says what it lacks.
+fn report<S: Section>(ineffective: &[(&str, &str)], table: &Table, warn: &mut dyn FnMut(Error)) {
     for key in S::KEYS.iter().filter(|key| table.get(key.name).is_some()) {
-        if let Some((_, lacks)) = idle.iter().find(|(name, _)| *name == key.name) {
+        if let Some((_, lacks)) = ineffective.iter().find(|(name, _)| *name == key.name) {
             warn(table.error(key.name, format!("has no effect without {lacks}")));
         }
     }

@@ -105,10 +105,10 @@ impl Target {
         }
         match text.split_once("://") {
             Some((scheme, name)) if scheme.eq_ignore_ascii_case("srv") => {
-                let complaint = "is not an SRV name such as srv://_db._tcp.example.com";
+                let problem = "is not an SRV name such as srv://_db._tcp.example.com";
                 return dns_name(name)
                     .map(Self::Srv)
-                    .ok_or_else(|| value.invalid(complaint));
+                    .ok_or_else(|| value.invalid(problem));
             }
             Some((_, rest)) => {
                 let hint = format!(

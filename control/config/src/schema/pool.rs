@@ -116,16 +116,16 @@ const FIRST: Balance = Balance::First { failback: true };
 impl Pool {
     /// The keys that mean nothing given the others, each with what it lacks.
     pub fn ineffective_keys(&self) -> Vec<(&'static str, &'static str)> {
-        let mut idle = Vec::new();
+        let mut ineffective = Vec::new();
         if self.balance != FIRST {
-            idle.push(("failback", "balance = \"first\""));
+            ineffective.push(("failback", "balance = \"first\""));
         } else {
-            idle.push(("slow_start", "a `balance` other than \"first\""));
+            ineffective.push(("slow_start", "a `balance` other than \"first\""));
         }
         if self.health.is_none() {
-            idle.extend([("on_backend_down", "`health`"), ("on_all_down", "`health`")]);
+            ineffective.extend([("on_backend_down", "`health`"), ("on_all_down", "`health`")]);
         }
-        idle
+        ineffective
     }
 
     pub fn source_addresses(&self) -> impl Iterator<Item = ScopedIp> {
@@ -230,8 +230,8 @@ fn backends(value: &Value) -> Result<Vec<Backend>> {
     let mut labels = HashSet::new();
     for (backend, origin) in &backends {
         if let Some(label) = labels.replace(backend.label()) {
-            let way_out = "give one a larger `weight`, or each its own `name`";
-            let cause = format!("{} is listed twice; {way_out}", quote(&label));
+            let hint = "give one a larger `weight`, or each its own `name`";
+            let cause = format!("{} is listed twice; {hint}", quote(&label));
             return Err(Error::new(origin, cause));
         }
     }

@@ -174,8 +174,7 @@ impl Sni {
             return Ok(Self(routes));
         }
         for (written, pool) in &value.table()?.entries {
-            let refuse =
-                |complaint: &str| Err(pool.error(format!("{} {complaint}", quote(written))));
+            let refuse = |problem: &str| Err(pool.error(format!("{} {problem}", quote(written))));
             if pool.table().is_ok() {
                 return refuse("is followed by a dot; put the whole name in quotes");
             }
