@@ -1,4 +1,5 @@
-//! Ringway's configuration. Internal: it has no stable API.
+//! Ringway's configuration, from flags, variables and a file to a desired state. The crate is
+//! internal and has no stable API.
 //!
 //! Each module imports only those before it: [`text`], [`keys`], [`certs`], [`schema`], [`load`].
 

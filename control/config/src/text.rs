@@ -41,7 +41,7 @@ pub fn decode(bytes: &[u8]) -> String {
     text.replace("\n\u{feff}", "\n")
 }
 
-/// Outside text, cut and escaped to fit in a message.
+/// Quotes outside text for a message, escaped and cut to a bounded length.
 pub fn quote(text: &str) -> String {
     const MAX_CHARS: usize = 80;
     match text.char_indices().nth(MAX_CHARS) {
@@ -58,10 +58,10 @@ pub fn quote_unknown(text: &str) -> String {
     }
 }
 
-/// The way out for a wrong `word`: the nearest right one, or else all of them.
+/// Advises on a wrong `word`: names the nearest of `choices`, or lists them if none is near.
 pub fn suggest<'a>(word: &str, choices: impl IntoIterator<Item = &'a str>) -> String {
     const MAX_LISTED: usize = 24;
-    // Out of 2. Two swapped letters in a word of three just reach it.
+    // The sum of two scores from 0 to 1. Two swapped letters in a word of three just reach it.
     const MIN_LIKENESS: f64 = 1.2;
     let word: String = word.chars().take(64).flat_map(char::to_lowercase).collect();
     let choices: Vec<&str> = choices.into_iter().collect();
@@ -98,18 +98,18 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     out.into()
 }
 
-/// Controls, line separators, and the marks that turn text round.
+/// Whether `c` is a control character, a line separator or a bidirectional override.
 pub fn is_terminal_control(c: char) -> bool {
     c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// A duration as it would be written in the file.
+/// Formats a duration as it would be written in the file.
 pub fn format_duration(duration: Duration) -> String {
     let signed = jiff::SignedDuration::try_from(duration).unwrap_or(jiff::SignedDuration::MAX);
     format!("{signed:#}")
 }
 
-/// An address with or without brackets. One that maps IPv4 into IPv6 becomes IPv4.
+/// Parses an IP address, with or without brackets. An IPv4-mapped address becomes IPv4.
 pub fn bare_ip(text: &str) -> Option<IpAddr> {
     let ip: IpAddr = without_brackets(text).parse().ok()?;
     Some(ip.to_canonical())
@@ -120,6 +120,7 @@ pub(crate) fn without_brackets(text: &str) -> &str {
     inner.unwrap_or(text)
 }
 
+/// Parses a network and clears its host bits. An IPv4-mapped network becomes IPv4.
 pub fn cidr(text: &str) -> Option<IpNet> {
     let network = text.replace(['[', ']'], "").parse::<IpNet>().ok()?.trunc();
     // Clients are compared as IPv4, so a rule in the mapped form would never match.

@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 
 use super::files::Error;
 
-/// What was made of some files. Loading the same contents again gives the same one, so sessions
-/// can be resumed across a reload, and two are equal unless a file has changed.
+/// A TLS configuration made from files. Loading the same contents again gives the same one, so
+/// sessions can be resumed across a reload, and two are equal unless a file has changed.
 pub struct Loaded<T>(Arc<T>);
 
 pub(super) fn digest(value: &impl Hash) -> u64 {
@@ -20,7 +20,7 @@ pub(super) fn digest(value: &impl Hash) -> u64 {
     hasher.finish()
 }
 
-/// What is in use, by a digest of all that it was made from.
+/// The configurations in use, by a digest of everything that each was made from.
 pub(super) struct Cache<T>(LazyLock<Mutex<HashMap<u64, Weak<T>>>>);
 
 impl<T> Cache<T> {

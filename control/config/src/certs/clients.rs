@@ -1,4 +1,4 @@
-//! Whose certificates are accepted from a client.
+//! Verifies the certificates of clients (mutual TLS).
 
 use std::sync::Arc;
 

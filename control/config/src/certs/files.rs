@@ -32,16 +32,18 @@ pub struct Error {
 #[derive(Clone, Copy)]
 pub struct Pair<'a> {
     pub cert: &'a Path,
-    /// `None` if it is in the certificate's file.
+    /// The key's file, or `None` if the key is in the certificate's.
     pub key: Option<&'a Path>,
 }
 
+/// The contents of a [`Pair`]'s files.
 #[derive(Hash)]
 pub(super) struct PairFiles {
     cert: File,
     key: Option<File>,
 }
 
+/// A certificate chain with its key, and what the leaf says.
 pub(super) struct Certified {
     pub key: Arc<CertifiedKey>,
     pub names: Vec<String>,
@@ -55,6 +57,7 @@ pub struct Validity {
     pub ends: Timestamp,
 }
 
+/// A file that has been read, with what its errors need to name it.
 #[derive(Hash)]
 pub struct File {
     /// The key of the configuration that names it.
@@ -108,6 +111,7 @@ impl PairFiles {
 }
 
 impl Validity {
+    /// Returns a warning if the certificate is not valid now.
     pub fn warning(&self) -> Option<String> {
         let now = Timestamp::now();
         let path = self.path.display();
@@ -142,7 +146,8 @@ impl File {
         }
     }
 
-    /// At least one. Those whose trust settings rule out this file's use are left out.
+    /// Returns the file's certificates, at least one. Those whose trust settings rule out this
+    /// file's use are left out.
     pub fn certificates(&self) -> Result<Vec<CertificateDer<'static>>, Error> {
         let text = self.text()?;
         let all: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(text.as_bytes()).collect();
@@ -174,7 +179,7 @@ impl File {
         Ok(bare.map(|der| der.to_vec().into()).collect())
     }
 
-    /// What else the file seems to be, and how to get PEM from it.
+    /// Says what else the file seems to be, and how to get PEM from it.
     fn other_format(&self, text: &str) -> Option<&'static str> {
         const PKCS7_OID: &[u8] = &[6, 9, 42, 134, 72, 134, 247, 13, 1, 7];
         let content_type = memchr::memmem::find(&self.bytes, PKCS7_OID)
@@ -247,13 +252,14 @@ impl File {
     }
 }
 
-/// When the certificate that `der` begins with is valid.
+/// Returns the period in which the certificate at the start of `der` is valid.
 pub(super) fn dates(der: &[u8]) -> Option<RangeInclusive<Timestamp>> {
     let [begins, ends] = Certificate::parse(der)?.validity()?;
     Some(timestamp(&begins)?..=timestamp(&ends)?)
 }
 
-/// The end of time, as some certificates give it, is a day beyond what a timestamp holds.
+/// Parses a certificate's date. The end of time, as some give it, is a day beyond what a timestamp
+/// holds.
 fn timestamp(text: &str) -> Option<Timestamp> {
     let time = DateTime::strptime("%Y%m%d%H%M%SZ", text).ok()?;
     Some(TimeZone::UTC.to_timestamp(time).unwrap_or(Timestamp::MAX))

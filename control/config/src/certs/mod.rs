@@ -43,7 +43,7 @@ pub struct Server {
 pub struct Client {
     pub for_traffic: Arc<dyn ClientConfigs>,
     pub for_probes: Arc<ClientConfig>,
-    /// Of the certificate that we show.
+    /// The validity of the client certificate that we present.
     pub validity: Option<Validity>,
 }
 
@@ -142,8 +142,8 @@ fn server_config(
     config
 }
 
-/// The store and the ticket key are this configuration's own, so no session gets round another's
-/// `client_ca`.
+/// Lets clients resume sessions. The store and the ticket key are this configuration's own, so no
+/// session gets round another's `client_ca`.
 fn enable_resumption(config: &mut ServerConfig) -> Result<(), Error> {
     let store: Arc<dyn StoresServerSessions> = ServerSessionMemoryCache::new(STORED_SESSIONS);
     let tickets: Arc<dyn ProducesTickets> = aws_lc_rs::Ticketer::new().map_err(|error| Error {

@@ -56,7 +56,8 @@ impl StoresServerSessions for Unexpired<dyn StoresServerSessions> {
     }
 }
 
-/// The layout of a session is private to rustls, so this looks for certificates at every offset.
+/// Drops a session that holds an expired certificate. A session's layout is private to rustls, so
+/// this looks for certificates at every offset.
 fn unless_expired(session: Vec<u8>) -> Option<Vec<u8>> {
     const SEQUENCE: u8 = 0x30;
     let now = Timestamp::now();
@@ -70,6 +71,7 @@ fn unless_expired(session: Vec<u8>) -> Option<Vec<u8>> {
 /// that it has accepted expires.
 pub(super) struct BackendSessions(Mutex<Generation>);
 
+/// A session cache, and the verifier that accepted its sessions.
 struct Generation {
     config: Arc<ClientConfig>,
     verifier: Arc<Verifier>,

@@ -1,4 +1,4 @@
-//! Whose certificates are accepted from a backend.
+//! Verifies the certificates of backends, against a CA file or the system's store.
 
 use std::hash::{Hash, Hasher};
 use std::path::Path;
@@ -23,6 +23,7 @@ pub(super) const NO_CA: &str = "holds no certificate that can be used as a CA";
 /// The system's store, from its first use until [`forget_system_trust`].
 static SYSTEM: Mutex<Option<Arc<SystemStore>>> = Mutex::new(None);
 
+/// Whose certificates are accepted from a backend.
 pub enum Trust<'a> {
     Anyone,
     System,
@@ -48,7 +49,7 @@ pub fn forget_system_trust() {
 }
 
 impl<'a> Trust<'a> {
-    /// From the keys `verify` and `ca`.
+    /// Reads the keys `verify` and `ca`.
     pub fn new(verify: bool, ca: Option<&'a Path>) -> Result<Self, Error> {
         match (verify, ca) {
             (false, Some(_)) => Err(Error {
@@ -71,7 +72,8 @@ impl<'a> Trust<'a> {
 }
 
 impl SystemStore {
-    /// The lock is not held while reading, since a file system may hang.
+    /// Returns the store, and reads it if need be. The lock is not held while reading, since a file
+    /// system may hang.
     fn get() -> Result<Arc<Self>, Error> {
         if let Some(store) = SYSTEM.lock().clone() {
             return Ok(store);
@@ -156,7 +158,7 @@ impl Verifier {
         Ok(Self::new(Some(roots)))
     }
 
-    /// One with the same trust that has accepted nothing yet.
+    /// Makes a verifier with the same trust that has accepted nothing yet.
     pub(super) fn fresh(&self) -> Self {
         Self::new(self.roots.clone())
     }

@@ -8,8 +8,8 @@ use crate::text::printable;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// Reads as `file:line: key: cause`, on one line whatever the names in it hold. It never quotes a
-/// line of the file, which may hold a password.
+/// A mistake or a warning. It reads `file:line: key: cause`, on one line whatever the names in it
+/// hold. It never quotes a line of the file, which may hold a password.
 #[derive(Clone, Debug, thiserror::Error)]
 pub struct Error {
     origin: Origin,
@@ -59,7 +59,7 @@ impl Error {
         self
     }
 
-    /// For a value that was written under another key than the one it was read as.
+    /// Names the key that the operator wrote, for a value that was read under another.
     pub fn renamed(mut self, read_as: &str, written_as: &str) -> Self {
         if let Some(rest) = self.key.strip_prefix(read_as) {
             self.key = format!("{written_as}{rest}");
@@ -96,6 +96,7 @@ pub enum Origin {
 }
 
 impl Origin {
+    /// Names the origin with its kind, as `ringway check` prints it.
     pub fn describe(&self) -> String {
         match self {
             Self::Default => self.to_string(),

@@ -1,8 +1,9 @@
-//! `${NAME}` and `${NAME:-default}` in the file's strings.
+//! Expands `${NAME}` and `${NAME:-default}` in the file's strings.
 
 use std::env::VarError;
 use std::net::Ipv6Addr;
 
+/// Looks up an environment variable.
 pub type Environment<'a> = &'a dyn Fn(&str) -> Result<String, VarError>;
 
 /// Replaces each reference once; what a variable holds is not looked at again.

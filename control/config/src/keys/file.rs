@@ -12,6 +12,7 @@ use super::value::{Data, Table, Value};
 use super::{nesting, syntax};
 use crate::text::decode;
 
+/// Reads a file's bytes into a table, with variables expanded.
 pub fn parse(path: &Path, bytes: &[u8], env: Environment<'_>) -> Result<Table> {
     let text = decode(bytes);
     let path: Arc<Path> = path.into();
@@ -62,6 +63,7 @@ pub fn parse_argument(text: &str, origin: Origin) -> Value {
     }
 }
 
+/// Converts the TOML parser's tree into [`Value`]s.
 struct Reader<'a> {
     source: &'a str,
     locate: &'a dyn Fn(usize) -> Origin,

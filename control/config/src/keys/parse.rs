@@ -63,7 +63,8 @@ pub fn or_off<T>(parse: impl Fn(&Value) -> Result<T>) -> impl Fn(&Value) -> Resu
     }
 }
 
-/// A mistake inside a list or a table is no attempt to turn the whole off.
+/// Adds to the error that `off` is allowed, unless the value is a list or a table: whoever wrote
+/// one of those did not mean to turn the key off.
 pub fn mention_off(value: &Value, error: Error) -> Error {
     match value.text() {
         Ok(_) => error.or_off(),
@@ -141,7 +142,7 @@ pub fn number(min: u32, max: u32) -> impl Fn(&Value) -> Result<u32> {
     }
 }
 
-/// A limit on connections, flows or datagrams.
+/// Parses a limit on connections, flows or datagrams.
 pub fn limit(value: &Value) -> Result<u32> {
     number(1, 1_000_000_000)(value)
 }
@@ -150,7 +151,7 @@ pub fn port(value: &Value) -> Result<u16> {
     number(1, u16::MAX.into())(value).map(|port| port as u16)
 }
 
-/// A duration that may be zero.
+/// Parses a duration that may be zero.
 pub fn duration(value: &Value) -> Result<Duration> {
     const MAX_DAYS: u64 = 30;
     let text = value.text()?.to_ascii_lowercase();
@@ -186,10 +187,12 @@ pub fn duration(value: &Value) -> Result<Duration> {
     }
 }
 
+/// Parses a duration of at least a millisecond.
 pub fn timeout(value: &Value) -> Result<Duration> {
     between(Duration::from_millis(1), Duration::MAX)(value)
 }
 
+/// Parses a duration from `min` to `max`.
 pub fn between(min: Duration, max: Duration) -> impl Fn(&Value) -> Result<Duration> {
     move |value| match duration(value)? {
         short if short < min => {
@@ -200,7 +203,7 @@ pub fn between(min: Duration, max: Duration) -> impl Fn(&Value) -> Result<Durati
     }
 }
 
-/// A name that goes into logs, labels and tables.
+/// Parses a name that goes into logs, labels and tables.
 pub fn name(value: &Value) -> Result<String> {
     const MAX_BYTES: usize = 255;
     match value.text()? {
@@ -212,7 +215,7 @@ pub fn name(value: &Value) -> Result<String> {
     }
 }
 
-/// A path; a relative one in a file starts at that file's folder.
+/// Parses a path. A relative path in a file starts at that file's folder.
 pub fn path(value: &Value) -> Result<PathBuf> {
     let text = value.text()?;
     if text.is_empty() || text.contains('\0') {
@@ -246,7 +249,7 @@ pub fn networks(value: &Value) -> Result<Vec<IpNet>> {
     })
 }
 
-/// Digits only: `u16::from_str` would take a plus sign.
+/// Parses a port from digits only, since `u16::from_str` would take a plus sign.
 pub fn port_number(text: &str) -> Option<u16> {
     text.parse()
         .ok()

@@ -18,7 +18,7 @@ use crate::text::{bare_ip, quote, without_brackets};
 #[serde(into = "String", try_from = "String")]
 pub struct ScopedIp {
     ip: IpAddr,
-    /// 0 for no zone.
+    /// The interface's index, or 0 for no zone.
     scope_id: u32,
 }
 
@@ -33,7 +33,8 @@ pub enum ScopedIpError {
 }
 
 impl ScopedIp {
-    /// Reads `text`, a part of `value`. `None` if it is no address; an error if its zone is wrong.
+    /// Parses `text`, a part of `value`. Returns `None` if it is no address, and an error if its
+    /// zone is wrong.
     pub fn read(text: &str, value: &Value) -> error::Result<Option<Self>> {
         match text.parse() {
             Ok(ip) => Ok(Some(ip)),
@@ -59,7 +60,7 @@ impl ScopedIp {
         self.ip.is_unspecified()
     }
 
-    /// As it is written before a port.
+    /// Formats the address as it is written before a port, with brackets round IPv6.
     pub fn bracketed(self) -> String {
         match self.ip {
             IpAddr::V4(_) => self.to_string(),
@@ -135,7 +136,7 @@ impl From<SocketAddr> for ScopedIp {
     }
 }
 
-/// With port 0, for `bind`.
+/// Gives the address port 0, for `bind`.
 impl From<ScopedIp> for SocketAddr {
     fn from(scoped: ScopedIp) -> Self {
         scoped.with_port(0)
@@ -173,7 +174,7 @@ fn takes_zone(ip: IpAddr) -> bool {
     matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
 }
 
-/// A name comes before a number, as in `getaddrinfo`.
+/// Finds a zone's interface. A name is tried before a number, as in `getaddrinfo`.
 fn interface_index(zone: &str) -> Result<u32, ScopedIpError> {
     let socket = UnixDatagram::unbound().map_err(ScopedIpError::Lookup)?;
     let by_number = || zone.parse().ok().filter(|&index| index != 0);

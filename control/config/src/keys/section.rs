@@ -162,6 +162,7 @@ impl Key {
     }
 }
 
+/// Refuses an entry of `table` that is not among `keys`, or that is there in two spellings.
 pub fn refuse_unknown(table: &Table, keys: &[&str]) -> Result<()> {
     let mut seen = vec![false; keys.len()];
     for (name, value) in &table.entries {
@@ -176,6 +177,7 @@ pub fn refuse_unknown(table: &Table, keys: &[&str]) -> Result<()> {
     Ok(())
 }
 
+/// Parses the key `name` of `table`, or its default if it is absent.
 pub fn read<T>(
     table: &Table,
     name: &str,

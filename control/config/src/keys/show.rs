@@ -10,14 +10,16 @@ use ipnet::IpNet;
 use super::scoped_ip::ScopedIp;
 use crate::text::{format_duration, is_terminal_control};
 
+/// A value that can be written as TOML.
 pub trait Show {
     fn show(&self) -> String;
 }
 
+/// Quotes text as a TOML string that is safe to print on a terminal.
 pub fn string(text: impl Display) -> String {
     // JSON's escapes are all valid in TOML.
     let quoted = serde_json::Value::from(text.to_string()).to_string();
-    // It leaves some of these alone.
+    // serde_json leaves some terminal controls unescaped.
     let escape = |c| {
         if is_terminal_control(c) {
             format!("\\u{:04x}", u32::from(c))

@@ -5,6 +5,7 @@ use crate::text::quote;
 const QUOTES: &str =
     "text needs quotes, as in \"10s\" or \"10.0.0.1:80\", and `true` and `false` are lower case";
 
+/// Words a TOML parser's error for the operator.
 pub fn cause(text: &str, error: &toml::de::Error) -> String {
     let (message, span) = (error.message(), error.span().unwrap_or_default());
     if let ("duplicate key", Some(key)) = (message, text.get(span.clone())) {
@@ -22,8 +23,8 @@ pub fn cause(text: &str, error: &toml::de::Error) -> String {
     format!("not valid TOML at column {column}: {cause}")
 }
 
-/// Recognises the file of another proxy by a line that opens one of its sections. After a [table], such
-/// a line is a mistake in a file of ours.
+/// Recognises another proxy's configuration by a line that opens one of its sections. Only lines
+/// before the first `[table]` count: after it, such a line is a mistake in a file of ours.
 pub fn other_proxy(text: &str) -> Option<String> {
     const NGINX: [&str; 5] = ["events", "http", "server", "stream", "upstream"];
     let mut before_tables = text
@@ -52,7 +53,8 @@ pub fn other_proxy(text: &str) -> Option<String> {
     ))
 }
 
-/// Names a character that came with text from a web page or a word processor, and looks right.
+/// Names a character that looks like ASCII and is not, as pasted from a web page or a word
+/// processor.
 fn confusable_char(line: &str) -> Option<String> {
     let kind = |c: char| match c {
         '\u{2018}'..='\u{201f}' | '\u{ff02}' | '\u{ff07}' => Some("quote"),
@@ -67,7 +69,7 @@ fn confusable_char(line: &str) -> Option<String> {
     ))
 }
 
-/// The habit from another format that the line shows, or else the parser's `message`.
+/// Returns a hint if the line uses another format's syntax, and otherwise the parser's `message`.
 fn syntax_hint<'a>(line: &str, message: &'a str) -> &'a str {
     let starts = |starts: &[&str]| starts.iter().any(|start| line.starts_with(start));
     let says = |words: &[&str]| words.iter().any(|word| message.contains(word));

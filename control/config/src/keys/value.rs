@@ -3,21 +3,24 @@
 use super::error::{Error, Origin, Result};
 use crate::text::{quote, quote_unknown};
 
+/// An untyped value, with the place where it was written.
 #[derive(Clone, Debug)]
 pub struct Value {
     pub data: Data,
     pub origin: Origin,
-    /// It was written in single quotes, with what would be an escape in double quotes.
+    /// Whether it was written in single quotes, with what would be an escape in double quotes.
     pub has_literal_escape: bool,
 }
 
 #[derive(Clone, Debug)]
 pub enum Data {
-    /// Numbers and booleans too, so that `"${WORKERS}"` and a flag read as `4` does.
+    /// Any scalar. Numbers and booleans are text too, so that `"${WORKERS}"` and a flag read as `4`
+    /// does.
     Text(String),
     List(Vec<Value>),
     Table(Table),
-    /// Could not be read, for this reason. That is an error only if nothing overrides the value.
+    /// A value that could not be read, with the reason. It is an error only if nothing overrides
+    /// it.
     Broken(String),
 }
 
@@ -34,7 +37,7 @@ impl Value {
         }
     }
 
-    /// The text without the spaces round it.
+    /// Returns the text without the spaces round it.
     pub fn text(&self) -> Result<&str> {
         self.exact_text().map(str::trim)
     }
@@ -96,7 +99,8 @@ impl Value {
         Error::new(&self.origin, cause)
     }
 
-    /// An error that quotes the text, followed by `problem`. Not for values that may be secret.
+    /// Makes an error that quotes the text, followed by `problem`. Do not use it for a value that
+    /// may be secret.
     pub fn invalid(&self, problem: impl std::fmt::Display) -> Error {
         match self.text() {
             Ok(text) => self.error(format!("{} {problem}", quote_unknown(text))),
@@ -143,7 +147,7 @@ impl Table {
         taken.map(|(_, value)| value).collect()
     }
 
-    /// Where `key` was written, or else the table itself.
+    /// Returns where `key` was written, or the table's own origin if the key is absent.
     pub fn origin_of(&self, key: &str) -> &Origin {
         self.get(key).map_or(&self.origin, |value| &value.origin)
     }

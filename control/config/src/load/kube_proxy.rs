@@ -29,8 +29,8 @@ pub const ALIASES: [(&str, &str); 3] = [
     ("master", "api_server"),
 ];
 
-/// Its flags that mean nothing here. Those that make it do something else than serve, such as
-/// `--cleanup`, stay unknown.
+/// kube-proxy's flags that we accept and do not use. Those that make it do something other than
+/// serve, such as `--cleanup`, stay unknown.
 pub const UNUSED_FLAGS: [&str; 35] = [
     "bind-address",
     "boot-id-file",
@@ -69,7 +69,7 @@ pub const UNUSED_FLAGS: [&str; 35] = [
     "vmodule",
 ];
 
-/// Likewise, but they need no value.
+/// kube-proxy's unused flags that need no value.
 pub const UNUSED_SWITCHES: [&str; 6] = [
     "bind-address-hard-fail",
     "iptables-localhost-nodeports",
@@ -82,24 +82,26 @@ pub const UNUSED_SWITCHES: [&str; 6] = [
 /// What a KubeProxyConfiguration says.
 pub struct ProxyConfig {
     pub settings: Table,
+    /// The fields that we do not use.
     unused: Vec<String>,
-    /// Unless told otherwise, kube-proxy would open NodePorts on every address of the host.
+    /// Whether kube-proxy would, by default, open NodePorts on every address of the host.
     has_wide_node_ports: bool,
 }
 
-/// For a file that is not TOML.
+/// Whether a file that is not TOML is meant as a KubeProxyConfiguration.
 pub fn is_proxy_config(bytes: &[u8]) -> bool {
     let has_kind = |line: &str| !line.trim_start().starts_with('#') && line.contains(KIND);
     String::from_utf8_lossy(bytes).lines().any(has_kind)
 }
 
+/// Translates a KubeProxyConfiguration into our settings.
 pub fn read(path: &Path, bytes: &[u8]) -> Result<ProxyConfig> {
     let text = String::from_utf8_lossy(bytes);
     let origin = |field: &str| Origin::File {
         path: path.into(),
         line: line_of(&text, field),
     };
-    // kubeadm keeps it among other documents.
+    // kubeadm keeps the KubeProxyConfiguration among other YAML documents.
     let documents: Vec<Json> = serde_saphyr::from_multiple(&text).map_err(|error| {
         let error = error.to_string();
         let cause = error
@@ -140,6 +142,7 @@ pub fn read(path: &Path, bytes: &[u8]) -> Result<ProxyConfig> {
     })
 }
 
+/// Refuses kube-proxy's file and flags unless `replace_kube_proxy` is set.
 pub fn refuse_unless_replacing(
     file: &Table,
     overrides: &Overrides,
@@ -161,7 +164,7 @@ pub fn refuse_unless_replacing(
     }
 }
 
-/// What an operator who comes from kube-proxy should hear once.
+/// Lists what an operator who comes from kube-proxy should hear once, at start.
 pub fn startup_warnings(
     explicit: &Table,
     overrides: &Overrides,
@@ -191,7 +194,7 @@ pub fn startup_warnings(
     warnings
 }
 
-/// IPVS mode goes by the section for iptables.
+/// Names the `masqueradeAll` field of the proxy mode in use. IPVS mode uses that of iptables.
 fn masquerade_field(root: &Json) -> &'static str {
     match root["mode"].as_str() {
         Some("nftables") => "nftables.masqueradeAll",
@@ -199,7 +202,8 @@ fn masquerade_field(root: &Json) -> &'static str {
     }
 }
 
-/// kubeadm writes every field, with an empty value for a default.
+/// Converts a field, unless it is empty: kubeadm writes every field, with an empty value for a
+/// default.
 fn value(json: &Json, origin: &Origin) -> Option<Value> {
     let data = match json {
         Json::Null => return None,
@@ -218,7 +222,7 @@ fn value(json: &Json, origin: &Origin) -> Option<Value> {
     Some(Value::of(data, origin.clone()))
 }
 
-/// A section of which nothing is used is named as a whole.
+/// Lists the fields that are not in `used`. A section of which nothing is used is named as a whole.
 fn unused(section: &Json, prefix: &str, used: &[&str]) -> Vec<String> {
     let mut names = Vec::new();
     for (name, inner) in section.as_object().into_iter().flatten() {
@@ -233,7 +237,7 @@ fn unused(section: &Json, prefix: &str, used: &[&str]) -> Vec<String> {
     names
 }
 
-/// Follows the parts of `field` down the lines of block-style YAML; 0 if that fails.
+/// Finds the line of a dotted `field` in block-style YAML. Returns 0 if that fails.
 fn line_of(text: &str, field: &str) -> usize {
     let mut lines = text.lines().zip(1..);
     let mut find = |name: &str| {

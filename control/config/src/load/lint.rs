@@ -76,7 +76,8 @@ pub fn of_listener(listener: &Listener, table: &Table, warn: &mut dyn FnMut(Erro
     }
 }
 
-/// Finds the habit of ordered rules, where a last `deny all` follows what is allowed.
+/// Finds a `deny` that cancels `allow`, as written by someone used to ordered rules that end in
+/// `deny all`.
 pub fn overruled_allow(listener: &Listener) -> Option<String> {
     let allowed = listener.allow.0.as_ref()?;
     let denied = IpNet::aggregate(&listener.deny);
@@ -178,7 +179,8 @@ fn missing_zone(
     }
 }
 
-/// `2001:db8::1:8080` is a sound address, but more often one with a port.
+/// Warns of an address such as `2001:db8::1:8080`, which is valid but more often meant to have a
+/// port.
 fn ports_without_brackets(table: &Table, key: &str, warn: &mut dyn FnMut(Error)) {
     let warning = |item: &Value| {
         let address = item

@@ -9,13 +9,13 @@ use crate::text::{quote, quote_unknown, suggest};
 /// The name of the listener that `--listen` and `--to` make.
 const FLAGS_LISTENER: &str = "default";
 
-/// Flags and variables, the former already laid over the latter.
+/// The values from flags and variables. Where a key has both, the flag has already won.
 #[derive(Clone, Debug, Default)]
 pub struct Overrides {
     pub settings: Table,
     pub listener: Table,
     pub pool: Table,
-    /// Those that mean nothing to us.
+    /// The flags of kube-proxy that were given, and that we do not use.
     pub kube_proxy_flags: Vec<&'static str>,
     /// A warning for each flag that takes one value and was given several.
     pub repeated_flags: Vec<Error>,
@@ -61,7 +61,7 @@ impl Layers {
         if let Some(Ok(true)) = settings.get("replace_kube_proxy").map(parse::boolean) {
             return Err(settings.error("replace_kube_proxy", "needs --kubernetes node"));
         }
-        // This one is a setting and a listener's key alike.
+        // `announce` is both a setting and a listener's key.
         let mut for_listeners = overrides.listener.clone();
         if let Some(value) = overrides.settings.get("announce") {
             for_listeners.set("announce", value.clone());
@@ -82,7 +82,7 @@ impl Layers {
                 continue;
             }
             overlay(pool, &overrides.pool);
-            // Else the file's pool would beat the flag on the listener.
+            // A pool's `send_proxy` beats its listener's, and the file must not beat a flag.
             if let Some(value) = overrides.listener.get("send_proxy")
                 && pool.get("send_proxy").is_some()
             {
@@ -102,8 +102,8 @@ impl Layers {
         Err(listener.error(key, cause))
     }
 
-    /// With both `listen` and `to`, the overrides describe a listener of their own, and this returns
-    /// true. Otherwise they apply to every listener in the file.
+    /// Applies the listener flags. With both `listen` and `to` they describe a listener of their
+    /// own, and this returns true. Otherwise they apply to every listener in the file.
     fn override_listeners(&mut self, overrides: &Table) -> Result<bool> {
         let listen = overrides.get("listen");
         let to = overrides.get("to");
@@ -135,6 +135,7 @@ impl Layers {
         Ok(own_listener)
     }
 
+    /// Turns each listener's `to` into a pool that bears the listener's name.
     fn make_pools_of_to(&mut self) -> Result<()> {
         for (name, listener) in &mut self.listeners {
             let Some(to) = listener.get("to").cloned() else {
@@ -212,7 +213,8 @@ fn rest_of_dotted_name(table: &Table) -> Option<(String, &Table)> {
     })
 }
 
-/// A right key in the wrong table deserves better than the nearest spelling.
+/// Refuses a known key in the wrong table, and says where it belongs instead of guessing at a
+/// spelling.
 fn refuse_misplaced(settings: &Table, listeners: &Tables, pools: &Tables) -> Result<()> {
     let home_of = |key: &str| {
         if Settings::has_key(key) {

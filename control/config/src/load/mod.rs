@@ -38,6 +38,7 @@ pub struct Sources {
     pub document: Document,
 }
 
+/// Where the TOML text comes from.
 #[derive(Debug, Default)]
 pub enum Document {
     #[default]
@@ -46,6 +47,7 @@ pub enum Document {
     BuiltIn(String),
 }
 
+/// A configuration that has been loaded and validated.
 #[derive(Debug)]
 pub struct Config {
     pub settings: Settings,
@@ -54,9 +56,9 @@ pub struct Config {
     pub desired: Desired,
     /// Where each listener's addresses were written.
     pub listen_origins: HashMap<Name, Origin>,
-    /// What is allowed but may not be meant.
+    /// Warnings about what is allowed but may not be meant.
     pub warnings: Vec<Error>,
-    /// Like warnings, but not worth repeating at a reload.
+    /// Warnings that are not worth repeating at a reload.
     pub startup_warnings: Vec<Error>,
     /// In a Kubernetes role, the keys of a Service without annotations.
     pub service_defaults: Option<Defaults>,
@@ -71,7 +73,7 @@ impl Sources {
         }
     }
 
-    /// The bytes of the document, for [`load`](Self::load).
+    /// Reads the bytes of the document, for [`load`](Self::load).
     pub fn read(&self) -> Result<Vec<u8>> {
         match &self.document {
             Document::None => Ok(Vec::new()),
@@ -82,18 +84,19 @@ impl Sources {
         }
     }
 
+    /// Lays the overrides over `document`, and validates the result.
     pub fn load(&self, document: &[u8]) -> Result<Config> {
         self.build(document, None)
     }
 
-    /// Also lists each effective value with its origin.
+    /// Loads as [`load`](Self::load) does, and also lists each effective value with its origin.
     pub fn explain(&self, document: &[u8]) -> Result<(Config, String)> {
         let mut report = String::new();
         Ok((self.build(document, Some(&mut report))?, report))
     }
 
-    /// Reads no more than it must, so that a mistake elsewhere does not cut a command off from the
-    /// process that it wants to tell about it.
+    /// Finds the admin socket for a command. It parses no other key, so that a mistake elsewhere in
+    /// the file does not cut the command off from the running process.
     pub fn admin_socket(&self) -> Result<Option<PathBuf>> {
         let mut explicit = Table::default();
         let file = match self.overrides.settings.get("admin_socket") {
@@ -108,7 +111,7 @@ impl Sources {
         roles::admin_socket_to_call(explicit)
     }
 
-    /// The document as a whole.
+    /// Returns the origin that stands for the document as a whole.
     pub fn origin(&self) -> Origin {
         self.path().map_or(Origin::Default, |path| Origin::File {
             path: path.as_path().into(),

@@ -40,6 +40,7 @@ pub(super) fn check_pool(pool: &mut Pool, table: &Table, users: &[&Listener]) ->
     }
 }
 
+/// Refuses a transparent listener that has no backend of its own address family.
 fn check_families(pool: &Pool, table: &Table, user: &Listener) -> Result<()> {
     let lacks_family = |listen: &&Listen| {
         let Some(vip) = listen.host.ip() else {
@@ -57,6 +58,7 @@ fn check_families(pool: &Pool, table: &Table, user: &Listener) -> Result<()> {
     }
 }
 
+/// Checks a pool for direct return, and makes Maglev its default.
 fn check_direct(pool: &mut Pool, table: &Table, users: &[&Listener]) -> Result<()> {
     refuse_stateful_keys::<Pool>(table)?;
     match pool.balance {

@@ -1,4 +1,4 @@
-//! Which listener has each address. No two may claim the same one.
+//! Finds the listener of each address, and refuses two that claim the same one.
 
 use std::collections::HashMap;
 
@@ -9,7 +9,7 @@ use crate::keys::Result;
 use crate::schema::{Desired, Name};
 use crate::text::quote;
 
-/// Far above any descriptor limit in use; it bounds the work done on a mistyped range.
+/// Bounds the work done on a mistyped range. It is far above any descriptor limit in use.
 const MAX_ADDRESSES: usize = 1 << 20;
 
 pub(super) type Owners<'a> = HashMap<ListenAddress, &'a Name>;

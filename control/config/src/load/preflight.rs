@@ -1,4 +1,5 @@
-//! What `ringway run` would meet as it starts, as far as `check` can tell without opening anything.
+//! Finds what would stop `ringway run` at start, as far as `check` can tell without opening
+//! anything.
 
 use std::path::Path;
 
@@ -11,7 +12,7 @@ use crate::schema::{Bind, Hosts, Listen, LogDestination};
 use crate::text::quote;
 
 impl Config {
-    /// Returns the warnings.
+    /// Checks the access log's folder and the HTTP servers' addresses. Returns the warnings.
     pub fn preflight(&self) -> Result<Vec<Error>> {
         self.check_access_log()?;
         let mut warnings = Vec::new();
@@ -31,7 +32,7 @@ impl Config {
         Ok(warnings)
     }
 
-    /// Where `--takeover` looks for the running process.
+    /// Returns the socket where `--takeover` looks for the running process.
     pub fn takeover_socket(&self) -> Result<&Path> {
         let cause = "is off, and --takeover needs it; name the running process's socket";
         let socket = self.settings.admin_socket.as_deref();
@@ -42,7 +43,7 @@ impl Config {
         let Some(LogDestination::File(path)) = &self.settings.access_log else {
             return Ok(());
         };
-        // Whether we may look there says nothing of the user that will run it.
+        // A folder that we may not read passes, since another user may run the process.
         let is_missing = |folder: &&Path| match folder.metadata() {
             Ok(found) => !found.is_dir(),
             Err(error) => error.kind() != std::io::ErrorKind::PermissionDenied,
@@ -56,6 +57,7 @@ impl Config {
         Err(self.explicit.error("access_log", cause))
     }
 
+    /// Describes the listener that has `bind`'s address, if there is one.
     fn conflict(&self, bind: Bind) -> Option<String> {
         let hosts: Vec<Host> = match bind.hosts {
             Hosts::Any => vec![Host::Any],

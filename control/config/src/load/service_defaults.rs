@@ -8,21 +8,22 @@ use super::merge::Overrides;
 use crate::keys::{Data, Error, Origin, Result, Section, Table, Tag, Value};
 use crate::schema::{Listener, Pool};
 
-/// Where a Service's defaults are not a file's. Conntrack lets a half-closed connection wait an
-/// hour, and a caller that a NetworkPolicy turns away must not get a pod ejected for everyone.
+/// The defaults that differ between a Service and a file. Conntrack lets a half-closed connection
+/// wait an hour, and a client that a NetworkPolicy turns away must not get a pod ejected for
+/// everyone.
 const SERVICE_DEFAULTS: [(&str, &str); 2] =
     [("half_close_timeout", "1h"), ("passive_health", "off")];
 
 const BACKEND_LIMIT: &str = "a limit on a backend, which a Service cannot have";
 
-/// The keys of one port. It has no address and no backend yet.
+/// The listener and pool keys of one Service port, with no address and no backend yet.
 #[derive(Clone, Debug)]
 pub struct Rules {
     pub listener: Listener,
     pub pool: Pool,
 }
 
-/// What holds for a port without annotations: the listener and pool flags.
+/// The keys of a port without annotations, which come from the listener and pool flags.
 #[derive(Clone, Debug)]
 pub struct Defaults {
     keys: Table,
@@ -52,13 +53,13 @@ impl Defaults {
         &self.rules.listener
     }
 
-    /// A warning for each flag that no annotation could give an effect.
+    /// Warns of a flag that no annotation could give an effect.
     pub fn unused_flags(&self) -> Option<Error> {
         let flag = self.keys.get("queue_timeout")?;
         Some(flag.error(format!("has no effect without {BACKEND_LIMIT}")))
     }
 
-    /// These defaults under a port's annotations.
+    /// Lays a port's annotations over these defaults.
     pub fn with<'a>(
         &self,
         annotations: impl ExactSizeIterator<Item = (&'a str, &'a Value)>,
@@ -93,7 +94,8 @@ impl Rules {
         })
     }
 
-    /// What `key` needs to have an effect, if that is missing. Nodes are probed without `health`.
+    /// Returns what `key` lacks to have an effect. Backends that are nodes are probed even without
+    /// `health`.
     pub fn lack_of(&self, key: &str, backends_are_nodes: bool) -> Option<&'static str> {
         match key {
             "queue_timeout" => Some(BACKEND_LIMIT),
@@ -108,7 +110,7 @@ impl Rules {
         }
     }
 
-    /// Drops the header of the other protocol, and has probes send the one that is left.
+    /// Drops the PROXY header of the other protocol, and has probes send the one that is left.
     pub fn fit(&mut self, protocol: Option<Protocol>) {
         let listener = &mut self.listener;
         match protocol {

@@ -1,8 +1,10 @@
-use crate::keys::parse_argument;
+//! Tests of loading, from text and flags to a configuration or an error.
+
 use std::path::Path;
 use std::time::Duration;
 
 use super::*;
+use crate::keys::parse_argument;
 
 const WEB: &str = "[listener.web]\nlisten = 'tcp://:80'\nto = '203.0.113.1:80'\n";
 const POOLED: &str =

@@ -79,8 +79,8 @@ fn listener(table: &Table, layers: &Layers, warn: &mut dyn FnMut(Error)) -> Resu
     Ok(listener)
 }
 
-/// A listener whose addresses share one zone has no clients from another, so there that zone adds
-/// nothing to a network. Returns its table with that zone taken out of the networks.
+/// Returns a listener's table with its own zone taken out of its networks. If all its addresses
+/// share one zone, it has no clients from another, so that zone adds nothing to a network.
 fn without_own_zone(table: &Table) -> Option<Table> {
     let listen = table.get("listen")?.list(Listen::parse).ok()?;
     let mut zones = listen.iter().map(|listen| listen.host.scope_id());

@@ -14,7 +14,7 @@ use crate::text::{quote, split_port, suggest};
 keywords!(Protocol { "tcp" => Protocol::Tcp, "udp" => Protocol::Udp });
 show_as!(string: Listen, Target);
 
-/// `tcp://:80`, `udp://[::1]:5000-5100`.
+/// An address to listen on, such as `tcp://:80` or `udp://[::1]:5000-5100`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Listen {
     pub protocol: Protocol,
@@ -87,10 +87,10 @@ impl fmt::Display for Listen {
     }
 }
 
-/// Where a backend is. Without a port, it is the one that the client used.
+/// A backend's address. If it has no port, the port that the client connected to is used.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Target {
-    /// With port 0 for none.
+    /// An IP address, with port 0 if none was written.
     Ip(SocketAddr),
     Name(String, Option<u16>),
     Srv(String),
@@ -139,7 +139,8 @@ impl Target {
         }
     }
 
-    /// `None` for a name. Port 0 stands for the one that the client used.
+    /// Returns the address, or `None` for a DNS name. Port 0 stands for the port that the client
+    /// used.
     pub fn socket_address(&self) -> Option<SocketAddr> {
         match *self {
             Self::Ip(address) => Some(address),
@@ -147,7 +148,7 @@ impl Target {
         }
     }
 
-    /// The port that was written.
+    /// Returns the port, if one was written.
     pub fn port(&self) -> Option<u16> {
         match *self {
             Self::Ip(address) => Some(address.port()).filter(|&port| port != 0),
@@ -200,7 +201,7 @@ pub fn matches_selector(label: &str, address: SocketAddr, selector: &str) -> boo
         || found_by.is_some_and(|entry| entry == selector || split_port(entry).0 == selector)
 }
 
-/// Our form of Docker's `:53/udp`, nginx's `53 udp` and HAProxy's `udp@:53`.
+/// Translates Docker's `:53/udp`, nginx's `53 udp` and HAProxy's `udp@:53` into our form.
 fn other_spelling(text: &str) -> Option<String> {
     let (protocol, address) = match text.split_once('@') {
         Some(parts) => parts,
@@ -217,7 +218,8 @@ fn other_spelling(text: &str) -> Option<String> {
     Some(quote(&format!("{protocol}://{colon}{}", address.trim())))
 }
 
-/// What to write in place of `text`, whose `address` has no port that can be told from its host.
+/// Says what to write in place of `text`, whose `address` has no port that can be told from its
+/// host.
 fn missing_port(text: &str, address: &str) -> String {
     let scheme = text.strip_suffix(address).unwrap_or_default();
     let is_ports = |ports: &str| ports.split('-').all(|port| port_number(port).is_some());

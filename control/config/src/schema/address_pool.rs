@@ -10,7 +10,8 @@ use crate::keys::show::{Show, string};
 use crate::keys::{Result, Value};
 use crate::text::{bare_ip, cidr};
 
-/// Where no Service can be reached by unicast. IPv4 loopback will do for a trial on one host.
+/// The networks where no Service can be reached by unicast. IPv4 loopback is allowed, for a trial
+/// on one host.
 const UNUSABLE: [&str; 6] = [
     "0.0.0.0/8",
     "224.0.0.0/4",
@@ -54,7 +55,7 @@ impl AddressPool {
         self.0.iter().any(|range| range.contains(&ip))
     }
 
-    /// Those of one family.
+    /// Lists the pool's addresses of one family.
     pub fn addresses(&self, is_ipv6: bool) -> impl Iterator<Item = IpAddr> {
         let walk = move |range: &RangeInclusive<IpAddr>| match (*range.start(), *range.end()) {
             (IpAddr::V4(first), IpAddr::V4(last)) if !is_ipv6 => {
@@ -106,8 +107,9 @@ fn range(item: &Value) -> Result<RangeInclusive<IpAddr>> {
     }
 }
 
-/// A pool is often a slice of a wider subnet, so its ends are left out only where they are likely
-/// to be that subnet's own: `.0`, `.255`, and the first address of a /64.
+/// Returns the usable addresses of a CIDR. A pool is often a slice of a wider subnet, so its ends
+/// are left out only where they are likely to be that subnet's own: `.0`, `.255`, and the first
+/// address of a /64.
 fn hosts(network: IpNet) -> RangeInclusive<IpAddr> {
     match network {
         _ if network.max_prefix_len() - network.prefix_len() < 2 => {

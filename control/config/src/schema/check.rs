@@ -48,6 +48,8 @@ keys! {
         steps: Vec<Step> = "" => |value: &Value| value.list(Step::parse),
     }
     derived {
+        /// The TLS client of an HTTPS probe. `None` if the system trusts nothing, so that the
+        /// pool's `tls` must stand in.
         trust: Option<Loaded<Client>>,
         /// The header that the pool's traffic carries, for `send_proxy = "auto"`.
         traffic_header: Option<Version>,
@@ -56,6 +58,7 @@ keys! {
     }
 }
 
+/// The protocol of a probe.
 #[derive(Clone, Copy, Debug, Hash, PartialEq)]
 pub enum Kind {
     Tcp,
@@ -67,6 +70,7 @@ pub enum Kind {
 keywords!(Kind { "tcp" => Kind::Tcp, "http" => Kind::Http, "https" => Kind::Https, "udp" => Kind::Udp });
 
 impl Kind {
+    /// Lists the keys that a check of this kind refuses.
     fn unused_keys(self) -> &'static [&'static str] {
         match self {
             Self::Tcp | Self::Udp => {
@@ -81,7 +85,8 @@ impl Kind {
 impl Check {
     /// Reads a table, or a bare kind.
     pub fn read(value: &Value) -> Result<Self> {
-        // It may be steps that have lost their braces, so it is not quoted.
+        // The text may be steps that have lost their braces and hold a password, so it is not
+        // quoted.
         if value.text().is_ok_and(|text| text.contains(['=', '{'])) {
             return Err(value.error("is neither a kind nor a table; write { kind = \"tcp\", ... }"));
         }
@@ -154,7 +159,7 @@ impl Show for Check {
     }
 }
 
-/// Sends some bytes, then waits for others. Either may be empty.
+/// One step of a probe's dialogue: it sends some bytes, then waits for others. Either may be empty.
 #[derive(Clone, Hash, PartialEq)]
 pub struct Step {
     pub send: Vec<u8>,
@@ -180,7 +185,7 @@ impl Step {
         Ok(step)
     }
 
-    /// The offset just past the first match of `expect` in `reply`.
+    /// Returns the offset just past the first match of `expect` in `reply`.
     pub fn end_of_match(&self, reply: &[u8]) -> Option<usize> {
         let len = self.expect.len();
         let start = if is_exact(&self.mask) {
@@ -215,7 +220,7 @@ impl Show for Step {
     }
 }
 
-/// The bytes under `key` or its hexadecimal form, and the mask of the bits that are given.
+/// Returns the bytes under `key` or its hexadecimal form, and the mask of the bits that are given.
 fn payload(step: &Table, key: &str) -> Result<(Vec<u8>, Vec<u8>)> {
     const MAX_KIB: usize = 16;
     /// The search for a pattern takes time in proportion to its length.
@@ -296,7 +301,7 @@ fn path(value: &Value) -> Result<String> {
     }
 }
 
-/// Text that can stand in an HTTP request without changing its shape.
+/// Parses text that can stand in an HTTP request without changing its shape.
 fn token(value: &Value) -> Result<String> {
     match value.text()? {
         text if (1..=4096).contains(&text.len()) && text.bytes().all(|b| b.is_ascii_graphic()) => {

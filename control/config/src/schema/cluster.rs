@@ -12,9 +12,9 @@ show_as!(string: Uri);
 /// Where NodePorts are served.
 #[derive(Clone, Debug, PartialEq)]
 pub struct NodePortAddresses {
-    /// On the Node's primary address of each family.
+    /// Whether they are served on the Node's primary address of each family.
     pub primary: bool,
-    /// On the host's addresses within these.
+    /// They are also served on the host's addresses within these networks.
     pub networks: Vec<IpNet>,
 }
 

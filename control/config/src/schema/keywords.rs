@@ -7,6 +7,7 @@ use tracing::Level;
 
 use crate::keys::parse::keywords;
 
+/// How a VIP is advertised: by ARP and NDP, or as a route for a BGP daemon.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum AnnounceMethod {
     L2,
@@ -39,6 +40,7 @@ keywords!(Level {
     "trace" => Level::TRACE,
 });
 
+/// Where the access log goes.
 #[derive(Clone, Debug, PartialEq)]
 pub enum LogDestination {
     Stdout,

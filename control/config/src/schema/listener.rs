@@ -67,16 +67,17 @@ keys! {
         shards("N"): Auto<u32> = "auto" => or_auto(number(1, 1024)),
     }
     derived {
-        /// Its addresses are not bound: the host's rules bring their clients to a shared socket.
+        /// Whether TPROXY rules bring its clients to a shared socket, so that its addresses are not
+        /// bound.
         captured: bool,
-        /// Those that see our address even in transparent mode.
+        /// The backends that see our address (SNAT) even in transparent mode.
         masquerade_backends: Vec<IpNet>,
-        /// The first that has the peer counts.
+        /// Rules by source network. The first that contains the peer applies.
         source_overrides: Vec<SourceOverride>,
     }
 }
 
-/// Peers that a listener treats otherwise.
+/// Another pool and mode for the clients from some networks.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SourceOverride {
     pub peers: Arc<Networks>,
@@ -85,6 +86,7 @@ pub struct SourceOverride {
     pub masquerade_backends: Vec<IpNet>,
 }
 
+/// How a listener forwards: from our address, from the client's, or by direct server return (DSR).
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Mode {
     Proxy,
@@ -101,7 +103,8 @@ keywords!(Version { "v1" => Version::V1, "v2" => Version::V2 });
 keywords!(DatagramHeader { "every" => DatagramHeader::Every, "first" => DatagramHeader::First });
 
 impl Listener {
-    /// The addresses that need a socket. Direct return takes its packets before any would.
+    /// Returns the addresses that need a socket. Direct return takes its packets before a socket
+    /// would.
     pub fn sockets(&self) -> &[Listen] {
         match self.mode {
             Mode::Proxy | Mode::Transparent => &self.listen,
@@ -109,12 +112,12 @@ impl Listener {
         }
     }
 
-    /// `pool`, which only a listener with `sni` may lack.
+    /// Returns `pool`, which only a listener with `sni` may lack.
     pub fn fallback(&self) -> Option<&str> {
         Some(&*self.pool).filter(|pool| !pool.is_empty())
     }
 
-    /// Each pool once, the fall-back first. There is at least one.
+    /// Lists each of its pools once, the fall-back first. There is at least one.
     pub fn pools(&self) -> impl Iterator<Item = &str> {
         let named = self.sni.0.values().filter(|pool| **pool != self.pool);
         let named: BTreeSet<&str> = named.map(String::as_str).collect();
@@ -126,7 +129,7 @@ impl Listener {
     }
 }
 
-/// `None` lets everyone in; an empty list, no one.
+/// The clients that are let in. `None` admits everyone, and an empty list no one.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Allow(pub Option<Vec<IpNet>>);
 
@@ -153,7 +156,7 @@ fn allow(value: &Value) -> Result<Allow> {
     }
 }
 
-/// The kernel counts it in whole seconds, up to 32,767.
+/// Parses `TCP_KEEPIDLE`, which the kernel counts in whole seconds, up to 32,767.
 fn keepalive(value: &Value) -> Result<Duration> {
     parse::between(Duration::from_secs(1), Duration::from_hours(9))(value)
 }

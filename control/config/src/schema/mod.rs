@@ -1,5 +1,5 @@
-//! What should be served. Every source of configuration yields these types, and nothing
-//! downstream knows which source spoke.
+//! The typed configuration: the process's settings, and the listeners and pools to serve. A file
+//! and a cluster yield the same types.
 
 mod address;
 mod address_pool;
@@ -25,9 +25,11 @@ pub use self::pool::{Backend, Encapsulation, Pool};
 pub use self::settings::{AfterTakeover, Settings};
 pub use self::tls::{BackendTls, Certificate, Credentials, Sni};
 
+/// The name of a listener or a pool.
 pub type Name = Arc<str>;
 
-/// Each listener's pools are among `pools`, and no two listeners have the same address.
+/// The listeners and pools that should be served. Each listener's pools are among `pools`, and no
+/// two listeners have the same address.
 #[derive(Debug, Default)]
 pub struct Desired {
     pub listeners: BTreeMap<Name, Arc<Listener>>,
@@ -42,7 +44,7 @@ pub struct Change {
 }
 
 impl Desired {
-    /// For a source that only knows whole states, as a file does.
+    /// Computes the change to `next`, for a source that knows only whole states, as a file does.
     pub fn change_to(&self, next: &Self) -> Change {
         Change {
             listeners: differences(&self.listeners, &next.listeners),

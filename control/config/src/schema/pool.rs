@@ -61,7 +61,8 @@ keys! {
     derived {
         /// How long a client address keeps its backend after its last new connection or flow.
         affinity: Option<Duration>,
-        /// Its sockets bear the mark even without `notrack`, for rules that its source keeps.
+        /// Whether its sockets bear our `SO_MARK` even without `notrack`, for a Kubernetes role's
+        /// own rules.
         untracked: bool,
     }
 }
@@ -92,6 +93,7 @@ keys! {
     }
 }
 
+/// How direct return carries a packet to a backend.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub enum Encapsulation {
     None,
@@ -114,7 +116,7 @@ keywords!(OnAllDown { "reject" => OnAllDown::Reject, "try" => OnAllDown::Try });
 const FIRST: Balance = Balance::First { failback: true };
 
 impl Pool {
-    /// The keys that mean nothing given the others, each with what it lacks.
+    /// Lists the keys that have no effect given the others, each with what it lacks.
     pub fn ineffective_keys(&self) -> Vec<(&'static str, &'static str)> {
         let mut ineffective = Vec::new();
         if self.balance != FIRST {
@@ -132,12 +134,13 @@ impl Pool {
         self.source_address.get().into_iter().flatten().copied()
     }
 
-    /// The first `source_address` that can reach `target`.
+    /// Returns the first `source_address` that can reach `target`.
     pub fn source_for(&self, target: SocketAddr) -> Option<ScopedIp> {
         self.source_addresses()
             .find(|source| source.can_reach(target))
     }
 
+    /// Translates the keys into the data plane's settings.
     pub fn settings(&self, starting: bool) -> PoolSettings {
         let passive = self.passive_health.as_ref();
         PoolSettings {
@@ -186,6 +189,7 @@ impl Backend {
         Ok(backend)
     }
 
+    /// Makes a backend whose other keys have their defaults.
     pub fn at(address: Target) -> Self {
         Self {
             name: Auto(fixed_label(&address)),
@@ -197,7 +201,7 @@ impl Backend {
         }
     }
 
-    /// Unique within its pool.
+    /// Returns the backend's name, or else its address. A label is unique within its pool.
     pub fn label(&self) -> String {
         let name = self.name.get().cloned();
         name.unwrap_or_else(|| self.address.to_string())
@@ -220,7 +224,8 @@ impl Show for Passive {
     }
 }
 
-/// A zone is shown by the name of its interface, which may change. A label must not.
+/// Fixes the label of an address with a zone. A zone is shown by its interface's name, which may
+/// change, and a label must not.
 fn fixed_label(address: &Target) -> Option<String> {
     address.has_zone().then(|| address.to_string())
 }

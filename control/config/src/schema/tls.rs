@@ -61,18 +61,19 @@ keywords!(ClientAuth { "required" => ClientAuth::Required, "optional" => ClientA
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Sni(pub BTreeMap<String, String>);
 
-/// Keys that name certificate files, and what was made of those.
+/// A table of keys that name certificate files, with the TLS configuration made from them.
 pub trait Credentials: Clone + PartialEq {
     fn files(&self) -> impl Iterator<Item = &Path>;
 
-    /// Reads the files, again if need be.
+    /// Reads the files, and replaces what was loaded before.
     fn load(&mut self) -> std::result::Result<(), certs::Error>;
 
-    /// Of the certificate that we show.
+    /// Returns the validity of the certificate that we present.
     fn validity(&self) -> Option<&Validity>;
 }
 
 impl Certificate {
+    /// Reads `off`, a table or a list of tables, and loads their files.
     pub fn read_all(value: &Value) -> Result<Vec<Self>> {
         if value.is(OFF) {
             return Ok(Vec::new());
@@ -138,6 +139,7 @@ impl BackendTls {
         loaded(tls, table)
     }
 
+    /// Translates the keys into the data plane's settings.
     pub fn encryption(&self) -> BackendTlsConfig {
         let client = self.loaded.as_ref().expect("loaded when it was read");
         let name = self.server_name.get().cloned();
