@@ -12,7 +12,7 @@ use ipnet::{IpNet, Ipv4Net};
 const MAX_FILE_MIB: u64 = 16;
 
 /// Reads a whole file, up to a bound in size and time.
-pub fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
+pub(crate) fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
     ringway_host::files::read(path, MAX_FILE_MIB << 20)
 }
 
@@ -51,7 +51,7 @@ pub fn quote(text: &str) -> String {
 }
 
 /// Quotes text that was not understood, and points out a character that may only look right.
-pub fn quote_unknown(text: &str) -> String {
+pub(crate) fn quote_unknown(text: &str) -> String {
     match text.chars().find(|c| !c.is_ascii()).map(u32::from) {
         Some(code) => format!("{} (U+{code:04X} is not ASCII)", quote(text)),
         None => quote(text),
@@ -99,7 +99,7 @@ pub fn printable(text: &str) -> Cow<'_, str> {
 }
 
 /// Whether `c` is a control character, a line separator or a bidirectional override.
-pub fn is_terminal_control(c: char) -> bool {
+pub(crate) fn is_terminal_control(c: char) -> bool {
     c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 

@@ -1,10 +1,10 @@
 //! Shares one TLS configuration among all the keys that name files with the same contents.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Deref;
-use std::sync::{Arc, LazyLock, Weak};
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
@@ -21,11 +21,11 @@ pub(super) fn digest(value: &impl Hash) -> u64 {
 }
 
 /// The configurations in use, by a digest of everything that each was made from.
-pub(super) struct Cache<T>(LazyLock<Mutex<HashMap<u64, Weak<T>>>>);
+pub(super) struct Cache<T>(Mutex<BTreeMap<u64, Weak<T>>>);
 
 impl<T> Cache<T> {
     pub(super) const fn new() -> Self {
-        Self(LazyLock::new(Mutex::default))
+        Self(Mutex::new(BTreeMap::new()))
     }
 
     pub(super) fn get_or_make(

@@ -59,7 +59,7 @@ pub struct Validity {
 
 /// A file that has been read, with what its errors need to name it.
 #[derive(Hash)]
-pub struct File {
+pub(super) struct File {
     /// The key of the configuration that names it.
     key: &'static str,
     path: PathBuf,
@@ -132,7 +132,7 @@ impl Validity {
 }
 
 impl File {
-    pub fn read(key: &'static str, path: &Path) -> Result<Self, Error> {
+    pub(super) fn read(key: &'static str, path: &Path) -> Result<Self, Error> {
         match read_bounded(path) {
             Ok(bytes) => Ok(Self {
                 key,
@@ -148,7 +148,7 @@ impl File {
 
     /// Returns the file's certificates, at least one. Those whose trust settings rule out this
     /// file's use are left out.
-    pub fn certificates(&self) -> Result<Vec<CertificateDer<'static>>, Error> {
+    pub(super) fn certificates(&self) -> Result<Vec<CertificateDer<'static>>, Error> {
         let text = self.text()?;
         let all: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(text.as_bytes()).collect();
         let mut all = all.map_err(|error| self.damaged(&error))?;
@@ -197,7 +197,7 @@ impl File {
         })
     }
 
-    pub fn error(&self, problem: &str) -> Error {
+    pub(super) fn error(&self, problem: &str) -> Error {
         Error {
             key: self.key,
             cause: format!("{} {problem}", self.path.display()),

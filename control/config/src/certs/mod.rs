@@ -24,8 +24,8 @@ use self::clients::ClientVerifier;
 pub use self::files::{Error, Pair, Validity};
 use self::files::{File, PROVIDER, PairFiles};
 use self::sessions::{BackendSessions, Unexpired};
-use self::trust::Verifier;
-pub use self::trust::{NO_SYSTEM_TRUST, Trust, forget_system_trust};
+pub(crate) use self::trust::{NO_SYSTEM_TRUST, forget_system_trust};
+use self::trust::{Trust, Verifier};
 
 /// Sessions kept for each certificate, for the TLS 1.2 clients that take no tickets.
 const STORED_SESSIONS: usize = 512;
@@ -94,9 +94,13 @@ impl Server {
 }
 
 impl Client {
-    pub fn load(trust: Trust<'_>, pair: Option<Pair<'_>>) -> Result<Loaded<Self>, Error> {
+    pub fn load(
+        verify: bool,
+        ca: Option<&Path>,
+        pair: Option<Pair<'_>>,
+    ) -> Result<Loaded<Self>, Error> {
         static CACHE: Cache<Client> = Cache::new();
-        let trust = trust.read()?;
+        let trust = Trust::read(verify, ca)?;
         let pair = pair.map(PairFiles::read).transpose()?;
         CACHE.get_or_make(&(&trust, &pair), || {
             let verifier = Arc::new(Verifier::of(&trust)?);

@@ -17,57 +17,42 @@ use rustls::{CertificateError, DigitallySignedStruct, RootCertStore, SignatureSc
 use super::cache::digest;
 use super::files::{Error, File, PROVIDER, dates};
 
-pub const NO_SYSTEM_TRUST: &str = "this system trusts no certificate; name a file here, install ca-certificates, or set verify = false";
+pub(crate) const NO_SYSTEM_TRUST: &str = "this system trusts no certificate; name a file here, install ca-certificates, or set verify = false";
 pub(super) const NO_CA: &str = "holds no certificate that can be used as a CA";
 
 /// The system's store, from its first use until [`forget_system_trust`].
 static SYSTEM: Mutex<Option<Arc<SystemStore>>> = Mutex::new(None);
 
 /// Whose certificates are accepted from a backend.
-pub enum Trust<'a> {
-    Anyone,
-    System,
-    Only(&'a Path),
-}
-
-/// A [`Trust`] whose files have been read.
 #[derive(Hash)]
-pub enum TrustFiles {
+pub(super) enum Trust {
     Anyone,
     System(Arc<SystemStore>),
     Only(File),
 }
 
-pub struct SystemStore {
+pub(super) struct SystemStore {
     digest: u64,
     roots: Option<Arc<Roots>>,
 }
 
 /// Has the system's store read again at its next use. All pools of one load share that reading.
-pub fn forget_system_trust() {
+pub(crate) fn forget_system_trust() {
     *SYSTEM.lock() = None;
 }
 
-impl<'a> Trust<'a> {
-    /// Reads the keys `verify` and `ca`.
-    pub fn new(verify: bool, ca: Option<&'a Path>) -> Result<Self, Error> {
+impl Trust {
+    /// Reads the certificates that the keys `verify` and `ca` ask for.
+    pub(super) fn read(verify: bool, ca: Option<&Path>) -> Result<Self, Error> {
         match (verify, ca) {
             (false, Some(_)) => Err(Error {
                 key: "ca",
                 cause: "has no effect with verify = false; remove one".to_owned(),
             }),
             (false, None) => Ok(Self::Anyone),
-            (true, None) => Ok(Self::System),
-            (true, Some(path)) => Ok(Self::Only(path)),
+            (true, None) => SystemStore::get().map(Self::System),
+            (true, Some(path)) => File::read("ca", path).map(Self::Only),
         }
-    }
-
-    pub fn read(self) -> Result<TrustFiles, Error> {
-        Ok(match self {
-            Self::Anyone => TrustFiles::Anyone,
-            Self::System => TrustFiles::System(SystemStore::get()?),
-            Self::Only(path) => TrustFiles::Only(File::read("ca", path)?),
-        })
     }
 }
 
@@ -144,13 +129,13 @@ struct Roots {
 }
 
 impl Verifier {
-    pub(super) fn of(trust: &TrustFiles) -> Result<Self, Error> {
+    pub(super) fn of(trust: &Trust) -> Result<Self, Error> {
         let roots = match trust {
-            TrustFiles::Anyone => return Ok(Self::new(None)),
-            TrustFiles::Only(file) => {
+            Trust::Anyone => return Ok(Self::new(None)),
+            Trust::Only(file) => {
                 Roots::new(file.certificates()?).ok_or_else(|| file.error(NO_CA))?
             }
-            TrustFiles::System(store) => store.roots.clone().ok_or_else(|| Error {
+            Trust::System(store) => store.roots.clone().ok_or_else(|| Error {
                 key: "ca",
                 cause: NO_SYSTEM_TRUST.to_owned(),
             })?,

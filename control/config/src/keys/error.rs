@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::text::printable;
 
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A mistake or a warning. It reads `file:line: key: cause`, on one line whatever the names in it
 /// hold. It never quotes a line of the file, which may hold a password.

@@ -4,13 +4,13 @@ use std::env::VarError;
 use std::net::Ipv6Addr;
 
 /// Looks up an environment variable.
-pub type Environment<'a> = &'a dyn Fn(&str) -> Result<String, VarError>;
+pub(super) type Environment<'a> = &'a dyn Fn(&str) -> Result<String, VarError>;
 
 /// Replaces each reference once; what a variable holds is not looked at again.
 ///
 /// With `brackets`, an IPv6 address that stands where a host does gets its square brackets.
 /// An error names at most a variable, since the text may be a password.
-pub fn expand(text: &str, brackets: bool, env: Environment<'_>) -> Result<String, String> {
+pub(super) fn expand(text: &str, brackets: bool, env: Environment<'_>) -> Result<String, String> {
     let mut out = String::with_capacity(text.len());
     let mut rest = text;
     while let Some((before, after)) = rest.split_once("${") {

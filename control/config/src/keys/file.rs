@@ -13,7 +13,7 @@ use super::{nesting, syntax};
 use crate::text::decode;
 
 /// Reads a file's bytes into a table, with variables expanded.
-pub fn parse(path: &Path, bytes: &[u8], env: Environment<'_>) -> Result<Table> {
+pub(crate) fn parse(path: &Path, bytes: &[u8], env: Environment<'_>) -> Result<Table> {
     let text = decode(bytes);
     let path: Arc<Path> = path.into();
     let line_ends: Vec<usize> = text.match_indices('\n').map(|(at, _)| at).collect();

@@ -11,17 +11,17 @@ const MAX_LEVELS: usize = 80;
 
 #[derive(Debug, thiserror::Error)]
 #[error("tables or lists are nested too deeply; the limit is {MAX_LEVELS} levels")]
-pub struct TooDeep {
+pub(super) struct TooDeep {
     pub offset: usize,
 }
 
-pub fn check_document(text: &str) -> Result<(), TooDeep> {
+pub(super) fn check_document(text: &str) -> Result<(), TooDeep> {
     let mut depth = Depth::default();
     parse_document(&Source::new(text).lex().into_vec(), &mut depth, &mut ());
     depth.error.map_or(Ok(()), Err)
 }
 
-pub fn check_value(text: &str) -> Result<(), TooDeep> {
+pub(super) fn check_value(text: &str) -> Result<(), TooDeep> {
     let mut depth = Depth::default();
     parse_value(&Source::new(text).lex().into_vec(), &mut depth, &mut ());
     depth.error.map_or(Ok(()), Err)

@@ -43,7 +43,7 @@ macro_rules! keywords {
 }
 pub(crate) use keywords;
 
-pub fn keyword<T: Keyword>(value: &Value) -> Result<T> {
+pub(crate) fn keyword<T: Keyword>(value: &Value) -> Result<T> {
     let text = value.text()?;
     T::from_word(text).ok_or_else(|| {
         let hint = suggest(text, T::WORDS.iter().map(|(word, _)| *word));
@@ -52,7 +52,9 @@ pub fn keyword<T: Keyword>(value: &Value) -> Result<T> {
 }
 
 /// Lets a value be `off` (or `none`).
-pub fn or_off<T>(parse: impl Fn(&Value) -> Result<T>) -> impl Fn(&Value) -> Result<Option<T>> {
+pub(crate) fn or_off<T>(
+    parse: impl Fn(&Value) -> Result<T>,
+) -> impl Fn(&Value) -> Result<Option<T>> {
     move |value| {
         if value.is(OFF) {
             return Ok(None);
@@ -65,32 +67,34 @@ pub fn or_off<T>(parse: impl Fn(&Value) -> Result<T>) -> impl Fn(&Value) -> Resu
 
 /// Adds to the error that `off` is allowed, unless the value is a list or a table: whoever wrote
 /// one of those did not mean to turn the key off.
-pub fn mention_off(value: &Value, error: Error) -> Error {
+pub(crate) fn mention_off(value: &Value, error: Error) -> Error {
     match value.text() {
         Ok(_) => error.or_off(),
         Err(_) => error,
     }
 }
 
-pub const OFF: &[&str] = &["off", "none", "false"];
-pub const UNSET: &[&str] = &["auto", ""];
+pub(crate) const OFF: &[&str] = &["off", "none", "false"];
+pub(crate) const UNSET: &[&str] = &["auto", ""];
 
 /// Lets a value be `auto`, which leaves it to be worked out later.
-pub fn or_auto<T>(parse: impl Fn(&Value) -> Result<T>) -> impl Fn(&Value) -> Result<Auto<T>> {
-    auto_if(&["auto"], parse)
-}
-
-/// Like [`or_auto`], but also takes the empty flag that an unset variable leaves in a DaemonSet.
-pub fn or_unset<T>(parse: impl Fn(&Value) -> Result<T>) -> impl Fn(&Value) -> Result<Auto<T>> {
-    auto_if(UNSET, parse)
-}
-
-fn auto_if<T>(
-    words: &[&str],
+pub(crate) fn or_auto<T>(
     parse: impl Fn(&Value) -> Result<T>,
 ) -> impl Fn(&Value) -> Result<Auto<T>> {
     move |value| {
-        if value.is(words) {
+        if value.is(&["auto"]) {
+            return Ok(Auto(None));
+        }
+        Ok(Auto(Some(parse(value)?)))
+    }
+}
+
+/// Like [`or_auto`], but also takes the empty flag that an unset variable leaves in a DaemonSet.
+pub(crate) fn or_unset<T>(
+    parse: impl Fn(&Value) -> Result<T>,
+) -> impl Fn(&Value) -> Result<Auto<T>> {
+    move |value| {
+        if value.is(UNSET) {
             return Ok(Auto(None));
         }
         Ok(Auto(Some(parse(value)?)))

@@ -9,7 +9,7 @@ use ringway_lb::Host;
 use rustix::net::netdevice;
 use serde::{Deserialize, Serialize};
 
-use super::error;
+use super::error::Result;
 use super::value::Value;
 use crate::text::{bare_ip, quote, without_brackets};
 
@@ -35,7 +35,7 @@ pub enum ScopedIpError {
 impl ScopedIp {
     /// Parses `text`, a part of `value`. Returns `None` if it is no address, and an error if its
     /// zone is wrong.
-    pub fn read(text: &str, value: &Value) -> error::Result<Option<Self>> {
+    pub fn read(text: &str, value: &Value) -> Result<Option<Self>> {
         match text.parse() {
             Ok(ip) => Ok(Some(ip)),
             Err(ScopedIpError::NotAnAddress) => Ok(None),
@@ -52,7 +52,7 @@ impl ScopedIp {
     }
 
     /// Whether it is link-local and has no zone. The kernel neither binds nor connects to those.
-    pub fn lacks_zone(self) -> bool {
+    pub(crate) fn lacks_zone(self) -> bool {
         takes_zone(self.ip) && !self.has_zone()
     }
 
@@ -61,14 +61,14 @@ impl ScopedIp {
     }
 
     /// Formats the address as it is written before a port, with brackets round IPv6.
-    pub fn bracketed(self) -> String {
+    pub(crate) fn bracketed(self) -> String {
         match self.ip {
             IpAddr::V4(_) => self.to_string(),
             IpAddr::V6(_) => format!("[{self}]"),
         }
     }
 
-    pub fn with_port(self, port: u16) -> SocketAddr {
+    pub(crate) fn with_port(self, port: u16) -> SocketAddr {
         match self.ip {
             IpAddr::V4(ip) => (ip, port).into(),
             IpAddr::V6(ip) => SocketAddrV6::new(ip, port, 0, self.scope_id).into(),
@@ -81,7 +81,7 @@ impl ScopedIp {
     }
 
     /// Whether a socket bound to it can connect to `target`: the family and any zones must agree.
-    pub fn can_reach(self, target: SocketAddr) -> bool {
+    pub(crate) fn can_reach(self, target: SocketAddr) -> bool {
         let target = Self::from(target);
         let zones_differ = self.has_zone() && target.has_zone() && self.scope_id != target.scope_id;
         self.ip.is_ipv4() == target.ip.is_ipv4() && !zones_differ

@@ -39,36 +39,37 @@ macro_rules! keys {
             $($($(#[$derived_meta])* pub $derived: $derived_type,)+)?
         }
 
-        impl $crate::keys::Section for $section {
-            const KEYS: &[$crate::keys::Key] = &[$($crate::keys::Key {
-                name: stringify!($key),
-                help: concat!($($help),+),
-                placeholder: $crate::keys::section::keys!(@option $($placeholder)?),
-                default: $crate::keys::section::keys!(@option $($default)?),
-                tags: &[$($($crate::keys::Tag::$tag),+)?],
-            }),+];
+        // The block keeps these imports out of the caller's module.
+        const _: () = {
+            use $crate::keys::section::{read, refuse_unknown};
+            use $crate::keys::{Key, Result, Section, Table, show::Show};
 
-            fn parse(table: &$crate::keys::Table) -> $crate::keys::Result<Self> {
-                $crate::keys::section::refuse_unknown(table, &[$(stringify!($key)),+])?;
-                Ok(Self {
-                    $($key: $crate::keys::section::read(
-                        table,
-                        stringify!($key),
-                        $crate::keys::section::keys!(@option $($default)?),
-                        $parse,
-                    )?,)+
-                    $($($derived: Default::default(),)+)?
-                })
-            }
+            impl Section for $section {
+                const KEYS: &[Key] = &[$(Key {
+                    name: stringify!($key),
+                    help: concat!($($help),+),
+                    placeholder: keys!(@option $($placeholder)?),
+                    default: keys!(@option $($default)?),
+                    tags: &[$($($crate::keys::Tag::$tag),+)?],
+                }),+];
 
-            fn show_keys(&self) -> Vec<(&'static str, String)> {
-                vec![$((stringify!($key), $crate::keys::show::Show::show(&self.$key))),+]
-            }
+                fn parse(table: &Table) -> Result<Self> {
+                    refuse_unknown(table, &[$(stringify!($key)),+])?;
+                    Ok(Self {
+                        $($key: read(table, stringify!($key), keys!(@option $($default)?), $parse)?,)+
+                        $($($derived: Default::default(),)+)?
+                    })
+                }
 
-            fn differs_in(&self, other: &Self, key: &str) -> bool {
-                $(key == stringify!($key) && self.$key != other.$key)||+
+                fn show_keys(&self) -> Vec<(&'static str, String)> {
+                    vec![$((stringify!($key), Show::show(&self.$key))),+]
+                }
+
+                fn differs_in(&self, other: &Self, key: &str) -> bool {
+                    $(key == stringify!($key) && self.$key != other.$key)||+
+                }
             }
-        }
+        };
     };
     (@option) => { None };
     (@option $text:literal) => { Some($text) };
@@ -100,10 +101,11 @@ pub trait Section: Sized {
 
     /// Lists the keys that have no effect without a listener of this protocol.
     fn keys_of(protocol: Protocol) -> Vec<&'static str> {
-        match protocol {
-            Protocol::Tcp => Self::keys_with(Tag::Tcp).collect(),
-            Protocol::Udp => Self::keys_with(Tag::Udp).collect(),
-        }
+        let tag = match protocol {
+            Protocol::Tcp => Tag::Tcp,
+            Protocol::Udp => Tag::Udp,
+        };
+        Self::keys_with(tag).collect()
     }
 
     /// Writes an inline table of the keys that are neither off nor in `omit`.
@@ -163,7 +165,7 @@ impl Key {
 }
 
 /// Refuses an entry of `table` that is not among `keys`, or that is there in two spellings.
-pub fn refuse_unknown(table: &Table, keys: &[&str]) -> Result<()> {
+pub(crate) fn refuse_unknown(table: &Table, keys: &[&str]) -> Result<()> {
     let mut seen = vec![false; keys.len()];
     for (name, value) in &table.entries {
         let Some(index) = keys.iter().position(|key| key.eq_ignore_ascii_case(name)) else {
@@ -178,7 +180,7 @@ pub fn refuse_unknown(table: &Table, keys: &[&str]) -> Result<()> {
 }
 
 /// Parses the key `name` of `table`, or its default if it is absent.
-pub fn read<T>(
+pub(crate) fn read<T>(
     table: &Table,
     name: &str,
     default: Option<&str>,

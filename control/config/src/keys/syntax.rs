@@ -6,8 +6,9 @@ const QUOTES: &str =
     "text needs quotes, as in \"10s\" or \"10.0.0.1:80\", and `true` and `false` are lower case";
 
 /// Words a TOML parser's error for the operator.
-pub fn cause(text: &str, error: &toml::de::Error) -> String {
-    let (message, span) = (error.message(), error.span().unwrap_or_default());
+pub(super) fn cause(text: &str, error: &toml::de::Error) -> String {
+    let message = error.message();
+    let span = error.span().unwrap_or_default();
     if let ("duplicate key", Some(key)) = (message, text.get(span.clone())) {
         return format!("duplicate key {}; keep one", quote(key));
     }
@@ -25,7 +26,7 @@ pub fn cause(text: &str, error: &toml::de::Error) -> String {
 
 /// Recognises another proxy's configuration by a line that opens one of its sections. Only lines
 /// before the first `[table]` count: after it, such a line is a mistake in a file of ours.
-pub fn other_proxy(text: &str) -> Option<String> {
+pub(super) fn other_proxy(text: &str) -> Option<String> {
     const NGINX: [&str; 5] = ["events", "http", "server", "stream", "upstream"];
     let mut before_tables = text
         .lines()

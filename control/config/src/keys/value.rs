@@ -42,7 +42,7 @@ impl Value {
         self.exact_text().map(str::trim)
     }
 
-    pub fn exact_text(&self) -> Result<&str> {
+    pub(crate) fn exact_text(&self) -> Result<&str> {
         match &self.data {
             Data::Text(text) => Ok(text),
             _ => Err(self.mismatch("a single value")),
@@ -134,6 +134,10 @@ impl Table {
             .map(|(_, value)| value)
     }
 
+    pub fn has(&self, key: &str) -> bool {
+        self.get(key).is_some()
+    }
+
     pub fn set(&mut self, key: &str, value: Value) {
         self.take(key);
         self.entries.push((key.to_owned(), value));
@@ -148,7 +152,7 @@ impl Table {
     }
 
     /// Returns where `key` was written, or the table's own origin if the key is absent.
-    pub fn origin_of(&self, key: &str) -> &Origin {
+    pub(crate) fn origin_of(&self, key: &str) -> &Origin {
         self.get(key).map_or(&self.origin, |value| &value.origin)
     }
 

@@ -89,7 +89,7 @@ pub struct ProxyConfig {
 }
 
 /// Whether a file that is not TOML is meant as a KubeProxyConfiguration.
-pub fn is_proxy_config(bytes: &[u8]) -> bool {
+pub(crate) fn is_proxy_config(bytes: &[u8]) -> bool {
     let has_kind = |line: &str| !line.trim_start().starts_with('#') && line.contains(KIND);
     String::from_utf8_lossy(bytes).lines().any(has_kind)
 }
@@ -143,7 +143,7 @@ pub fn read(path: &Path, bytes: &[u8]) -> Result<ProxyConfig> {
 }
 
 /// Refuses kube-proxy's file and flags unless `replace_kube_proxy` is set.
-pub fn refuse_unless_replacing(
+pub(crate) fn refuse_unless_replacing(
     file: &Table,
     overrides: &Overrides,
     is_kube_proxy_file: bool,
@@ -184,9 +184,7 @@ pub fn startup_warnings(
     let flags = overrides.kube_proxy_flags.iter();
     let flags = Vec::from_iter(flags.map(|name| format!("--{name}")));
     name_all(&Origin::Default, "flags", &flags);
-    if file.is_some_and(|file| file.has_wide_node_ports)
-        && explicit.get("nodeport_addresses").is_none()
-    {
+    if file.is_some_and(|file| file.has_wide_node_ports) && !explicit.has("nodeport_addresses") {
         let cause = "NodePorts are served only on the Node's primary addresses, where kube-proxy \
                      would use every address; set nodePortAddresses for more";
         warnings.push(Error::new(&explicit.origin, cause));

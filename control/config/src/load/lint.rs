@@ -13,7 +13,7 @@ use crate::text::quote;
 /// Words that other proxies take to mean every other server name.
 const CATCH_ALL_NAMES: &str = "default default_backend fallback else other any all _";
 
-pub fn of_settings(table: &Table, warn: &mut dyn FnMut(Error)) {
+pub(crate) fn of_settings(table: &Table, warn: &mut dyn FnMut(Error)) {
     for key in ["healthz_bind_address", "metrics_bind_address"] {
         ports_without_brackets(table, key, warn);
     }
@@ -54,7 +54,7 @@ fn is_no_path(text: &str) -> bool {
         || starts.iter().any(|start| text.starts_with(start))
 }
 
-pub fn of_listener(listener: &Listener, table: &Table, warn: &mut dyn FnMut(Error)) {
+pub(crate) fn of_listener(listener: &Listener, table: &Table, warn: &mut dyn FnMut(Error)) {
     let unscoped = listener
         .sockets()
         .iter()

@@ -37,7 +37,7 @@ impl Layers {
         refuse_misplaced(&file, &listeners, &pools)?;
         if let Some(default) = file.get("announce") {
             for listener in listeners.values_mut() {
-                if listener.get("announce").is_none() {
+                if !listener.has("announce") {
                     listener.set("announce", default.clone());
                 }
             }
@@ -84,7 +84,7 @@ impl Layers {
             overlay(pool, &overrides.pool);
             // A pool's `send_proxy` beats its listener's, and the file must not beat a flag.
             if let Some(value) = overrides.listener.get("send_proxy")
-                && pool.get("send_proxy").is_some()
+                && pool.has("send_proxy")
             {
                 pool.set("send_proxy", value.clone());
             }
@@ -143,7 +143,7 @@ impl Layers {
             };
             let refuse =
                 |cause: &str| Err(listener.error("to", cause).within(name).within("listener"));
-            if listener.get("pool").is_some() {
+            if listener.has("pool") {
                 return refuse("cannot stand beside `pool`; keep one");
             }
             if self.pools.contains_key(name) {

@@ -27,7 +27,7 @@ pub(super) fn check_pool(pool: &mut Pool, table: &Table, users: &[&Listener]) ->
     }
     let direct = users.iter().filter(|user| user.mode == Mode::DirectReturn);
     match direct.count() {
-        0 if table.get("encapsulation").is_some() && !users.is_empty() => Err(table.error(
+        0 if table.has("encapsulation") && !users.is_empty() => Err(table.error(
             "encapsulation",
             "is for `direct_return`; set that `mode`, or remove it",
         )),
@@ -63,7 +63,7 @@ fn check_direct(pool: &mut Pool, table: &Table, users: &[&Listener]) -> Result<(
     refuse_stateful_keys::<Pool>(table)?;
     match pool.balance {
         Balance::Maglev | Balance::ClientIp => {}
-        _ if table.get("balance").is_none() => pool.balance = Balance::Maglev,
+        _ if !table.has("balance") => pool.balance = Balance::Maglev,
         _ => {
             let cause = "must be maglev or client_ip, since `direct_return` remembers no choice";
             return Err(table.error("balance", cause));

@@ -23,7 +23,7 @@ impl Config {
             let Some(conflict) = binds.iter().find_map(|&bind| self.conflict(bind)) else {
                 continue;
             };
-            if self.explicit.get(key).is_some() {
+            if self.explicit.has(key) {
                 return Err(self.explicit.error(key, format!("{conflict}; change one")));
             }
             let cause = format!("{conflict}, and will not be served; choose another address");

@@ -54,7 +54,7 @@ impl Defaults {
     }
 
     /// Warns of a flag that no annotation could give an effect.
-    pub fn unused_flags(&self) -> Option<Error> {
+    pub(crate) fn unused_flags(&self) -> Option<Error> {
         let flag = self.keys.get("queue_timeout")?;
         Some(flag.error(format!("has no effect without {BACKEND_LIMIT}")))
     }

@@ -61,6 +61,13 @@ fn a_flag_beats_the_file_key_by_key() {
 }
 
 #[test]
+fn only_a_changed_setting_with_the_tag_needs_a_restart() {
+    let settings = |flags| load(WEB, flags).unwrap().0.settings;
+    let next = settings(&[("io", "epoll"), ("vxlan_id", "1"), ("drain_delay", "1s")]);
+    assert_eq!(settings(&[]).needing_restart(&next), ["io"]);
+}
+
+#[test]
 fn listener_flags_make_a_listener_or_override_the_files() {
     let own = [
         ("listen", ":81"),
@@ -102,6 +109,11 @@ fn files_as_editors_save_them_read_alike() {
         windows.clone().into_bytes(),
         windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         clean.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        clean
+            .encode_utf16()
+            .flat_map(u16::to_le_bytes)
+            .chain(*b"\n")
+            .collect(),
         clean.chars().map(|c| c as u8).collect(),
         loose.into(),
     ] {

@@ -149,7 +149,7 @@ pub(super) fn pool(
 
 /// Warns once of each key that was given and is in `ineffective`, which also says what it lacks.
 fn report<S: Section>(ineffective: &[(&str, &str)], table: &Table, warn: &mut dyn FnMut(Error)) {
-    for key in S::KEYS.iter().filter(|key| table.get(key.name).is_some()) {
+    for key in S::KEYS.iter().filter(|key| table.has(key.name)) {
         if let Some((_, lacks)) = ineffective.iter().find(|(name, _)| *name == key.name) {
             warn(table.error(key.name, format!("has no effect without {lacks}")));
         }

@@ -33,7 +33,7 @@ pub(super) fn build(
     }
     for (name, table) in &layers.pools {
         let namesake = layers.listeners.get(name);
-        let is_from_to = namesake.is_some_and(|listener| listener.get("to").is_some());
+        let is_from_to = namesake.is_some_and(|listener| listener.has("to"));
         let place = |error: Error| {
             if !is_from_to {
                 return error.within(name).within("pool");
@@ -58,11 +58,11 @@ fn listener(table: &Table, layers: &Layers, warn: &mut dyn FnMut(Error)) -> Resu
         return Err(table.error("listen", "names no address; write one such as tcp://:80"));
     }
     modes::check_listener(&listener, table)?;
-    if table.get("pool").is_none() && listener.sni.0.is_empty() {
+    if !table.has("pool") && listener.sni.0.is_empty() {
         let cause = "has no destination; add `to`, `pool` or `sni`";
         return Err(Error::new(&table.origin, cause));
     }
-    if table.get("pool").is_some() {
+    if table.has("pool") {
         layers.require_pool(&listener.pool, table, "pool")?;
     }
     tls::check_listener(&listener, table, layers, warn)?;
@@ -113,7 +113,7 @@ fn without_own_zone(table: &Table) -> Option<Table> {
     Some(stripped)
 }
 
-fn check_announce(listener: &Listener) -> std::result::Result<(), String> {
+fn check_announce(listener: &Listener) -> Result<(), String> {
     let unroutable = listener.listen.iter().find(|listen| !listen.is_routable());
     match (listener.announce, unroutable) {
         (Some(AnnounceMethod::L2), _) => {

@@ -60,7 +60,7 @@ impl Listen {
     }
 
     /// Whether it is one address, to which other hosts can have a route.
-    pub fn is_routable(&self) -> bool {
+    pub(crate) fn is_routable(&self) -> bool {
         let is_special = |ip: IpAddr| ip.is_unspecified() || ip.is_loopback() || ip.is_multicast();
         matches!(self.host, Host::Ip(ip) if !is_special(ip))
     }
@@ -161,7 +161,7 @@ impl Target {
         matches!(*self, Self::Ip(address) if ScopedIp::from(address).has_zone())
     }
 
-    pub fn lacks_port(&self) -> bool {
+    pub(crate) fn lacks_port(&self) -> bool {
         self.port().is_none() && !matches!(self, Self::Srv(_))
     }
 }

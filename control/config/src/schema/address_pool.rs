@@ -46,7 +46,7 @@ impl AddressPool {
         self.0.is_empty()
     }
 
-    pub fn has_loopback(&self) -> bool {
+    pub(crate) fn has_loopback(&self) -> bool {
         let loopback = [127, 0, 0, 0].into()..=[127, 255, 255, 255].into();
         self.0.iter().any(|range| overlap(range, &loopback))
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use ringway_lb::DatagramHeader;
 use ringway_lb::proxy_header::Version;
 
-use crate::certs::{Client, Loaded, Trust};
+use crate::certs::{Client, Loaded};
 use crate::keys::parse::{self, Auto, keyword, keywords, number, or_auto, or_off};
 use crate::keys::section::{keys, refuse_unknown};
 use crate::keys::show::{self, Show};
@@ -99,12 +99,12 @@ impl Check {
         } else {
             value.table()?
         };
-        if table.get("send").is_some() {
+        if table.has("send") {
             return Err(table.error("send", "belongs in steps = [{ send = ..., expect = ... }]"));
         }
         let mut check = Self::parse(table)?;
         let mut unused = check.kind.unused_keys().iter();
-        if let Some(key) = unused.find(|key| table.get(key).is_some()) {
+        if let Some(key) = unused.find(|key| table.has(key)) {
             let hint = match *key {
                 "steps" => "use kind = \"tcp\" or \"udp\"",
                 "verify" | "ca" => "use kind = \"https\"",
@@ -124,8 +124,7 @@ impl Check {
             return Err(table.error("steps", "over UDP the first step needs `send`"));
         }
         if check.kind == Kind::Https {
-            let trust = Trust::new(check.verify, check.ca.as_deref());
-            let client = trust.and_then(|trust| Client::load(trust, None));
+            let client = Client::load(check.verify, check.ca.as_deref(), None);
             // The pool's `tls` may yet stand in for the system's trust.
             if check.has_own_trust() || client.is_ok() {
                 check.trust = Some(client.map_err(|error| table.error(error.key, error.cause))?);

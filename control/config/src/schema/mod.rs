@@ -58,10 +58,10 @@ impl Desired {
     }
 }
 
-fn differences<T: PartialEq>(
-    old: &BTreeMap<Name, Arc<T>>,
-    new: &BTreeMap<Name, Arc<T>>,
-) -> Vec<(Name, Option<Arc<T>>)> {
+fn differences<T: Clone + PartialEq>(
+    old: &BTreeMap<Name, T>,
+    new: &BTreeMap<Name, T>,
+) -> Vec<(Name, Option<T>)> {
     let removed = old
         .keys()
         .filter(|name| !new.contains_key(*name))

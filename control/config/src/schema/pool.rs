@@ -117,7 +117,7 @@ const FIRST: Balance = Balance::First { failback: true };
 
 impl Pool {
     /// Lists the keys that have no effect given the others, each with what it lacks.
-    pub fn ineffective_keys(&self) -> Vec<(&'static str, &'static str)> {
+    pub(crate) fn ineffective_keys(&self) -> Vec<(&'static str, &'static str)> {
         let mut ineffective = Vec::new();
         if self.balance != FIRST {
             ineffective.push(("failback", "balance = \"first\""));
@@ -177,7 +177,7 @@ impl Backend {
         }
         let table = value.table()?;
         let mut backend = Self::parse(table)?;
-        if matches!(backend.address, Target::Srv(_)) && table.get("weight").is_some() {
+        if matches!(backend.address, Target::Srv(_)) && table.has("weight") {
             return Err(table.error("weight", "comes from the SRV records; remove it"));
         }
         backend.name = Auto(

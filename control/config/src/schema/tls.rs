@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use ringway_lb::tls::BackendTlsConfig;
 use rustls::pki_types::ServerName;
 
-use crate::certs::{self, Client, ClientRule, Loaded, Pair, Server, Trust, Validity};
+use crate::certs::{self, Client, ClientRule, Loaded, Pair, Server, Validity};
 use crate::keys::parse::{self, Auto, OFF, keyword, keywords, or_auto, or_off};
 use crate::keys::section::keys;
 use crate::keys::show::{self, Show};
@@ -66,7 +66,7 @@ pub trait Credentials: Clone + PartialEq {
     fn files(&self) -> impl Iterator<Item = &Path>;
 
     /// Reads the files, and replaces what was loaded before.
-    fn load(&mut self) -> std::result::Result<(), certs::Error>;
+    fn load(&mut self) -> Result<(), certs::Error>;
 
     /// Returns the validity of the certificate that we present.
     fn validity(&self) -> Option<&Validity>;
@@ -74,14 +74,14 @@ pub trait Credentials: Clone + PartialEq {
 
 impl Certificate {
     /// Reads `off`, a table or a list of tables, and loads their files.
-    pub fn read_all(value: &Value) -> Result<Vec<Self>> {
+    pub(crate) fn read_all(value: &Value) -> Result<Vec<Self>> {
         if value.is(OFF) {
             return Ok(Vec::new());
         }
         let all = value.list(|item| {
             let table = item.table()?;
             let certificate = Self::parse(table)?;
-            if certificate.client_ca.is_none() && table.get("client_auth").is_some() {
+            if certificate.client_ca.is_none() && table.has("client_auth") {
                 return Err(table.error("client_auth", "needs `client_ca`"));
             }
             loaded(certificate, table)
@@ -101,7 +101,7 @@ impl Credentials for Certificate {
         files.into_iter().flatten()
     }
 
-    fn load(&mut self) -> std::result::Result<(), certs::Error> {
+    fn load(&mut self) -> Result<(), certs::Error> {
         let pair = Pair {
             cert: &self.cert,
             key: self.key.path(),
@@ -140,7 +140,7 @@ impl BackendTls {
     }
 
     /// Translates the keys into the data plane's settings.
-    pub fn encryption(&self) -> BackendTlsConfig {
+    pub(crate) fn encryption(&self) -> BackendTlsConfig {
         let client = self.loaded.as_ref().expect("loaded when it was read");
         let name = self.server_name.get().cloned();
         BackendTlsConfig {
@@ -156,11 +156,10 @@ impl Credentials for BackendTls {
         files.into_iter().flatten()
     }
 
-    fn load(&mut self) -> std::result::Result<(), certs::Error> {
+    fn load(&mut self) -> Result<(), certs::Error> {
         let key = self.key.path();
         let pair = self.cert.as_deref().map(|cert| Pair { cert, key });
-        let trust = Trust::new(self.verify, self.ca.as_deref())?;
-        self.loaded = Some(Client::load(trust, pair)?);
+        self.loaded = Some(Client::load(self.verify, self.ca.as_deref(), pair)?);
         Ok(())
     }
 
