@@ -17,12 +17,11 @@ pub(crate) fn parse(path: &Path, bytes: &[u8], env: Environment<'_>) -> Result<T
     let text = decode(bytes);
     let path: Arc<Path> = path.into();
     let line_ends: Vec<usize> = text.match_indices('\n').map(|(at, _)| at).collect();
-    let line_of = |offset| line_ends.partition_point(|&end| end < offset) + 1;
     let at_line = |line| Origin::File {
         path: path.clone(),
         line,
     };
-    let locate = |offset| at_line(line_of(offset));
+    let locate = |offset| at_line(line_ends.partition_point(|&end| end < offset) + 1);
     let refuse = |offset, cause: String| {
         let cause = syntax::other_proxy(&text).unwrap_or(cause);
         Error::new(&locate(offset), cause)

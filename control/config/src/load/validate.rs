@@ -41,8 +41,8 @@ pub(super) fn build(
             let error = error.renamed("backends", "to");
             error.within(name).within("listener")
         };
-        let users = users.get(name.as_str()).map_or(&[][..], Vec::as_slice);
-        let pool = pool(table, users, settings, &mut |warning| {
+        let users = users.remove(name.as_str()).unwrap_or_default();
+        let pool = pool(table, &users, settings, &mut |warning| {
             warnings.push(place(warning))
         });
         let pool = Arc::new(pool.map_err(place)?);

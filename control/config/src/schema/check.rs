@@ -177,11 +177,10 @@ impl Step {
             return Err(table.error("send_hex", "cannot hold a `?`; write the digit to send"));
         }
         let (expect, mask) = payload(table, "expect")?;
-        let step = Self { send, expect, mask };
-        if step.send.is_empty() && step.expect.is_empty() {
+        if send.is_empty() && expect.is_empty() {
             return Err(value.error("a step needs `send`, `expect` or both"));
         }
-        Ok(step)
+        Ok(Self { send, expect, mask })
     }
 
     /// Returns the offset just past the first match of `expect` in `reply`.
