@@ -9,7 +9,7 @@ use ringway_host::process::LocalAddresses;
 use socket2::{Domain, Socket, Type};
 use tracing::{info, warn};
 
-use super::routes::{Purpose, Roles};
+use super::routes::{RouteSet, ServerKind};
 use crate::error::CommandError;
 use crate::fds::InheritedFds;
 use crate::protocol::handover::FdKind;
@@ -22,12 +22,12 @@ pub(crate) struct Servers<'a> {
 
 struct Server {
     socket: Socket,
-    asked: SocketAddr,
+    requested: SocketAddr,
     /// With the port that the kernel chose, if 0 was asked for.
     address: SocketAddr,
     /// An IPv6 wildcard that takes IPv4 too.
     dual_stack: bool,
-    roles: Roles,
+    routes: RouteSet,
 }
 
 impl<'a> Servers<'a> {
@@ -46,17 +46,17 @@ impl<'a> Servers<'a> {
             (
                 "healthz_bind_address",
                 &config.settings.healthz_bind_address,
-                Roles::HEALTH,
+                RouteSet::HEALTH,
             ),
             (
                 "metrics_bind_address",
                 &config.settings.metrics_bind_address,
-                Roles::METRICS,
+                RouteSet::METRICS,
             ),
         ];
         // So that a default never takes the port of one that was asked for.
         settings.sort_by_key(|(key, ..)| config.explicit.get(key).is_none());
-        for (key, binds, roles) in settings {
+        for (key, binds, routes) in settings {
             // As in kube-proxy, where either family's wildcard stands for both.
             let widen = |&bind: &Bind| match bind.hosts {
                 Hosts::One(ip) if ip.is_unspecified() && config.settings.replace_kube_proxy => {
@@ -68,7 +68,7 @@ impl<'a> Servers<'a> {
                 _ => bind,
             };
             let Err(mut cause) =
-                servers.add_all(&binds.iter().map(widen).collect::<Vec<_>>(), roles)
+                servers.add_all(&binds.iter().map(widen).collect::<Vec<_>>(), routes)
             else {
                 continue;
             };
@@ -89,34 +89,34 @@ impl<'a> Servers<'a> {
         let mut pages = Vec::new();
         for Server {
             socket,
-            asked,
+            requested,
             address,
             dual_stack,
-            roles,
+            routes,
         } in self.bound
         {
-            if roles.health {
+            if routes.health {
                 info!("health checks at http://{address}/healthz");
             }
-            if roles.metrics {
+            if routes.metrics {
                 info!("status page and /metrics at http://{address}/");
                 pages.push(address);
             }
-            let role = FdKind::Http {
-                address: asked,
+            let fd_kind = FdKind::Http {
+                address: requested,
                 dual_stack,
             };
-            let door = context.control_sockets.open(role, socket);
+            let listener = context.control_sockets.open(fd_kind, socket);
             context.runtime.spawn(super::serve(
-                door,
-                Purpose::Process(roles),
+                listener,
+                ServerKind::Process(routes),
                 context.process.clone(),
             ));
         }
         pages
     }
 
-    fn add_all(&mut self, binds: &[Bind], roles: Roles) -> Result<(), String> {
+    fn add_all(&mut self, binds: &[Bind], routes: RouteSet) -> Result<(), String> {
         let mut wanted = Vec::new();
         for bind in binds {
             let port = bind.port;
@@ -138,7 +138,7 @@ impl<'a> Servers<'a> {
         // Wildcards first, since they stand in for the addresses that they cover.
         wanted.sort_by_key(|(address, dual_stack)| (!dual_stack, !address.ip().is_unspecified()));
         for (address, dual_stack) in wanted {
-            self.add(address, dual_stack, roles)
+            self.add(address, dual_stack, routes)
                 .map_err(|error| match error.kind() {
                     io::ErrorKind::AddrInUse => {
                         format!("{address} is in use; stop its owner or choose another address")
@@ -152,7 +152,7 @@ impl<'a> Servers<'a> {
         Ok(())
     }
 
-    fn add(&mut self, address: SocketAddr, dual_stack: bool, roles: Roles) -> io::Result<()> {
+    fn add(&mut self, address: SocketAddr, dual_stack: bool, routes: RouteSet) -> io::Result<()> {
         for server in self
             .bound
             .iter_mut()
@@ -161,9 +161,9 @@ impl<'a> Servers<'a> {
             let is_wider = server.address.ip().is_unspecified()
                 && (server.dual_stack || server.address.is_ipv4() == address.is_ipv4());
             if (server.address, server.dual_stack) == (address, dual_stack)
-                || is_wider && server.roles == roles
+                || is_wider && server.routes == routes
             {
-                server.roles = server.roles.with(roles);
+                server.routes = server.routes.with(routes);
                 return Ok(());
             }
         }
@@ -172,17 +172,17 @@ impl<'a> Servers<'a> {
                 return self.add(
                     SocketAddr::new([0u8; 4].into(), address.port()),
                     false,
-                    roles,
+                    routes,
                 );
             }
             socket => socket?,
         };
         self.bound.push(Server {
-            asked: address,
+            requested: address,
             address: socket.local_addr()?.as_socket().unwrap_or(address),
             socket,
             dual_stack,
-            roles,
+            routes,
         });
         Ok(())
     }
@@ -193,11 +193,11 @@ pub(super) fn listen(
     dual_stack: bool,
     inherited_fds: &InheritedFds,
 ) -> io::Result<Socket> {
-    let role = FdKind::Http {
+    let fd_kind = FdKind::Http {
         address,
         dual_stack,
     };
-    if let Some(inherited) = inherited_fds.take(role) {
+    if let Some(inherited) = inherited_fds.take(fd_kind) {
         return Ok(inherited.into());
     }
     let socket = Socket::new(

@@ -17,7 +17,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout};
 
 /// Every piece but the last is at least this long.
-const PIECE_BYTES: usize = 64 << 10;
+const CHUNK_BYTES: usize = 64 << 10;
 /// How long a request waits for a thread.
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(20);
 /// A client that has kept its thread idle for this long in all loses it to a request that waits.
@@ -46,20 +46,20 @@ impl Body {
     pub(super) async fn written_by(
         write: impl FnOnce(&mut dyn Write) -> io::Result<()> + Send + 'static,
     ) -> Result<Self, BlockingError> {
-        let (sender, mut pieces) = mpsc::channel(1);
-        let mut writer = Pieces {
+        let (sender, mut chunks) = mpsc::channel(1);
+        let mut writer = ChunkWriter {
             sender,
-            piece: Vec::new(),
+            chunk: Vec::new(),
             runtime: Handle::current(),
             idle: Duration::ZERO,
         };
         // The only failure is that the client has gone, or is too slow.
-        let job = move || drop(write(&mut writer).and_then(|()| writer.send_piece()));
+        let job = move || drop(write(&mut writer).and_then(|()| writer.send_chunk()));
         let queued = Queued::enter();
         WRITERS.start(Instant::now() + QUEUE_TIMEOUT, job).await?;
         drop(queued);
-        let first = pieces.recv().await.ok_or(BlockingError::Lost)?;
-        let rest = (first.len() >= PIECE_BYTES).then_some(pieces);
+        let first = chunks.recv().await.ok_or(BlockingError::Lost)?;
+        let rest = (first.len() >= CHUNK_BYTES).then_some(chunks);
         Ok(Self {
             first: Some(first),
             rest,
@@ -82,13 +82,13 @@ impl hyper::body::Body for Body {
             return Poll::Ready(None);
         };
         // An error leaves out the final chunk, so that a part cannot pass for the whole.
-        let Some(piece) = ready!(rest.poll_recv(context)) else {
+        let Some(chunk) = ready!(rest.poll_recv(context)) else {
             return Poll::Ready(Some(Err(io::ErrorKind::UnexpectedEof.into())));
         };
-        if piece.len() < PIECE_BYTES {
+        if chunk.len() < CHUNK_BYTES {
             self.rest = None;
         }
-        Poll::Ready(Some(Ok(Frame::data(piece))))
+        Poll::Ready(Some(Ok(Frame::data(chunk))))
     }
 
     fn size_hint(&self) -> SizeHint {
@@ -115,16 +115,16 @@ impl Drop for Queued {
     }
 }
 
-struct Pieces {
+struct ChunkWriter {
     sender: mpsc::Sender<Bytes>,
-    piece: Vec<u8>,
+    chunk: Vec<u8>,
     runtime: Handle,
     /// How long this thread has waited for the client so far.
     idle: Duration,
 }
 
-impl Pieces {
-    fn send_piece(&mut self) -> io::Result<()> {
+impl ChunkWriter {
+    fn send_chunk(&mut self) -> io::Result<()> {
         loop {
             let began = Instant::now();
             let room = async { timeout(SLOW_CLIENT_CHECK_INTERVAL, self.sender.reserve()).await };
@@ -132,7 +132,7 @@ impl Pieces {
             self.idle += began.elapsed();
             match room {
                 Ok(Ok(room)) => {
-                    room.send(std::mem::take(&mut self.piece).into());
+                    room.send(std::mem::take(&mut self.chunk).into());
                     return Ok(());
                 }
                 Ok(Err(_)) => return Err(io::ErrorKind::BrokenPipe.into()),
@@ -145,11 +145,11 @@ impl Pieces {
     }
 }
 
-impl Write for Pieces {
+impl Write for ChunkWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.piece.extend_from_slice(bytes);
-        if self.piece.len() >= PIECE_BYTES {
-            self.send_piece()?;
+        self.chunk.extend_from_slice(bytes);
+        if self.chunk.len() >= CHUNK_BYTES {
+            self.send_chunk()?;
         }
         Ok(bytes.len())
     }

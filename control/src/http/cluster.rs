@@ -21,28 +21,25 @@ pub(crate) struct ServiceHealth {
 }
 
 /// Why `/livez` fails, if the cluster gives a reason.
-pub(super) fn deadness(readings: &SyncSnapshot) -> Option<&'static str> {
-    readings
-        .is_stale()
+pub(super) fn liveness_failure(sync: &SyncSnapshot) -> Option<&'static str> {
+    sync.is_stale()
         .then_some("a change has waited over a minute")
 }
 
 /// Likewise for `/healthz`.
-pub(super) fn unfitness(readings: &SyncSnapshot) -> Option<&'static str> {
-    deadness(readings)
-        .or(readings
+pub(super) fn readiness_failure(sync: &SyncSnapshot) -> Option<&'static str> {
+    liveness_failure(sync)
+        .or(sync
             .last_updated
             .is_none()
             .then_some("waiting for the API server"))
-        .or(readings
-            .node_is_leaving
-            .then_some("the node is being deleted"))
+        .or(sync.node_is_leaving.then_some("the node is being deleted"))
 }
 
-pub(super) fn of_process(
-    readings: &SyncSnapshot,
+pub(super) fn process_health(
+    sync: &SyncSnapshot,
     is_healthz: bool,
-    trouble: Option<&str>,
+    reason: Option<&str>,
 ) -> Response<Body> {
     let time = |time: SystemTime| {
         jiff::Timestamp::try_from(time)
@@ -50,21 +47,21 @@ pub(super) fn of_process(
             .to_string()
     };
     // Go's zero time.
-    let updated = (readings.last_updated).map_or_else(|| "0001-01-01T00:00:00Z".to_owned(), time);
-    let family = json!({"lastUpdated": updated, "healthy": !readings.is_stale()});
+    let updated = (sync.last_updated).map_or_else(|| "0001-01-01T00:00:00Z".to_owned(), time);
+    let family = json!({"lastUpdated": updated, "healthy": !sync.is_stale()});
     let mut body = family.clone();
     body["currentTime"] = time(SystemTime::now()).into();
     body["status"] = json!({"IPv4": family, "IPv6": family});
     if is_healthz {
-        body["nodeEligible"] = (!readings.node_is_leaving).into();
+        body["nodeEligible"] = (!sync.node_is_leaving).into();
     }
-    if let Some(trouble) = trouble {
-        body["reason"] = trouble.into();
+    if let Some(reason) = reason {
+        body["reason"] = reason.into();
     }
-    answer(trouble.is_none(), &body)
+    answer(reason.is_none(), &body)
 }
 
-pub(super) fn of_service(service: &ServiceHealth, process: &ProcessState) -> Response<Body> {
+pub(super) fn service_health(service: &ServiceHealth, process: &ProcessState) -> Response<Body> {
     let is_stale =
         (process.cluster.as_ref()).is_some_and(|sync_status| sync_status.read().is_stale());
     // Under a local policy a load balancer asks nothing else, so it must hear of a drain here.
@@ -81,9 +78,9 @@ pub(super) fn of_service(service: &ServiceHealth, process: &ProcessState) -> Res
     response
 }
 
-fn answer(is_good: bool, body: &Value) -> Response<Body> {
+fn answer(is_healthy: bool, body: &Value) -> Response<Body> {
     let mut response = ok("application/json", Body::whole(format!("{body}\n")));
-    if !is_good {
+    if !is_healthy {
         *response.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
     }
     response

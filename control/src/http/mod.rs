@@ -20,7 +20,7 @@ use tokio::time::{sleep, timeout};
 
 pub(crate) use self::bind::Servers;
 pub(crate) use self::cluster::ServiceHealth;
-use self::routes::Purpose;
+use self::routes::ServerKind;
 use crate::fds::{GatedListener, RequestGuard};
 use crate::protocol::handover::FdKind;
 use crate::state::ProcessState;
@@ -33,7 +33,7 @@ const FAILURES_BEFORE_EVICTING: u64 = 10;
 const MAX_REQUEST_BYTES: usize = 64 << 10;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 /// A connection takes new requests for this long, and has as long again to read its last answer.
-const CONNECTION_LIFE: Duration = Duration::from_secs(30);
+const CONNECTION_LIFETIME: Duration = Duration::from_secs(30);
 
 /// What every HTTP server is started with.
 #[derive(Clone)]
@@ -52,23 +52,23 @@ pub(crate) fn serve_service_health(
     context: &Context,
 ) -> std::io::Result<impl Future<Output = ()> + use<>> {
     let dual_stack = false;
-    let role = FdKind::Http {
+    let fd_kind = FdKind::Http {
         address,
         dual_stack,
     };
     let socket = bind::listen(address, dual_stack, &context.inherited_fds)?;
-    let door = context.control_sockets.open(role, socket);
+    let listener = context.control_sockets.open(fd_kind, socket);
     Ok(serve(
-        door,
-        Purpose::Service(health),
+        listener,
+        ServerKind::Service(health),
         context.process.clone(),
     ))
 }
 
-async fn serve(mut door: GatedListener, purpose: Purpose, process: Arc<ProcessState>) {
+async fn serve(mut listener: GatedListener, kind: ServerKind, process: Arc<ProcessState>) {
     let mut connections: VecDeque<Task> = VecDeque::new();
     let mut failures = 0_u64;
-    while let Some(accepted) = door.accept().await {
+    while let Some(accepted) = listener.accept().await {
         connections.retain(|task| !task.is_finished());
         // A small descriptor limit leaves little for us, and the other servers need their part.
         let room = MAX_CONNECTIONS
@@ -81,22 +81,20 @@ async fn serve(mut door: GatedListener, purpose: Purpose, process: Arc<ProcessSt
             connections.pop_front();
         }
         match accepted {
-            Ok(client) => connections.push_back(Task::spawn(answer(
-                client,
-                purpose.clone(),
-                process.clone(),
-            ))),
+            Ok(client) => {
+                connections.push_back(Task::spawn(answer(client, kind.clone(), process.clone())))
+            }
             Err(_) => sleep(Duration::from_millis(50)).await,
         }
         // In a burst, each connection gets its turn before the next can push it out.
         tokio::task::yield_now().await;
     }
-    door.close().await;
+    listener.close().await;
 }
 
 async fn answer(
-    (socket, _visit): (OwnedFd, RequestGuard),
-    purpose: Purpose,
+    (socket, _guard): (OwnedFd, RequestGuard),
+    kind: ServerKind,
     process: Arc<ProcessState>,
 ) {
     let Ok(stream) = TcpStream::from_std(socket.into()) else {
@@ -104,8 +102,8 @@ async fn answer(
     };
     let _ = stream.set_nodelay(true);
     let service = service_fn(|request| {
-        let (process, purpose) = (process.clone(), &purpose);
-        async move { Ok::<_, Infallible>(routes::respond(&request, purpose, process).await) }
+        let (process, kind) = (process.clone(), &kind);
+        async move { Ok::<_, Infallible>(routes::respond(&request, kind, process).await) }
     });
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())
@@ -115,8 +113,8 @@ async fn answer(
         .half_close(true)
         .serve_connection(TokioIo::new(stream), service);
     let mut connection = std::pin::pin!(connection);
-    if timeout(CONNECTION_LIFE, &mut connection).await.is_err() {
+    if timeout(CONNECTION_LIFETIME, &mut connection).await.is_err() {
         connection.as_mut().graceful_shutdown();
-        let _ = timeout(CONNECTION_LIFE, connection).await;
+        let _ = timeout(CONNECTION_LIFETIME, connection).await;
     }
 }

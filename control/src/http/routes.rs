@@ -24,23 +24,23 @@ const PAGE: &str = concat!(
     "</script>\n"
 );
 /// The page may fetch its data, and nothing else.
-const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:";
+const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:";
 
 #[derive(Clone)]
-pub(super) enum Purpose {
-    Process(Roles),
+pub(super) enum ServerKind {
+    Process(RouteSet),
     /// A Service's health-check port, which gives one answer on every path.
     Service(Arc<ServiceHealth>),
 }
 
 /// Which routes an address has. One address may have both kinds.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Roles {
+pub(super) struct RouteSet {
     pub(super) health: bool,
     pub(super) metrics: bool,
 }
 
-impl Roles {
+impl RouteSet {
     pub(super) const HEALTH: Self = Self {
         health: true,
         metrics: false,
@@ -60,7 +60,7 @@ impl Roles {
 
 pub(super) async fn respond(
     request: &Request<Incoming>,
-    purpose: &Purpose,
+    kind: &ServerKind,
     process: Arc<ProcessState>,
 ) -> Response<Body> {
     // HAProxy probes with OPTIONS unless told otherwise.
@@ -72,13 +72,13 @@ pub(super) async fn respond(
         );
         return response;
     }
-    let roles = match purpose {
-        Purpose::Process(roles) => roles,
-        Purpose::Service(service) => return cluster::of_service(service, &process),
+    let routes = match kind {
+        ServerKind::Process(routes) => routes,
+        ServerKind::Service(service) => return cluster::service_health(service, &process),
     };
     match request.uri().path() {
-        path @ ("/healthz" | "/livez") if roles.health => verdict(&process, path == "/healthz"),
-        _ if !roles.metrics => plain(StatusCode::NOT_FOUND, "not found; try /healthz or /livez"),
+        path @ ("/healthz" | "/livez") if routes.health => health(&process, path == "/healthz"),
+        _ if !routes.metrics => plain(StatusCode::NOT_FOUND, "not found; try /healthz or /livez"),
         "/metrics" => written(
             metrics::CONTENT_TYPE,
             Body::written_by(|out| metrics::write(process, out)).await,
@@ -99,28 +99,28 @@ pub(super) async fn respond(
     }
 }
 
-fn verdict(process: &ProcessState, is_healthz: bool) -> Response<Body> {
-    let readings = process
+fn health(process: &ProcessState, is_healthz: bool) -> Response<Body> {
+    let sync = process
         .cluster
         .as_ref()
         .map(|sync_status| sync_status.read());
     let stalled = (!process.lifecycle.now().is_live()).then_some("a worker is stalled");
-    let (answers, trouble) = if is_healthz {
+    let (counters, reason) = if is_healthz {
         let draining = process.lifecycle.now().is_draining().then_some("draining");
-        let unfit = readings.as_ref().and_then(cluster::unfitness);
+        let unfit = sync.as_ref().and_then(cluster::readiness_failure);
         (&process.healthz, stalled.or(draining).or(unfit))
     } else {
-        let dead = readings.as_ref().and_then(cluster::deadness);
+        let dead = sync.as_ref().and_then(cluster::liveness_failure);
         (&process.livez, stalled.or(dead))
     };
-    let (count, status) = match trouble {
-        None => (&answers.ok, StatusCode::OK),
-        Some(_) => (&answers.unavailable, StatusCode::SERVICE_UNAVAILABLE),
+    let (count, status) = match reason {
+        None => (&counters.ok, StatusCode::OK),
+        Some(_) => (&counters.unavailable, StatusCode::SERVICE_UNAVAILABLE),
     };
     count.fetch_add(1, Relaxed);
-    match readings {
-        Some(readings) => cluster::of_process(&readings, is_healthz, trouble),
-        None => plain(status, trouble.unwrap_or("ok")),
+    match sync {
+        Some(sync) => cluster::process_health(&sync, is_healthz, reason),
+        None => plain(status, reason.unwrap_or("ok")),
     }
 }
 
@@ -164,7 +164,7 @@ pub(super) fn ok(content_type: &'static str, body: Body) -> Response<Body> {
         (header::CONTENT_TYPE, content_type),
         (header::CACHE_CONTROL, "no-store"),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
-        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::CONTENT_SECURITY_POLICY, CONTENT_SECURITY_POLICY),
     ] {
         response
             .headers_mut()

@@ -64,9 +64,9 @@ impl Family<'_> {
 }
 
 /// Lets the encoder write to a stream of bytes.
-pub(super) struct Text<'a>(pub(super) &'a mut dyn io::Write);
+pub(super) struct IoAdapter<'a>(pub(super) &'a mut dyn io::Write);
 
-impl fmt::Write for Text<'_> {
+impl fmt::Write for IoAdapter<'_> {
     fn write_str(&mut self, text: &str) -> fmt::Result {
         self.0.write_all(text.as_bytes()).map_err(|_| fmt::Error)
     }

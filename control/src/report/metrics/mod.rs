@@ -20,7 +20,7 @@ use ringway_lb::stats::{
 };
 use ringway_lb::{Backend, Protocol, Time};
 
-use self::family::{Families, Text};
+use self::family::{Families, IoAdapter};
 use crate::state::ProcessState;
 use crate::views::{BackendView, ListenerView, PoolView};
 
@@ -29,7 +29,7 @@ pub(crate) fn write(process: Arc<ProcessState>, out: &mut dyn io::Write) -> io::
     registry
         .sub_registry_with_prefix("ringway")
         .register_collector(Box::new(Scrape(process)));
-    prometheus_text::encode(&mut Text(out), &registry).map_err(io::Error::other)
+    prometheus_text::encode(&mut IoAdapter(out), &registry).map_err(io::Error::other)
 }
 
 struct Scrape(Arc<ProcessState>);
@@ -108,13 +108,13 @@ fn process(out: &mut Families<'_>, process: &ProcessState) -> fmt::Result {
     let mut family = out.family("config_reloads_total", "Reloads, by result")?;
     family.add(&[("result", "applied")], reloads.applied)?;
     family.add(&[("result", "refused")], reloads.refused)?;
-    for (name, answers) in [
+    for (name, counters) in [
         ("healthz_total", &process.healthz),
         ("livez_total", &process.livez),
     ] {
         let mut family = out.family(name, "Answers of this route, by HTTP status")?;
-        family.add(&[("code", "200")], answers.ok.load(Relaxed))?;
-        family.add(&[("code", "503")], answers.unavailable.load(Relaxed))?;
+        family.add(&[("code", "200")], counters.ok.load(Relaxed))?;
+        family.add(&[("code", "503")], counters.unavailable.load(Relaxed))?;
     }
     let mut family = out.family(
         "worker_connections_total",
@@ -149,29 +149,25 @@ fn of_announcements(out: &mut Families<'_>, process: &ProcessState) -> fmt::Resu
         .try_for_each(|(ip, is_ours)| family.add(&[("address", &ip.to_string())], is_ours.into()))
 }
 
-fn of_cluster(
-    out: &mut Families<'_>,
-    readings: &SyncSnapshot,
-    pools: &[Arc<PoolView>],
-) -> fmt::Result {
-    if let Some(is_leader) = readings.is_leader {
+fn of_cluster(out: &mut Families<'_>, sync: &SyncSnapshot, pools: &[Arc<PoolView>]) -> fmt::Result {
+    if let Some(is_leader) = sync.is_leader {
         out.family(
             "kubernetes_leader",
             "1 while this replica gives out addresses",
         )?
         .add(&[], is_leader.into())?;
     }
-    let updated = (readings.last_updated).and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+    let updated = (sync.last_updated).and_then(|time| time.duration_since(UNIX_EPOCH).ok());
     for (name, help, value) in [
         (
             "kubernetes_services",
             "Services that are ours",
-            readings.services as u64,
+            sync.services as u64,
         ),
         (
             "kubernetes_warnings",
             "Warnings that stand on them",
-            readings.warnings as u64,
+            sync.warnings as u64,
         ),
         (
             "kubernetes_last_update_time_seconds",
@@ -181,18 +177,18 @@ fn of_cluster(
         (
             "kubernetes_watches_failing",
             "Kinds of object that cannot be followed now",
-            readings.watches_failing as u64,
+            sync.watches_failing as u64,
         ),
         (
             "kubernetes_api_errors_total",
             "Requests to the API server that failed",
-            readings.api_errors,
+            sync.api_errors,
         ),
     ] {
         out.family(name, help)?.add(&[], value)?;
     }
-    type Plain = (&'static str, &'static str, fn(&ringway_lb::Affinity) -> u64);
-    const PLAIN: [Plain; 2] = [
+    type Metric = (&'static str, &'static str, fn(&ringway_lb::Affinity) -> u64);
+    const METRICS: [Metric; 2] = [
         (
             "pool_affinity_clients",
             "Client addresses that are remembered",
@@ -204,7 +200,7 @@ fn of_cluster(
             |table| table.overflows.get(),
         ),
     ];
-    for (name, help, read) in PLAIN {
+    for (name, help, read) in METRICS {
         let mut family = out.family(name, help)?;
         for state in pools.iter().map(|pool| pool.serving.state()) {
             if let Some(table) = state.affinity() {
@@ -217,8 +213,8 @@ fn of_cluster(
 
 fn of_listeners(out: &mut Families<'_>, listeners: &[Arc<ListenerView>]) -> fmt::Result {
     use ringway_lb::stats::ListenerStats as Stats;
-    type Plain = (&'static str, &'static str, Protocol, fn(&Stats) -> u64);
-    const PLAIN: [Plain; 7] = [
+    type Metric = (&'static str, &'static str, Protocol, fn(&Stats) -> u64);
+    const METRICS: [Metric; 7] = [
         (
             "connections_total",
             "TCP connections accepted, refused ones too",
@@ -265,25 +261,25 @@ fn of_listeners(out: &mut Families<'_>, listeners: &[Arc<ListenerView>]) -> fmt:
             )
         })
     };
-    for (name, help, protocol, read) in PLAIN {
+    for (name, help, protocol, read) in METRICS {
         let mut family = out.family(name, help)?;
         for (view, listener, stats) in each() {
             family.add_if(view.spec.serves(protocol), &[listener], read(stats))?;
         }
     }
     let mut family = out.family("bytes_total", "Payload bytes forwarded")?;
-    for ((_, listener, stats), way) in pairs(each(), Direction::ALL) {
+    for ((_, listener, stats), direction) in pairs(each(), Direction::ALL) {
         family.add(
-            &[listener, ("direction", way.label())],
-            stats.traffic.sum(|t| &t.forwarded.bytes[way]),
+            &[listener, ("direction", direction.label())],
+            stats.traffic.sum(|t| &t.forwarded.bytes[direction]),
         )?;
     }
     let mut family = out.family("datagrams_total", "Datagrams forwarded")?;
-    for ((view, listener, stats), way) in pairs(each(), Direction::ALL) {
-        let count = stats.traffic.sum(|t| &t.forwarded.datagrams[way]);
+    for ((view, listener, stats), direction) in pairs(each(), Direction::ALL) {
+        let count = stats.traffic.sum(|t| &t.forwarded.datagrams[direction]);
         family.add_if(
             view.spec.serves(Protocol::Udp),
-            &[listener, ("direction", way.label())],
+            &[listener, ("direction", direction.label())],
             count,
         )?;
     }
@@ -332,8 +328,8 @@ fn of_direct_return(out: &mut Families<'_>, process: &ProcessState) -> fmt::Resu
 }
 
 fn of_pools(out: &mut Families<'_>, pools: &[Arc<PoolView>]) -> fmt::Result {
-    type Plain = (&'static str, &'static str, fn(&PoolView) -> usize);
-    const PLAIN: [Plain; 3] = [
+    type Metric = (&'static str, &'static str, fn(&PoolView) -> usize);
+    const METRICS: [Metric; 3] = [
         (
             "pool_backends_available",
             "Backends that are up, and neither drained nor ejected",
@@ -350,7 +346,7 @@ fn of_pools(out: &mut Families<'_>, pools: &[Arc<PoolView>]) -> fmt::Result {
             |pool| pool.unresolved.len(),
         ),
     ];
-    for (name, help, read) in PLAIN {
+    for (name, help, read) in METRICS {
         let mut family = out.family(name, help)?;
         for pool in pools {
             family.add(&[("pool", &pool.serving.state().name)], read(pool) as u64)?;
@@ -360,12 +356,12 @@ fn of_pools(out: &mut Families<'_>, pools: &[Arc<PoolView>]) -> fmt::Result {
 }
 
 fn of_backends(out: &mut Families<'_>, pools: &[Arc<PoolView>]) -> fmt::Result {
-    type Plain = (
+    type Metric = (
         &'static str,
         &'static str,
         fn(&Backend, &BackendView) -> u64,
     );
-    const PLAIN: [Plain; 6] = [
+    const METRICS: [Metric; 6] = [
         (
             "backend_up",
             "1 if it passes its active check, or has none",
@@ -406,23 +402,27 @@ fn of_backends(out: &mut Families<'_>, pools: &[Arc<PoolView>]) -> fmt::Result {
             })
         })
     };
-    for (name, help, read) in PLAIN {
+    for (name, help, read) in METRICS {
         let mut family = out.family(name, help)?;
         for (labels, backend, view) in each() {
             family.add(&labels, read(backend, view))?;
         }
     }
     let mut family = out.family("backend_bytes_total", "Payload bytes forwarded")?;
-    for (([pool, name], backend, _), way) in pairs(each(), Direction::ALL) {
+    for (([pool, name], backend, _), direction) in pairs(each(), Direction::ALL) {
         family.add(
-            &[pool, name, ("direction", way.label())],
-            backend.stats.traffic.sum(|t| &t.bytes[way]),
+            &[pool, name, ("direction", direction.label())],
+            backend.stats.traffic.sum(|t| &t.bytes[direction]),
         )?;
     }
     let mut family = out.family("backend_datagrams_total", "Datagrams forwarded")?;
-    for (([pool, name], backend, _), way) in pairs(each(), Direction::ALL) {
-        let count = backend.stats.traffic.sum(|t| &t.datagrams[way]);
-        family.add_if(false, &[pool, name, ("direction", way.label())], count)?;
+    for (([pool, name], backend, _), direction) in pairs(each(), Direction::ALL) {
+        let count = backend.stats.traffic.sum(|t| &t.datagrams[direction]);
+        family.add_if(
+            false,
+            &[pool, name, ("direction", direction.label())],
+            count,
+        )?;
     }
     let mut family = out.family("backend_errors_total", "Failures of a backend")?;
     for (([pool, name], backend, _), cause) in pairs(each(), BackendError::ALL) {
