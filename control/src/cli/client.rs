@@ -188,15 +188,16 @@ fn listeners(status: &Status) -> String {
     for listener in &status.listeners {
         let pools = listener.pool.iter().chain(listener.sni.values());
         let pools: BTreeSet<&str> = pools.map(String::as_str).collect();
+        let traffic = &listener.traffic;
         let errors = listener.connection_errors.iter();
         table.row([
             &listener.name,
             &listener.listen.join(","),
             &Vec::from_iter(pools).join(","),
-            &(listener.connections_active + listener.udp_flows_active),
-            &(listener.connections_total + listener.udp_flows_total),
-            &size(listener.bytes_to_backend),
-            &size(listener.bytes_to_client),
+            &(traffic.connections_active + traffic.udp_flows_active),
+            &(traffic.connections_total + traffic.udp_flows_total),
+            &size(traffic.bytes_to_backend),
+            &size(traffic.bytes_to_client),
             &causes(errors.chain(&listener.datagrams_dropped)),
         ]);
     }

@@ -200,7 +200,7 @@ impl SharedProbe {
         }
     }
 
-    /// Records a result for every subscriber. A failure on our own side changes no verdict.
+    /// Records a result for every subscriber. A failure on our own side changes no existing verdict.
     fn report(&self, result: &Result<(), ProbeError>) {
         let check = &self.probe.check;
         for subscriber in self.subscribers.lock().values() {

@@ -23,60 +23,57 @@ pub(crate) struct Servers<'a> {
 struct Server {
     socket: Socket,
     requested: SocketAddr,
-    /// With the port that the kernel chose, if 0 was asked for.
+    /// The bound address, with the port that the kernel chose if 0 was requested.
     address: SocketAddr,
-    /// An IPv6 wildcard that takes IPv4 too.
+    /// Whether it is an IPv6 wildcard that accepts IPv4 too.
     dual_stack: bool,
     routes: RouteSet,
 }
 
+#[derive(Debug, thiserror::Error)]
+enum BindError {
+    #[error("this host has no address in {0}; name a network that it is on")]
+    NoAddressIn(Bind),
+    #[error("{0} is in use; stop its owner or choose another address")]
+    InUse(SocketAddr),
+    #[error("{0} is not an address of this host")]
+    NotLocal(IpAddr),
+    #[error("cannot bind {0}: {1}")]
+    Other(SocketAddr, io::Error),
+}
+
 impl<'a> Servers<'a> {
-    /// An address that was asked for must bind. Outside Kubernetes, a default one may be another
-    /// instance's.
+    /// Binds the configured addresses. An explicit one must bind. Outside Kubernetes, a default one
+    /// may belong to another instance, and is then skipped with a warning.
     pub(crate) fn bind(
         config: &Config,
         inherited_fds: &'a InheritedFds,
     ) -> Result<Self, CommandError> {
-        let bound = Vec::new();
         let mut servers = Self {
-            bound,
+            bound: Vec::new(),
             inherited_fds,
         };
-        let mut settings = [
-            (
-                "healthz_bind_address",
-                &config.settings.healthz_bind_address,
-                RouteSet::HEALTH,
-            ),
-            (
-                "metrics_bind_address",
-                &config.settings.metrics_bind_address,
-                RouteSet::METRICS,
-            ),
+        let settings = &config.settings;
+        let health = &settings.healthz_bind_address;
+        let metrics = &settings.metrics_bind_address;
+        let mut keys = [
+            ("healthz_bind_address", health, RouteSet::HEALTH),
+            ("metrics_bind_address", metrics, RouteSet::METRICS),
         ];
-        // So that a default never takes the port of one that was asked for.
-        settings.sort_by_key(|(key, ..)| config.explicit.get(key).is_none());
-        for (key, binds, routes) in settings {
-            // As in kube-proxy, where either family's wildcard stands for both.
-            let widen = |&bind: &Bind| match bind.hosts {
-                Hosts::One(ip) if ip.is_unspecified() && config.settings.replace_kube_proxy => {
-                    Bind {
-                        hosts: Hosts::Any,
-                        ..bind
-                    }
-                }
-                _ => bind,
-            };
-            let Err(mut cause) =
-                servers.add_all(&binds.iter().map(widen).collect::<Vec<_>>(), routes)
-            else {
+        // Explicit addresses go first, so that a default never takes the port of one.
+        keys.sort_by_key(|(key, ..)| config.explicit.get(key).is_none());
+        for (key, binds, routes) in keys {
+            let Err(cause) = servers.add_all(binds, routes, settings.replace_kube_proxy) else {
                 continue;
             };
-            if config.settings.replace_kube_proxy && cause.contains("in use") {
-                cause += " (is kube-proxy still running?)";
-            }
-            let error = config.explicit.error(key, cause);
-            if config.explicit.get(key).is_some() || config.settings.kubernetes.is_some() {
+            let hint = match cause {
+                BindError::InUse(_) if settings.replace_kube_proxy => {
+                    " (is kube-proxy still running?)"
+                }
+                _ => "",
+            };
+            let error = config.explicit.error(key, format!("{cause}{hint}"));
+            if config.explicit.get(key).is_some() || settings.kubernetes.is_some() {
                 return Err(CommandError::Runtime(error.to_string()));
             }
             warn!("{error}; going on without it");
@@ -84,80 +81,74 @@ impl<'a> Servers<'a> {
         Ok(servers)
     }
 
-    /// Returns the addresses of the status page.
+    /// Starts serving. Returns the addresses of the status page.
     pub(crate) fn start(self, context: &super::Context) -> Vec<SocketAddr> {
         let mut pages = Vec::new();
-        for Server {
-            socket,
-            requested,
-            address,
-            dual_stack,
-            routes,
-        } in self.bound
-        {
-            if routes.health {
+        for server in self.bound {
+            let address = server.address;
+            if server.routes.health {
                 info!("health checks at http://{address}/healthz");
             }
-            if routes.metrics {
+            if server.routes.metrics {
                 info!("status page and /metrics at http://{address}/");
                 pages.push(address);
             }
             let fd_kind = FdKind::Http {
-                address: requested,
-                dual_stack,
+                address: server.requested,
+                dual_stack: server.dual_stack,
             };
-            let listener = context.control_sockets.open(fd_kind, socket);
-            context.runtime.spawn(super::serve(
-                listener,
-                ServerKind::Process(routes),
-                context.process.clone(),
-            ));
+            let listener = context.control_sockets.open(fd_kind, server.socket);
+            let kind = ServerKind::Process(server.routes);
+            let serving = super::serve(listener, kind, context.process.clone());
+            context.runtime.spawn(serving);
         }
         pages
     }
 
-    fn add_all(&mut self, binds: &[Bind], routes: RouteSet) -> Result<(), String> {
+    /// Binds the addresses of one key. With `like_kube_proxy`, either family's wildcard stands
+    /// for both.
+    fn add_all(
+        &mut self,
+        binds: &[Bind],
+        routes: RouteSet,
+        like_kube_proxy: bool,
+    ) -> Result<(), BindError> {
         let mut wanted = Vec::new();
-        for bind in binds {
-            let port = bind.port;
+        for &(mut bind) in binds {
+            if like_kube_proxy && matches!(bind.hosts, Hosts::One(ip) if ip.is_unspecified()) {
+                bind.hosts = Hosts::Any;
+            }
             match bind.hosts {
                 Hosts::Any => wanted.push((bind.address(), true)),
                 Hosts::One(_) => wanted.push((bind.address(), false)),
                 Hosts::Within(network) => {
-                    let ips: Vec<IpAddr> = LocalAddresses::now().within(network).collect();
-                    wanted.extend(ips.into_iter().map(|ip| (SocketAddr::new(ip, port), false)));
+                    for ip in LocalAddresses::now().within(network) {
+                        wanted.push((SocketAddr::new(ip, bind.port), false));
+                    }
                 }
             }
         }
         // One list can serve hosts on different networks, so only finding nothing at all is wrong.
         if let ([], [first, ..]) = (&wanted[..], binds) {
-            return Err(format!(
-                "this host has no address in {first}; name a network that it is on"
-            ));
+            return Err(BindError::NoAddressIn(*first));
         }
-        // Wildcards first, since they stand in for the addresses that they cover.
+        // Wildcards go first, since they stand in for the addresses that they cover.
         wanted.sort_by_key(|(address, dual_stack)| (!dual_stack, !address.ip().is_unspecified()));
         for (address, dual_stack) in wanted {
             self.add(address, dual_stack, routes)
                 .map_err(|error| match error.kind() {
-                    io::ErrorKind::AddrInUse => {
-                        format!("{address} is in use; stop its owner or choose another address")
-                    }
-                    io::ErrorKind::AddrNotAvailable => {
-                        format!("{} is not an address of this host", address.ip())
-                    }
-                    _ => format!("cannot bind {address}: {error}"),
+                    io::ErrorKind::AddrInUse => BindError::InUse(address),
+                    io::ErrorKind::AddrNotAvailable => BindError::NotLocal(address.ip()),
+                    _ => BindError::Other(address, error),
                 })?;
         }
         Ok(())
     }
 
+    /// Binds `address`, unless a socket that is already bound can serve `routes` there.
     fn add(&mut self, address: SocketAddr, dual_stack: bool, routes: RouteSet) -> io::Result<()> {
-        for server in self
-            .bound
-            .iter_mut()
-            .filter(|server| server.address.port() == address.port())
-        {
+        let has_port = |server: &&mut Server| server.address.port() == address.port();
+        for server in self.bound.iter_mut().filter(has_port) {
             let is_wider = server.address.ip().is_unspecified()
                 && (server.dual_stack || server.address.is_ipv4() == address.is_ipv4());
             if (server.address, server.dual_stack) == (address, dual_stack)
@@ -169,11 +160,8 @@ impl<'a> Servers<'a> {
         }
         let socket = match listen(address, dual_stack, self.inherited_fds) {
             Err(error) if dual_stack && error.raw_os_error() == Some(libc::EAFNOSUPPORT) => {
-                return self.add(
-                    SocketAddr::new([0u8; 4].into(), address.port()),
-                    false,
-                    routes,
-                );
+                let ipv4_wildcard = SocketAddr::new([0u8; 4].into(), address.port());
+                return self.add(ipv4_wildcard, false, routes);
             }
             socket => socket?,
         };
@@ -188,6 +176,7 @@ impl<'a> Servers<'a> {
     }
 }
 
+/// Returns the inherited socket for `address` if there is one, and otherwise binds a new one.
 pub(super) fn listen(
     address: SocketAddr,
     dual_stack: bool,
@@ -200,11 +189,8 @@ pub(super) fn listen(
     if let Some(inherited) = inherited_fds.take(fd_kind) {
         return Ok(inherited.into());
     }
-    let socket = Socket::new(
-        Domain::for_address(address),
-        Type::STREAM.nonblocking(),
-        None,
-    )?;
+    let domain = Domain::for_address(address);
+    let socket = Socket::new(domain, Type::STREAM.nonblocking(), None)?;
     if address.is_ipv6() {
         socket.set_only_v6(!dual_stack)?;
     }

@@ -1,4 +1,4 @@
-//! Answers that are written on a thread of their own, as fast as the client reads them.
+//! Response bodies that are written on a thread of their own, as fast as the client reads them.
 //!
 //! With 10,000 listeners an answer is megabytes long. Making it on the HTTP thread would hold up
 //! `/healthz`, and making it whole would let slow clients pin that much memory each.
@@ -16,7 +16,7 @@ use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout};
 
-/// Every piece but the last is at least this long.
+/// Every chunk but the last is at least this long.
 const CHUNK_BYTES: usize = 64 << 10;
 /// How long a request waits for a thread.
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(20);
@@ -30,7 +30,7 @@ static QUEUED: AtomicUsize = AtomicUsize::new(0);
 
 pub(super) struct Body {
     first: Option<Bytes>,
-    /// `None` once the last piece has come.
+    /// The chunks after the first. `None` once the last has come.
     rest: Option<mpsc::Receiver<Bytes>>,
 }
 
@@ -42,7 +42,8 @@ impl Body {
         }
     }
 
-    /// One that fits in a single piece has a known length.
+    /// Runs `write` on a thread, and streams its output. A body that fits in one chunk has a known
+    /// length.
     pub(super) async fn written_by(
         write: impl FnOnce(&mut dyn Write) -> io::Result<()> + Send + 'static,
     ) -> Result<Self, BlockingError> {
@@ -81,7 +82,7 @@ impl hyper::body::Body for Body {
         let Some(rest) = &mut self.rest else {
             return Poll::Ready(None);
         };
-        // An error leaves out the final chunk, so that a part cannot pass for the whole.
+        // The error makes hyper omit the terminating chunk, so the client sees the truncation.
         let Some(chunk) = ready!(rest.poll_recv(context)) else {
             return Poll::Ready(Some(Err(io::ErrorKind::UnexpectedEof.into())));
         };
@@ -115,6 +116,7 @@ impl Drop for Queued {
     }
 }
 
+/// The writing thread's end of a [`Body`].
 struct ChunkWriter {
     sender: mpsc::Sender<Bytes>,
     chunk: Vec<u8>,
@@ -124,6 +126,7 @@ struct ChunkWriter {
 }
 
 impl ChunkWriter {
+    /// Waits for the client to take the chunk. Gives up on a slow client if requests are queued.
     fn send_chunk(&mut self) -> io::Result<()> {
         loop {
             let began = Instant::now();
@@ -154,7 +157,7 @@ impl Write for ChunkWriter {
         Ok(bytes.len())
     }
 
-    /// Sends nothing, since a short piece marks the end.
+    /// Sends nothing, since a short chunk marks the end.
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }

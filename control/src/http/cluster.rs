@@ -4,16 +4,16 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
-use hyper::header::HeaderValue;
 use hyper::{Response, StatusCode};
+use jiff::Timestamp;
 use ringway_kube::sync_status::SyncSnapshot;
 use serde_json::{Value, json};
 
 use super::body::Body;
-use super::routes::ok;
+use super::response::ok;
 use crate::state::ProcessState;
 
-/// What a Service's health-check port tells.
+/// The state that a Service's `healthCheckNodePort` reports.
 pub(crate) struct ServiceHealth {
     pub(crate) namespace: String,
     pub(crate) name: String,
@@ -26,28 +26,23 @@ pub(super) fn liveness_failure(sync: &SyncSnapshot) -> Option<&'static str> {
         .then_some("a change has waited over a minute")
 }
 
-/// Likewise for `/healthz`.
+/// Why `/healthz` fails, if the cluster gives a reason.
 pub(super) fn readiness_failure(sync: &SyncSnapshot) -> Option<&'static str> {
+    let is_waiting = sync.last_updated.is_none();
     liveness_failure(sync)
-        .or(sync
-            .last_updated
-            .is_none()
-            .then_some("waiting for the API server"))
+        .or(is_waiting.then_some("waiting for the API server"))
         .or(sync.node_is_leaving.then_some("the node is being deleted"))
 }
 
+/// The answer of `/healthz` or `/livez` in a Kubernetes role. It fails if there is a `reason`.
 pub(super) fn process_health(
     sync: &SyncSnapshot,
     is_healthz: bool,
     reason: Option<&str>,
 ) -> Response<Body> {
-    let time = |time: SystemTime| {
-        jiff::Timestamp::try_from(time)
-            .unwrap_or_default()
-            .to_string()
-    };
-    // Go's zero time.
-    let updated = (sync.last_updated).map_or_else(|| "0001-01-01T00:00:00Z".to_owned(), time);
+    const GO_ZERO_TIME: &str = "0001-01-01T00:00:00Z";
+    let time = |time: SystemTime| Timestamp::try_from(time).unwrap_or_default().to_string();
+    let updated = sync.last_updated.map_or(GO_ZERO_TIME.to_owned(), time);
     let family = json!({"lastUpdated": updated, "healthy": !sync.is_stale()});
     let mut body = family.clone();
     body["currentTime"] = time(SystemTime::now()).into();
@@ -61,12 +56,13 @@ pub(super) fn process_health(
     answer(reason.is_none(), &body)
 }
 
+/// The answer of a Service's health-check port. It passes only with a local endpoint.
 pub(super) fn service_health(service: &ServiceHealth, process: &ProcessState) -> Response<Body> {
-    let is_stale =
-        (process.cluster.as_ref()).is_some_and(|sync_status| sync_status.read().is_stale());
-    // Under a local policy a load balancer asks nothing else, so it must hear of a drain here.
-    let is_healthy =
-        !is_stale && process.lifecycle.now().is_live() && !process.lifecycle.now().is_draining();
+    let cluster = process.cluster.as_ref();
+    let is_stale = cluster.is_some_and(|cluster| cluster.read().is_stale());
+    let now = process.lifecycle.now();
+    // Under a `Local` policy a load balancer probes only this port, so a drain must show here.
+    let is_healthy = !is_stale && now.is_live() && !now.is_draining();
     let count = service.local_endpoints.load(Relaxed);
     let body = json!({
         "service": {"namespace": service.namespace, "name": service.name},
@@ -74,7 +70,8 @@ pub(super) fn service_health(service: &ServiceHealth, process: &ProcessState) ->
         "serviceProxyHealthy": is_healthy,
     });
     let mut response = answer(is_healthy && count > 0, &body);
-    (response.headers_mut()).insert("x-load-balancing-endpoint-weight", HeaderValue::from(count));
+    let headers = response.headers_mut();
+    headers.insert("x-load-balancing-endpoint-weight", count.into());
     response
 }
 

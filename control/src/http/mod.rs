@@ -3,6 +3,7 @@
 mod bind;
 mod body;
 mod cluster;
+mod response;
 mod routes;
 
 use std::collections::VecDeque;
@@ -26,8 +27,10 @@ use crate::protocol::handover::FdKind;
 use crate::state::ProcessState;
 use crate::task::Task;
 
-/// For each address. One more pushes out the oldest, so idle clients cannot lock a prober out.
+/// The limit for each address. One more evicts the oldest, so idle clients cannot lock a prober
+/// out.
 const MAX_CONNECTIONS: usize = 64;
+/// After this many failed accepts in a row, each further one evicts the oldest connection.
 const FAILURES_BEFORE_EVICTING: u64 = 10;
 /// A browser behind a single sign-on proxy can bring tens of kilobytes of cookies.
 const MAX_REQUEST_BYTES: usize = 64 << 10;
@@ -58,13 +61,11 @@ pub(crate) fn serve_service_health(
     };
     let socket = bind::listen(address, dual_stack, &context.inherited_fds)?;
     let listener = context.control_sockets.open(fd_kind, socket);
-    Ok(serve(
-        listener,
-        ServerKind::Service(health),
-        context.process.clone(),
-    ))
+    let kind = ServerKind::Service(health);
+    Ok(serve(listener, kind, context.process.clone()))
 }
 
+/// Accepts and serves connections until `listener` is retired.
 async fn serve(mut listener: GatedListener, kind: ServerKind, process: Arc<ProcessState>) {
     let mut connections: VecDeque<Task> = VecDeque::new();
     let mut failures = 0_u64;
@@ -81,19 +82,21 @@ async fn serve(mut listener: GatedListener, kind: ServerKind, process: Arc<Proce
             connections.pop_front();
         }
         match accepted {
-            Ok(client) => {
-                connections.push_back(Task::spawn(answer(client, kind.clone(), process.clone())))
+            Ok((socket, guard)) => {
+                let serving = serve_connection(socket, guard, kind.clone(), process.clone());
+                connections.push_back(Task::spawn(serving));
             }
             Err(_) => sleep(Duration::from_millis(50)).await,
         }
-        // In a burst, each connection gets its turn before the next can push it out.
+        // In a burst, this lets each connection run before the next can evict it.
         tokio::task::yield_now().await;
     }
     listener.close().await;
 }
 
-async fn answer(
-    (socket, _guard): (OwnedFd, RequestGuard),
+async fn serve_connection(
+    socket: OwnedFd,
+    _guard: RequestGuard,
     kind: ServerKind,
     process: Arc<ProcessState>,
 ) {

@@ -1,4 +1,4 @@
-//! What each path answers.
+//! Maps each HTTP request to its response.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,11 +10,11 @@ use ringway_host::blocking::BlockingError;
 
 use super::body::Body;
 use super::cluster::{self, ServiceHealth};
+use super::response::{ok, plain};
 use crate::report::metrics;
 use crate::report::status::{self, Selection};
 use crate::state::ProcessState;
 
-const TEXT: &str = "text/plain; charset=utf-8";
 const PAGE: &str = concat!(
     include_str!("page/index.html"),
     "<style>\n",
@@ -23,11 +23,11 @@ const PAGE: &str = concat!(
     include_str!("page/script.js"),
     "</script>\n"
 );
-/// The page may fetch its data, and nothing else.
-const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:";
 
+/// What an HTTP server is for.
 #[derive(Clone)]
 pub(super) enum ServerKind {
+    /// The process's own health or metrics address.
     Process(RouteSet),
     /// A Service's health-check port, which gives one answer on every path.
     Service(Arc<ServiceHealth>),
@@ -66,10 +66,8 @@ pub(super) async fn respond(
     // HAProxy probes with OPTIONS unless told otherwise.
     if ![Method::GET, Method::HEAD, Method::OPTIONS].contains(request.method()) {
         let mut response = plain(StatusCode::METHOD_NOT_ALLOWED, "these routes are read-only");
-        response.headers_mut().insert(
-            header::ALLOW,
-            HeaderValue::from_static("GET, HEAD, OPTIONS"),
-        );
+        let allowed = HeaderValue::from_static("GET, HEAD, OPTIONS");
+        response.headers_mut().insert(header::ALLOW, allowed);
         return response;
     }
     let routes = match kind {
@@ -79,10 +77,10 @@ pub(super) async fn respond(
     match request.uri().path() {
         path @ ("/healthz" | "/livez") if routes.health => health(&process, path == "/healthz"),
         _ if !routes.metrics => plain(StatusCode::NOT_FOUND, "not found; try /healthz or /livez"),
-        "/metrics" => written(
-            metrics::CONTENT_TYPE,
-            Body::written_by(|out| metrics::write(process, out)).await,
-        ),
+        "/metrics" => {
+            let body = Body::written_by(|out| metrics::write(process, out));
+            written(metrics::CONTENT_TYPE, body.await)
+        }
         "/status.json" => match selection(request.uri().query().unwrap_or_default()) {
             Ok(selection) => {
                 let body =
@@ -99,19 +97,18 @@ pub(super) async fn respond(
     }
 }
 
+/// Answers `/healthz` or `/livez`, and counts the answer.
 fn health(process: &ProcessState, is_healthz: bool) -> Response<Body> {
-    let sync = process
-        .cluster
-        .as_ref()
-        .map(|sync_status| sync_status.read());
-    let stalled = (!process.lifecycle.now().is_live()).then_some("a worker is stalled");
+    let sync = process.cluster.as_ref().map(|cluster| cluster.read());
+    let now = process.lifecycle.now();
+    let stalled = (!now.is_live()).then_some("a worker is stalled");
     let (counters, reason) = if is_healthz {
-        let draining = process.lifecycle.now().is_draining().then_some("draining");
-        let unfit = sync.as_ref().and_then(cluster::readiness_failure);
-        (&process.healthz, stalled.or(draining).or(unfit))
+        let draining = now.is_draining().then_some("draining");
+        let not_ready = sync.as_ref().and_then(cluster::readiness_failure);
+        (&process.healthz, stalled.or(draining).or(not_ready))
     } else {
-        let dead = sync.as_ref().and_then(cluster::liveness_failure);
-        (&process.livez, stalled.or(dead))
+        let not_live = sync.as_ref().and_then(cluster::liveness_failure);
+        (&process.livez, stalled.or(not_live))
     };
     let (count, status) = match reason {
         None => (&counters.ok, StatusCode::OK),
@@ -124,18 +121,15 @@ fn health(process: &ProcessState, is_healthz: bool) -> Response<Body> {
     }
 }
 
+/// Parses the query string of `/status.json`.
 fn selection(query: &str) -> Result<Selection, &'static str> {
     let mut selection = Selection::default();
     for (key, value) in form_urlencoded::parse(query.as_bytes()) {
-        let number = || {
-            value
-                .parse()
-                .map_err(|_| "offset and limit are whole numbers")
-        };
+        let number = || value.parse().or(Err("offset and limit are whole numbers"));
         match &*key {
             "match" => selection.text = value.trim().to_lowercase(),
             "problems" => {
-                selection.problems = value.parse().map_err(|_| "problems is true or false")?
+                selection.problems = value.parse().or(Err("problems is true or false"))?
             }
             "offset" => selection.offset = number()?,
             "limit" => selection.limit = Some(number()?),
@@ -145,30 +139,10 @@ fn selection(query: &str) -> Result<Selection, &'static str> {
     Ok(selection)
 }
 
+/// Responds with a streamed body, or with 503 if no thread was free to write it.
 fn written(content_type: &'static str, body: Result<Body, BlockingError>) -> Response<Body> {
     match body {
         Ok(body) => ok(content_type, body),
         Err(error) => plain(StatusCode::SERVICE_UNAVAILABLE, &error.to_string()),
     }
-}
-
-fn plain(status: StatusCode, line: &str) -> Response<Body> {
-    let mut response = ok(TEXT, Body::whole(format!("{line}\n")));
-    *response.status_mut() = status;
-    response
-}
-
-pub(super) fn ok(content_type: &'static str, body: Body) -> Response<Body> {
-    let mut response = Response::new(body);
-    for (name, value) in [
-        (header::CONTENT_TYPE, content_type),
-        (header::CACHE_CONTROL, "no-store"),
-        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
-        (header::CONTENT_SECURITY_POLICY, CONTENT_SECURITY_POLICY),
-    ] {
-        response
-            .headers_mut()
-            .insert(name, HeaderValue::from_static(value));
-    }
-    response
 }

@@ -1,4 +1,4 @@
-//! The list behind `ringway connections`. Its field names are a promise.
+//! The list behind `ringway connections`. Its JSON field names are a stable interface.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -21,7 +21,7 @@ const WORKER_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Deserialize, Serialize)]
 pub(crate) struct Connections {
-    /// Oldest first.
+    /// The connections and UDP flows, oldest first.
     pub(crate) connections: Vec<Connection>,
     /// Whether rows may be missing: there are more than the limit, or a worker is stalled.
     pub(crate) truncated: bool,
@@ -47,7 +47,8 @@ pub(crate) struct Connection {
     pub(crate) bytes_to_client: u64,
 }
 
-/// Which of a query's names some session has. A session outlives a removed listener or backend.
+/// Whether any session has the listener, and the backend, that a query names. Such a name is valid
+/// even if it is no longer configured, since sessions outlive a removal.
 #[derive(Default)]
 struct NamesInUse {
     listener: AtomicBool,
@@ -55,6 +56,7 @@ struct NamesInUse {
 }
 
 impl ConnectionsQuery {
+    /// Whether `session` passes the query's filters. Notes in `in_use` which of the names it has.
     fn matches(&self, session: &Session, in_use: &NamesInUse) -> bool {
         let is_backend = |name: &String| {
             let backend = session.backend.as_ref();
@@ -75,7 +77,8 @@ impl ConnectionsQuery {
         has_listener && has_backend && self.client.is_none_or(is_client)
     }
 
-    /// An empty list for a mistyped name would read as "drained".
+    /// Fails if the query names an unknown listener or backend. An empty list for a mistyped name
+    /// would read as "drained".
     fn check_names(&self, process: &ProcessState, in_use: &NamesInUse) -> Result<(), CommandError> {
         if let Some(name) = &self.listener
             && !in_use.listener.load(Relaxed)
@@ -101,10 +104,8 @@ pub(crate) fn list(
         let (query, in_use) = (query.clone(), in_use.clone());
         move |session: &Session| query.matches(session, &in_use)
     };
-    let (sessions, workers_stalled) =
-        process
-            .plane
-            .list_sessions(filter, limit + 1, WORKER_TIMEOUT);
+    let plane = &process.plane;
+    let (sessions, workers_stalled) = plane.list_sessions(filter, limit + 1, WORKER_TIMEOUT);
     // A stalled worker may have the only sessions with a name.
     if workers_stalled == 0 {
         query.check_names(process, &in_use)?;
@@ -130,10 +131,8 @@ fn check_listener(process: &ProcessState, name: &str) -> Result<(), CommandError
 fn check_backend(process: &ProcessState, name: &str) -> Result<(), CommandError> {
     let (_, pools) = process.views.lock().list();
     let members = pools.iter().flat_map(|pool| pool.serving.members());
-    let removed = pools
-        .iter()
-        .flat_map(|pool| pool.serving.state().removed.in_use());
-    let removed = Vec::from_iter(removed);
+    let states = pools.iter().map(|pool| pool.serving.state());
+    let removed: Vec<_> = states.flat_map(|state| state.removed.in_use()).collect();
     let backends = members.map(|member| &member.backend).chain(&removed);
     // A DNS name is a backend even while it has no address.
     let mut entries = pools.iter().flat_map(|pool| &pool.spec.backends);

@@ -1,4 +1,4 @@
-//! What the process tells of itself: its status, its metrics and its connections.
+//! Reports on the running process: its status, its metrics and its connections.
 
 pub(crate) mod connections;
 pub(crate) mod metrics;

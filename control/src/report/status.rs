@@ -1,13 +1,12 @@
-//! The document behind `/status.json` and `ringway status`. Its field names are a promise.
+//! The document behind `/status.json` and `ringway status`. Its field names are a stable interface.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use ringway_config::keys::parse::Keyword;
 use ringway_config::schema::Target;
-use ringway_lb::stats::{BackendError, Direction, DropReason, TcpError};
+use ringway_lb::stats::{BackendError, Direction, DropReason, ListenerStats, TcpError};
 use ringway_lb::{Member, Time};
 use serde::{Deserialize, Serialize, Serializer};
 
@@ -15,7 +14,8 @@ use crate::log::timestamp;
 use crate::state::ProcessState;
 use crate::views::{BackendView, ListenerView, PoolView};
 
-/// The lists are generic so that they can be made one item at a time as they are written.
+/// The whole document. The lists are generic, so that the server can make their items one at a time
+/// as it writes them.
 #[derive(Deserialize, Serialize)]
 pub(crate) struct Status<Listeners = Vec<Listener>, Pools = Vec<Pool>> {
     pub(crate) version: String,
@@ -48,12 +48,8 @@ pub(crate) struct Totals {
     pub(crate) pools: usize,
     pub(crate) backends: usize,
     pub(crate) backends_available: usize,
-    pub(crate) connections_active: u64,
-    pub(crate) connections_total: u64,
-    pub(crate) udp_flows_active: u64,
-    pub(crate) udp_flows_total: u64,
-    pub(crate) bytes_to_backend: u64,
-    pub(crate) bytes_to_client: u64,
+    #[serde(flatten)]
+    pub(crate) traffic: Traffic,
     pub(crate) connection_errors: u64,
     pub(crate) datagrams_dropped: u64,
 }
@@ -62,18 +58,25 @@ pub(crate) struct Totals {
 pub(crate) struct Listener {
     pub(crate) name: String,
     pub(crate) listen: Vec<String>,
-    /// `None` if `sni` has no fall-back.
+    /// The default pool. `None` if the listener routes by `sni` and has no fall-back.
     pub(crate) pool: Option<String>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) sni: BTreeMap<String, String>,
+    #[serde(flatten)]
+    pub(crate) traffic: Traffic,
+    pub(crate) connection_errors: ByCause,
+    pub(crate) datagrams_dropped: ByCause,
+}
+
+/// The traffic of one listener, or of all.
+#[derive(Default, Deserialize, Serialize)]
+pub(crate) struct Traffic {
     pub(crate) connections_active: u64,
     pub(crate) connections_total: u64,
     pub(crate) udp_flows_active: u64,
     pub(crate) udp_flows_total: u64,
     pub(crate) bytes_to_backend: u64,
     pub(crate) bytes_to_client: u64,
-    pub(crate) connection_errors: ByCause,
-    pub(crate) datagrams_dropped: ByCause,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -111,15 +114,17 @@ pub(crate) struct LastFailure {
     pub(crate) reason: String,
 }
 
-/// Only the causes that have occurred.
+/// Counts by cause, without the causes that have not occurred.
 pub(crate) type ByCause = BTreeMap<String, u64>;
 
 /// Which listeners to list. Unless that is all of them, only their pools are listed.
 #[derive(Default, PartialEq)]
 pub(crate) struct Selection {
-    /// In lower case. Sought in the names and addresses of a listener, its pool and its backends.
+    /// Lower-case text to look for in the names and addresses of a listener, its pools and their
+    /// backends.
     pub(crate) text: String,
-    /// Only those with a backend that is not available, or a name that does not resolve.
+    /// Lists only the listeners with a backend that is not available, or a name that does not
+    /// resolve.
     pub(crate) problems: bool,
     pub(crate) offset: usize,
     pub(crate) limit: Option<usize>,
@@ -134,11 +139,13 @@ pub(crate) fn write(
     let totals = totals(&listeners, &pools);
     let listeners_matched = selection.narrow(&mut listeners, &mut pools);
     let reloads = process.reloads.lock().clone();
-    let state = if !process.lifecycle.now().is_live() {
+    let config_path = process.config_path.as_ref();
+    let now = process.lifecycle.now();
+    let state = if !now.is_live() {
         "stalled"
-    } else if process.lifecycle.now().is_stopping {
+    } else if now.is_stopping {
         "stopping"
-    } else if process.lifecycle.now().is_draining() {
+    } else if now.is_draining() {
         "draining"
     } else {
         "serving"
@@ -151,19 +158,16 @@ pub(crate) fn write(
         engine: process.plane.engine().to_string(),
         engine_fallback_reason: process.plane.uring_unavailable().map(ToString::to_string),
         workers: process.plane.workers().len(),
-        workers_stalled: process.lifecycle.now().stalled_workers,
+        workers_stalled: now.stalled_workers,
         config: Config {
-            path: process
-                .config_path
-                .as_ref()
-                .map(|path| path.display().to_string()),
+            path: config_path.map(|path| path.display().to_string()),
             reloads_applied: reloads.applied,
             reloads_refused: reloads.refused,
             last_reload_error: reloads.error,
             restart_needed: reloads
                 .restart_needed
-                .into_iter()
-                .map(str::to_owned)
+                .iter()
+                .map(|&key| key.into())
                 .collect(),
         },
         totals,
@@ -175,7 +179,8 @@ pub(crate) fn write(
 }
 
 impl Selection {
-    /// Returns how many listeners match, before `offset` and `limit`.
+    /// Drops the listeners and pools that are not selected. Returns how many listeners match,
+    /// before `offset` and `limit`.
     fn narrow(
         &self,
         listeners: &mut Vec<Arc<ListenerView>>,
@@ -220,6 +225,18 @@ impl Selection {
     }
 }
 
+impl Traffic {
+    fn add(&mut self, stats: &ListenerStats) {
+        let bytes = |direction| stats.traffic.sum(|t| &t.forwarded.bytes[direction]);
+        self.connections_active += u64::from(stats.connections_active.get());
+        self.connections_total += stats.connections.get();
+        self.udp_flows_active += u64::from(stats.flows_active.get());
+        self.udp_flows_total += stats.flows.get();
+        self.bytes_to_backend += bytes(Direction::ToBackend);
+        self.bytes_to_client += bytes(Direction::ToClient);
+    }
+}
+
 fn totals(listeners: &[Arc<ListenerView>], pools: &[Arc<PoolView>]) -> Totals {
     let mut totals = Totals {
         listeners: listeners.len(),
@@ -229,119 +246,83 @@ fn totals(listeners: &[Arc<ListenerView>], pools: &[Arc<PoolView>]) -> Totals {
         ..Totals::default()
     };
     for stats in listeners.iter().map(|view| &view.state.stats) {
-        totals.connections_active += u64::from(stats.connections_active.get());
-        totals.connections_total += stats.connections.get();
-        totals.udp_flows_active += u64::from(stats.flows_active.get());
-        totals.udp_flows_total += stats.flows.get();
-        totals.bytes_to_backend += stats
-            .traffic
-            .sum(|t| &t.forwarded.bytes[Direction::ToBackend]);
-        totals.bytes_to_client += stats
-            .traffic
-            .sum(|t| &t.forwarded.bytes[Direction::ToClient]);
+        let drops = DropReason::ALL.map(|cause| stats.traffic.sum(|t| &t.drops[cause]));
+        totals.traffic.add(stats);
         totals.connection_errors += stats.errors.iter().map(|count| count.get()).sum::<u64>();
-        totals.datagrams_dropped += DropReason::ALL
-            .map(|cause| stats.traffic.sum(|t| &t.drops[cause]))
-            .iter()
-            .sum::<u64>();
+        totals.datagrams_dropped += drops.iter().sum::<u64>();
     }
     totals
 }
 
 fn listener(view: &ListenerView) -> Listener {
     let stats = &view.state.stats;
+    let mut traffic = Traffic::default();
+    traffic.add(stats);
+    let errors = TcpError::ALL.map(|cause| (cause.label(), stats.errors[cause].get()));
+    let drops =
+        DropReason::ALL.map(|cause| (cause.label(), stats.traffic.sum(|t| &t.drops[cause])));
     Listener {
         name: view.state.name.clone(),
         listen: view.spec.listen.iter().map(ToString::to_string).collect(),
         pool: view.spec.fallback().map(str::to_owned),
         sni: view.spec.sni.0.clone(),
-        connections_active: stats.connections_active.get().into(),
-        connections_total: stats.connections.get(),
-        udp_flows_active: stats.flows_active.get().into(),
-        udp_flows_total: stats.flows.get(),
-        bytes_to_backend: stats
-            .traffic
-            .sum(|t| &t.forwarded.bytes[Direction::ToBackend]),
-        bytes_to_client: stats
-            .traffic
-            .sum(|t| &t.forwarded.bytes[Direction::ToClient]),
-        connection_errors: by_cause(
-            TcpError::ALL.map(|cause| (cause.label(), stats.errors[cause].get())),
-        ),
-        datagrams_dropped: by_cause(
-            DropReason::ALL.map(|cause| (cause.label(), stats.traffic.sum(|t| &t.drops[cause]))),
-        ),
+        traffic,
+        connection_errors: by_cause(errors),
+        datagrams_dropped: by_cause(drops),
     }
 }
 
 fn pool(view: &PoolView) -> Pool {
-    let removed = view.serving.state().removed.in_use();
+    let state = view.serving.state();
+    let check = view.spec.health.as_ref();
+    let members = view
+        .members()
+        .map(|(member, view)| backend(&member.backend, Some((member, view))));
+    let removed = state.removed.in_use();
+    let removed = removed.iter().map(|removed| backend(removed, None));
     Pool {
-        name: view.serving.state().name.clone(),
+        name: state.name.clone(),
         balance: view.spec.balance.word().to_owned(),
-        health: view
-            .spec
-            .health
-            .as_ref()
-            .map(|check| check.kind.word().to_owned()),
-        connections_queued: view.serving.state().queued(),
+        health: check.map(|check| check.kind.word().to_owned()),
+        connections_queued: state.queued(),
         backends_available: view.available(),
         unresolved: view.unresolved.iter().cloned().collect(),
-        backends: view
-            .members()
-            .map(|(member, view)| backend(member, view))
-            .chain(removed.iter().map(|backend| removed_backend(backend)))
-            .collect(),
+        backends: members.chain(removed).collect(),
     }
 }
 
-fn backend(member: &Member, view: &BackendView) -> Backend {
-    let state = match view.up {
-        None => "checking",
-        Some(false) => "down",
-        Some(true) if view.drained => "draining",
-        Some(true) if member.backend.is_ejected(Time::now()) => "ejected",
-        Some(true) => "up",
+/// Describes a backend. One that was removed from its pool and is still in use has no `membership`.
+fn backend(backend: &ringway_lb::Backend, membership: Option<(&Member, &BackendView)>) -> Backend {
+    let (member, view) = membership.unzip();
+    let drained = view.is_some_and(|view| view.drained);
+    let state = match view {
+        None => "removed",
+        Some(view) if view.up.is_none() => "checking",
+        Some(view) if view.up == Some(false) => "down",
+        Some(_) if drained => "draining",
+        Some(_) if backend.is_ejected(Time::now()) => "ejected",
+        Some(_) => "up",
     };
-    let failure = view
-        .health
-        .as_ref()
-        .and_then(|health| health.state().last_failure.clone());
-    Backend {
-        state: state.to_owned(),
-        drained: view.drained,
-        weight: view.weight,
-        backup: member.backup,
-        max_connections: member.max_connections,
-        last_failure: failure.map(|(time, reason)| LastFailure {
-            time: timestamp(time),
-            age_seconds: SystemTime::now()
-                .duration_since(time)
-                .unwrap_or_default()
-                .as_secs(),
-            reason,
-        }),
-        ..removed_backend(&member.backend)
-    }
-}
-
-/// What is known of a backend without its pool: its name, address and counts.
-fn removed_backend(backend: &ringway_lb::Backend) -> Backend {
+    let failure = view.and_then(|view| view.health.as_ref()?.state().last_failure.clone());
     let stats = &backend.stats;
     Backend {
         name: backend.name.clone(),
         address: Target::from(backend.address).to_string(),
-        state: "removed".to_owned(),
-        drained: false,
-        weight: 0,
-        backup: false,
-        max_connections: None,
+        state: state.to_owned(),
+        drained,
+        weight: view.map_or(0, |view| view.weight),
+        backup: member.is_some_and(|member| member.backup),
+        max_connections: member.and_then(|member| member.max_connections),
         connections_active: stats.active.get().into(),
         connections_total: stats.connections.get(),
         bytes_to_backend: stats.traffic.sum(|t| &t.bytes[Direction::ToBackend]),
         bytes_to_client: stats.traffic.sum(|t| &t.bytes[Direction::ToClient]),
         errors: by_cause(BackendError::ALL.map(|cause| (cause.label(), stats.errors[cause].get()))),
-        last_failure: None,
+        last_failure: failure.map(|(time, reason)| LastFailure {
+            time: timestamp(time),
+            age_seconds: time.elapsed().unwrap_or_default().as_secs(),
+            reason,
+        }),
     }
 }
 

@@ -23,19 +23,25 @@ const PAGE_SIZE = 25;
 const FOLDED_BACKENDS = 8;
 const POLL_MS = 1000;
 const MAX_POINTS = 120;
-/** @type {Record<string, string>} */
+/** The CSS class of each state. Any other state is "bad". @type {Record<string, string>} */
 const TONES = { serving: "good", up: "good", draining: "warn", stopping: "warn", ejected: "warn", checking: "quiet",
   removed: "quiet" };
 
 const byId = (/** @type {string} */ id) => /** @type {HTMLInputElement} */ (document.getElementById(id));
 /** The pools whose backends are all shown. @type {Set<string>} */
 const unfolded = new Set();
-/** Only what is on the page has a history. @type {Map<string, Series>} */
+/** The history of each figure on the page, by key. @type {Map<string, Series>} */
 let series = new Map();
-/** @type {Map<string, Series>} */
+/** `series` as of the last poll. Figures that have left the page are dropped with it. @type {Map<string, Series>} */
 let earlier = new Map();
-let [now, offset, latestPoll, timer] = [0, 0, 0, 0];
+/** The process's uptime in the last answer, which is the clock of every series. */
+let now = 0;
+let offset = 0;
+/** Numbers the polls, so that an answer that was overtaken is ignored. */
+let latestPoll = 0;
+let timer = 0;
 
+/** Fetches and shows the status, and schedules the next poll. */
 async function poll() {
   clearTimeout(timer);
   const thisPoll = ++latestPoll;
@@ -62,10 +68,12 @@ async function poll() {
   }
 }
 
-/** @param {Status} status */
+/** Records the figures of `status`, and redraws the page. @param {Status} status */
 function show(status) {
   const { totals, config, listeners_matched: matched } = status;
-  [earlier, series, now] = [series, new Map(), status.uptime_seconds];
+  earlier = series;
+  series = new Map();
+  now = status.uptime_seconds;
   const notices = [
     ["bad", "The last reload was refused, and the old configuration serves on", config.last_reload_error],
     ["warn", "These changes need a restart", config.restart_needed.join(", ")],
@@ -84,12 +92,12 @@ function show(status) {
     return card(listener, [...names].flatMap((name) => pools.get(name) ?? []));
   });
 
-  // Someone who is selecting an address to copy should not lose it.
+  // Redrawing would clear the selection of someone who is copying an address.
   if (document.activeElement !== byId("match") && getSelection()?.type === "Range") return;
   const focused = document.activeElement?.id;
   byId("state").replaceChildren(pill(status.state));
   byId("about").textContent =
-    `v${status.version} · ${status.engine} · ${counted(status.workers, "worker")} · up ${span(now)} · ` +
+    `v${status.version} · ${status.engine} · ${counted(status.workers, "worker")} · up ${duration(now)} · ` +
     `${totals.backends_available.toLocaleString("en")} of ${counted(totals.backends, "backend")} available`;
   byId("notices").replaceChildren(...notices.map(([tone, what, detail]) => element("p", `notice ${tone}`, `${what}: ${detail}`)));
   byId("overview").replaceChildren(...overview);
@@ -101,13 +109,16 @@ function show(status) {
   if (focused) document.getElementById(focused)?.focus({ preventScroll: true });
 }
 
-/** @param {string} title @param {string} tone @param {number[]} points @param {(value: number) => string} format */
+/**
+ * Builds one figure of the overview, with its chart.
+ * @param {string} title @param {string} tone @param {number[]} points @param {(value: number) => string} format
+ */
 function tile(title, tone, points, format) {
   const peak = element("small", "quiet", points.some(Boolean) ? `peak ${format(Math.max(...points))}` : "");
   return element("div", "card", element("div", "quiet", title), element("div", "figure", latest(points, format), peak), chart(points, tone));
 }
 
-/** @param {Listener} listener @param {Pool[]} pools */
+/** Builds a listener's card. @param {Listener} listener @param {Pool[]} pools */
 function card(listener, pools) {
   const measure = (/** @type {string} */ value, /** @type {string} */ label) =>
     element("div", "measure", element("b", "", value), element("span", "quiet", label));
@@ -121,13 +132,13 @@ function card(listener, pools) {
     measure(latest(throughput, bitRate), "throughput"),
     chart(throughput, "good"));
 
-  const faults = [causes(listener.connection_errors, "Connection errors: "), causes(listener.datagrams_dropped, "Datagrams dropped: ")];
+  const errors = [causes(listener.connection_errors, "Connection errors: "), causes(listener.datagrams_dropped, "Datagrams dropped: ")];
   return element("article", "card", head, ...(first?.body ?? []),
     ...others.flatMap(({ about, body }) => [element("div", "foot", about), ...body]),
-    ...faults.filter(Boolean).map((text) => element("div", "foot quiet", text)));
+    ...errors.filter(Boolean).map((text) => element("div", "foot quiet", text)));
 }
 
-/** What a listener's card says of one of its pools. @param {Listener} listener @param {Pool} pool */
+/** Builds the part of a listener's card that shows one of its pools. @param {Listener} listener @param {Pool} pool */
 function section(listener, pool) {
   const check = pool.health ? `${pool.health} check` : "no active check";
   const all = pool.backends.filter((backend) => backend.state !== "removed").length;
@@ -140,8 +151,8 @@ function section(listener, pool) {
   if (pool.connections_queued) about.append(element("span", "warn", ` · ${pool.connections_queued} queued`));
 
   const isFolded = pool.backends.length > FOLDED_BACKENDS && !unfolded.has(pool.name);
-  const troubledFirst = () => [...pool.backends].sort((a, b) => Number(a.state === "up") - Number(b.state === "up"));
-  const shown = isFolded ? troubledFirst().slice(0, FOLDED_BACKENDS) : pool.backends;
+  const unhealthyFirst = () => [...pool.backends].sort((a, b) => Number(a.state === "up") - Number(b.state === "up"));
+  const shown = isFolded ? unhealthyFirst().slice(0, FOLDED_BACKENDS) : pool.backends;
   const headings = ["Backend", "State", "Weight", "Open", "New/s", "Throughput", "", "Last failure"];
   const table = element("table", "",
     element("tr", "", ...headings.map((heading) => element("th", "", heading))),
@@ -153,14 +164,14 @@ function section(listener, pool) {
   return { about, body };
 }
 
-/** @param {Pool} pool @param {Backend} backend */
+/** Builds a backend's table row. @param {Pool} pool @param {Backend} backend */
 function row(pool, backend) {
   const key = JSON.stringify([pool.name, backend.name]);
   const throughput = rate(`backend bytes ${key}`, bytes(backend));
   const marks = [!backend.name.endsWith(backend.address) && backend.address, backend.backup && "backup",
     backend.drained && backend.state !== "draining" && "drained"];
   const failure = backend.last_failure;
-  const trouble = [failure && `${failure.reason}, ${span(failure.age_seconds)} ago`, causes(backend.errors, "")];
+  const failures = [failure && `${failure.reason}, ${duration(failure.age_seconds)} ago`, causes(backend.errors, "")];
   const cells = [
     element("span", "", `${backend.name} `, element("code", "", marks.filter(Boolean).join(" · "))),
     pill(backend.state),
@@ -169,12 +180,15 @@ function row(pool, backend) {
     latest(rate(`backend begun ${key}`, begun(backend)), short),
     latest(throughput, bitRate),
     chart(throughput, "blue"),
-    element("span", ["down", "ejected"].includes(backend.state) ? "bad" : "quiet", trouble.filter(Boolean).join(" · ") || "–"),
+    element("span", ["down", "ejected"].includes(backend.state) ? "bad" : "quiet", failures.filter(Boolean).join(" · ") || "–"),
   ];
   return element("tr", "", ...cells.map((cell) => element("td", "", cell)));
 }
 
-/** @param {Listener} listener @param {Pool} pool @param {boolean} isFolded */
+/**
+ * Builds the button that shows or hides the rest of a long pool.
+ * @param {Listener} listener @param {Pool} pool @param {boolean} isFolded
+ */
 function foldButton(listener, pool, isFolded) {
   const button = element("button", "", isFolded ? `Show all ${pool.backends.length} backends` : "Show fewer");
   button.id = `fold ${JSON.stringify([listener.name, pool.name])}`;
@@ -185,18 +199,21 @@ function foldButton(listener, pool, isFolded) {
   return button;
 }
 
-/** The history of a counter's growth per second. @param {string} key @param {number} count */
+/** Records a counter, and returns the history of its growth per second. @param {string} key @param {number} count */
 function rate(key, count) {
   // A counter falls when a listener is removed.
   return track(key, count, (last) => (last ? [Math.max(0, count - last.count) / (now - last.time)] : []));
 }
 
-/** The history of a gauge. @param {string} key @param {number} value */
+/** Records a gauge, and returns its history. @param {string} key @param {number} value */
 function level(key, value) {
   return track(key, value, () => [value]);
 }
 
-/** @param {string} key @param {number} count @param {(last: Series | undefined) => number[]} sample */
+/**
+ * Adds the points that `sample` returns to the series `key`, and returns all its points.
+ * @param {string} key @param {number} count @param {(last: Series | undefined) => number[]} sample
+ */
 function track(key, count, sample) {
   let last = series.get(key) ?? earlier.get(key);
   // Time goes back when the process has been restarted.
@@ -209,7 +226,7 @@ function track(key, count, sample) {
   return last.points;
 }
 
-/** @param {number[]} points @param {string} tone */
+/** Draws a sparkline, with the newest point on the right. @param {number[]} points @param {string} tone */
 function chart(points, tone) {
   const shape = (/** @type {string} */ tag, /** @type {Record<string, string>} */ attributes) => {
     const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
@@ -218,14 +235,18 @@ function chart(points, tone) {
   };
   const svg = shape("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none", class: tone, "aria-hidden": "true" });
   if (points.length < 2) return svg;
-  const [step, peak] = [100 / Math.max(points.length - 1, 20), Math.max(...points) || 1];
+  const step = 100 / Math.max(points.length - 1, 20);
+  const peak = Math.max(...points) || 1;
   const start = 100 - step * (points.length - 1);
   const line = points.map((value, index) => `${start + step * index},${96 - (86 * value) / peak}`).join(" ");
   svg.append(shape("polygon", { points: `${start},100 ${line} 100,100` }), shape("polyline", { points: line }));
   return svg;
 }
 
-/** @param {string} tag @param {string} className @param {(Node | string)[]} children */
+/**
+ * Builds an element. A string among the children becomes a text node.
+ * @param {string} tag @param {string} className @param {(Node | string)[]} children
+ */
 function element(tag, className, ...children) {
   const node = document.createElement(tag);
   if (className) node.className = className;
@@ -241,12 +262,12 @@ const compact = new Intl.NumberFormat("en", { notation: "compact" });
 const short = (/** @type {number} */ value) => compact.format(value < 1 ? value : Math.round(value));
 const counted = (/** @type {number} */ count, /** @type {string} */ noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
-/** @param {number[]} points @param {(value: number) => string} format */
+/** Formats the newest point. @param {number[]} points @param {(value: number) => string} format */
 function latest(points, format) {
   return points.length ? format(points[points.length - 1]) : "–";
 }
 
-/** @param {ByCause} counts @param {string} title */
+/** Lists counts by cause, or returns "" if there are none. @param {ByCause} counts @param {string} title */
 function causes(counts, title) {
   const parts = Object.entries(counts).map(([cause, count]) => `${cause} ${count.toLocaleString("en")}`);
   return parts.length ? title + parts.join(" · ") : "";
@@ -260,13 +281,13 @@ function bitRate(bytesPerSecond) {
   return `${value.toFixed(power && value < 10 ? 1 : 0)} ${["", "k", "M", "G", "T"][power]}bit/s`;
 }
 
-/** @param {number} seconds */
-function span(seconds) {
+/** Formats a duration in one unit. @param {number} seconds */
+function duration(seconds) {
   const [size, unit] = seconds < 120 ? [1, "s"] : seconds < 7200 ? [60, "min"] : seconds < 172800 ? [3600, "h"] : [86400, "days"];
   return `${Math.floor(seconds / size)} ${unit}`;
 }
 
-/** @param {number} first */
+/** Shows the page that starts at the listener with this index. @param {number} first */
 function turnTo(first) {
   offset = first;
   poll();

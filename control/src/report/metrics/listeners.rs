@@ -1,0 +1,77 @@
+//! The metrics of each listener.
+
+use std::fmt;
+use std::sync::Arc;
+
+use ringway_lb::Protocol::{Tcp, Udp};
+use ringway_lb::stats::{Direction, DropReason, ListenerStats, TcpError};
+
+use super::family::{Families, pairs};
+use crate::views::ListenerView;
+
+pub(super) fn write(out: &mut Families<'_>, listeners: &[Arc<ListenerView>]) -> fmt::Result {
+    let each = || {
+        listeners.iter().map(|view| {
+            let label = ("listener", view.state.name.as_str());
+            (view, label, &view.state.stats)
+        })
+    };
+    // A zero is left out for a protocol that the listener does not serve.
+    let mut metric = |name, help, protocol, read: fn(&ListenerStats) -> u64| {
+        let mut family = out.family(name, help)?;
+        for (view, listener, stats) in each() {
+            let count = read(stats);
+            if view.spec.serves(protocol) || count > 0 {
+                family.add(&[listener], count)?;
+            }
+        }
+        fmt::Result::Ok(())
+    };
+    let help = "TCP connections accepted, refused ones too";
+    metric("connections_total", help, Tcp, |s| s.connections.get())?;
+    metric("connections_active", "TCP connections open", Tcp, |s| {
+        s.connections_active.get().into()
+    })?;
+    let help = "Bytes moved without a copy";
+    metric("spliced_bytes_total", help, Tcp, |s| {
+        s.traffic.sum(|t| &t.spliced_bytes)
+    })?;
+    metric("udp_flows_total", "UDP flows begun", Udp, |s| s.flows.get())?;
+    metric("udp_flows_active", "UDP flows open", Udp, |s| {
+        s.flows_active.get().into()
+    })?;
+    let help = "UDP flows ended to make room";
+    metric("udp_flows_evicted_total", help, Udp, |s| {
+        s.flows_evicted.get()
+    })?;
+    let help = "Datagrams sent with segmentation offload";
+    metric("segmented_datagrams_total", help, Udp, |s| {
+        s.traffic.sum(|t| &t.segmented_datagrams)
+    })?;
+
+    let mut family = out.family("bytes_total", "Payload bytes forwarded")?;
+    for ((_, listener, stats), direction) in pairs(each(), Direction::ALL) {
+        let count = stats.traffic.sum(|t| &t.forwarded.bytes[direction]);
+        family.add(&[listener, ("direction", direction.label())], count)?;
+    }
+    let mut family = out.family("datagrams_total", "Datagrams forwarded")?;
+    for ((view, listener, stats), direction) in pairs(each(), Direction::ALL) {
+        let count = stats.traffic.sum(|t| &t.forwarded.datagrams[direction]);
+        if view.spec.serves(Udp) || count > 0 {
+            family.add(&[listener, ("direction", direction.label())], count)?;
+        }
+    }
+    let help = "TCP connections that did not end in an orderly close";
+    let mut family = out.family("connection_errors_total", help)?;
+    for ((_, listener, stats), cause) in pairs(each(), TcpError::ALL) {
+        let count = stats.errors[cause].get();
+        family.add_nonzero(&[listener, ("cause", cause.label())], count)?;
+    }
+    let help = "Datagrams that were not forwarded";
+    let mut family = out.family("datagrams_dropped_total", help)?;
+    for ((_, listener, stats), cause) in pairs(each(), DropReason::ALL) {
+        let count = stats.traffic.sum(|t| &t.drops[cause]);
+        family.add_nonzero(&[listener, ("cause", cause.label())], count)?;
+    }
+    Ok(())
+}

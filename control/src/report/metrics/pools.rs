@@ -1,0 +1,125 @@
+//! The metrics of each pool and each backend.
+
+use std::fmt;
+use std::sync::Arc;
+
+use prometheus_client::encoding::NoLabelSet;
+use prometheus_client::metrics::MetricType;
+use ringway_lb::stats::{BackendError, Direction, Histogram};
+use ringway_lb::{Affinity, Backend, Time};
+
+use super::family::{Families, pairs};
+use crate::views::{BackendView, PoolView};
+
+pub(super) fn write(out: &mut Families<'_>, pools: &[Arc<PoolView>]) -> fmt::Result {
+    let mut metric = |name, help, read: fn(&PoolView) -> usize| {
+        let mut family = out.family(name, help)?;
+        for pool in pools {
+            family.add(&[("pool", &pool.serving.state().name)], read(pool) as u64)?;
+        }
+        Ok(())
+    };
+    let help = "Backends that are up, and neither drained nor ejected";
+    metric("pool_backends_available", help, PoolView::available)?;
+    let help = "Connections that wait for a backend";
+    metric("pool_connections_queued", help, |pool| {
+        pool.serving.state().queued()
+    })?;
+    let help = "DNS names whose last look-up failed";
+    metric("pool_names_unresolved", help, |pool| pool.unresolved.len())
+}
+
+pub(super) fn write_affinity(out: &mut Families<'_>, pools: &[Arc<PoolView>]) -> fmt::Result {
+    let mut metric = |name, help, read: fn(&Affinity) -> u64| {
+        let mut family = out.family(name, help)?;
+        for state in pools.iter().map(|pool| pool.serving.state()) {
+            if let Some(table) = state.affinity() {
+                family.add(&[("pool", &state.name)], read(table))?;
+            }
+        }
+        Ok(())
+    };
+    let help = "Client addresses that are remembered";
+    metric("pool_affinity_clients", help, |t| t.clients() as u64)?;
+    let help = "Times that a full table could not remember a client";
+    metric("pool_affinity_overflows_total", help, |t| t.overflows.get())
+}
+
+pub(super) fn write_backends(out: &mut Families<'_>, pools: &[Arc<PoolView>]) -> fmt::Result {
+    let each = || {
+        pools.iter().flat_map(|pool| {
+            pool.members().map(|(member, view)| {
+                let labels = [
+                    ("pool", pool.serving.state().name.as_str()),
+                    ("backend", &member.backend.name),
+                ];
+                (labels, &*member.backend, view)
+            })
+        })
+    };
+    let mut metric = |name, help, read: fn(&Backend, &BackendView) -> u64| {
+        let mut family = out.family(name, help)?;
+        each().try_for_each(|(labels, backend, view)| family.add(&labels, read(backend, view)))
+    };
+    let help = "1 if it passes its active check, or has none";
+    metric("backend_up", help, |_, view| (view.up == Some(true)).into())?;
+    let help = "1 after `ringway drain`";
+    metric("backend_draining", help, |_, view| view.drained.into())?;
+    let help = "1 while passive health keeps it out";
+    metric("backend_ejected", help, |b, _| {
+        b.is_ejected(Time::now()).into()
+    })?;
+    let help = "Times that passive health took it out";
+    metric("backend_ejections_total", help, |b, _| {
+        b.stats.ejections.get()
+    })?;
+    let help = "TCP connections and UDP flows begun";
+    metric("backend_connections_total", help, |b, _| {
+        b.stats.connections.get()
+    })?;
+    let help = "TCP connections and UDP flows open";
+    metric("backend_connections_active", help, |b, _| {
+        b.stats.active.get().into()
+    })?;
+
+    let mut family = out.family("backend_bytes_total", "Payload bytes forwarded")?;
+    for (([pool, name], backend, _), direction) in pairs(each(), Direction::ALL) {
+        let count = backend.stats.traffic.sum(|t| &t.bytes[direction]);
+        family.add(&[pool, name, ("direction", direction.label())], count)?;
+    }
+    let mut family = out.family("backend_datagrams_total", "Datagrams forwarded")?;
+    for (([pool, name], backend, _), direction) in pairs(each(), Direction::ALL) {
+        let count = backend.stats.traffic.sum(|t| &t.datagrams[direction]);
+        family.add_nonzero(&[pool, name, ("direction", direction.label())], count)?;
+    }
+    let mut family = out.family("backend_errors_total", "Failures of a backend")?;
+    for (([pool, name], backend, _), cause) in pairs(each(), BackendError::ALL) {
+        let count = backend.stats.errors[cause].get();
+        family.add_nonzero(&[pool, name, ("cause", cause.label())], count)?;
+    }
+    let mut family = out.family("backend_checks_total", "Active probes, by result")?;
+    for ([pool, name], _, view) in each() {
+        if let Some(state) = view.health.as_ref().map(|health| health.state().clone()) {
+            family.add(&[pool, name, ("result", "pass")], state.passed)?;
+            family.add(&[pool, name, ("result", "fail")], state.failed)?;
+        }
+    }
+    let help = "Time taken to connect to a backend";
+    let mut family =
+        out.0
+            .encode_descriptor("backend_connect_seconds", help, None, MetricType::Histogram)?;
+    for (labels, backend, _) in each() {
+        let histogram = &backend.stats.connect_time;
+        let bounds = Histogram::BOUNDS.iter().map(|bound| bound.as_secs_f64());
+        let counts = histogram.buckets.iter().map(|bucket| bucket.get());
+        let buckets: Vec<_> = bounds.chain([f64::INFINITY]).zip(counts).collect();
+        let count = buckets.iter().map(|(_, count)| count).sum();
+        let sum = histogram.sum_micros.get() as f64 / 1e6;
+        if count > 0 {
+            family
+                .encode_family(&labels)?
+                .encode_histogram::<NoLabelSet>(sum, count, &buckets, None)?;
+        }
+    }
+    Ok(())
+}
