@@ -5,11 +5,11 @@
 
 use std::collections::HashSet;
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use ringway_host::files::{Stamp, stamp};
 
 const HOSTS: &str = "/etc/hosts";
 const NSSWITCH: &str = "/etc/nsswitch.conf";
@@ -27,17 +27,14 @@ pub(super) enum Source {
     Any,
 }
 
-/// The inode, size and change time of each file.
+/// The stamp of each file that governs look-ups, or `None` if it is missing.
 #[derive(Eq, PartialEq)]
-pub(super) struct FileStamps([Option<(u64, u64, i64, i64)>; 3]);
+pub(super) struct FileStamps([Option<Stamp>; 3]);
 
 impl FileStamps {
     /// Calls `stat` on the three files, which may block.
     pub(super) fn current() -> Self {
-        Self([HOSTS, NSSWITCH, RESOLV_CONF].map(|path| {
-            let file = std::fs::metadata(path).ok()?;
-            Some((file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
-        }))
+        Self([HOSTS, NSSWITCH, RESOLV_CONF].map(|path| std::fs::metadata(path).ok().map(stamp)))
     }
 }
 

@@ -152,7 +152,8 @@ impl SharedProbe {
         let bare = |probe: &Probe| {
             let mut probe = probe.clone();
             let check = Arc::make_mut(&mut probe.check);
-            (check.traffic_port, check.traffic_header) = (None, None);
+            check.traffic_port = None;
+            check.traffic_header = None;
             probe
         };
         self.probe == *probe || bare(&self.probe) == bare(probe)

@@ -18,7 +18,6 @@ use std::time::{Duration, SystemTime};
 use parking_lot::RwLock;
 use ringway_config::schema::LogFormat;
 use ringway_config::text::printable;
-use tracing::subscriber::Interest;
 use tracing::{Event, Level, Metadata, Subscriber, span};
 
 pub(crate) use self::access::AccessLog;
@@ -77,14 +76,6 @@ pub(crate) fn timestamp(time: SystemTime) -> String {
 struct Logger(Arc<Sink>);
 
 impl Subscriber for Logger {
-    fn register_callsite(&self, metadata: &'static Metadata<'static>) -> Interest {
-        if self.enabled(metadata) {
-            Interest::always()
-        } else {
-            Interest::never()
-        }
-    }
-
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
         let level = *LEVEL.read();
         // Libraries repeat what we report ourselves, once for each packet.

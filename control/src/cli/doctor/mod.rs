@@ -202,13 +202,7 @@ fn capabilities() -> Finding {
 }
 
 fn kube_proxy(firewall: Option<&Firewall>) -> Finding {
-    let network = |process: &std::path::Path| fs::read_link(process.join("ns/net")).ok();
-    let ours = network("/proc/self".as_ref());
-    let mut processes = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let is_running = processes.any(|entry| {
-        fs::read(entry.path().join("comm")).is_ok_and(|name| name == b"kube-proxy\n")
-            && network(&entry.path()).is_none_or(|theirs| Some(theirs) == ours)
-    });
+    let is_running = ringway_host::kube_proxy::is_running();
     let fact = match (is_running, firewall.is_some_and(|it| it.has_kube_proxy)) {
         (true, _) => "is running",
         (false, true) => "has rules here",
