@@ -30,10 +30,10 @@ use crate::state::ProcessState;
 
 /// Further clients wait in the socket's backlog.
 pub(crate) const MAX_CLIENTS: usize = 16;
-const MAX_CALL_BYTES: u64 = 16 << 10;
+const MAX_REQUEST_BYTES: u64 = 16 << 10;
 /// Making an answer of this size leaves enough free heap behind to be worth returning.
-const LARGE_ANSWER_BYTES: usize = 256 << 10;
-const CALL_TIMEOUT: Duration = Duration::from_secs(5);
+const LARGE_REPLY_BYTES: usize = 256 << 10;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
 /// A client that has not read its answer after this long stops counting against [`MAX_CLIENTS`].
 const PROMPT_READ_TIMEOUT: Duration = Duration::from_millis(250);
@@ -91,19 +91,19 @@ impl Server {
         runtime: &Handle,
         process: Arc<ProcessState>,
         control_sockets: &ControlSockets,
-        orders: mpsc::Sender<ControlMsg>,
+        control: mpsc::Sender<ControlMsg>,
     ) -> SocketFile {
         info!("admin socket at {}", self.file.path.display());
-        let door = control_sockets.open(FdKind::Admin, self.socket);
-        let desk = Desk {
+        let listener = control_sockets.open(FdKind::Admin, self.socket);
+        let handler = Handler {
             process,
-            orders,
+            control,
             slow_readers: Arc::new(SlowReaders {
-                places: Semaphore::new(MAX_SLOW_READERS),
+                slots: Semaphore::new(MAX_SLOW_READERS),
                 eviction: Notify::new(),
             }),
         };
-        runtime.spawn(serve(door, desk));
+        runtime.spawn(serve(listener, handler));
         self.file
     }
 
@@ -164,48 +164,48 @@ impl Drop for SocketFile {
     }
 }
 
-async fn serve(mut door: GatedListener, desk: Desk) {
-    let seats = Arc::new(Semaphore::new(MAX_CLIENTS));
-    while let Ok(seat) = seats.clone().acquire_owned().await {
-        let Some(client) = door.accept().await else {
+async fn serve(mut listener: GatedListener, handler: Handler) {
+    let permits = Arc::new(Semaphore::new(MAX_CLIENTS));
+    while let Ok(permit) = permits.clone().acquire_owned().await {
+        let Some(client) = listener.accept().await else {
             return;
         };
-        let Ok((socket, visit)) = client else {
+        let Ok((socket, request_guard)) = client else {
             sleep(Duration::from_millis(50)).await;
             continue;
         };
-        let desk = desk.clone();
+        let handler = handler.clone();
         tokio::spawn(async move {
             if let Ok(stream) = UnixStream::from_std(socket.into()) {
-                desk.attend(stream, seat).await;
+                handler.handle(stream, permit).await;
             }
-            drop(visit);
+            drop(request_guard);
         });
     }
 }
 
 #[derive(Clone)]
-struct Desk {
+struct Handler {
     process: Arc<ProcessState>,
-    orders: mpsc::Sender<ControlMsg>,
+    control: mpsc::Sender<ControlMsg>,
     slow_readers: Arc<SlowReaders>,
 }
 
 /// The clients that are slow to read their answers. They must not keep a command or a successor out.
 struct SlowReaders {
-    places: Semaphore,
+    slots: Semaphore,
     /// Wakes the one that has waited longest.
     eviction: Notify,
 }
 
 impl SlowReaders {
-    /// Trades `seat` for a place here, and continues `write` until it ends or is pushed out.
-    async fn finish(&self, write: impl Future, seat: OwnedSemaphorePermit) {
-        if self.places.available_permits() == 0 {
+    /// Trades `permit` for a place here, and continues `write` until it ends or is pushed out.
+    async fn finish(&self, write: impl Future, permit: OwnedSemaphorePermit) {
+        if self.slots.available_permits() == 0 {
             self.eviction.notify_one();
         }
-        let _place = self.places.acquire().await;
-        drop(seat);
+        let _slot = self.slots.acquire().await;
+        drop(permit);
         tokio::select! {
             _ = timeout(WRITE_TIMEOUT, write) => {}
             () = self.eviction.notified() => {}
@@ -213,10 +213,10 @@ impl SlowReaders {
     }
 }
 
-impl Desk {
-    async fn attend(self, mut stream: UnixStream, seat: OwnedSemaphorePermit) {
-        let answer = match read_call(&mut stream).await {
-            Ok(AdminRequest::Takeover(hello)) => return self.admit_successor(stream, hello).await,
+impl Handler {
+    async fn handle(self, mut stream: UnixStream, permit: OwnedSemaphorePermit) {
+        let answer = match read_request(&mut stream).await {
+            Ok(AdminRequest::Takeover(hello)) => return self.forward_takeover(stream, hello).await,
             Ok(AdminRequest::Status) => {
                 self.report(|process| {
                     let mut out = Vec::new();
@@ -231,26 +231,26 @@ impl Desk {
                 })
                 .await
             }
-            Ok(AdminRequest::Change(request)) => self.order(request).await,
+            Ok(AdminRequest::Change(request)) => self.forward(request).await,
             Err(failure) => Err(failure),
         };
-        let (verdict, answer): (ReplyStatus, _) = match answer {
+        let (reply_status, answer): (ReplyStatus, _) = match answer {
             Ok(answer) => (Ok(()), answer),
             Err(failure) => (Err(failure), Vec::new()),
         };
         let mut write = Box::pin(async {
             stream
-                .write_all(format!("{}\n", serde_json::to_string(&verdict)?).as_bytes())
+                .write_all(format!("{}\n", serde_json::to_string(&reply_status)?).as_bytes())
                 .await?;
             stream.write_all(&answer).await
         });
         if timeout(PROMPT_READ_TIMEOUT, &mut write).await.is_err() {
-            self.slow_readers.finish(&mut write, seat).await;
+            self.slow_readers.finish(&mut write, permit).await;
         }
         drop(write);
         // The client reads up to the end of the stream.
         drop(stream);
-        if answer.len() > LARGE_ANSWER_BYTES {
+        if answer.len() > LARGE_REPLY_BYTES {
             drop(answer);
             let _ = REPORTS.run(ringway_lb::trim_heap).await;
         }
@@ -265,9 +265,9 @@ impl Desk {
         report.await.map_err(failed)?
     }
 
-    async fn order(&self, request: Request) -> Result<Vec<u8>, CommandError> {
+    async fn forward(&self, request: Request) -> Result<Vec<u8>, CommandError> {
         let (reply, done) = oneshot::channel();
-        let _ = self.orders.send(ControlMsg::Change(request, reply)).await;
+        let _ = self.control.send(ControlMsg::Change(request, reply)).await;
         let cut_off = |_| {
             if self.process.lifecycle.now().phase.accepts() {
                 failed("the process is shutting down")
@@ -278,7 +278,7 @@ impl Desk {
         serde_json::to_vec(&done.await.map_err(cut_off)??).map_err(failed)
     }
 
-    async fn admit_successor(self, stream: UnixStream, hello: Hello) {
+    async fn forward_takeover(self, stream: UnixStream, hello: Hello) {
         let (Ok(peer), Ok(stream)) = (stream.peer_cred(), stream.into_std()) else {
             return;
         };
@@ -286,21 +286,21 @@ impl Desk {
         let pid = pid.filter(|&pid| pid > 0);
         let successor = TakeoverRequest { stream, hello, pid };
         match peer.uid() == rustix::process::geteuid().as_raw() {
-            true => drop(self.orders.send(ControlMsg::HandOver(successor)).await),
+            true => drop(self.control.send(ControlMsg::HandOver(successor)).await),
             false => successor.refuse(TakeoverRequest::NOT_THE_OWNER.to_owned()),
         }
     }
 }
 
-async fn read_call(stream: &mut UnixStream) -> Result<AdminRequest, CommandError> {
+async fn read_request(stream: &mut UnixStream) -> Result<AdminRequest, CommandError> {
     // The file's mode says the same, but an administrator or a volume driver may widen it.
     let owner = rustix::process::geteuid().as_raw();
     let is_owner = stream
         .peer_cred()
         .is_ok_and(|peer| [owner, 0].contains(&peer.uid()));
     let mut line = Vec::new();
-    let mut reader = BufReader::new(stream.take(MAX_CALL_BYTES));
-    let read = timeout(CALL_TIMEOUT, reader.read_until(b'\n', &mut line)).await;
+    let mut reader = BufReader::new(stream.take(MAX_REQUEST_BYTES));
+    let read = timeout(REQUEST_TIMEOUT, reader.read_until(b'\n', &mut line)).await;
     if !is_owner {
         return Err(failed(
             "permission denied: only the socket's owner and root may use it",
@@ -308,11 +308,11 @@ async fn read_call(stream: &mut UnixStream) -> Result<AdminRequest, CommandError
     }
     if read.is_err() {
         return Err(CommandError::Usage(format!(
-            "no request came within {CALL_TIMEOUT:?}"
+            "no request came within {REQUEST_TIMEOUT:?}"
         )));
     }
-    if line.len() as u64 == MAX_CALL_BYTES && !line.ends_with(b"\n") {
-        let limit = MAX_CALL_BYTES >> 10;
+    if line.len() as u64 == MAX_REQUEST_BYTES && !line.ends_with(b"\n") {
+        let limit = MAX_REQUEST_BYTES >> 10;
         return Err(CommandError::Usage(format!(
             "the request is over the limit of {limit} KiB"
         )));

@@ -14,7 +14,7 @@ use super::{Reconciler, ports};
 const FIXED: usize = 24;
 /// With room for this many clients, the number of ports gets no warning.
 const AMPLE_CLIENTS: usize = 1000;
-const RATIONING_WARNING_INTERVAL: Duration = Duration::from_secs(60);
+const THROTTLING_WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
 impl Reconciler {
     /// Gives the workers what the descriptor limit leaves after everything else has had its share.
@@ -23,16 +23,16 @@ impl Reconciler {
     }
 
     pub(super) fn descriptor_warning(&self) -> Option<String> {
-        crowding(self.ports.descriptors(), self.budget())
+        crowding_warning(self.ports.descriptors(), self.budget())
     }
 
     fn budget(&self) -> usize {
-        let for_probes = self.services.checker.descriptors() + self.services.names.descriptors();
-        let for_sockets = self.ports.descriptors() + self.captors.descriptors() + self.reserved;
+        let for_probes = self.context.checker.descriptors() + self.context.dns.descriptors();
+        let for_sockets = self.ports.descriptors() + self.tproxy.descriptors() + self.reserved;
         // A queue and a packet socket each, and the thread that looks after them.
-        let for_direct = (self.services.network.direct.running())
+        let for_direct = (self.context.modes.direct.running())
             .map_or(0, |direct| 2 * direct.forwarder.queues().len() + 8);
-        budget(self.services.workers, for_direct + for_probes + for_sockets)
+        budget(self.context.workers, for_direct + for_probes + for_sockets)
     }
 }
 
@@ -45,11 +45,11 @@ pub(crate) fn descriptor_warning(config: &Config) -> Option<String> {
         .flat_map(|listener| ports::shards(listener, workers))
         .map(|(listen, shards)| listen.ports.len() * shards.get())
         .sum();
-    crowding(sockets, budget(workers, sockets))
+    crowding_warning(sockets, budget(workers, sockets))
 }
 
 /// Logs when the workers come near the descriptor budget, for as long as the process runs.
-pub(super) async fn warn_of_rationing(plane: Weak<DataPlane>) {
+pub(super) async fn warn_of_throttling(plane: Weak<DataPlane>) {
     let mut next_warning = Instant::now();
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;
@@ -57,7 +57,7 @@ pub(super) async fn warn_of_rationing(plane: Weak<DataPlane>) {
             return;
         };
         if Instant::now() >= next_warning && plane.take_rationed() {
-            next_warning = Instant::now() + RATIONING_WARNING_INTERVAL;
+            next_warning = Instant::now() + THROTTLING_WARNING_INTERVAL;
             warn!(
                 limit = process::descriptor_limit(),
                 connections = plane.connections(),
@@ -79,7 +79,7 @@ fn budget(workers: usize, configured: usize) -> usize {
 }
 
 /// A warning if the listening sockets take more descriptors than they leave for clients.
-fn crowding(sockets: usize, budget: usize) -> Option<String> {
+fn crowding_warning(sockets: usize, budget: usize) -> Option<String> {
     let (clients, limit) = (budget / 2, process::descriptor_limit());
     (sockets > budget && clients < AMPLE_CLIENTS).then(|| {
         format!(

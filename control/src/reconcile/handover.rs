@@ -24,10 +24,10 @@ impl Reconciler {
             listeners.map(|(address, socket)| (FdKind::Listener(address.into()), socket));
         let pools = self.pools.iter();
         HandoverPayload {
-            ports: listeners.chain(self.captors.sockets()).collect(),
+            ports: listeners.chain(self.tproxy.sockets()).collect(),
             memory: ControlState {
-                pools: (pools.map(|(name, pool)| (name.to_string(), pool.memory()))).collect(),
-                names: self.services.names.memory(),
+                pools: (pools.map(|(name, pool)| (name.to_string(), pool.save()))).collect(),
+                names: self.context.dns.save(),
                 ..memory
             },
         }
@@ -39,8 +39,8 @@ impl Reconciler {
         pools: BTreeMap<String, SavedPool>,
         names: Vec<SavedName>,
     ) -> io::Result<()> {
-        self.services.heritage = pools;
-        self.services.names.inherit(names);
+        self.context.inherited_pools = pools;
+        self.context.dns.inherit(names);
         self.ports.inherit(&self.inherited_fds)
     }
 
@@ -57,20 +57,20 @@ impl Reconciler {
 
     /// Lets go of what was inherited and is not in use.
     pub(crate) fn drop_unused_inherited(&mut self) {
-        self.services.heritage = BTreeMap::new();
-        self.services.names.inherit(Vec::new());
+        self.context.inherited_pools = BTreeMap::new();
+        self.context.dns.inherit(Vec::new());
         self.ports.forget_inherited();
         self.reclaim_ports();
     }
 
     pub(crate) fn reclaim_ports(&self) {
-        self.ports.mark_anew();
+        self.ports.reapply_mark();
     }
 
     /// Closes every port for good, since another process serves them.
     pub(crate) fn step_down(&mut self) {
         self.ports.close_for_good(Protocol::Udp, &mut self.snapshot);
-        self.captors.close(&mut self.snapshot);
+        self.tproxy.close(&mut self.snapshot);
         self.stop_accepting();
     }
 }

@@ -3,11 +3,11 @@
 //! Each step touches only the listeners and pools that changed.
 
 mod descriptors;
+mod dns_watches;
 mod handover;
-mod members;
-mod names;
 mod pool;
 mod ports;
+mod resolve;
 mod tproxy;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -32,12 +32,12 @@ use tokio::time::Instant;
 use tracing::warn;
 
 pub(crate) use self::descriptors::descriptor_warning;
+use self::dns_watches::DnsWatches;
 pub(crate) use self::handover::HandoverPayload;
-use self::names::Names;
 use self::pool::LivePool;
 use self::ports::Ports;
 pub(crate) use self::ports::{ListenerBindError, PreparedSockets};
-use self::tproxy::Captors;
+use self::tproxy::TproxySockets;
 use crate::dns::{Outcome, Query};
 use crate::fds::InheritedFds;
 use crate::health::Checker;
@@ -66,7 +66,7 @@ pub(crate) struct Reconciler {
     desired: Desired,
     snapshot: Snapshot,
     ports: Ports,
-    captors: Captors,
+    tproxy: TproxySockets,
     /// Descriptors that a source needs for itself.
     reserved: usize,
     pools: HashMap<Name, LivePool>,
@@ -78,7 +78,7 @@ pub(crate) struct Reconciler {
     resolved: HashSet<Name>,
     warm_up: Option<WarmUp>,
     linger_ends: Option<Instant>,
-    services: Services,
+    context: PoolContext,
 }
 
 /// A change that the workers have not been given, since some of its pools have nothing to serve
@@ -89,17 +89,17 @@ struct WarmUp {
 }
 
 /// What a pool needs to find and check its backends.
-struct Services {
+struct PoolContext {
     workers: usize,
-    network: Arc<Modes>,
+    modes: Arc<Modes>,
     checker: Checker,
-    names: Names,
+    dns: DnsWatches,
     /// What a predecessor knew of each pool, until we take new clients.
-    heritage: BTreeMap<String, SavedPool>,
+    inherited_pools: BTreeMap<String, SavedPool>,
     events: mpsc::UnboundedSender<Event>,
 }
 
-impl Services {
+impl PoolContext {
     fn wake_at(&self, time: Instant, pool: Option<Name>) {
         let events = self.events.clone();
         tokio::spawn(async move {
@@ -120,13 +120,13 @@ impl Reconciler {
     ) -> (Self, mpsc::UnboundedReceiver<Event>) {
         let (events, receiver) = mpsc::unbounded_channel();
         let workers = plane.workers().len();
-        probes.spawn(descriptors::warn_of_rationing(Arc::downgrade(&plane)));
-        let services = Services {
+        probes.spawn(descriptors::warn_of_throttling(Arc::downgrade(&plane)));
+        let context = PoolContext {
             workers,
-            network: modes.clone(),
+            modes: modes.clone(),
             checker: Checker::new(probes.clone(), process::descriptor_limit()),
-            names: Names::new(probes, events.clone()),
-            heritage: BTreeMap::new(),
+            dns: DnsWatches::new(probes, events.clone()),
+            inherited_pools: BTreeMap::new(),
             events,
         };
         let reconciler = Self {
@@ -134,7 +134,7 @@ impl Reconciler {
             plane,
             views,
             inherited_fds,
-            captors: Captors::default(),
+            tproxy: TproxySockets::default(),
             reserved: 0,
             desired: Desired::default(),
             snapshot: Snapshot::default(),
@@ -144,7 +144,7 @@ impl Reconciler {
             resolved: HashSet::new(),
             warm_up: None,
             linger_ends: None,
-            services,
+            context,
         };
         (reconciler, receiver)
     }
@@ -179,7 +179,7 @@ impl Reconciler {
         protocol: Protocol,
         like: &schema::Listener,
     ) -> io::Result<Vec<ListenAddress>> {
-        let (workers, mark) = (self.services.workers, self.services.network.marks.untracked);
+        let (workers, mark) = (self.context.workers, self.context.modes.marks.untracked);
         let mut views = self.views.lock();
         let view = views.tproxy.get_or_insert_with(|| {
             let (spec, state) = (
@@ -192,7 +192,7 @@ impl Reconciler {
             ringway_lb::Pool::new(PoolState::new(""), PoolSettings::default(), Vec::new());
         let unclaimed =
             ringway_lb::Listener::new(view.state.clone(), self.snapshot.pools.insert(nowhere));
-        (self.captors).open(
+        (self.tproxy).open(
             protocol,
             (workers, mark),
             &Arc::new(unclaimed),
@@ -218,7 +218,7 @@ impl Reconciler {
             let pools = change.pools.iter().map(|(name, _)| name.clone()).collect();
             let ends = Instant::now() + WARM_UP_TIMEOUT;
             self.warm_up = Some(WarmUp { pools, ends });
-            self.services.wake_at(ends, None);
+            self.context.wake_at(ends, None);
         }
         self.stage(change, bound);
         self.snapshot.report_sessions = report_sessions;
@@ -232,7 +232,7 @@ impl Reconciler {
         let mut removed_pools = Vec::new();
         for (name, spec) in &change.pools {
             match (spec, self.pools.get_mut(name)) {
-                (Some(spec), Some(pool)) => pool.change(spec.clone(), &mut self.services),
+                (Some(spec), Some(pool)) => pool.change(spec.clone(), &mut self.context),
                 (Some(spec), None) => {
                     let state = self.views.lock().states.pool(name);
                     let pool = LivePool::new(
@@ -240,7 +240,7 @@ impl Reconciler {
                         spec.clone(),
                         state,
                         &mut self.snapshot,
-                        &mut self.services,
+                        &mut self.context,
                     );
                     self.pools.insert(name.clone(), pool);
                 }
@@ -250,20 +250,20 @@ impl Reconciler {
         }
         // Only now, so that a name that moves between pools keeps its answer.
         for pool in removed_pools {
-            pool.remove(&mut self.snapshot, &mut self.services);
+            pool.remove(&mut self.snapshot, &mut self.context);
         }
-        self.services.names.forget_unused();
+        self.context.dns.forget_unused();
 
         let mut views = Vec::new();
         for (name, spec) in &change.listeners {
             self.direct.remove(name);
             match self.desired.listeners.get(name) {
-                Some(old) if old.captured => self.captors.set(old, None),
+                Some(old) if old.captured => self.tproxy.set(old, None),
                 Some(old) => self.ports.release(old),
                 None => {}
             }
             let view = spec.clone().map(|spec| {
-                let state = (self.views.lock().states).listener(name, self.services.workers);
+                let state = (self.views.lock().states).listener(name, self.context.workers);
                 Arc::new(ListenerView { spec, state })
             });
             views.push((name.clone(), view));
@@ -275,16 +275,16 @@ impl Reconciler {
                     .insert(state.name.as_str().into(), rules.clone());
             }
             match spec.captured {
-                true => self.captors.set(spec, Some(&rules)),
+                true => self.tproxy.set(spec, Some(&rules)),
                 false => self.ports.claim(spec, rules),
             }
         }
         warn_of_small_buffers(&change);
         self.ports.commit(bound, &mut self.snapshot);
-        self.captors.commit(&mut self.snapshot);
+        self.tproxy.commit(&mut self.snapshot);
         self.linger_ends = None;
         update(&mut self.views.lock().listeners, views);
-        self.services.network.follow(&change, &self.desired);
+        self.context.modes.follow(&change, &self.desired);
         self.desired.apply(change);
     }
 
@@ -302,7 +302,7 @@ impl Reconciler {
                 }
             }
             Event::Resolved(query, outcome) => {
-                (self.resolved).extend(self.services.names.record(&query, outcome));
+                (self.resolved).extend(self.context.dns.record(&query, outcome));
             }
         }
     }
@@ -310,7 +310,7 @@ impl Reconciler {
     pub(crate) fn publish(&mut self) {
         for name in std::mem::take(&mut self.resolved) {
             if let Some(pool) = self.pools.get_mut(&name) {
-                pool.find_members(&mut self.services);
+                pool.find_members(&mut self.context);
             }
             self.stale.insert(name);
         }
@@ -318,7 +318,7 @@ impl Reconciler {
             let pool = self.pools.get_mut(&name);
             (
                 name,
-                pool.map(|pool| Arc::new(pool.build(&mut self.snapshot, &self.services))),
+                pool.map(|pool| Arc::new(pool.build(&mut self.snapshot, &self.context))),
             )
         });
         let views = views.collect();
@@ -342,7 +342,7 @@ impl Reconciler {
         self.publish_direct();
         if self.ports.has_lingering() && self.linger_ends.is_none() {
             let ends = *self.linger_ends.insert(Instant::now() + LINGER);
-            self.services.wake_at(ends, None);
+            self.context.wake_at(ends, None);
         }
     }
 
@@ -369,7 +369,7 @@ impl Reconciler {
     }
 
     pub(crate) fn resolve_again(&self) {
-        self.services.names.refresh();
+        self.context.dns.refresh();
     }
 
     /// Closes the TCP ports for good. UDP ones stay, since their flows need them, and so do
@@ -390,7 +390,7 @@ impl Reconciler {
                 spec: spec.clone(),
             })
         });
-        self.services.network.direct.publish(services.collect());
+        self.context.modes.direct.publish(services.collect());
     }
 }
 

@@ -11,8 +11,8 @@ use ringway_lb::{Backend, Key, PoolState, Snapshot, Status, Time};
 use tokio::time::Instant;
 use tracing::{debug, info, warn};
 
-use super::members::{self, Wanted};
-use super::{Event, Services};
+use super::resolve::{self, ResolvedBackend};
+use super::{Event, PoolContext};
 use crate::health::{Health, Subscription};
 use crate::protocol::handover::{SavedBackend, SavedPool};
 use crate::views::{BackendView, PoolView};
@@ -45,10 +45,10 @@ struct Member {
     /// As last seen. `None` until the first probe has ended.
     up: Option<bool>,
     drained: bool,
-    check: Option<Checked>,
+    check: Option<ActiveCheck>,
 }
 
-struct Checked {
+struct ActiveCheck {
     health: Arc<Health>,
     watch: Subscription,
 }
@@ -59,7 +59,7 @@ impl LivePool {
         spec: Arc<schema::Pool>,
         state: Arc<PoolState>,
         snapshot: &mut Snapshot,
-        services: &mut Services,
+        context: &mut PoolContext,
     ) -> Self {
         let empty = ringway_lb::Pool::new(state.clone(), spec.settings(true), Vec::new());
         let mut pool = Self {
@@ -74,19 +74,19 @@ impl LivePool {
             revision: 0,
             was_serving: None,
         };
-        if let Some(memory) = services.heritage.get(&**name) {
-            pool.drained_entries = memory.drained_entries.iter().cloned().collect();
-            pool.drained_addresses = memory.drained_addresses.iter().cloned().collect();
+        if let Some(saved) = context.inherited_pools.get(&**name) {
+            pool.drained_entries = saved.drained_entries.iter().cloned().collect();
+            pool.drained_addresses = saved.drained_addresses.iter().cloned().collect();
         }
-        pool.change(spec, services);
+        pool.change(spec, context);
         pool
     }
 
-    pub(super) fn memory(&self) -> SavedPool {
+    pub(super) fn save(&self) -> SavedPool {
         let mut backends: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for member in &self.members {
             let address = member.serving.backend.address;
-            backends.entry(address).or_default().push(member.memory());
+            backends.entry(address).or_default().push(member.save());
         }
         SavedPool {
             drained_entries: self.drained_entries.iter().cloned().collect(),
@@ -95,21 +95,21 @@ impl LivePool {
         }
     }
 
-    pub(super) fn change(&mut self, spec: Arc<schema::Pool>, services: &mut Services) {
-        self.release_names(services);
+    pub(super) fn change(&mut self, spec: Arc<schema::Pool>, context: &mut PoolContext) {
+        self.release_names(context);
         for backend in &spec.backends {
-            services.names.follow(&backend.address, &self.name);
+            context.dns.follow(&backend.address, &self.name);
         }
         let stays = |label: &String| spec.backends.iter().any(|entry| entry.label() == *label);
         self.drained_entries.retain(stays);
         self.drained_addresses.retain(|(label, _)| stays(label));
         self.spec = spec;
         self.revision += 1;
-        self.find_members(services);
+        self.find_members(context);
     }
 
-    pub(super) fn remove(self, snapshot: &mut Snapshot, services: &mut Services) {
-        self.release_names(services);
+    pub(super) fn remove(self, snapshot: &mut Snapshot, context: &mut PoolContext) {
+        self.release_names(context);
         snapshot.pools.remove(self.key);
         for member in self.members {
             self.state.removed.insert(member.serving.backend);
@@ -117,31 +117,33 @@ impl LivePool {
     }
 
     /// Follows a change of the backends or of a DNS answer.
-    pub(super) fn find_members(&mut self, services: &mut Services) {
+    pub(super) fn find_members(&mut self, context: &mut PoolContext) {
         let identify = |member: Member| {
             let backend = &member.serving.backend;
             ((backend.name.clone(), backend.address), member)
         };
         let mut old: HashMap<_, _> = self.members.drain(..).map(identify).collect();
-        let wanted = members::wanted(&self.spec, &services.names);
-        let same = |wanted: &Wanted<'_>| old.remove(&(wanted.label.clone(), wanted.address));
-        let known: Vec<_> = wanted.iter().map(same).collect();
+        let resolved = resolve::backends(&self.spec, &context.dns);
+        let same = |resolved: &ResolvedBackend<'_>| {
+            old.remove(&(resolved.label.clone(), resolved.address))
+        };
+        let known: Vec<_> = resolved.iter().map(same).collect();
         // A backend that only has a new name has not left the pool.
         let mut unclaimed: HashMap<SocketAddr, Vec<Member>> = HashMap::new();
         for ((_, address), member) in old {
             unclaimed.entry(address).or_default().push(member);
         }
         self.state.removed.prune();
-        let members = wanted.iter().zip(known).map(|(wanted, known)| {
+        let members = resolved.iter().zip(known).map(|(resolved, known)| {
             let known = known.or_else(|| {
                 Some(
                     unclaimed
-                        .get_mut(&wanted.address)?
+                        .get_mut(&resolved.address)?
                         .pop()?
-                        .renamed(wanted, services.workers),
+                        .renamed(resolved, context.workers),
                 )
             });
-            self.member(wanted, known, services)
+            self.member(resolved, known, context)
         });
         self.members = members.collect();
         for member in unclaimed.into_values().flatten() {
@@ -205,7 +207,7 @@ impl LivePool {
     }
 
     /// Puts the pool as it now stands into the snapshot.
-    pub(super) fn build(&mut self, snapshot: &mut Snapshot, services: &Services) -> PoolView {
+    pub(super) fn build(&mut self, snapshot: &mut Snapshot, context: &PoolContext) -> PoolView {
         for member in &mut self.members {
             member.read_health(&self.name);
         }
@@ -220,7 +222,7 @@ impl LivePool {
             let end = *self
                 .first_round_ends
                 .insert(Instant::now() + FIRST_ROUND_TIMEOUT);
-            services.wake_at(end, Some(self.name.clone()));
+            context.wake_at(end, Some(self.name.clone()));
         }
         let is_held = self
             .first_round_ends
@@ -244,7 +246,7 @@ impl LivePool {
             self.spec
                 .backends
                 .iter()
-                .filter_map(|entry| Some((entry, services.names.get(&entry.address)?)))
+                .filter_map(|entry| Some((entry, context.dns.get(&entry.address)?)))
         };
         let starting = is_probing || names().any(|(_, name)| name.is_pending());
         let members = self.members.iter().map(|member| {
@@ -296,58 +298,58 @@ impl LivePool {
 
     fn member(
         &self,
-        wanted: &Wanted<'_>,
+        resolved: &ResolvedBackend<'_>,
         known: Option<Member>,
-        services: &mut Services,
+        context: &mut PoolContext,
     ) -> Member {
-        let memory = (services.heritage.get(&*self.name))
+        let saved = (context.inherited_pools.get(&*self.name))
             .filter(|_| known.is_none())
-            .and_then(|pool| pool.backends.get(&wanted.address))
+            .and_then(|pool| pool.backends.get(&resolved.address))
             .and_then(|all| {
                 all.iter()
-                    .find(|one| one.name == wanted.label)
+                    .find(|one| one.name == resolved.label)
                     .or(all.first())
             });
-        let last_failure = memory.and_then(|memory| {
-            let (age, reason) = memory.last_failure.clone()?;
+        let last_failure = saved.and_then(|saved| {
+            let (age, reason) = saved.last_failure.clone()?;
             Some((
                 SystemTime::now().checked_sub(Duration::from_micros(age))?,
                 reason,
             ))
         });
         let mut member = known.unwrap_or_else(|| {
-            let backend = match self.state.removed.take(&wanted.label, wanted.address) {
-                Some(returning) if returning.name == wanted.label => returning,
-                Some(returning) => returning.renamed(&wanted.label, services.workers),
-                None => Backend::new(&wanted.label, wanted.address, services.workers),
+            let backend = match self.state.removed.take(&resolved.label, resolved.address) {
+                Some(returning) if returning.name == resolved.label => returning,
+                Some(returning) => returning.renamed(&resolved.label, context.workers),
+                None => Backend::new(&resolved.label, resolved.address, context.workers),
             };
-            let entry_label = wanted.entry.label();
+            let entry_label = resolved.entry.label();
             let is_drained = self.drained_entries.contains(&entry_label)
-                || (self.drained_addresses).contains(&(entry_label.clone(), wanted.address));
+                || (self.drained_addresses).contains(&(entry_label.clone(), resolved.address));
             Member {
                 serving: ringway_lb::Member {
-                    status: match memory {
-                        Some(memory) if memory.up == Some(true) => Status::Up,
+                    status: match saved {
+                        Some(saved) if saved.up == Some(true) => Status::Up,
                         _ => Status::Down,
                     },
-                    up_since: (memory.and_then(|memory| memory.ramp_us))
+                    up_since: (saved.and_then(|saved| saved.ramp_us))
                         .map(|ramp| Time::now().before(Duration::from_micros(ramp))),
                     ..ringway_lb::Member::new(backend)
                 },
-                up: memory.and_then(|memory| memory.up),
-                drained: memory.map_or(is_drained, |memory| memory.drained),
+                up: saved.and_then(|saved| saved.up),
+                drained: saved.map_or(is_drained, |saved| saved.drained),
                 entry_label,
                 check: None,
             }
         });
-        member.serving.weight = wanted.weight;
-        member.serving.backup = wanted.backup;
-        member.serving.host = wanted.host.clone();
-        member.serving.max_connections = wanted.entry.max_connections;
-        member.serving.mark = services
-            .network
-            .backend_mark(&self.spec, wanted.address.ip());
-        let probe = wanted.probe(&self.spec, member.serving.mark);
+        member.serving.weight = resolved.weight;
+        member.serving.backup = resolved.backup;
+        member.serving.host = resolved.host.clone();
+        member.serving.max_connections = resolved.entry.max_connections;
+        member.serving.mark = context
+            .modes
+            .backend_mark(&self.spec, resolved.address.ip());
+        let probe = resolved.probe(&self.spec, member.serving.mark);
         member.check = match (probe, member.check.take()) {
             (None, _) => None,
             (Some(probe), Some(running)) if running.watch.is_of(&probe) => Some(running),
@@ -358,26 +360,26 @@ impl LivePool {
                     Arc::new(health)
                 };
                 let health = old.map_or_else(fresh, |old| old.health);
-                let (events, name) = (services.events.clone(), self.name.clone());
+                let (events, name) = (context.events.clone(), self.name.clone());
                 let changed = move || drop(events.send(Event::Checked(name.clone())));
-                let watch = services.checker.watch(probe, health.clone(), changed);
-                Some(Checked { health, watch })
+                let watch = context.checker.watch(probe, health.clone(), changed);
+                Some(ActiveCheck { health, watch })
             }
         };
         member
     }
 
-    fn release_names(&self, services: &mut Services) {
+    fn release_names(&self, context: &mut PoolContext) {
         for backend in &self.spec.backends {
-            services.names.release(&backend.address, &self.name);
+            context.dns.release(&backend.address, &self.name);
         }
     }
 }
 
 impl Member {
-    fn renamed(mut self, wanted: &Wanted<'_>, workers: usize) -> Self {
-        self.serving.backend = self.serving.backend.renamed(&wanted.label, workers);
-        self.entry_label = wanted.entry.label();
+    fn renamed(mut self, resolved: &ResolvedBackend<'_>, workers: usize) -> Self {
+        self.serving.backend = self.serving.backend.renamed(&resolved.label, workers);
+        self.entry_label = resolved.entry.label();
         self
     }
 
@@ -397,7 +399,7 @@ impl Member {
         self.up = state.up;
     }
 
-    fn memory(&self) -> SavedBackend {
+    fn save(&self) -> SavedBackend {
         let micros = |span: Duration| span.as_micros() as u64;
         let failure =
             (self.check.as_ref()).and_then(|check| check.health.state().last_failure.clone());

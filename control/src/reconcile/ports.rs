@@ -21,7 +21,7 @@ pub(super) struct Ports {
     workers: usize,
     /// For every socket; 0 for none.
     mark: u32,
-    groups: HashMap<Group, HashMap<Host, Open>>,
+    groups: HashMap<Group, HashMap<Host, OpenPort>>,
     /// What listeners have claimed (or, with `None`, released) since the last commit.
     claims: HashMap<ListenAddress, Option<Rules>>,
     /// Wildcard sockets that one address has replaced, kept for the handshakes under way.
@@ -33,7 +33,7 @@ pub(super) struct Ports {
     closed: HashSet<Protocol>,
 }
 
-struct Open {
+struct OpenPort {
     port: Port,
     key: Key<Port>,
     /// False for one that is kept for the sake of an overlapping one.
@@ -94,7 +94,7 @@ impl Ports {
     }
 
     /// Another process has had the sockets, and may have had another mark.
-    pub(super) fn mark_anew(&self) {
+    pub(super) fn reapply_mark(&self) {
         for (_, socket) in self.sockets() {
             // With `notrack` off there may be no right to do this, and then no need either.
             let _ = socket.set_mark(self.mark);
@@ -271,7 +271,7 @@ impl Ports {
         self.descriptors += port.socket.descriptors().len();
         let key = snapshot.ports.insert(port.clone());
         let group = self.groups.entry(group_of(address)).or_default();
-        group.insert(address.host, Open { port, key, claimed });
+        group.insert(address.host, OpenPort { port, key, claimed });
     }
 
     fn inherited(&self, address: ListenAddress) -> Option<&Arc<ListenSocket>> {
@@ -286,9 +286,11 @@ impl Ports {
         let claimed = overlapping(group, address)
             .into_iter()
             .filter(|(_, open)| open.claimed);
-        let heir = claimed.map(|(other, open)| (other.covers(address), open.port.listener.clone()));
-        let heir = heir.max_by_key(|&(is_covered, _)| is_covered);
-        let (Some(open), Some((is_covered, rules))) = (group.get_mut(&address.host), heir) else {
+        let replacement =
+            claimed.map(|(other, open)| (other.covers(address), open.port.listener.clone()));
+        let replacement = replacement.max_by_key(|&(is_covered, _)| is_covered);
+        let (Some(open), Some((is_covered, rules))) = (group.get_mut(&address.host), replacement)
+        else {
             return self.close(address, snapshot);
         };
         if is_covered {
@@ -324,7 +326,7 @@ impl Ports {
         }
     }
 
-    fn get(&self, address: ListenAddress) -> Option<&Open> {
+    fn get(&self, address: ListenAddress) -> Option<&OpenPort> {
         self.groups.get(&group_of(address))?.get(&address.host)
     }
 
@@ -353,7 +355,7 @@ pub(super) fn shards(
     })
 }
 
-impl Open {
+impl OpenPort {
     fn serve(&mut self, rules: Rules, snapshot: &mut Snapshot) {
         self.port.listener = rules;
         snapshot.ports.replace(self.key, self.port.clone());

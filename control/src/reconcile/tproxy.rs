@@ -15,15 +15,15 @@ use crate::protocol::handover::FdKind;
 type Rules = Arc<ringway_lb::Listener>;
 
 #[derive(Default)]
-pub(super) struct Captors(Vec<Captor>);
+pub(super) struct TproxySockets(Vec<TproxySocket>);
 
-struct Captor {
+struct TproxySocket {
     key: Key<Port>,
     port: Port,
     has_changed: bool,
 }
 
-impl Captors {
+impl TproxySockets {
     /// `unclaimed` gets the clients of an address that no listener has. Returns the new sockets'
     /// addresses, which are on loopback and have ports of the kernel's choice.
     pub(super) fn open(
@@ -54,7 +54,7 @@ impl Captors {
         let addresses = sockets.iter().map(ListenSocket::address).collect();
         self.0.extend(sockets.into_iter().map(|socket| {
             let port = Port::new(Arc::new(socket), unclaimed.clone());
-            Captor {
+            TproxySocket {
                 key: snapshot.ports.insert(port.clone()),
                 port,
                 has_changed: false,
@@ -67,27 +67,27 @@ impl Captors {
     pub(super) fn set(&mut self, listener: &schema::Listener, rules: Option<&Rules>) {
         for address in listener.listen.iter().flat_map(Listen::addresses) {
             let local = address.local();
-            let is_for_it = |captor: &&mut Captor| {
-                let own = captor.port.socket.address();
+            let is_for_it = |tproxy: &&mut TproxySocket| {
+                let own = tproxy.port.socket.address();
                 own.protocol == address.protocol && own.local().is_ipv4() == local.is_ipv4()
             };
-            if let Some(captor) = self.0.iter_mut().find(is_for_it) {
-                captor.port.destinations.set(local, rules.cloned());
-                captor.has_changed = true;
+            if let Some(tproxy) = self.0.iter_mut().find(is_for_it) {
+                tproxy.port.destinations.set(local, rules.cloned());
+                tproxy.has_changed = true;
             }
         }
     }
 
     pub(super) fn commit(&mut self, snapshot: &mut Snapshot) {
-        for captor in &mut self.0 {
-            if std::mem::take(&mut captor.has_changed) {
-                snapshot.ports.replace(captor.key, captor.port.clone());
+        for tproxy in &mut self.0 {
+            if std::mem::take(&mut tproxy.has_changed) {
+                snapshot.ports.replace(tproxy.key, tproxy.port.clone());
             }
         }
     }
 
     pub(super) fn sockets(&self) -> impl Iterator<Item = (FdKind, Arc<ListenSocket>)> {
-        self.0.iter().map(|Captor { port, .. }| {
+        self.0.iter().map(|TproxySocket { port, .. }| {
             let address = ListenAddress {
                 port: 0,
                 ..port.socket.address()
@@ -97,8 +97,8 @@ impl Captors {
     }
 
     pub(super) fn close(&mut self, snapshot: &mut Snapshot) {
-        for captor in self.0.drain(..) {
-            snapshot.ports.remove(captor.key);
+        for tproxy in self.0.drain(..) {
+            snapshot.ports.remove(tproxy.key);
         }
     }
 
@@ -107,7 +107,7 @@ impl Captors {
         let shards = self
             .0
             .iter()
-            .map(|captor| captor.port.socket.descriptors().len());
+            .map(|tproxy| tproxy.port.socket.descriptors().len());
         2 * shards.sum::<usize>()
     }
 }

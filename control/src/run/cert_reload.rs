@@ -16,15 +16,15 @@ use tracing::{info, warn};
 use super::Process;
 
 /// Files are read once they have stood still for this long: half a chain is a valid file.
-const POLL_GAP: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Each dead folder costs one of these threads until it answers again.
-static RENEWAL: BlockingPool = BlockingPool::new("renewal", 4);
+static FILE_THREADS: BlockingPool = BlockingPool::new("renewal", 4);
 
 pub(super) async fn watch(process: &Process) {
     let mut watcher = Watcher::default();
     loop {
-        sleep(POLL_GAP).await;
+        sleep(POLL_INTERVAL).await;
         let (listeners, pools) = {
             let reconciler = process.reconciler.borrow();
             let desired = reconciler.desired();
@@ -34,7 +34,10 @@ pub(super) async fn watch(process: &Process) {
             continue;
         }
         let sets = file_sets(&listeners).chain(file_sets(&pools)).collect();
-        let stamps = match RENEWAL.run_within(files::TIMEOUT, || stamps(sets)).await {
+        let stamps = match FILE_THREADS
+            .run_within(files::TIMEOUT, || stamps(sets))
+            .await
+        {
             Ok(stamps) => stamps,
             Err(error) => {
                 warn!("cannot look for renewed certificates: {error}");
@@ -47,7 +50,7 @@ pub(super) async fn watch(process: &Process) {
         }
         // Each read has its own deadline.
         let read = move || (renew(listeners, &settled), renew(pools, &settled));
-        let Ok((listeners, pools)) = RENEWAL.run(read).await else {
+        let Ok((listeners, pools)) = FILE_THREADS.run(read).await else {
             watcher.last.clear();
             continue;
         };
@@ -71,7 +74,7 @@ pub(super) async fn watch(process: &Process) {
 }
 
 /// A listener or a pool.
-trait Holder: Clone + PartialEq {
+trait HasCerts: Clone + PartialEq {
     const KIND: &str;
     type Credentials: Credentials;
 
@@ -91,11 +94,11 @@ type FileSet = Vec<PathBuf>;
 /// How each set of files looked at the last poll.
 #[derive(Default)]
 struct Watcher {
-    last: HashMap<FileSet, Sighting>,
+    last: HashMap<FileSet, FileStamp>,
 }
 
 #[derive(Clone, Copy)]
-struct Sighting {
+struct FileStamp {
     stamp: u64,
     /// For how many polls before this one the files have looked the same.
     age: u32,
@@ -107,17 +110,17 @@ impl Watcher {
         let sight = |(files, stamp)| {
             let before = self.last.get(&files).filter(|last| last.stamp == stamp);
             let age = before.map_or(0, |before| before.age.saturating_add(1));
-            (files, Sighting { stamp, age })
+            (files, FileStamp { stamp, age })
         };
         self.last = stamps.into_iter().map(sight).collect();
-        let settled = self.last.iter().filter(|(_, sighting)| sighting.age == 1);
+        let settled = self.last.iter().filter(|(_, stamp)| stamp.age == 1);
         settled.map(|(files, _)| files.clone()).collect()
     }
 }
 
-fn renew<T: Holder>(holders: Vec<(Name, Arc<T>)>, settled: &HashSet<FileSet>) -> Vec<Renewed<T>> {
+fn renew<T: HasCerts>(specs: Vec<(Name, Arc<T>)>, settled: &HashSet<FileSet>) -> Vec<Renewed<T>> {
     let mut renewed = Vec::new();
-    for (name, old) in holders {
+    for (name, old) in specs {
         let mut new = old.clone();
         for (index, credentials) in old.credentials().iter().enumerate() {
             if settled.contains(&file_set(credentials))
@@ -133,8 +136,8 @@ fn renew<T: Holder>(holders: Vec<(Name, Arc<T>)>, settled: &HashSet<FileSet>) ->
     renewed
 }
 
-fn file_sets<T: Holder>(holders: &[(Name, Arc<T>)]) -> impl Iterator<Item = FileSet> {
-    let credentials = holders.iter().flat_map(|(_, holder)| holder.credentials());
+fn file_sets<T: HasCerts>(specs: &[(Name, Arc<T>)]) -> impl Iterator<Item = FileSet> {
+    let credentials = specs.iter().flat_map(|(_, spec)| spec.credentials());
     credentials.map(file_set)
 }
 
@@ -180,14 +183,14 @@ fn stamp(files: &[PathBuf]) -> u64 {
     hasher.finish()
 }
 
-fn with_tls<'a, T: Holder + 'a>(
+fn with_tls<'a, T: HasCerts + 'a>(
     all: impl IntoIterator<Item = (&'a Name, &'a Arc<T>)>,
 ) -> Vec<(Name, Arc<T>)> {
-    let holders = all
+    let specs = all
         .into_iter()
-        .filter(|(_, holder)| !holder.credentials().is_empty());
-    holders
-        .map(|(name, holder)| (name.clone(), holder.clone()))
+        .filter(|(_, spec)| !spec.credentials().is_empty());
+    specs
+        .map(|(name, spec)| (name.clone(), spec.clone()))
         .collect()
 }
 
@@ -208,7 +211,7 @@ fn still_current<'a, T: 'a>(
     changes
 }
 
-impl Holder for Listener {
+impl HasCerts for Listener {
     const KIND: &str = "listener";
     type Credentials = ringway_config::schema::Certificate;
 
@@ -221,7 +224,7 @@ impl Holder for Listener {
     }
 }
 
-impl Holder for Pool {
+impl HasCerts for Pool {
     const KIND: &str = "pool";
     type Credentials = ringway_config::schema::BackendTls;
 

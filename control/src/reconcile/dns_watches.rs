@@ -12,17 +12,17 @@ use crate::dns::{Outcome, Query, Record, Resolver, Service};
 use crate::protocol::handover::{SavedName, SavedRecord};
 use crate::task::Task;
 
-pub(super) struct Names {
+pub(super) struct DnsWatches {
     resolver: Resolver,
     events: mpsc::UnboundedSender<Event>,
-    followed: HashMap<Query, Followed>,
+    watches: HashMap<Query, DnsWatch>,
     /// Those that a pool has let go of, which may have no user left.
     released: Vec<Query>,
     /// A predecessor's answers, which serve until we have our own.
     inherited: HashMap<Query, Vec<Record>>,
 }
 
-pub(super) struct Followed {
+pub(super) struct DnsWatch {
     /// The last good answer.
     pub(super) records: Vec<Record>,
     /// Why the last look-up failed, if it did.
@@ -31,24 +31,24 @@ pub(super) struct Followed {
     _task: Task,
 }
 
-impl Followed {
+impl DnsWatch {
     pub(super) fn is_pending(&self) -> bool {
         self.records.is_empty() && self.error.is_none()
     }
 }
 
-impl Names {
+impl DnsWatches {
     pub(super) fn new(runtime: Handle, events: mpsc::UnboundedSender<Event>) -> Self {
         Self {
             resolver: Resolver::new(runtime),
             events,
-            followed: HashMap::new(),
+            watches: HashMap::new(),
             released: Vec::new(),
             inherited: HashMap::new(),
         }
     }
 
-    pub(super) fn memory(&self) -> Vec<SavedName> {
+    pub(super) fn save(&self) -> Vec<SavedName> {
         let record = |Record {
                           ip,
                           zone,
@@ -60,15 +60,15 @@ impl Names {
             host: host.to_string(),
             service: service.map(|srv| [srv.port, srv.priority, srv.weight]),
         };
-        let name = |(query, followed): (&Query, &Followed)| {
+        let name = |(query, watch): (&Query, &DnsWatch)| {
             let (Query::Host(name) | Query::Srv(name)) = query;
             SavedName {
                 name: name.to_string(),
                 is_srv: matches!(query, Query::Srv(_)),
-                records: followed.records.iter().map(record).collect(),
+                records: watch.records.iter().map(record).collect(),
             }
         };
-        self.followed.iter().map(name).collect()
+        self.watches.iter().map(name).collect()
     }
 
     pub(super) fn inherit(&mut self, names: Vec<SavedName>) {
@@ -101,18 +101,18 @@ impl Names {
         let Some(query) = query_for(target) else {
             return;
         };
-        let followed = self.followed.entry(query).or_insert_with_key(|query| {
+        let watch = self.watches.entry(query).or_insert_with_key(|query| {
             let (events, asked) = (self.events.clone(), query.clone());
             let report = move |outcome| drop(events.send(Event::Resolved(asked.clone(), outcome)));
             let _task = self.resolver.follow(query.clone(), report);
-            Followed {
+            DnsWatch {
                 records: self.inherited.remove(query).unwrap_or_default(),
                 error: None,
                 pools: HashSet::new(),
                 _task,
             }
         });
-        followed.pools.insert(pool.clone());
+        watch.pools.insert(pool.clone());
     }
 
     /// The name keeps its answer until [`Self::forget_unused`].
@@ -120,8 +120,8 @@ impl Names {
         let Some(query) = query_for(target) else {
             return;
         };
-        if let Some(followed) = self.followed.get_mut(&query) {
-            followed.pools.remove(pool);
+        if let Some(watch) = self.watches.get_mut(&query) {
+            watch.pools.remove(pool);
             self.released.push(query);
         }
     }
@@ -129,43 +129,43 @@ impl Names {
     pub(super) fn forget_unused(&mut self) {
         for query in std::mem::take(&mut self.released) {
             if self
-                .followed
+                .watches
                 .get(&query)
-                .is_some_and(|followed| followed.pools.is_empty())
+                .is_some_and(|watch| watch.pools.is_empty())
             {
-                self.followed.remove(&query);
+                self.watches.remove(&query);
             }
         }
     }
 
     /// `None` for an IP address.
-    pub(super) fn get(&self, target: &Target) -> Option<&Followed> {
-        self.followed.get(&query_for(target)?)
+    pub(super) fn get(&self, target: &Target) -> Option<&DnsWatch> {
+        self.watches.get(&query_for(target)?)
     }
 
     /// Returns the pools that it concerns.
     pub(super) fn record(&mut self, query: &Query, outcome: Outcome) -> Vec<Name> {
-        let Some(followed) = self.followed.get_mut(query) else {
+        let Some(watch) = self.watches.get_mut(query) else {
             return Vec::new();
         };
         let (Query::Host(name) | Query::Srv(name)) = query;
         match outcome {
             Ok(records) => {
                 info!(name = &**name, addresses = records.len(), "name resolved");
-                (followed.records, followed.error) = (records, None);
+                (watch.records, watch.error) = (records, None);
             }
             Err(reason) => {
-                let kept = followed.records.len();
+                let kept = watch.records.len();
                 warn!(
                     name = &**name,
                     reason,
                     addresses_kept = kept,
                     "name does not resolve"
                 );
-                followed.error = Some(reason);
+                watch.error = Some(reason);
             }
         }
-        followed.pools.iter().cloned().collect()
+        watch.pools.iter().cloned().collect()
     }
 
     pub(super) fn refresh(&self) {
@@ -174,7 +174,7 @@ impl Names {
 
     /// About how many sockets look-ups need at once.
     pub(super) fn descriptors(&self) -> usize {
-        Resolver::descriptors(self.followed.len())
+        Resolver::descriptors(self.watches.len())
     }
 }
 

@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use ringway_config::schema::{Backend, Kind, Pool, Target};
 
-use super::names::Names;
+use super::dns_watches::DnsWatches;
 use crate::dns::Record;
 use crate::health::Probe;
 
 /// One address that the pool should have.
-pub(super) struct Wanted<'a> {
+pub(super) struct ResolvedBackend<'a> {
     pub(super) entry: &'a Backend,
     /// The entry's label; for a DNS name, followed by `/` and the address.
     pub(super) label: String,
@@ -22,12 +22,12 @@ pub(super) struct Wanted<'a> {
     pub(super) host: Option<Arc<str>>,
 }
 
-pub(super) fn wanted<'a>(pool: &'a Pool, names: &Names) -> Vec<Wanted<'a>> {
+pub(super) fn backends<'a>(pool: &'a Pool, dns: &DnsWatches) -> Vec<ResolvedBackend<'a>> {
     let mut all = Vec::new();
     for entry in &pool.backends {
         let (label, weight, backup) = (entry.label(), entry.weight, entry.backup);
         if let Some(address) = entry.address.socket_address() {
-            all.push(Wanted {
+            all.push(ResolvedBackend {
                 entry,
                 label,
                 address,
@@ -38,7 +38,7 @@ pub(super) fn wanted<'a>(pool: &'a Pool, names: &Names) -> Vec<Wanted<'a>> {
             continue;
         }
         let port = entry.address.port();
-        let mut records: Vec<&Record> = names
+        let mut records: Vec<&Record> = dns
             .get(&entry.address)
             .iter()
             .flat_map(|name| &name.records)
@@ -52,7 +52,7 @@ pub(super) fn wanted<'a>(pool: &'a Pool, names: &Names) -> Vec<Wanted<'a>> {
             let service = record.service;
             let port = service.map(|service| service.port).or(port);
             let address = record.address(port.unwrap_or(0));
-            Wanted {
+            ResolvedBackend {
                 entry,
                 label: format!("{label}/{}", Target::from(address)),
                 address,
@@ -64,11 +64,11 @@ pub(super) fn wanted<'a>(pool: &'a Pool, names: &Names) -> Vec<Wanted<'a>> {
         }));
     }
     let mut labels = HashSet::new();
-    all.retain(|wanted| labels.insert(wanted.label.clone()));
+    all.retain(|resolved| labels.insert(resolved.label.clone()));
     all
 }
 
-impl Wanted<'_> {
+impl ResolvedBackend<'_> {
     pub(super) fn probe(&self, pool: &Pool, mark: u32) -> Option<Probe> {
         let check = pool.health.clone()?;
         let own_port = Some(self.address.port())
