@@ -4,18 +4,18 @@ use std::time::Duration;
 use std::{io, thread};
 
 use tokio::runtime::{Builder, Handle, Runtime};
-use tokio::task::AbortHandle;
+use tokio_util::task::AbortOnDropHandle;
 
 /// A task that is cancelled when this is dropped.
 #[derive(Debug)]
-pub(crate) struct Task(AbortHandle);
+pub(crate) struct Task(AbortOnDropHandle<()>);
 
 impl Task {
     pub(crate) fn spawn_on(
         runtime: &Handle,
         work: impl Future<Output = ()> + Send + 'static,
     ) -> Self {
-        Self(runtime.spawn(work).abort_handle())
+        Self(AbortOnDropHandle::new(runtime.spawn(work)))
     }
 
     pub(crate) fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Self {
@@ -27,12 +27,7 @@ impl Task {
     }
 }
 
-impl Drop for Task {
-    fn drop(&mut self) {
-        self.0.abort();
-    }
-}
-
+/// Makes a single-threaded runtime, whose blocking threads never end once started.
 pub(crate) fn runtime() -> io::Result<Runtime> {
     Builder::new_current_thread()
         .enable_all()

@@ -28,6 +28,7 @@ pub(crate) struct ListenerView {
 
 pub(crate) struct PoolView {
     pub(crate) spec: Arc<schema::Pool>,
+    /// The pool as the workers have it.
     pub(crate) serving: Arc<ringway_lb::Pool>,
     /// One for each of `serving`'s members, in the same order.
     pub(crate) backends: Vec<BackendView>,
@@ -36,16 +37,17 @@ pub(crate) struct PoolView {
 }
 
 pub(crate) struct BackendView {
-    /// `None` without an active check.
+    /// The results of the active check, if there is one.
     pub(crate) health: Option<Arc<Health>>,
-    /// `None` until the first probe has ended.
+    /// Whether the backend is healthy. `None` until the first probe has ended.
     pub(crate) up: Option<bool>,
+    /// The configured weight, even while the workers are given 0.
     pub(crate) weight: u32,
     pub(crate) drained: bool,
 }
 
-/// The counts of listeners and pools by name. A name that is removed and comes back finds its own
-/// again, for as long as any connection refers to them.
+/// The counters of listeners and pools by name. A name that is removed and comes back gets its old
+/// counters, for as long as any connection refers to them.
 #[derive(Default)]
 pub(crate) struct States {
     listeners: ByName<ListenerState>,

@@ -28,7 +28,7 @@ use crate::report::connections;
 use crate::report::status::{self, Selection};
 use crate::state::ProcessState;
 
-/// Further clients wait in the socket's backlog.
+/// How many clients are served at once. Further ones wait in the socket's backlog.
 pub(crate) const MAX_CLIENTS: usize = 16;
 const MAX_REQUEST_BYTES: u64 = 16 << 10;
 /// Making an answer of this size leaves enough free heap behind to be worth returning.
@@ -37,11 +37,12 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
 /// A client that has not read its answer after this long stops counting against [`MAX_CLIENTS`].
 const PROMPT_READ_TIMEOUT: Duration = Duration::from_millis(250);
-/// Each holds its answer in memory. One more pushes out the oldest.
+/// How many slow readers may each hold an answer in memory. One more evicts the oldest.
 const MAX_SLOW_READERS: usize = 16;
 
 static REPORTS: BlockingPool = BlockingPool::new("admin-report", 4);
 
+/// The admin socket, bound but not yet served.
 pub(crate) struct Server {
     socket: Socket,
     file: SocketFile,
@@ -50,12 +51,14 @@ pub(crate) struct Server {
 /// Removes the socket's file when dropped, unless another has taken its place.
 pub(crate) struct SocketFile {
     path: PathBuf,
-    /// `None` while the file is another process's to remove.
+    /// The file's inode, or `None` while the file is another process's to remove.
     inode: Option<u64>,
 }
 
 impl Server {
-    /// A path that was asked for must bind. The default one may be another instance's.
+    /// Binds or inherits the admin socket, if one is configured.
+    ///
+    /// Failing on the default path is only a warning, since another instance may have it.
     pub(crate) fn bind(
         config: &Config,
         inherited_fds: &InheritedFds,
@@ -65,20 +68,17 @@ impl Server {
             return Ok(None);
         };
         if let Some(socket) = inherited_fds.take(FdKind::Admin).map(Socket::from) {
-            let (path, inode) = (path.clone(), None);
-            let file = SocketFile { path, inode };
+            let path = path.clone();
+            let file = SocketFile { path, inode: None };
             return Ok(Some(Self { socket, file }));
         }
         let explain = |cause| {
-            config
-                .explicit
-                .error(KEY, format!("cannot use {}: {cause}", path.display()))
+            let message = format!("cannot use {}: {cause}", path.display());
+            config.explicit.error(KEY, message)
         };
         match Self::bind_at(path).map_err(explain) {
             Ok(server) => Ok(Some(server)),
-            Err(error) if config.explicit.get(KEY).is_some() => {
-                Err(CommandError::Runtime(error.to_string()))
-            }
+            Err(error) if config.explicit.get(KEY).is_some() => Err(failed(error)),
             Err(error) => {
                 warn!("{error}; going on without it");
                 Ok(None)
@@ -86,6 +86,7 @@ impl Server {
         }
     }
 
+    /// Serves the socket on `runtime`. Requests for the main thread go to `control`.
     pub(crate) fn start(
         self,
         runtime: &Handle,
@@ -121,7 +122,7 @@ impl Server {
                 ));
             }
             match open()?.connect(&address) {
-                // Left by a process that was killed.
+                // No one listens, so the file was left by a process that was killed.
                 Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
                     fs::remove_file(path)?
                 }
@@ -146,6 +147,7 @@ impl Server {
 }
 
 impl SocketFile {
+    /// Says whether this process removes the file. A handover passes that duty on.
     pub(crate) fn set_owned(&mut self, is_ours: bool) {
         self.inode = self.present_inode().filter(|_| is_ours);
     }
@@ -184,6 +186,7 @@ async fn serve(mut listener: GatedListener, handler: Handler) {
     }
 }
 
+/// Answers one client: a line with the status, then the body.
 #[derive(Clone)]
 struct Handler {
     process: Arc<ProcessState>,
@@ -194,12 +197,12 @@ struct Handler {
 /// The clients that are slow to read their answers. They must not keep a command or a successor out.
 struct SlowReaders {
     slots: Semaphore,
-    /// Wakes the one that has waited longest.
+    /// Wakes the reader that has waited longest.
     eviction: Notify,
 }
 
 impl SlowReaders {
-    /// Trades `permit` for a place here, and continues `write` until it ends or is pushed out.
+    /// Trades `permit` for a slot here, and continues `write` until it ends or is evicted.
     async fn finish(&self, write: impl Future, permit: OwnedSemaphorePermit) {
         if self.slots.available_permits() == 0 {
             self.eviction.notify_one();
@@ -217,14 +220,7 @@ impl Handler {
     async fn handle(self, mut stream: UnixStream, permit: OwnedSemaphorePermit) {
         let answer = match read_request(&mut stream).await {
             Ok(AdminRequest::Takeover(hello)) => return self.forward_takeover(stream, hello).await,
-            Ok(AdminRequest::Status) => {
-                self.report(|process| {
-                    let mut out = Vec::new();
-                    status::write(process, &Selection::default(), &mut out).map_err(failed)?;
-                    Ok(out)
-                })
-                .await
-            }
+            Ok(AdminRequest::Status) => self.report(status_json).await,
             Ok(AdminRequest::Connections(query)) => {
                 self.report(|process| {
                     serde_json::to_vec(&connections::list(process, query)?).map_err(failed)
@@ -239,9 +235,8 @@ impl Handler {
             Err(failure) => (Err(failure), Vec::new()),
         };
         let mut write = Box::pin(async {
-            stream
-                .write_all(format!("{}\n", serde_json::to_string(&reply_status)?).as_bytes())
-                .await?;
+            let line = serde_json::to_string(&reply_status)? + "\n";
+            stream.write_all(line.as_bytes()).await?;
             stream.write_all(&answer).await
         });
         if timeout(PROMPT_READ_TIMEOUT, &mut write).await.is_err() {
@@ -256,6 +251,7 @@ impl Handler {
         }
     }
 
+    /// Writes a report on a blocking thread, since it can be large.
     async fn report(
         &self,
         write: impl FnOnce(&ProcessState) -> Result<Vec<u8>, CommandError> + Send + 'static,
@@ -265,6 +261,7 @@ impl Handler {
         report.await.map_err(failed)?
     }
 
+    /// Passes a request to the main thread, and waits for its result.
     async fn forward(&self, request: Request) -> Result<Vec<u8>, CommandError> {
         let (reply, done) = oneshot::channel();
         let _ = self.control.send(ControlMsg::Change(request, reply)).await;
@@ -278,6 +275,7 @@ impl Handler {
         serde_json::to_vec(&done.await.map_err(cut_off)??).map_err(failed)
     }
 
+    /// Passes the stream to the main thread, if the new process runs as the same user.
     async fn forward_takeover(self, stream: UnixStream, hello: Hello) {
         let (Ok(peer), Ok(stream)) = (stream.peer_cred(), stream.into_std()) else {
             return;
@@ -285,13 +283,15 @@ impl Handler {
         let pid = peer.pid().and_then(|pid| u32::try_from(pid).ok());
         let pid = pid.filter(|&pid| pid > 0);
         let successor = TakeoverRequest { stream, hello, pid };
-        match peer.uid() == rustix::process::geteuid().as_raw() {
-            true => drop(self.control.send(ControlMsg::HandOver(successor)).await),
-            false => successor.refuse(TakeoverRequest::NOT_THE_OWNER.to_owned()),
+        if peer.uid() == rustix::process::geteuid().as_raw() {
+            let _ = self.control.send(ControlMsg::HandOver(successor)).await;
+        } else {
+            successor.refuse(TakeoverRequest::NOT_THE_OWNER.to_owned());
         }
     }
 }
 
+/// Reads one line of JSON, within limits of time and size, from the socket's owner or root.
 async fn read_request(stream: &mut UnixStream) -> Result<AdminRequest, CommandError> {
     // The file's mode says the same, but an administrator or a volume driver may widen it.
     let owner = rustix::process::geteuid().as_raw();
@@ -307,24 +307,26 @@ async fn read_request(stream: &mut UnixStream) -> Result<AdminRequest, CommandEr
         ));
     }
     if read.is_err() {
-        return Err(CommandError::Usage(format!(
-            "no request came within {REQUEST_TIMEOUT:?}"
-        )));
+        let cause = format!("no request came within {REQUEST_TIMEOUT:?}");
+        return Err(CommandError::Usage(cause));
     }
     if line.len() as u64 == MAX_REQUEST_BYTES && !line.ends_with(b"\n") {
         let limit = MAX_REQUEST_BYTES >> 10;
-        return Err(CommandError::Usage(format!(
-            "the request is over the limit of {limit} KiB"
-        )));
+        let cause = format!("the request is over the limit of {limit} KiB");
+        return Err(CommandError::Usage(cause));
     }
     serde_json::from_slice(&line).map_err(|_| {
-        CommandError::Usage(format!(
-            "not a request that ringway {} knows",
-            crate::VERSION
-        ))
+        let cause = format!("not a request that ringway {} knows", crate::VERSION);
+        CommandError::Usage(cause)
     })
 }
 
 fn failed(cause: impl std::fmt::Display) -> CommandError {
     CommandError::Runtime(cause.to_string())
+}
+
+fn status_json(process: &ProcessState) -> Result<Vec<u8>, CommandError> {
+    let mut out = Vec::new();
+    status::write(process, &Selection::default(), &mut out).map_err(failed)?;
+    Ok(out)
 }

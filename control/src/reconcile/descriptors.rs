@@ -10,7 +10,7 @@ use tracing::warn;
 
 use super::{Reconciler, ports};
 
-/// Standard streams, logs, runtimes and the sockets of HTTP and admin.
+/// The descriptors of the standard streams, logs, runtimes and the sockets of HTTP and admin.
 const FIXED: usize = 24;
 /// With room for this many clients, the number of ports gets no warning.
 const AMPLE_CLIENTS: usize = 1000;
@@ -26,17 +26,18 @@ impl Reconciler {
         crowding_warning(self.ports.descriptors(), self.budget())
     }
 
+    /// How many descriptors are left for connections and flows.
     fn budget(&self) -> usize {
         let for_probes = self.context.checker.descriptors() + self.context.dns.descriptors();
         let for_sockets = self.ports.descriptors() + self.tproxy.descriptors() + self.reserved;
-        // A queue and a packet socket each, and the thread that looks after them.
-        let for_direct = (self.context.modes.direct.running())
-            .map_or(0, |direct| 2 * direct.forwarder.queues().len() + 8);
+        // Each DSR queue has two descriptors, and the thread that manages them needs a few.
+        let direct = self.context.modes.direct.running();
+        let for_direct = direct.map_or(0, |direct| 2 * direct.forwarder.queues().len() + 8);
         budget(self.context.workers, for_direct + for_probes + for_sockets)
     }
 }
 
-/// What a process with this one's descriptor limit would say of the configuration's ports.
+/// Returns the warning about too many ports that `run` would give under this process's limit.
 pub(crate) fn descriptor_warning(config: &Config) -> Option<String> {
     process::raise_descriptor_limit();
     let workers = (config.settings.workers as usize).max(1);

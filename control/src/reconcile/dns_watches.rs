@@ -1,5 +1,6 @@
 //! The DNS names in use, each followed once however many pools have it.
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 
 use ringway_config::schema::{Name, Target};
@@ -7,7 +8,7 @@ use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tracing::{info, warn};
 
-use super::Event;
+use super::event::Event;
 use crate::dns::{Outcome, Query, Record, Resolver, Service};
 use crate::protocol::handover::{SavedName, SavedRecord};
 use crate::task::Task;
@@ -16,9 +17,9 @@ pub(super) struct DnsWatches {
     resolver: Resolver,
     events: mpsc::UnboundedSender<Event>,
     watches: HashMap<Query, DnsWatch>,
-    /// Those that a pool has let go of, which may have no user left.
+    /// The names that a pool has released, which may have no user left.
     released: Vec<Query>,
-    /// A predecessor's answers, which serve until we have our own.
+    /// The old process's answers, which serve until we have our own.
     inherited: HashMap<Query, Vec<Record>>,
 }
 
@@ -32,6 +33,7 @@ pub(super) struct DnsWatch {
 }
 
 impl DnsWatch {
+    /// Whether the first look-up is still under way.
     pub(super) fn is_pending(&self) -> bool {
         self.records.is_empty() && self.error.is_none()
     }
@@ -48,17 +50,13 @@ impl DnsWatches {
         }
     }
 
+    /// Returns the last good answers, for a handover.
     pub(super) fn save(&self) -> Vec<SavedName> {
-        let record = |Record {
-                          ip,
-                          zone,
-                          host,
-                          service,
-                      }: &Record| SavedRecord {
-            ip: *ip,
-            scope_id: Some(*zone).filter(|&zone| zone != 0),
-            host: host.to_string(),
-            service: service.map(|srv| [srv.port, srv.priority, srv.weight]),
+        let record = |it: &Record| SavedRecord {
+            ip: it.ip,
+            scope_id: Some(it.zone).filter(|&zone| zone != 0),
+            host: it.host.to_string(),
+            service: it.service.map(|srv| [srv.port, srv.priority, srv.weight]),
         };
         let name = |(query, watch): (&Query, &DnsWatch)| {
             let (Query::Host(name) | Query::Srv(name)) = query;
@@ -71,38 +69,38 @@ impl DnsWatches {
         self.watches.iter().map(name).collect()
     }
 
+    /// Replaces the inherited answers.
     pub(super) fn inherit(&mut self, names: Vec<SavedName>) {
-        let record = |SavedRecord {
-                          ip,
-                          scope_id,
-                          host,
-                          service,
-                      }| Record {
-            ip,
-            zone: scope_id.unwrap_or(0),
-            host: host.into(),
-            service: service.map(|[port, priority, weight]| Service {
+        let record = |saved: SavedRecord| Record {
+            ip: saved.ip,
+            zone: saved.scope_id.unwrap_or(0),
+            host: saved.host.into(),
+            service: saved.service.map(|[port, priority, weight]| Service {
                 port,
                 priority,
                 weight,
             }),
         };
-        let answer = |memory: SavedName| {
-            let query = match memory.is_srv {
-                true => Query::Srv(memory.name.into()),
-                false => Query::Host(memory.name.into()),
+        let answer = |saved: SavedName| {
+            let kind = if saved.is_srv {
+                Query::Srv
+            } else {
+                Query::Host
             };
-            (query, memory.records.into_iter().map(record).collect())
+            let records = saved.records.into_iter().map(record).collect();
+            (kind(saved.name.into()), records)
         };
         self.inherited = names.into_iter().map(answer).collect();
     }
 
+    /// Keeps `target` resolved for `pool`, unless it is an IP address.
     pub(super) fn follow(&mut self, target: &Target, pool: &Name) {
         let Some(query) = query_for(target) else {
             return;
         };
         let watch = self.watches.entry(query).or_insert_with_key(|query| {
-            let (events, asked) = (self.events.clone(), query.clone());
+            let events = self.events.clone();
+            let asked = query.clone();
             let report = move |outcome| drop(events.send(Event::Resolved(asked.clone(), outcome)));
             let _task = self.resolver.follow(query.clone(), report);
             DnsWatch {
@@ -115,53 +113,48 @@ impl DnsWatches {
         watch.pools.insert(pool.clone());
     }
 
-    /// The name keeps its answer until [`Self::forget_unused`].
+    /// Undoes [`Self::follow`]. The name keeps its answer until [`Self::forget_unused`].
     pub(super) fn release(&mut self, target: &Target, pool: &Name) {
-        let Some(query) = query_for(target) else {
-            return;
-        };
-        if let Some(watch) = self.watches.get_mut(&query) {
+        if let Some(query) = query_for(target)
+            && let Some(watch) = self.watches.get_mut(&query)
+        {
             watch.pools.remove(pool);
             self.released.push(query);
         }
     }
 
+    /// Stops resolving the released names that no pool has taken up again.
     pub(super) fn forget_unused(&mut self) {
         for query in std::mem::take(&mut self.released) {
-            if self
-                .watches
-                .get(&query)
-                .is_some_and(|watch| watch.pools.is_empty())
+            if let Entry::Occupied(watch) = self.watches.entry(query)
+                && watch.get().pools.is_empty()
             {
-                self.watches.remove(&query);
+                watch.remove();
             }
         }
     }
 
-    /// `None` for an IP address.
+    /// Returns the watch of a name, or `None` for an IP address.
     pub(super) fn get(&self, target: &Target) -> Option<&DnsWatch> {
         self.watches.get(&query_for(target)?)
     }
 
-    /// Returns the pools that it concerns.
+    /// Stores the outcome of a look-up, and returns the pools that use the name.
     pub(super) fn record(&mut self, query: &Query, outcome: Outcome) -> Vec<Name> {
         let Some(watch) = self.watches.get_mut(query) else {
             return Vec::new();
         };
         let (Query::Host(name) | Query::Srv(name)) = query;
+        let name = &**name;
         match outcome {
             Ok(records) => {
-                info!(name = &**name, addresses = records.len(), "name resolved");
-                (watch.records, watch.error) = (records, None);
+                info!(name, addresses = records.len(), "name resolved");
+                watch.records = records;
+                watch.error = None;
             }
             Err(reason) => {
-                let kept = watch.records.len();
-                warn!(
-                    name = &**name,
-                    reason,
-                    addresses_kept = kept,
-                    "name does not resolve"
-                );
+                let addresses_kept = watch.records.len();
+                warn!(name, reason, addresses_kept, "name does not resolve");
                 watch.error = Some(reason);
             }
         }

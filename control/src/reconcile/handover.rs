@@ -1,39 +1,34 @@
-//! The reconciler's part in a hand-over, on either side.
+//! The reconciler's part in a handover, on either side.
 
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
-use ringway_lb::ListenSocket;
-use ringway_lb::Protocol;
+use ringway_lb::{ListenSocket, Protocol};
 
 use super::Reconciler;
 use crate::protocol::handover::{ControlState, FdKind, SavedName, SavedPool};
 
-/// What only the main thread can provide.
+/// The sockets and the saved state for the new process, which only the main thread can collect.
 pub(crate) struct HandoverPayload {
     pub(crate) ports: Vec<(FdKind, Arc<ListenSocket>)>,
     pub(crate) memory: ControlState,
 }
 
 impl Reconciler {
-    /// Fills in the pools and the names of `memory`.
-    pub(crate) fn handover_payload(&self, memory: ControlState) -> HandoverPayload {
-        let listeners = self.ports.sockets();
-        let listeners =
-            listeners.map(|(address, socket)| (FdKind::Listener(address.into()), socket));
-        let pools = self.pools.iter();
-        HandoverPayload {
-            ports: listeners.chain(self.tproxy.sockets()).collect(),
-            memory: ControlState {
-                pools: (pools.map(|(name, pool)| (name.to_string(), pool.save()))).collect(),
-                names: self.context.dns.save(),
-                ..memory
-            },
+    /// Collects the sockets, and adds the pools and the DNS answers to `memory`.
+    pub(crate) fn handover_payload(&self, mut memory: ControlState) -> HandoverPayload {
+        let sockets = self.ports.sockets();
+        let listeners = sockets.map(|(address, socket)| (FdKind::Listener(address.into()), socket));
+        let ports = listeners.chain(self.tproxy.sockets()).collect();
+        for (name, pool) in &self.pools {
+            memory.pools.insert(name.to_string(), pool.save());
         }
+        memory.names = self.context.dns.save();
+        HandoverPayload { ports, memory }
     }
 
-    /// Call before the first change.
+    /// Takes the old process's state and listening sockets. Call it before the first change.
     pub(crate) fn inherit(
         &mut self,
         pools: BTreeMap<String, SavedPool>,
@@ -46,10 +41,12 @@ impl Reconciler {
 
     /// Whether some pool has yet to hear of its first probes or look-ups.
     pub(crate) fn is_starting(&self) -> bool {
-        (self.snapshot.pools.iter()).any(|(_, pool)| pool.is_starting())
+        let mut pools = self.snapshot.pools.iter();
+        pools.any(|(_, pool)| pool.is_starting())
     }
 
-    /// Call before the flows come, since they need their sockets.
+    /// Serves the inherited sockets that a listener covers with a wider address. Call it before the
+    /// flows arrive, since they need their sockets.
     pub(crate) fn adopt_covered_ports(&mut self) {
         self.ports.adopt_covered(&mut self.snapshot);
         self.publish();
@@ -63,6 +60,7 @@ impl Reconciler {
         self.reclaim_ports();
     }
 
+    /// Restores our packet mark on the listening sockets, after another process has had them.
     pub(crate) fn reclaim_ports(&self) {
         self.ports.reapply_mark();
     }

@@ -3,26 +3,40 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use ringway_config::schema::{self, Name, matches_selector};
 use ringway_config::text::{quote, split_port, suggest};
-use ringway_lb::{Backend, Key, PoolState, Snapshot, Status, Time};
+use ringway_lb::{Backend, Key, Pool, PoolState, Snapshot, Status, Time};
 use tokio::time::Instant;
-use tracing::{debug, info, warn};
+use tracing::{info, warn};
 
+use super::context::PoolContext;
+use super::member::Member;
 use super::resolve::{self, ResolvedBackend};
-use super::{Event, PoolContext};
-use crate::health::{Health, Subscription};
-use crate::protocol::handover::{SavedBackend, SavedPool};
-use crate::views::{BackendView, PoolView};
+use crate::protocol::handover::SavedPool;
+use crate::views::PoolView;
 
 /// While nothing serves yet, backends that have passed wait this long for the other first probes.
 /// Otherwise the quickest would get the first clients, even if it is only a backup.
 const FIRST_ROUND_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// Why a drain or a resume selected nothing.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum DrainError {
+    #[error("there is no pool {}; {hint}", quote(.pool))]
+    NoPool { pool: Name, hint: String },
+    #[error("pool {} has no backend {}; {hint}", quote(.pool), quote(.backend))]
+    NoBackend {
+        pool: Name,
+        backend: String,
+        hint: String,
+    },
+}
+
+/// A configured pool, with what has been learnt of its backends.
 pub(super) struct LivePool {
-    pub(super) key: Key<ringway_lb::Pool>,
+    pub(super) key: Key<Pool>,
     name: Name,
     spec: Arc<schema::Pool>,
     state: Arc<PoolState>,
@@ -31,26 +45,12 @@ pub(super) struct LivePool {
     drained_entries: HashSet<String>,
     /// Single addresses of an entry, which stay drained while their record comes and goes.
     drained_addresses: HashSet<(String, SocketAddr)>,
+    /// When [`FIRST_ROUND_TIMEOUT`] expires, while it runs.
     first_round_ends: Option<Instant>,
     /// Counts the changes of `spec`.
     revision: u64,
     /// Whether a backend took new clients when that was last known. `None` until one ever has.
     was_serving: Option<bool>,
-}
-
-struct Member {
-    /// As last published.
-    serving: ringway_lb::Member,
-    entry_label: String,
-    /// As last seen. `None` until the first probe has ended.
-    up: Option<bool>,
-    drained: bool,
-    check: Option<ActiveCheck>,
-}
-
-struct ActiveCheck {
-    health: Arc<Health>,
-    watch: Subscription,
 }
 
 impl LivePool {
@@ -61,7 +61,7 @@ impl LivePool {
         snapshot: &mut Snapshot,
         context: &mut PoolContext,
     ) -> Self {
-        let empty = ringway_lb::Pool::new(state.clone(), spec.settings(true), Vec::new());
+        let empty = Pool::new(state.clone(), spec.settings(true), Vec::new());
         let mut pool = Self {
             key: snapshot.pools.insert(empty),
             name: name.clone(),
@@ -116,7 +116,7 @@ impl LivePool {
         }
     }
 
-    /// Follows a change of the backends or of a DNS answer.
+    /// Updates the members after a change of the configuration or of a DNS answer.
     pub(super) fn find_members(&mut self, context: &mut PoolContext) {
         let identify = |member: Member| {
             let backend = &member.serving.backend;
@@ -134,36 +134,35 @@ impl LivePool {
             unclaimed.entry(address).or_default().push(member);
         }
         self.state.removed.prune();
-        let members = resolved.iter().zip(known).map(|(resolved, known)| {
-            let known = known.or_else(|| {
-                Some(
-                    unclaimed
-                        .get_mut(&resolved.address)?
-                        .pop()?
-                        .renamed(resolved, context.workers),
-                )
-            });
-            self.member(resolved, known, context)
-        });
-        self.members = members.collect();
+        for (resolved, known) in resolved.iter().zip(known) {
+            let renamed = || {
+                let member = unclaimed.get_mut(&resolved.address)?.pop()?;
+                Some(member.renamed(resolved, context.workers))
+            };
+            let known = known.or_else(renamed);
+            let mut member = known.unwrap_or_else(|| self.new_member(resolved, context));
+            member.configure(resolved, &self.name, &self.spec, context);
+            self.members.push(member);
+        }
         for member in unclaimed.into_values().flatten() {
             self.state.removed.insert(member.serving.backend);
         }
     }
 
+    /// Drains or resumes backends, and returns their names.
+    ///
     /// `selector` is a backend's name or address, or a DNS name for all its addresses.
-    pub(super) fn drain(&mut self, selector: &str, drained: bool) -> Result<Vec<String>, String> {
-        let is_entry = |entry: &&schema::Backend| {
+    pub(super) fn drain(
+        &mut self,
+        selector: &str,
+        drained: bool,
+    ) -> Result<Vec<String>, DrainError> {
+        let is_selected = |entry: &&schema::Backend| {
             let address = entry.address.to_string();
             entry.label() == selector || address == selector || split_port(&address).0 == selector
         };
-        let entries: HashSet<String> = self
-            .spec
-            .backends
-            .iter()
-            .filter(is_entry)
-            .map(schema::Backend::label)
-            .collect();
+        let selected = self.spec.backends.iter().filter(is_selected);
+        let entries: HashSet<_> = selected.map(schema::Backend::label).collect();
         let mut names = Vec::new();
         for member in &mut self.members {
             let backend = &member.serving.backend;
@@ -184,49 +183,41 @@ impl LivePool {
                     || matches_selector(&format!("{entry}/{address}"), *address, selector))
         });
         if names.is_empty() && entries.is_empty() && self.drained_addresses.len() == remembered {
-            let hint = suggest(
-                selector,
-                self.members
-                    .iter()
-                    .map(|member| member.serving.backend.name.as_str()),
-            );
-            return Err(format!(
-                "pool {} has no backend {}; {hint}",
-                quote(&self.name),
-                quote(selector)
-            ));
+            let known = self.members.iter().map(|it| &*it.serving.backend.name);
+            return Err(DrainError::NoBackend {
+                pool: self.name.clone(),
+                backend: selector.to_owned(),
+                hint: suggest(selector, known),
+            });
         }
         if names.is_empty() {
             names.push(selector.to_owned());
         }
-        self.drained_entries
-            .retain(|label| !entries.contains(label));
-        self.drained_entries
-            .extend(entries.into_iter().filter(|_| drained));
+        if drained {
+            self.drained_entries.extend(entries);
+        } else {
+            self.drained_entries.retain(|it| !entries.contains(it));
+        }
         Ok(names)
     }
 
-    /// Puts the pool as it now stands into the snapshot.
-    pub(super) fn build(&mut self, snapshot: &mut Snapshot, context: &PoolContext) -> PoolView {
+    /// Turns each member's health and drain into its status. Returns whether some member still
+    /// waits for its first probe.
+    fn update_statuses(&mut self, context: &PoolContext) -> bool {
         for member in &mut self.members {
             member.read_health(&self.name);
         }
         let is_probing = self.members.iter().any(|member| member.up.is_none());
-        let is_serving = self
-            .members
-            .iter()
-            .any(|m| m.serving.status == Status::Up && m.up == Some(true));
+        let serves = |it: &Member| it.serving.status == Status::Up && it.up == Some(true);
+        let is_serving = self.members.iter().any(serves);
+        let now = Instant::now();
         if is_serving || !is_probing {
             self.first_round_ends = None;
         } else if self.first_round_ends.is_none() {
-            let end = *self
-                .first_round_ends
-                .insert(Instant::now() + FIRST_ROUND_TIMEOUT);
+            let end = *self.first_round_ends.insert(now + FIRST_ROUND_TIMEOUT);
             context.wake_at(end, Some(self.name.clone()));
         }
-        let is_held = self
-            .first_round_ends
-            .is_some_and(|end| Instant::now() < end);
+        let is_held = self.first_round_ends.is_some_and(|end| now < end);
         for member in &mut self.members {
             let status = match member.up {
                 Some(true) if member.drained || is_held => Status::Draining,
@@ -241,34 +232,33 @@ impl LivePool {
             }
             member.serving.status = status;
         }
+        is_probing
+    }
 
-        let names = || {
-            self.spec
-                .backends
-                .iter()
-                .filter_map(|entry| Some((entry, context.dns.get(&entry.address)?)))
-        };
-        let starting = is_probing || names().any(|(_, name)| name.is_pending());
+    /// Puts the pool as it now stands into the snapshot, and returns its view.
+    pub(super) fn build(&mut self, snapshot: &mut Snapshot, context: &PoolContext) -> PoolView {
+        let mut starting = self.update_statuses(context);
+        let mut unresolved = Vec::new();
+        for entry in &self.spec.backends {
+            if let Some(watch) = context.dns.get(&entry.address) {
+                starting |= watch.is_pending();
+                if let Some(error) = &watch.error {
+                    unresolved.push((entry.address.to_string(), error.clone()));
+                }
+            }
+        }
         let members = self.members.iter().map(|member| {
-            // Without weight, not even `on_all_down = "try"` uses it.
+            // Weight 0 keeps even `on_all_down = "try"` away from a drained backend.
             let is_barred = member.drained && member.serving.status == Status::Down;
             ringway_lb::Member {
                 weight: if is_barred { 0 } else { member.serving.weight },
                 ..member.serving.clone()
             }
         });
-        let serving = Arc::new(
-            ringway_lb::Pool::new(
-                self.state.clone(),
-                self.spec.settings(starting),
-                members.collect(),
-            )
-            .with_revision(self.revision),
-        );
+        let settings = self.spec.settings(starting);
+        let pool = Pool::new(self.state.clone(), settings, members.collect());
+        let serving = Arc::new(pool.with_revision(self.revision));
         snapshot.pools.replace(self.key, serving.clone());
-        let failed = names()
-            .filter_map(|(entry, name)| Some((entry.address.to_string(), name.error.clone()?)));
-        let unresolved = failed.collect();
         self.log_availability(starting);
         PoolView {
             spec: self.spec.clone(),
@@ -286,7 +276,8 @@ impl LivePool {
         match (self.was_serving, is_serving) {
             (Some(true), false) if !starting => {
                 let down = self.members.iter().filter(|it| it.up == Some(false));
-                let (backends, down) = (self.members.len(), down.count());
+                let down = down.count();
+                let backends = self.members.len();
                 warn!(pool, backends, down, "pool has no backend available");
             }
             (Some(false), true) => info!(pool, "pool has a backend available again"),
@@ -296,129 +287,30 @@ impl LivePool {
         self.was_serving = Some(is_serving);
     }
 
-    fn member(
-        &self,
-        resolved: &ResolvedBackend<'_>,
-        known: Option<Member>,
-        context: &mut PoolContext,
-    ) -> Member {
-        let saved = (context.inherited_pools.get(&*self.name))
-            .filter(|_| known.is_none())
-            .and_then(|pool| pool.backends.get(&resolved.address))
-            .and_then(|all| {
-                all.iter()
-                    .find(|one| one.name == resolved.label)
-                    .or(all.first())
-            });
-        let last_failure = saved.and_then(|saved| {
-            let (age, reason) = saved.last_failure.clone()?;
-            Some((
-                SystemTime::now().checked_sub(Duration::from_micros(age))?,
-                reason,
-            ))
-        });
-        let mut member = known.unwrap_or_else(|| {
-            let backend = match self.state.removed.take(&resolved.label, resolved.address) {
-                Some(returning) if returning.name == resolved.label => returning,
-                Some(returning) => returning.renamed(&resolved.label, context.workers),
-                None => Backend::new(&resolved.label, resolved.address, context.workers),
-            };
-            let entry_label = resolved.entry.label();
-            let is_drained = self.drained_entries.contains(&entry_label)
-                || (self.drained_addresses).contains(&(entry_label.clone(), resolved.address));
-            Member {
-                serving: ringway_lb::Member {
-                    status: match saved {
-                        Some(saved) if saved.up == Some(true) => Status::Up,
-                        _ => Status::Down,
-                    },
-                    up_since: (saved.and_then(|saved| saved.ramp_us))
-                        .map(|ramp| Time::now().before(Duration::from_micros(ramp))),
-                    ..ringway_lb::Member::new(backend)
-                },
-                up: saved.and_then(|saved| saved.up),
-                drained: saved.map_or(is_drained, |saved| saved.drained),
-                entry_label,
-                check: None,
-            }
-        });
-        member.serving.weight = resolved.weight;
-        member.serving.backup = resolved.backup;
-        member.serving.host = resolved.host.clone();
-        member.serving.max_connections = resolved.entry.max_connections;
-        member.serving.mark = context
-            .modes
-            .backend_mark(&self.spec, resolved.address.ip());
-        let probe = resolved.probe(&self.spec, member.serving.mark);
-        member.check = match (probe, member.check.take()) {
-            (None, _) => None,
-            (Some(probe), Some(running)) if running.watch.is_of(&probe) => Some(running),
-            (Some(probe), old) => {
-                let fresh = || {
-                    let health = Health::starting_at(member.up);
-                    health.state().last_failure = last_failure;
-                    Arc::new(health)
-                };
-                let health = old.map_or_else(fresh, |old| old.health);
-                let (events, name) = (context.events.clone(), self.name.clone());
-                let changed = move || drop(events.send(Event::Checked(name.clone())));
-                let watch = context.checker.watch(probe, health.clone(), changed);
-                Some(ActiveCheck { health, watch })
-            }
+    /// Makes the member for an address that joins the pool, or returns to it.
+    fn new_member(&self, resolved: &ResolvedBackend<'_>, context: &PoolContext) -> Member {
+        let ResolvedBackend { label, address, .. } = resolved;
+        let backend = match self.state.removed.take(label, *address) {
+            Some(returning) if returning.name == *label => returning,
+            Some(returning) => returning.renamed(label, context.workers),
+            None => Backend::new(label, *address, context.workers),
         };
+        let entry = resolved.entry.label();
+        let drained = self.drained_entries.contains(&entry)
+            || self.drained_addresses.contains(&(entry.clone(), *address));
+        let mut member = Member::new(backend, entry, drained);
+        if let Some(pool) = context.inherited_pools.get(&*self.name)
+            && let Some(all) = pool.backends.get(address)
+            && let Some(saved) = all.iter().find(|one| one.name == *label).or(all.first())
+        {
+            member.restore(saved);
+        }
         member
     }
 
     fn release_names(&self, context: &mut PoolContext) {
         for backend in &self.spec.backends {
             context.dns.release(&backend.address, &self.name);
-        }
-    }
-}
-
-impl Member {
-    fn renamed(mut self, resolved: &ResolvedBackend<'_>, workers: usize) -> Self {
-        self.serving.backend = self.serving.backend.renamed(&resolved.label, workers);
-        self.entry_label = resolved.entry.label();
-        self
-    }
-
-    fn read_health(&mut self, pool: &str) {
-        let Some(check) = &self.check else {
-            self.up = Some(true);
-            return;
-        };
-        let state = check.health.state();
-        let backend = self.serving.backend.name.as_str();
-        match (self.up, state.up, &state.last_failure) {
-            (old, new, _) if old == new => {}
-            (_, Some(false), Some((_, reason))) => warn!(pool, backend, reason, "backend is down"),
-            (Some(false), ..) => info!(pool, backend, "backend is up"),
-            _ => debug!(pool, backend, "backend passed its first check"),
-        }
-        self.up = state.up;
-    }
-
-    fn save(&self) -> SavedBackend {
-        let micros = |span: Duration| span.as_micros() as u64;
-        let failure =
-            (self.check.as_ref()).and_then(|check| check.health.state().last_failure.clone());
-        SavedBackend {
-            name: self.serving.backend.name.clone(),
-            up: self.up,
-            drained: self.drained,
-            ramp_us: (self.serving.up_since).map(|since| micros(Time::now().since(since))),
-            last_failure: failure.map(|(at, reason)| (at.elapsed().map_or(0, micros), reason)),
-        }
-    }
-
-    fn view(&self) -> BackendView {
-        let health = self.check.as_ref().map(|check| check.health.clone());
-        BackendView {
-            health,
-            up: self.up,
-            weight: self.serving.weight,
-            drained: self.drained,
         }
     }
 }

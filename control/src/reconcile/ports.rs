@@ -13,21 +13,24 @@ use ringway_lb::{BindError, Host, Key, ListenAddress, ListenSocket, Port, Protoc
 
 use crate::fds::InheritedFds;
 
-type Rules = Arc<ringway_lb::Listener>;
+/// What the workers do with the clients of an address.
+pub(super) type Rules = Arc<ringway_lb::Listener>;
 /// Only sockets of the same protocol and port can overlap.
 type Group = (Protocol, u16);
 
+#[derive(Default)]
 pub(super) struct Ports {
     workers: usize,
-    /// For every socket; 0 for none.
+    /// The packet mark of every socket, or 0 for none.
     mark: u32,
     groups: HashMap<Group, HashMap<Host, OpenPort>>,
     /// What listeners have claimed (or, with `None`, released) since the last commit.
     claims: HashMap<ListenAddress, Option<Rules>>,
     /// Wildcard sockets that one address has replaced, kept for the handshakes under way.
     lingering: HashSet<ListenAddress>,
-    /// A predecessor's, until we take new clients.
+    /// The old process's sockets, kept until the takeover is complete.
     inherited: HashMap<Group, HashMap<Host, Arc<ListenSocket>>>,
+    /// How many descriptors the open sockets take.
     descriptors: usize,
     /// The protocols that get no port any more.
     closed: HashSet<Protocol>,
@@ -36,7 +39,7 @@ pub(super) struct Ports {
 struct OpenPort {
     port: Port,
     key: Key<Port>,
-    /// False for one that is kept for the sake of an overlapping one.
+    /// False for a socket that no listener names, and that is kept because it overlaps one that is.
     claimed: bool,
 }
 
@@ -54,15 +57,11 @@ impl Ports {
         Self {
             workers,
             mark,
-            groups: HashMap::new(),
-            claims: HashMap::new(),
-            lingering: HashSet::new(),
-            inherited: HashMap::new(),
-            descriptors: 0,
-            closed: HashSet::new(),
+            ..Self::default()
         }
     }
 
+    /// Takes the old process's listening sockets, which `bind` then uses in place of new ones.
     pub(super) fn inherit(&mut self, inherited_fds: &InheritedFds) -> io::Result<()> {
         for (address, shards) in inherited_fds.take_listeners() {
             let socket = Arc::new(ListenSocket::inherit(address, shards)?);
@@ -76,12 +75,15 @@ impl Ports {
     pub(super) fn adopt_covered(&mut self, snapshot: &mut Snapshot) {
         for (key, sockets) in self.inherited.clone() {
             for (host, socket) in sockets {
-                let (address, group) = (address_in(key, host), self.groups.get(&key));
-                let wider = (group.filter(|group| !group.contains_key(&host)).into_iter())
-                    .flat_map(|group| overlapping(group, address))
-                    .find(|(other, open)| open.claimed && other.covers(address));
-                // As in `retire`, the kernel prefers it to the wider socket.
-                if let Some(rules) = wider.map(|(_, open)| open.port.listener.clone()) {
+                let address = address_in(key, host);
+                // As in `retire`, the kernel prefers the narrower socket, so it must be served.
+                if let Some(group) = self.groups.get(&key)
+                    && !group.contains_key(&host)
+                    && let Some((_, wider)) = overlapping(group, address)
+                        .into_iter()
+                        .find(|(other, open)| open.claimed && other.covers(address))
+                {
+                    let rules = wider.port.listener.clone();
                     self.insert(address, Port::new(socket, rules), false, snapshot);
                 }
             }
@@ -93,7 +95,7 @@ impl Ports {
         self.inherited = HashMap::new();
     }
 
-    /// Another process has had the sockets, and may have had another mark.
+    /// Sets our mark on every socket, since another process may have set its own.
     pub(super) fn reapply_mark(&self) {
         for (_, socket) in self.sockets() {
             // With `notrack` off there may be no right to do this, and then no need either.
@@ -109,7 +111,8 @@ impl Ports {
         })
     }
 
-    /// `failed` decides whether an address that cannot be had ends it all.
+    /// Binds the addresses that a change adds. `failed` hears of each that cannot be bound, and ends
+    /// the whole attempt by returning an error.
     pub(super) fn bind<E>(
         &self,
         change: &Change,
@@ -117,10 +120,8 @@ impl Ports {
     ) -> Result<PreparedSockets, E> {
         let mut missing = Vec::new();
         for (name, listener) in &change.listeners {
-            for (listen, shards) in listener
-                .iter()
-                .flat_map(|listener| shards(listener, self.workers))
-            {
+            let Some(listener) = listener else { continue };
+            for (listen, shards) in shards(listener, self.workers) {
                 let absent = listen
                     .addresses()
                     .filter(|&address| self.get(address).is_none())
@@ -149,44 +150,40 @@ impl Ports {
         Ok(bound)
     }
 
-    /// Names the listeners whose `shards` cannot be had while their sockets stay open.
+    /// Returns a note for each listener whose `shards` cannot change while its sockets stay open.
     pub(super) fn notes(&self, change: &Change, old: &Desired) -> Vec<String> {
         let differs = |(listen, shards): (&Listen, NonZeroUsize)| {
             let socket = |address| {
-                (self.get(address).map(|open| &open.port.socket)).or(self.inherited(address))
+                let open = self.get(address).map(|open| &open.port.socket);
+                open.or(self.inherited(address))
             };
             let mut open = listen.addresses().filter_map(socket);
             open.any(|socket| socket.descriptors().len() != shards.get())
         };
-        let changed = change
-            .listeners
-            .iter()
-            .filter_map(|(name, new)| Some((name, new.as_ref()?)));
-        let asked = changed.filter(|(name, new)| {
-            let is_chosen = new.shards.0.is_some() || self.inherited.is_empty();
-            (old.listeners.get(*name)).map_or(is_chosen, |old| old.shards != new.shards)
-        });
-        let unmet = asked.filter(|(_, listener)| shards(listener, self.workers).any(differs));
-        unmet
-            .map(|(name, _)| {
-                format!(
-                    "listener {}: the change of `shards` needs a restart",
-                    quote(name)
-                )
-            })
-            .collect()
+        let mut notes = Vec::new();
+        for (name, new) in &change.listeners {
+            let Some(new) = new else { continue };
+            let is_asked = match old.listeners.get(name) {
+                Some(old) => old.shards != new.shards,
+                None => new.shards.0.is_some() || self.inherited.is_empty(),
+            };
+            if is_asked && shards(new, self.workers).any(differs) {
+                let name = quote(name);
+                notes.push(format!(
+                    "listener {name}: the change of `shards` needs a restart"
+                ));
+            }
+        }
+        notes
     }
 
-    /// Release every changed listener before claiming for any.
-    pub(super) fn release(&mut self, listener: &schema::Listener) {
-        let addresses = listener.sockets().iter().flat_map(Listen::addresses);
-        self.claims.extend(addresses.map(|address| (address, None)));
-    }
-
-    pub(super) fn claim(&mut self, listener: &schema::Listener, rules: Rules) {
-        let addresses = listener.sockets().iter().flat_map(Listen::addresses);
-        self.claims
-            .extend(addresses.map(|address| (address, Some(rules.clone()))));
+    /// Claims a listener's addresses for `rules`, or with `None` releases them.
+    ///
+    /// Release every changed listener before claiming for any, since an address may move.
+    pub(super) fn set(&mut self, listener: &schema::Listener, rules: Option<&Rules>) {
+        for address in listener.sockets().iter().flat_map(Listen::addresses) {
+            self.claims.insert(address, rules.cloned());
+        }
     }
 
     /// Puts the claims into the snapshot.
@@ -195,11 +192,8 @@ impl Ports {
         for (address, rules) in std::mem::take(&mut self.claims) {
             touched.insert(group_of(address));
             let group = self.groups.entry(group_of(address)).or_default();
-            match (
-                group.get_mut(&address.host),
-                rules,
-                bound.0.remove(&address),
-            ) {
+            let socket = bound.0.remove(&address);
+            match (group.get_mut(&address.host), rules, socket) {
                 (Some(open), None, _) => open.claimed = false,
                 (Some(open), Some(rules), _) => {
                     open.claimed = true;
@@ -228,6 +222,7 @@ impl Ports {
         }
     }
 
+    /// Closes the sockets of a protocol, and makes `bind` skip it from now on.
     pub(super) fn close_for_good(&mut self, protocol: Protocol, snapshot: &mut Snapshot) {
         self.closed.insert(protocol);
         self.inherited.retain(|group, _| group.0 != protocol);
@@ -256,7 +251,8 @@ impl Ports {
         }
         let socket = ListenSocket::bind(address, shards, beside_ours)?;
         if self.mark != 0 {
-            (socket.set_mark(self.mark)).map_err(|error| BindError::Other(address, error))?;
+            let explain = |error| BindError::Other(address, error);
+            socket.set_mark(self.mark).map_err(explain)?;
         }
         Ok(Arc::new(socket))
     }
@@ -278,7 +274,8 @@ impl Ports {
         self.inherited.get(&group_of(address))?.get(&address.host)
     }
 
-    /// Decides the fate of a socket that no listener claims.
+    /// Closes a socket that no listener claims, unless a claimed one overlaps it: then it stays if
+    /// it is the narrower of the two, and lingers if it is the wider.
     fn retire(&mut self, address: ListenAddress, snapshot: &mut Snapshot) {
         let Some(group) = self.groups.get_mut(&group_of(address)) else {
             return;
@@ -299,7 +296,8 @@ impl Ports {
             self.lingering.remove(&address);
             return;
         }
-        // It keeps its own rules: the heir's may not be meant for the other addresses.
+        // The wider socket keeps its own rules, as the replacement's may not suit its other
+        // addresses. It borrows only the destination, if its own pool is gone.
         if snapshot.pools.get(open.port.listener.pool).is_none() {
             let own = ringway_lb::Listener {
                 pool: rules.pool,
@@ -331,10 +329,10 @@ impl Ports {
     }
 
     fn overlaps(&self, address: ListenAddress) -> bool {
-        let group = group_of(address);
-        (self.groups.get(&group)).is_some_and(|open| !overlapping(open, address).is_empty())
-            || (self.inherited.get(&group))
-                .is_some_and(|left| !overlapping(left, address).is_empty())
+        let open = self.groups.get(&group_of(address));
+        let inherited = self.inherited.get(&group_of(address));
+        open.is_some_and(|group| !overlapping(group, address).is_empty())
+            || inherited.is_some_and(|group| !overlapping(group, address).is_empty())
     }
 }
 
@@ -348,10 +346,8 @@ pub(super) fn shards(
         let is_single_udp = listen.protocol == Protocol::Udp && listen.ports.len() == 1;
         let default = if is_single_udp { workers } else { 1 };
         let shards = listener.shards.0.map_or(default, |shards| shards as usize);
-        (
-            listen,
-            NonZeroUsize::new(shards).unwrap_or(NonZeroUsize::MIN),
-        )
+        let shards = NonZeroUsize::new(shards).unwrap_or(NonZeroUsize::MIN);
+        (listen, shards)
     })
 }
 
@@ -374,6 +370,8 @@ fn address_in((protocol, port): Group, host: Host) -> ListenAddress {
     }
 }
 
+/// Returns the entries of `group` that overlap `address`.
+///
 /// A group can hold thousands of addresses, so only a wildcard looks through it all.
 fn overlapping<T>(group: &HashMap<Host, T>, address: ListenAddress) -> Vec<(ListenAddress, &T)> {
     let hosts = match address.host {

@@ -19,13 +19,17 @@ pub(super) struct ResolvedBackend<'a> {
     pub(super) address: SocketAddr,
     pub(super) weight: u32,
     pub(super) backup: bool,
+    /// The DNS name that has this address.
     pub(super) host: Option<Arc<str>>,
 }
 
+/// Expands a pool's entries with the current DNS answers. In SRV, every priority but the best is a
+/// backup.
 pub(super) fn backends<'a>(pool: &'a Pool, dns: &DnsWatches) -> Vec<ResolvedBackend<'a>> {
     let mut all = Vec::new();
     for entry in &pool.backends {
-        let (label, weight, backup) = (entry.label(), entry.weight, entry.backup);
+        let label = entry.label();
+        let Backend { weight, backup, .. } = *entry;
         if let Some(address) = entry.address.socket_address() {
             all.push(ResolvedBackend {
                 entry,
@@ -38,16 +42,11 @@ pub(super) fn backends<'a>(pool: &'a Pool, dns: &DnsWatches) -> Vec<ResolvedBack
             continue;
         }
         let port = entry.address.port();
-        let mut records: Vec<&Record> = dns
-            .get(&entry.address)
-            .iter()
-            .flat_map(|name| &name.records)
-            .collect();
-        records.sort_by_key(|record| record.service.map(|service| service.priority));
-        let best = records
-            .first()
-            .and_then(|record| record.service)
-            .map(|service| service.priority);
+        let watch = dns.get(&entry.address);
+        let mut records: Vec<_> = watch.iter().flat_map(|watch| &watch.records).collect();
+        let priority = |record: &Record| record.service.map(|service| service.priority);
+        records.sort_by_key(|record| priority(record));
+        let best = records.first().and_then(|record| priority(record));
         all.extend(records.into_iter().map(|record| {
             let service = record.service;
             let port = service.map(|service| service.port).or(port);
@@ -58,7 +57,7 @@ pub(super) fn backends<'a>(pool: &'a Pool, dns: &DnsWatches) -> Vec<ResolvedBack
                 address,
                 // In SRV, weight 0 means seldom and not never.
                 weight: service.map_or(weight, |service| service.weight.max(1).into()),
-                backup: backup || service.map(|service| service.priority) != best,
+                backup: backup || priority(record) != best,
                 host: Some(record.host.clone()),
             }
         }));
@@ -69,6 +68,7 @@ pub(super) fn backends<'a>(pool: &'a Pool, dns: &DnsWatches) -> Vec<ResolvedBack
 }
 
 impl ResolvedBackend<'_> {
+    /// Returns the probe for this backend, or `None` without a check or a port to check.
     pub(super) fn probe(&self, pool: &Pool, mark: u32) -> Option<Probe> {
         let check = pool.health.clone()?;
         let own_port = Some(self.address.port())

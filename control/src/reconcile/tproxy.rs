@@ -1,4 +1,4 @@
-//! The sockets that the host's rules hand captured addresses to: one for each protocol and family.
+//! The TPROXY sockets, to which the host's rules deliver: one for each protocol and IP version.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -9,10 +9,10 @@ use ringway_config::schema::{self, Listen};
 use ringway_host::{IpVersion, sysctl};
 use ringway_lb::{Host, Key, ListenAddress, ListenSocket, Port, Protocol, Snapshot};
 
+use super::context::PoolContext;
+use super::ports::Rules;
 use crate::fds::InheritedFds;
 use crate::protocol::handover::FdKind;
-
-type Rules = Arc<ringway_lb::Listener>;
 
 #[derive(Default)]
 pub(super) struct TproxySockets(Vec<TproxySocket>);
@@ -24,17 +24,20 @@ struct TproxySocket {
 }
 
 impl TproxySockets {
+    /// Opens or inherits the sockets of a protocol.
+    ///
     /// `unclaimed` gets the clients of an address that no listener has. Returns the new sockets'
     /// addresses, which are on loopback and have ports of the kernel's choice.
     pub(super) fn open(
         &mut self,
         protocol: Protocol,
-        (workers, mark): (usize, u32),
+        context: &PoolContext,
         unclaimed: &Rules,
         inherited_fds: &InheritedFds,
         snapshot: &mut Snapshot,
     ) -> io::Result<Vec<ListenAddress>> {
-        let shards = NonZeroUsize::new(workers).filter(|_| protocol == Protocol::Udp);
+        let shards = NonZeroUsize::new(context.workers).filter(|_| protocol == Protocol::Udp);
+        let shards = shards.unwrap_or(NonZeroUsize::MIN);
         let bind = |version: IpVersion| {
             let ip: IpAddr = version.pick(Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into());
             let address = ListenAddress {
@@ -43,12 +46,12 @@ impl TproxySockets {
                 port: 0,
             };
             let inherited = inherited_fds.take_all(FdKind::Tproxy(address.into()));
-            let socket = match inherited.is_empty() {
-                true => ListenSocket::bind(address, shards.unwrap_or(NonZeroUsize::MIN), false)
-                    .map_err(io::Error::other),
-                false => ListenSocket::inherit(address, inherited),
+            let socket = if inherited.is_empty() {
+                ListenSocket::bind(address, shards, false).map_err(io::Error::other)
+            } else {
+                ListenSocket::inherit(address, inherited)
             };
-            socket?.capture(mark)
+            socket?.capture(context.modes.marks.untracked)
         };
         let sockets: Vec<_> = sysctl::versions().map(bind).collect::<io::Result<_>>()?;
         let addresses = sockets.iter().map(ListenSocket::address).collect();
@@ -78,6 +81,7 @@ impl TproxySockets {
         }
     }
 
+    /// Puts what [`Self::set`] has changed into the snapshot.
     pub(super) fn commit(&mut self, snapshot: &mut Snapshot) {
         for tproxy in &mut self.0 {
             if std::mem::take(&mut tproxy.has_changed) {
@@ -102,12 +106,9 @@ impl TproxySockets {
         }
     }
 
-    /// With room for the raw socket beside each of UDP's.
+    /// How many descriptors the sockets take, with room for the raw socket beside each UDP one.
     pub(super) fn descriptors(&self) -> usize {
-        let shards = self
-            .0
-            .iter()
-            .map(|tproxy| tproxy.port.socket.descriptors().len());
+        let shards = self.0.iter().map(|it| it.port.socket.descriptors().len());
         2 * shards.sum::<usize>()
     }
 }

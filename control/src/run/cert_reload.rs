@@ -1,4 +1,4 @@
-//! Takes up renewed certificates, without a reload and each on its own.
+//! Watches certificate files, and loads each renewed certificate without a reload.
 
 use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -15,12 +15,13 @@ use tracing::{info, warn};
 
 use super::Process;
 
-/// Files are read once they have stood still for this long: half a chain is a valid file.
+/// Files are read only after a whole interval without a change, since half a chain is a valid file.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Each dead folder costs one of these threads until it answers again.
+/// The threads that touch the files. A folder on a hung mount holds one until it answers again.
 static FILE_THREADS: BlockingPool = BlockingPool::new("renewal", 4);
 
+/// Polls the files for as long as the process serves.
 pub(super) async fn watch(process: &Process) {
     let mut watcher = Watcher::default();
     loop {
@@ -73,7 +74,7 @@ pub(super) async fn watch(process: &Process) {
     }
 }
 
-/// A listener or a pool.
+/// A listener or a pool: something with TLS files that can be read again.
 trait HasCerts: Clone + PartialEq {
     const KIND: &str;
     type Credentials: Credentials;
@@ -82,6 +83,7 @@ trait HasCerts: Clone + PartialEq {
     fn credentials_mut(&mut self) -> &mut [Self::Credentials];
 }
 
+/// A listener or a pool, before and after its files were read again.
 struct Renewed<T> {
     name: Name,
     old: Arc<T>,
@@ -99,25 +101,29 @@ struct Watcher {
 
 #[derive(Clone, Copy)]
 struct FileStamp {
-    stamp: u64,
+    /// A hash of the files' metadata.
+    hash: u64,
     /// For how many polls before this one the files have looked the same.
     age: u32,
 }
 
 impl Watcher {
-    /// Also returns, once, the files that are new to us: they may have changed since their load.
+    /// Records a poll, and returns the files that changed at the previous one and not since.
+    ///
+    /// It also returns, once, the files that are new to us: they may have changed since their load.
     fn just_settled(&mut self, stamps: Vec<(FileSet, u64)>) -> HashSet<FileSet> {
-        let sight = |(files, stamp)| {
-            let before = self.last.get(&files).filter(|last| last.stamp == stamp);
+        let stamp = |(files, hash)| {
+            let before = self.last.get(&files).filter(|last| last.hash == hash);
             let age = before.map_or(0, |before| before.age.saturating_add(1));
-            (files, FileStamp { stamp, age })
+            (files, FileStamp { hash, age })
         };
-        self.last = stamps.into_iter().map(sight).collect();
+        self.last = stamps.into_iter().map(stamp).collect();
         let settled = self.last.iter().filter(|(_, stamp)| stamp.age == 1);
         settled.map(|(files, _)| files.clone()).collect()
     }
 }
 
+/// Reads the `settled` files again, and returns the listeners or pools that they change.
 fn renew<T: HasCerts>(specs: Vec<(Name, Arc<T>)>, settled: &HashSet<FileSet>) -> Vec<Renewed<T>> {
     let mut renewed = Vec::new();
     for (name, old) in specs {
@@ -145,7 +151,7 @@ fn file_set(credentials: &impl Credentials) -> FileSet {
     credentials.files().map(PathBuf::from).collect()
 }
 
-/// Leaves out the files in a dead folder, so that the others are still renewed.
+/// Stamps each set of files. Those on a hung mount are left out, so that the others are renewed.
 fn stamps(sets: HashSet<FileSet>) -> Vec<(FileSet, u64)> {
     let answers = |set: &FileSet| !set.iter().any(|file| files::is_hung(file));
     let stamped = |set: FileSet| {
@@ -172,7 +178,7 @@ fn reread<T: Credentials>(credentials: &T, kind: &str, name: &str) -> Option<T> 
     Some(fresh)
 }
 
-/// Follows symbolic links, as certbot's and Kubernetes' must be.
+/// Hashes the files' metadata. It follows symbolic links, which certbot and Kubernetes swap.
 fn stamp(files: &[PathBuf]) -> u64 {
     let mut hasher = DefaultHasher::new();
     for file in files {
@@ -186,10 +192,8 @@ fn stamp(files: &[PathBuf]) -> u64 {
 fn with_tls<'a, T: HasCerts + 'a>(
     all: impl IntoIterator<Item = (&'a Name, &'a Arc<T>)>,
 ) -> Vec<(Name, Arc<T>)> {
-    let specs = all
-        .into_iter()
-        .filter(|(_, spec)| !spec.credentials().is_empty());
-    specs
+    all.into_iter()
+        .filter(|(_, spec)| !spec.credentials().is_empty())
         .map(|(name, spec)| (name.clone(), spec.clone()))
         .collect()
 }

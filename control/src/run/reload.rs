@@ -166,7 +166,9 @@ impl<'a> Reloader<'a> {
                     .reconciler
                     .borrow_mut()
                     .drain(&pool, &backend, drained);
-                let names = names.map_err(CommandError::Usage)?.join(", ");
+                let names = names
+                    .map_err(|error| CommandError::Usage(error.to_string()))?
+                    .join(", ");
                 self.process.settle().await?;
                 format!(
                     "{} {names} in pool {pool}",

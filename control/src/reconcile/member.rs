@@ -1,0 +1,144 @@
+//! One backend of a pool, with its health check and its drain.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use ringway_config::schema::{self, Name};
+use ringway_lb::{Backend, Status, Time};
+use tracing::{debug, info, warn};
+
+use super::context::PoolContext;
+use super::event::Event;
+use super::resolve::ResolvedBackend;
+use crate::health::{Health, Subscription};
+use crate::protocol::handover::SavedBackend;
+use crate::views::BackendView;
+
+pub(super) struct Member {
+    /// What the workers were last given.
+    pub(super) serving: ringway_lb::Member,
+    /// The label of the entry in `backends` that this member comes from.
+    pub(super) entry_label: String,
+    /// The health that was last read. `None` until the first probe has ended.
+    pub(super) up: Option<bool>,
+    pub(super) drained: bool,
+    check: Option<ActiveCheck>,
+    /// The last failure that the old process saw, until `configure` passes it to the check.
+    inherited_failure: Option<(SystemTime, String)>,
+}
+
+struct ActiveCheck {
+    health: Arc<Health>,
+    watch: Subscription,
+}
+
+impl Member {
+    /// Makes a member that is down until [`Self::configure`] and a probe say otherwise.
+    pub(super) fn new(backend: Arc<Backend>, entry_label: String, drained: bool) -> Self {
+        let mut serving = ringway_lb::Member::new(backend);
+        serving.status = Status::Down;
+        Self {
+            serving,
+            entry_label,
+            up: None,
+            drained,
+            check: None,
+            inherited_failure: None,
+        }
+    }
+
+    /// Continues from the old process's health, slow start and drain.
+    pub(super) fn restore(&mut self, saved: &SavedBackend) {
+        if saved.up == Some(true) {
+            self.serving.status = Status::Up;
+        }
+        let ramp = saved.ramp_us.map(Duration::from_micros);
+        self.serving.up_since = ramp.map(|ramp| Time::now().before(ramp));
+        self.up = saved.up;
+        self.drained = saved.drained;
+        self.inherited_failure = saved.last_failure.clone().and_then(|(age, reason)| {
+            let at = SystemTime::now().checked_sub(Duration::from_micros(age))?;
+            Some((at, reason))
+        });
+    }
+
+    /// Applies the pool's settings. A check whose probe has not changed keeps running.
+    pub(super) fn configure(
+        &mut self,
+        resolved: &ResolvedBackend<'_>,
+        pool: &Name,
+        spec: &schema::Pool,
+        context: &mut PoolContext,
+    ) {
+        self.serving.weight = resolved.weight;
+        self.serving.backup = resolved.backup;
+        self.serving.host = resolved.host.clone();
+        self.serving.max_connections = resolved.entry.max_connections;
+        self.serving.mark = context.modes.backend_mark(spec, resolved.address.ip());
+        let last_failure = self.inherited_failure.take();
+        self.check = match (resolved.probe(spec, self.serving.mark), self.check.take()) {
+            (None, _) => None,
+            (Some(probe), Some(running)) if running.watch.is_of(&probe) => Some(running),
+            (Some(probe), old) => {
+                let fresh = || {
+                    let health = Health::starting_at(self.up);
+                    health.state().last_failure = last_failure;
+                    Arc::new(health)
+                };
+                let health = old.map_or_else(fresh, |old| old.health);
+                let events = context.events.clone();
+                let pool = pool.clone();
+                let changed = move || drop(events.send(Event::HealthChanged(pool.clone())));
+                let watch = context.checker.watch(probe, health.clone(), changed);
+                Some(ActiveCheck { health, watch })
+            }
+        };
+    }
+
+    pub(super) fn renamed(mut self, resolved: &ResolvedBackend<'_>, workers: usize) -> Self {
+        self.serving.backend = self.serving.backend.renamed(&resolved.label, workers);
+        self.entry_label = resolved.entry.label();
+        self
+    }
+
+    /// Updates `up` from the check, and logs a change. A member without a check is up.
+    pub(super) fn read_health(&mut self, pool: &str) {
+        let Some(check) = &self.check else {
+            self.up = Some(true);
+            return;
+        };
+        let state = check.health.state();
+        let backend = self.serving.backend.name.as_str();
+        match (self.up, state.up, &state.last_failure) {
+            (old, new, _) if old == new => {}
+            (_, Some(false), Some((_, reason))) => warn!(pool, backend, reason, "backend is down"),
+            (Some(false), ..) => info!(pool, backend, "backend is up"),
+            _ => debug!(pool, backend, "backend passed its first check"),
+        }
+        self.up = state.up;
+    }
+
+    pub(super) fn save(&self) -> SavedBackend {
+        let micros = |span: Duration| span.as_micros() as u64;
+        let check = self.check.as_ref();
+        let failure = check.and_then(|check| check.health.state().last_failure.clone());
+        let up_since = self.serving.up_since;
+        SavedBackend {
+            name: self.serving.backend.name.clone(),
+            up: self.up,
+            drained: self.drained,
+            ramp_us: up_since.map(|since| micros(Time::now().since(since))),
+            last_failure: failure.map(|(at, reason)| (at.elapsed().map_or(0, micros), reason)),
+        }
+    }
+
+    pub(super) fn view(&self) -> BackendView {
+        let health = self.check.as_ref().map(|check| check.health.clone());
+        BackendView {
+            health,
+            up: self.up,
+            weight: self.serving.weight,
+            drained: self.drained,
+        }
+    }
+}

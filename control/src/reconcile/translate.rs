@@ -1,0 +1,71 @@
+//! Translates a listener's configuration into the rules that the workers follow.
+
+use std::num::NonZeroU32;
+use std::sync::Arc;
+
+use ringway_config::schema::{self, Mode};
+use ringway_lb::tls::{Routes, Termination};
+use ringway_lb::{Key, Listener, ListenerState, Pool, SourceOverride};
+
+/// `key_of` finds a pool in the snapshot by its name.
+pub(super) fn rules(
+    spec: &schema::Listener,
+    state: Arc<ListenerState>,
+    key_of: impl Fn(&str) -> Key<Pool>,
+) -> Arc<Listener> {
+    let allow = spec.allow.0.as_ref();
+    let usual = Listener {
+        state,
+        pool: key_of(spec.pools().next().expect("a listener has a destination")),
+        sni: routes(spec, &key_of).map(Arc::new),
+        tls: termination(spec).map(Arc::new),
+        transparent: spec.mode == Mode::Transparent,
+        masquerade_backends: spec.masquerade_backends.iter().copied().collect(),
+        source_overrides: Vec::new(),
+        send_proxy: spec.send_proxy,
+        send_proxy_udp: spec.send_proxy_udp,
+        accept_proxy_from: spec.accept_proxy_from.iter().copied().collect(),
+        allow: allow.map(|networks| networks.iter().copied().collect()),
+        deny: spec.deny.iter().copied().collect(),
+        max_connections: spec.max_connections,
+        max_connections_per_client: spec.max_connections_per_client,
+        idle_timeout: spec.idle_timeout,
+        keepalive: spec.keepalive,
+        handshake_timeout: spec.handshake_timeout,
+        half_close_timeout: spec.half_close_timeout,
+        udp_idle_timeout: spec.udp_idle_timeout,
+        udp_max_flows: NonZeroU32::new(spec.udp_max_flows).unwrap_or(NonZeroU32::MIN),
+        udp_replies: spec.udp_replies,
+        udp_requests: spec.udp_requests.and_then(NonZeroU32::new),
+    };
+    let overrides = spec.source_overrides.iter().map(|rule| SourceOverride {
+        peers: rule.peers.clone(),
+        listener: Arc::new(Listener {
+            pool: key_of(&rule.pool),
+            transparent: rule.mode == Mode::Transparent,
+            masquerade_backends: rule.masquerade_backends.iter().copied().collect(),
+            ..usual.clone()
+        }),
+    });
+    Arc::new(Listener {
+        source_overrides: overrides.collect(),
+        ..usual
+    })
+}
+
+fn routes(spec: &schema::Listener, key_of: impl Fn(&str) -> Key<Pool>) -> Option<Routes> {
+    let sni = &spec.sni.0;
+    (!sni.is_empty()).then(|| Routes {
+        names: sni
+            .iter()
+            .map(|(name, pool)| (&**name, key_of(pool)))
+            .collect(),
+        fallback: spec.fallback().map(&key_of),
+    })
+}
+
+fn termination(spec: &schema::Listener) -> Option<Termination> {
+    let loaded = spec.tls.iter().flat_map(|certificate| &certificate.loaded);
+    let identities: Vec<_> = loaded.map(|server| server.identity.clone()).collect();
+    Termination::new(&identities)
+}
