@@ -11,6 +11,8 @@ mod member;
 mod pool;
 mod ports;
 mod resolve;
+#[cfg(test)]
+mod tests;
 mod tproxy;
 mod translate;
 mod warnings;
