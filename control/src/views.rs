@@ -72,8 +72,9 @@ impl PoolView {
     /// How many backends can be given a new client.
     pub(crate) fn available(&self) -> usize {
         let now = ringway_lb::Time::now();
-        let members = self.serving.members().iter();
-        members
+        self.serving
+            .members()
+            .iter()
             .filter(|member| {
                 member.status == Status::Up && member.weight > 0 && !member.backend.is_ejected(now)
             })

@@ -23,13 +23,13 @@ impl Reconciler {
     }
 
     pub(super) fn descriptor_warning(&self) -> Option<String> {
-        crowding_warning(self.ports.descriptors(), self.budget())
+        crowding_warning(self.ports.descriptors, self.budget())
     }
 
     /// How many descriptors are left for connections and flows.
     fn budget(&self) -> usize {
         let for_probes = self.context.checker.descriptors() + self.context.dns.descriptors();
-        let for_sockets = self.ports.descriptors() + self.tproxy.descriptors() + self.reserved;
+        let for_sockets = self.ports.descriptors + self.tproxy.descriptors() + self.reserved;
         // Each DSR queue has two descriptors, and the thread that manages them needs a few.
         let direct = self.context.modes.direct.running();
         let for_direct = direct.map_or(0, |direct| 2 * direct.forwarder.queues().len() + 8);

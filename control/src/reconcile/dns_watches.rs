@@ -14,7 +14,7 @@ use crate::protocol::handover::{SavedName, SavedRecord};
 use crate::task::Task;
 
 pub(super) struct DnsWatches {
-    resolver: Resolver,
+    pub(super) resolver: Resolver,
     events: mpsc::UnboundedSender<Event>,
     watches: HashMap<Query, DnsWatch>,
     /// The names that a pool has released, which may have no user left.
@@ -159,10 +159,6 @@ impl DnsWatches {
             }
         }
         watch.pools.iter().cloned().collect()
-    }
-
-    pub(super) fn refresh(&self) {
-        self.resolver.refresh();
     }
 
     /// About how many sockets look-ups need at once.

@@ -345,7 +345,7 @@ impl Reconciler {
 
     /// Looks every DNS name up again, without waiting for its TTL.
     pub(crate) fn resolve_again(&self) {
-        self.context.dns.refresh();
+        self.context.dns.resolver.refresh();
     }
 
     /// Closes the TCP ports for good. UDP ones stay, since their flows need them, and so do

@@ -17,21 +17,22 @@ use crate::fds::InheritedFds;
 pub(super) type Rules = Arc<ringway_lb::Listener>;
 /// Only sockets of the same protocol and port can overlap.
 type Group = (Protocol, u16);
+type ByAddress<T> = HashMap<Group, HashMap<Host, T>>;
 
 #[derive(Default)]
 pub(super) struct Ports {
     workers: usize,
     /// The packet mark of every socket, or 0 for none.
     mark: u32,
-    groups: HashMap<Group, HashMap<Host, OpenPort>>,
+    groups: ByAddress<OpenPort>,
     /// What listeners have claimed (or, with `None`, released) since the last commit.
     claims: HashMap<ListenAddress, Option<Rules>>,
     /// Wildcard sockets that one address has replaced, kept for the handshakes under way.
     lingering: HashSet<ListenAddress>,
     /// The old process's sockets, kept until the takeover is complete.
-    inherited: HashMap<Group, HashMap<Host, Arc<ListenSocket>>>,
+    inherited: ByAddress<Arc<ListenSocket>>,
     /// How many descriptors the open sockets take.
-    descriptors: usize,
+    pub(super) descriptors: usize,
     /// The protocols that get no port any more.
     closed: HashSet<Protocol>,
 }
@@ -132,7 +133,7 @@ impl Ports {
         // A socket beside one that serves takes clients from it, who are lost if a later bind fails.
         missing.sort_by_cached_key(|&(address, ..)| self.overlaps(address));
         let mut bound = PreparedSockets::default();
-        let mut fresh: HashMap<Group, HashMap<Host, ()>> = HashMap::new();
+        let mut fresh = ByAddress::new();
         for (address, shards, name) in missing {
             let siblings = fresh.entry(group_of(address)).or_default();
             let beside_ours = self.overlaps(address) || !overlapping(siblings, address).is_empty();
@@ -234,10 +235,6 @@ impl Ports {
 
     pub(super) fn has_lingering(&self) -> bool {
         !self.lingering.is_empty()
-    }
-
-    pub(super) fn descriptors(&self) -> usize {
-        self.descriptors
     }
 
     fn open(

@@ -70,11 +70,11 @@ impl TproxySockets {
     pub(super) fn set(&mut self, listener: &schema::Listener, rules: Option<&Rules>) {
         for address in listener.listen.iter().flat_map(Listen::addresses) {
             let local = address.local();
-            let is_for_it = |tproxy: &&mut TproxySocket| {
+            let takes_it = |tproxy: &&mut TproxySocket| {
                 let own = tproxy.port.socket.address();
                 own.protocol == address.protocol && own.local().is_ipv4() == local.is_ipv4()
             };
-            if let Some(tproxy) = self.0.iter_mut().find(is_for_it) {
+            if let Some(tproxy) = self.0.iter_mut().find(takes_it) {
                 tproxy.port.destinations.set(local, rules.cloned());
                 tproxy.has_changed = true;
             }

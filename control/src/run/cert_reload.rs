@@ -1,13 +1,13 @@
 //! Watches certificate files, and loads each renewed certificate without a reload.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringway_config::schema::{Change, Credentials, Listener, Name, Pool};
+use ringway_config::schema::{BackendTls, Certificate, Change, Credentials, Listener, Name, Pool};
 use ringway_host::blocking::BlockingPool;
 use ringway_host::files;
 use tokio::time::sleep;
@@ -59,8 +59,8 @@ pub(super) async fn watch(process: &Process) {
         let mut reconciler = process.reconciler.borrow_mut();
         let desired = reconciler.desired();
         let change = Change {
-            listeners: still_current(listeners, |name| desired.listeners.get(name), &mut watcher),
-            pools: still_current(pools, |name| desired.pools.get(name), &mut watcher),
+            listeners: still_current(listeners, &desired.listeners, &mut watcher),
+            pools: still_current(pools, &desired.pools, &mut watcher),
         };
         let is_empty = change.listeners.is_empty() && change.pools.is_empty();
         // No address changes, so there is nothing to bind that could fail.
@@ -111,8 +111,8 @@ impl Watcher {
     /// Records a poll, and returns the files that changed at the previous one and not since.
     ///
     /// It also returns, once, the files that are new to us: they may have changed since their load.
-    fn just_settled(&mut self, stamps: Vec<(FileSet, u64)>) -> HashSet<FileSet> {
-        let stamp = |(files, hash)| {
+    fn just_settled(&mut self, stamps: Vec<(u64, FileSet)>) -> HashSet<FileSet> {
+        let stamp = |(hash, files)| {
             let before = self.last.get(&files).filter(|last| last.hash == hash);
             let age = before.map_or(0, |before| before.age.saturating_add(1));
             (files, FileStamp { hash, age })
@@ -152,12 +152,9 @@ fn file_set(credentials: &impl Credentials) -> FileSet {
 }
 
 /// Stamps each set of files. Those on a hung mount are left out, so that the others are renewed.
-fn stamps(sets: HashSet<FileSet>) -> Vec<(FileSet, u64)> {
+fn stamps(sets: HashSet<FileSet>) -> Vec<(u64, FileSet)> {
     let answers = |set: &FileSet| !set.iter().any(|file| files::is_hung(file));
-    let stamped = |set: FileSet| {
-        let stamp = stamp(&set);
-        (set, stamp)
-    };
+    let stamped = |set: FileSet| (stamp(&set), set);
     sets.into_iter().filter(answers).map(stamped).collect()
 }
 
@@ -189,24 +186,22 @@ fn stamp(files: &[PathBuf]) -> u64 {
     hasher.finish()
 }
 
-fn with_tls<'a, T: HasCerts + 'a>(
-    all: impl IntoIterator<Item = (&'a Name, &'a Arc<T>)>,
-) -> Vec<(Name, Arc<T>)> {
-    all.into_iter()
+fn with_tls<T: HasCerts>(all: &BTreeMap<Name, Arc<T>>) -> Vec<(Name, Arc<T>)> {
+    all.iter()
         .filter(|(_, spec)| !spec.credentials().is_empty())
         .map(|(name, spec)| (name.clone(), spec.clone()))
         .collect()
 }
 
 /// Leaves out what a reload has changed meanwhile, and has the files looked at afresh for it.
-fn still_current<'a, T: 'a>(
+fn still_current<T>(
     renewed: Vec<Renewed<T>>,
-    current: impl Fn(&Name) -> Option<&'a Arc<T>>,
+    current: &BTreeMap<Name, Arc<T>>,
     watcher: &mut Watcher,
 ) -> Vec<(Name, Option<Arc<T>>)> {
     let mut changes = Vec::new();
     for Renewed { name, old, new } in renewed {
-        if current(&name).is_some_and(|current| Arc::ptr_eq(current, &old)) {
+        if current.get(&name).is_some_and(|it| Arc::ptr_eq(it, &old)) {
             changes.push((name, Some(new)));
         } else {
             watcher.last.clear();
@@ -217,7 +212,7 @@ fn still_current<'a, T: 'a>(
 
 impl HasCerts for Listener {
     const KIND: &str = "listener";
-    type Credentials = ringway_config::schema::Certificate;
+    type Credentials = Certificate;
 
     fn credentials(&self) -> &[Self::Credentials] {
         &self.tls
@@ -230,7 +225,7 @@ impl HasCerts for Listener {
 
 impl HasCerts for Pool {
     const KIND: &str = "pool";
-    type Credentials = ringway_config::schema::BackendTls;
+    type Credentials = BackendTls;
 
     fn credentials(&self) -> &[Self::Credentials] {
         self.tls.as_slice()

@@ -1,4 +1,4 @@
-//! The process's end of the admin socket.
+//! The server of the admin socket.
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::io;
@@ -18,11 +18,10 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::ControlMsg;
 use crate::error::CommandError;
 use crate::fds::{ControlSockets, GatedListener, InheritedFds};
 use crate::handover::TakeoverRequest;
-use crate::protocol::admin::{AdminRequest, ReplyStatus, Request};
+use crate::protocol::admin::{AdminRequest, CommandResult, ReplyStatus, Request};
 use crate::protocol::handover::{FdKind, Hello};
 use crate::report::connections;
 use crate::report::status::{self, Selection};
@@ -41,6 +40,17 @@ const PROMPT_READ_TIMEOUT: Duration = Duration::from_millis(250);
 const MAX_SLOW_READERS: usize = 16;
 
 static REPORTS: BlockingPool = BlockingPool::new("admin-report", 4);
+
+/// An admin request that only the main thread can carry out.
+pub(crate) enum ControlMsg {
+    /// A reload, an upgrade or a drain, with the channel for its result.
+    Change(
+        Request,
+        oneshot::Sender<Result<CommandResult, CommandError>>,
+    ),
+    /// A new process asks to take over.
+    HandOver(TakeoverRequest),
+}
 
 /// The admin socket, bound but not yet served.
 pub(crate) struct Server {
@@ -99,12 +109,12 @@ impl Server {
         let handler = Handler {
             process,
             control,
-            slow_readers: Arc::new(SlowReaders {
+            slow_readers: SlowReaders {
                 slots: Semaphore::new(MAX_SLOW_READERS),
                 eviction: Notify::new(),
-            }),
+            },
         };
-        runtime.spawn(serve(listener, handler));
+        runtime.spawn(serve(listener, Arc::new(handler)));
         self.file
     }
 
@@ -166,7 +176,7 @@ impl Drop for SocketFile {
     }
 }
 
-async fn serve(mut listener: GatedListener, handler: Handler) {
+async fn serve(mut listener: GatedListener, handler: Arc<Handler>) {
     let permits = Arc::new(Semaphore::new(MAX_CLIENTS));
     while let Ok(permit) = permits.clone().acquire_owned().await {
         let Some(client) = listener.accept().await else {
@@ -186,15 +196,14 @@ async fn serve(mut listener: GatedListener, handler: Handler) {
     }
 }
 
-/// Answers one client: a line with the status, then the body.
-#[derive(Clone)]
+/// Answers each client: a line with the status, then the body.
 struct Handler {
     process: Arc<ProcessState>,
     control: mpsc::Sender<ControlMsg>,
-    slow_readers: Arc<SlowReaders>,
+    slow_readers: SlowReaders,
 }
 
-/// The clients that are slow to read their answers. They must not keep a command or a successor out.
+/// The clients that are slow to read their answers. They must not keep others out.
 struct SlowReaders {
     slots: Semaphore,
     /// Wakes the reader that has waited longest.
@@ -217,7 +226,7 @@ impl SlowReaders {
 }
 
 impl Handler {
-    async fn handle(self, mut stream: UnixStream, permit: OwnedSemaphorePermit) {
+    async fn handle(&self, mut stream: UnixStream, permit: OwnedSemaphorePermit) {
         let answer = match read_request(&mut stream).await {
             Ok(AdminRequest::Takeover(hello)) => return self.forward_takeover(stream, hello).await,
             Ok(AdminRequest::Status) => self.report(status_json).await,
@@ -276,7 +285,7 @@ impl Handler {
     }
 
     /// Passes the stream to the main thread, if the new process runs as the same user.
-    async fn forward_takeover(self, stream: UnixStream, hello: Hello) {
+    async fn forward_takeover(&self, stream: UnixStream, hello: Hello) {
         let (Ok(peer), Ok(stream)) = (stream.peer_cred(), stream.into_std()) else {
             return;
         };
