@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -179,9 +178,10 @@ fn reread<T: Credentials>(credentials: &T, kind: &str, name: &str) -> Option<T> 
 fn stamp(files: &[PathBuf]) -> u64 {
     let mut hasher = DefaultHasher::new();
     for file in files {
-        let identify =
-            |m: std::fs::Metadata| (m.dev(), m.ino(), m.len(), m.ctime(), m.ctime_nsec());
-        files::metadata(file).ok().map(identify).hash(&mut hasher);
+        files::metadata(file)
+            .ok()
+            .map(files::stamp)
+            .hash(&mut hasher);
     }
     hasher.finish()
 }
