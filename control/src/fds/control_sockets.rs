@@ -46,13 +46,13 @@ impl ControlSockets {
     }
 
     /// `socket` listens, and does not block.
-    pub(crate) fn open(&self, role: FdKind, socket: Socket) -> GatedListener {
+    pub(crate) fn open(&self, kind: FdKind, socket: Socket) -> GatedListener {
         let socket = Arc::new(OwnedFd::from(socket));
         let mut open = self.open.lock();
         if open.len() == open.capacity() {
             open.retain(|(_, socket)| socket.strong_count() > 0);
         }
-        open.push((role, Arc::downgrade(&socket)));
+        open.push((kind, Arc::downgrade(&socket)));
         GatedListener {
             socket,
             watched: None,
@@ -69,7 +69,7 @@ impl ControlSockets {
 
     pub(crate) fn sockets(&self) -> Vec<(FdKind, Arc<OwnedFd>)> {
         let open = self.open.lock();
-        let alive = |(role, socket): &(FdKind, Weak<OwnedFd>)| Some((*role, socket.upgrade()?));
+        let alive = |(kind, socket): &(FdKind, Weak<OwnedFd>)| Some((*kind, socket.upgrade()?));
         open.iter().filter_map(alive).collect()
     }
 }

@@ -17,23 +17,23 @@ pub(crate) struct InheritedFds(Mutex<HashMap<FdKind, Vec<OwnedFd>>>);
 impl InheritedFds {
     pub(crate) fn add(&self, descriptors: impl Iterator<Item = (FdKind, OwnedFd)>) {
         let mut held = self.lock();
-        descriptors.for_each(|(role, fd)| held.entry(role).or_default().push(fd));
+        descriptors.for_each(|(kind, fd)| held.entry(kind).or_default().push(fd));
     }
 
-    pub(crate) fn take_all(&self, role: FdKind) -> Vec<OwnedFd> {
-        self.lock().remove(&role).unwrap_or_default()
+    pub(crate) fn take_all(&self, kind: FdKind) -> Vec<OwnedFd> {
+        self.lock().remove(&kind).unwrap_or_default()
     }
 
-    pub(crate) fn take(&self, role: FdKind) -> Option<OwnedFd> {
+    pub(crate) fn take(&self, kind: FdKind) -> Option<OwnedFd> {
         let mut held = self.lock();
-        let found = held.get_mut(&role).filter(|found| !found.is_empty())?;
+        let found = held.get_mut(&kind).filter(|found| !found.is_empty())?;
         Some(found.remove(0))
     }
 
     pub(crate) fn take_listeners(&self) -> Vec<(ListenAddress, Vec<OwnedFd>)> {
         let mut held = self.lock();
-        let listeners = held.extract_if(|role, _| matches!(role, FdKind::Listener(_)));
-        let addressed = listeners.filter_map(|(role, shards)| match role {
+        let listeners = held.extract_if(|kind, _| matches!(kind, FdKind::Listener(_)));
+        let addressed = listeners.filter_map(|(kind, shards)| match kind {
             FdKind::Listener(address) => Some((address.into(), shards)),
             _ => None,
         });
@@ -45,7 +45,7 @@ impl InheritedFds {
         let held = self.lock();
         let on_port = (held.iter())
             .filter(
-                |(role, _)| matches!(role, FdKind::Http { address, .. } if address.port() == port),
+                |(kind, _)| matches!(kind, FdKind::Http { address, .. } if address.port() == port),
             )
             .flat_map(|(_, sockets)| sockets);
         let share = |socket: &&OwnedFd| SockRef::from(&socket.as_fd()).set_reuse_port(true).is_ok();

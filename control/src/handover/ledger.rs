@@ -146,7 +146,7 @@ impl Ledgers {
 
     /// Takes up what has been written, and drops the counts of processes that have ended.
     pub(super) fn read(&self) {
-        let mut homes = SessionResolver::new(self.plane.workers().len());
+        let mut resolver = SessionResolver::new(self.plane.workers().len());
         self.readers.lock().retain_mut(|reader| {
             let lines = reader.new_lines().ok().filter(|_| reader.is_alive());
             let Some(lines) = lines else {
@@ -156,7 +156,7 @@ impl Ledgers {
                 return false;
             };
             for line in lines {
-                reader.count(self, &mut homes, line);
+                reader.count(self, &mut resolver, line);
             }
             true
         });
@@ -194,11 +194,11 @@ impl Reader {
         Ok(known.collect())
     }
 
-    fn count(&mut self, ledgers: &Ledgers, homes: &mut SessionResolver, line: LedgerLine) {
+    fn count(&mut self, ledgers: &Ledgers, resolver: &mut SessionResolver, line: LedgerLine) {
         // Listeners and backends keep their identity over reloads, so a name is looked up once.
         let known = self.counted.remove(&line.limit);
         let (limit, before) =
-            known.unwrap_or_else(|| (homes.limit(&ledgers.views.lock(), &line.limit), 0));
+            known.unwrap_or_else(|| (resolver.limit(&ledgers.views.lock(), &line.limit), 0));
         ledgers.plane.recount_elsewhere(&limit, before, line.count);
         if line.count > 0 {
             self.counted.insert(line.limit, (limit, line.count));

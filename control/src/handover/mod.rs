@@ -1,7 +1,7 @@
 //! Passes everything to another process over the admin socket: ports, host state and connections.
 //!
 //! ```text
-//! predecessor (`giving`)                    successor (`taking`)
+//! predecessor (`sender`)                    successor (`taking`)
 //!                            <── hello
 //! terms, sockets, memory     ──>            starts up on the `inherited_fds`, and serves nothing
 //!                            <── ready
@@ -16,7 +16,7 @@
 //! ```
 //!
 //! From `host` on, the successor acknowledges each step. If it does not, the predecessor takes
-//! back all but the connections that were acknowledged. `link` sees to it that the two agree on
+//! back all but the connections that were acknowledged. `socket` sees to it that the two agree on
 //! which those are. What cannot move is counted in a `ledger`.
 
 mod ledger;
@@ -41,7 +41,7 @@ use crate::modes::Modes;
 use crate::views::SharedViews;
 
 #[cfg(fuzzing)]
-pub(crate) use self::homes::SessionResolver;
+pub(crate) use self::resolver::SessionResolver;
 
 /// The parts of the process that a handover moves or pauses, on either side.
 pub(crate) struct Handover {
@@ -128,9 +128,9 @@ impl Transferred {
     }
 
     fn count(&mut self, parcels: &[ringway_lb::handover::DetachedSession]) {
-        for parcel in parcels {
-            self.flows += usize::from(parcel.record.is_flow());
-            self.connections += usize::from(parcel.record.is_connection());
+        for session in parcels {
+            self.flows += usize::from(session.record.is_flow());
+            self.connections += usize::from(session.record.is_connection());
         }
     }
 }

@@ -18,14 +18,14 @@ use super::resolve::SessionResolver;
 use super::{Handover, TakeoverRequest, Transferred};
 use crate::error::CommandError;
 use crate::protocol::admin::{AdminRequest, ReplyStatus};
-use crate::protocol::framing::{Frame, Link, is_hang_up, nonsense};
+use crate::protocol::framing::{Frame, FramedSocket, is_hang_up, protocol_error};
 use crate::protocol::handover::{
     self, ControlState, FdKind, Header, Hello, HostParams, ReceiverMsg, SenderMsg,
 };
 
 /// It may be in the middle of another hand-over.
 const TIMEOUT: Duration = Duration::from_secs(60);
-const PULSE: Duration = Duration::from_secs(1);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 /// For the host's rules, and for clients that come while we get ready.
 const SPARE_DESCRIPTORS: usize = 8;
 
@@ -34,7 +34,7 @@ const SPARE_DESCRIPTORS: usize = 8;
 pub(crate) struct Receiver(Arc<Shared>);
 
 struct Shared {
-    link: Link,
+    socket: FramedSocket,
     /// Held while writing, so that the pulse and an answer do not mix.
     progress: Mutex<Progress>,
 }
@@ -42,14 +42,14 @@ struct Shared {
 #[derive(Default)]
 struct Progress {
     /// The pulse beats for as long as this is here.
-    pulse: Option<mpsc::Sender<()>>,
+    heartbeat: Option<mpsc::Sender<()>>,
     /// How many the predecessor's connections and flows had, when it told us.
     descriptors_to_come: usize,
     /// The predecessor's.
     revision: u32,
     is_committed: bool,
     /// We have said our last word.
-    is_over: bool,
+    has_refused: bool,
     taken: Transferred,
 }
 
@@ -72,10 +72,10 @@ impl Receiver {
     pub(crate) fn call(path: &Path) -> Result<Option<Self>, CommandError> {
         let deadline = Instant::now() + TIMEOUT;
         loop {
-            let advice = match greet(path) {
-                Ok((link, Ok(()))) => {
+            let advice = match connect(path) {
+                Ok((socket, Ok(()))) => {
                     let progress = Mutex::default();
-                    return Ok(Some(Self(Arc::new(Shared { link, progress }))));
+                    return Ok(Some(Self(Arc::new(Shared { socket, progress }))));
                 }
                 Ok((_, Err(refusal))) => refusal.to_string(),
                 // It was itself being replaced, or stopping.
@@ -101,28 +101,30 @@ impl Receiver {
         &self,
         parts: &Handover,
     ) -> Result<Option<ControlState>, CommandError> {
-        self.say_working()?;
-        let mut has_terms = false;
+        self.start_heartbeat()?;
+        let mut has_header = false;
         let mut receive = || loop {
-            let frame: Frame<SenderMsg> = self.0.link.receive()?;
+            let frame: Frame<SenderMsg> = self.0.socket.receive()?;
             let mut descriptors = frame.descriptors.into_iter();
             match frame.message {
-                SenderMsg::Header(terms) if !has_terms => {
-                    accept(&terms, parts).map_err(io::Error::other)?;
+                SenderMsg::Header(header) if !has_header => {
+                    check_header(&header, parts).map_err(io::Error::other)?;
                     let revocation = descriptors.next();
-                    (self.0.link).heed(revocation.ok_or_else(|| nonsense("incomplete terms"))?);
-                    info!(release = terms.release, "taking over");
-                    self.progress().descriptors_to_come = terms.descriptors;
-                    self.progress().revision = terms.revision;
-                    has_terms = true;
+                    (self.0.socket).set_revocation_fd(
+                        revocation.ok_or_else(|| protocol_error("incomplete terms"))?,
+                    );
+                    info!(release = header.release, "taking over");
+                    self.progress().descriptors_to_come = header.descriptors;
+                    self.progress().revision = header.revision;
+                    has_header = true;
                 }
-                SenderMsg::Sockets(roles) if has_terms && roles.len() == descriptors.len() => {
+                SenderMsg::Sockets(kinds) if has_header && kinds.len() == descriptors.len() => {
                     let to_come = &mut self.progress().descriptors_to_come;
-                    *to_come = to_come.saturating_sub(roles.len());
-                    parts.inherited_fds.add(roles.into_iter().zip(descriptors));
+                    *to_come = to_come.saturating_sub(kinds.len());
+                    parts.inherited_fds.add(kinds.into_iter().zip(descriptors));
                 }
-                SenderMsg::ControlState(memory) if has_terms => return Ok(memory),
-                _ => return Err(nonsense("an offer out of turn")),
+                SenderMsg::ControlState(memory) if has_header => return Ok(memory),
+                _ => return Err(protocol_error("an offer out of turn")),
             }
         };
         match receive() {
@@ -136,50 +138,52 @@ impl Receiver {
             }
             Err(error) => {
                 parts.inherited_fds.clear();
-                self.unless_dead(error).map(|()| None)
+                self.ignore_peer_exit(error).map(|()| None)
             }
         }
     }
 
     /// Says that we could serve, if there is room for what is to come.
-    pub(crate) fn say_ready(&self, parts: &Handover) -> Result<(), CommandError> {
+    pub(crate) fn send_ready(&self, parts: &Handover) -> Result<(), CommandError> {
         parts.ledgers.follow(&parts.inherited_fds);
         let mut progress = self.progress();
         let open = std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count);
         check_room(open, progress.descriptors_to_come).map_err(cannot_take_over)?;
         self.0
-            .link
+            .socket
             .grow_descriptor_table(open + progress.descriptors_to_come);
-        self.say(&mut progress, &ReceiverMsg::Ready)
+        self.send(&mut progress, &ReceiverMsg::Ready)
     }
 
     pub(crate) fn acknowledge(&self) -> Result<(), CommandError> {
-        self.say(&mut self.progress(), &ReceiverMsg::Ack)
+        self.send(&mut self.progress(), &ReceiverMsg::Ack)
     }
 
     /// Adopts what comes until there is something for the main thread to do.
     pub(crate) fn next_step(&self, parts: &Handover) -> Result<Step, CommandError> {
-        let mut homes = SessionResolver::new(parts.plane.workers().len());
+        let mut resolver = SessionResolver::new(parts.plane.workers().len());
         loop {
-            let frame: Frame<SenderMsg> = match self.0.link.receive() {
+            let frame: Frame<SenderMsg> = match self.0.socket.receive() {
                 Ok(frame) => frame,
-                Err(error) => return self.go_on_alone(error).map(|()| Step::PeerGone),
+                Err(error) => return self.finish_without_peer(error).map(|()| Step::PeerGone),
             };
             match frame.message {
                 SenderMsg::Host { failing } => {
-                    self.say_working()?;
+                    self.start_heartbeat()?;
                     let lock = frame.descriptors.into_iter().next();
                     return Ok(Step::Host { lock, failing });
                 }
                 SenderMsg::Sessions(sessions) => {
                     let (sockets, bytes) = (frame.descriptors, &frame.bytes);
-                    let parcels = homes.parcels(&parts.views.lock(), sessions, sockets, bytes);
+                    let parcels = resolver.parcels(&parts.views.lock(), sessions, sockets, bytes);
                     self.adopt(parts, parcels.map_err(cannot_take_over)?)?;
                 }
                 SenderMsg::BalancerState(pools) => {
-                    for (name, habits) in pools {
+                    for (name, balancer_state) in pools {
                         let pool = parts.views.lock().pools.get(&*name).cloned();
-                        pool.inspect(|pool| pool.serving.import_state(&habits, Time::now()));
+                        pool.inspect(|pool| {
+                            pool.serving.import_state(&balancer_state, Time::now())
+                        });
                     }
                     self.acknowledge()?;
                 }
@@ -203,7 +207,7 @@ impl Receiver {
                 SenderMsg::Wait => self.acknowledge()?,
                 SenderMsg::End => return self.acknowledge().map(|()| Step::End),
                 SenderMsg::Header(_) | SenderMsg::Sockets(_) | SenderMsg::ControlState(_) => {
-                    return Err(cannot_take_over(nonsense("an offer out of turn")));
+                    return Err(cannot_take_over(protocol_error("an offer out of turn")));
                 }
             }
         }
@@ -212,18 +216,18 @@ impl Receiver {
     /// Tells it why we will not serve. Nothing is acknowledged after this.
     pub(crate) fn refuse(&self, failure: &CommandError) {
         let (cause, mut progress) = (failure.to_string(), self.progress());
-        let _ = self.say(&mut progress, &ReceiverMsg::Refused { cause });
-        progress.is_over = true;
+        let _ = self.send(&mut progress, &ReceiverMsg::Refused { cause });
+        progress.has_refused = true;
     }
 
     /// Says that we have let go of its ports.
     pub(crate) fn hang_up(&self) {
-        self.0.link.hang_up();
+        self.0.socket.hang_up();
     }
 
     /// Whether it has given up on us, and serves again.
     pub(crate) fn has_revoked(&self) -> bool {
-        self.0.link.is_revoked()
+        self.0.socket.is_revoked()
     }
 
     pub(crate) fn taken(&self) -> Transferred {
@@ -235,14 +239,14 @@ impl Receiver {
         parts: &Handover,
         mut parcels: Vec<DetachedSession>,
     ) -> Result<(), CommandError> {
-        let offered = parcels.len();
+        let unacknowledged = parcels.len();
         parts.plane.retain_served(&mut parcels);
-        let flows = offered - parcels.len();
+        let flows = unacknowledged - parcels.len();
         let mut progress = self.progress();
         if flows > 0 && progress.revision >= 1 {
-            self.say(&mut progress, &ReceiverMsg::Unserved { flows })?;
+            self.send(&mut progress, &ReceiverMsg::Unserved { flows })?;
         }
-        self.say(&mut progress, &ReceiverMsg::Ack)?;
+        self.send(&mut progress, &ReceiverMsg::Ack)?;
         progress.taken.count(&parcels);
         progress.taken.unserved_flows += flows;
         // The ledger no longer has these connections, which must not count twice.
@@ -252,43 +256,43 @@ impl Receiver {
     }
 
     /// Keeps saying so until the next answer.
-    fn say_working(&self) -> Result<(), CommandError> {
-        let (pulse, stopped) = mpsc::channel();
+    fn start_heartbeat(&self) -> Result<(), CommandError> {
+        let (heartbeat, stopped) = mpsc::channel();
         let shared = Arc::downgrade(&self.0);
         let beat = move || {
-            while stopped.recv_timeout(PULSE) == Err(RecvTimeoutError::Timeout) {
+            while stopped.recv_timeout(HEARTBEAT_INTERVAL) == Err(RecvTimeoutError::Timeout) {
                 let Some(this) = shared.upgrade().map(Self) else {
                     return;
                 };
                 let progress = this.progress();
-                if progress.pulse.is_some() {
-                    let _ = this.0.link.send(&ReceiverMsg::Heartbeat, &[], &[]);
+                if progress.heartbeat.is_some() {
+                    let _ = this.0.socket.send(&ReceiverMsg::Heartbeat, &[], &[]);
                 }
             }
         };
-        self.progress().pulse = Some(pulse);
+        self.progress().heartbeat = Some(heartbeat);
         let spawned = thread::Builder::new().name("takeover".into()).spawn(beat);
         spawned.map(drop).map_err(cannot_take_over)
     }
 
     /// An answer to the dead counts as given: what it offered is ours.
-    fn say(&self, progress: &mut Progress, answer: &ReceiverMsg) -> Result<(), CommandError> {
-        progress.pulse = None;
-        if progress.is_over {
+    fn send(&self, progress: &mut Progress, reply: &ReceiverMsg) -> Result<(), CommandError> {
+        progress.heartbeat = None;
+        if progress.has_refused {
             return Err(cannot_take_over("we have refused"));
         }
-        (self.0.link.send(answer, &[], &[])).or_else(|error| self.unless_dead(error))
+        (self.0.socket.send(reply, &[], &[])).or_else(|error| self.ignore_peer_exit(error))
     }
 
-    fn go_on_alone(&self, error: io::Error) -> Result<(), CommandError> {
+    fn finish_without_peer(&self, error: io::Error) -> Result<(), CommandError> {
         let mut progress = self.progress();
         match error.kind() == ErrorKind::TimedOut && progress.is_committed {
-            true => self.say(&mut progress, &ReceiverMsg::Finished),
-            false => self.unless_dead(error),
+            true => self.send(&mut progress, &ReceiverMsg::Finished),
+            false => self.ignore_peer_exit(error),
         }
     }
 
-    fn unless_dead(&self, error: io::Error) -> Result<(), CommandError> {
+    fn ignore_peer_exit(&self, error: io::Error) -> Result<(), CommandError> {
         if self.has_revoked() {
             return Err(cannot_take_over("it has given up on us, and serves on"));
         }
@@ -303,7 +307,7 @@ impl Receiver {
     }
 }
 
-fn greet(path: &Path) -> io::Result<(Link, ReplyStatus)> {
+fn connect(path: &Path) -> io::Result<(FramedSocket, ReplyStatus)> {
     let stream = UnixStream::connect(path)?;
     // rustix cannot read the credentials of a peer in another PID namespace, whose id is 0.
     stream.set_nonblocking(true)?;
@@ -312,30 +316,30 @@ fn greet(path: &Path) -> io::Result<(Link, ReplyStatus)> {
     if stream.peer_cred()?.uid() != rustix::process::geteuid().as_raw() {
         return Err(ErrorKind::PermissionDenied.into());
     }
-    let link = Link::new(stream.into_std()?, TIMEOUT)?;
-    link.send_line(&AdminRequest::Takeover(Hello {
+    let socket = FramedSocket::new(stream.into_std()?, TIMEOUT)?;
+    socket.send_line(&AdminRequest::Takeover(Hello {
         formats: vec![handover::VERSION],
         revision: handover::REVISION,
         release: crate::VERSION.to_owned(),
     }))?;
-    let verdict = link.receive_line()?;
-    Ok((link, verdict))
+    let status = socket.receive_line()?;
+    Ok((socket, status))
 }
 
-fn accept(terms: &Header, parts: &Handover) -> Result<(), String> {
-    if terms.format != handover::VERSION {
+fn check_header(header: &Header, parts: &Handover) -> Result<(), String> {
+    if header.format != handover::VERSION {
         return Err(format!(
             "it hands over in format {}, which ringway {} cannot read; restart in place of taking over",
-            terms.format,
+            header.format,
             crate::VERSION
         ));
     }
-    let namespaces = terms.network_namespace.zip(process::network_namespace());
+    let namespaces = header.network_namespace.zip(process::network_namespace());
     if namespaces.is_some_and(|(theirs, ours)| theirs != ours) {
         return Err("it is in another network namespace; run both in the same".to_owned());
     }
-    check_room(0, terms.descriptors)?;
-    let (Some(theirs), ours) = (&terms.host, &parts.modes) else {
+    check_room(0, header.descriptors)?;
+    let (Some(theirs), ours) = (&header.host, &parts.modes) else {
         return Ok(());
     };
     let HostParams {
@@ -343,7 +347,7 @@ fn accept(terms: &Header, parts: &Handover) -> Result<(), String> {
         mark_bits,
         route_table,
     } = theirs;
-    let agreements = [
+    let settings = [
         (
             "instance",
             *instance == ours.host_state.instance().to_string(),
@@ -351,7 +355,7 @@ fn accept(terms: &Header, parts: &Handover) -> Result<(), String> {
         ("mark_bits", *mark_bits == ours.marks.bits()),
         ("route_table", *route_table == ours.route_table),
     ];
-    match agreements.into_iter().find(|(_, agree)| !agree) {
+    match settings.into_iter().find(|(_, agree)| !agree) {
         Some((key, _)) => Err(format!(
             "its `{key}` is not ours, and its connections depend on it; that change needs a restart"
         )),

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use ringway_lb::handover::{BackendRecord, Binding, DetachedSession, HeldSlots, Limit, Record};
 use ringway_lb::{Backend, ListenerState, PoolState};
 
-use crate::protocol::framing::nonsense;
+use crate::protocol::framing::protocol_error;
 use crate::protocol::handover::{LimitName, Session};
 use crate::views::Views;
 
@@ -16,10 +16,10 @@ use crate::views::Views;
 /// as they do when a reload removes it.
 pub(crate) struct SessionResolver {
     workers: usize,
-    pools: HashMap<String, PoolHome>,
+    pools: HashMap<String, ResolvedPool>,
 }
 
-struct PoolHome {
+struct ResolvedPool {
     state: Arc<PoolState>,
     /// Several entries of a pool can have one address.
     backends: HashMap<SocketAddr, Vec<Arc<Backend>>>,
@@ -35,27 +35,27 @@ impl SessionResolver {
 
     pub(crate) fn parcels<S>(
         &mut self,
-        routes: &Views,
+        views: &Views,
         sessions: Vec<Session<Record>>,
         sockets: Vec<S>,
         mut bytes: &[u8],
     ) -> io::Result<Vec<DetachedSession<S>>> {
         let needed = sessions.iter().map(|session| session.record.sockets());
         if needed.sum::<usize>() != sockets.len() {
-            return Err(nonsense("connections without their sockets"));
+            return Err(protocol_error("connections without their sockets"));
         }
         let mut sockets = sockets.into_iter();
         let mut next_bytes = |len| {
             let part = bytes.split_off(..len).map(<[u8]>::to_vec);
-            part.ok_or_else(|| nonsense("connections without their unsent bytes"))
+            part.ok_or_else(|| protocol_error("connections without their unsent bytes"))
         };
         let unpack = |Session { record, unsent }: Session<Record>| {
             Ok(DetachedSession {
                 sockets: sockets.by_ref().take(record.sockets()).collect(),
                 unsent: [next_bytes(unsent[0])?, next_bytes(unsent[1])?],
                 home: Binding {
-                    listener: self.listener(routes, &record.listener),
-                    backend: (record.backend.as_ref()).map(|named| self.backend(routes, named)),
+                    listener: self.listener(views, &record.listener),
+                    backend: (record.backend.as_ref()).map(|named| self.backend(views, named)),
                 },
                 places: HeldSlots::default(),
                 record,
@@ -64,49 +64,49 @@ impl SessionResolver {
         sessions.into_iter().map(unpack).collect()
     }
 
-    pub(super) fn limit(&mut self, routes: &Views, name: &LimitName) -> Limit {
+    pub(super) fn limit(&mut self, views: &Views, name: &LimitName) -> Limit {
         match name {
-            LimitName::Listener(name) => Limit::Listener(self.listener(routes, name)),
-            LimitName::Client(name, client) => Limit::Client(self.listener(routes, name), *client),
+            LimitName::Listener(name) => Limit::Listener(self.listener(views, name)),
+            LimitName::Client(name, client) => Limit::Client(self.listener(views, name), *client),
             LimitName::Backend(named) => {
-                let (pool, backend) = self.backend(routes, named);
+                let (pool, backend) = self.backend(views, named);
                 Limit::Backend(pool, backend)
             }
         }
     }
 
-    fn listener(&self, routes: &Views, name: &str) -> Arc<ListenerState> {
-        routes.states.listener(name, self.workers)
+    fn listener(&self, views: &Views, name: &str) -> Arc<ListenerState> {
+        views.states.listener(name, self.workers)
     }
 
-    fn backend(&mut self, routes: &Views, named: &BackendRecord) -> (Arc<PoolState>, Arc<Backend>) {
+    fn backend(&mut self, views: &Views, named: &BackendRecord) -> (Arc<PoolState>, Arc<Backend>) {
         let pool = (self.pools.entry(named.pool.clone()))
-            .or_insert_with_key(|name| PoolHome::new(name, routes));
+            .or_insert_with_key(|name| ResolvedPool::new(name, views));
         let at_address = pool.backends.entry(named.address).or_insert_with(|| {
             let removed = &pool.state.removed;
-            let stand_in = (removed.take(&named.name, named.address))
+            let placeholder = (removed.take(&named.name, named.address))
                 .unwrap_or_else(|| Backend::new(&named.name, named.address, self.workers));
-            removed.insert(stand_in.clone());
-            vec![stand_in]
+            removed.insert(placeholder.clone());
+            vec![placeholder]
         });
-        let namesake = at_address.iter().find(|found| found.name == named.name);
+        let same_name = at_address.iter().find(|found| found.name == named.name);
         (
             pool.state.clone(),
-            namesake.unwrap_or(&at_address[0]).clone(),
+            same_name.unwrap_or(&at_address[0]).clone(),
         )
     }
 }
 
-impl PoolHome {
-    fn new(name: &str, routes: &Views) -> Self {
-        let view = routes.pools.get(name);
+impl ResolvedPool {
+    fn new(name: &str, views: &Views) -> Self {
+        let view = views.pools.get(name);
         let mut backends: HashMap<_, Vec<_>> = HashMap::new();
         for member in view.iter().flat_map(|view| view.serving.members()) {
             let backend = member.backend.clone();
             backends.entry(backend.address).or_default().push(backend);
         }
         Self {
-            state: routes.states.pool(name),
+            state: views.states.pool(name),
             backends,
         }
     }

@@ -19,7 +19,7 @@ use super::ledger::{self, Ledger};
 use super::{Handover, Transferred};
 use crate::error::CommandError;
 use crate::lifecycle::Phase;
-use crate::protocol::framing::{Link, is_hang_up, nonsense};
+use crate::protocol::framing::{FramedSocket, is_hang_up, protocol_error};
 use crate::protocol::handover::{
     self, FdKind, Header, Hello, HostParams, ReceiverMsg, SenderMsg, Session,
 };
@@ -42,10 +42,10 @@ pub(crate) struct TakeoverRequest {
     pub(crate) pid: Option<u32>,
 }
 
-struct Giving {
+struct Sender {
     parts: Arc<Handover>,
     runtime: Handle,
-    link: Link,
+    socket: FramedSocket,
     /// The successor's.
     revision: u32,
     ledger: Option<Ledger>,
@@ -56,12 +56,12 @@ struct Giving {
     /// How many flows of the offer under way the successor does not serve.
     unserved: usize,
     /// Given up by the workers, and not acknowledged.
-    in_transit: Vec<DetachedSession>,
+    detached: Vec<DetachedSession>,
     /// How many of those, from the last, the offer under way is about.
-    offered: usize,
+    unacknowledged: usize,
     /// Until the commit we take new clients, and must count those that have left.
     places: Vec<HeldSlots>,
-    given: Transferred,
+    transferred: Transferred,
     is_ending: bool,
     /// The successor serves for good.
     is_finished: bool,
@@ -72,8 +72,8 @@ impl TakeoverRequest {
         "permission denied: only the socket's owner may take over; run as the same user";
 
     pub(crate) fn refuse(self, cause: String) {
-        if let Ok(link) = Link::new(self.stream, TIMEOUT) {
-            let _ = link.send_line(&Err::<(), _>(CommandError::Runtime(cause)));
+        if let Ok(socket) = FramedSocket::new(self.stream, TIMEOUT) {
+            let _ = socket.send_line(&Err::<(), _>(CommandError::Runtime(cause)));
         }
     }
 
@@ -94,64 +94,55 @@ impl TakeoverRequest {
     }
 
     /// Returns what has gone, and whether that was all. After an error, the caller must serve again.
-    pub(crate) fn give(
+    pub(crate) fn run(
         self,
         parts: Arc<Handover>,
         runtime: Handle,
-        handover_payload: HandoverPayload,
+        payload: HandoverPayload,
     ) -> (Transferred, io::Result<()>) {
-        let prepared = Link::new(self.stream, TIMEOUT)
-            .and_then(|link| Ok((link, eventfd(0, EventfdFlags::CLOEXEC)?)));
-        let (link, revocation) = match prepared {
+        let prepared = FramedSocket::new(self.stream, TIMEOUT)
+            .and_then(|socket| Ok((socket, eventfd(0, EventfdFlags::CLOEXEC)?)));
+        let (socket, revocation) = match prepared {
             Ok(prepared) => prepared,
             Err(error) => return (Transferred::default(), Err(error)),
         };
-        let mut giving = Giving {
+        let mut sender = Sender {
             parts,
             runtime,
-            link,
+            socket,
             revision: self.hello.revision,
             ledger: None,
             sent_affinity: HashMap::new(),
             forwarded: Vec::new(),
             unserved: 0,
-            in_transit: Vec::new(),
-            offered: 0,
+            detached: Vec::new(),
+            unacknowledged: 0,
             places: Vec::new(),
-            given: Transferred::default(),
+            transferred: Transferred::default(),
             is_ending: false,
             is_finished: false,
         };
-        let mut ports = Vec::from_iter(
-            handover_payload
-                .ports
-                .iter()
-                .map(|(_, socket)| socket.address()),
-        );
+        let mut ports = Vec::from_iter(payload.ports.iter().map(|(_, socket)| socket.address()));
         // A listener's addresses mostly share a port number, and so go together.
         ports.sort_by_key(|address| (address.protocol == Protocol::Tcp, address.port));
         let mut result =
-            (giving.show_estate(handover_payload, &revocation)).and_then(|()| giving.give(&ports));
+            (sender.send_fds(payload, &revocation)).and_then(|()| sender.transfer(&ports));
         if let Err(error) = result {
-            result = giving.revoke(&revocation, error);
+            result = sender.revoke(&revocation, error);
         }
-        let given = giving.given;
+        let transferred = sender.transferred;
         if result.is_err() {
-            let stream = giving.link.into_stream();
-            giving.parts.stale_successors.watch(stream);
-        } else if let Some(ledger) = giving.ledger {
-            ledger.maintain(giving.parts.plane.clone(), giving.places);
+            let stream = sender.socket.into_stream();
+            sender.parts.stale_successors.watch(stream);
+        } else if let Some(ledger) = sender.ledger {
+            ledger.maintain(sender.parts.plane.clone(), sender.places);
         }
-        (given, result)
+        (transferred, result)
     }
 }
 
-impl Giving {
-    fn show_estate(
-        &mut self,
-        handover_payload: HandoverPayload,
-        revocation: &OwnedFd,
-    ) -> io::Result<()> {
+impl Sender {
+    fn send_fds(&mut self, payload: HandoverPayload, revocation: &OwnedFd) -> io::Result<()> {
         let Handover { plane, modes, .. } = &*self.parts;
         let mut others = self.parts.control_sockets.sockets();
         let queues = (modes.direct.running()).map(|direct| direct.forwarder.descriptors());
@@ -169,13 +160,13 @@ impl Giving {
                 others.extend(descriptors);
             }
         }
-        let shards = (handover_payload.ports.iter())
-            .flat_map(|(role, socket)| socket.descriptors().map(move |fd| (*role, fd)));
-        let (roles, descriptors): (Vec<_>, Vec<_>) = shards
-            .chain(others.iter().map(|(role, fd)| (*role, fd.as_fd())))
+        let shards = (payload.ports.iter())
+            .flat_map(|(kind, socket)| socket.descriptors().map(move |fd| (*kind, fd)));
+        let (kinds, descriptors): (Vec<_>, Vec<_>) = shards
+            .chain(others.iter().map(|(kind, fd)| (*kind, fd.as_fd())))
             .unzip();
 
-        let terms = Header {
+        let header = Header {
             format: handover::VERSION,
             revision: handover::REVISION,
             release: crate::VERSION.to_owned(),
@@ -187,64 +178,64 @@ impl Giving {
                 route_table: modes.route_table,
             }),
         };
-        self.link.send_line(&Ok::<(), CommandError>(()))?;
-        self.tell(&SenderMsg::Header(terms), &[revocation.as_fd()])?;
-        for (roles, descriptors) in roles
+        self.socket.send_line(&Ok::<(), CommandError>(()))?;
+        self.send(&SenderMsg::Header(header), &[revocation.as_fd()])?;
+        for (kinds, descriptors) in kinds
             .chunks(MAX_SOCKETS)
             .zip(descriptors.chunks(MAX_SOCKETS))
         {
-            self.tell(&SenderMsg::Sockets(roles.to_vec()), descriptors)?;
+            self.send(&SenderMsg::Sockets(kinds.to_vec()), descriptors)?;
         }
-        self.tell(&SenderMsg::ControlState(handover_payload.memory), &[])
+        self.send(&SenderMsg::ControlState(payload.memory), &[])
     }
 
-    fn give(&mut self, ports: &[ListenAddress]) -> io::Result<()> {
+    fn transfer(&mut self, ports: &[ListenAddress]) -> io::Result<()> {
         let parts = self.parts.clone();
-        let (plane, owner) = (&parts.plane, &parts.modes.host_state);
-        if !matches!(self.answer()?, ReceiverMsg::Ready) {
-            return Err(nonsense("an answer out of turn"));
+        let (plane, host_state) = (&parts.plane, &parts.modes.host_state);
+        if !matches!(self.reply()?, ReceiverMsg::Ready) {
+            return Err(protocol_error("an answer out of turn"));
         }
         parts.enter(Phase::HandingOver);
-        self.runtime.block_on(owner.caught_up());
-        let failing = Vec::from_iter(owner.failures().keys().map(|&part| part.to_owned()));
-        let lock = owner.lock();
+        self.runtime.block_on(host_state.caught_up());
+        let failing = Vec::from_iter(host_state.failures().keys().map(|&part| part.to_owned()));
+        let lock = host_state.lock();
         let lock = Vec::from_iter(lock.iter().map(AsFd::as_fd));
         self.exchange(&SenderMsg::Host { failing }, &lock)?;
-        self.give_connections(false)?;
-        self.give_habits()?;
-        self.give_flows(FlowSelection::Any)?;
-        self.give_habits()?;
+        self.send_connections(false)?;
+        self.send_balancer_state()?;
+        self.send_flows(FlowSelection::Any)?;
+        self.send_balancer_state()?;
         if self.revision >= 1 {
             for addresses in ports.chunks(PORTS_PER_BATCH) {
-                self.give_ports(addresses)?;
+                self.send_ports(addresses)?;
             }
         }
 
         // What is left are the ports that were added meanwhile, or all for an earlier revision.
         parts.enter(Phase::Committing);
-        self.give_flows(FlowSelection::Any)?;
+        self.send_flows(FlowSelection::Any)?;
         plane.hold(Protocol::Tcp);
         plane.hold(Protocol::Udp);
-        self.give_flows(FlowSelection::Held)?;
+        self.send_flows(FlowSelection::Held)?;
         if self.revision >= 1 {
-            self.give_flows(FlowSelection::Forwarded)?;
+            self.send_flows(FlowSelection::Forwarded)?;
         }
-        self.give_habits()?;
+        self.send_balancer_state()?;
         self.update_ledger()?;
         let connections = plane.connections() as u32;
-        self.given.ports = true;
+        self.transferred.ports = true;
         self.exchange(&SenderMsg::Commit { connections }, &[])?;
         self.end_forwarding();
 
-        let mut last_word = Instant::now();
-        let deadline = last_word + HANDSHAKE_TIMEOUT;
-        while self.give_connections(true)? > 0 && Instant::now() < deadline {
+        let mut last_message = Instant::now();
+        let deadline = last_message + HANDSHAKE_TIMEOUT;
+        while self.send_connections(true)? > 0 && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(10));
             // This also finds out soon if the successor, who has the clients, is gone.
-            if last_word.elapsed() > Duration::from_millis(100) {
+            if last_message.elapsed() > Duration::from_millis(100) {
                 self.update_ledger()?;
                 self.exchange(&SenderMsg::Wait, &[])?;
-                last_word = Instant::now();
+                last_message = Instant::now();
             }
         }
         self.update_ledger()?;
@@ -252,18 +243,18 @@ impl Giving {
     }
 
     /// Goes through all workers once. Returns how many connections can only go later.
-    fn give_connections(&mut self, with_queued: bool) -> io::Result<usize> {
+    fn send_connections(&mut self, with_queued: bool) -> io::Result<usize> {
         let mut unready = 0;
         let workers = self.parts.plane.workers().len();
         for worker in 0..workers {
             loop {
                 let batch = (self.parts.plane).release_connections(worker, with_queued);
                 unready += batch.unready;
-                self.in_transit = batch.parcels;
-                if with_queued && !self.in_transit.is_empty() {
+                self.detached = batch.parcels;
+                if with_queued && !self.detached.is_empty() {
                     self.update_ledger()?;
                 }
-                self.offer_parcels()?;
+                self.send_sessions()?;
                 if batch.is_last {
                     break;
                 }
@@ -272,7 +263,7 @@ impl Giving {
         Ok(unready)
     }
 
-    fn give_flows(&mut self, selection: FlowSelection) -> io::Result<()> {
+    fn send_flows(&mut self, selection: FlowSelection) -> io::Result<()> {
         let parts = self.parts.clone();
         // A port that is still read can gain flows faster than they leave.
         let max_batches = match selection {
@@ -282,8 +273,8 @@ impl Giving {
         for worker in 0..parts.plane.workers().len() {
             for _ in 0..max_batches {
                 let batch = parts.plane.release_flows(worker, selection);
-                self.in_transit = batch.parcels;
-                self.offer_parcels()?;
+                self.detached = batch.parcels;
+                self.send_sessions()?;
                 if batch.is_last {
                     break;
                 }
@@ -293,29 +284,29 @@ impl Giving {
     }
 
     /// No process reads these ports from the hold until the acknowledgement.
-    fn give_ports(&mut self, addresses: &[ListenAddress]) -> io::Result<()> {
+    fn send_ports(&mut self, addresses: &[ListenAddress]) -> io::Result<()> {
         let has = |protocol| addresses.iter().any(|address| address.protocol == protocol);
         if has(Protocol::Udp) {
-            self.give_flows(FlowSelection::Any)?;
+            self.send_flows(FlowSelection::Any)?;
         }
         self.parts.plane.hold_ports(addresses);
         if has(Protocol::Udp) {
-            self.give_flows(FlowSelection::Held)?;
+            self.send_flows(FlowSelection::Held)?;
         }
         self.update_ledger()?;
-        self.given.ports = true;
-        let offer = SenderMsg::Ports {
+        self.transferred.ports = true;
+        let message = SenderMsg::Ports {
             addresses: addresses.iter().map(|&address| address.into()).collect(),
             connections: self.parts.plane.connections() as u32,
         };
-        self.exchange(&offer, &[])
+        self.exchange(&message, &[])
     }
 
     /// Sends each affinity entry only the first time.
-    fn give_habits(&mut self) -> io::Result<()> {
-        let mut pools = self.habits();
-        for (name, habits) in &mut pools {
-            habits.omit_known(self.sent_affinity.entry(name.clone()).or_default());
+    fn send_balancer_state(&mut self) -> io::Result<()> {
+        let mut pools = self.balancer_state();
+        for (name, balancer_state) in &mut pools {
+            balancer_state.omit_known(self.sent_affinity.entry(name.clone()).or_default());
         }
         self.exchange(&SenderMsg::BalancerState(pools), &[])
     }
@@ -337,32 +328,32 @@ impl Giving {
     }
 
     /// Offers all that is in transit.
-    fn offer_parcels(&mut self) -> io::Result<()> {
-        while !self.in_transit.is_empty() {
+    fn send_sessions(&mut self) -> io::Result<()> {
+        while !self.detached.is_empty() {
             let mut sockets = 0;
-            let fitting = self.in_transit.iter().rev().take_while(|parcel| {
-                sockets += parcel.sockets.len();
+            let fitting = self.detached.iter().rev().take_while(|session| {
+                sockets += session.sockets.len();
                 sockets <= MAX_SOCKETS
             });
-            self.offered = fitting.count();
-            let parcels = &self.in_transit[self.in_transit.len() - self.offered..];
-            let sessions = parcels.iter().map(|parcel| Session {
-                record: &parcel.record,
-                unsent: parcel.unsent.each_ref().map(Vec::len),
+            self.unacknowledged = fitting.count();
+            let parcels = &self.detached[self.detached.len() - self.unacknowledged..];
+            let sessions = parcels.iter().map(|session| Session {
+                record: &session.record,
+                unsent: session.unsent.each_ref().map(Vec::len),
             });
-            let sockets = parcels.iter().flat_map(|parcel| &parcel.sockets);
-            let unsent = parcels.iter().flat_map(|parcel| &parcel.unsent);
-            self.link.send(
+            let sockets = parcels.iter().flat_map(|session| &session.sockets);
+            let unsent = parcels.iter().flat_map(|session| &session.unsent);
+            self.socket.send(
                 &SenderMsg::Sessions(sessions.collect()),
                 &Vec::from_iter(sockets.map(AsFd::as_fd)),
                 &Vec::from_iter(unsent.map(Vec::as_slice)),
             )?;
-            self.acknowledgement()?;
+            self.wait_ack()?;
         }
         Ok(())
     }
 
-    fn habits(&self) -> BTreeMap<String, BalancerState> {
+    fn balancer_state(&self) -> BTreeMap<String, BalancerState> {
         let (pools, now) = (self.parts.views.lock().list().1, Time::now());
         (pools.into_iter())
             .map(move |pool| {
@@ -371,44 +362,44 @@ impl Giving {
                     pool.serving.export_state(now),
                 )
             })
-            .filter(|(_, habits)| *habits != BalancerState::default())
+            .filter(|(_, balancer_state)| *balancer_state != BalancerState::default())
             .collect()
     }
 
-    fn tell(&self, offer: &SenderMsg<Record>, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
-        self.link.send(offer, descriptors, &[])
+    fn send(&self, message: &SenderMsg<Record>, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+        self.socket.send(message, descriptors, &[])
     }
 
-    fn exchange(&mut self, offer: &SenderMsg, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
-        self.tell(offer, descriptors)?;
+    fn exchange(&mut self, message: &SenderMsg, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+        self.send(message, descriptors)?;
         // An end that is acknowledged late is an end all the same.
-        self.is_ending = matches!(offer, SenderMsg::End);
-        self.acknowledgement()
+        self.is_ending = matches!(message, SenderMsg::End);
+        self.wait_ack()
     }
 
-    fn acknowledgement(&mut self) -> io::Result<()> {
-        if !matches!(self.answer()?, ReceiverMsg::Ack) {
-            return Err(nonsense("an answer out of turn"));
+    fn wait_ack(&mut self) -> io::Result<()> {
+        if !matches!(self.reply()?, ReceiverMsg::Ack) {
+            return Err(protocol_error("an answer out of turn"));
         }
-        let first = self.in_transit.len() - std::mem::take(&mut self.offered);
-        self.given.count(&self.in_transit[first..]);
-        let unserved = std::mem::take(&mut self.unserved).min(self.given.flows);
-        self.given.flows -= unserved;
-        self.given.unserved_flows += unserved;
-        for parcel in self.in_transit.drain(first..) {
-            if parcel.is_forwarded() {
-                self.forwarded.extend(parcel.sockets);
+        let first = self.detached.len() - std::mem::take(&mut self.unacknowledged);
+        self.transferred.count(&self.detached[first..]);
+        let unserved = std::mem::take(&mut self.unserved).min(self.transferred.flows);
+        self.transferred.flows -= unserved;
+        self.transferred.unserved_flows += unserved;
+        for session in self.detached.drain(first..) {
+            if session.is_forwarded() {
+                self.forwarded.extend(session.sockets);
             }
-            self.places.push(parcel.places);
+            self.places.push(session.places);
         }
         self.is_finished |= self.is_ending;
         Ok(())
     }
 
-    fn answer(&mut self) -> io::Result<ReceiverMsg> {
+    fn reply(&mut self) -> io::Result<ReceiverMsg> {
         let deadline = Instant::now() + WORK_TIMEOUT;
         loop {
-            let cause = match self.link.receive()?.message {
+            let cause = match self.socket.receive()?.message {
                 ReceiverMsg::Heartbeat if Instant::now() < deadline => continue,
                 ReceiverMsg::Unserved { flows } if self.unserved == 0 && flows > 0 => {
                     self.unserved = flows;
@@ -420,7 +411,7 @@ impl Giving {
                     self.is_finished = true;
                     String::new()
                 }
-                answer => return Ok(answer),
+                reply => return Ok(reply),
             };
             return Err(io::Error::other(cause));
         }
@@ -429,15 +420,15 @@ impl Giving {
     /// Settles who has what. Returns `Ok` if the successor turns out to serve after all.
     fn revoke(&mut self, revocation: &OwnedFd, mut error: io::Error) -> io::Result<()> {
         let _ = rustix::io::write(revocation, &1_u64.to_ne_bytes());
-        self.link.stop_reading();
+        self.socket.stop_reading();
         // An acknowledgement may have come in the meantime, and a last word after it.
         for _ in 0..2 {
-            match self.acknowledgement() {
+            match self.wait_ack() {
                 Err(late) if is_hang_up(&error) => error = late,
                 _ => {}
             }
         }
-        (self.parts.plane).adopt(std::mem::take(&mut self.in_transit));
+        (self.parts.plane).adopt(std::mem::take(&mut self.detached));
         self.end_forwarding();
         match self.is_finished {
             true => Ok(()),

@@ -24,10 +24,10 @@ use serde::de::DeserializeOwned;
 
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_SOCKETS));
 
-pub(crate) struct Link {
+pub(crate) struct FramedSocket {
     stream: UnixStream,
     /// For each read and write.
-    patience: Duration,
+    timeout: Duration,
     /// On the successor's side. Reads fail once it is readable.
     revocation: OnceLock<OwnedFd>,
 }
@@ -38,18 +38,18 @@ pub(crate) struct Frame<T> {
     pub(crate) bytes: Vec<u8>,
 }
 
-impl Link {
-    pub(crate) fn new(stream: UnixStream, patience: Duration) -> io::Result<Self> {
+impl FramedSocket {
+    pub(crate) fn new(stream: UnixStream, timeout: Duration) -> io::Result<Self> {
         stream.set_nonblocking(false)?;
-        stream.set_write_timeout(Some(patience))?;
+        stream.set_write_timeout(Some(timeout))?;
         Ok(Self {
             stream,
-            patience,
+            timeout,
             revocation: OnceLock::new(),
         })
     }
 
-    pub(crate) fn heed(&self, revocation: OwnedFd) {
+    pub(crate) fn set_revocation_fd(&self, revocation: OwnedFd) {
         let _ = self.revocation.set(revocation);
     }
 
@@ -136,15 +136,15 @@ impl Link {
             match net::sendmsg(&self.stream, &data, &mut control, SendFlags::NOSIGNAL) {
                 Ok(sent) => (bytes, descriptors) = (&bytes[sent..], &[]),
                 Err(Errno::INTR) => {}
-                Err(Errno::AGAIN) => return Err(self.silence()),
+                Err(Errno::AGAIN) => return Err(self.timed_out()),
                 Err(error) => return Err(error.into()),
             }
         }
         Ok(())
     }
 
-    fn silence(&self) -> io::Error {
-        let cause = format!("it has not answered for {:?}", self.patience);
+    fn timed_out(&self) -> io::Error {
+        let cause = format!("it has not answered for {:?}", self.timeout);
         io::Error::new(ErrorKind::TimedOut, cause)
     }
 }
@@ -155,25 +155,25 @@ pub(crate) fn is_hang_up(error: &io::Error) -> bool {
     matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof)
 }
 
-pub(crate) fn nonsense(what: impl std::fmt::Display) -> io::Error {
+pub(crate) fn protocol_error(what: impl std::fmt::Display) -> io::Error {
     let cause = format!("it has sent what this release cannot read: {what}");
     io::Error::new(ErrorKind::InvalidData, cause)
 }
 
 fn parse<T: DeserializeOwned>(json: &[u8]) -> io::Result<T> {
-    serde_json::from_slice(json).map_err(nonsense)
+    serde_json::from_slice(json).map_err(protocol_error)
 }
 
 /// Keeps the descriptors that come with what it reads.
 struct Reader<'a> {
-    link: &'a Link,
+    socket: &'a FramedSocket,
     descriptors: Vec<OwnedFd>,
 }
 
 impl<'a> Reader<'a> {
-    fn on(link: &'a Link) -> Self {
+    fn on(socket: &'a FramedSocket) -> Self {
         Self {
-            link,
+            socket,
             descriptors: Vec::new(),
         }
     }
@@ -182,7 +182,7 @@ impl<'a> Reader<'a> {
     fn read_part(&mut self, len: u32) -> io::Result<Vec<u8>> {
         const MAX_BYTES: u32 = 1 << 30;
         if len > MAX_BYTES {
-            return Err(nonsense(format_args!("a frame of {len} bytes")));
+            return Err(protocol_error(format_args!("a frame of {len} bytes")));
         }
         let mut part = Vec::with_capacity(len.min(4 << 20) as usize);
         match self.take(len.into()).read_to_end(&mut part)? == len as usize {
@@ -194,16 +194,16 @@ impl<'a> Reader<'a> {
 
 impl Read for Reader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let Link {
+        let FramedSocket {
             stream, revocation, ..
-        } = self.link;
+        } = self.socket;
         let revocation = revocation.get().map(AsFd::as_fd);
         let mut watched: Vec<_> = (std::iter::once(stream.as_fd()).chain(revocation))
             .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
             .collect();
-        let patience = Timespec::try_from(self.link.patience).ok();
-        if poll(&mut watched, patience.as_ref())? == 0 {
-            return Err(self.link.silence());
+        let timeout = Timespec::try_from(self.socket.timeout).ok();
+        if poll(&mut watched, timeout.as_ref())? == 0 {
+            return Err(self.socket.timed_out());
         }
         if (watched.get(1)).is_some_and(|signal| !signal.revents().is_empty()) {
             return Err(ErrorKind::ConnectionAborted.into());

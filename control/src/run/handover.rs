@@ -8,7 +8,7 @@ use tokio::runtime::Handle;
 use tokio::time::{Instant, timeout};
 use tracing::{error, info, warn};
 
-use super::signals::Stop;
+use super::signals::ShutdownSignals;
 use super::{Process, cannot_start, notify};
 use crate::error::CommandError;
 use crate::handover::{Receiver, Step, TakeoverRequest, Transferred};
@@ -20,7 +20,7 @@ use crate::reconcile::WARM_UP_TIMEOUT;
 /// Shorter than the predecessor's patience with us, so that it hears the cause.
 const CLUSTER_TIMEOUT: Duration = Duration::from_secs(55);
 
-static HAND_OVER: BlockingPool = BlockingPool::new("hand-over", 2);
+static HANDOVER_THREADS: BlockingPool = BlockingPool::new("hand-over", 2);
 
 impl Process {
     /// Receives the predecessor's sockets, on which we then start up without serving.
@@ -37,44 +37,46 @@ impl Process {
         (reconciler.inherit(memory.pools, memory.names)).map_err(cannot_start)
     }
 
-    /// After an error, call [`give_up`](Self::give_up).
+    /// After an error, call [`abort_takeover`](Self::abort_takeover).
     pub(super) async fn take_over(
         &self,
         predecessor: &Receiver,
-        stop: &mut Stop,
+        stop: &mut ShutdownSignals,
     ) -> Result<(), CommandError> {
         tokio::select! {
             prepared = self.prepare_to_serve() => prepared?,
-            () = stop.asked() => return Err(CommandError::Runtime("stopped before taking over".into())),
+            () = stop.requested() => return Err(CommandError::Runtime("stopped before taking over".into())),
         }
-        predecessor.say_ready(&self.handover)?;
-        let (began, owner) = (Instant::now(), &self.state.modes.host_state);
+        predecessor.send_ready(&self.handover)?;
+        let (began, host_state) = (Instant::now(), &self.state.modes.host_state);
         loop {
-            let (link, state) = (predecessor.clone(), self.handover.clone());
-            let step = HAND_OVER.run(move || link.next_step(&state)).await;
+            let (receiver, state) = (predecessor.clone(), self.handover.clone());
+            let step = HANDOVER_THREADS
+                .run(move || receiver.next_step(&state))
+                .await;
             match step.map_err(|error| CommandError::Runtime(error.to_string()))?? {
                 Step::Host { lock, failing } => {
                     if lock.is_some() {
                         let predecessor = predecessor.clone();
-                        owner.set_provisional(move || predecessor.has_revoked());
+                        host_state.set_provisional(move || predecessor.has_revoked());
                     }
-                    owner.resume(lock);
+                    host_state.resume(lock);
                     self.settle_host(&failing).await?;
                     predecessor.acknowledge()?;
                 }
-                Step::Commit => self.take_clients(),
+                Step::Commit => self.start_accepting(),
                 Step::End => break,
                 Step::PeerGone => {
                     warn!("the old process is gone, with the connections that it still had");
-                    if owner.is_suspended() {
-                        owner.resume(None);
+                    if host_state.is_suspended() {
+                        host_state.resume(None);
                     }
-                    self.take_clients();
+                    self.start_accepting();
                     break;
                 }
             }
         }
-        owner.confirm();
+        host_state.confirm();
         self.state.plane.set_connections_elsewhere(0);
         self.own_socket_file(true);
         let took = Duration::from_millis(began.elapsed().as_millis() as u64);
@@ -83,14 +85,14 @@ impl Process {
     }
 
     /// Leaves all to the predecessor but the connections that have come, and serves those out.
-    pub(super) async fn give_up(
+    pub(super) async fn abort_takeover(
         &self,
         predecessor: &Receiver,
         why: &CommandError,
-        stop: &mut Stop,
+        stop: &mut ShutdownSignals,
     ) {
         predecessor.refuse(why);
-        self.step_down().await;
+        self.retire().await;
         predecessor.hang_up();
         let connections = self.state.plane.connections();
         if connections > 0 {
@@ -99,13 +101,13 @@ impl Process {
                 "{why}; serving the connections that have come until they end"
             );
             tokio::select! {
-                () = self.emptied() => {}
-                () = stop.asked() => self.drain_the_rest(stop).await,
+                () = self.wait_no_connections() => {}
+                () = stop.requested() => self.drain_remaining(stop).await,
             }
         }
     }
 
-    /// Returns what has gone, and whether that was all. If so, call [`step_down`](Self::step_down).
+    /// Returns what has gone, and whether that was all. If so, call [`retire`](Self::retire).
     pub(super) async fn hand_over(
         &self,
         successor: TakeoverRequest,
@@ -131,28 +133,28 @@ impl Process {
         });
         let runtime = Handle::current();
         let parts = self.handover.clone();
-        let giving = HAND_OVER
-            .run(move || successor.give(parts, runtime, handover_payload))
+        let sending = HANDOVER_THREADS
+            .run(move || successor.run(parts, runtime, handover_payload))
             .await;
-        let (given, result) =
-            giving.unwrap_or_else(|error| (Transferred::default(), Err(error.into())));
+        let (transferred, result) =
+            sending.unwrap_or_else(|error| (Transferred::default(), Err(error.into())));
         let Err(cause) = result else {
-            info!(pid, "handed over {given}{}", self.staying_behind());
+            info!(pid, "handed over {transferred}{}", self.staying_behind());
             pid.inspect(|&pid| notify::succeeded_by(pid));
-            self.heir.set(pid);
-            return (given, Ok(()));
+            self.successor_pid.set(pid);
+            return (transferred, Ok(()));
         };
         self.handover.enter(Phase::Serving);
         self.own_socket_file(true);
         self.reconciler.borrow().reclaim_ports();
-        let rest = match given.is_empty() {
+        let rest = match transferred.is_empty() {
             true => String::new(),
-            false => format!(" without the {given} that it has taken"),
+            false => format!(" without the {transferred} that it has taken"),
         };
         let cause =
             format!("the new process has not taken over, and the old one serves on{rest}: {cause}");
         error!(pid, "{cause}");
-        (given, Err(CommandError::Runtime(cause)))
+        (transferred, Err(CommandError::Runtime(cause)))
     }
 
     /// After a hand-over, a clause on the connections that could not move. Empty if there are none.
@@ -173,7 +175,7 @@ impl Process {
     }
 
     /// Lets go of all that another process has too, and changes none of it.
-    pub(super) async fn step_down(&self) {
+    pub(super) async fn retire(&self) {
         self.reconciler.borrow_mut().step_down();
         self.handover.inherited_fds.clear();
         self.handover.enter(Phase::Retired);
@@ -184,7 +186,7 @@ impl Process {
 
     async fn prepare_to_serve(&self) -> Result<(), CommandError> {
         let late = format!("the API server has not answered for {CLUSTER_TIMEOUT:?}");
-        (timeout(CLUSTER_TIMEOUT, self.knows_the_cluster()).await)
+        (timeout(CLUSTER_TIMEOUT, self.wait_first_sync()).await)
             .map_err(|_| CommandError::Runtime(late))?;
         let is_warm = || !self.reconciler.borrow().is_starting();
         let _ = timeout(WARM_UP_TIMEOUT, self.wait_until(is_warm)).await;
@@ -210,7 +212,7 @@ impl Process {
         }
     }
 
-    fn take_clients(&self) {
+    fn start_accepting(&self) {
         self.handover.enter(Phase::Serving);
         self.reconciler.borrow_mut().drop_unused_inherited();
         self.handover.inherited_fds.clear();

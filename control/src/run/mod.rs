@@ -30,7 +30,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use tracing::{info, warn};
 
 use self::reload::Reloader;
-use self::signals::Stop;
+use self::signals::ShutdownSignals;
 use crate::error::CommandError;
 use crate::handover::{Handover, Receiver};
 use crate::http;
@@ -68,7 +68,7 @@ async fn serve(
         true => Receiver::call(config.takeover_socket()?)?,
         false => None,
     };
-    let mut stop = Stop::listen().map_err(cannot_start)?;
+    let mut stop = ShutdownSignals::listen().map_err(cannot_start)?;
     let (process, events) = Process::new(&config.settings, &sources).inspect_err(|error| {
         if let Some(old) = &predecessor {
             old.refuse(error);
@@ -77,19 +77,19 @@ async fn serve(
     process.predecessor.replace(predecessor);
     let reloader = Reloader::new(&process, sources, &config, document, hangups);
 
-    let life = async {
+    let lifetime = async {
         let result = process
-            .hold_office(config, reloader, &mut stop, ready)
+            .start_and_serve(config, reloader, &mut stop, ready)
             .await;
         match (&result, process.predecessor.take()) {
-            (Err(failure), Some(old)) => process.give_up(&old, failure, &mut stop).await,
-            (Ok(()), _) if process.has_retired() => process.drain_the_rest(&mut stop).await,
+            (Err(error), Some(old)) => process.abort_takeover(&old, error, &mut stop).await,
+            (Ok(()), _) if process.has_retired() => process.drain_remaining(&mut stop).await,
             _ => {}
         }
         result
     };
     let result = tokio::select! {
-        result = life => result,
+        result = lifetime => result,
         () = process.reconcile(events) => Ok(()),
         () = watchdog::watch(&process) => Ok(()),
         () = cert_reload::watch(&process) => Ok(()),
@@ -99,7 +99,7 @@ async fn serve(
     drop(process);
     if result.is_ok() && must_wait {
         info!("waiting for SIGTERM, as after_takeover says");
-        stop.asked().await;
+        stop.requested().await;
     }
     result.inspect(|()| info!("stopped"))
 }
@@ -117,16 +117,16 @@ struct Process {
     /// Until we have taken over from it.
     predecessor: RefCell<Option<Receiver>>,
     /// The process that has taken over from us, if we can see it.
-    heir: Cell<Option<u32>>,
+    successor_pid: Cell<Option<u32>>,
 }
 
 impl Process {
     /// Starts or takes over, and serves until it has drained or handed over.
-    async fn hold_office(
+    async fn start_and_serve(
         &self,
         config: Config,
         mut reloader: Reloader<'_>,
-        stop: &mut Stop,
+        stop: &mut ShutdownSignals,
         ready: impl FnOnce(&[SocketAddr]),
     ) -> Result<(), CommandError> {
         let Self {
@@ -134,7 +134,7 @@ impl Process {
         } = self;
         let predecessor = self.predecessor.borrow().clone();
         predecessor.iter().try_for_each(|old| self.inherit(old))?;
-        let (orders, received) = mpsc::channel(admin::MAX_CLIENTS);
+        let (messages, received) = mpsc::channel(admin::MAX_CLIENTS);
         let sync_status = state.cluster.clone().unwrap_or_default();
         let node = NodeRole::start(&config, reconciler, &state.modes, sync_status.clone()).await?;
         let edge = EdgeRole::start(&config, state.lifecycle.clone(), sync_status).await?;
@@ -144,7 +144,7 @@ impl Process {
             control_sockets: self.handover.control_sockets.clone(),
             inherited_fds: self.handover.inherited_fds.clone(),
         };
-        let pages = self.start(config, &http, orders).await?;
+        let pages = self.start(config, &http, messages).await?;
         let on_first_sync = async || {
             self.wait_until(|| state.plane.is_settled()).await;
             self.claim_host();
@@ -156,7 +156,7 @@ impl Process {
                 (None, None) => std::future::pending().await,
             }
         };
-        let office = async {
+        let serving = async {
             if let Some(old) = predecessor {
                 self.take_over(&old, stop).await?;
                 self.predecessor.take();
@@ -164,15 +164,15 @@ impl Process {
             tokio::select! {
                 // A hand-over that ends a drain must not be taken for that drain's end.
                 biased;
-                never = self.announce_readiness(|| ready(&pages)) => never,
-                () = reloader.serve(received) => self.step_down().await,
-                () = self.drain_on(stop) => {}
+                never = self.notify_ready(|| ready(&pages)) => never,
+                () = reloader.serve(received) => self.retire().await,
+                () = self.drain_on_signal(stop) => {}
             }
             Ok(())
         };
         tokio::select! {
-            result = office => result,
-            Err(failure) = services => Err(failure),
+            result = serving => result,
+            Err(error) = services => Err(error),
         }
     }
 
@@ -212,10 +212,10 @@ impl Process {
                 "a worker has not taken up the change after {SETTLE_TIMEOUT:?}; it is stalled"
             ))
         })?;
-        let network = &self.state.modes;
+        let modes = &self.state.modes;
         let host = async {
-            network.host_state.caught_up().await;
-            network.direct.applied().await
+            modes.host_state.caught_up().await;
+            modes.direct.applied().await
         };
         let applied = timeout_at(deadline, host).await.map_err(|_| {
             CommandError::Runtime(format!(
@@ -226,7 +226,7 @@ impl Process {
     }
 }
 
-fn unbindable(
+fn bind_error(
     config: &Config,
     ListenerBindError { listener, cause }: &ListenerBindError,
 ) -> CommandError {
@@ -235,7 +235,7 @@ fn unbindable(
 }
 
 /// Logs warnings about a configuration, of which a generated one can have thousands.
-fn report(warnings: impl IntoIterator<Item = String>) {
+fn log_warnings(warnings: impl IntoIterator<Item = String>) {
     const MAX_LINES: usize = 50;
     let mut warnings = warnings.into_iter();
     warnings

@@ -19,21 +19,21 @@ use tokio::time::{sleep, timeout};
 use tracing::{error, info, warn};
 
 use super::staging::Staging;
-use super::{Process, notify, report, unbindable, upgrade};
+use super::{Process, bind_error, log_warnings, notify, upgrade};
 use crate::admin::ControlMsg;
 use crate::error::CommandError;
 use crate::log;
 use crate::protocol::admin::{CommandResult, Request};
 use crate::reconcile::PreparedSockets;
 
-const POLL_GAP: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// Each file has its own, shorter deadline. This one is for what a library reads by itself.
 const LOAD_TIMEOUT: Duration = Duration::from_secs(120);
 
 static LOADS: BlockingPool = BlockingPool::new("config", 4);
 
 /// The file's bytes, or why they cannot be had.
-type Reading = keys::Result<Vec<u8>>;
+type FileContents = keys::Result<Vec<u8>>;
 
 pub(super) struct Reloader<'a> {
     process: &'a Process,
@@ -64,35 +64,35 @@ impl<'a> Reloader<'a> {
     }
 
     /// Returns once another process has taken over.
-    pub(super) async fn serve(&mut self, mut orders: mpsc::Receiver<ControlMsg>) {
+    pub(super) async fn serve(&mut self, mut messages: mpsc::Receiver<ControlMsg>) {
         // The file's digest at the last poll, and for how many polls it has stood.
         let (mut seen, mut polls) = (self.tried, 0_u32);
-        let mut poll = std::pin::pin!(sleep(POLL_GAP));
+        let mut poll = std::pin::pin!(sleep(POLL_INTERVAL));
         loop {
             let is_watching =
                 self.process.settings.borrow().watch_config && self.sources.path().is_some();
             tokio::select! {
                 _ = self.hangups.recv() => {
-                    let reading = self.read().await;
-                    let _ = self.reload(reading).await;
+                    let contents = self.read().await;
+                    let _ = self.reload(contents).await;
                 }
-                Some(order) = orders.recv() => {
-                    if self.obey(order, &mut orders).await.is_break() {
+                Some(message) = messages.recv() => {
+                    if self.handle_message(message, &mut messages).await.is_break() {
                         return self.pass_on_hangup().await;
                     }
                 }
                 () = &mut poll, if is_watching => {
                     if self.sources.path().is_some_and(|path| files::is_hung(path)) {
-                        poll.set(sleep(POLL_GAP));
+                        poll.set(sleep(POLL_INTERVAL));
                         continue;
                     }
-                    let reading = self.read().await;
-                    let before = std::mem::replace(&mut seen, digest(&reading));
+                    let contents = self.read().await;
+                    let before = std::mem::replace(&mut seen, digest(&contents));
                     polls = if before == seen { polls.saturating_add(1) } else { 0 };
                     if seen != self.tried && polls >= 2 {
-                        let _ = self.reload(reading).await;
+                        let _ = self.reload(contents).await;
                     }
-                    poll.set(sleep(POLL_GAP));
+                    poll.set(sleep(POLL_INTERVAL));
                 }
             }
         }
@@ -100,31 +100,34 @@ impl<'a> Reloader<'a> {
 
     /// One that came during the hand-over may be about an edit that the successor has not read.
     async fn pass_on_hangup(&mut self) {
-        let heir = self
+        let successor_pid = self
             .process
-            .heir
+            .successor_pid
             .get()
             .and_then(|pid| Pid::from_raw(pid as i32));
-        if let (Some(heir), Ok(_)) = (heir, timeout(Duration::ZERO, self.hangups.recv()).await) {
-            let _ = kill_process(heir, rustix::process::Signal::HUP);
+        if let (Some(successor_pid), Ok(_)) = (
+            successor_pid,
+            timeout(Duration::ZERO, self.hangups.recv()).await,
+        ) {
+            let _ = kill_process(successor_pid, rustix::process::Signal::HUP);
         }
     }
 
-    async fn obey(
+    async fn handle_message(
         &mut self,
-        order: ControlMsg,
-        orders: &mut mpsc::Receiver<ControlMsg>,
+        message: ControlMsg,
+        messages: &mut mpsc::Receiver<ControlMsg>,
     ) -> ControlFlow<()> {
-        let has_handed_over = match order {
+        let has_handed_over = match message {
             ControlMsg::HandOver(successor) => self.process.hand_over(successor).await.1.is_ok(),
             ControlMsg::Change(request, reply) => {
                 let is_upgrade = matches!(request, Request::Upgrade);
                 let result = match request {
                     Request::Reload => {
-                        let reading = self.read().await;
-                        self.reload(reading).await
+                        let contents = self.read().await;
+                        self.reload(contents).await
                     }
-                    Request::Upgrade => self.upgrade(orders).await,
+                    Request::Upgrade => self.upgrade(messages).await,
                     Request::Drain { backend, drained } => self.drain(backend, drained).await,
                 };
                 let has_handed_over = is_upgrade && result.is_ok();
@@ -140,7 +143,7 @@ impl<'a> Reloader<'a> {
 
     async fn upgrade(
         &mut self,
-        orders: &mut mpsc::Receiver<ControlMsg>,
+        messages: &mut mpsc::Receiver<ControlMsg>,
     ) -> Result<CommandResult, CommandError> {
         if self.process.state.lifecycle.now().is_stopping {
             return Err(stopping());
@@ -151,7 +154,7 @@ impl<'a> Reloader<'a> {
             let cause = "cannot upgrade: admin_socket has changed; change it back, or restart";
             return Err(CommandError::Usage(cause.to_owned()));
         }
-        upgrade::run(self.process, orders).await
+        upgrade::run(self.process, messages).await
     }
 
     async fn drain(
@@ -193,7 +196,7 @@ impl<'a> Reloader<'a> {
         })
     }
 
-    async fn read(&self) -> Reading {
+    async fn read(&self) -> FileContents {
         self.with_sources(Sources::read).await
     }
 
@@ -212,8 +215,8 @@ impl<'a> Reloader<'a> {
         })?
     }
 
-    async fn reload(&mut self, reading: Reading) -> Result<CommandResult, CommandError> {
-        self.tried = digest(&reading);
+    async fn reload(&mut self, contents: FileContents) -> Result<CommandResult, CommandError> {
+        self.tried = digest(&contents);
         if self.process.state.lifecycle.now().is_stopping {
             warn!("no reload, since the process is shutting down");
             return Err(stopping());
@@ -222,43 +225,45 @@ impl<'a> Reloader<'a> {
         if was_ready {
             notify::reloading();
         }
-        let result = self.apply_and_settle(reading).await;
+        let result = self.apply_and_settle(contents).await;
         if was_ready {
             notify::ready();
         }
         result
     }
 
-    async fn apply_and_settle(&self, reading: Reading) -> Result<CommandResult, CommandError> {
+    async fn apply_and_settle(
+        &self,
+        contents: FileContents,
+    ) -> Result<CommandResult, CommandError> {
         let state = &self.process.state;
-        let applied = self.apply(reading).await;
+        let applied = self.apply(contents).await;
         // Parsing a large file takes many times its size.
         ringway_lb::trim_heap();
         let warnings = match applied {
             Ok(warnings) => warnings,
-            Err(failure) => {
-                error!("reload refused, and the old configuration serves on: {failure}");
+            Err(error) => {
+                error!("reload refused, and the old configuration serves on: {error}");
                 self.reopen_access_log().await;
                 let mut reloads = state.reloads.lock();
                 reloads.refused += 1;
-                reloads.error = Some(failure.to_string());
-                return Err(failure);
+                reloads.error = Some(error.to_string());
+                return Err(error);
             }
         };
-        report(warnings.iter().cloned());
+        log_warnings(warnings.iter().cloned());
         let settled = self.process.settle().await;
         let mut reloads = state.reloads.lock();
         reloads.applied += 1;
         reloads.error = None;
-        let unsettled =
-            |failure| CommandError::Runtime(format!("the file is in force, but {failure}"));
+        let unsettled = |error| CommandError::Runtime(format!("the file is in force, but {error}"));
         settled
             .map_err(unsettled)
-            .inspect_err(|failure| error!("{failure}"))?;
-        let routes = state.views.lock();
+            .inspect_err(|error| error!("{error}"))?;
+        let views = state.views.lock();
         info!(
-            listeners = routes.listeners.len(),
-            pools = routes.pools.len(),
+            listeners = views.listeners.len(),
+            pools = views.pools.len(),
             "reloaded"
         );
         let message = match self.sources.path() {
@@ -269,14 +274,16 @@ impl<'a> Reloader<'a> {
     }
 
     /// Applies all of the file or nothing. Returns the warnings.
-    async fn apply(&self, reading: Reading) -> Result<Vec<String>, CommandError> {
+    async fn apply(&self, contents: FileContents) -> Result<Vec<String>, CommandError> {
         let Process {
             state,
             reconciler,
             settings,
             ..
         } = self.process;
-        let config = self.with_sources(|sources| sources.load(&reading?)).await?;
+        let config = self
+            .with_sources(|sources| sources.load(&contents?))
+            .await?;
         if state.lifecycle.now().is_stopping {
             return Err(stopping());
         }
@@ -293,11 +300,11 @@ impl<'a> Reloader<'a> {
             self.try_new_ports(&config)?;
         }
         let mut staging = Staging::default();
-        let (change, bound) = match self.stage(&config, &mut staging).await {
+        let (change, bound) = match self.prepare(&config, &mut staging).await {
             Ok(staged) => staged,
-            Err(failure) => {
+            Err(error) => {
                 staging.roll_back(state).await;
-                return Err(failure);
+                return Err(error);
             }
         };
 
@@ -320,7 +327,7 @@ impl<'a> Reloader<'a> {
     }
 
     /// Binds last, because a new socket beside one that serves takes clients from it at once.
-    async fn stage(
+    async fn prepare(
         &self,
         config: &Config,
         staging: &mut Staging,
@@ -341,7 +348,7 @@ impl<'a> Reloader<'a> {
         }
         let change = self.change_to(config);
         let bound = self.process.reconciler.borrow().bind(&change);
-        Ok((change, bound.map_err(|error| unbindable(config, &error))?))
+        Ok((change, bound.map_err(|error| bind_error(config, &error))?))
     }
 
     /// Finds a port that is taken before the host is touched. It leaves out the ports that we
@@ -356,7 +363,7 @@ impl<'a> Reloader<'a> {
             .listeners
             .retain(|(_, listener)| listener.as_deref().is_some_and(is_apart));
         let bound = reconciler.bind(&change);
-        bound.map(drop).map_err(|error| unbindable(config, &error))
+        bound.map(drop).map_err(|error| bind_error(config, &error))
     }
 
     fn change_to(&self, config: &Config) -> Change {
@@ -386,9 +393,9 @@ fn ports(listener: &Listener) -> impl Iterator<Item = (Protocol, u16)> {
     addresses.map(|address| (address.protocol, address.port))
 }
 
-fn digest(reading: &Reading) -> u64 {
+fn digest(contents: &FileContents) -> u64 {
     let mut hasher = DefaultHasher::new();
-    reading.as_ref().ok().hash(&mut hasher);
+    contents.as_ref().ok().hash(&mut hasher);
     hasher.finish()
 }
 

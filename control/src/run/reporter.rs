@@ -9,12 +9,12 @@ use tracing::warn;
 
 use crate::log::AccessLog;
 
-pub(super) struct Reporter {
+pub(super) struct WorkerObserver {
     pub(super) access_log: Arc<AccessLog>,
     pub(super) progress: Arc<Notify>,
 }
 
-impl Observer for Reporter {
+impl Observer for WorkerObserver {
     fn notice(&self, notice: WorkerEvent) {
         match notice {
             WorkerEvent::Ejected {

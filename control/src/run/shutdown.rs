@@ -7,13 +7,13 @@ use ringway_config::text::format_duration;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::signals::Stop;
+use super::signals::ShutdownSignals;
 use super::{Process, SETTLE_TIMEOUT, notify};
 use crate::lifecycle::Phase;
 
 impl Process {
-    pub(super) async fn drain_on(&self, stop: &mut Stop) {
-        stop.asked().await;
+    pub(super) async fn drain_on_signal(&self, stop: &mut ShutdownSignals) {
+        stop.requested().await;
         let Settings {
             drain_delay,
             drain_timeout,
@@ -39,17 +39,17 @@ impl Process {
             sleep(drain_delay).await;
             no_handover().await;
             self.reconciler.borrow_mut().stop_accepting();
-            let _ = timeout(drain_timeout, self.emptied()).await;
+            let _ = timeout(drain_timeout, self.wait_no_connections()).await;
             no_handover().await;
         };
         tokio::select! {
             () = drain => {}
-            () = stop.insisted() => {}
+            () = stop.forced() => {}
         }
     }
 
     /// For the connections that are left once another process has the ports.
-    pub(super) async fn drain_the_rest(&self, stop: &mut Stop) {
+    pub(super) async fn drain_remaining(&self, stop: &mut ShutdownSignals) {
         let connections = self.state.plane.connections();
         let drain_timeout = self.settings.borrow().drain_timeout;
         if connections > 0 {
@@ -57,18 +57,18 @@ impl Process {
         }
         let stopped = async {
             if !self.state.lifecycle.now().is_stopping {
-                stop.asked().await;
+                stop.requested().await;
                 self.state.lifecycle.set_stopping();
             }
-            stop.insisted().await;
+            stop.forced().await;
         };
         tokio::select! {
-            _ = timeout(drain_timeout, self.emptied()) => {}
+            _ = timeout(drain_timeout, self.wait_no_connections()) => {}
             () = stopped => {}
         }
     }
 
-    pub(super) async fn emptied(&self) {
+    pub(super) async fn wait_no_connections(&self) {
         // Until the workers have let go of the ports, a queued client can still turn up.
         let _ = self.settle().await;
         self.state.plane.watch_for_idle();

@@ -13,12 +13,12 @@ pub(super) fn hangups() -> io::Result<Signal> {
     signal(SignalKind::hangup())
 }
 
-pub(super) struct Stop {
+pub(super) struct ShutdownSignals {
     terminate: Signal,
     interrupt: Signal,
 }
 
-impl Stop {
+impl ShutdownSignals {
     pub(super) fn listen() -> io::Result<Self> {
         Ok(Self {
             terminate: signal(SignalKind::terminate())?,
@@ -26,7 +26,7 @@ impl Stop {
         })
     }
 
-    pub(super) async fn asked(&mut self) {
+    pub(super) async fn requested(&mut self) {
         tokio::select! {
             _ = self.terminate.recv() => {}
             _ = self.interrupt.recv() => tracing::info!("interrupt again to stop at once"),
@@ -34,7 +34,7 @@ impl Stop {
     }
 
     /// Another SIGTERM does not count: wrappers often pass on one that we have had already.
-    pub(super) async fn insisted(&mut self) {
+    pub(super) async fn forced(&mut self) {
         self.interrupt.recv().await;
     }
 }

@@ -11,7 +11,7 @@ use crate::state::ProcessState;
 #[derive(Default)]
 pub(super) struct Staging {
     access_log: Option<LogFile>,
-    network: Preparation,
+    modes: Preparation,
     started_announcer: bool,
 }
 
@@ -37,9 +37,9 @@ impl Staging {
             };
             self.access_log = Some(LogFile::open(destination).await.map_err(explain)?);
         }
-        let network = &state.modes;
-        network
-            .prepare(config, inherited_fds, &mut self.network)
+        let modes = &state.modes;
+        modes
+            .prepare(config, inherited_fds, &mut self.modes)
             .await?;
         if may_start_announcer && let Some(method) = state.announcer.method_to_start(config) {
             state.announcer.start(&config.settings, method).await?;
@@ -52,7 +52,7 @@ impl Staging {
     pub(super) fn commit(self, state: &ProcessState) -> bool {
         let has_access_log = self.access_log.is_some();
         state.access_log.write_to(self.access_log);
-        state.modes.commit(self.network);
+        state.modes.commit(self.modes);
         has_access_log
     }
 
@@ -60,7 +60,7 @@ impl Staging {
         if self.started_announcer {
             state.announcer.stop();
         }
-        state.modes.roll_back(self.network).await;
+        state.modes.roll_back(self.modes).await;
         if let Some(file) = self.access_log {
             file.discard().await;
         }

@@ -14,9 +14,9 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
-use super::reporter::Reporter;
+use super::reporter::WorkerObserver;
 use super::staging::Staging;
-use super::{Process, cannot_start, notify, report, unbindable};
+use super::{Process, bind_error, cannot_start, log_warnings, notify};
 use crate::admin::{self, ControlMsg};
 use crate::announce::Announcer;
 use crate::error::CommandError;
@@ -44,7 +44,7 @@ impl Process {
         let progress = Arc::new(tokio::sync::Notify::new());
         let access_log = Arc::new(AccessLog::default());
         let workers = NonZeroUsize::new(settings.workers as usize).unwrap_or(NonZeroUsize::MIN);
-        let reporter = Reporter {
+        let reporter = WorkerObserver {
             access_log: access_log.clone(),
             progress: progress.clone(),
         };
@@ -107,7 +107,7 @@ impl Process {
             settings: settings.clone().into(),
             socket_file: Default::default(),
             predecessor: Default::default(),
-            heir: Default::default(),
+            successor_pid: Default::default(),
         };
         Ok((process, events))
     }
@@ -117,7 +117,7 @@ impl Process {
         &self,
         config: Config,
         http: &http::Context,
-        orders: mpsc::Sender<ControlMsg>,
+        messages: mpsc::Sender<ControlMsg>,
     ) -> Result<Vec<SocketAddr>, CommandError> {
         let inherited_fds = &self.handover.inherited_fds;
         Staging::check(&self.state, &config)?;
@@ -142,7 +142,7 @@ impl Process {
                 }) if Instant::now() < deadline => {
                     sleep(Duration::from_millis(10)).await;
                 }
-                result => break result.map_err(|error| unbindable(&config, &error))?,
+                result => break result.map_err(|error| bind_error(&config, &error))?,
             }
         };
         let servers = http::Servers::bind(&config, inherited_fds)?;
@@ -153,7 +153,7 @@ impl Process {
             .borrow_mut()
             .commit(change, bound, report_sessions);
         let warnings = config.warnings.iter().chain(&config.startup_warnings);
-        report(warnings.map(Error::to_string).chain(notes));
+        log_warnings(warnings.map(Error::to_string).chain(notes));
         // A role has yet to hear what it must serve, and does the rest itself.
         if config.settings.kubernetes.is_none() {
             // Direct return first declares what it adopts.
@@ -167,11 +167,11 @@ impl Process {
                 &http.runtime,
                 self.state.clone(),
                 &http.control_sockets,
-                orders,
+                messages,
             )
         });
         self.socket_file.replace(admin);
-        announce_listeners(&config);
+        log_listeners(&config);
         drop(config);
         ringway_lb::trim_heap();
         Ok(pages)
@@ -185,19 +185,19 @@ impl Process {
     }
 
     /// Returns at once outside a Kubernetes role.
-    pub(super) async fn knows_the_cluster(&self) {
+    pub(super) async fn wait_first_sync(&self) {
         if let Some(sync_status) = &self.state.cluster {
             sync_status.wait_first_sync().await;
         }
     }
 
-    pub(super) async fn announce_readiness(&self, also: impl FnOnce()) -> ! {
-        self.knows_the_cluster().await;
+    pub(super) async fn notify_ready(&self, also: impl FnOnce()) -> ! {
+        self.wait_first_sync().await;
         match &self.state.cluster {
             Some(sync_status) => info!(services = sync_status.read().services, "ready"),
             None => {
-                let routes = self.state.views.lock();
-                let (listeners, pools) = (routes.listeners.len(), routes.pools.len());
+                let views = self.state.views.lock();
+                let (listeners, pools) = (views.listeners.len(), views.pools.len());
                 info!(listeners, pools, "ready");
             }
         }
@@ -208,7 +208,7 @@ impl Process {
     }
 }
 
-fn announce_listeners(config: &Config) {
+fn log_listeners(config: &Config) {
     const MAX_LINES: usize = 20;
     for (name, listener) in config.desired.listeners.iter().take(MAX_LINES) {
         let addresses: Vec<String> = listener.listen.iter().map(ToString::to_string).collect();

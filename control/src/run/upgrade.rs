@@ -30,12 +30,12 @@ static CHECK_OUTPUT: BlockingPool = BlockingPool::new("upgrade-check", 2);
 
 /// Killed when dropped, unless it may be serving. If we are stopped before it has called, it would
 /// otherwise start in our place.
-struct Offspring {
+struct ChildGuard {
     child: Child,
     may_serve: bool,
 }
 
-impl Offspring {
+impl ChildGuard {
     fn spawn(command: &mut Command) -> io::Result<Self> {
         Ok(Self {
             child: command.spawn()?,
@@ -53,7 +53,7 @@ impl Offspring {
     }
 }
 
-impl Drop for Offspring {
+impl Drop for ChildGuard {
     fn drop(&mut self) {
         if !self.may_serve {
             let _ = self.child.kill();
@@ -68,12 +68,12 @@ impl Drop for Offspring {
 /// After `Ok`, the process has handed over.
 pub(super) async fn run(
     process: &Process,
-    orders: &mut mpsc::Receiver<ControlMsg>,
+    messages: &mut mpsc::Receiver<ControlMsg>,
 ) -> Result<CommandResult, CommandError> {
-    let log = |failure: &CommandError| error!("{failure}");
+    let log = |error: &CommandError| error!("{error}");
     let mut new = start().inspect_err(log)?;
     let called = tokio::select! {
-        successor = next_successor(orders) => Ok(successor),
+        successor = next_successor(messages) => Ok(successor),
         status = new.exit() => Err(diagnose(status).await),
         () = sleep(CALL_TIMEOUT) => Err(CommandError::Runtime(format!(
             "the new process has not asked to take over within {CALL_TIMEOUT:?}, and the old one serves on"
@@ -84,21 +84,21 @@ pub(super) async fn run(
     let pid = successor.pid.unwrap_or(new.child.id());
     let release = successor.hello.release.clone();
     new.may_serve = true;
-    let (given, result) = process.hand_over(successor).await;
-    if result.is_err() && given.is_empty() && !given.ports {
+    let (transferred, result) = process.hand_over(successor).await;
+    if result.is_err() && transferred.is_empty() && !transferred.ports {
         new.may_serve = false;
         let _ = timeout(EXIT_TIMEOUT, new.exit()).await;
     }
     result.map(|()| CommandResult {
         message: format!(
-            "upgraded to ringway {release:.40}, pid {pid}, with {given}{}",
+            "upgraded to ringway {release:.40}, pid {pid}, with {transferred}{}",
             process.staying_behind()
         ),
         warnings: Vec::new(),
     })
 }
 
-fn start() -> Result<Offspring, CommandError> {
+fn start() -> Result<ChildGuard, CommandError> {
     let refuse = |cause: &str| CommandError::Runtime(format!("cannot upgrade: {cause}"));
     if std::env::args_os().nth(1).is_none_or(|word| word != "run") {
         return Err(refuse("it was not started by `ringway run`"));
@@ -108,14 +108,14 @@ fn start() -> Result<Offspring, CommandError> {
             "its container would end with it; start another with --takeover and the same admin socket",
         ));
     }
-    let started = Offspring::spawn(command("run").env_remove(notify::WATCHDOG_PID));
+    let started = ChildGuard::spawn(command("run").env_remove(notify::WATCHDOG_PID));
     started.map_err(|error| refuse(&format!("cannot start {}: {error}", binary().display())))
 }
 
 /// The path that we were started by. `/proc/self/exe` would follow a link, or a file that is gone.
 fn binary() -> PathBuf {
-    let given = OsStr::from_bytes(rustix::param::linux_execfn().to_bytes());
-    std::path::absolute(given).unwrap_or_else(|_| given.into())
+    let transferred = OsStr::from_bytes(rustix::param::linux_execfn().to_bytes());
+    std::path::absolute(transferred).unwrap_or_else(|_| transferred.into())
 }
 
 fn command(verb: &str) -> Command {
@@ -128,9 +128,9 @@ fn command(verb: &str) -> Command {
     command
 }
 
-async fn next_successor(orders: &mut mpsc::Receiver<ControlMsg>) -> TakeoverRequest {
+async fn next_successor(messages: &mut mpsc::Receiver<ControlMsg>) -> TakeoverRequest {
     loop {
-        match orders.recv().await {
+        match messages.recv().await {
             Some(ControlMsg::HandOver(successor)) => return successor,
             Some(ControlMsg::Change(_, reply)) => {
                 let busy = "an upgrade is under way; ask again".to_owned();
@@ -145,8 +145,8 @@ async fn next_successor(orders: &mut mpsc::Receiver<ControlMsg>) -> TakeoverRequ
 async fn diagnose(status: io::Result<ExitStatus>) -> CommandError {
     let lead = "the new process has ended, and the old one serves on";
     let is_usage = (status.as_ref()).is_ok_and(|status| status.code() == Some(2));
-    match if is_usage { complaint().await } else { None } {
-        Some(complaint) => CommandError::Usage(format!("{lead}: {complaint}")),
+    match if is_usage { check_error().await } else { None } {
+        Some(check_error) => CommandError::Usage(format!("{lead}: {check_error}")),
         None => {
             let status = status.map_or_else(|error| error.to_string(), |status| status.to_string());
             CommandError::Runtime(format!("{lead}: {status}; the log has its words"))
@@ -154,10 +154,10 @@ async fn diagnose(status: io::Result<ExitStatus>) -> CommandError {
     }
 }
 
-async fn complaint() -> Option<String> {
+async fn check_error() -> Option<String> {
     const MAX_BYTES: u64 = 4096;
     let mut check = command("check");
-    let mut check = Offspring::spawn(check.stdout(Stdio::null()).stderr(Stdio::piped())).ok()?;
+    let mut check = ChildGuard::spawn(check.stdout(Stdio::null()).stderr(Stdio::piped())).ok()?;
     let stderr = check.child.stderr.take()?;
     let read = move || io::read_to_string(stderr.take(MAX_BYTES));
     let said = CHECK_OUTPUT

@@ -8,7 +8,7 @@ use tracing::{error, info};
 use super::Process;
 
 /// Counted in our own turns and not by the clock, so that SIGSTOP blames no worker.
-const STALLED_AFTER_TURNS: u32 = 5;
+const STALLED_AFTER_CHECKS: u32 = 5;
 
 pub(super) async fn watch(process: &Process) {
     let state = &process.state;
@@ -16,13 +16,13 @@ pub(super) async fn watch(process: &Process) {
     let mut seen = vec![(0, 0); state.plane.workers().len()];
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;
-        for (worker, (stats, (heartbeat, turns))) in
+        for (worker, (stats, (heartbeat, checks))) in
             state.plane.workers().zip(&mut seen).enumerate()
         {
-            let was_stalled = *turns >= STALLED_AFTER_TURNS;
+            let was_stalled = *checks >= STALLED_AFTER_CHECKS;
             let before = std::mem::replace(heartbeat, stats.heartbeats.get());
-            *turns = if before == *heartbeat { *turns + 1 } else { 0 };
-            match (was_stalled, *turns >= STALLED_AFTER_TURNS) {
+            *checks = if before == *heartbeat { *checks + 1 } else { 0 };
+            match (was_stalled, *checks >= STALLED_AFTER_CHECKS) {
                 (false, true) => error!(worker, "worker is stalled; /livez fails"),
                 (true, false) => info!(worker, "worker runs again"),
                 _ => {}
@@ -30,7 +30,7 @@ pub(super) async fn watch(process: &Process) {
         }
         let stalled = seen
             .iter()
-            .filter(|(_, turns)| *turns >= STALLED_AFTER_TURNS)
+            .filter(|(_, checks)| *checks >= STALLED_AFTER_CHECKS)
             .count();
         state.lifecycle.set_stalled_workers(stalled);
         process.reconciler.borrow().budget_descriptors();
