@@ -1,8 +1,4 @@
-//! Ringway's control plane: settings, health checks, and everything that an operator talks to.
-//!
-//! `config` yields a `desired` state. `reconcile` joins that with `health` and `dns` into the
-//! snapshots that the data plane serves, and keeps the `inventory` that `http` and `admin` report
-//! from. `run` starts them all and owns the process's life.
+//! The `ringway` binary: the control plane and its commands. ARCHITECTURE.md has the layers.
 
 #![cfg_attr(fuzzing, no_main)]
 

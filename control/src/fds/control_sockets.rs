@@ -1,5 +1,5 @@
-//! The sockets of HTTP and admin. During a hand-over two processes have them, and only the one
-//! that serves may answer.
+//! The listening sockets of HTTP and admin. During a handover two processes have them, and only the
+//! one that serves may accept.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -45,7 +45,7 @@ impl ControlSockets {
         }
     }
 
-    /// `socket` listens, and does not block.
+    /// Registers a non-blocking socket that listens, so that a successor inherits it.
     pub(crate) fn open(&self, kind: FdKind, socket: Socket) -> GatedListener {
         let socket = Arc::new(OwnedFd::from(socket));
         let mut open = self.open.lock();
@@ -75,7 +75,7 @@ impl ControlSockets {
 }
 
 impl GatedListener {
-    /// The next client, whose socket does not block. `None` once the process has retired.
+    /// Accepts a client, with a non-blocking socket. Returns `None` once the process has retired.
     pub(crate) async fn accept(&mut self) -> Option<io::Result<(OwnedFd, RequestGuard)>> {
         use rustix::net::{SocketFlags, accept_with};
         loop {
@@ -102,7 +102,7 @@ impl GatedListener {
         }
     }
 
-    /// Closes it, and gives those who are in the time to finish.
+    /// Closes the socket, and gives the requests under way time to finish.
     pub(crate) async fn close(self) {
         drop(self);
         sleep(GRACE).await;

@@ -1,37 +1,39 @@
-//! The descriptors that a predecessor has passed on. Whatever would bind a socket or make a device
+//! The descriptors that a predecessor has passed on. Code that would bind a socket or make a device
 //! looks here first.
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use parking_lot::Mutex;
 use ringway_lb::ListenAddress;
 use socket2::SockRef;
 
 use crate::protocol::handover::FdKind;
 
-/// Empty, unless a takeover is under way.
+/// The descriptors by their purpose. It is empty unless a takeover is under way.
 #[derive(Default)]
 pub(crate) struct InheritedFds(Mutex<HashMap<FdKind, Vec<OwnedFd>>>);
 
 impl InheritedFds {
     pub(crate) fn add(&self, descriptors: impl Iterator<Item = (FdKind, OwnedFd)>) {
-        let mut held = self.lock();
-        descriptors.for_each(|(kind, fd)| held.entry(kind).or_default().push(fd));
+        let mut held = self.0.lock();
+        for (kind, fd) in descriptors {
+            held.entry(kind).or_default().push(fd);
+        }
     }
 
     pub(crate) fn take_all(&self, kind: FdKind) -> Vec<OwnedFd> {
-        self.lock().remove(&kind).unwrap_or_default()
+        self.0.lock().remove(&kind).unwrap_or_default()
     }
 
     pub(crate) fn take(&self, kind: FdKind) -> Option<OwnedFd> {
-        let mut held = self.lock();
+        let mut held = self.0.lock();
         let found = held.get_mut(&kind).filter(|found| !found.is_empty())?;
         Some(found.remove(0))
     }
 
     pub(crate) fn take_listeners(&self) -> Vec<(ListenAddress, Vec<OwnedFd>)> {
-        let mut held = self.lock();
+        let mut held = self.0.lock();
         let listeners = held.extract_if(|kind, _| matches!(kind, FdKind::Listener(_)));
         let addressed = listeners.filter_map(|(kind, shards)| match kind {
             FdKind::Listener(address) => Some((address.into(), shards)),
@@ -42,8 +44,9 @@ impl InheritedFds {
 
     /// Lets a new socket bind beside the HTTP sockets of this port. Returns whether there are any.
     pub(crate) fn share_http_port(&self, port: u16) -> bool {
-        let held = self.lock();
-        let on_port = (held.iter())
+        let held = self.0.lock();
+        let on_port = held
+            .iter()
             .filter(
                 |(kind, _)| matches!(kind, FdKind::Http { address, .. } if address.port() == port),
             )
@@ -52,12 +55,8 @@ impl InheritedFds {
         on_port.filter(share).count() > 0
     }
 
-    /// Closes what no one has asked for.
+    /// Closes the descriptors that nothing has taken.
     pub(crate) fn clear(&self) {
-        *self.lock() = HashMap::new();
-    }
-
-    fn lock(&self) -> MutexGuard<'_, HashMap<FdKind, Vec<OwnedFd>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        *self.0.lock() = HashMap::new();
     }
 }

@@ -1,4 +1,4 @@
-//! What has no safe form.
+//! The one call of this module that needs `unsafe`.
 #![allow(unsafe_code)]
 
 use std::io;

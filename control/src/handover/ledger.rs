@@ -53,7 +53,7 @@ struct Reader {
 }
 
 impl Ledger {
-    /// Also returns the descriptors that a reader needs.
+    /// Makes an empty ledger, and returns it with the descriptors that a reader needs.
     pub(super) fn create() -> io::Result<(Self, Descriptors)> {
         let file = memfd_create("ringway-ledger", MemfdFlags::CLOEXEC)?;
         let (pipe, alive) = io::pipe()?;
@@ -78,9 +78,13 @@ impl Ledger {
         for (limit, count) in by_worker {
             *counts.entry(name_of(&limit)).or_default() += count;
         }
-        let ended = (self.written.keys()).filter(|name| !counts.contains_key(name));
-        let changed =
-            (counts.iter()).filter(|&(name, count)| self.written.get(name) != Some(count));
+        let ended = self
+            .written
+            .keys()
+            .filter(|name| !counts.contains_key(name));
+        let changed = counts
+            .iter()
+            .filter(|&(name, count)| self.written.get(name) != Some(count));
         let mut lines = Vec::new();
         for (name, &count) in changed.chain(ended.map(|name| (name, &0))) {
             let limit = name.clone();
@@ -91,7 +95,7 @@ impl Ledger {
         self.file.write_all(&lines)
     }
 
-    /// Keeps it up to date until the last connection has ended. The `places` of those that have
+    /// Updates the ledger until the last connection has ended. The slots of the sessions that have
     /// moved stay taken meanwhile, since a client that waits here could otherwise pass a limit.
     pub(super) fn maintain(mut self, plane: Arc<DataPlane>, places: Vec<HeldSlots>) {
         if plane.connections() == 0 {
@@ -121,7 +125,7 @@ impl Ledgers {
         }
     }
 
-    /// Takes the ledgers out of the estate and follows them. Call it once the listeners are known.
+    /// Starts to follow the inherited ledgers. Call it once the listeners are known.
     pub(super) fn follow(self: &Arc<Self>, inherited_fds: &InheritedFds) {
         let files = inherited_fds.take_all(FdKind::Ledger).into_iter();
         let pipes = inherited_fds.take_all(FdKind::LedgerPipe);
@@ -144,7 +148,8 @@ impl Ledgers {
         }
     }
 
-    /// Takes up what has been written, and drops the counts of processes that have ended.
+    /// Applies the lines that have been appended, and drops the counts of processes that have
+    /// ended.
     pub(super) fn read(&self) {
         let mut resolver = SessionResolver::new(self.plane.workers().len());
         self.readers.lock().retain_mut(|reader| {

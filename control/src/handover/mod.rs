@@ -1,23 +1,23 @@
-//! Passes everything to another process over the admin socket: ports, host state and connections.
+//! Passes ports, host state and connections to another process over the admin socket.
 //!
 //! ```text
-//! predecessor (`sender`)                    successor (`taking`)
-//!                            <── hello
-//! terms, sockets, memory     ──>            starts up on the `inherited_fds`, and serves nothing
-//!                            <── ready
-//! host                       ──>            keeps the host's rules from here on
-//! connections, in batches    ──>
-//! habits, flows in batches   ──>            relays their replies, while requests are forwarded
-//! ports, in batches          ──>            takes their clients (neither reads a batch meanwhile)
-//! forwarded requests, habits ──>
-//! commit                     ──>            serves all its ports, and opens its `control_sockets`
-//! connections that were late ──>
-//! end                        ──>
+//! predecessor (`send`)                  successor (`receive`)
+//!                                 <──   Hello
+//! Header, Sockets, ControlState   ──>   starts on the inherited sockets, and serves nothing
+//!                                 <──   Ready
+//! Host                            ──>   keeps the host state from here on
+//! connections, in batches         ──>
+//! BalancerState, flows in batches ──>   relays their replies, while we forward their requests
+//! Ports, in batches               ──>   takes their clients; neither process reads a moving batch
+//! forwarded requests              ──>
+//! Commit                          ──>   serves all its ports, and HTTP and admin
+//! connections that were late      ──>
+//! End                             ──>
 //! ```
 //!
-//! From `host` on, the successor acknowledges each step. If it does not, the predecessor takes
-//! back all but the connections that were acknowledged. `socket` sees to it that the two agree on
-//! which those are. What cannot move is counted in a `ledger`.
+//! From `Host` on, the successor acknowledges each step. If it does not, the predecessor takes back
+//! everything but the connections that were acknowledged. `protocol::framing` makes sure that the
+//! two agree on which those are. Connections that cannot move are counted in a `ledger`.
 
 mod ledger;
 mod receive;
@@ -81,7 +81,8 @@ impl Handover {
     /// Moves the process to a phase, and has the workers and the host state follow. This is the
     /// only place where the phase changes.
     pub(crate) fn enter(&self, next: Phase) {
-        let (plane, host_state) = (&self.plane, &self.modes.host_state);
+        let plane = &self.plane;
+        let host_state = &self.modes.host_state;
         let last = self.lifecycle.now().phase;
         self.lifecycle.enter(next);
         match next {
@@ -111,14 +112,14 @@ impl Handover {
     }
 }
 
-/// How much has changed hands.
+/// What a handover has moved so far.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Transferred {
     pub(crate) connections: usize,
     pub(crate) flows: usize,
     /// Flows that ended, because no listener of the successor takes their clients.
     pub(crate) unserved_flows: usize,
-    /// The successor may have taken clients of its own.
+    /// Some ports were offered, so the successor may have accepted clients of its own.
     pub(crate) ports: bool,
 }
 
@@ -137,10 +138,14 @@ impl Transferred {
 
 impl fmt::Display for Transferred {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ending = |count| if count == 1 { "" } else { "s" };
-        let (connections, flows) = (self.connections, self.flows);
-        let (c, u) = (ending(connections), ending(flows));
-        write!(f, "{connections} connection{c} and {flows} UDP flow{u}")?;
+        let plural = |count| if count == 1 { "" } else { "s" };
+        write!(
+            f,
+            "{} connection{}",
+            self.connections,
+            plural(self.connections)
+        )?;
+        write!(f, " and {} UDP flow{}", self.flows, plural(self.flows))?;
         match self.unserved_flows {
             0 => Ok(()),
             ended => write!(

@@ -1,14 +1,15 @@
-//! The successor's side. What waits for the predecessor blocks.
+//! The successor's side of a handover. The methods that wait for the predecessor block.
 
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use parking_lot::{Mutex, MutexGuard};
 use ringway_host::process;
 use ringway_lb::handover::DetachedSession;
 use ringway_lb::{ListenAddress, Time};
@@ -23,32 +24,33 @@ use crate::protocol::handover::{
     self, ControlState, FdKind, Header, Hello, HostParams, ReceiverMsg, SenderMsg,
 };
 
-/// It may be in the middle of another hand-over.
+/// How long the predecessor may be silent. It is long, because another handover may be under way
+/// there.
 const TIMEOUT: Duration = Duration::from_secs(60);
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
-/// For the host's rules, and for clients that come while we get ready.
+/// Descriptors to keep free for the host state, and for clients that come while we get ready.
 const SPARE_DESCRIPTORS: usize = 8;
 
-/// The process that we take over from.
+/// The connection to the process that this one takes over from.
 #[derive(Clone)]
 pub(crate) struct Receiver(Arc<Shared>);
 
 struct Shared {
     socket: FramedSocket,
-    /// Held while writing, so that the pulse and an answer do not mix.
+    /// The lock is held during each write, so that a heartbeat and a reply do not mix.
     progress: Mutex<Progress>,
 }
 
 #[derive(Default)]
 struct Progress {
-    /// The pulse beats for as long as this is here.
+    /// The heartbeat thread runs for as long as this sender exists.
     heartbeat: Option<mpsc::Sender<()>>,
-    /// How many the predecessor's connections and flows had, when it told us.
+    /// How many descriptors the predecessor's connections and flows had when it sent its header.
     descriptors_to_come: usize,
-    /// The predecessor's.
+    /// The protocol revision that the predecessor speaks.
     revision: u32,
     is_committed: bool,
-    /// We have said our last word.
+    /// We have refused, so nothing more may be sent.
     has_refused: bool,
     taken: Transferred,
 }
@@ -78,7 +80,8 @@ impl Receiver {
                     return Ok(Some(Self(Arc::new(Shared { socket, progress }))));
                 }
                 Ok((_, Err(refusal))) => refusal.to_string(),
-                // It was itself being replaced, or stopping.
+                // That process was stopping or being replaced, so its successor may answer the next
+                // call.
                 Err(error) if is_hang_up(&error) && Instant::now() < deadline => {
                     thread::sleep(Duration::from_millis(20));
                     continue;
@@ -96,7 +99,8 @@ impl Receiver {
         }
     }
 
-    /// Fills the inventory's estate. `None` if the predecessor has died meanwhile.
+    /// Receives the predecessor's sockets into `inherited_fds`, and returns its state. Returns
+    /// `None` if it has died meanwhile.
     pub(crate) fn receive_fds(
         &self,
         parts: &Handover,
@@ -110,7 +114,7 @@ impl Receiver {
                 SenderMsg::Header(header) if !has_header => {
                     check_header(&header, parts).map_err(io::Error::other)?;
                     let revocation = descriptors.next();
-                    (self.0.socket).set_revocation_fd(
+                    self.0.socket.set_revocation_fd(
                         revocation.ok_or_else(|| protocol_error("incomplete terms"))?,
                     );
                     info!(release = header.release, "taking over");
@@ -129,11 +133,9 @@ impl Receiver {
         };
         match receive() {
             Ok(memory) => {
-                let stale_successors = parts
-                    .inherited_fds
-                    .take_all(FdKind::StaleSuccessor)
-                    .into_iter();
-                stale_successors.for_each(|stream| parts.stale_successors.watch(stream));
+                for stream in parts.inherited_fds.take_all(FdKind::StaleSuccessor) {
+                    parts.stale_successors.watch(stream);
+                }
                 Ok(Some(memory))
             }
             Err(error) => {
@@ -143,7 +145,7 @@ impl Receiver {
         }
     }
 
-    /// Says that we could serve, if there is room for what is to come.
+    /// Tells the predecessor that we are ready, unless we lack the descriptors for its sessions.
     pub(crate) fn send_ready(&self, parts: &Handover) -> Result<(), CommandError> {
         parts.ledgers.follow(&parts.inherited_fds);
         let mut progress = self.progress();
@@ -159,7 +161,7 @@ impl Receiver {
         self.send(&mut self.progress(), &ReceiverMsg::Ack)
     }
 
-    /// Adopts what comes until there is something for the main thread to do.
+    /// Adopts the sessions that arrive, until there is a step for the main thread.
     pub(crate) fn next_step(&self, parts: &Handover) -> Result<Step, CommandError> {
         let mut resolver = SessionResolver::new(parts.plane.workers().len());
         loop {
@@ -174,16 +176,17 @@ impl Receiver {
                     return Ok(Step::Host { lock, failing });
                 }
                 SenderMsg::Sessions(sessions) => {
-                    let (sockets, bytes) = (frame.descriptors, &frame.bytes);
+                    let sockets = frame.descriptors;
+                    let bytes = &frame.bytes;
                     let parcels = resolver.parcels(&parts.views.lock(), sessions, sockets, bytes);
                     self.adopt(parts, parcels.map_err(cannot_take_over)?)?;
                 }
                 SenderMsg::BalancerState(pools) => {
                     for (name, balancer_state) in pools {
                         let pool = parts.views.lock().pools.get(&*name).cloned();
-                        pool.inspect(|pool| {
-                            pool.serving.import_state(&balancer_state, Time::now())
-                        });
+                        if let Some(pool) = pool {
+                            pool.serving.import_state(&balancer_state, Time::now());
+                        }
                     }
                     self.acknowledge()?;
                 }
@@ -213,19 +216,20 @@ impl Receiver {
         }
     }
 
-    /// Tells it why we will not serve. Nothing is acknowledged after this.
+    /// Tells the predecessor why we will not serve. Nothing is acknowledged after this.
     pub(crate) fn refuse(&self, failure: &CommandError) {
-        let (cause, mut progress) = (failure.to_string(), self.progress());
+        let cause = failure.to_string();
+        let mut progress = self.progress();
         let _ = self.send(&mut progress, &ReceiverMsg::Refused { cause });
         progress.has_refused = true;
     }
 
-    /// Says that we have let go of its ports.
+    /// Closes the connection, which tells the predecessor that we have let go of its ports.
     pub(crate) fn hang_up(&self) {
         self.0.socket.hang_up();
     }
 
-    /// Whether it has given up on us, and serves again.
+    /// Whether the predecessor has called the handover off, and serves again.
     pub(crate) fn has_revoked(&self) -> bool {
         self.0.socket.is_revoked()
     }
@@ -255,7 +259,7 @@ impl Receiver {
         Ok(())
     }
 
-    /// Keeps saying so until the next answer.
+    /// Sends a heartbeat each second, until the next reply is sent.
     fn start_heartbeat(&self) -> Result<(), CommandError> {
         let (heartbeat, stopped) = mpsc::channel();
         let shared = Arc::downgrade(&self.0);
@@ -275,13 +279,17 @@ impl Receiver {
         spawned.map(drop).map_err(cannot_take_over)
     }
 
-    /// An answer to the dead counts as given: what it offered is ours.
+    /// Sends a reply. If the predecessor has exited, that counts as success, because we already
+    /// hold the descriptors that it sent.
     fn send(&self, progress: &mut Progress, reply: &ReceiverMsg) -> Result<(), CommandError> {
         progress.heartbeat = None;
         if progress.has_refused {
             return Err(cannot_take_over("we have refused"));
         }
-        (self.0.socket.send(reply, &[], &[])).or_else(|error| self.ignore_peer_exit(error))
+        self.0
+            .socket
+            .send(reply, &[], &[])
+            .or_else(|error| self.ignore_peer_exit(error))
     }
 
     fn finish_without_peer(&self, error: io::Error) -> Result<(), CommandError> {
@@ -303,16 +311,17 @@ impl Receiver {
     }
 
     fn progress(&self) -> MutexGuard<'_, Progress> {
-        (self.0.progress.lock()).unwrap_or_else(PoisonError::into_inner)
+        self.0.progress.lock()
     }
 }
 
 fn connect(path: &Path) -> io::Result<(FramedSocket, ReplyStatus)> {
     let stream = UnixStream::connect(path)?;
-    // rustix cannot read the credentials of a peer in another PID namespace, whose id is 0.
+    // tokio reads the credentials, because rustix fails for a peer in another PID namespace, whose
+    // id is 0.
     stream.set_nonblocking(true)?;
     let stream = tokio::net::UnixStream::from_std(stream)?;
-    // Nor do we take sockets and state from another user.
+    // Sockets and state are taken only from a process of the same user.
     if stream.peer_cred()?.uid() != rustix::process::geteuid().as_raw() {
         return Err(ErrorKind::PermissionDenied.into());
     }
@@ -339,7 +348,8 @@ fn check_header(header: &Header, parts: &Handover) -> Result<(), String> {
         return Err("it is in another network namespace; run both in the same".to_owned());
     }
     check_room(0, header.descriptors)?;
-    let (Some(theirs), ours) = (&header.host, &parts.modes) else {
+    let ours = &parts.modes;
+    let Some(theirs) = &header.host else {
         return Ok(());
     };
     let HostParams {

@@ -1,4 +1,4 @@
-//! Turns the sessions that arrive into parcels, by finding what their names stand for here.
+//! Finds this process's listeners and backends for the names in a predecessor's records.
 
 use std::collections::HashMap;
 use std::io;
@@ -12,8 +12,8 @@ use crate::protocol::framing::protocol_error;
 use crate::protocol::handover::{LimitName, Session};
 use crate::views::Views;
 
-/// A listener or backend that this process lacks gets a stand-in, so that its connections carry on
-/// as they do when a reload removes it.
+/// Resolves names. A listener or backend that this process lacks gets a placeholder, so that its
+/// connections carry on as they do when a reload removes it.
 pub(crate) struct SessionResolver {
     workers: usize,
     pools: HashMap<String, ResolvedPool>,
@@ -55,7 +55,10 @@ impl SessionResolver {
                 unsent: [next_bytes(unsent[0])?, next_bytes(unsent[1])?],
                 home: Binding {
                     listener: self.listener(views, &record.listener),
-                    backend: (record.backend.as_ref()).map(|named| self.backend(views, named)),
+                    backend: record
+                        .backend
+                        .as_ref()
+                        .map(|named| self.backend(views, named)),
                 },
                 places: HeldSlots::default(),
                 record,
@@ -80,11 +83,14 @@ impl SessionResolver {
     }
 
     fn backend(&mut self, views: &Views, named: &BackendRecord) -> (Arc<PoolState>, Arc<Backend>) {
-        let pool = (self.pools.entry(named.pool.clone()))
+        let pool = self
+            .pools
+            .entry(named.pool.clone())
             .or_insert_with_key(|name| ResolvedPool::new(name, views));
         let at_address = pool.backends.entry(named.address).or_insert_with(|| {
             let removed = &pool.state.removed;
-            let placeholder = (removed.take(&named.name, named.address))
+            let placeholder = removed
+                .take(&named.name, named.address)
                 .unwrap_or_else(|| Backend::new(&named.name, named.address, self.workers));
             removed.insert(placeholder.clone());
             vec![placeholder]

@@ -1,4 +1,4 @@
-//! The predecessor's side. It blocks, so it runs on a thread of its own.
+//! The predecessor's side of a handover. It blocks, so it runs on a thread of its own.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
@@ -27,7 +27,7 @@ use crate::reconcile::HandoverPayload;
 
 /// How long a successor may be silent. The connections of one batch are frozen meanwhile.
 const TIMEOUT: Duration = Duration::from_secs(5);
-/// How long it may say that it is working.
+/// How long a successor may send heartbeats in place of a reply.
 const WORK_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long connections get to finish a handshake. After that they drain here.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -38,7 +38,7 @@ const PORTS_PER_BATCH: usize = 128;
 pub(crate) struct TakeoverRequest {
     pub(crate) stream: UnixStream,
     pub(crate) hello: Hello,
-    /// `None` if it is in another PID namespace.
+    /// Its process id, or `None` if it is in another PID namespace.
     pub(crate) pid: Option<u32>,
 }
 
@@ -46,20 +46,21 @@ struct Sender {
     parts: Arc<Handover>,
     runtime: Handle,
     socket: FramedSocket,
-    /// The successor's.
+    /// The protocol revision that the successor speaks.
     revision: u32,
     ledger: Option<Ledger>,
     /// By pool, the affinity entries that the successor has been sent.
     sent_affinity: HashMap<String, HashSet<(IpAddr, SocketAddr)>>,
     /// The sockets of flows that have left, on which the workers still send.
     forwarded: Vec<OwnedFd>,
-    /// How many flows of the offer under way the successor does not serve.
+    /// How many flows of the current batch the successor has no listener for.
     unserved: usize,
-    /// Given up by the workers, and not acknowledged.
+    /// The sessions that the workers have given up, and that the successor has not acknowledged.
     detached: Vec<DetachedSession>,
-    /// How many of those, from the last, the offer under way is about.
+    /// How many of the last `detached` sessions the current message carries.
     unacknowledged: usize,
-    /// Until the commit we take new clients, and must count those that have left.
+    /// The slots that moved sessions had within the limits. They stay taken, because this process
+    /// admits new clients until the commit.
     places: Vec<HeldSlots>,
     transferred: Transferred,
     is_ending: bool,
@@ -77,7 +78,7 @@ impl TakeoverRequest {
         }
     }
 
-    /// Why it cannot take over from this release, if it cannot.
+    /// Says why the successor cannot read this release's format, if it cannot.
     pub(crate) fn incompatibility(&self) -> Option<String> {
         let Hello {
             formats, release, ..
@@ -93,7 +94,8 @@ impl TakeoverRequest {
         })
     }
 
-    /// Returns what has gone, and whether that was all. After an error, the caller must serve again.
+    /// Runs the handover. Returns what has moved, and whether that was all. After an error, the
+    /// caller must enter `Phase::Serving`.
     pub(crate) fn run(
         self,
         parts: Arc<Handover>,
@@ -125,8 +127,9 @@ impl TakeoverRequest {
         let mut ports = Vec::from_iter(payload.ports.iter().map(|(_, socket)| socket.address()));
         // A listener's addresses mostly share a port number, and so go together.
         ports.sort_by_key(|address| (address.protocol == Protocol::Tcp, address.port));
-        let mut result =
-            (sender.send_fds(payload, &revocation)).and_then(|()| sender.transfer(&ports));
+        let mut result = sender
+            .send_fds(payload, &revocation)
+            .and_then(|()| sender.transfer(&ports));
         if let Err(error) = result {
             result = sender.revoke(&revocation, error);
         }
@@ -145,13 +148,16 @@ impl Sender {
     fn send_fds(&mut self, payload: HandoverPayload, revocation: &OwnedFd) -> io::Result<()> {
         let Handover { plane, modes, .. } = &*self.parts;
         let mut others = self.parts.control_sockets.sockets();
-        let queues = (modes.direct.running()).map(|direct| direct.forwarder.descriptors());
-        others.extend((queues.into_iter().flatten()).map(|queue| (FdKind::DirectQueue, queue)));
-        others.extend((self.parts.announcer.device()).map(|tun| (FdKind::AnnouncedRoutes, tun)));
-        others.extend(
-            (self.parts.stale_successors.streams().into_iter())
-                .map(|fd| (FdKind::StaleSuccessor, fd)),
-        );
+        if let Some(direct) = modes.direct.running() {
+            let queues = direct.forwarder.descriptors().into_iter();
+            others.extend(queues.map(|queue| (FdKind::DirectQueue, queue)));
+        }
+        if let Some(tun) = self.parts.announcer.device() {
+            others.push((FdKind::AnnouncedRoutes, tun));
+        }
+        for stream in self.parts.stale_successors.streams() {
+            others.push((FdKind::StaleSuccessor, stream));
+        }
         if self.revision >= 1 {
             others.extend(self.parts.ledgers.descriptors());
             if let Ok((ledger, descriptors)) = Ledger::create().inspect_err(ledger::warn_of_failure)
@@ -160,7 +166,9 @@ impl Sender {
                 others.extend(descriptors);
             }
         }
-        let shards = (payload.ports.iter())
+        let shards = payload
+            .ports
+            .iter()
             .flat_map(|(kind, socket)| socket.descriptors().map(move |fd| (*kind, fd)));
         let (kinds, descriptors): (Vec<_>, Vec<_>) = shards
             .chain(others.iter().map(|(kind, fd)| (*kind, fd.as_fd())))
@@ -191,7 +199,8 @@ impl Sender {
 
     fn transfer(&mut self, ports: &[ListenAddress]) -> io::Result<()> {
         let parts = self.parts.clone();
-        let (plane, host_state) = (&parts.plane, &parts.modes.host_state);
+        let plane = &parts.plane;
+        let host_state = &parts.modes.host_state;
         if !matches!(self.reply()?, ReceiverMsg::Ready) {
             return Err(protocol_error("an answer out of turn"));
         }
@@ -211,7 +220,8 @@ impl Sender {
             }
         }
 
-        // What is left are the ports that were added meanwhile, or all for an earlier revision.
+        // The rest moves at once: ports that were added meanwhile, or all ports for a successor of
+        // revision 0.
         parts.enter(Phase::Committing);
         self.send_flows(FlowSelection::Any)?;
         plane.hold(Protocol::Tcp);
@@ -231,7 +241,7 @@ impl Sender {
         let deadline = last_message + HANDSHAKE_TIMEOUT;
         while self.send_connections(true)? > 0 && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(10));
-            // This also finds out soon if the successor, who has the clients, is gone.
+            // The message also shows soon if the successor, which has the ports by now, has died.
             if last_message.elapsed() > Duration::from_millis(100) {
                 self.update_ledger()?;
                 self.exchange(&SenderMsg::Wait, &[])?;
@@ -242,13 +252,13 @@ impl Sender {
         self.exchange(&SenderMsg::End, &[])
     }
 
-    /// Goes through all workers once. Returns how many connections can only go later.
+    /// Sends each worker's connections. Returns how many are not ready to move yet.
     fn send_connections(&mut self, with_queued: bool) -> io::Result<usize> {
         let mut unready = 0;
         let workers = self.parts.plane.workers().len();
         for worker in 0..workers {
             loop {
-                let batch = (self.parts.plane).release_connections(worker, with_queued);
+                let batch = self.parts.plane.release_connections(worker, with_queued);
                 unready += batch.unready;
                 self.detached = batch.parcels;
                 if with_queued && !self.detached.is_empty() {
@@ -283,7 +293,7 @@ impl Sender {
         Ok(())
     }
 
-    /// No process reads these ports from the hold until the acknowledgement.
+    /// Moves a batch of ports. No process reads them from the hold until the acknowledgement.
     fn send_ports(&mut self, addresses: &[ListenAddress]) -> io::Result<()> {
         let has = |protocol| addresses.iter().any(|address| address.protocol == protocol);
         if has(Protocol::Udp) {
@@ -302,7 +312,7 @@ impl Sender {
         self.exchange(&message, &[])
     }
 
-    /// Sends each affinity entry only the first time.
+    /// Sends the pools' rotation, ejections and affinity. Each affinity entry is sent only once.
     fn send_balancer_state(&mut self) -> io::Result<()> {
         let mut pools = self.balancer_state();
         for (name, balancer_state) in &mut pools {
@@ -312,7 +322,10 @@ impl Sender {
     }
 
     fn update_ledger(&mut self) -> io::Result<()> {
-        (self.ledger.iter_mut()).try_for_each(|ledger| ledger.update(&self.parts.plane))
+        match &mut self.ledger {
+            Some(ledger) => ledger.update(&self.parts.plane),
+            None => Ok(()),
+        }
     }
 
     /// Makes the workers stop sending on the sockets of flows that have left, and closes those.
@@ -327,7 +340,7 @@ impl Sender {
         self.forwarded.clear();
     }
 
-    /// Offers all that is in transit.
+    /// Sends all the detached sessions, in as many messages as their sockets need.
     fn send_sessions(&mut self) -> io::Result<()> {
         while !self.detached.is_empty() {
             let mut sockets = 0;
@@ -354,8 +367,10 @@ impl Sender {
     }
 
     fn balancer_state(&self) -> BTreeMap<String, BalancerState> {
-        let (pools, now) = (self.parts.views.lock().list().1, Time::now());
-        (pools.into_iter())
+        let pools = self.parts.views.lock().list().1;
+        let now = Time::now();
+        pools
+            .into_iter()
             .map(move |pool| {
                 (
                     pool.serving.state().name.clone(),
@@ -372,7 +387,8 @@ impl Sender {
 
     fn exchange(&mut self, message: &SenderMsg, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
         self.send(message, descriptors)?;
-        // An end that is acknowledged late is an end all the same.
+        // If the acknowledgement of `End` comes after our timeout, `revoke` must still count the
+        // handover as complete.
         self.is_ending = matches!(message, SenderMsg::End);
         self.wait_ack()
     }
@@ -417,23 +433,26 @@ impl Sender {
         }
     }
 
-    /// Settles who has what. Returns `Ok` if the successor turns out to serve after all.
+    /// Calls the handover off, and takes back the sessions that were not acknowledged. Returns `Ok`
+    /// if the successor turns out to have finished.
     fn revoke(&mut self, revocation: &OwnedFd, mut error: io::Error) -> io::Result<()> {
         let _ = rustix::io::write(revocation, &1_u64.to_ne_bytes());
         self.socket.stop_reading();
-        // An acknowledgement may have come in the meantime, and a last word after it.
+        // Up to two replies may have arrived meanwhile: an acknowledgement, and then a refusal.
         for _ in 0..2 {
             match self.wait_ack() {
                 Err(late) if is_hang_up(&error) => error = late,
                 _ => {}
             }
         }
-        (self.parts.plane).adopt(std::mem::take(&mut self.detached));
+        self.parts.plane.adopt(std::mem::take(&mut self.detached));
         self.end_forwarding();
-        match self.is_finished {
-            true => Ok(()),
-            false if is_hang_up(&error) => Err(io::Error::other("it has ended")),
-            false => Err(error),
+        if self.is_finished {
+            Ok(())
+        } else if is_hang_up(&error) {
+            Err(io::Error::other("it has ended"))
+        } else {
+            Err(error)
         }
     }
 }

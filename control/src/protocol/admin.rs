@@ -16,7 +16,7 @@ pub(crate) const MAX_LIMIT: u32 = 100_000;
 pub(crate) enum AdminRequest {
     Status,
     Connections(ConnectionsQuery),
-    /// The stream goes on as [`crate::handover`] says.
+    /// A successor's call. The stream goes on with the frames of a handover.
     Takeover(Hello),
     #[serde(untagged)]
     Change(Request),
@@ -24,7 +24,7 @@ pub(crate) enum AdminRequest {
 
 pub(crate) type ReplyStatus = Result<(), CommandError>;
 
-/// A call that changes the process.
+/// A request that changes the process.
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Request {

@@ -26,9 +26,9 @@ const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_SOCKETS));
 
 pub(crate) struct FramedSocket {
     stream: UnixStream,
-    /// For each read and write.
+    /// The timeout of each read and write.
     timeout: Duration,
-    /// On the successor's side. Reads fail once it is readable.
+    /// The predecessor's eventfd, on the successor's side. Reads fail once it is readable.
     revocation: OnceLock<OwnedFd>,
 }
 
@@ -60,16 +60,18 @@ impl FramedSocket {
         })
     }
 
-    /// Before the frames, the admin socket speaks in lines.
+    /// Sends a line of JSON, which is what the admin socket carries before the frames begin.
     pub(crate) fn send_line(&self, message: &impl Serialize) -> io::Result<()> {
         let line = serde_json::to_string(message)? + "\n";
         self.write(line.as_bytes(), &[])
     }
 
-    /// Byte by byte, since reading ahead would lose descriptors.
+    /// Reads a line of JSON. It reads byte by byte, because reading ahead would lose descriptors.
     pub(crate) fn receive_line<T: DeserializeOwned>(&self) -> io::Result<T> {
         const MAX_BYTES: usize = 16 << 10;
-        let (mut line, mut byte, mut reader) = (Vec::new(), [0], Reader::on(self));
+        let mut line = Vec::new();
+        let mut byte = [0];
+        let mut reader = Reader::on(self);
         while byte != *b"\n" && line.len() < MAX_BYTES {
             reader.read_exact(&mut byte)?;
             line.extend(byte);
@@ -94,7 +96,8 @@ impl FramedSocket {
     }
 
     pub(crate) fn receive<T: DeserializeOwned>(&self) -> io::Result<Frame<T>> {
-        let (mut reader, mut lengths) = (Reader::on(self), [[0; 4]; 2]);
+        let mut reader = Reader::on(self);
+        let mut lengths = [[0; 4]; 2];
         reader.read_exact(lengths.as_flattened_mut())?;
         let [json, bytes] = lengths.map(u32::from_le_bytes);
         Ok(Frame {
@@ -110,7 +113,7 @@ impl FramedSocket {
         let _ = rustix::io::fcntl_dupfd_cloexec(&self.stream, count.try_into().unwrap_or(0));
     }
 
-    /// What has arrived can still be read. The peer's further writes fail.
+    /// Makes the peer's further writes fail. What has arrived can still be read.
     pub(crate) fn stop_reading(&self) {
         let _ = self.stream.shutdown(Shutdown::Read);
     }
@@ -134,7 +137,10 @@ impl FramedSocket {
             }
             let data = [IoSlice::new(bytes)];
             match net::sendmsg(&self.stream, &data, &mut control, SendFlags::NOSIGNAL) {
-                Ok(sent) => (bytes, descriptors) = (&bytes[sent..], &[]),
+                Ok(sent) => {
+                    bytes = &bytes[sent..];
+                    descriptors = &[];
+                }
                 Err(Errno::INTR) => {}
                 Err(Errno::AGAIN) => return Err(self.timed_out()),
                 Err(error) => return Err(error.into()),
@@ -164,7 +170,7 @@ fn parse<T: DeserializeOwned>(json: &[u8]) -> io::Result<T> {
     serde_json::from_slice(json).map_err(protocol_error)
 }
 
-/// Keeps the descriptors that come with what it reads.
+/// A reader that keeps the descriptors that come with the bytes.
 struct Reader<'a> {
     socket: &'a FramedSocket,
     descriptors: Vec<OwnedFd>,
@@ -178,7 +184,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// Memory is taken as the bytes come, and not as they are promised.
+    /// Reads `len` bytes. The buffer grows as they arrive, so a false length costs no memory.
     fn read_part(&mut self, len: u32) -> io::Result<Vec<u8>> {
         const MAX_BYTES: u32 = 1 << 30;
         if len > MAX_BYTES {
@@ -205,7 +211,10 @@ impl Read for Reader<'_> {
         if poll(&mut watched, timeout.as_ref())? == 0 {
             return Err(self.socket.timed_out());
         }
-        if (watched.get(1)).is_some_and(|signal| !signal.revents().is_empty()) {
+        if watched
+            .get(1)
+            .is_some_and(|signal| !signal.revents().is_empty())
+        {
             return Err(ErrorKind::ConnectionAborted.into());
         }
         let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];

@@ -1,4 +1,4 @@
-//! What two processes say to each other in a hand-over, beside [`ringway_lb::handover`]'s records.
+//! The messages of a handover. The records of sessions are in [`ringway_lb::handover`].
 //!
 //! Every later release must take over from this one. A field may be added with a default. Anything
 //! else needs a new [`VERSION`], and the old one must still be read.
@@ -19,31 +19,32 @@ pub(crate) const REVISION: u32 = 1;
 /// The successor's call on the admin socket.
 #[derive(Deserialize, Serialize)]
 pub(crate) struct Hello {
-    /// Those that it can read.
+    /// The format versions that the successor can read.
     pub(crate) formats: Vec<u32>,
     #[serde(default)]
     pub(crate) revision: u32,
     pub(crate) release: String,
 }
 
-/// From the predecessor, in this order.
+/// The predecessor's messages, in the order in which they first come.
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum SenderMsg<R = Record> {
-    /// With the descriptor that revokes the hand-over.
+    /// The first message. It carries the eventfd that revokes the handover.
     #[serde(rename = "terms")]
     Header(Header),
-    /// With a descriptor for each. The shards of a socket come in their order.
+    /// Carries one descriptor for each entry. The shards of a socket come in their order.
     Sockets(Vec<FdKind>),
     #[serde(rename = "memory")]
     ControlState(ControlState),
-    /// With the instance's lock, if there is host state. The `failing` parts are not in place.
+    /// Carries the instance's lock, if there is host state. The `failing` features are not in
+    /// place.
     Host {
         failing: Vec<String>,
     },
-    /// With the sockets and then the unsent bytes of each, one after another.
+    /// Carries the sockets of these sessions, and then the unsent bytes of each in turn.
     Sessions(Vec<Session<R>>),
-    /// By pool.
+    /// The state of each pool's balancer, by the pool's name.
     #[serde(rename = "habits")]
     BalancerState(BTreeMap<String, BalancerState>),
     /// The predecessor reads these ports no more, and all their flows have come. `connections` is
@@ -52,7 +53,8 @@ pub(crate) enum SenderMsg<R = Record> {
         addresses: Vec<Address>,
         connections: u32,
     },
-    /// So many `connections` may still come, and new clients must leave room for them.
+    /// The successor serves from here on. `connections` may still come, and new clients must leave
+    /// descriptors for them.
     Commit {
         connections: u32,
     },
@@ -61,15 +63,16 @@ pub(crate) enum SenderMsg<R = Record> {
     End,
 }
 
-/// From the successor.
+/// The successor's replies.
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum ReceiverMsg {
-    /// Each second, while the real answer takes time.
+    /// Sent each second while the real reply takes time.
     #[serde(rename = "working")]
     Heartbeat,
     Ready,
-    /// Before `Ack`: so many flows of the batch end, because no listener takes their clients.
+    /// Sent before `Ack`: this many flows of the batch end, because no listener takes their
+    /// clients.
     Unserved {
         flows: usize,
     },
@@ -78,7 +81,7 @@ pub(crate) enum ReceiverMsg {
     Refused {
         cause: String,
     },
-    /// It serves, and will not wait for the rest.
+    /// The successor serves, and will not wait for the remaining connections.
     Finished,
 }
 
@@ -89,9 +92,9 @@ pub(crate) struct Header {
     pub(crate) revision: u32,
     pub(crate) release: String,
     pub(crate) network_namespace: Option<u64>,
-    /// About how many will come.
+    /// About how many descriptors will come.
     pub(crate) descriptors: usize,
-    /// Only if there is host state.
+    /// This is present only if there is host state.
     pub(crate) host: Option<HostParams>,
 }
 
@@ -108,10 +111,10 @@ pub(crate) struct HostParams {
 #[serde(rename_all = "snake_case")]
 pub(crate) enum FdKind {
     Listener(Address),
-    /// The socket for captured addresses, with port 0.
+    /// A TPROXY socket. Its address has port 0.
     #[serde(rename = "captor")]
     Tproxy(Address),
-    /// With the address as it was asked for.
+    /// An HTTP socket, under the address that was configured for it.
     Http {
         address: SocketAddr,
         dual_stack: bool,
@@ -146,7 +149,7 @@ pub(crate) enum LimitName {
     Backend(BackendRecord),
 }
 
-/// What the control plane has found out or been told. Times are spans of microseconds.
+/// What the control plane has learnt or been told. Times are spans of microseconds.
 #[derive(Default, Deserialize, Serialize)]
 pub(crate) struct ControlState {
     pub(crate) is_drained: bool,
@@ -167,12 +170,12 @@ pub(crate) struct SavedPool {
 #[derive(Deserialize, Serialize)]
 pub(crate) struct SavedBackend {
     pub(crate) name: String,
-    /// `None` before its first probe has ended.
+    /// Its health, or `None` before its first probe has ended.
     pub(crate) up: Option<bool>,
     pub(crate) drained: bool,
     /// How far into its slow start it is.
     pub(crate) ramp_us: Option<u64>,
-    /// Its age and its reason.
+    /// The age and the reason of its last failed probe.
     pub(crate) last_failure: Option<(u64, String)>,
 }
 
@@ -191,7 +194,7 @@ pub(crate) struct SavedRecord {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) scope_id: Option<u32>,
     pub(crate) host: String,
-    /// Port, priority and weight.
+    /// The port, priority and weight of an SRV record.
     pub(crate) service: Option<[u16; 3]>,
 }
 

@@ -1,4 +1,4 @@
-//! The main thread's part in a hand-over, on either side.
+//! The main thread's part in a handover, on either side.
 
 use std::time::{Duration, SystemTime};
 
@@ -17,13 +17,15 @@ use crate::log;
 use crate::protocol::handover::ControlState;
 use crate::reconcile::WARM_UP_TIMEOUT;
 
-/// Shorter than the predecessor's patience with us, so that it hears the cause.
+/// How long a successor waits for its first sync. The predecessor waits longer, so it hears the
+/// cause.
 const CLUSTER_TIMEOUT: Duration = Duration::from_secs(55);
 
 static HANDOVER_THREADS: BlockingPool = BlockingPool::new("hand-over", 2);
 
 impl Process {
-    /// Receives the predecessor's sockets, on which we then start up without serving.
+    /// Receives the predecessor's sockets and state. The process then starts on them, without
+    /// serving.
     pub(super) fn inherit(&self, predecessor: &Receiver) -> Result<(), CommandError> {
         let state = &self.state;
         self.handover.enter(Phase::TakingOver);
@@ -34,10 +36,13 @@ impl Process {
             state.modes.allow_transparency();
         }
         let mut reconciler = self.reconciler.borrow_mut();
-        (reconciler.inherit(memory.pools, memory.names)).map_err(cannot_start)
+        reconciler
+            .inherit(memory.pools, memory.names)
+            .map_err(cannot_start)
     }
 
-    /// After an error, call [`abort_takeover`](Self::abort_takeover).
+    /// Follows the predecessor's steps until this process serves. After an error, call
+    /// [`abort_takeover`](Self::abort_takeover).
     pub(super) async fn take_over(
         &self,
         predecessor: &Receiver,
@@ -48,9 +53,11 @@ impl Process {
             () = stop.requested() => return Err(CommandError::Runtime("stopped before taking over".into())),
         }
         predecessor.send_ready(&self.handover)?;
-        let (began, host_state) = (Instant::now(), &self.state.modes.host_state);
+        let began = Instant::now();
+        let host_state = &self.state.modes.host_state;
         loop {
-            let (receiver, state) = (predecessor.clone(), self.handover.clone());
+            let receiver = predecessor.clone();
+            let state = self.handover.clone();
             let step = HANDOVER_THREADS
                 .run(move || receiver.next_step(&state))
                 .await;
@@ -84,7 +91,8 @@ impl Process {
         Ok(())
     }
 
-    /// Leaves all to the predecessor but the connections that have come, and serves those out.
+    /// Leaves the ports to the predecessor, and serves the connections that have already moved
+    /// until they end.
     pub(super) async fn abort_takeover(
         &self,
         predecessor: &Receiver,
@@ -107,12 +115,14 @@ impl Process {
         }
     }
 
-    /// Returns what has gone, and whether that was all. If so, call [`retire`](Self::retire).
+    /// Hands over to a successor. Returns what has moved, and whether the handover is complete. If
+    /// it is, call [`retire`](Self::retire).
     pub(super) async fn hand_over(
         &self,
         successor: TakeoverRequest,
     ) -> (Transferred, Result<(), CommandError>) {
-        let (state, pid) = (self.state.clone(), successor.pid);
+        let state = self.state.clone();
+        let pid = successor.pid;
         let stall = (!state.lifecycle.now().is_live())
             .then(|| "a worker is stalled; restart it".to_owned());
         if let Some(cause) = successor.incompatibility().or(stall) {
@@ -122,7 +132,7 @@ impl Process {
         }
         info!(pid, "handing over");
         self.handover.enter(Phase::AwaitingSuccessor);
-        // If we are made to stop midway, the successor carries on with it.
+        // The socket file must outlive this process, because the successor carries on with it.
         self.own_socket_file(false);
         let announced = state.announcer.addresses().into_iter();
         let handover_payload = self.reconciler.borrow().handover_payload(ControlState {
@@ -140,7 +150,9 @@ impl Process {
             sending.unwrap_or_else(|error| (Transferred::default(), Err(error.into())));
         let Err(cause) = result else {
             info!(pid, "handed over {transferred}{}", self.staying_behind());
-            pid.inspect(|&pid| notify::succeeded_by(pid));
+            if let Some(pid) = pid {
+                notify::succeeded_by(pid);
+            }
             self.successor_pid.set(pid);
             return (transferred, Ok(()));
         };
@@ -157,7 +169,8 @@ impl Process {
         (transferred, Err(CommandError::Runtime(cause)))
     }
 
-    /// After a hand-over, a clause on the connections that could not move. Empty if there are none.
+    /// A clause for a message, on the connections that could not move. It is empty if there are
+    /// none.
     pub(super) fn staying_behind(&self) -> String {
         let subject = match self.state.plane.connections() {
             0 => return String::new(),
@@ -174,7 +187,8 @@ impl Process {
         )
     }
 
-    /// Lets go of all that another process has too, and changes none of it.
+    /// Lets go of the sockets and the host state that another process now serves, without changing
+    /// them.
     pub(super) async fn retire(&self) {
         self.reconciler.borrow_mut().step_down();
         self.handover.inherited_fds.clear();
@@ -194,7 +208,8 @@ impl Process {
         self.settle().await
     }
 
-    /// What the predecessor could not put in place either is no reason to stay with it.
+    /// Waits for the host state, and fails if a feature is not in place. It excuses the features
+    /// that were `failing` in the predecessor too.
     async fn settle_host(&self, failing: &[String]) -> Result<(), CommandError> {
         self.settle().await?;
         let mut failures = self.state.modes.host_state.failures().into_iter();

@@ -1,10 +1,8 @@
-//! The life of a running process: start or take over, serve, reload, drain or hand over, exit.
-//!
-//! Besides the workers there are three threads, so that none of their jobs can hold up another:
-//! the main one reconciles and takes signals, `http` answers HTTP and the admin socket, and
-//! `probes` runs health checks and DNS. A Kubernetes role adds one for the API server.
+//! Runs the process on the main thread: start or take over, serve, reload, drain or hand over,
+//! exit.
 
 mod cert_reload;
+mod drain;
 mod handover;
 mod notify;
 mod reload;
@@ -51,7 +49,7 @@ pub(crate) fn run(
     process::raise_descriptor_limit();
     let runtime = task::runtime().map_err(cannot_start)?;
     let result = runtime.block_on(serve(sources, takeover, ready));
-    // A read of the file may hang for ever.
+    // A plain drop would wait for blocking work, which may hang for ever.
     runtime.shutdown_background();
     result
 }
@@ -101,22 +99,24 @@ async fn serve(
         info!("waiting for SIGTERM, as after_takeover says");
         stop.requested().await;
     }
-    result.inspect(|()| info!("stopped"))
+    result?;
+    info!("stopped");
+    Ok(())
 }
 
-/// What the main thread's jobs share.
+/// The state that the main thread's tasks share.
 struct Process {
     state: Arc<ProcessState>,
     handover: Arc<Handover>,
     /// Wakes those who wait for the workers to settle, or for the last connection to end.
     progress: Arc<Notify>,
     reconciler: RefCell<Reconciler>,
-    /// As last loaded.
+    /// The settings of the last configuration that was loaded.
     settings: RefCell<Settings>,
     socket_file: RefCell<Option<admin::SocketFile>>,
-    /// Until we have taken over from it.
+    /// The old process, until this one has taken over from it.
     predecessor: RefCell<Option<Receiver>>,
-    /// The process that has taken over from us, if we can see it.
+    /// The process that has taken over from this one, unless it is in another PID namespace.
     successor_pid: Cell<Option<u32>>,
 }
 
@@ -133,7 +133,9 @@ impl Process {
             state, reconciler, ..
         } = self;
         let predecessor = self.predecessor.borrow().clone();
-        predecessor.iter().try_for_each(|old| self.inherit(old))?;
+        if let Some(old) = &predecessor {
+            self.inherit(old)?;
+        }
         let (messages, received) = mpsc::channel(admin::MAX_CLIENTS);
         let sync_status = state.cluster.clone().unwrap_or_default();
         let node = NodeRole::start(&config, reconciler, &state.modes, sync_status.clone()).await?;
@@ -162,7 +164,8 @@ impl Process {
                 self.predecessor.take();
             }
             tokio::select! {
-                // A hand-over that ends a drain must not be taken for that drain's end.
+                // The branches are tried in order, so a handover during a drain retires the process
+                // properly.
                 biased;
                 never = self.notify_ready(|| ready(&pages)) => never,
                 () = reloader.serve(received) => self.retire().await,
@@ -182,12 +185,13 @@ impl Process {
             let began = Instant::now();
             {
                 let mut reconciler = self.reconciler.borrow_mut();
-                std::mem::take(&mut batch)
-                    .into_iter()
-                    .for_each(|event| reconciler.handle(event));
+                for event in std::mem::take(&mut batch) {
+                    reconciler.handle(event);
+                }
                 reconciler.publish();
             }
-            // In a storm of changes, this gathers them and keeps us to a third of a core.
+            // The pause gathers a storm of events into batches, and limits their cost to a third of
+            // a core.
             sleep((2 * began.elapsed()).min(Duration::from_millis(200))).await;
         }
     }
@@ -238,10 +242,9 @@ fn bind_error(
 fn log_warnings(warnings: impl IntoIterator<Item = String>) {
     const MAX_LINES: usize = 50;
     let mut warnings = warnings.into_iter();
-    warnings
-        .by_ref()
-        .take(MAX_LINES)
-        .for_each(|warning| warn!("{warning}"));
+    for warning in warnings.by_ref().take(MAX_LINES) {
+        warn!("{warning}");
+    }
     match warnings.count() {
         0 => {}
         more => warn!("{more} more warnings; `ringway check` lists them"),

@@ -1,4 +1,5 @@
-//! Tells systemd how we are, if it listens. The `sd-notify` crate cannot reach an abstract socket.
+//! Sends systemd the notifications of `sd_notify`. The `sd-notify` crate cannot reach an abstract
+//! socket.
 
 use std::convert::Infallible;
 use std::env;
@@ -28,12 +29,14 @@ pub(super) fn stopping() {
     send("STOPPING=1");
 }
 
-/// Only the main process is heard, so it speaks for its successor.
+/// Names the successor as the unit's main process, and says for it that it is ready. systemd hears
+/// only the main process.
 pub(super) fn succeeded_by(pid: u32) {
     send(&format!("MAINPID={pid}\nREADY=1"));
 }
 
-/// Falls silent while a worker is stalled, so that systemd restarts us.
+/// Feeds systemd's watchdog. It stops while a worker is stalled, so that systemd restarts the
+/// process.
 pub(super) async fn feed_watchdog(lifecycle: &Lifecycle) -> ! {
     let number = |name| env::var(name).ok()?.parse::<u64>().ok();
     let is_ours = number(WATCHDOG_PID).is_none_or(|pid| pid == u64::from(std::process::id()));

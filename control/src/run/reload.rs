@@ -1,4 +1,4 @@
-//! Reloads, one at a time and all or nothing, and the other orders that change the process.
+//! Reloads the configuration, one reload at a time and all or nothing.
 
 use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -18,6 +18,7 @@ use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 use tracing::{error, info, warn};
 
+use super::drain::stopping;
 use super::staging::Staging;
 use super::{Process, bind_error, log_warnings, notify, upgrade};
 use crate::admin::ControlMsg;
@@ -27,7 +28,8 @@ use crate::protocol::admin::{CommandResult, Request};
 use crate::reconcile::PreparedSockets;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
-/// Each file has its own, shorter deadline. This one is for what a library reads by itself.
+/// The deadline of a whole load, for the files that a library reads by itself. Each of our own
+/// reads has a shorter one.
 const LOAD_TIMEOUT: Duration = Duration::from_secs(120);
 
 static LOADS: BlockingPool = BlockingPool::new("config", 4);
@@ -41,7 +43,7 @@ pub(super) struct Reloader<'a> {
     hangups: Signal,
     at_start: Settings,
     may_be_empty: bool,
-    /// A digest of the file as last tried, whether or not it was taken.
+    /// A digest of the file at the last reload, whether that was applied or refused.
     tried: u64,
 }
 
@@ -63,21 +65,22 @@ impl<'a> Reloader<'a> {
         }
     }
 
-    /// Returns once another process has taken over.
+    /// Serves SIGHUP, the admin socket's commands and `watch_config`. Returns once another process
+    /// has taken over.
     pub(super) async fn serve(&mut self, mut messages: mpsc::Receiver<ControlMsg>) {
-        // The file's digest at the last poll, and for how many polls it has stood.
-        let (mut seen, mut polls) = (self.tried, 0_u32);
+        // A changed file is reloaded once its digest has stood for two polls, so that it is whole.
+        let mut seen = self.tried;
+        let mut polls = 0_u32;
         let mut poll = std::pin::pin!(sleep(POLL_INTERVAL));
         loop {
             let is_watching =
                 self.process.settings.borrow().watch_config && self.sources.path().is_some();
             tokio::select! {
                 _ = self.hangups.recv() => {
-                    let contents = self.read().await;
-                    let _ = self.reload(contents).await;
+                    let _ = self.reload(self.read().await).await;
                 }
                 Some(message) = messages.recv() => {
-                    if self.handle_message(message, &mut messages).await.is_break() {
+                    if self.handle_message(message, &mut messages).await {
                         return self.pass_on_hangup().await;
                     }
                 }
@@ -98,47 +101,38 @@ impl<'a> Reloader<'a> {
         }
     }
 
-    /// One that came during the hand-over may be about an edit that the successor has not read.
+    /// Passes a SIGHUP that came during the handover to the successor, which may not have read that
+    /// edit.
     async fn pass_on_hangup(&mut self) {
-        let successor_pid = self
-            .process
-            .successor_pid
-            .get()
-            .and_then(|pid| Pid::from_raw(pid as i32));
-        if let (Some(successor_pid), Ok(_)) = (
-            successor_pid,
-            timeout(Duration::ZERO, self.hangups.recv()).await,
-        ) {
-            let _ = kill_process(successor_pid, rustix::process::Signal::HUP);
+        if let Some(pid) = self.process.successor_pid.get()
+            && let Some(pid) = Pid::from_raw(pid as i32)
+            && timeout(Duration::ZERO, self.hangups.recv()).await.is_ok()
+        {
+            let _ = kill_process(pid, rustix::process::Signal::HUP);
         }
     }
 
+    /// Returns whether another process has taken over.
     async fn handle_message(
         &mut self,
         message: ControlMsg,
         messages: &mut mpsc::Receiver<ControlMsg>,
-    ) -> ControlFlow<()> {
-        let has_handed_over = match message {
-            ControlMsg::HandOver(successor) => self.process.hand_over(successor).await.1.is_ok(),
-            ControlMsg::Change(request, reply) => {
-                let is_upgrade = matches!(request, Request::Upgrade);
-                let result = match request {
-                    Request::Reload => {
-                        let contents = self.read().await;
-                        self.reload(contents).await
-                    }
-                    Request::Upgrade => self.upgrade(messages).await,
-                    Request::Drain { backend, drained } => self.drain(backend, drained).await,
-                };
-                let has_handed_over = is_upgrade && result.is_ok();
-                let _ = reply.send(result);
-                has_handed_over
+    ) -> bool {
+        let (request, reply) = match message {
+            ControlMsg::HandOver(successor) => {
+                return self.process.hand_over(successor).await.1.is_ok();
             }
+            ControlMsg::Change(request, reply) => (request, reply),
         };
-        match has_handed_over {
-            true => ControlFlow::Break(()),
-            false => ControlFlow::Continue(()),
-        }
+        let is_upgrade = matches!(request, Request::Upgrade);
+        let result = match request {
+            Request::Reload => self.reload(self.read().await).await,
+            Request::Upgrade => self.upgrade(messages).await,
+            Request::Drain { backend, drained } => self.process.drain(backend, drained).await,
+        };
+        let has_handed_over = is_upgrade && result.is_ok();
+        let _ = reply.send(result);
+        has_handed_over
     }
 
     async fn upgrade(
@@ -148,7 +142,7 @@ impl<'a> Reloader<'a> {
         if self.process.state.lifecycle.now().is_stopping {
             return Err(stopping());
         }
-        // The new process would find no one to take over from.
+        // With another admin socket, the new process would find no process to take over from.
         let named = self.with_sources(Sources::admin_socket).await;
         if named.is_ok_and(|path| path != self.at_start.admin_socket) {
             let cause = "cannot upgrade: admin_socket has changed; change it back, or restart";
@@ -157,50 +151,11 @@ impl<'a> Reloader<'a> {
         upgrade::run(self.process, messages).await
     }
 
-    async fn drain(
-        &self,
-        backend: Option<(String, String)>,
-        drained: bool,
-    ) -> Result<CommandResult, CommandError> {
-        let message = match backend {
-            Some((pool, backend)) => {
-                let names = self
-                    .process
-                    .reconciler
-                    .borrow_mut()
-                    .drain(&pool, &backend, drained);
-                let names = names
-                    .map_err(|error| CommandError::Usage(error.to_string()))?
-                    .join(", ");
-                self.process.settle().await?;
-                format!(
-                    "{} {names} in pool {pool}",
-                    if drained { "draining" } else { "resumed" }
-                )
-            }
-            None if self.process.state.lifecycle.now().is_stopping => return Err(stopping()),
-            None => {
-                self.process.state.lifecycle.set_drained(drained);
-                let message = if drained {
-                    "draining: /healthz fails, and traffic is still served"
-                } else {
-                    "resumed"
-                };
-                message.to_owned()
-            }
-        };
-        info!("{message}");
-        Ok(CommandResult {
-            message,
-            warnings: Vec::new(),
-        })
-    }
-
     async fn read(&self) -> FileContents {
         self.with_sources(Sources::read).await
     }
 
-    /// Runs what reads files off the main thread.
+    /// Runs `work` on another thread, because reading a file can hang.
     async fn with_sources<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Sources) -> keys::Result<T> + Send + 'static,
@@ -238,7 +193,7 @@ impl<'a> Reloader<'a> {
     ) -> Result<CommandResult, CommandError> {
         let state = &self.process.state;
         let applied = self.apply(contents).await;
-        // Parsing a large file takes many times its size.
+        // Parsing a large file takes many times its size, which the allocator would otherwise keep.
         ringway_lb::trim_heap();
         let warnings = match applied {
             Ok(warnings) => warnings,
@@ -291,10 +246,10 @@ impl<'a> Reloader<'a> {
             return Err(Error::new(&self.sources.origin(), "the file is empty").into());
         }
         if config.settings.kubernetes != self.at_start.kubernetes {
-            return Err((config
+            return Err(config
                 .explicit
-                .error("kubernetes", "this change needs a restart"))
-            .into());
+                .error("kubernetes", "this change needs a restart")
+                .into());
         }
         if Staging::check(state, &config)? {
             self.try_new_ports(&config)?;
@@ -326,7 +281,8 @@ impl<'a> Reloader<'a> {
         Ok(warnings)
     }
 
-    /// Binds last, because a new socket beside one that serves takes clients from it at once.
+    /// Does the steps that can fail. It binds last, because a new socket beside one that serves
+    /// takes clients at once.
     async fn prepare(
         &self,
         config: &Config,
@@ -374,12 +330,13 @@ impl<'a> Reloader<'a> {
         }
     }
 
-    /// Log rotation must not depend on the file being good.
+    /// Reopens the access log after a refused reload, so that log rotation does not depend on a
+    /// good file.
     async fn reopen_access_log(&self) {
         let Some(destination) = self.process.settings.borrow().access_log.clone() else {
             return;
         };
-        match crate::log::LogFile::open(&destination).await {
+        match log::LogFile::open(&destination).await {
             Ok(file) => self.process.state.access_log.write_to(Some(file)),
             Err(error) => {
                 warn!("cannot reopen {destination}, so the access log stays where it was: {error}")
@@ -397,8 +354,4 @@ fn digest(contents: &FileContents) -> u64 {
     let mut hasher = DefaultHasher::new();
     contents.as_ref().ok().hash(&mut hasher);
     hasher.finish()
-}
-
-fn stopping() -> CommandError {
-    CommandError::Runtime("the process is shutting down".to_owned())
 }

@@ -1,4 +1,4 @@
-//! Takes the workers' news to the logs.
+//! Passes the workers' events to the logs and to the main thread.
 
 use std::sync::Arc;
 

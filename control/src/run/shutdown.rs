@@ -1,4 +1,4 @@
-//! Draining, and the end of the process.
+//! Drains the connections, and shuts the process down.
 
 use std::time::Duration;
 
@@ -27,7 +27,8 @@ impl Process {
                 .wait_for(|phase| phase == Phase::Serving)
         };
         let drain = async {
-            // A successor that is about to serve is no reason for systemd to end the unit.
+            // systemd is told only afterwards, because it would end the unit along with the
+            // successor.
             no_handover().await;
             notify::stopping();
             info!(
@@ -48,7 +49,7 @@ impl Process {
         }
     }
 
-    /// For the connections that are left once another process has the ports.
+    /// Waits for the connections that could not move to the successor, up to `drain_timeout`.
     pub(super) async fn drain_remaining(&self, stop: &mut ShutdownSignals) {
         let connections = self.state.plane.connections();
         let drain_timeout = self.settings.borrow().drain_timeout;
@@ -99,7 +100,7 @@ impl Process {
         if !state.plane.stop(Duration::from_secs(2)) {
             warn!("a worker did not stop");
         }
-        // Only now: the resets that end the last connections need it too.
+        // The host state goes last, because the resets that end the last connections still need it.
         self.withdraw_host_state().await;
         state.access_log.flush(Duration::from_millis(500));
         let must_wait = self.settings.borrow().after_takeover == AfterTakeover::Wait;

@@ -33,7 +33,8 @@ impl ShutdownSignals {
         }
     }
 
-    /// Another SIGTERM does not count: wrappers often pass on one that we have had already.
+    /// Waits for a SIGINT. A second SIGTERM does not count, because wrappers often repeat the
+    /// first.
     pub(super) async fn forced(&mut self) {
         self.interrupt.recv().await;
     }

@@ -1,4 +1,5 @@
-//! What a configuration needs besides its ports, set up so that a refusal leaves nothing behind.
+//! Sets up the access log, the host state and the announcer for a configuration, so that a refused
+//! reload can undo them.
 
 use ringway_config::load::Config;
 
@@ -7,7 +8,7 @@ use crate::log::LogFile;
 use crate::modes::Preparation;
 use crate::state::ProcessState;
 
-/// Must be committed or rolled back.
+/// The steps that have been done. The caller must commit them or roll them back.
 #[derive(Default)]
 pub(super) struct Staging {
     access_log: Option<LogFile>,
@@ -22,7 +23,7 @@ impl Staging {
         Ok(is_new || state.announcer.method_to_start(config).is_some())
     }
 
-    /// After an error, it still holds the steps that were done.
+    /// Does the steps. After an error, `self` still holds those that were done.
     pub(super) async fn prepare(
         &mut self,
         state: &ProcessState,
@@ -48,7 +49,7 @@ impl Staging {
         Ok(())
     }
 
-    /// Returns whether there is an access log.
+    /// Puts the steps into effect. Returns whether there is an access log.
     pub(super) fn commit(self, state: &ProcessState) -> bool {
         let has_access_log = self.access_log.is_some();
         state.access_log.write_to(self.access_log);

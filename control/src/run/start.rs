@@ -1,4 +1,4 @@
-//! From a configuration to a process that serves it.
+//! Builds the process from a configuration, and starts to serve it.
 
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
@@ -32,7 +32,8 @@ use crate::state::ProcessState;
 use crate::task;
 use crate::views::SharedViews;
 
-/// A killed predecessor's rings keep its ports for some milliseconds.
+/// How long a start retries a port that is in use. The rings of a killed process keep its ports for
+/// some milliseconds.
 const BIND_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Process {
@@ -48,7 +49,8 @@ impl Process {
             access_log: access_log.clone(),
             progress: progress.clone(),
         };
-        // Before any other thread, the log's included, while the descriptor table grows quickly.
+        // The workers start before any other thread, because the descriptor table grows quickly
+        // only while there is one thread.
         let plane = DataPlane::start(workers, settings.io, Arc::new(reporter));
         log::configure(settings.log_format, settings.log_level);
         log::start().map_err(cannot_start)?;
@@ -56,7 +58,8 @@ impl Process {
         if let Some(refusal) = plane.uring_unavailable() {
             warn!("using epoll, because io_uring is not available: {refusal}");
         }
-        let (version, descriptor_limit) = (crate::VERSION, process::descriptor_limit());
+        let version = crate::VERSION;
+        let descriptor_limit = process::descriptor_limit();
         info!(version, engine = %plane.engine(), workers, descriptor_limit, "starting");
         let plane = Arc::new(plane);
         let lifecycle = Lifecycle::default();
@@ -112,7 +115,7 @@ impl Process {
         Ok((process, events))
     }
 
-    /// Returns the addresses of the status page.
+    /// Binds every socket and applies the configuration. Returns the addresses of the status page.
     pub(super) async fn start(
         &self,
         config: Config,
@@ -154,9 +157,10 @@ impl Process {
             .commit(change, bound, report_sessions);
         let warnings = config.warnings.iter().chain(&config.startup_warnings);
         log_warnings(warnings.map(Error::to_string).chain(notes));
-        // A role has yet to hear what it must serve, and does the rest itself.
+        // A Kubernetes role does not know its listeners yet, so it claims the host at its first
+        // sync.
         if config.settings.kubernetes.is_none() {
-            // Direct return first declares what it adopts.
+            // Direct return must declare the host state that it adopts before the rest is removed.
             self.settle().await?;
             self.claim_host();
         }
@@ -184,7 +188,7 @@ impl Process {
         self.state.announcer.begin();
     }
 
-    /// Returns at once outside a Kubernetes role.
+    /// Waits until the cluster's Services are served. It returns at once outside a Kubernetes role.
     pub(super) async fn wait_first_sync(&self) {
         if let Some(sync_status) = &self.state.cluster {
             sync_status.wait_first_sync().await;
@@ -197,7 +201,8 @@ impl Process {
             Some(sync_status) => info!(services = sync_status.read().services, "ready"),
             None => {
                 let views = self.state.views.lock();
-                let (listeners, pools) = (views.listeners.len(), views.pools.len());
+                let listeners = views.listeners.len();
+                let pools = views.pools.len();
                 info!(listeners, pools, "ready");
             }
         }

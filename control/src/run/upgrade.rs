@@ -1,15 +1,17 @@
-//! `ringway upgrade`: starts our binary anew as our successor, and sees how that goes.
+//! `ringway upgrade`: starts our binary again as a successor, and hands over to it.
 
 use std::ffi::{OsStr, OsString};
-use std::io::{self, Read};
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{ExitStatus, Stdio};
 use std::thread;
 use std::time::Duration;
 
 use ringway_host::blocking::BlockingPool;
 use rustix::process::{Pid, WaitOptions, waitpid};
+use tokio::io::AsyncReadExt;
+use tokio::process::{Child, Command};
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 use tracing::error;
@@ -21,15 +23,13 @@ use crate::handover::TakeoverRequest;
 use crate::protocol::admin::CommandResult;
 
 const TAKEOVER: &str = "--takeover";
-/// For the new process to read its configuration.
+/// How long the new process has to read its configuration and ask to take over.
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);
-/// For one that has failed to say why, and end.
+/// How long a new process that has failed gets to log the cause and exit.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 
-static CHECK_OUTPUT: BlockingPool = BlockingPool::new("upgrade-check", 2);
-
-/// Killed when dropped, unless it may be serving. If we are stopped before it has called, it would
-/// otherwise start in our place.
+/// A child that is killed on drop, unless it may be serving. If this process is stopped before the
+/// child has called, the child would otherwise start in its place.
 struct ChildGuard {
     child: Child,
     may_serve: bool,
@@ -42,30 +42,17 @@ impl ChildGuard {
             may_serve: false,
         })
     }
-
-    async fn exit(&mut self) -> io::Result<ExitStatus> {
-        loop {
-            match self.child.try_wait().transpose() {
-                Some(status) => return status,
-                None => sleep(Duration::from_millis(10)).await,
-            }
-        }
-    }
 }
 
 impl Drop for ChildGuard {
     fn drop(&mut self) {
         if !self.may_serve {
-            let _ = self.child.kill();
-        }
-        if let Ok(None) = self.child.try_wait() {
-            let pid = Some(Pid::from_child(&self.child));
-            let _ = thread::Builder::new().spawn(move || waitpid(pid, WaitOptions::empty()));
+            let _ = self.child.start_kill();
         }
     }
 }
 
-/// After `Ok`, the process has handed over.
+/// Upgrades the process. After `Ok`, it has handed over.
 pub(super) async fn run(
     process: &Process,
     messages: &mut mpsc::Receiver<ControlMsg>,
@@ -74,20 +61,20 @@ pub(super) async fn run(
     let mut new = start().inspect_err(log)?;
     let called = tokio::select! {
         successor = next_successor(messages) => Ok(successor),
-        status = new.exit() => Err(diagnose(status).await),
+        status = new.child.wait() => Err(diagnose(status).await),
         () = sleep(CALL_TIMEOUT) => Err(CommandError::Runtime(format!(
             "the new process has not asked to take over within {CALL_TIMEOUT:?}, and the old one serves on"
         ))),
     };
     let successor = called.inspect_err(log)?;
-    // A wrapper script may stand between us.
-    let pid = successor.pid.unwrap_or(new.child.id());
+    // The child may be a wrapper script, so the id of the process that called is preferred.
+    let pid = successor.pid.or(new.child.id()).unwrap_or_default();
     let release = successor.hello.release.clone();
     new.may_serve = true;
     let (transferred, result) = process.hand_over(successor).await;
     if result.is_err() && transferred.is_empty() && !transferred.ports {
         new.may_serve = false;
-        let _ = timeout(EXIT_TIMEOUT, new.exit()).await;
+        let _ = timeout(EXIT_TIMEOUT, new.child.wait()).await;
     }
     result.map(|()| CommandResult {
         message: format!(
@@ -141,10 +128,11 @@ async fn next_successor(messages: &mut mpsc::Receiver<ControlMsg>) -> TakeoverRe
     }
 }
 
-/// The new process has told only the log why it ended, so its `check` is asked.
+/// Explains why the new process has exited. It told only the log, so a bad file is found by running
+/// its `check`.
 async fn diagnose(status: io::Result<ExitStatus>) -> CommandError {
     let lead = "the new process has ended, and the old one serves on";
-    let is_usage = (status.as_ref()).is_ok_and(|status| status.code() == Some(2));
+    let is_usage = status.as_ref().is_ok_and(|status| status.code() == Some(2));
     match if is_usage { check_error().await } else { None } {
         Some(check_error) => CommandError::Usage(format!("{lead}: {check_error}")),
         None => {
@@ -158,10 +146,9 @@ async fn check_error() -> Option<String> {
     const MAX_BYTES: u64 = 4096;
     let mut check = command("check");
     let mut check = ChildGuard::spawn(check.stdout(Stdio::null()).stderr(Stdio::piped())).ok()?;
-    let stderr = check.child.stderr.take()?;
-    let read = move || io::read_to_string(stderr.take(MAX_BYTES));
-    let said = CHECK_OUTPUT
-        .run_within(CALL_TIMEOUT, read)
+    let mut stderr = check.child.stderr.take()?.take(MAX_BYTES);
+    let mut said = String::new();
+    timeout(CALL_TIMEOUT, stderr.read_to_string(&mut said))
         .await
         .ok()?
         .ok()?;

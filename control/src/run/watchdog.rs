@@ -1,5 +1,4 @@
-//! The control plane's one regular job: each second, look at the workers, the descriptor limit and
-//! the access log.
+//! Looks at the workers, the descriptor limit and the access log once a second.
 
 use std::time::Duration;
 
@@ -7,12 +6,13 @@ use tracing::{error, info};
 
 use super::Process;
 
-/// Counted in our own turns and not by the clock, so that SIGSTOP blames no worker.
+/// A worker is stalled after this many checks without a heartbeat. A clock would blame the workers
+/// for a SIGSTOP.
 const STALLED_AFTER_CHECKS: u32 = 5;
 
 pub(super) async fn watch(process: &Process) {
     let state = &process.state;
-    // For each worker, its last heartbeat and for how many turns that has stood.
+    // This holds each worker's last heartbeat, and for how many checks it has not changed.
     let mut seen = vec![(0, 0); state.plane.workers().len()];
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;
