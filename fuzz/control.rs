@@ -46,9 +46,12 @@ fn address(data: &[u8]) {
         assert_eq!(Target::parse(&value(&target.to_string())).unwrap(), target);
     }
     for network in parse::networks(&written).unwrap_or_default() {
-        assert_eq!(parse::cidr(&network.to_string()), Some(network));
+        assert_eq!(
+            ringway_config::text::cidr(&network.to_string()),
+            Some(network)
+        );
     }
-    let _ = parse::delay(&written);
+    let _ = parse::duration(&written);
 }
 
 /// Whatever the file holds, each message is one plain line.

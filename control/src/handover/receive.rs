@@ -294,9 +294,10 @@ impl Receiver {
 
     fn finish_without_peer(&self, error: io::Error) -> Result<(), CommandError> {
         let mut progress = self.progress();
-        match error.kind() == ErrorKind::TimedOut && progress.is_committed {
-            true => self.send(&mut progress, &ReceiverMsg::Finished),
-            false => self.ignore_peer_exit(error),
+        if error.kind() == ErrorKind::TimedOut && progress.is_committed {
+            self.send(&mut progress, &ReceiverMsg::Finished)
+        } else {
+            self.ignore_peer_exit(error)
         }
     }
 
@@ -304,9 +305,10 @@ impl Receiver {
         if self.has_revoked() {
             return Err(cannot_take_over("it has given up on us, and serves on"));
         }
-        match is_hang_up(&error) {
-            true => Ok(()),
-            false => Err(cannot_take_over(error)),
+        if is_hang_up(&error) {
+            Ok(())
+        } else {
+            Err(cannot_take_over(error))
         }
     }
 
@@ -376,11 +378,12 @@ fn check_header(header: &Header, parts: &Handover) -> Result<(), String> {
 fn check_room(open: usize, to_come: usize) -> Result<(), String> {
     let needed = to_come.saturating_add(open + SPARE_DESCRIPTORS);
     let limit = process::descriptor_limit();
-    match needed <= limit {
-        true => Ok(()),
-        false => Err(format!(
+    if needed <= limit {
+        Ok(())
+    } else {
+        Err(format!(
             "that needs {needed} descriptors and our limit is {limit}; raise it (ulimit -n, or LimitNOFILE)"
-        )),
+        ))
     }
 }
 

@@ -191,9 +191,10 @@ impl<'a> Reader<'a> {
             return Err(protocol_error(format_args!("a frame of {len} bytes")));
         }
         let mut part = Vec::with_capacity(len.min(4 << 20) as usize);
-        match self.take(len.into()).read_to_end(&mut part)? == len as usize {
-            true => Ok(part),
-            false => Err(ErrorKind::UnexpectedEof.into()),
+        if self.take(len.into()).read_to_end(&mut part)? == len as usize {
+            Ok(part)
+        } else {
+            Err(ErrorKind::UnexpectedEof.into())
         }
     }
 }

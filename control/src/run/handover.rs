@@ -159,9 +159,10 @@ impl Process {
         self.handover.enter(Phase::Serving);
         self.own_socket_file(true);
         self.reconciler.borrow().reclaim_ports();
-        let rest = match transferred.is_empty() {
-            true => String::new(),
-            false => format!(" without the {transferred} that it has taken"),
+        let rest = if transferred.is_empty() {
+            String::new()
+        } else {
+            format!(" without the {transferred} that it has taken")
         };
         let cause =
             format!("the new process has not taken over, and the old one serves on{rest}: {cause}");

@@ -62,9 +62,10 @@ async fn serve(
     let hangups = signals::hangups().map_err(cannot_start)?;
     let document = sources.read()?;
     let config = sources.load(&document)?;
-    let predecessor = match takeover {
-        true => Receiver::call(config.takeover_socket()?)?,
-        false => None,
+    let predecessor = if takeover {
+        Receiver::call(config.takeover_socket()?)?
+    } else {
+        None
     };
     let mut stop = ShutdownSignals::listen().map_err(cannot_start)?;
     let (process, events) = Process::new(&config.settings, &sources).inspect_err(|error| {

@@ -5,11 +5,8 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::process::{ExitStatus, Stdio};
-use std::thread;
 use std::time::Duration;
 
-use ringway_host::blocking::BlockingPool;
-use rustix::process::{Pid, WaitOptions, waitpid};
 use tokio::io::AsyncReadExt;
 use tokio::process::{Child, Command};
 use tokio::sync::mpsc;
