@@ -84,9 +84,13 @@ fn handover(data: &[u8]) {
     };
     let owed = Vec::from_iter(sessions.iter().map(|session| session.unsent));
     let count = sessions.iter().map(|it| it.record.sockets()).sum();
-    let parcels =
-        SessionResolver::new(2).parcels(&Views::default(), sessions, vec![(); count], &UNSENT);
-    for (parcel, owed) in parcels.iter().flatten().zip(owed) {
+    let detached_sessions = SessionResolver::new(2).detached_sessions(
+        &Views::default(),
+        sessions,
+        vec![(); count],
+        &UNSENT,
+    );
+    for (parcel, owed) in detached_sessions.iter().flatten().zip(owed) {
         assert_eq!(parcel.sockets.len(), parcel.record.sockets());
         assert_eq!(parcel.unsent.each_ref().map(Vec::len), owed);
         lb::claim_of(&parcel.record);

@@ -22,7 +22,7 @@ impl TaggedObjects {
     /// Lists the objects that belong to no running instance.
     pub fn orphaned() -> Result<Self, Error> {
         let mut found = Self::find()?;
-        found.leave_out(&Running::find()?);
+        found.exclude_running(&Running::find()?);
         Ok(found)
     }
 
@@ -130,7 +130,7 @@ impl TaggedObjects {
     }
 
     /// Narrows the listing to the objects of instances that do not run.
-    pub fn leave_out(&mut self, running: &Running) {
+    pub fn exclude_running(&mut self, running: &Running) {
         self.tables.retain(|(owner, ..)| !running.contains(owner));
         self.devices.retain(|(owner, _)| !running.contains(owner));
         self.routes

@@ -20,7 +20,7 @@ pub(crate) fn cleanup(only: Option<&Instance>) -> Result<String, CommandError> {
         return Err(CommandError::Runtime(refusal));
     }
     let owners: Vec<Instance> = found.instances().into_iter().cloned().collect();
-    found.leave_out(&running);
+    found.exclude_running(&running);
     if let Some(instance) = only {
         if !owners.contains(instance) {
             let names: Vec<String> = owners.iter().map(Instance::to_string).collect();

@@ -97,12 +97,12 @@ impl Ledger {
 
     /// Updates the ledger until the last connection has ended. The slots of the sessions that have
     /// moved stay taken meanwhile, since a client that waits here could otherwise pass a limit.
-    pub(super) fn maintain(mut self, plane: Arc<DataPlane>, places: Vec<HeldSlots>) {
+    pub(super) fn maintain(mut self, plane: Arc<DataPlane>, held_slots: Vec<HeldSlots>) {
         if plane.connections() == 0 {
             return;
         }
         spawn(move || {
-            let _places = places;
+            let _places = held_slots;
             while plane.connections() > 0 {
                 let began = Instant::now();
                 if let Err(error) = self.update(&plane) {

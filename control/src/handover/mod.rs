@@ -128,8 +128,8 @@ impl Transferred {
         self.connections + self.flows == 0
     }
 
-    fn count(&mut self, parcels: &[ringway_lb::handover::DetachedSession]) {
-        for session in parcels {
+    fn count(&mut self, detached_sessions: &[ringway_lb::handover::DetachedSession]) {
+        for session in detached_sessions {
             self.flows += usize::from(session.record.is_flow());
             self.connections += usize::from(session.record.is_connection());
         }

@@ -178,8 +178,9 @@ impl Receiver {
                 SenderMsg::Sessions(sessions) => {
                     let sockets = frame.descriptors;
                     let bytes = &frame.bytes;
-                    let parcels = resolver.parcels(&parts.views.lock(), sessions, sockets, bytes);
-                    self.adopt(parts, parcels.map_err(cannot_take_over)?)?;
+                    let detached_sessions =
+                        resolver.detached_sessions(&parts.views.lock(), sessions, sockets, bytes);
+                    self.adopt(parts, detached_sessions.map_err(cannot_take_over)?)?;
                 }
                 SenderMsg::BalancerState(pools) => {
                     for (name, balancer_state) in pools {
@@ -241,21 +242,21 @@ impl Receiver {
     fn adopt(
         &self,
         parts: &Handover,
-        mut parcels: Vec<DetachedSession>,
+        mut detached_sessions: Vec<DetachedSession>,
     ) -> Result<(), CommandError> {
-        let unacknowledged = parcels.len();
-        parts.plane.retain_served(&mut parcels);
-        let flows = unacknowledged - parcels.len();
+        let unacknowledged = detached_sessions.len();
+        parts.plane.retain_served(&mut detached_sessions);
+        let flows = unacknowledged - detached_sessions.len();
         let mut progress = self.progress();
         if flows > 0 && progress.revision >= 1 {
             self.send(&mut progress, &ReceiverMsg::Unserved { flows })?;
         }
         self.send(&mut progress, &ReceiverMsg::Ack)?;
-        progress.taken.count(&parcels);
+        progress.taken.count(&detached_sessions);
         progress.taken.unserved_flows += flows;
         // The ledger no longer has these connections, which must not count twice.
         parts.ledgers.read();
-        parts.plane.adopt(parcels);
+        parts.plane.adopt(detached_sessions);
         Ok(())
     }
 

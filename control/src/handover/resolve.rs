@@ -33,7 +33,7 @@ impl SessionResolver {
         }
     }
 
-    pub(crate) fn parcels<S>(
+    pub(crate) fn detached_sessions<S>(
         &mut self,
         views: &Views,
         sessions: Vec<Session<Record>>,
@@ -53,14 +53,14 @@ impl SessionResolver {
             Ok(DetachedSession {
                 sockets: sockets.by_ref().take(record.sockets()).collect(),
                 unsent: [next_bytes(unsent[0])?, next_bytes(unsent[1])?],
-                home: Binding {
+                binding: Binding {
                     listener: self.listener(views, &record.listener),
                     backend: record
                         .backend
                         .as_ref()
                         .map(|named| self.backend(views, named)),
                 },
-                places: HeldSlots::default(),
+                held_slots: HeldSlots::default(),
                 record,
             })
         };

@@ -61,7 +61,7 @@ struct Sender {
     unacknowledged: usize,
     /// The slots that moved sessions had within the limits. They stay taken, because this process
     /// admits new clients until the commit.
-    places: Vec<HeldSlots>,
+    held_slots: Vec<HeldSlots>,
     transferred: Transferred,
     is_ending: bool,
     /// The successor serves for good.
@@ -119,7 +119,7 @@ impl TakeoverRequest {
             unserved: 0,
             detached: Vec::new(),
             unacknowledged: 0,
-            places: Vec::new(),
+            held_slots: Vec::new(),
             transferred: Transferred::default(),
             is_ending: false,
             is_finished: false,
@@ -138,7 +138,7 @@ impl TakeoverRequest {
             let stream = sender.socket.into_stream();
             sender.parts.stale_successors.watch(stream);
         } else if let Some(ledger) = sender.ledger {
-            ledger.maintain(sender.parts.plane.clone(), sender.places);
+            ledger.maintain(sender.parts.plane.clone(), sender.held_slots);
         }
         (transferred, result)
     }
@@ -194,7 +194,7 @@ impl Sender {
         {
             self.send(&SenderMsg::Sockets(kinds.to_vec()), descriptors)?;
         }
-        self.send(&SenderMsg::ControlState(payload.memory), &[])
+        self.send(&SenderMsg::ControlState(payload.control_state), &[])
     }
 
     fn transfer(&mut self, ports: &[ListenAddress]) -> io::Result<()> {
@@ -260,7 +260,7 @@ impl Sender {
             loop {
                 let batch = self.parts.plane.release_connections(worker, with_queued);
                 unready += batch.unready;
-                self.detached = batch.parcels;
+                self.detached = batch.detached_sessions;
                 if with_queued && !self.detached.is_empty() {
                     self.update_ledger()?;
                 }
@@ -283,7 +283,7 @@ impl Sender {
         for worker in 0..parts.plane.workers().len() {
             for _ in 0..max_batches {
                 let batch = parts.plane.release_flows(worker, selection);
-                self.detached = batch.parcels;
+                self.detached = batch.detached_sessions;
                 self.send_sessions()?;
                 if batch.is_last {
                     break;
@@ -349,13 +349,15 @@ impl Sender {
                 sockets <= MAX_SOCKETS
             });
             self.unacknowledged = fitting.count();
-            let parcels = &self.detached[self.detached.len() - self.unacknowledged..];
-            let sessions = parcels.iter().map(|session| Session {
+            let detached_sessions = &self.detached[self.detached.len() - self.unacknowledged..];
+            let sessions = detached_sessions.iter().map(|session| Session {
                 record: &session.record,
                 unsent: session.unsent.each_ref().map(Vec::len),
             });
-            let sockets = parcels.iter().flat_map(|session| &session.sockets);
-            let unsent = parcels.iter().flat_map(|session| &session.unsent);
+            let sockets = detached_sessions
+                .iter()
+                .flat_map(|session| &session.sockets);
+            let unsent = detached_sessions.iter().flat_map(|session| &session.unsent);
             self.socket.send(
                 &SenderMsg::Sessions(sessions.collect()),
                 &Vec::from_iter(sockets.map(AsFd::as_fd)),
@@ -406,7 +408,7 @@ impl Sender {
             if session.is_forwarded() {
                 self.forwarded.extend(session.sockets);
             }
-            self.places.push(session.places);
+            self.held_slots.push(session.held_slots);
         }
         self.is_finished |= self.is_ending;
         Ok(())

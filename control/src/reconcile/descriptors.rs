@@ -57,7 +57,7 @@ pub(super) async fn warn_of_throttling(plane: Weak<DataPlane>) {
         let Some(plane) = plane.upgrade() else {
             return;
         };
-        if Instant::now() >= next_warning && plane.take_rationed() {
+        if Instant::now() >= next_warning && plane.take_throttled() {
             next_warning = Instant::now() + THROTTLING_WARNING_INTERVAL;
             warn!(
                 limit = process::descriptor_limit(),

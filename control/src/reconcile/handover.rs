@@ -12,20 +12,23 @@ use crate::protocol::handover::{ControlState, FdKind, SavedName, SavedPool};
 /// The sockets and the saved state for the new process, which only the main thread can collect.
 pub(crate) struct HandoverPayload {
     pub(crate) ports: Vec<(FdKind, Arc<ListenSocket>)>,
-    pub(crate) memory: ControlState,
+    pub(crate) control_state: ControlState,
 }
 
 impl Reconciler {
-    /// Collects the sockets, and adds the pools and the DNS answers to `memory`.
-    pub(crate) fn handover_payload(&self, mut memory: ControlState) -> HandoverPayload {
+    /// Collects the sockets, and adds the pools and the DNS answers to `control_state`.
+    pub(crate) fn handover_payload(&self, mut control_state: ControlState) -> HandoverPayload {
         let sockets = self.ports.sockets();
         let listeners = sockets.map(|(address, socket)| (FdKind::Listener(address.into()), socket));
         let ports = listeners.chain(self.tproxy.sockets()).collect();
         for (name, pool) in &self.pools {
-            memory.pools.insert(name.to_string(), pool.save());
+            control_state.pools.insert(name.to_string(), pool.save());
         }
-        memory.names = self.context.dns.save();
-        HandoverPayload { ports, memory }
+        control_state.names = self.context.dns.save();
+        HandoverPayload {
+            ports,
+            control_state,
+        }
     }
 
     /// Takes the old process's state and listening sockets. Call it before the first change.
@@ -66,7 +69,7 @@ impl Reconciler {
     }
 
     /// Closes every port for good, since another process serves them.
-    pub(crate) fn step_down(&mut self) {
+    pub(crate) fn close_all_ports(&mut self) {
         self.ports.close_for_good(Protocol::Udp, &mut self.snapshot);
         self.tproxy.close(&mut self.snapshot);
         self.stop_accepting();

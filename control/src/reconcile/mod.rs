@@ -155,7 +155,7 @@ impl Reconciler {
     ///
     /// What they drop before it has a listener is counted under a listener named `captured`, which
     /// is reported with the settings of `defaults`.
-    pub(crate) fn capture(
+    pub(crate) fn open_tproxy(
         &mut self,
         protocol: Protocol,
         defaults: &schema::Listener,

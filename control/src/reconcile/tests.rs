@@ -352,7 +352,7 @@ fn health_drains_and_dns_answers_survive_a_handover() {
     assert_eq!(old.members(), expected);
 
     let payload = old.reconciler.handover_payload(ControlState::default());
-    let json = serde_json::to_string(&payload.memory).unwrap();
+    let json = serde_json::to_string(&payload.control_state).unwrap();
     let saved: ControlState = serde_json::from_str(&json).unwrap();
     let mut new = Fixture::new();
     new.reconciler.inherit(saved.pools, saved.names).unwrap();

@@ -191,7 +191,7 @@ impl Process {
     /// Lets go of the sockets and the host state that another process now serves, without changing
     /// them.
     pub(super) async fn retire(&self) {
-        self.reconciler.borrow_mut().step_down();
+        self.reconciler.borrow_mut().close_all_ports();
         self.handover.inherited_fds.clear();
         self.handover.enter(Phase::Retired);
         self.withdraw_host_state().await;

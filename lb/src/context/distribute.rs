@@ -15,11 +15,11 @@ use crate::snapshot::Snapshot;
 
 impl Shared {
     /// Gives each session to the worker that reads its port, or else to the next in turn.
-    pub(crate) fn distribute(&self, parcels: Vec<DetachedSession>) {
+    pub(crate) fn distribute(&self, detached_sessions: Vec<DetachedSession>) {
         let (index, snapshot) = self.index_ports();
         let workers = self.mailboxes.len();
         let mut per_worker: Vec<Vec<Incoming>> = (0..workers).map(|_| Vec::new()).collect();
-        for detached in parcels {
+        for detached in detached_sessions {
             let record = &detached.record;
             if record.is_connection() {
                 // Count the connection now and not when the worker adopts it, so that a drain does
@@ -50,9 +50,9 @@ impl Shared {
     }
 
     /// Drops the flows whose clients no port would take.
-    pub(crate) fn retain_served(&self, parcels: &mut Vec<DetachedSession>) {
+    pub(crate) fn retain_served(&self, detached_sessions: &mut Vec<DetachedSession>) {
         let (index, snapshot) = self.index_ports();
-        parcels.retain(|DetachedSession { record, .. }| {
+        detached_sessions.retain(|DetachedSession { record, .. }| {
             let proxied = record.proxied_addresses();
             let allows =
                 |it: Placement<'_>| it.port.allows_flow(record.peer, record.local, proxied);

@@ -213,8 +213,8 @@ fn serve(shared: &Shared, device: &Device, queue: usize, sender: &OwnedFd) {
 }
 
 fn send(sender: &OwnedFd, frame: &mut [u8], target: &Target<'_>) -> Result<(), DropReason> {
-    let ether_type = add_ethernet_header(frame, target.wire);
-    match sys::send(sender, target.wire.device, ether_type, frame) {
+    let ether_type = add_ethernet_header(frame, target.next_hop);
+    match sys::send(sender, target.next_hop.device, ether_type, frame) {
         Ok(()) => Ok(()),
         Err(Errno::MSGSIZE) => Err(DropReason::TooBig),
         Err(Errno::AGAIN | Errno::NOBUFS | Errno::NOMEM) => Err(DropReason::SendOverflow),
@@ -225,7 +225,7 @@ fn send(sender: &OwnedFd, frame: &mut [u8], target: &Target<'_>) -> Result<(), D
 /// Inserts the Ethernet header, and returns the EtherType. `frame` holds spare room, the offload
 /// header and the packet; afterwards it holds the offload header, the Ethernet header and the
 /// packet.
-fn add_ethernet_header(frame: &mut [u8], wire: &L2NextHop) -> u16 {
+fn add_ethernet_header(frame: &mut [u8], next_hop: &L2NextHop) -> u16 {
     frame.copy_within(ETHERNET_LEN..ETHERNET_LEN + OFFLOAD_LEN, 0);
     // `hdr_len` and `csum_start` count from the start of the frame, and are 0 if unused.
     for at in [2, 6] {
@@ -240,8 +240,8 @@ fn add_ethernet_header(frame: &mut [u8], wire: &L2NextHop) -> u16 {
         4 => libc::ETH_P_IP as u16,
         _ => libc::ETH_P_IPV6 as u16,
     };
-    header[..6].copy_from_slice(&wire.destination);
-    header[6..12].copy_from_slice(&wire.source);
+    header[..6].copy_from_slice(&next_hop.destination);
+    header[6..12].copy_from_slice(&next_hop.source);
     header[12..].copy_from_slice(&ether_type.to_be_bytes());
     ether_type
 }

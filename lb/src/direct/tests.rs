@@ -59,13 +59,13 @@ fn table(ports: &[u16]) -> VipTable {
         let members: Vec<_> = (0..8).map(|n| Member::new(backend(n))).collect();
         let backend = |(member, device): (&Member, u32)| DsrBackend {
             backend: member.backend.clone(),
-            wire: Some(L2NextHop {
+            next_hop: Some(L2NextHop {
                 device,
                 source: [0; 6],
                 destination: [0; 6],
             }),
         };
-        let hops = members.iter().zip(port.into()..).map(backend).collect();
+        let backends = members.iter().zip(port.into()..).map(backend).collect();
         let settings = PoolSettings {
             balance: Balance::Maglev,
             ..PoolSettings::default()
@@ -75,7 +75,7 @@ fn table(ports: &[u16]) -> VipTable {
         let service = Arc::new(Service {
             listener: Arc::new(Listener::new(ListenerState::new("", 1), key)),
             pool,
-            hops,
+            backends,
         });
         for [_, vip, _] in HOSTS {
             table.add(
@@ -95,7 +95,7 @@ fn device(
     packet: &[u8],
 ) -> Result<u32, UnmatchedPacket> {
     match table.lookup(packet, fragments) {
-        Lookup::Found(_, target) => Ok(target.unwrap().wire.device),
+        Lookup::Found(_, target) => Ok(target.unwrap().next_hop.device),
         Lookup::Unmatched(cause) => Err(cause),
         Lookup::Ignore => Err(UnmatchedPacket::NoListener),
     }

@@ -21,14 +21,14 @@ pub struct Service {
     pub listener: Arc<Listener>,
     pub pool: Arc<Pool>,
     /// One entry for each of the pool's members, in their order.
-    pub hops: Vec<DsrBackend>,
+    pub backends: Vec<DsrBackend>,
 }
 
 pub struct DsrBackend {
     pub backend: Arc<Backend>,
     /// The next hop, or `None` while this host cannot reach the backend. Its packets are then
     /// dropped and not given to another backend, since the other balancers would disagree.
-    pub wire: Option<L2NextHop>,
+    pub next_hop: Option<L2NextHop>,
 }
 
 /// The interface and Ethernet addresses that lead to a backend.
@@ -55,7 +55,7 @@ pub(super) enum Lookup<'a> {
 
 pub(super) struct Target<'a> {
     pub(super) backend: &'a DsrBackend,
-    pub(super) wire: &'a L2NextHop,
+    pub(super) next_hop: &'a L2NextHop,
 }
 
 /// The ports of the latest fragmented datagrams. They matter only where listeners share an address
@@ -146,10 +146,10 @@ impl Service {
             _ => client_slot(packet.client),
         };
         let owner = self.pool.maglev_owner(slot);
-        let backend = owner.and_then(|owner| self.hops.get(owner as usize));
+        let backend = owner.and_then(|owner| self.backends.get(owner as usize));
         let backend = backend.ok_or(DropReason::NoBackend)?;
-        let wire = backend.wire.as_ref().ok_or(DropReason::Unreachable)?;
-        Ok(Target { backend, wire })
+        let next_hop = backend.next_hop.as_ref().ok_or(DropReason::Unreachable)?;
+        Ok(Target { backend, next_hop })
     }
 }
 

@@ -30,8 +30,8 @@ pub struct DetachedSession<S = OwnedFd> {
     pub sockets: Vec<S>,
     /// What has yet to be written to the client, and to the backend.
     pub unsent: [Vec<u8>; 2],
-    pub home: Binding,
-    pub places: HeldSlots,
+    pub binding: Binding,
+    pub held_slots: HeldSlots,
 }
 
 /// The listener and backend that the names in a [`Record`] stand for in this process.
@@ -63,7 +63,7 @@ pub enum FlowSelection {
 
 /// The next few of a worker's connections or flows.
 pub struct Batch {
-    pub parcels: Vec<DetachedSession>,
+    pub detached_sessions: Vec<DetachedSession>,
     /// Whether the worker has now scanned all its sessions. The next batch starts from the first
     /// again.
     pub is_last: bool,
@@ -83,7 +83,7 @@ impl DetachedSession {
     /// Whether a worker still sends on this flow's socket. If so, the socket must stay open until
     /// the session is adopted again, or the last [`FlowSelection::Forwarded`] batch has been taken.
     pub fn is_forwarded(&self) -> bool {
-        self.places.is_forwarded
+        self.held_slots.is_forwarded
     }
 }
 

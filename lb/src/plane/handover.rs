@@ -98,14 +98,14 @@ impl DataPlane {
     }
 
     /// Drops the flows whose clients no port would take, since they would end on arrival.
-    pub fn retain_served(&self, parcels: &mut Vec<DetachedSession>) {
-        self.shared.retain_served(parcels);
+    pub fn retain_served(&self, detached_sessions: &mut Vec<DetachedSession>) {
+        self.shared.retain_served(detached_sessions);
     }
 
     /// Gives sessions to the workers. Each must have the sockets that its record [asks
     /// for](crate::handover::Record::sockets), and a backend if its record has one.
-    pub fn adopt(&self, parcels: Vec<DetachedSession>) {
-        self.shared.distribute(parcels);
+    pub fn adopt(&self, detached_sessions: Vec<DetachedSession>) {
+        self.shared.distribute(detached_sessions);
     }
 
     /// Posts a command to every worker. The channel closes once all have answered.
@@ -126,7 +126,7 @@ impl DataPlane {
         let (reply, replies) = mpsc::channel();
         self.shared.mailboxes[worker].post(command(reply));
         replies.recv().unwrap_or(Batch {
-            parcels: Vec::new(),
+            detached_sessions: Vec::new(),
             is_last: true,
             unready: 0,
         })

@@ -104,7 +104,7 @@ impl DataPlane {
 
     /// Whether a worker has begun to throttle accepts since the last call, which it does near the
     /// descriptor budget.
-    pub fn take_rationed(&self) -> bool {
+    pub fn take_throttled(&self) -> bool {
         self.shared.budget.has_throttled.swap(false, Relaxed)
     }
 

@@ -56,7 +56,7 @@ impl Driver {
     pub(super) fn step(&mut self, shared: &Shared, kernel: &mut Kernel) {
         *self = match std::mem::take(self) {
             Self::Batch(batches) => match batches.try_recv() {
-                Ok(batch) => Self::Carrying(batch.parcels),
+                Ok(batch) => Self::Carrying(batch.detached_sessions),
                 Err(_) => Self::Batch(batches),
             },
             Self::Holding(replies) if replies.try_recv() == Err(TryRecvError::Disconnected) => {
@@ -69,16 +69,17 @@ impl Driver {
                 }
                 Self::Flows(replies, Vec::new())
             }
-            Self::Flows(replies, mut parcels) => match replies.try_recv() {
-                Err(TryRecvError::Disconnected) => Self::Carrying(parcels),
+            Self::Flows(replies, mut detached_sessions) => match replies.try_recv() {
+                Err(TryRecvError::Disconnected) => Self::Carrying(detached_sessions),
                 more => {
-                    parcels.extend(more.into_iter().flat_map(|batch| batch.parcels));
-                    Self::Flows(replies, parcels)
+                    detached_sessions
+                        .extend(more.into_iter().flat_map(|batch| batch.detached_sessions));
+                    Self::Flows(replies, detached_sessions)
                 }
             },
-            Self::Carrying(parcels) if kernel.rng.u8(..4) == 0 => {
+            Self::Carrying(detached_sessions) if kernel.rng.u8(..4) == 0 => {
                 shared.distribute(
-                    parcels
+                    detached_sessions
                         .into_iter()
                         .map(|detached| carry(detached, kernel))
                         .collect(),
@@ -97,7 +98,7 @@ fn carry(mut detached: DetachedSession, kernel: &mut Kernel) -> DetachedSession 
     assert_eq!(detached.record.sockets(), detached.sockets.len());
     kernel.seen.insert(match &detached.record.kind {
         Kind::Flow(_) | Kind::Requests(_) => "flow handed over",
-        Kind::Connection(_) if detached.home.backend.is_none() => "queued client handed over",
+        Kind::Connection(_) if detached.binding.backend.is_none() => "queued client handed over",
         Kind::Connection(state) if state.fault.is_some() => "reset handed over",
         Kind::Connection(state) if state.first_fin.is_some() => "half-close handed over",
         Kind::Connection(_) => "connection handed over",

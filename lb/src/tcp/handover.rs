@@ -60,7 +60,7 @@ impl Connections {
             self.next_to_detach = 0;
         }
         let batch = Batch {
-            parcels: Vec::with_capacity(freezing),
+            detached_sessions: Vec::with_capacity(freezing),
             is_last,
             unready,
         };
@@ -96,7 +96,7 @@ impl Connections {
         }
         let mut shared_rules = HashMap::default();
         for (detached, shard) in arrivals {
-            let backend = detached.home.backend.as_ref();
+            let backend = detached.binding.backend.as_ref();
             let loss = backend
                 .and_then(|(pool, backend)| loss_in(strict.get(&Arc::as_ptr(pool))?, backend));
             let share = |rules: Listener| {
@@ -132,7 +132,7 @@ impl Connections {
         }
         if connection.freeze(cx, slot) {
             let detached = self.slots.remove(slot as usize).pack(cx);
-            detach.batch.parcels.push(detached);
+            detach.batch.detached_sessions.push(detached);
             detach.freezing -= 1;
             cx.shared.budget.connections_elsewhere.fetch_add(1, Relaxed);
             cx.shared.remove_connection();

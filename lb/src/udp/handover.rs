@@ -48,7 +48,7 @@ struct PendingDetach {
     slots: Vec<u32>,
     /// Whether `slots` had all the selected flows.
     is_all: bool,
-    parcels: Vec<DetachedSession>,
+    detached_sessions: Vec<DetachedSession>,
     reply: mpsc::Sender<Batch>,
 }
 
@@ -70,7 +70,7 @@ impl Flows {
         self.handover.detach = Some(PendingDetach {
             selection,
             is_all: slots.len() < MAX_SOCKETS,
-            parcels: Vec::with_capacity(slots.len()),
+            detached_sessions: Vec::with_capacity(slots.len()),
             slots,
             reply,
         });
@@ -113,7 +113,9 @@ impl Flows {
                 return true;
             }
             let record = ports.shard(shard).and_then(PortShard::record);
-            detach.parcels.push(self.pack(cx, slot, record, !is_held));
+            detach
+                .detached_sessions
+                .push(self.pack(cx, slot, record, !is_held));
             false
         });
         if !detach.slots.is_empty() {
@@ -127,7 +129,7 @@ impl Flows {
         };
         // The send cannot fail, since the receiver waits without a timeout.
         let _ = detach.reply.send(Batch {
-            parcels: detach.parcels,
+            detached_sessions: detach.detached_sessions,
             is_last,
             unready: 0,
         });
@@ -153,7 +155,7 @@ impl Flows {
         is_unplaced: bool,
     ) {
         let record = detached.record;
-        drop(detached.places);
+        drop(detached.held_slots);
         let key = key_of(&record);
         if let Kind::Requests(count) = record.kind {
             return self.add_requests(cx.now, &key, &record, count);
@@ -167,7 +169,7 @@ impl Flows {
         let path = shard.map(|shard| (ReturnPath::at(shard, key), &shard.port));
         let path = path.filter(|(path, port)| path.is_allowed_on(port));
         let (Some((path, _)), Some((pool, backend)), Kind::Flow(state)) =
-            (path, detached.home.backend, record.kind)
+            (path, detached.binding.backend, record.kind)
         else {
             return cx.io.close(socket);
         };
@@ -246,17 +248,17 @@ impl Flows {
             replies_owed: flow.replies_owed,
             is_unplaced: self.handover.rehashing.is_unplaced(&flow.path.key),
         };
-        let home = Binding::of(&flow.path.listener.state, Some(&flow.permit));
+        let binding = Binding::of(&flow.path.listener.state, Some(&flow.permit));
         // Removing the flow released its permit, so take another to keep it counted in transit.
-        let backend = home.backend.clone().filter(|_| is_current);
+        let backend = binding.backend.clone().filter(|_| is_current);
         let permit =
             backend.map(|(pool, backend)| BackendPermit::resumed(pool, backend, Protocol::Udp));
         let detached = DetachedSession {
-            record: record_of(&flow, &home, shard, Kind::Flow(state), cx.now),
+            record: record_of(&flow, &binding, shard, Kind::Flow(state), cx.now),
             sockets: vec![socket],
             unsent: Default::default(),
-            home,
-            places: HeldSlots {
+            binding,
+            held_slots: HeldSlots {
                 _admission: None,
                 _permit: permit,
                 is_forwarded,
@@ -271,7 +273,7 @@ impl Flows {
 
 fn record_of(
     flow: &Flow,
-    home: &Binding,
+    binding: &Binding,
     shard: Option<ShardRecord>,
     kind: Kind,
     now: Time,
@@ -279,8 +281,8 @@ fn record_of(
     let key = flow.path.key;
     let is_proxied = key.proxied.is_some() || !flow.tlvs.is_empty();
     Record {
-        listener: home.listener.name.clone(),
-        backend: home.backend_record(),
+        listener: binding.listener.name.clone(),
+        backend: binding.backend_record(),
         shard,
         peer: key.peer,
         local: key.local,

@@ -212,13 +212,13 @@ impl Builder<'_> {
             let chain = nft!("backend_{}", self.number(object));
             let counter =
                 self.counter(chain.clone(), CounterOwner::Backend(member.backend.clone()));
-            let rule = self.topology.wire(key).map(|wire| {
+            let rule = self.topology.next_hop(key).map(|next_hop| {
                 nft!(
                     "counter name {} ether saddr set {} ether daddr set {} fwd to {}",
                     counter,
-                    Mac(wire.source),
-                    Mac(wire.destination),
-                    wire.device
+                    Mac(next_hop.source),
+                    Mac(next_hop.destination),
+                    next_hop.device
                 )
             });
             let rules = Vec::from_iter(rule);

@@ -328,13 +328,13 @@ impl DsrSync {
         for service in services {
             let hop = |(member, key): (&ringway_lb::Member, _)| DsrBackend {
                 backend: member.backend.clone(),
-                wire: self.topology.wire(key),
+                next_hop: self.topology.next_hop(key),
             };
             let members = service.pool.members().iter();
             let shared = Arc::new(direct::Service {
                 listener: service.listener.clone(),
                 pool: service.pool.clone(),
-                hops: members.zip(service.backends()).map(hop).collect(),
+                backends: members.zip(service.backends()).map(hop).collect(),
             });
             for (ip, listen) in service.addresses() {
                 vip_table.add(ip, listen.protocol, listen.ports.clone(), shared.clone());

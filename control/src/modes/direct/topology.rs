@@ -31,7 +31,7 @@ pub(super) struct Topology {
 /// The Ethernet header and device for a backend, and the largest packet that reaches it.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct NextHop {
-    wire: L2NextHop,
+    next_hop: L2NextHop,
     mtu: u32,
 }
 
@@ -136,8 +136,8 @@ impl Topology {
         })
     }
 
-    pub(super) fn wire(&self, backend: Backend) -> Option<L2NextHop> {
-        Some(self.next_hops.get(&backend)?.ok()?.wire)
+    pub(super) fn next_hop(&self, backend: Backend) -> Option<L2NextHop> {
+        Some(self.next_hops.get(&backend)?.ok()?.next_hop)
     }
 }
 
@@ -172,7 +172,7 @@ fn find_next_hop(
         }
     };
     Ok(NextHop {
-        wire: L2NextHop {
+        next_hop: L2NextHop {
             device: link.index,
             source: link.mac.ok_or(Unreachable::NoTunnel)?.0,
             destination: destination.0,

@@ -117,8 +117,8 @@ fn open_capture(
     if nftables::find("nft").is_none() {
         return Ok((Privileges::BindOnly("the program nft"), None));
     }
-    let mut sockets = reconciler.capture(Protocol::Tcp, defaults.listener())?;
-    let privileges = match reconciler.capture(Protocol::Udp, defaults.listener()) {
+    let mut sockets = reconciler.open_tproxy(Protocol::Tcp, defaults.listener())?;
+    let privileges = match reconciler.open_tproxy(Protocol::Udp, defaults.listener()) {
         Ok(more) => {
             sockets.extend(more);
             Privileges::All

@@ -100,10 +100,10 @@ impl Connection {
             keepalive_us: rules.keepalive.map(micros),
             half_close_timeout_us: micros(rules.half_close_timeout),
         };
-        let home = Binding::of(&rules.state, self.permit.as_ref());
+        let binding = Binding::of(&rules.state, self.permit.as_ref());
         let record = Record {
             listener: rules.state.name.clone(),
-            backend: home.backend_record(),
+            backend: binding.backend_record(),
             shard: shard.map(|address| ShardRecord {
                 address: address.into(),
                 index: 0,
@@ -120,8 +120,8 @@ impl Connection {
             record,
             sockets: sockets.into_iter().flatten().collect(),
             unsent: [to_client, to_backend],
-            home,
-            places: HeldSlots {
+            binding,
+            held_slots: HeldSlots {
                 _admission: Some(self.admission),
                 _permit: self.permit,
                 is_forwarded: false,
@@ -138,18 +138,20 @@ impl Connection {
         shard: Option<&PortShard>,
         share: impl FnOnce(Listener) -> Arc<Listener>,
     ) -> Self {
-        drop(detached.places);
-        let DetachedSession { record, home, .. } = detached;
+        drop(detached.held_slots);
+        let DetachedSession {
+            record, binding, ..
+        } = detached;
         let proxied = record.proxied_addresses();
         let client = proxied.map_or(record.peer, |it| it.source);
         let Kind::Connection(state) = record.kind else {
             unreachable!("sessions are sorted by kind");
         };
-        let shard = shard.filter(|_| home.backend.is_none());
+        let shard = shard.filter(|_| binding.backend.is_none());
         let peer = record.peer;
         let listener = match shard {
             Some(shard) => shard.port.listener_for(peer.ip(), record.local).clone(),
-            None => share(rules_of(&state, home.listener)),
+            None => share(rules_of(&state, binding.listener)),
         };
 
         let traffic = listener.traffic(cx.worker).clone();
@@ -167,7 +169,7 @@ impl Connection {
             let known = TcpError::ALL.into_iter().find(|it| it.label() == label);
             known.unwrap_or(TcpError::ClientReset)
         });
-        let backend = home.backend.zip(sockets.next());
+        let backend = binding.backend.zip(sockets.next());
         let permit = backend.map(|((pool, backend), socket)| {
             relay.resume_backend(socket, backend.stats.traffic.of(cx.worker).clone());
             BackendPermit::resumed(pool, backend, Protocol::Tcp)

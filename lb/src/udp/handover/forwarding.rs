@@ -82,12 +82,12 @@ impl Flows {
 
     /// Stops forwarding for the next few flows, and returns what was sent on them.
     pub(super) fn end_forwarding<I: Io>(&mut self, cx: &Context<I>) -> Batch {
-        let mut parcels = Vec::new();
+        let mut detached_sessions = Vec::new();
         let ended = self.handover.forwarded.extract_if(|_, _| true);
         for (_, forwarded) in ended.take(MAX_SOCKETS) {
             cx.shared.budget.flows.lower();
             if forwarded.flow.requests > 0 {
-                parcels.push(forwarded.report(cx.now));
+                detached_sessions.push(forwarded.report(cx.now));
             }
         }
         let is_last = self.handover.forwarded.is_empty();
@@ -95,7 +95,7 @@ impl Flows {
             self.handover.forwarded.shrink_to_fit();
         }
         Batch {
-            parcels,
+            detached_sessions,
             is_last,
             unready: 0,
         }
@@ -117,17 +117,17 @@ impl Flows {
 impl Forwarded {
     fn report(self: Box<Self>, now: Time) -> DetachedSession {
         let Self { flow, shard } = *self;
-        let home = Binding {
+        let binding = Binding {
             listener: Arc::clone(&flow.path.listener.state),
             backend: None,
         };
         let kind = Kind::Requests(flow.requests);
         DetachedSession {
-            record: super::record_of(&flow, &home, shard, kind, now),
+            record: super::record_of(&flow, &binding, shard, kind, now),
             sockets: Vec::new(),
             unsent: Default::default(),
-            home,
-            places: HeldSlots::default(),
+            binding,
+            held_slots: HeldSlots::default(),
         }
     }
 }
