@@ -48,10 +48,11 @@ pub(crate) enum Command {
     /// Stop reading these sockets. `reply` is dropped once they have nothing in flight.
     HoldSockets {
         sockets: Arc<[Arc<ListenSocket>]>,
+        /// With `false`, the hold of these sockets ends.
+        is_held: bool,
         reply: mpsc::Sender<()>,
     },
     Resume,
-    ResumeSockets(Arc<[Arc<ListenSocket>]>),
     ReleaseConnections {
         with_queued: bool,
         reply: mpsc::Sender<Batch>,

@@ -19,19 +19,23 @@ impl DataPlane {
 
     /// Does as [`hold`](Self::hold), for the ports with these addresses only.
     pub fn hold_ports(&self, addresses: &[ListenAddress]) {
+        self.set_ports_held(addresses, true);
+    }
+
+    /// Ends the hold of the ports with these addresses. It waits for the workers, because batches
+    /// that piled up would be started in one long turn.
+    pub fn resume_ports(&self, addresses: &[ListenAddress]) {
+        self.set_ports_held(addresses, false);
+    }
+
+    fn set_ports_held(&self, addresses: &[ListenAddress], is_held: bool) {
         let sockets = self.shared.sockets(addresses);
         let replies = self.ask_all(|reply| Command::HoldSockets {
             sockets: sockets.clone(),
+            is_held,
             reply,
         });
         for () in replies {}
-    }
-
-    /// Ends the hold of the ports with these addresses.
-    pub fn resume_ports(&self, addresses: &[ListenAddress]) {
-        let sockets = self.shared.sockets(addresses);
-        self.shared
-            .broadcast(|| Command::ResumeSockets(sockets.clone()));
     }
 
     /// Ends every [`hold`](Self::hold).

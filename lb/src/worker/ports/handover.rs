@@ -35,21 +35,18 @@ impl Ports {
     pub(in crate::worker) fn hold_sockets(
         &mut self,
         sockets: &[Arc<ListenSocket>],
+        is_held: bool,
         reply: mpsc::Sender<()>,
     ) {
         self.awaiting_quiet.push(reply);
-        self.set_held(self.slots_of(sockets), true);
+        self.is_standby &= is_held;
+        self.set_held(self.slots_of(sockets), is_held);
     }
 
     pub(in crate::worker) fn resume(&mut self) {
         self.held = [false; 2];
         self.is_standby = false;
         self.set_held(self.slots_where(|acceptor| acceptor.is_held), false);
-    }
-
-    pub(in crate::worker) fn resume_sockets(&mut self, sockets: &[Arc<ListenSocket>]) {
-        self.is_standby = false;
-        self.set_held(self.slots_of(sockets), false);
     }
 
     /// Whether another process may read some UDP port.
