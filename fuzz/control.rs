@@ -84,7 +84,7 @@ fn handover(data: &[u8]) {
     };
     let owed = Vec::from_iter(sessions.iter().map(|session| session.unsent));
     let count = sessions.iter().map(|it| it.record.sockets()).sum();
-    let detached_sessions = SessionResolver::new(2).detached_sessions(
+    let detached_sessions = SessionResolver::new(2).resolve_sessions(
         &Views::default(),
         sessions,
         vec![(); count],

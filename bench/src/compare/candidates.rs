@@ -14,8 +14,8 @@ use crate::host::{find, given_or_find};
 #[group(id = "candidates")]
 #[command(next_help_heading = "Proxies")]
 pub(super) struct Args {
-    /// Who takes part beside each --command: any of ringway-io_uring, ringway-epoll, haproxy and
-    /// nginx, separated by commas; or none [default: all that are installed]
+    /// The proxies to compare, besides any --command: any of ringway-io_uring, ringway-epoll,
+    /// haproxy and nginx, separated by commas; or none [default: all that are installed]
     #[arg(
         long,
         value_name = "NAMES",

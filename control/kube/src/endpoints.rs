@@ -78,7 +78,7 @@ impl<'a> Endpoints<'a> {
             if ready.is_empty() {
                 endpoint.serving && endpoint.terminating
             } else {
-                endpoint.ready && hint.is_none_or(|hint| hint.names_us(endpoint))
+                endpoint.ready && hint.is_none_or(|hint| hint.hints_at_us(endpoint))
             }
         };
         let backends = candidates().map(|(&address, endpoint)| Backend {
@@ -112,11 +112,11 @@ impl<'a> Hint<'a> {
             ready
                 .iter()
                 .all(|endpoint| !hint.names(endpoint).is_empty())
-                && ready.iter().any(|endpoint| hint.names_us(endpoint))
+                && ready.iter().any(|endpoint| hint.hints_at_us(endpoint))
         })
     }
 
-    fn names_us(self, endpoint: &Endpoint) -> bool {
+    fn hints_at_us(self, endpoint: &Endpoint) -> bool {
         let (Self::Node(ours) | Self::Zone(ours)) = self;
         self.names(endpoint).iter().any(|name| name == ours)
     }

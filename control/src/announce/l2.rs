@@ -151,11 +151,11 @@ impl L2Announcer {
         if subnets().any(|own| own.network.addr() == ip) {
             return Err(Error::OwnAddress(ip));
         }
-        let is_meant = |link: &&Link| match &self.configured_name {
+        let is_selected_link = |link: &&Link| match &self.configured_name {
             Some(name) => link.name == *name,
             None => subnets().any(|own| own.device == link.index && own.network.contains(&ip)),
         };
-        let mut usable = self.links.iter().filter(is_meant);
+        let mut usable = self.links.iter().filter(is_selected_link);
         let interface = usable.find_map(|link| {
             let device = link.index;
             let mac = link.mac.filter(|_| link.is_running)?;
@@ -191,8 +191,9 @@ impl L2Announcer {
 
 impl Vip {
     fn new(ip: IpAddr, interface: Interface, inherited: &[Address], now: Instant) -> Self {
-        let is_it = |left: &Address| left.device == interface.device && left.network.addr() == ip;
-        let is_present = inherited.iter().any(is_it);
+        let is_this_vip =
+            |left: &Address| left.device == interface.device && left.network.addr() == ip;
+        let is_present = inherited.iter().any(is_this_vip);
         let mut election = Election::new(ip, interface.mac, now);
         if is_present {
             election.inherit(now);

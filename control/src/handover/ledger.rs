@@ -102,7 +102,7 @@ impl Ledger {
             return;
         }
         spawn(move || {
-            let _places = held_slots;
+            let _held_slots = held_slots;
             while plane.connections() > 0 {
                 let began = Instant::now();
                 if let Err(error) = self.update(&plane) {

@@ -41,7 +41,7 @@ use crate::modes::Modes;
 use crate::views::SharedViews;
 
 #[cfg(fuzzing)]
-pub(crate) use self::resolver::SessionResolver;
+pub(crate) use self::resolve::SessionResolver;
 
 /// The parts of the process that a handover moves or pauses, on either side.
 pub(crate) struct Handover {

@@ -179,7 +179,7 @@ impl Receiver {
                     let sockets = frame.descriptors;
                     let bytes = &frame.bytes;
                     let detached_sessions =
-                        resolver.detached_sessions(&parts.views.lock(), sessions, sockets, bytes);
+                        resolver.resolve_sessions(&parts.views.lock(), sessions, sockets, bytes);
                     self.adopt(parts, detached_sessions.map_err(cannot_take_over)?)?;
                 }
                 SenderMsg::BalancerState(pools) => {

@@ -33,7 +33,7 @@ impl SessionResolver {
         }
     }
 
-    pub(crate) fn detached_sessions<S>(
+    pub(crate) fn resolve_sessions<S>(
         &mut self,
         views: &Views,
         sessions: Vec<Session<Record>>,

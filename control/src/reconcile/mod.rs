@@ -50,7 +50,7 @@ use crate::views::{ListenerView, SharedViews};
 
 /// How long a change may wait for new backends' first look-ups and probes.
 pub(crate) const WARM_UP_TIMEOUT: Duration = Duration::from_secs(1);
-/// How long a wildcard socket outlives its replacement by one address.
+/// How long a wildcard socket stays open after one on a specific address has replaced it.
 const LINGER: Duration = Duration::from_millis(500);
 
 /// Owns the snapshot and everything in it. It lives on the main thread.

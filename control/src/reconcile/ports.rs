@@ -27,7 +27,8 @@ pub(super) struct Ports {
     groups: ByAddress<OpenPort>,
     /// What listeners have claimed (or, with `None`, released) since the last commit.
     claims: HashMap<ListenAddress, Option<Rules>>,
-    /// Wildcard sockets that one address has replaced, kept for the handshakes under way.
+    /// Wildcard sockets that were replaced by a socket on a specific address. They stay open for
+    /// the handshakes under way.
     lingering: HashSet<ListenAddress>,
     /// The old process's sockets, kept until the takeover is complete.
     inherited: ByAddress<Arc<ListenSocket>>,

@@ -57,9 +57,9 @@ impl Process {
         let host_state = &self.state.modes.host_state;
         loop {
             let receiver = predecessor.clone();
-            let state = self.handover.clone();
+            let parts = self.handover.clone();
             let step = HANDOVER_THREADS
-                .run(move || receiver.next_step(&state))
+                .run(move || receiver.next_step(&parts))
                 .await;
             match step.map_err(|error| CommandError::Runtime(error.to_string()))?? {
                 Step::Host { lock, failing } => {

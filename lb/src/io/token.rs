@@ -16,13 +16,13 @@ pub(crate) struct Token {
 pub(crate) enum Op {
     /// The worker's wake-up descriptor is readable.
     Wake,
-    // The slot is a port's.
+    // For these, `slot` indexes the worker's ports.
     Accept,
     Requests,
-    // The slot is a flow's.
+    // For these, `slot` indexes its flows.
     Replies,
     GroReplies,
-    // The slot is a connection's.
+    // For these, `slot` indexes its connections.
     Connect,
     Receive,
     Send,

@@ -127,7 +127,7 @@ impl ListenSocket {
         self.is_tproxy
     }
 
-    /// The raw socket that answers for a shard.
+    /// The raw socket that sends the UDP replies of a shard.
     pub(crate) fn raw_reply(&self, shard: Fd) -> Option<Fd> {
         let mut pairs = self.raw_reply_sockets.iter().zip(&self.shards);
         pairs.find_map(|(raw_reply, &fd)| (fd == shard).then(|| Fd::of(raw_reply)))

@@ -40,7 +40,7 @@ impl SenderBackoff {
         }
     }
 
-    /// The time by which every sender has had its chance to go on.
+    /// The time by which a sender that backed off during our stalls must have retransmitted.
     pub(super) fn ends(&self) -> Time {
         self.ends
     }

@@ -51,7 +51,7 @@ pub(super) fn timeout<I: Io>(
     relay.check_unread_sockets(cx);
     let now = cx.now;
     let overdue = |relay: &Relay, span: Duration| now >= relay.silent_since() + span;
-    if !limits(relay, listener).any(|(span, _)| overdue(relay, span)) {
+    if !timeouts(relay, listener).any(|(span, _)| overdue(relay, span)) {
         return None;
     }
     // The kernel may be feeding a slow reader from what we wrote long ago.
@@ -64,7 +64,7 @@ pub(super) fn timeout<I: Io>(
         relay.last_active = relay.last_active.max(now.before(queue.since_last_sent));
         undelivered |= queue.pending || relay.has_unsent(side);
     }
-    let expired = limits(relay, listener).filter(|&(span, _)| overdue(relay, span));
+    let expired = timeouts(relay, listener).filter(|&(span, _)| overdue(relay, span));
     // Time spent waiting for a slow reader does not count towards the half-close timeout.
     let mut faults = expired.map(|(_, fault)| fault);
     faults.find(|&fault| fault != TcpError::HalfCloseTimeout || !undelivered)
@@ -81,7 +81,7 @@ pub(super) fn deadline(now: Time, relay: &Relay, listener: &Listener) -> Time {
         Time::NEVER
     };
     let expiries =
-        limits(relay, listener).map(|(span, fault)| (relay.silent_since() + span, fault));
+        timeouts(relay, listener).map(|(span, fault)| (relay.silent_since() + span, fault));
     let waived = |&(at, fault): &(Time, TcpError)| at <= now && fault == TcpError::HalfCloseTimeout;
     expiries
         .filter(|expiry| !waived(expiry))
@@ -89,7 +89,7 @@ pub(super) fn deadline(now: Time, relay: &Relay, listener: &Listener) -> Time {
 }
 
 /// Returns the timeouts that apply in the connection's present state, each with its error.
-fn limits(
+fn timeouts(
     relay: &Relay,
     listener: &Listener,
 ) -> impl Iterator<Item = (Duration, TcpError)> + use<> {

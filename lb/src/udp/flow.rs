@@ -48,8 +48,8 @@ pub(super) struct ReturnPath {
 
 pub(super) struct Flow {
     pub(super) path: ReturnPath,
-    /// The socket to the backend. The flow's slot owns it, or its detached session while it is
-    /// forwarded.
+    /// The socket to the backend. The flow's slot owns it. During a handover, while we forward
+    /// requests for the successor, the `DetachedSession` does.
     pub(super) fd: Fd,
     pub(super) permit: BackendPermit,
     pub(super) pending: [DatagramList; Direction::COUNT],

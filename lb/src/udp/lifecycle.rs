@@ -78,7 +78,7 @@ impl Flows {
             }
         }
         while cx.shared.budget.flow_shortage(0, cx.now).is_some()
-            && self.has_share_of_all(cx)
+            && self.has_fair_share_of_flows(cx)
             && self.evict_any(cx)
         {}
     }
@@ -251,7 +251,7 @@ impl Flows {
         }
         if let Some(resource) = cx.shared.budget.flow_shortage(1, cx.now) {
             cx.exhausted(resource);
-            others_must_shed |= !(self.has_share_of_all(cx) && self.evict_any(cx));
+            others_must_shed |= !(self.has_fair_share_of_flows(cx) && self.evict_any(cx));
         }
         others_must_shed
     }
@@ -272,7 +272,7 @@ impl Flows {
         Err(DropReason::OutOfResources)
     }
 
-    fn has_share_of_all<I: Io>(&self, cx: &Context<I>) -> bool {
+    fn has_fair_share_of_flows<I: Io>(&self, cx: &Context<I>) -> bool {
         self.table.live() >= cx.shared.budget.flows.get() as usize / cx.workers()
     }
 

@@ -235,7 +235,11 @@ impl<I: Io> Worker<I> {
                 let _ = reply.send(Session::oldest(matching, limit));
             }
             Command::Hold { protocol, reply } => self.ports.hold(protocol, reply),
-            Command::HoldSockets { sockets, is_held, reply } => self.ports.hold_sockets(&sockets, is_held, reply),
+            Command::HoldSockets {
+                sockets,
+                is_held,
+                reply,
+            } => self.ports.hold_sockets(&sockets, is_held, reply),
             Command::Resume => self.ports.resume(),
             Command::ReleaseConnections { with_queued, reply } => {
                 self.connections.release(cx, with_queued, reply)

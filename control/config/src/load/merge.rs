@@ -76,7 +76,7 @@ impl Layers {
             };
             return Err(Error::new(&layers.settings.origin, cause));
         }
-        layers.make_pools_of_to()?;
+        layers.create_inline_pools()?;
         for (name, pool) in &mut layers.pools {
             if own_listener && name != FLAGS_LISTENER {
                 continue;
@@ -136,7 +136,7 @@ impl Layers {
     }
 
     /// Turns each listener's `to` into a pool that bears the listener's name.
-    fn make_pools_of_to(&mut self) -> Result<()> {
+    fn create_inline_pools(&mut self) -> Result<()> {
         for (name, listener) in &mut self.listeners {
             let Some(to) = listener.get("to").cloned() else {
                 continue;

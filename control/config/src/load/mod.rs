@@ -8,7 +8,7 @@ pub mod kube_proxy;
 pub mod lint;
 mod loops;
 #[cfg(test)]
-mod manual;
+mod manual_tests;
 mod merge;
 mod modes;
 mod overlaps;

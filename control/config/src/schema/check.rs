@@ -125,7 +125,7 @@ impl Check {
         }
         if check.kind == Kind::Https {
             let client = Client::load(check.verify, check.ca.as_deref(), None);
-            // The pool's `tls` may yet stand in for the system's trust.
+            // A failure to load the system's CAs is ignored, since the pool's `tls` may have its own.
             if check.has_own_trust() || client.is_ok() {
                 check.trust = Some(client.map_err(|error| table.error(error.key, error.cause))?);
             }

@@ -90,7 +90,7 @@ fn io_uring() -> Finding {
             Finding::new("io_uring", "available")
         }
         Err(StartError::Ring(refusal)) => {
-            let fact = format!("{}; Ringway would use epoll", refusal.fact());
+            let fact = format!("{}; Ringway would use epoll", refusal.describe());
             Finding::new("io_uring", fact).fix(refusal.advice())
         }
         Err(error @ StartError::Worker(_)) => Finding::new("io_uring", error.to_string())

@@ -7,7 +7,7 @@ const MIN_KERNEL: (u32, u32) = (6, 1);
 
 /// A call that failed while a ring was set up.
 #[derive(Debug, thiserror::Error)]
-#[error("{}; {}", self.fact(), self.cause.advice())]
+#[error("{}; {}", self.describe(), self.cause.advice())]
 pub struct UringUnavailable {
     call: &'static str,
     error: io::Error,
@@ -57,7 +57,7 @@ impl UringUnavailable {
         Self { call, error, cause }
     }
 
-    pub fn fact(&self) -> String {
+    pub fn describe(&self) -> String {
         format!("{} ({}: {})", self.cause, self.call, self.error)
     }
 
