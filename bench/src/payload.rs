@@ -71,13 +71,14 @@ impl Hello {
         }
     }
 
-    /// Whether more bytes could still make a hello of these.
+    /// Whether `bytes` could be the start of a hello that has not fully arrived.
     pub(crate) fn is_incomplete(bytes: &[u8]) -> bool {
         bytes.len() < Self::LEN && bytes.iter().zip(Self::MAGIC).all(|(a, b)| a == b)
     }
 }
 
-/// Writes a datagram: its sequence number, then a window chosen by that number and the flow.
+/// Writes a datagram: its sequence number, then a slice of the pattern that depends on that number
+/// and the flow.
 pub(crate) fn fill_datagram(datagram: &mut [u8], flow: u64, sequence: u64) {
     let (header, body) = datagram.split_at_mut(size_of::<u64>());
     header.copy_from_slice(&sequence.to_be_bytes());

@@ -14,7 +14,7 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 pub(crate) struct Batch {
     buffers: Vec<u8>,
     peers: Vec<Peer>,
-    /// Both hold pointers into the fields above, and are written afresh for each call.
+    /// `vectors` and `headers` point into the fields above, and are rewritten for each call.
     vectors: Vec<libc::iovec>,
     headers: Vec<libc::mmsghdr>,
 }

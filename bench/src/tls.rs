@@ -32,7 +32,8 @@ pub(crate) fn client() -> io::Result<ClientConnection> {
     ClientConnection::new(CONFIG.clone(), name).map_err(io::Error::other)
 }
 
-/// Writes the pending TLS records, if any, to a non-blocking socket. Returns whether all were written.
+/// Writes the pending TLS records, if any, to a non-blocking socket. Returns whether all were
+/// written.
 pub(crate) fn flush(
     mut tls: Option<&mut ClientConnection>,
     socket: &mut dyn io::Write,

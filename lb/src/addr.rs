@@ -88,8 +88,8 @@ impl Host {
         }
     }
 
-    /// The address that `peer` reached at `local`. A wildcard UDP socket reports `local` without a
-    /// zone, so a link-local peer's zone stands in.
+    /// Returns the local address that `peer` sent to. A wildcard UDP socket reports `local` without
+    /// a scope id, so the scope id of a link-local peer is used instead.
     pub fn reached(local: SocketAddr, peer: SocketAddr) -> Self {
         match scope_id(local) {
             0 => Self::new(local.ip(), scope_id(peer)),

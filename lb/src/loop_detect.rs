@@ -11,11 +11,12 @@ use crate::addr::Protocol;
 /// The most times that a client may pass through us. No deliberate chain of listeners is this long.
 pub(crate) const MAX_HOPS: u8 = 8;
 
-/// Our sockets to addresses of this host, each with how often its client has passed through us.
+/// The sockets that we have connected to addresses of this host. Each has the number of times that
+/// its client has passed through Ringway.
 #[derive(Default)]
 pub(crate) struct LoopTable(DashMap<LocalSocket, u8, foldhash::fast::RandomState>);
 
-/// Identifies a connection or flow within this host, by what both of its ends know.
+/// Identifies a connection or flow within this host, by values that both of its ends can see.
 #[derive(Clone, Copy, Eq, Hash, PartialEq)]
 pub(crate) struct LocalSocket {
     pub(crate) protocol: Protocol,

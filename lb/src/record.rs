@@ -119,7 +119,7 @@ pub struct FlowRecord {
     /// Whether the flow's socket has `UDP_GRO` set, or is about to.
     #[serde(rename = "bursts")]
     pub(crate) gro_enabled: bool,
-    /// Whether the flow was to send one PROXY header, and has.
+    /// Whether the flow sends a PROXY header only once, and has already sent it.
     pub(crate) has_sent_header: bool,
     pub(crate) requests: u32,
     pub(crate) replies_owed: u64,

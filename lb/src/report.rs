@@ -21,8 +21,8 @@ pub trait Observer: Send + Sync {
     fn session_ended(&self, session: Session, reason: CloseReason);
 
     /// Says that a worker has [settled](crate::DataPlane::is_settled) on a snapshot or, after
-    /// [`watch_for_idle`](crate::DataPlane::watch_for_idle), that the last connection has gone. Check
-    /// the condition again on each call.
+    /// [`watch_for_idle`](crate::DataPlane::watch_for_idle), that the last connection has gone.
+    /// Check the condition again on each call.
     fn progressed(&self) {}
 }
 
@@ -34,7 +34,7 @@ pub enum WorkerEvent {
         cause: BackendError,
         duration: Duration,
     },
-    /// A TLS handshake with a backend failed, and the attempt before it had not.
+    /// A TLS handshake with a backend failed. Of consecutive failures, only the first is reported.
     HandshakeFailed {
         pool: Arc<PoolState>,
         backend: Arc<Backend>,
@@ -80,11 +80,11 @@ pub enum Phase {
 pub enum CloseReason {
     /// TCP: an orderly close, begun by this side.
     Closed(Side),
-    /// TCP: see [`TcpError::side`] for who did it.
+    /// TCP: the connection failed. [`TcpError::side`] says which peer caused it.
     Failed(TcpError),
     /// UDP: quiet for `udp_idle_timeout`.
     Expired,
-    /// UDP: every request has had its `udp_replies`.
+    /// UDP: every request has received the number of replies set in `udp_replies`.
     Answered,
     /// UDP: room was needed for a newer flow.
     Evicted,

@@ -137,11 +137,12 @@ labels! {
         Descriptors = "descriptors",
         Ports = "ports",
         Memory = "memory",
-        /// A worker's receive buffers. Reading waits for its next turn.
+        /// A worker's receive buffers. When they run out, reads wait for the worker's next turn.
         Buffers = "buffers",
-        /// A worker's pipes. Streams share one, and move less at a time.
+        /// A worker's splice pipes. When they run out, streams share the last one and move less at
+        /// a time.
         Pipes = "pipes",
-        /// A ring's completion queue. The kernel keeps the rest on a slower list.
+        /// An io_uring completion queue. When it is full, the kernel uses a slower overflow list.
         Completions = "completions",
     }
 }
@@ -209,7 +210,8 @@ pub struct ListenerTraffic {
 /// One `T` for each worker, made when that worker first needs it.
 pub struct PerWorker<T> {
     workers: Box<[OnceLock<Arc<T>>]>,
-    /// The shards of DSR: one for each queue of the TUN device, and a last one for the fast path.
+    /// The counters of DSR: one `T` for each queue of the TUN device, and a last one for the
+    /// nftables fast path.
     direct: OnceLock<Box<[T]>>,
 }
 
@@ -329,8 +331,8 @@ impl LocalCounter {
     }
 }
 
-// A gauge is sequentially consistent, so that a client that joins a queue and a connection that
-// closes cannot miss each other.
+// A gauge is sequentially consistent to prevent a lost wake-up: either a client that joins a queue
+// sees the freed capacity, or the connection that closes sees the queued client.
 impl Gauge {
     pub fn get(&self) -> u32 {
         self.0.load(SeqCst)

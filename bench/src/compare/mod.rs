@@ -232,8 +232,8 @@ impl CompareRun<'_> {
         Ok(Round { run, control })
     }
 
-    /// Finds the best median rate of three closed-loop runs among the peers, or among all
-    /// candidates if none is a peer.
+    /// Finds the best median rate of three closed-loop runs among the third-party proxies, or among
+    /// all candidates if there are none.
     fn top_rate(
         &self,
         testbed: &Testbed<'_>,

@@ -1,4 +1,5 @@
-//! For `--direct-return`: a client, a balancer and a backend, each in a network namespace of its own.
+//! For `--direct-return`: a client, a balancer and a backend, each in a network namespace of its
+//! own.
 //!
 //! ```text
 //! client ── balancer ── backend

@@ -129,7 +129,8 @@ impl<'a> Testbed<'a> {
         network.balancer.enter()?;
         let mut process = Process::start_forwarder(candidate, &setup)?;
         network.client.enter()?;
-        // The kernel forwards within the sender's system calls, so only the sum can be measured.
+        // The kernel forwards within the sender's system calls, so the balancer's CPU time cannot
+        // be separated. Measure this whole process and its descendants.
         let run = self.measure(std::process::id() as i32, &setup, &backends, &case.traffic);
         process.check_running()?;
         run
@@ -165,8 +166,8 @@ impl<'a> Testbed<'a> {
             ..*traffic
         };
         if traffic.kind == Kind::Idle {
-            // A proxy may listen before it has finished starting, and what it allocates for
-            // its first connection is not a cost of each.
+            // Make one connection first, so that memory allocated at start-up or for the first
+            // connection is not counted as a cost per connection.
             load::run(&plan(&one, Duration::ZERO, Duration::ZERO), &mut ())?;
         }
         let mut meter = Meter::new(root, self.cores.proxy);

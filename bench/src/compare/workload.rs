@@ -8,9 +8,9 @@ pub(super) struct Spec {
     pub(super) title: &'static str,
     pub(super) metric: Metric,
     pub(super) case: Case,
-    /// A smaller case, run beside it in each round, for [`Metric::CostGrowth`].
+    /// A smaller case that also runs in each round, as the reference for [`Metric::CostGrowth`].
     pub(super) control: Option<Case>,
-    /// The rate is fixed at half of what the fastest peer manages in a closed loop.
+    /// Whether the rate is fixed at half of the fastest third-party proxy's closed-loop rate.
     pub(super) at_half_rate: bool,
 }
 

@@ -2,8 +2,8 @@
 
 use super::Nanos;
 
-/// Schedules when each operation should start, however late the earlier ones were. A backlog is
-/// only a turn that lies in the past, so it takes no memory.
+/// Schedules when each operation should start, however late the earlier ones were. A backlog takes
+/// no memory, since it only means that the next start time is in the past.
 pub(super) struct Pacer {
     origin: Nanos,
     interval: f64,
@@ -27,7 +27,7 @@ impl Pacer {
         self.taken += 1;
     }
 
-    /// Skips the turns before `time`, and returns how many there were.
+    /// Skips the operations that were due before `time`, and returns how many there were.
     pub(super) fn skip_to(&mut self, time: Nanos) -> u64 {
         let turns = (time.saturating_sub(self.origin) as f64 / self.interval).ceil() as u64;
         let skipped = turns.saturating_sub(self.taken);

@@ -20,7 +20,7 @@ pub(super) struct TcpClient {
     kind: Kind,
     size: usize,
     tls: bool,
-    /// Chooses the next connection's place in the pattern.
+    /// The key that sets the next connection's offset in the payload pattern.
     key: u64,
     intended: Nanos,
     conn: Option<Connection>,

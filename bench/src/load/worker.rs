@@ -36,7 +36,8 @@ pub(super) fn run(plan: &Plan<'_>, index: usize, shared: &RunState) -> Result<Ta
 const TICK: Token = Token(Backend::FIRST_TOKEN - 1);
 const PACER_TIMER: Token = Token(Backend::FIRST_TOKEN - 2);
 const TICK_INTERVAL: Nanos = 10_000_000;
-/// How long before a turn the thread stops sleeping and polls, since a wake-up can take this long.
+/// How long before an operation is due the thread starts to busy-poll, since waking from a sleep
+/// can take this long.
 const SPIN: Nanos = 60_000;
 /// How many connections open at once. More would overflow a small accept queue.
 const RAMP: usize = 64;
@@ -50,7 +51,7 @@ struct Worker<'a, C> {
     clients: Clients<C>,
     stage: Stage,
     pacer: Option<Pacer>,
-    /// The time spent polling for a turn, which does not count as work.
+    /// The time spent busy-polling until an operation was due, which does not count as work.
     spun: Nanos,
     /// The clock and the thread's work time when it first saw the window open.
     window_mark: Option<(Nanos, Nanos)>,

@@ -54,8 +54,8 @@ impl Echo {
     }
 }
 
-/// The flows that have sent a PROXY header. Two generations bound the set, and keep the active
-/// flows in it.
+/// The flows that have sent a PROXY header. They are kept in two generations, so that the set is
+/// bounded and active flows stay in it.
 #[derive(Default)]
 struct ProxiedFlows {
     recent: HashSet<Peer>,

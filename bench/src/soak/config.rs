@@ -1,5 +1,4 @@
-//! Generates Ringway's configuration files. None of them allows it to end a connection that it
-//! relays.
+//! Generates Ringway's configuration files. None lets Ringway close an established connection.
 
 use fastrand::Rng;
 

@@ -114,7 +114,8 @@ impl FaultInjector {
         self.left_out = left_out;
         self.state.clone().during(Fault::Reload, costs, || {
             self.target.reload(&file)?;
-            // While a backend is dead, `kill_routed` waits for this after restarting it.
+            // Skip the wait while a backend is dead. `kill_routed` waits once it has restarted the
+            // backend.
             if moves && !self.routed_backends.iter().any(Vec::is_empty) {
                 self.await_direct_return()?;
             }

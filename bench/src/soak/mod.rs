@@ -114,8 +114,8 @@ pub(crate) fn command(args: Args) -> Result<()> {
         at_start: target.footprint()?,
         ..Soak::default()
     };
-    // Idle footprints are compared with the start of the same binary, so that one was measured
-    // first.
+    // Start the earlier release only now. The baseline footprint above must come from the binary
+    // under test, since later footprints are compared with it.
     if let Some(earlier) = &args.upgrade_from {
         target.stop()?;
         target = start(Some(earlier))?;
@@ -137,7 +137,8 @@ pub(crate) fn command(args: Args) -> Result<()> {
     Ok(())
 }
 
-/// Runs the legs. After each one the traffic stops, so that leaks show in Ringway's idle footprint.
+/// Runs the legs, which are periods of traffic. After each the traffic stops, so that leaks show in
+/// Ringway's idle footprint.
 fn run(
     args: &Args,
     state: &SoakState,

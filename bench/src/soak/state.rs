@@ -21,7 +21,7 @@ use crate::report::format::{Delivered, Tally};
 /// How often a waiting thread looks at the flags.
 pub(super) const TICK: Duration = Duration::from_millis(40);
 
-/// How long after Ringway has reported a change of backends its packet paths may still follow the old ones.
+/// How long direct return may still use the old backends after Ringway has reported a change.
 const DIRECT_RETURN_LAG: Duration = Duration::from_secs(1);
 
 const MAX_FAILURES: usize = 20;
@@ -67,7 +67,8 @@ impl SoakState {
         })
     }
 
-    /// Moves the calling thread to where the clients of `mode` are, and returns the address to call.
+    /// Moves the calling thread to where the clients of `mode` are, and returns the address to
+    /// call.
     pub(super) fn enter(&self, mode: Mode, rng: &mut Rng) -> Result<SocketAddr> {
         match &self.network {
             Some(network) if mode.is_routed() => network.client.enter()?,
@@ -115,7 +116,7 @@ impl SoakState {
         });
         drop(spans);
         let result = work();
-        // Spans nest, so the last open one is ours.
+        // Faults nest, so the last span that has not ended belongs to this call.
         let mut spans = self.spans.lock();
         if let Some(span) = spans.iter_mut().rfind(|span| span.ended.is_none()) {
             span.ended = Some(Instant::now());

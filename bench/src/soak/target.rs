@@ -34,7 +34,7 @@ pub(super) struct Target {
     pid: Pid,
     /// The processes that have handed over, and may still drain connections with terminated TLS.
     predecessors: Vec<Pid>,
-    /// The process group of them all. `None` once the last has been reaped.
+    /// The process group of all these processes. It is `None` once the last has been reaped.
     group: Option<Pid>,
 }
 
@@ -271,7 +271,8 @@ impl Target {
             .args(arguments.split(' '))
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
-            // A separate group keeps Ctrl-C, which is meant for the soak, from the command.
+            // Use a separate process group, so that a Ctrl-C for the soak does not reach the
+            // command.
             .process_group(0)
             .spawn()?;
         let started = Instant::now();
@@ -312,7 +313,8 @@ impl Drop for Target {
 enum Liveness {
     Running,
     Exited(WaitStatus),
-    /// A predecessor that was still draining has reaped it, so its status is unknown.
+    /// The exit status is unknown, because a predecessor that was still draining reaped the
+    /// process.
     Gone,
 }
 

@@ -61,7 +61,8 @@ fn run_connection(state: &SoakState, mode: Mode, listener: SocketAddr, index: u1
         let explanation = || state.explained_by(Loss::DirectFlow, since..Instant::now());
         backend = await_direct_backend(&client, &report, &abandoned, explanation);
         verdict = match (&client, &backend) {
-            // The new backend sends no reset if an earlier connection has left it these ports in TIME_WAIT.
+            // A connection that moved to another backend can hang. That backend sends no RST if it
+            // has the same addresses and ports in TIME_WAIT.
             (Ending::Hung(_), _) | (_, Ending::Hung(_)) => {
                 let hung_since = began + began.elapsed().saturating_sub(state.timeout);
                 judge_direct(&client, &backend, || {

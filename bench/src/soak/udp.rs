@@ -21,8 +21,7 @@ pub(super) const CLIENTS: usize = 8;
 const MAX_BURST: usize = 6;
 const MAX_BURST_BYTES: usize = 8 << 10;
 
-/// How long to wait before a datagram whose loss a fault explains counts as lost. It may still
-/// arrive later.
+/// How long to wait for a datagram before blaming its loss on a fault. It may still arrive later.
 const MIN_WAIT: Duration = Duration::from_millis(200);
 /// A fault that starts later than this after a datagram was sent does not explain its loss.
 const MAX_ROUND_TRIP: Duration = Duration::from_secs(1);
@@ -162,7 +161,8 @@ impl Flow {
             .and_then(|(flow, rest)| Some((flow, verify_datagram(rest, flow)?)))
             .context("a datagram is corrupt")?;
         if flow != self.id {
-            // A new socket can get the port, and so the late replies, of one that a fault ended.
+            // A new socket can reuse the port of a flow that a fault ended, and so receive that
+            // flow's late replies.
             ensure!(
                 explanation().is_some(),
                 "got a datagram of flow {flow:016x}"

@@ -28,7 +28,7 @@ pub struct Backend {
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub(crate) struct BackendId(pub(super) u64);
 
-// Each `port` below is the one that the client came in on.
+// In the methods below, `port` is the listening port that the client connected to.
 impl Backend {
     pub fn new(name: impl Into<String>, address: SocketAddr, workers: usize) -> Arc<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);

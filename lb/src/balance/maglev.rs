@@ -62,7 +62,8 @@ impl Table {
             bits: needed.next_power_of_two() as usize,
             words: OnceLock::new(),
         };
-        // A worker fills only a small table, and only for a pool's first client.
+        // Fill the table now if it is large or the pool is in use, so that no worker stalls on it.
+        // Otherwise a worker fills it for the pool's first client.
         if was_used || table.candidates.len() > MAX_LAZY_CANDIDATES {
             table.words();
         }

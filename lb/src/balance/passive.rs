@@ -53,7 +53,8 @@ impl Failures {
         self.find(port).map(PortFailures::until).unwrap_or_default()
     }
 
-    /// The failures in a row and the end of the ejection, unless several ports are in use.
+    /// Returns the count of consecutive failures and the time when the ejection ends, or `None` if
+    /// failures are tracked for several ports.
     pub(super) fn of_only_port(&self) -> Option<(u32, Time)> {
         let is_only = self.others.get().is_none();
         is_only.then(|| (self.first.in_a_row(), self.first.until()))

@@ -32,7 +32,8 @@ impl BackendPermit {
         Self::counted(pool, backend, protocol, 0)
     }
 
-    /// Wraps a slot that the caller has already added to the backend's active count.
+    /// Makes a permit for a session that the caller has already added to the backend's active
+    /// count.
     pub(super) fn counted(
         pool: Arc<PoolState>,
         backend: Arc<Backend>,

@@ -50,7 +50,8 @@ impl Pool {
         })
     }
 
-    /// Takes `last` if it is among the backends that would otherwise be chosen from.
+    /// Chooses from the first tier that has an eligible backend. It prefers `last`, the client's
+    /// previous backend, if that is eligible in the tier.
     fn choose(
         &self,
         request: &Request<'_>,
@@ -74,7 +75,7 @@ impl Pool {
     }
 }
 
-/// One pass over one tier.
+/// One search for a backend within a tier, which is either the primaries or the backups.
 struct Search<'a> {
     pool: &'a Pool,
     tier: &'a Tier,
@@ -107,8 +108,8 @@ impl<'a> Search<'a> {
         self.permit(self.eligible().find(|member| member.backend.id == last)?)
     }
 
-    /// Takes the first usable member that `next` yields. With each member comes a number, which
-    /// decides whether slow start skips it.
+    /// Takes the first usable member that `next` yields. `next` also yields a number, whose hash
+    /// decides whether a member in slow start is skipped.
     fn draw(&self, next: impl FnMut(usize) -> (u32, u64)) -> Option<BackendPermit> {
         (0..DRAWS).map(next).find_map(|(index, number)| {
             let member = self.member(index);
@@ -149,7 +150,8 @@ impl<'a> Search<'a> {
         let active_backend = candidates.map(|&index| self.member(index)).find(in_service);
         let member = match active_backend {
             Some(member) if self.is_eligible(member) => member,
-            // This client has already tried it, but one failure is no reason to move every client.
+            // The active backend has failed this client. It stays active, since one failure is no
+            // reason to move every client.
             Some(_) => return None,
             None => self.eligible().next()?,
         };

@@ -26,7 +26,7 @@ pub struct Pool {
     pub(super) tiers: Vec<Tier>,
     /// Indices into `members`, in the order of their backends' ids.
     by_id: Vec<u32>,
-    /// Nothing is up, and `on_all_down` says to try anyway.
+    /// Whether no backend is up and `on_all_down` says to try them anyway.
     trying_all: bool,
     /// A number that changes with the pool's configuration, and not with its health.
     pub(crate) revision: u64,
@@ -69,8 +69,8 @@ pub struct PoolSettings {
     pub source_addresses: Vec<SocketAddr>,
     /// TLS towards the backends. It applies to TCP only.
     pub tls: Option<BackendTlsConfig>,
-    /// The first checks or name look-ups are still under way. Until some backend is up, clients
-    /// wait instead of being refused.
+    /// Whether the first health checks or DNS look-ups are still running. Until some backend is up,
+    /// clients wait instead of being refused.
     pub starting: bool,
 }
 
@@ -113,7 +113,7 @@ pub enum Balance {
     },
 }
 
-/// What happens to a lost backend's TCP connections.
+/// What happens to the TCP connections of a backend that is removed or goes down.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum OnLoss {
     Drain,
@@ -203,8 +203,8 @@ impl Pool {
         &self.members
     }
 
-    /// For each Maglev slot, the index of the member that owns it, if the pool balances by hash and
-    /// has a backend to give.
+    /// Returns the index of the member that owns each Maglev slot, or `None` if the pool does not
+    /// balance by hash or has no usable backend.
     pub fn maglev_slots(&self) -> Option<Vec<u32>> {
         let slots = 0..MAGLEV_SLOTS;
         slots.map(|slot| self.maglev_owner(slot)).collect()

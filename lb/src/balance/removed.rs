@@ -15,7 +15,8 @@ use super::Backend;
 #[derive(Default)]
 pub struct RemovedBackends(Mutex<ByAddress>);
 
-/// Several entries of a pool can have one address.
+/// Backends by address. Each value is a list, since several backends of a pool can share an
+/// address.
 type ByAddress = BTreeMap<SocketAddr, Vec<Arc<Backend>>>;
 
 impl RemovedBackends {

@@ -1,4 +1,4 @@
-//! Weighted round robin, as a function of the turn's number.
+//! Weighted round robin, computed from a counter of picks.
 
 /// A stateless weighted round robin.
 ///
@@ -8,7 +8,7 @@
 /// by a stride near its golden section. So no table grows with the weights, and the workers share
 /// nothing but a counter.
 pub(super) struct WeightedRoundRobin {
-    /// Where each candidate's stretch ends.
+    /// The running totals of the weights, which mark where each candidate ends on the line.
     ends: Vec<u64>,
     stride: u64,
 }

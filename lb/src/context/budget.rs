@@ -13,13 +13,13 @@ const FLOW_CEILING_LIFE: Duration = Duration::from_secs(10);
 pub(crate) struct Budget {
     pub(crate) connections: Gauge,
     pub(crate) flows: Gauge,
-    /// Connections in the other process of a handover. Either process may end up with all of them, so
-    /// they count against the descriptors of both.
+    /// Connections in the other process of a handover. Either process may end up with all of them,
+    /// so they count against the descriptors of both.
     pub(crate) connections_elsewhere: AtomicUsize,
     /// Whether a worker has begun to throttle accepts since this was last cleared.
     pub(crate) has_throttled: AtomicBool,
     descriptors: AtomicUsize,
-    /// How many flows the host had ports for when they last ran out.
+    /// A temporary limit on flows, set when the host last ran out of ephemeral UDP ports.
     flow_ceiling: AtomicUsize,
     /// When `flow_ceiling` expires.
     flow_ceiling_until: AtomicU64,
@@ -47,8 +47,8 @@ impl Budget {
         self.descriptors.load(Relaxed).saturating_sub(used) / 2
     }
 
-    /// How many accepts a worker may have in flight on one socket. All workers may spend theirs
-    /// before any looks at the budget again, so the last of it is taken one at a time.
+    /// How many accepts a worker may have in flight on one socket. All of them may complete before
+    /// any worker checks the descriptor budget again, so near the limit only one is allowed.
     pub(crate) fn accepts_allowed_at_once(&self, workers: usize) -> usize {
         let margin = self.descriptors.load(Relaxed) / 8;
         if self.room_for_connections() <= margin {
@@ -57,7 +57,8 @@ impl Budget {
         (margin / workers).max(1)
     }
 
-    /// Whether the accepts that `sockets` listening sockets keep in flight could overdraw the budget.
+    /// Whether the accepts that `sockets` listening sockets keep in flight could overdraw the
+    /// budget.
     pub(crate) fn must_throttle_accepts(&self, sockets: usize, workers: usize) -> bool {
         let margin = self.descriptors.load(Relaxed) / 8;
         self.room_for_connections() < (sockets * workers).min(margin).max(1)
@@ -76,9 +77,9 @@ impl Budget {
         (has_ceiling && flows > self.flow_ceiling.load(Relaxed)).then_some(Resource::Ports)
     }
 
-    /// Caps the flows below their present number, after UDP ports have run out. Spare ports let
-    /// every worker have one. They also make it less likely that a new flow gets the port, and the
-    /// late replies, of the flow just evicted.
+    /// Limits the flows to seven eighths of their present number, after ephemeral UDP ports have
+    /// run out. The ports that this frees let every worker open new flows. They also make it less
+    /// likely that a new flow gets the port, and the late replies, of the flow just evicted.
     pub(crate) fn lower_flow_ceiling(&self, now: Time) {
         let flows = self.flows.get() as usize;
         self.flow_ceiling.store(flows - flows.div_ceil(8), Relaxed);

@@ -49,7 +49,7 @@ impl Shared {
         }
     }
 
-    /// Drops the flows whose clients no port would take.
+    /// Drops the flows whose datagrams no listening port would accept.
     pub(crate) fn retain_served(&self, detached_sessions: &mut Vec<DetachedSession>) {
         let (index, snapshot) = self.index_ports();
         detached_sessions.retain(|DetachedSession { record, .. }| {

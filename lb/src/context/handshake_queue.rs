@@ -10,11 +10,12 @@ use std::time::Duration;
 /// The CPU time in one turn after which no further step is begun.
 pub(crate) const BUDGET: Duration = Duration::from_millis(1);
 
-/// The slots of the waiting connections. A slot that has been freed or reused since does no harm.
+/// The slots of the connections that wait for a handshake step. A slot may have been freed or
+/// reused since it was queued, which is harmless.
 #[derive(Default)]
 pub(crate) struct HandshakeQueue {
-    /// One queue for each [`Progress`]. They alternate, so that a flood of hellos cannot make the
-    /// handshakes that we have already paid for time out.
+    /// One queue for each [`Progress`]. They are served alternately, so that a flood of new
+    /// ClientHellos cannot make half-finished handshakes time out.
     queues: [VecDeque<u32>; 2],
     last: usize,
     current: Option<u32>,

@@ -16,7 +16,8 @@ use crate::listen::ListenSocket;
 use crate::report::Session;
 use crate::stats::WorkerStats;
 
-/// Listings are dropped while this many commands wait, so that a stuck worker's mailbox is bounded.
+/// Requests to list sessions are dropped while this many commands are pending, so that a stuck
+/// worker's mailbox is bounded.
 const MAX_PENDING_COMMANDS: usize = 64;
 
 /// One worker's pending commands and its progress. The worker takes the lock only when woken.
@@ -33,7 +34,8 @@ pub(crate) struct Mailbox {
 pub(crate) enum Command {
     /// The connection in this slot is first in a queue, and a backend may have room.
     WakeWaiter(u32),
-    /// Evict flows: a worker with less than its share has taken the total past a shared limit.
+    /// Evict flows. Another worker has exceeded a shared limit, but has less than its share of the
+    /// flows, so it evicts none itself.
     ShedFlows,
     List {
         filter: Arc<dyn Fn(&Session) -> bool + Send + Sync>,
@@ -48,7 +50,7 @@ pub(crate) enum Command {
     /// Stop reading these sockets. `reply` is dropped once they have nothing in flight.
     HoldSockets {
         sockets: Arc<[Arc<ListenSocket>]>,
-        /// With `false`, the hold of these sockets ends.
+        /// `true` stops reading the sockets, and `false` resumes.
         is_held: bool,
         reply: mpsc::Sender<()>,
     },
@@ -68,7 +70,7 @@ pub(crate) enum Command {
         worker: usize,
         shard: Fd,
     },
-    /// The claimed flows that still exist have been sent.
+    /// Ends a claim: the other worker has sent all the claimed flows that still exist.
     EndClaim(Endpoints),
     CountLimits(mpsc::Sender<Vec<(Limit, u32)>>),
     Adopt(Vec<Incoming>),

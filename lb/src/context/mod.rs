@@ -54,9 +54,9 @@ pub(crate) struct Context<I> {
     pub(crate) handshake_queue: HandshakeQueue,
     /// Whether this turn submits its sends together, and not with a system call each.
     pub(crate) batches_sends: bool,
-    /// Reads to start at the end of the turn, in order, as far as there are buffers for them.
+    /// Deferred reads. They start in order at the end of the turn, while free buffers last.
     pub(crate) parked: VecDeque<Token>,
-    /// Queued connections of this worker whose turn may have come.
+    /// This worker's connections that wait in a pool's queue, and should try for a backend again.
     pub(crate) woken_waiters: Vec<u32>,
     port_shortages: PortShortages,
 }
@@ -130,8 +130,8 @@ impl<I: Io> Context<I> {
         }
     }
 
-    /// Reports a failure of TLS with a backend. Only the first of a run is reported, so that the log
-    /// is not flooded.
+    /// Reports a TLS failure with a backend. Of consecutive failures only the first is reported, so
+    /// that the log is not flooded.
     pub(crate) fn report_tls_failure(
         &self,
         permit: &BackendPermit,

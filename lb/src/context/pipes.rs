@@ -2,8 +2,8 @@
 
 use crate::io::{Pipe, Syscalls};
 
-/// The most pipes that a worker opens. Stalled streams may keep all but one, which is always
-/// emptied after use.
+/// The most pipes that a worker opens. Stalled streams may keep all but one. The last pipe is
+/// always emptied after use, so that other streams can still splice.
 pub(crate) const MAX_PIPES: usize = 16;
 
 #[derive(Default)]

@@ -13,7 +13,7 @@ use crate::cow_table::Key;
 use crate::record::{Kind, Record};
 use crate::snapshot::{Port, Snapshot};
 
-/// A client's address and the one that it sends to.
+/// A client's address, and the local address that it sends to.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub(crate) struct Endpoints {
     peer: SocketAddr,
@@ -26,7 +26,7 @@ pub(crate) struct Endpoints {
 #[derive(Default)]
 pub(crate) struct Unplaced {
     workers: DashMap<Endpoints, usize>,
-    /// The number of entries. It saves datagrams the map's locks while the map is empty.
+    /// The number of entries. While it is 0, a datagram skips the map and its locks.
     len: AtomicUsize,
 }
 
@@ -37,11 +37,11 @@ pub(super) struct PortIndex {
     keys: HashMap<ListenAddress, Key<Port>>,
 }
 
-/// The socket that serves a session of another process.
+/// The listening socket that will serve a session adopted from another process.
 pub(super) struct Placement<'a> {
     pub(super) port: &'a Arc<Port>,
     pub(super) shard: usize,
-    /// The shard is a guess, because the flow began on another socket.
+    /// Whether `shard` is only a guess, because the flow began on another listening socket.
     pub(super) is_unplaced: bool,
 }
 
@@ -116,8 +116,8 @@ impl PortIndex {
         snapshot.ports.get(*self.keys.get(&address)?)
     }
 
-    /// Finds the socket for a session. Returns `None` if it needs none, or none would get its
-    /// client.
+    /// Finds the listening socket for an adopted session. Returns `None` for a connection that
+    /// already has a backend, or if no socket would receive the client's packets.
     pub(super) fn place<'a>(
         &self,
         snapshot: &'a Snapshot,

@@ -51,7 +51,7 @@ impl PortShard {
         self.port.socket.address().protocol
     }
 
-    /// The name that another process knows this socket by.
+    /// Returns the record that identifies this socket to the other process of a handover.
     pub(crate) fn record(&self) -> Option<ShardRecord> {
         let socket = &self.port.socket;
         Some(ShardRecord {

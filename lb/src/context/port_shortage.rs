@@ -10,12 +10,13 @@ use foldhash::HashMap;
 
 use crate::time::Time;
 
-/// The wait grows by this for each path that is short of ports, which bounds their total cost.
+/// The back-off grows by this much for each [`Path`] that is out of source ports. That bounds the
+/// total time spent in failing connects.
 const WAIT_PER_PATH: Duration = Duration::from_millis(100);
 const MAX_WAIT: Duration = Duration::from_secs(1);
 
-/// A source address, unless the kernel chooses it, and a destination. TCP ports run out for each
-/// such pair on its own.
+/// A source address (`None` if the kernel chooses it) and a destination. Each such pair has its own
+/// supply of ephemeral TCP ports.
 type Path = (Option<SocketAddr>, SocketAddr);
 
 /// One worker's paths that were short of ports, each with the time of its next attempt.

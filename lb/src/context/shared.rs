@@ -99,7 +99,7 @@ impl Shared {
         mailboxes.all(|mailbox| mailbox.applied.load(SeqCst) >= version)
     }
 
-    /// Uncounts a connection that has closed or been detached.
+    /// Lowers the connection count, after a connection has closed or been detached.
     pub(crate) fn remove_connection(&self) {
         self.budget.connections.lower();
         if self.reports_idle.load(SeqCst) && self.budget.connections.get() == 0 {
@@ -111,7 +111,8 @@ impl Shared {
         self.is_handing_over.load(Relaxed) || self.has_fd_sharers()
     }
 
-    /// Whether a process that may be stopped can have accepts in flight on our sockets.
+    /// Whether another process may have accepts in flight on our listening sockets. If that process
+    /// is suspended, it can swallow a wake-up that we need.
     pub(crate) fn has_fd_sharers(&self) -> bool {
         self.fd_sharers.load(Relaxed) > 0
     }

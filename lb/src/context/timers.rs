@@ -16,7 +16,7 @@ pub(crate) enum TimerKey {
     Connection(u32),
     Flow(u32),
     Port(u32),
-    /// The timer of all TCP ports while accepts are throttled.
+    /// The one timer that all TCP ports share while accepts are throttled.
     Throttle,
 }
 

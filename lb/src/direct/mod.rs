@@ -25,7 +25,8 @@ pub use self::vip_table::{DsrBackend, L2NextHop, Service, VipTable};
 use self::vip_table::{Fragments, Lookup, Target};
 use crate::stats::{DropReason, LocalCounter, UnmatchedPacket};
 
-/// The size of `struct virtio_net_hdr`, which says what checksums and segmentation are still due.
+/// The size of `struct virtio_net_hdr`, the header that describes a packet's checksum and
+/// segmentation offloads.
 const OFFLOAD_LEN: usize = 10;
 const ETHERNET_LEN: usize = 14;
 const MAX_PACKET_LEN: usize = 40 + 65_535;

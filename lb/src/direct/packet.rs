@@ -25,7 +25,7 @@ pub(super) enum Kind {
         client_port: u16,
         port: u16,
     },
-    /// Only the first of a datagram's fragments has a port.
+    /// An IP fragment. Only the first fragment of a datagram has a port.
     Fragment {
         protocol: Protocol,
         id: u32,
@@ -68,8 +68,8 @@ pub(super) fn parse(bytes: &[u8]) -> Option<Packet> {
     })
 }
 
-/// Finds the flow that an ICMP error is about. The error comes from some router and quotes a reply,
-/// so the flow is that reply's, reversed.
+/// Finds the flow that an ICMP error is about. The error quotes a backend's reply, so the flow is
+/// the quoted packet's with source and destination swapped.
 fn quoted_flow(error: &Ip<'_>) -> Option<Packet> {
     let reply = Ip::parse(error.payload.get(8..)?)?;
     let has_ports = reply.fragment.is_none_or(|fragment| fragment.is_first);
@@ -143,7 +143,8 @@ impl<'a> Ip<'a> {
             fragment: None,
             payload: bytes.get(40..)?,
         };
-        // What follows the headers of a later fragment is data, whatever it looks like.
+        // Parse extension headers only up to the Fragment header of a non-first fragment, since
+        // what follows that is payload.
         while ip.fragment.is_none_or(|fragment| fragment.is_first) {
             let len = match ip.protocol {
                 HOP_BY_HOP | ROUTING | OPTIONS => 8 + 8 * usize::from(*ip.payload.get(1)?),

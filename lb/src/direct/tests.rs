@@ -51,7 +51,8 @@ fn too_big(router: &str, vip: &str, reply: &[u8]) -> Vec<u8> {
     ip(router, vip, protocol, None, &error)
 }
 
-/// A UDP listener on each port, with eight backends whose devices are numbered from it.
+/// Makes a UDP listener on each port, with eight backends whose interface indices count up from the
+/// port number.
 fn table(ports: &[u16]) -> VipTable {
     let mut table = VipTable::default();
     for &port in ports {

@@ -141,8 +141,8 @@ impl Service {
             } if self.pool.settings.balance != Balance::ClientIp => {
                 flow_slot(SocketAddr::new(packet.client, client_port), port)
             }
-            // Hash the address alone. That includes a first fragment, which must stay with the
-            // others.
+            // Hash only the client's address. First fragments do so too, although they have ports,
+            // so that all fragments of a datagram reach one backend.
             _ => client_slot(packet.client),
         };
         let owner = self.pool.maglev_owner(slot);

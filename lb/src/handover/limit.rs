@@ -17,7 +17,7 @@ pub enum Limit {
 }
 
 impl Limit {
-    /// Replaces `before` connections of another process with `after`, in one step.
+    /// Changes another process's count against this limit from `before` to `after`, in one step.
     pub(crate) fn recount(&self, before: u32, after: u32) {
         let change = after.wrapping_sub(before);
         match self {

@@ -1,8 +1,8 @@
 //! Connections and flows on their way to another process.
 //!
 //! A worker cancels what a session has in flight, waits for the completions, and gives it up as a
-//! [`DetachedSession`]. The same [`adopt`](crate::DataPlane::adopt) serves a successor and, if that fails, the
-//! process that packed it.
+//! [`DetachedSession`]. The same [`adopt`](crate::DataPlane::adopt) serves a successor and, if that
+//! fails, the process that packed it.
 
 mod limit;
 
@@ -19,11 +19,12 @@ use crate::snapshot::{Admission, ListenerState};
 /// The most sockets in one [`Batch`]. Linux passes 253 in a message.
 pub const MAX_SOCKETS: usize = 250;
 
-/// How often a cancel is repeated. One can miss its operation, which holds up the session or port.
+/// How often a cancel is repeated. A cancel can miss its operation, which would delay the handover
+/// of the session or port.
 pub(crate) const CANCEL_INTERVAL: Duration = Duration::from_millis(5);
 
-/// A connection or flow that no worker serves, with its sockets. `S` lets the control plane's decoder
-/// be fuzzed without real ones.
+/// A connection or flow in transit between workers, with its sockets. The socket type `S` is
+/// generic so that the control plane's decoder can be fuzzed without real sockets.
 pub struct DetachedSession<S = OwnedFd> {
     pub record: Record,
     /// The client's socket and then the backend's, as far as the session has them.
@@ -55,9 +56,10 @@ pub enum FlowSelection {
     /// All flows. The worker [forwards](DetachedSession::is_forwarded) requests for those whose
     /// port it still reads.
     Any,
-    /// The flows whose port is held.
+    /// The flows on ports that the worker has stopped reading.
     Held,
-    /// The flows that the worker forwards for. It stops, and reports their [`Kind::Requests`].
+    /// The detached flows whose requests the worker still forwards. It stops forwarding, and
+    /// reports each flow's count as [`Kind::Requests`].
     Forwarded,
 }
 

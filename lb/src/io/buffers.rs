@@ -43,8 +43,8 @@ pub(super) struct Mapping {
 }
 
 impl Buffers {
-    /// Room for the largest datagram and what the kernel puts in front of it. Being no multiple of
-    /// a page, it also keeps the buffers' first bytes out of each other's cache sets.
+    /// The size of a buffer: the largest datagram plus the metadata that the kernel puts before it.
+    /// It is not a multiple of the page size, so that the buffers start in different cache sets.
     pub(crate) const CAPACITY: usize = 64 * 1024 + 320;
     pub(super) const COUNT: u16 = 1024;
 
@@ -74,7 +74,8 @@ impl Buffers {
             return &mut [];
         }
         let start = self.address(buffer.id);
-        // SAFETY: as for `bytes`; and with `self` borrowed, no other slice of any buffer exists.
+        // SAFETY: as for `bytes`. `self` is also borrowed mutably, so no other slice of any buffer
+        // exists.
         unsafe { slice::from_raw_parts_mut(start.add(buffer.start as usize), buffer.len()) }
     }
 
@@ -104,7 +105,7 @@ impl Buffers {
         let (id, start) = self.offer()?;
         // SAFETY: the buffer was free, so this is the only reference to it.
         let result = read(unsafe { slice::from_raw_parts_mut(start, Self::CAPACITY) });
-        // SAFETY: offered just above, and `read` is done with it.
+        // SAFETY: the buffer was offered just above, and `read` has finished with it.
         let buffer = unsafe { self.claim(id, result.unwrap_or(0)) };
         Some(match result {
             Ok(_) => Ok(buffer),

@@ -29,7 +29,7 @@ pub(crate) struct Epoll {
     kernel: Kernel,
     buffers: Buffers,
     sockets: HashMap<Fd, Socket>,
-    /// Sockets that were readable already when a read was asked of them.
+    /// Sockets that were already readable when a receive was started on them.
     due: Vec<Fd>,
     /// Operations that have finished since the last wait.
     finished: Vec<Completion>,
@@ -41,12 +41,13 @@ pub(crate) struct Epoll {
 
 #[derive(Default)]
 struct Socket {
-    /// Tells events for this socket from late ones for an earlier holder of its number.
+    /// Distinguishes this socket's events from late events of a closed socket that had the same
+    /// descriptor number.
     serial: u32,
     /// The registered events. It is empty while the socket is not registered.
     interest: EventFlags,
-    /// Whether the socket may have data. An edge comes once, so it is remembered until a read finds
-    /// the socket drained.
+    /// Whether the socket may have data. Edge-triggered epoll reports that only once, so the flag
+    /// stays set until a read drains the socket.
     readable: bool,
     /// Whether a short read may have left data behind, as it can at a FIN or an urgent mark.
     read_until_empty: bool,
@@ -227,7 +228,8 @@ impl Io for Epoll {
         self.polled_last_time = self.finished.is_empty() || !self.polled_last_time;
         if self.polled_last_time {
             let has_work = !self.finished.is_empty() || !self.due.is_empty();
-            // epoll cannot wait for a number of events, so the last batch stands in for the next.
+            // epoll cannot wait for a number of events, so the size of the last batch is used to
+            // predict the next.
             if let Some(batch_wait) =
                 batch_wait.filter(|batch_wait| !has_work && self.last_batch < batch_wait.count)
             {

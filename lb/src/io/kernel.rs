@@ -30,7 +30,7 @@ impl Syscalls for Kernel {
         match protocol {
             Protocol::Tcp => {
                 sockopt::set_tcp_nodelay(&socket, true)?;
-                // The handshake's last ACK then rides on the client's first bytes.
+                // Delay ACKs, so that the handshake's final ACK is sent with the first data.
                 sockopt::set_tcp_quickack(&socket, false)?;
             }
             Protocol::Udp => {
@@ -53,7 +53,7 @@ impl Syscalls for Kernel {
         }
         match net::connect(&socket, &to) {
             Ok(()) | Err(Errno::INPROGRESS) => Ok(socket.into()),
-            // `EADDRNOTAVAIL` means that the ports have run out only for TCP.
+            // Only for TCP does `EADDRNOTAVAIL` mean that ephemeral ports have run out.
             Err(error) if protocol == Protocol::Udp => Err(no_address_is_no_route(error)),
             Err(error) => Err(error),
         }
@@ -170,7 +170,8 @@ impl Syscalls for Kernel {
         transmit: &Transmit<'_>,
     ) -> Result<()> {
         // The socket must receive nothing, so it binds an address that no packet is sent to: the
-        // dummy of RFC 7600, or one in the discard prefix of RFC 6666. The message names the source.
+        // dummy of RFC 7600, or one in the discard prefix of RFC 6666. The message names the
+        // source.
         let nowhere = match transmit.from.ok_or(Errno::INVAL)? {
             IpAddr::V4(_) => IpAddr::from([192, 0, 0, 8]),
             IpAddr::V6(_) => IpAddr::from([0x100, 0, 0, 0, 0, 0, 0, 1]),

@@ -45,7 +45,7 @@ pub(super) fn meta(name: &[u8], mut control: &[u8]) -> Option<RecvMeta> {
         let len: usize = header.cmsg_len as _;
         let data = control.get(HEADER_LEN..len)?;
         match (header.cmsg_level, header.cmsg_type) {
-            // `ipi_spec_dst`, which for a broadcast is an address that we can answer from.
+            // Take `ipi_spec_dst`, which is a local address to reply from even for a broadcast.
             (libc::SOL_IP, libc::IP_PKTINFO) => meta.to = Some(field::<4>(data, 4)?.into()),
             (libc::SOL_IPV6, libc::IPV6_PKTINFO) if meta.from.is_ipv6() => {
                 let to = IpAddr::from(field::<16>(data, 0)?);
@@ -162,7 +162,7 @@ pub(super) fn receive(
 
     let mut slots = slots.iter().flatten();
     for (header, slot) in headers[..result.unwrap_or(0)].iter().zip(&mut slots) {
-        // SAFETY: offered above, and the call has returned.
+        // SAFETY: the buffer was offered above, and `recvmmsg` has returned.
         let buffer = unsafe { buffers.claim(slot.id, header.msg_len as usize) };
         let control_len: usize = header.msg_hdr.msg_controllen as _;
         match meta(&slot.name, &slot.control[..control_len]) {

@@ -29,18 +29,17 @@ use crate::time::Time;
 /// stores at most this much, plus one buffer, after its receiver stalls.
 pub(crate) const RECEIVE_LIMIT: usize = 128 * 1024;
 
-/// An I/O engine.
+/// An I/O engine, which starts operations that complete later.
 ///
-/// Operations that complete later.
-///
-/// Each yields exactly one final [`Completion`], cancelled or not, and its token may not be used
-/// again before that. An operation reaches the kernel no later than the next [`wait`](Self::wait);
-/// until then its descriptor must stay open. Completions of different tokens come in any order.
+/// Each operation yields exactly one final [`Completion`], cancelled or not, and its token may not
+/// be used again before that. An operation reaches the kernel no later than the next
+/// [`wait`](Self::wait); until then its descriptor must stay open. Completions of different tokens
+/// come in any order.
 pub(crate) trait Io {
     type Syscalls: Syscalls;
 
-    /// How many connections a turn must serve before one submission of their sends beats a system call
-    /// for each.
+    /// The fewest connections in a turn for which submitting their sends together is faster than a
+    /// system call for each.
     const MIN_SEND_BATCH: usize = 8;
 
     /// Starts what was queued and sleeps until something completes, at most until `deadline`.
@@ -84,7 +83,7 @@ pub(crate) trait Io {
     /// Gives back memory that a burst took. Call it once a second.
     fn trim(&mut self);
 
-    /// Whether completions have had to queue up in the kernel since the last call.
+    /// Whether the completion queue has overflowed since the last call.
     fn take_overflow(&mut self) -> bool {
         false
     }
@@ -120,7 +119,7 @@ pub(crate) trait Syscalls {
     /// Writes what fits without waiting. `fin_follows` is as for [`Io::send`].
     fn write(&mut self, fd: Fd, bytes: &[u8], fin_follows: bool) -> Result<usize>;
     fn send_fin(&mut self, fd: Fd);
-    /// Makes the coming close a reset.
+    /// Makes the next close of the socket send a RST.
     fn reset_on_close(&mut self, fd: Fd);
     /// Sends the FIN or reset that a close would. A close sends neither while another process has
     /// the socket open too.
@@ -162,7 +161,7 @@ pub(crate) trait Syscalls {
 pub(crate) struct Source {
     /// The address to bind, with port 0. `None` leaves the choice to the kernel.
     pub(crate) address: Option<SocketAddr>,
-    /// The address is a client's, and not one of this host.
+    /// Whether `address` is the client's, which takes `IP_TRANSPARENT` to bind.
     pub(crate) transparent: bool,
     /// The socket's `SO_MARK`, or 0 for none.
     pub(crate) mark: u32,
@@ -274,7 +273,7 @@ pub(crate) struct Transmit<'a> {
 /// How far the kernel has got with what we wrote to a TCP socket.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct SendQueueInfo {
-    /// Bytes remain that the peer has not acknowledged, and still can.
+    /// Whether sent bytes are unacknowledged on a connection that is still alive.
     pub(crate) pending: bool,
     pub(crate) since_last_sent: Duration,
     /// How long the peer has been silent, if it has ignored several attempts to reach it.

@@ -3,7 +3,8 @@
 use rustix::pipe::{self, PipeFlags};
 use rustix::process::{Resource, getrlimit};
 
-/// The descriptor table is grown to this at start: 8 bytes of kernel memory each.
+/// The size that the descriptor table is grown to at start. An entry takes 8 bytes of kernel
+/// memory.
 const PREALLOCATED_DESCRIPTORS: u64 = 1 << 17;
 
 /// Grows the descriptor table and tunes `malloc`, so that neither troubles the workers later.

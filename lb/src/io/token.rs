@@ -7,7 +7,8 @@ use crate::side::Side;
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub(crate) struct Token {
     pub(crate) op: Op,
-    /// Tells apart operations of one kind on one slot: a connection's sides, a port's accepts.
+    /// Distinguishes operations of the same kind on one slot, such as those on a connection's two
+    /// sides or a port's several accepts.
     pub(crate) lane: u8,
     pub(crate) slot: u32,
 }

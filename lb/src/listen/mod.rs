@@ -48,8 +48,9 @@ pub enum BindError {
 impl ListenSocket {
     /// Binds `shards` sockets, refusing to share the address with another process.
     ///
-    /// Set `reuse_port` only if a `ListenSocket` of this process [overlaps](ListenAddress::overlaps)
-    /// the address. The two then live side by side, and the more specific one gets the clients.
+    /// Set `reuse_port` only if a `ListenSocket` of this process
+    /// [overlaps](ListenAddress::overlaps) the address. The two then live side by side, and the
+    /// more specific one gets the clients.
     pub fn bind(
         mut address: ListenAddress,
         shards: NonZeroUsize,
@@ -67,7 +68,8 @@ impl ListenSocket {
         Ok(Self::new(address, sockets))
     }
 
-    /// Takes over the [`descriptors`](Self::descriptors) of another process's socket, in their order.
+    /// Takes over the [`descriptors`](Self::descriptors) of another process's socket, in their
+    /// order.
     pub fn inherit(mut address: ListenAddress, shards: Vec<OwnedFd>) -> io::Result<Self> {
         let sockets: Vec<Socket> = shards.into_iter().map(Socket::from).collect();
         let first = sockets.first().ok_or(io::ErrorKind::InvalidInput)?;
@@ -133,7 +135,7 @@ impl ListenSocket {
         pairs.find_map(|(raw_reply, &fd)| (fd == shard).then(|| Fd::of(raw_reply)))
     }
 
-    /// A worker that serves this shard, and the shard's descriptor.
+    /// Returns a worker that reads this shard, and the shard's descriptor.
     pub(crate) fn reader_of(&self, shard: usize, workers: usize) -> Option<(usize, Fd)> {
         let fd = *self.shards.get(shard)?;
         if self.is_shared_by(workers) {
@@ -209,8 +211,8 @@ fn open(address: ListenAddress, join: bool) -> io::Result<Socket> {
         // The kernel lowers this to net.core.somaxconn.
         socket.listen(i32::MAX)?;
     }
-    // Set after the bind, `SO_REUSEPORT` admits our other shards, while a second instance's first
-    // bind still fails.
+    // Set `SO_REUSEPORT` only after the bind. Our other shards can then join, while the first bind
+    // of a second Ringway still fails.
     socket.set_reuse_port(true)?;
     Ok(socket)
 }

@@ -71,8 +71,8 @@ pub(super) fn open_raw_reply_socket(local: IpAddr) -> io::Result<Socket> {
     let local = SocketAddr::new(local, 0);
     let udp = Some(socket2::Protocol::UDP);
     let socket = Socket::new(Domain::for_address(local), Type::RAW.nonblocking(), udp)?;
-    // A raw socket gets a copy of every UDP datagram. The bind spares it most, and the filter the
-    // rest.
+    // A raw socket gets a copy of every UDP datagram. Binding it excludes most of them, and this
+    // filter drops the rest.
     let drop_all = SockFilter::new((libc::BPF_RET | libc::BPF_K) as u16, 0, 0, 0);
     socket.attach_filter(&[drop_all])?;
     socket.bind(&local.into())?;

@@ -11,8 +11,8 @@ use crate::context::Command;
 use crate::handover::{Batch, DetachedSession, FlowSelection, Limit};
 
 impl DataPlane {
-    /// Waits until no worker takes anything from the ports of this protocol, present or future.
-    /// Clients and datagrams then wait in the kernel, for whichever process reads next.
+    /// Stops reading all ports of this protocol, including ones added later, and waits until every
+    /// worker has stopped. Clients and datagrams then queue in the kernel for the next reader.
     pub fn hold(&self, protocol: Protocol) {
         for () in self.ask_all(|reply| Command::Hold { protocol, reply }) {}
     }
@@ -22,8 +22,8 @@ impl DataPlane {
         self.set_ports_held(addresses, true);
     }
 
-    /// Ends the hold of the ports with these addresses. It waits for the workers, because batches
-    /// that piled up would be started in one long turn.
+    /// Resumes reading the ports with these addresses. It waits for the workers, since a worker
+    /// would otherwise start several queued batches of ports in one long turn.
     pub fn resume_ports(&self, addresses: &[ListenAddress]) {
         self.set_ports_held(addresses, false);
     }
@@ -43,9 +43,9 @@ impl DataPlane {
         self.shared.broadcast(|| Command::Resume);
     }
 
-    /// Notes that another process, which may be stopped, has copies of our sockets. Workers then
-    /// rearm their accepts every second, in case it took a wake-up, and shut sockets down before
-    /// closing them.
+    /// Notes that another process has copies of our sockets. If it is suspended, it may swallow a
+    /// wake-up, so workers resubmit their accepts every second. They also shut sockets down before
+    /// closing them, so that the peer sees the close.
     pub fn begin_fd_sharing(&self) {
         self.shared.fd_sharers.fetch_add(1, Relaxed);
     }
@@ -91,7 +91,7 @@ impl DataPlane {
         Some(counts)
     }
 
-    /// Counts `after` connections of another process against a limit, in place of `before`.
+    /// Changes another process's count against a limit from `before` connections to `after`.
     pub fn recount_elsewhere(&self, limit: &Limit, before: u32, after: u32) {
         limit.recount(before, after);
         if let Limit::Backend(pool, _) = limit
@@ -101,7 +101,7 @@ impl DataPlane {
         }
     }
 
-    /// Drops the flows whose clients no port would take, since they would end on arrival.
+    /// Drops the flows whose datagrams no port would accept, since adopting would only close them.
     pub fn retain_served(&self, detached_sessions: &mut Vec<DetachedSession>) {
         self.shared.retain_served(detached_sessions);
     }

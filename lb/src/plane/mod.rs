@@ -117,8 +117,8 @@ impl DataPlane {
         self.shared.budget.connections.get() as usize
     }
 
-    /// From now on, calls [`Observer::progressed`] whenever [`connections`](Self::connections) falls to
-    /// zero. Read that count after this call, since it may be zero already.
+    /// From now on, calls [`Observer::progressed`] whenever [`connections`](Self::connections)
+    /// falls to zero. Read that count after this call, since it may be zero already.
     pub fn watch_for_idle(&self) {
         self.shared.reports_idle.store(true, SeqCst);
     }

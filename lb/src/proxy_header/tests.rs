@@ -119,7 +119,8 @@ proptest! {
 proptest! {
     #![proptest_config(seeded(30_000))]
 
-    /// We may be stricter than `ppp`, but what we take it must read alike.
+    /// Our decoder may be stricter than `ppp`, but both must agree on every header that ours
+    /// accepts.
     #[test]
     fn damaged_headers_never_panic_and_agree_with_ppp(
         (_, mut header) in any_header(),

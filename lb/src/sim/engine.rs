@@ -130,7 +130,8 @@ impl SimIo {
                 .ok()
                 .map(|client| Event::Accepted(Ok(client))),
             Op::Send => {
-                // The send takes the error, and a read in flight is left with what looks like a FIN.
+                // The send consumes the socket's error, so a read in flight sees what looks like a
+                // FIN.
                 if kernel.rng.u8(..4) == 0 && kernel.inject("reset during a send") {
                     kernel.stream(fd).reset();
                 }
@@ -206,7 +207,7 @@ impl SimIo {
 impl Io for SimIo {
     type Syscalls = SimSyscalls;
 
-    /// A run has few connections, and must try both ways of sending.
+    /// This is low so that the few connections of a run exercise both batched and direct sends.
     const MIN_SEND_BATCH: usize = 2;
 
     fn wait(
@@ -269,7 +270,8 @@ impl Io for SimIo {
         if token.side() == Side::Client {
             self.clients.insert(token.slot, index);
         } else {
-            // The worker has settled on this backend.
+            // A receive shows that the worker has chosen this backend for good, so pair the client
+            // with it.
             let streams = &mut kernel.borrow_mut().streams;
             let client = streams[index].partner.expect("it was dialled for a client");
             streams[client].partner = Some(index);

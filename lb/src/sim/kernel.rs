@@ -19,7 +19,7 @@ use crate::io::{
 };
 use crate::time::Time;
 
-/// What must happen in some run for the search to count.
+/// The events that must each occur in at least one run, or the test fails.
 pub(super) const EVENTS: [&str; 21] = [
     "clean close",
     "connect refused",
@@ -216,7 +216,8 @@ impl Kernel {
 
     fn check_reset(&mut self, index: usize) {
         let stream = &self.streams[index];
-        // A backend that the worker gave up on has a client, but is not that client's backend.
+        // An abandoned backend connection still names its client, so check that the client names it
+        // too.
         let is_paired = |source: &&Stream| source.partner == Some(index);
         let owed = !stream.peer_reset && !self.may_abort;
         let Some(source) = self.partner(index).filter(is_paired).filter(|_| owed) else {

@@ -22,7 +22,8 @@ pub(super) struct Stream {
     pub(super) payload: &'static [u8],
     /// The header that a backend must get for this client.
     pub(super) header_for_backend: Vec<u8>,
-    /// The peer resets once it has sent this much; past the end means after its FIN.
+    /// The peer resets after sending this many bytes. A value past the end puts the reset after its
+    /// FIN.
     reset_after: Option<usize>,
     /// The peer sends its FIN only after seeing ours.
     pub(super) closes_last: bool,
@@ -43,7 +44,8 @@ pub(super) struct Stream {
     pub(super) link: Link,
     pub(super) resets_on_close: bool,
     pub(super) keepalive: bool,
-    /// A backend does not hear of us until we write or acknowledge.
+    /// Whether the handshake's final ACK is delayed, so that the backend sees the connection only
+    /// once we write or acknowledge.
     pub(super) delays_acks: bool,
     /// The stream that this one's bytes must go to.
     pub(super) partner: Option<usize>,
@@ -126,8 +128,8 @@ impl Stream {
         self.peer_reset || self.link == Link::Failed
     }
 
-    /// Reads as in Linux: bytes first, then a FIN, then the error, once. After that it looks like a
-    /// FIN.
+    /// Reads in Linux's order: queued bytes, then a FIN, then the socket's error. The error is
+    /// returned once, and later reads look like a FIN.
     pub(super) fn take(&mut self, limit: usize) -> Result<Vec<u8>> {
         if self.read == self.arrived {
             return match (self.peer_fin, self.peer_reset) {

@@ -31,7 +31,8 @@ pub struct Listener {
     /// Backends that are dialled from our own address even in transparent mode (SNAT), because
     /// their reply to a client's address would not pass through us.
     pub masquerade_backends: Networks,
-    /// Rules by source network. The first that contains the peer replaces this listener's.
+    /// Rules by source network. The first override that contains the peer replaces this listener's
+    /// rules.
     pub source_overrides: Vec<SourceOverride>,
     /// The version of the PROXY header to send to TCP backends.
     pub send_proxy: Option<Version>,
@@ -55,7 +56,8 @@ pub struct Listener {
     pub udp_requests: Option<NonZeroU32>,
 }
 
-/// Other rules for some peers. They share the listener's state, and have no overrides themselves.
+/// Alternative rules for peers in some networks. They share the listener's state, and cannot have
+/// overrides of their own.
 #[derive(Clone)]
 pub struct SourceOverride {
     pub peers: Arc<Networks>,
@@ -188,7 +190,8 @@ impl Listener {
             return Ok(());
         };
         let mut count = self.state.per_client.entry(client).or_insert(0);
-        // Count the client even if it is refused, so that the release removes a newly made entry.
+        // Count the client even if it is refused, so that dropping the admission removes the map
+        // entry that may just have been made.
         *count += 1;
         admission.client = Some(client);
         if *count > limit {

@@ -1,4 +1,4 @@
-//! Keeps timeouts from counting a sender's silence that we have caused.
+//! Extends timeouts while a sender is silent because of our own backpressure.
 //!
 //! While a relay does not read, its full receive buffer may drop a segment or refuse window probes,
 //! and the sender doubles its retransmission timeout each time. After reading resumes, the sender
@@ -30,8 +30,8 @@ impl SenderBackoff {
         self.stalled_since = self.stalled_since.min(now);
     }
 
-    /// Ends a stall, and extends the allowance by its length. Stalls that follow each other closely
-    /// add up, since the window may stay shut between them.
+    /// Ends a stall, and allows the sender to stay silent for as long again. Stalls in close
+    /// succession add up, since the receive window may stay closed between them.
     pub(super) fn end_stall(&mut self, now: Time) {
         let began = std::mem::replace(&mut self.stalled_since, Time::NEVER);
         if began != Time::NEVER {

@@ -14,8 +14,8 @@ use crate::time::Time;
 /// How often a half-closed or stalled connection is checked.
 const POLL: Duration = Duration::from_secs(1);
 
-/// How long a peer may delay reading its last bytes while it still writes to a receiver that is
-/// gone.
+/// The timeout for a peer that keeps sending after the other peer has gone, and does not read the
+/// last bytes that we have for it.
 const WRITER_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Returns why the connection should close now, if its FINs or errors say so.
@@ -23,8 +23,8 @@ pub(super) fn should_close<I: Io>(cx: &mut Context<I>, relay: &mut Relay) -> Opt
     let Some(fault) = relay.fault else {
         let done = Side::BOTH.iter().all(|&side| relay.is_drained(side));
         let closed_by = relay.first_fin.filter(|_| done)?;
-        // Stay open until all is acknowledged: the kernel gives up on a closed socket whose peer
-        // does not read for some minutes.
+        // Keep the sockets open until all data is acknowledged. The kernel drops an orphaned
+        // socket, with its unsent data, if the peer does not read for some minutes.
         let is_unacknowledged = |side| relay.awaits_acknowledgement(cx, side);
         if Side::BOTH.into_iter().any(is_unacknowledged) {
             relay.linger(cx);
@@ -54,7 +54,8 @@ pub(super) fn timeout<I: Io>(
     if !timeouts(relay, listener).any(|(span, _)| overdue(relay, span)) {
         return None;
     }
-    // The kernel may be feeding a slow reader from what we wrote long ago.
+    // The connection is not idle if the kernel is still sending our earlier writes to a slow
+    // reader.
     let mut undelivered = false;
     for side in Side::BOTH {
         let Some(fd) = relay.fd(side).filter(|_| !relay.is_broken(side)) else {

@@ -42,7 +42,7 @@ pub(super) struct Connection {
     /// The search for a backend, until one is connected.
     dialer: Option<Box<Dialer>>,
     permit: Option<BackendPermit>,
-    /// Present from the connect until the backend has shown that it serves.
+    /// Set from the connect until the backend proves healthy, for passive health.
     unanswered: Option<Unanswered>,
     peer: SocketAddr,
     /// The address that the client reached. Its IP is unspecified on a wildcard port.
@@ -193,8 +193,8 @@ impl Connection {
                 continue;
             };
             let fd = Fd::of(&socket);
-            // Do not reset a lingering connection: the kernel can still deliver its complete
-            // streams.
+            // Do not reset a connection that only waits for ACKs: the kernel can still deliver both
+            // streams in full.
             let has_failed = matches!(reason, CloseReason::Failed(_)) && !self.relay.is_lingering();
             if has_failed {
                 cx.io.syscalls().reset_on_close(fd);

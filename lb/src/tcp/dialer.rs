@@ -71,7 +71,8 @@ enum State {
 enum Abort {
     /// The failure counts against the backend.
     Failed(BackendError),
-    /// The backend is not at fault: it was removed or marked down, or we were too busy to answer it.
+    /// The backend is not at fault: it was removed or marked down, or we were too busy to answer
+    /// it.
     NoFault,
 }
 
@@ -180,7 +181,8 @@ impl Dialer {
                     return Ok(());
                 }
                 Err(DialError::Backend(cause)) => self.fail_attempt(cx, permit, Some(cause)),
-                // Ports run out for one backend at a time.
+                // Source ports run out for each backend separately, so another backend may still
+                // work.
                 Err(DialError::Exhausted(Resource::Ports)) => cx.release(permit),
                 Err(DialError::Exhausted(_)) => {
                     cx.release(permit);
@@ -284,7 +286,8 @@ impl Dialer {
         request: &DialRequest<'_>,
         tried: &[BackendId],
     ) -> Result<BackendPermit, PickError> {
-        // A first attempt must not overtake the queue. A retry has had its turn already.
+        // A first attempt must not overtake queued clients. A retry may, since it has already been
+        // through the queue.
         let first = self.pool.state.queue.first().filter(|_| tried.is_empty());
         if first.is_some_and(|first| first != self.waiter(cx)) {
             return Err(PickError::Wait);
@@ -314,7 +317,8 @@ impl Dialer {
                 let ticket = Ticket::take(self.pool.state.clone(), self.waiter(cx));
                 let since = cx.now;
                 self.enter(cx, State::Queued { ticket, since });
-                // A backend may have got room just before we joined the queue.
+                // Wake the first waiter, in case a backend fell below its limit just before we
+                // joined the queue.
                 cx.wake_waiter(&self.pool.state);
             }
         }

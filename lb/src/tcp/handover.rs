@@ -27,7 +27,7 @@ pub(super) struct PendingDetach {
 }
 
 impl Connections {
-    /// Begins to freeze the next batch. One must have been answered before another is asked for.
+    /// Begins to freeze the next batch of connections. The previous batch must have been answered.
     pub(crate) fn release<I: Io>(
         &mut self,
         cx: &Context<I>,
@@ -118,8 +118,8 @@ impl Connections {
         }
     }
 
-    /// Freezes a detaching connection, and packs it once it is quiet. Returns false if it must stay
-    /// after all.
+    /// Freezes a detaching connection, and packs it once it has no I/O in flight. Returns false if
+    /// it can no longer be handed over.
     pub(super) fn try_detach<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) -> bool {
         let detach = self.detach.as_mut().expect("set with `is_detaching`");
         let connection = &mut self.slots[slot as usize];
@@ -157,8 +157,8 @@ impl Connections {
     }
 }
 
-/// Why the pool closes this backend's connections, if it does. It may have lost the backend while
-/// they were elsewhere.
+/// Returns the error to close an adopted connection with, if the pool closes this backend's
+/// connections. The backend may have been removed or gone down during the handover.
 fn loss_in(pool: &Pool, backend: &Backend) -> Option<TcpError> {
     let (policy, fault) = match pool.member(backend.id) {
         None => (pool.settings.on_backend_removed, TcpError::BackendRemoved),

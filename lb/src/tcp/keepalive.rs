@@ -56,8 +56,8 @@ impl Keepalive {
         }
     }
 
-    /// Enables keepalive, and checks both peers. It reports one as vanished only once the other has
-    /// received all its bytes.
+    /// Enables keepalive, and checks both peers. A peer is reported as vanished only once the other
+    /// peer has received all bytes meant for it, or has vanished too.
     pub(super) fn handle_timeout<I: Io>(
         &mut self,
         cx: &mut Context<I>,

@@ -36,7 +36,8 @@ pub(super) struct Relay {
     pub(super) last_active: Time,
     backoff: SenderBackoff,
     pub(super) first_fin: Option<Side>,
-    /// Both streams and both FINs are with the kernel, which has yet to deliver them.
+    /// Whether all data and both FINs have been handed to the kernel, and the sockets stay open
+    /// only until they are acknowledged.
     has_lingered: bool,
     /// The first error on either socket.
     pub(super) fault: Option<TcpError>,
@@ -60,8 +61,8 @@ struct End {
     /// Whether the socket was reset or timed out. Reads then end as if at a FIN, which must not be
     /// passed on.
     aborted: bool,
-    /// Whether ACKs are still delayed. A backend's socket starts so, for its first ACK to ride on
-    /// our first write.
+    /// Whether ACKs are still delayed. A backend's socket starts that way, so that the handshake's
+    /// final ACK is sent with our first write.
     delays_acks: bool,
     splice_heuristic: SpliceHeuristic,
     /// The bytes that wait to be written to this socket.
@@ -72,7 +73,8 @@ struct End {
 enum Input {
     #[default]
     Open,
-    /// The stream ended during a send, which may have taken the error that says why.
+    /// A read saw the end of the stream while a send was in flight. It may be a reset and not a
+    /// FIN, since the send may have consumed the socket's error.
     EndedDuringSend,
     Ended,
 }
@@ -239,7 +241,7 @@ impl Relay {
     pub(super) fn handle_readable<I: Io>(&mut self, cx: &mut Context<I>, from: Side, splice: bool) {
         self.end_mut(from).reading = Reading::Idle;
         if splice && !self.splice(cx, from) {
-            // Go back to plain reads. A splice stops alike at a FIN and at an urgent mark, and a
+            // Go back to plain reads. `splice` stops at both a FIN and TCP urgent data, and only a
             // read can tell them apart.
             self.end_mut(from).splice_heuristic = SpliceHeuristic::default();
         }
@@ -268,7 +270,7 @@ impl Relay {
         });
     }
 
-    /// Looks for errors on sockets that are not being read, where no completion would tell.
+    /// Checks for errors on sockets with no read in flight, since no completion would report them.
     pub(super) fn check_unread_sockets<I: Io>(&mut self, cx: &mut Context<I>) {
         for side in Side::BOTH {
             let end = self.end(side);
@@ -351,7 +353,7 @@ impl Relay {
         !end.unsent.is_empty() || end.writing != Writing::Idle
     }
 
-    /// Whether a full socket keeps the other from being read.
+    /// Whether one socket's send buffer is full, so that the other socket is not being read.
     pub(super) fn is_stalled(&self) -> bool {
         self.ends.iter().any(|end| end.writing == Writing::Watching)
     }
@@ -361,7 +363,8 @@ impl Relay {
         self.has_ended(from) && !self.has_unsent(from.other())
     }
 
-    /// When the present silence began, not counting what a sender's backoff explains.
+    /// Returns when the connection went idle. Time in which a sender may be in retransmission
+    /// backoff does not count as idle.
     pub(super) fn silent_since(&self) -> Time {
         match self.fault {
             Some(_) => self.last_active,
@@ -369,13 +372,13 @@ impl Relay {
         }
     }
 
-    /// Whether the kernel holds bytes for this side that may be waiting for their reader.
+    /// Whether this side's socket has unacknowledged bytes that a slow reader may be holding up.
     pub(super) fn awaits_acknowledgement<I: Io>(&self, cx: &mut Context<I>, to: Side) -> bool {
         let is_pending = |fd| cx.io.syscalls().has_unacknowledged(fd);
         self.bytes[to.other().outward()] > MIN_WINDOW && self.fd(to).is_some_and(is_pending)
     }
 
-    /// Sends the FINs that a close would have, for a relay that is drained and stays open.
+    /// Sends both FINs without closing the sockets, which stay open until all data is acknowledged.
     pub(super) fn linger<I: Io>(&mut self, cx: &mut Context<I>) {
         if !mem::replace(&mut self.has_lingered, true) {
             for fd in self.ends.iter().filter_map(End::fd) {
@@ -496,8 +499,8 @@ impl Relay {
             cx.exhausted(Resource::Pipes);
             return false;
         };
-        // If the last pipe stalls, its bytes must be copied out, so fill it only as far as we may
-        // store.
+        // The last pipe cannot be kept, so what the receiver does not take is copied to the heap.
+        // Limit it to the amount that a relay may store.
         let limit = if is_last { RECEIVE_LIMIT } else { SPLICE_LIMIT };
         let len = match cx.io.syscalls().splice_in(fd, &pipe, limit) {
             Ok(len @ 1..) => len,
@@ -530,7 +533,7 @@ impl Relay {
         end.aborted = !is_whole;
     }
 
-    /// Releases a buffer, and returns what a write left of it.
+    /// Releases a buffer, and returns the bytes of it that were not written.
     fn unwritten<I: Io>(
         &mut self,
         cx: &mut Context<I>,

@@ -24,7 +24,7 @@ pub(crate) struct Codec {
     pending: Vec<u8>,
     peer_has_closed: bool,
     has_closed: bool,
-    /// How many more hellos may come that need [`invalid_name::swap`].
+    /// How many more ClientHellos may arrive that must pass through [`invalid_name::swap`].
     hellos_to_swap: u8,
 }
 
@@ -304,8 +304,8 @@ fn encrypt<'a, Data>(
     }
 }
 
-/// How many bytes would complete the record that `start` begins. It only saves copying: where
-/// `start` holds a part of a handshake message, any answer will do.
+/// Returns how many more bytes complete the record that `start` begins. The result only limits
+/// copying, so it may be wrong when `start` holds part of a handshake message.
 fn missing_from(start: &[u8]) -> usize {
     let whole = match *start {
         [_, _, _, high, low, ..] => {

@@ -16,8 +16,8 @@ use super::hello::{CLIENT_HELLO, HANDSHAKE_RECORD, extension_offsets};
 const SERVER_NAME: [u8; 2] = [0, 0];
 const PRIVATE_USE: [u8; 2] = [0xff, 0x7e];
 
-/// Returns `base` with hashes that undo the swap. Call it once, since it leaks the suites, as
-/// rustls needs.
+/// Returns `base` with transcript hashes that undo the swap. Call it only once: it leaks the cipher
+/// suites, since rustls needs them to be `'static`.
 pub fn provider(base: &CryptoProvider) -> CryptoProvider {
     let common = |base: &CipherSuiteCommon| CipherSuiteCommon {
         hash_provider: Box::leak(Box::new(Restoring(base.hash_provider))),

@@ -88,7 +88,8 @@ impl Termination {
             Some(closest @ [first, ..]) => (closest, first),
             _ => return &self.first,
         };
-        // A wildcard may stand in for an expired certificate, but not to get round its `client_ca`.
+        // A wildcard certificate may replace an expired one only if both have the same rules for
+        // client certificates. Otherwise a client could bypass `client_ca`.
         let wider = matching.flatten();
         let wider = wider.filter(|identity| identity.client_rule == first.client_rule);
         let mut candidates = closest.iter().chain(wider);

@@ -23,8 +23,8 @@ const MAX_GSO_LEN: usize = 65_507;
 
 const BURST: usize = 4;
 
-/// How long a flow goes without retrying replies on a new socket, after such a retry has failed
-/// too.
+/// A reply that finds the send buffer full is retried on a new socket. If that fails too, the flow
+/// makes no such retry for this long.
 const CONGESTION_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
@@ -48,8 +48,8 @@ pub(super) struct ReturnPath {
 
 pub(super) struct Flow {
     pub(super) path: ReturnPath,
-    /// The socket to the backend. The flow's slot owns it. During a handover, while we forward
-    /// requests for the successor, the `DetachedSession` does.
+    /// The socket to the backend. The flow's slot owns it, except while we forward requests for a
+    /// successor, when the `DetachedSession` owns it.
     pub(super) fd: Fd,
     pub(super) permit: BackendPermit,
     pub(super) pending: [DatagramList; Direction::COUNT],
@@ -65,7 +65,7 @@ pub(super) struct Flow {
     pub(super) requests: u32,
     pub(super) replies_owed: u64,
     pub(super) last_active: Time,
-    /// The time under which the flow stands in the LRU list.
+    /// The timestamp of this flow's entry in the LRU list.
     pub(super) lru_time: Time,
     pub(super) timer: TimerHandle,
     pub(super) overflow: OverflowMeter,
@@ -74,13 +74,14 @@ pub(super) struct Flow {
     backend_traffic: Arc<Traffic>,
     /// The PROXY header for the next request. It is empty if that needs none.
     header: Vec<u8>,
-    /// Which requests get a header. A flow that stays on a removed backend keeps what that expects.
+    /// Which requests get a PROXY header. A flow that stays on a removed backend keeps the mode
+    /// that this backend expects.
     pub(super) header_mode: Option<DatagramHeader>,
     /// When the flow's source address was last known to be on this host.
     pub(super) source_checked: Time,
     /// The end of the current [`CONGESTION_PAUSE`].
     congested_until: Time,
-    /// For each direction, the GSO segment length from which the path has refused a send.
+    /// For each direction, the smallest GSO segment length at which a send has failed.
     segment_limits: [usize; Direction::COUNT],
     pub(super) bytes: [u64; Direction::COUNT],
     pub(super) opened: Time,
@@ -201,7 +202,7 @@ impl Flow {
         }
     }
 
-    /// Whether the flow was to send one PROXY header, and has.
+    /// Whether the flow sends a PROXY header only once, and has already sent it.
     pub(super) fn has_sent_header(&self) -> bool {
         self.header.is_empty() && self.header_goes_once()
     }
@@ -403,7 +404,7 @@ fn send_raw(
     payload: &[u8],
 ) -> Result<(), Errno> {
     let header = header::encode(key.local, key.peer, payload);
-    // A raw socket would read the port as a protocol.
+    // Clear the port, since a raw socket would read it as an IP protocol number.
     let mut to = key.peer;
     to.set_port(0);
     let transmit = Transmit {

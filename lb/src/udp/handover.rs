@@ -53,7 +53,7 @@ struct PendingDetach {
 }
 
 impl Flows {
-    /// Begins to pack the next batch. One must have been answered before another is asked for.
+    /// Begins to pack the next batch of flows. The previous batch must have been answered.
     pub(crate) fn release<I: Io>(
         &mut self,
         cx: &Context<I>,
@@ -179,7 +179,8 @@ impl Flows {
         if state.has_sent_header {
             flow.note_header_sent();
         }
-        // The predecessor may have begun another flow for a client whose first had left.
+        // The predecessor may have opened a second flow for a client after handing over the first.
+        // The newer flow replaces the older.
         if let Some(earlier) = self.table.find(&key).filter(|_| state.is_current) {
             self.table.supersede(earlier);
         }

@@ -31,7 +31,8 @@ impl Flows {
         if self.table.live() == 0 {
             return;
         }
-        // A TPROXY socket has the clients of any port.
+        // Index the sockets by port. A TPROXY socket is under `None`, since it receives for any
+        // port.
         let mut by_port: HashMap<Option<u16>, Vec<&PortShard>> = HashMap::default();
         for shard in shards {
             let socket = &shard.port.socket;
@@ -176,7 +177,7 @@ impl Flows {
             .count(cx.io.syscalls(), flow.fd, &flow.traffic);
         cx.timers.clear(TimerKey::Flow(slot), &mut flow.timer);
         if flow.receiving.is_some() {
-            // The receive keeps the socket alive, but its port may be needed now.
+            // The receive in flight keeps the socket open, so free its port now for other flows.
             cx.io.syscalls().release_port(flow.fd);
             self.cancel_receive(cx, slot);
         }
@@ -195,7 +196,7 @@ impl Flows {
         }
     }
 
-    /// Puts a flow under the port that now gets its client's datagrams.
+    /// Moves a flow to the listening socket that now receives its client's datagrams.
     pub(super) fn rebind<I: Io>(&mut self, cx: &mut Context<I>, slot: u32, shard: &PortShard) {
         self.table.lru_remove(slot);
         let flow = self.table.flow(slot);
@@ -236,8 +237,8 @@ impl Flows {
         slot
     }
 
-    /// Evicts for a new flow if a limit is reached and this worker has its share of the flows.
-    /// Returns true if it has less, so that other workers must evict.
+    /// Evicts flows to make room for a new one, if a limit is reached. A worker with less than its
+    /// share of the flows evicts none, and returns true so that the others are asked to.
     fn make_room<I: Io>(&mut self, cx: &mut Context<I>, listener: &Arc<Listener>) -> bool {
         let id = ListenerId::of(&listener.state);
         let bound = listener.udp_max_flows.get();

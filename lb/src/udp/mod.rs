@@ -292,7 +292,8 @@ impl Flows {
             };
             match replacement {
                 Some(replacement) => slot = replacement,
-                // The error was an earlier datagram's, so the backend may be back by now.
+                // No other backend is left, so try this one once more. The error came from an
+                // earlier datagram, and the backend may have recovered.
                 None => has_no_fallback = true,
             }
         }
@@ -301,8 +302,8 @@ impl Flows {
 
     fn end_answered<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) {
         let flow = self.table.flow(slot);
-        // A flow that awaits no reply ends too soon for ICMP from afar, so check for a local
-        // refusal.
+        // A flow that expects no reply closes before a remote ICMP error can arrive. An error from
+        // this host is already pending, so check for that.
         if flow.path.listener.udp_replies == Some(0)
             && let Err(error) = cx.io.syscalls().take_error(flow.fd)
         {

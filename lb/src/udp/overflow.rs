@@ -6,8 +6,8 @@ use crate::io::{Datagrams, Fd, Syscalls};
 use crate::stats::{DropReason, ListenerTraffic};
 use crate::time::Time;
 
-/// The volume from which a socket may have overflowed. It is less than any socket buffer holds,
-/// counting the kernel's overhead for each datagram.
+/// How many received bytes make it worth asking the kernel for a socket's drops. It is less than
+/// any socket buffer holds, counting the kernel's overhead for each datagram.
 const SUSPICIOUS_VOLUME: usize = 32 * 1024;
 const DATAGRAM_OVERHEAD: usize = 512;
 const DELAY: Duration = Duration::from_secs(1);

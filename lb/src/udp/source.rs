@@ -15,7 +15,8 @@ use crate::time::Time;
 /// How long an IPv6 flow may send without a reply before its source address is looked at.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-/// The last address that was found on the host, which most flows share, and when that was.
+/// The source address that was last confirmed to be on this host, and the time of that check. Most
+/// flows share one address, so this saves checks.
 #[derive(Default)]
 pub(super) struct SourceCheck(Option<(IpAddr, Time)>);
 

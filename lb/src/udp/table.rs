@@ -140,7 +140,8 @@ impl FlowTable {
         }
     }
 
-    /// The oldest flow of the listener that has the most, so that a flood pays for itself.
+    /// Returns the oldest flow of the listener with the most flows, so that a flood on one listener
+    /// evicts that listener's own flows.
     pub(super) fn eviction_candidate(&mut self) -> Option<u32> {
         let lists = self.lru.iter();
         let sizes = lists.filter_map(|(&id, flows)| Some((flows.len(), *flows.first()?, id)));

@@ -10,15 +10,15 @@ use std::time::Duration;
 use crate::io::{BatchWait, Completion, Event, Op, RECEIVE_LIMIT, Token};
 use crate::time::Time;
 
-/// How often the decision is made.
+/// The length of one measurement window. Whether to pause is decided at the end of each.
 const WINDOW: Duration = Duration::from_millis(4);
 
 /// The fewest arrivals per second at which to pause. With fewer, a pause gathers next to nothing.
 const MIN_RATE: f64 = 40_000.0;
 /// The largest mean message size at which to pause. Larger ones are better sent while in cache.
 const MAX_MEAN_LEN: usize = 4096;
-/// The share of its time that a worker must be running. Bursts of datagrams need less, since
-/// gathering also turns their many sends into one.
+/// The share of its time that a worker must be busy before it pauses. The threshold is lower for
+/// bursts of datagrams, since a pause also merges their many sends into one.
 const MIN_LOAD: f64 = 0.75;
 const MIN_LOAD_FOR_BURSTS: f64 = 0.4;
 
@@ -170,7 +170,8 @@ mod tests {
     use super::*;
     use crate::io::Errno;
 
-    /// Feeds windows of accepts at `rate` per second and `load`, and says whether it then gathers.
+    /// Simulates windows of accepts at `rate` per second and `load`. Returns whether the worker
+    /// then pauses.
     fn run(
         coalescing: &mut Coalescing,
         cpu: &mut Duration,

@@ -25,8 +25,8 @@ use crate::udp::{Flows, PortView};
 
 const TICK: Duration = Duration::from_secs(1);
 
-/// After the process was stopped, what arrived meanwhile gets this long to be read before any
-/// timeout is held against it.
+/// How long timeouts are put off after the process was suspended, so that data which arrived
+/// meanwhile is read first.
 const CATCH_UP: Duration = Duration::from_millis(200);
 
 /// The most timers that fire in one turn, so that a mass expiry does not stall traffic.
@@ -283,7 +283,7 @@ impl<I: Io> Worker<I> {
         }
     }
 
-    /// Passes on the datagrams that have waited for their flow.
+    /// Forwards the datagrams that waited for their flow to come from another worker.
     fn end_claim(&mut self, endpoints: Endpoints) {
         let Some((fd, waiting)) = self.flows.end_claim(endpoints) else {
             return;

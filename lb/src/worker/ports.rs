@@ -28,7 +28,8 @@ const MAX_ACCEPTS_IN_FLIGHT: u32 = 32;
 /// The most clients accepted from a removed port's queue, which new clients keep refilling.
 const MAX_LAST_ACCEPTS: usize = 65_536;
 
-/// How long a UDP socket that takes another's clients waits for a worker that is behind.
+/// The longest that a new UDP socket stays unread while other workers apply the snapshot. It
+/// applies only to a socket that takes over clients from a wildcard socket.
 const REHASH_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -41,11 +42,12 @@ pub(crate) struct Ports {
     throttle: AcceptThrottle,
     /// For each [`Protocol`], whether new sockets start out held for another process.
     held: [bool; 2],
-    /// Every TCP socket is left to another process.
+    /// Whether this worker leaves all TCP accepts to another process.
     is_standby: bool,
     /// The held sockets that may have operations in flight.
     stopping: Vec<u32>,
-    /// The replies to holds, which are dropped once no held socket has an operation in flight.
+    /// Reply channels of hold commands. Dropping them tells the control plane that no held socket
+    /// has an operation in flight.
     awaiting_quiet: Vec<mpsc::Sender<()>>,
     rearm: Option<Rearm>,
 }
@@ -56,11 +58,11 @@ struct Acceptor {
     shared: bool,
     /// One bit for each accept, or the one receive, in flight.
     in_flight: u32,
-    /// A wait for a client is in flight, in place of accepts.
+    /// Whether a poll for readability is in flight, which replaces accepts during throttling.
     is_watched: bool,
     /// A client is waiting, and the socket is queued for its turn while accepts are throttled.
     is_readable: bool,
-    /// The socket is left to another process.
+    /// Whether reading has stopped, so that another process can read the socket.
     is_held: bool,
     /// The socket is not read until all workers have this snapshot version, or until this time.
     starts_after: Option<(u64, Time)>,
@@ -74,7 +76,7 @@ struct Acceptor {
 }
 
 impl Ports {
-    /// Brings the ports from `old` to the context's snapshot.
+    /// Applies the changes of ports between `old` and the current snapshot.
     pub(super) fn apply<I: Io>(&mut self, cx: &mut Context<I>, old: &Snapshot, flows: &mut Flows) {
         let new = cx.snapshot.clone();
         let worker = cx.worker;
@@ -98,7 +100,8 @@ impl Ports {
         let added = added.filter_map(|change| change.new);
         self.expect_rehash(cx, old, added, flows);
         if lost_udp {
-            // An unplaced flow may wait on a worker that reads no shard of its socket.
+            // This worker may hold an unplaced flow of a port whose shards it does not read.
+            // Include such ports, so that the flow is not ended.
             let ports = new.ports.iter().filter(|_| flows.has_unplaced());
             let unread = ports
                 .filter(|(_, port)| port.socket.shards_of(worker, workers).is_empty())
@@ -216,7 +219,8 @@ impl Ports {
         }
     }
 
-    /// Prepares for `added` UDP sockets to take clients from the wildcard ones of `old`.
+    /// Prepares for new UDP sockets that take over clients from a wildcard socket on the same port
+    /// in `old`.
     fn expect_rehash<'a, I: Io>(
         &mut self,
         cx: &Context<I>,
@@ -241,7 +245,8 @@ impl Ports {
         }
         let addresses = added.iter().map(|port| port.socket.address());
         flows.expect_rehash(cx, &addresses.collect());
-        // Each worker must have listed its flows before another can miss one.
+        // Do not read the new sockets until every worker has marked its flows as unplaced.
+        // Otherwise a worker could open a second flow for a client that already has one.
         let shards = added.iter().flat_map(|port| &port.socket.shards);
         for &slot in shards.filter_map(|fd| self.by_fd.get(fd)) {
             let starts_after = (cx.snapshot_version, cx.now + REHASH_TIMEOUT);
@@ -351,7 +356,7 @@ impl Acceptor {
         match self.shard.protocol() {
             Protocol::Tcp => self.accept_more(cx, slot, accepted, turn),
             Protocol::Udp if self.in_flight != 0 => {}
-            // While the pool starts, the socket's own buffer holds the datagrams.
+            // Do not read while the pool is starting. The datagrams wait in the receive buffer.
             Protocol::Udp if self.is_pool_starting(&cx.snapshot) => self.pause(cx, slot),
             Protocol::Udp => {
                 self.in_flight = 1;

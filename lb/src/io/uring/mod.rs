@@ -74,7 +74,8 @@ impl Uring {
         }
         .map_err(refused("io_uring_setup"))?;
         let buffers = Buffers::new(Buffers::COUNT).map_err(|e| refused("mmap")(e.into()))?;
-        // SAFETY: both become fields after `ring`.
+        // SAFETY: `buffer_ring` and its buffers are stored in fields declared after `ring`, so they
+        // are dropped after it.
         let buffer_ring =
             unsafe { BufferRing::register(&ring) }.map_err(refused("IORING_REGISTER_PBUF_RING"))?;
         let needs_sleeper = !ring.params().is_feature_no_iowait();
@@ -205,7 +206,8 @@ impl Uring {
             let result = usize::try_from(entry.result())
                 .map_err(|_| Errno::from_raw_os_error(-entry.result()));
             let buffer = cqueue::buffer_select(entry.flags())
-                // SAFETY: the kernel says that it has taken this buffer from the ring and filled it.
+                // SAFETY: the kernel says that it has taken this buffer from the ring and filled
+                // it.
                 .map(|id| unsafe { self.buffers.claim(id, result.unwrap_or(0)) });
             if result == Err(Errno::NOBUFS) {
                 self.buffer_ring.note_exhausted();
@@ -233,7 +235,8 @@ impl Uring {
                 Op::Accept => {
                     let peer = self.accepting.remove(&token).expect("an accept in flight");
                     Event::Accepted(result.map(|fd| {
-                        // SAFETY: the accept has just made this descriptor, and nothing else knows it.
+                        // SAFETY: the accept has just made this descriptor, and nothing else knows
+                        // it.
                         let socket = unsafe { OwnedFd::from_raw_fd(fd as _) };
                         let peer = message::address(&peer.name).expect("an IP socket's peer");
                         (socket, peer)
@@ -352,8 +355,8 @@ impl Io for Uring {
             Op::Connect | Op::Writable => libc::POLLOUT,
             _ => libc::POLLIN,
         };
-        // The ring reports POLLRDHUP unasked, so on a half-closed socket a single-shot wait for
-        // POLLOUT would return at once, forever. A multishot one reports only changes.
+        // io_uring always reports POLLRDHUP, so on a half-closed socket every single-shot poll for
+        // POLLOUT would return at once. A multishot poll reports only changes.
         let entry =
             opcode::PollAdd::new(types::Fd(fd.0), events as u32).multi(token.op == Op::Writable);
         self.push_plain(entry.build(), token);

@@ -13,10 +13,10 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use crate::io::Fd;
 
 pub(super) struct Sleeper {
-    /// The kernel signals this when it defers work to the ring's thread.
+    /// An eventfd that the kernel signals when it defers work to the ring's thread.
     signal: OwnedFd,
-    /// The worker's own eventfd. The kernel delays a signal that another eventfd has caused by an
-    /// RCU grace period, so this one is polled directly.
+    /// The eventfd that wakes the worker for commands. It is polled directly, because through the
+    /// ring the kernel would delay `signal` by an RCU grace period.
     pub(super) wake: Option<Fd>,
 }
 

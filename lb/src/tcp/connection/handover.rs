@@ -79,7 +79,7 @@ impl Connection {
             dialer.cancel_io(cx);
             dialer.port_address(&cx.snapshot)
         });
-        // A successor that listens on one address needs to know which the client asked for.
+        // Resolve a wildcard local address, since the successor may listen on specific addresses.
         if shard.is_some() {
             self.local = resolve_local(&mut cx.io, self.local, self.relay.fd(Side::Client));
         }

@@ -55,7 +55,8 @@ impl Connection {
             _ => return,
         };
         let Some(permit) = &self.permit else { return };
-        // Many servers reset a client that leaves without a request, as another balancer's probe does.
+        // Many servers reset a client that leaves without a request, as another balancer's probe
+        // does.
         let was_probe = self.relay.first_fin == Some(Side::Client)
             && self.relay.bytes[Direction::ToBackend] == 0;
         let Some(unanswered) = self.unanswered.as_ref().filter(|_| !was_probe) else {

@@ -13,7 +13,8 @@ use crate::snapshot::{Port, Snapshot};
 use crate::stats::TcpError;
 
 impl Dialer {
-    /// Keeps the present pools for [`route_to`](Self::route_to).
+    /// Saves the current pools, so that [`route_to`](Self::route_to) can choose among them once the
+    /// server name is known.
     pub(in crate::tcp) fn await_server_name(&mut self, snapshot: &Snapshot) {
         self.pools = Some(snapshot.pools.clone());
     }
@@ -47,14 +48,16 @@ impl Dialer {
         }
     }
 
-    /// Stays on the old pool. It follows changes of health, but not of configuration.
+    /// Keeps the client on its old pool. A newer version is taken only if it differs in health and
+    /// not in configuration.
     pub(in crate::tcp) fn keep_old_pool(&mut self, snapshot: &Snapshot) -> Result<(), TcpError> {
         let newest = snapshot.pools.get(self.pool_key);
         if let Some(pool) = newest.filter(|pool| pool.revision == self.pool.revision) {
             self.switch_to(self.pool_key, pool);
             return Ok(());
         }
-        // The old pool gets no more health updates, and may have backends that must get no client.
+        // The old pool gets no more health updates. So refuse the client if the pool is still
+        // starting, or if connections to removed backends must be closed.
         let closes = newest.unwrap_or(&self.pool).settings.on_backend_removed == OnLoss::Close;
         if closes || self.pool.is_starting() {
             return Err(TcpError::NoBackend);

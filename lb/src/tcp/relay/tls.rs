@@ -53,7 +53,8 @@ impl Relay {
         }
     }
 
-    /// Takes over from the handshake on a backend that has just been attached.
+    /// Starts relaying TLS with a backend that has just been attached, from the state that its
+    /// handshake left.
     pub(in crate::tcp) fn start_backend_tls<I: Io>(
         &mut self,
         cx: &mut Context<I>,

@@ -1,4 +1,4 @@
-//! Requests for flows that a successor has, from ports that this process still reads.
+//! Forwarding requests for flows that were handed over, while this process still reads their port.
 //!
 //! Both processes have such a flow's socket. The successor reads the replies, and this process
 //! sends the requests, so the backend sees one source port throughout.
@@ -101,7 +101,7 @@ impl Flows {
         }
     }
 
-    /// Adds what the predecessor sent on a flow after it gave it up.
+    /// Adds to a flow's counters the requests that the predecessor forwarded after detaching it.
     pub(super) fn add_requests(&mut self, now: Time, key: &FlowKey, record: &Record, count: u32) {
         let Some(slot) = self.table.find(key) else {
             return;

@@ -60,7 +60,8 @@ impl Flows {
         }
     }
 
-    /// Returns the datagrams, unless they must wait for another worker to give up their flow.
+    /// Claims the sender's flow if another worker has it, and keeps the datagrams until the flow
+    /// arrives. Otherwise returns the datagrams.
     pub(crate) fn claim_flow<I: Io>(
         &mut self,
         cx: &Context<I>,

@@ -54,8 +54,8 @@ impl Ports {
         self.held[Protocol::Udp as usize]
     }
 
-    /// Begins to cancel and resubmit the accepts. A stopped process may have taken the wake-up, and
-    /// a new accept checks the queue itself.
+    /// Begins to cancel and resubmit the accepts. A suspended process that shares the socket may
+    /// have swallowed a wake-up, and a new accept checks the accept queue again.
     pub(in crate::worker) fn rearm_accepts(&mut self, now: Time) {
         self.rearm.get_or_insert(Rearm {
             next_slot: 0,
@@ -68,7 +68,7 @@ impl Ports {
         self.rearm.as_ref().map_or(Time::NEVER, |rearm| rearm.due)
     }
 
-    /// Answers the holds, once their sockets have nothing in flight.
+    /// Replies to the hold commands, once no held socket has an operation in flight.
     pub(in crate::worker) fn report_quiet(&mut self) {
         let is_quiet = |slot: &mut u32| {
             let acceptor = self.slots.get(*slot as usize);

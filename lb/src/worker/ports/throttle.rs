@@ -1,8 +1,8 @@
 //! Throttling accepts near the descriptor budget.
 //!
-//! An accept in flight would take a client whatever the budget says by then. So the ports only wait
-//! to be readable, and those that are take turns at the room that is left. A quiet port costs
-//! nothing.
+//! An accept in flight would take a client even after the budget has run out. So the ports are
+//! polled for readability instead, and the readable ones accept in turn while descriptors remain.
+//! An idle port costs nothing.
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,7 +17,8 @@ use crate::tcp::Connections;
 /// How often the budget is read again while nothing else happens.
 const INTERVAL: Duration = Duration::from_millis(10);
 const ACCEPTS_PER_TURN: usize = 64;
-/// Tells a port's [`Op::Readable`] from a connection's, whose lanes are its two sides.
+/// The lane that marks an [`Op::Readable`] as a listening socket's. Connections use lanes 0 and 1,
+/// for their two sides.
 const WATCH_LANE: u8 = 2;
 
 #[derive(Default)]
@@ -123,7 +124,7 @@ impl Ports {
 }
 
 impl Acceptor {
-    /// Replaces the accepts in flight with a wait for a client.
+    /// Replaces the accepts in flight with a poll for readability.
     pub(super) fn watch<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) {
         let must_wait = self.is_watched || self.is_readable || (self.paused && self.in_flight == 0);
         if !must_wait && self.quiesce(cx, slot) {
