@@ -1,4 +1,4 @@
-//! Text from outside: reading it from a file, taking it apart, and showing it safely.
+//! Helpers for untrusted text: reading it from a file, splitting it, and printing it safely.
 
 use std::borrow::Cow;
 use std::io;
@@ -50,7 +50,8 @@ pub fn quote(text: &str) -> String {
     }
 }
 
-/// Quotes text that was not understood, and points out a character that may only look right.
+/// Quotes text that was not understood. It names the first non-ASCII character, which may be a
+/// look-alike of an ASCII one.
 pub(crate) fn quote_unknown(text: &str) -> String {
     match text.chars().find(|c| !c.is_ascii()).map(u32::from) {
         Some(code) => format!("{} (U+{code:04X} is not ASCII)", quote(text)),
@@ -61,7 +62,8 @@ pub(crate) fn quote_unknown(text: &str) -> String {
 /// Advises on a wrong `word`: names the nearest of `choices`, or lists them if none is near.
 pub fn suggest<'a>(word: &str, choices: impl IntoIterator<Item = &'a str>) -> String {
     const MAX_LISTED: usize = 24;
-    // The sum of two scores from 0 to 1. Two swapped letters in a word of three just reach it.
+    // Likeness is the sum of two scores from 0 to 1. A three-letter word with two letters swapped
+    // just reaches this threshold.
     const MIN_LIKENESS: f64 = 1.2;
     let word: String = word.chars().take(64).flat_map(char::to_lowercase).collect();
     let choices: Vec<&str> = choices.into_iter().collect();

@@ -9,7 +9,8 @@ use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
 use tokio::time::{Instant, sleep, timeout_at};
 
-/// How long a job waits for the system to grant a thread, and for its pool if it has no deadline.
+/// How long a job retries when the system refuses to create a thread. A job without a deadline also
+/// waits this long for a free slot in its pool.
 const START_TIMEOUT: Duration = Duration::from_secs(10);
 
 const SPAWN_RETRY_INTERVAL: Duration = Duration::from_millis(50);
@@ -90,7 +91,7 @@ impl BlockingPool {
         Ok(value)
     }
 
-    /// Starts `work` by `deadline`, and returns where its result will arrive.
+    /// Starts `work` before `deadline`, and returns the channel for its result.
     pub async fn start<T: Send + 'static>(
         &'static self,
         deadline: Instant,

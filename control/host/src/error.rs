@@ -1,4 +1,4 @@
-//! Why the host could not be read or changed, and the check for the capabilities that this takes.
+//! Errors from reading or changing the host, and checks for the capabilities that changes need.
 
 use std::io;
 use std::net::IpAddr;

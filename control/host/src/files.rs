@@ -14,7 +14,8 @@ use rustix::io::Errno;
 use crate::blocking::{BlockingError, BlockingPool};
 
 pub const TIMEOUT: Duration = Duration::from_secs(10);
-/// The limit that keeps one dead folder from taking every thread, however often a reload is tried.
+/// The most operations that may hang in one folder. Without it, repeated reloads from a dead mount
+/// would use up every thread.
 const MAX_HUNG_PER_FOLDER: usize = 3;
 
 static FILES: BlockingPool = BlockingPool::new("file", 16);
@@ -41,7 +42,7 @@ pub fn access<T: Send + 'static>(
     let owned = path.to_owned();
     let on_thread = operation.clone();
     match FILES.block_within(TIMEOUT, move || tracked(&owned, on_thread)) {
-        // A shortage of threads must not make a good file unreadable.
+        // No thread could be created. Use this one, so that a good file can still be read.
         Err(BlockingError::NoThread(_)) => tracked(path, operation),
         result => result?,
     }
@@ -59,8 +60,8 @@ pub fn stamp(it: Metadata) -> Stamp {
     (it.dev(), it.ino(), it.len(), it.ctime(), it.ctime_nsec())
 }
 
-/// Whether an operation in the folder of `path` is overdue. A poll must then skip `path`; otherwise
-/// each round would lose another thread.
+/// Whether an operation in the folder of `path` has hung. Code that polls files must then skip
+/// `path`, or each round would block another thread.
 pub fn is_hung(path: &Path) -> bool {
     hung_in_folder(path) > 0
 }

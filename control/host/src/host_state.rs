@@ -1,8 +1,9 @@
 //! The one owner of this process's host state.
 //!
-//! Each [`Feature`] declares a [`Ruleset`]. A thread, started for the first of them, makes the host
-//! match, and restores what someone else removes, as a reload of the firewall does. During a
-//! handover two processes share the instance's lock, and one of them has its host state suspended.
+//! Each [`Feature`] declares a [`Ruleset`]. The first declaration starts a thread that applies the
+//! rulesets to the kernel. The thread also restores what another program removes, as a firewall
+//! reload does. During a handover both processes hold the instance's lock, and one of them is
+//! suspended: it makes no changes to the host.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
@@ -90,8 +91,9 @@ impl HostState {
         }
     }
 
-    /// Removes what an earlier process left and no feature has declared. Until this call all of
-    /// that stays, so that a restart opens no gap. A process that declares nothing touches nothing.
+    /// Removes the objects that an earlier process left and that no feature has declared. They stay
+    /// until this call, so that the host is never without rules during a restart. A process that
+    /// has declared nothing removes nothing.
     pub fn sweep(&self) {
         self.request(|pending| pending.sweep = true);
     }
@@ -118,7 +120,8 @@ impl HostState {
         self.0.progress.borrow().lock.upgrade()
     }
 
-    /// Leaves the host to another process. Edits are kept for later, and count as applied.
+    /// Stops changing the host, so that another process can. Edits are kept until `resume`, but are
+    /// reported as applied.
     pub fn suspend(&self) {
         self.request(|pending| pending.is_suspended = true);
     }
@@ -137,8 +140,8 @@ impl HostState {
         }
     }
 
-    /// Ends a suspension and applies every feature again. With the old process's lock, all that it
-    /// has created becomes ours.
+    /// Ends a suspension and applies every feature again. With `inherited_lock`, this process also
+    /// takes ownership of everything that the old process created.
     pub fn resume(&self, inherited_lock: Option<Lock>) {
         let mut pending = self.0.pending.lock();
         pending.is_suspended = false;
@@ -161,7 +164,7 @@ impl HostState {
         self.request(|pending| pending.provisional = None);
     }
 
-    /// Removes everything that is ours alone, releases the lock and ends the thread.
+    /// Removes all host state that no other instance shares, releases the lock and ends the thread.
     pub async fn withdraw(&self) {
         self.request(|pending| pending.withdraw = true);
         self.caught_up().await;
@@ -265,7 +268,8 @@ impl Shared {
             } else {
                 syncer.sync(&pending.features, audit, pending.sweep && is_confirmed);
             }
-            // After `nft` has hung, a request must get its turn before the next attempt.
+            // Postpone the next audit after an `nft` timeout too, so that retries do not starve new
+            // requests.
             if audit || syncer.has_timed_out() {
                 next_audit = Instant::now() + AUDIT_INTERVAL;
             }

@@ -39,8 +39,9 @@ impl Instance {
         Self::new(name.strip_prefix("rw")?.get(1..)?.strip_prefix('-')?)
     }
 
-    /// Returns the metric of the instance's routes, which lets two instances have the same route.
-    /// Every release must arrive at the same number: FNV-1a, made positive and never zero.
+    /// Returns the metric of the instance's routes. Different metrics let two instances have the
+    /// same route. Every release must compute the same number: the name's FNV-1a hash, cut to 31
+    /// bits and never zero.
     pub fn metric(&self) -> u32 {
         let step = |hash: u32, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
         self.0.bytes().fold(0x811c_9dc5, step) >> 1 | 1

@@ -1,4 +1,5 @@
-//! Looks for kube-proxy on this host. Its rules outlive it, and would fight with ours.
+//! Looks for kube-proxy on this host. Its rules remain after it exits, and would conflict with
+//! ours.
 
 use std::fs;
 

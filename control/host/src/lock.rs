@@ -1,13 +1,14 @@
 //! The instance lock, which tells other processes that an instance runs and owns its host state.
 //!
-//! The lock is a netfilter netlink socket whose multicast groups spell a hash of the instance's
-//! name. Joining a group needs CAP_NET_ADMIN, so no local user can hold or fake it. Like host state
-//! it belongs to a network namespace, where `/proc/net/netlink` lists it, and it ends with its
-//! process. The kernel sends nothing to the groups that we use.
+//! The lock is a `NETLINK_NETFILTER` socket whose bitmask of multicast groups encodes a hash of the
+//! instance's name. Joining a group needs CAP_NET_ADMIN, so an unprivileged user cannot hold or
+//! fake the lock. Like host state, the socket belongs to a network namespace, where
+//! `/proc/net/netlink` lists it. It closes when its process exits. The kernel sends nothing to the
+//! groups that we use.
 //!
-//! Earlier builds hold an abstract socket instead, which anyone can bind. We bind it too when it is
-//! free, so that they see us. Its holder is believed only while the instance has host state that
-//! such a build made: a table without [`MARKER_CHAIN`], or a device and no table.
+//! Earlier builds of Ringway use an abstract Unix socket as the lock. We bind that too if it is
+//! free, so that they see us. Any user can bind it, so it counts as a lock only while the instance
+//! has host state from such a build: a table without [`MARKER_CHAIN`], or a device and no table.
 
 use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
@@ -30,7 +31,7 @@ const LOCK_GROUP: u32 = 1 << 31;
 /// How long to wait for the lock, since a process that was just killed may still hold it.
 const ACQUIRE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// The right to change an instance's state.
+/// The lock's socket. Its holder may change the instance's host state.
 pub type Lock = OwnedFd;
 
 /// The instances that run in this network namespace, our own included.

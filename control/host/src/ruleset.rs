@@ -54,8 +54,8 @@ pub struct Set {
     pub(crate) kind: SetKind,
     /// The type and flags, as in `type ipv4_addr; flags interval`.
     pub(crate) definition: &'static str,
-    /// The elements, and in a map their chains. Versions share them until they change, so that
-    /// comparing those versions is free.
+    /// The elements, each with its chain if this is a map. Copies of the set share the `Arc` until
+    /// one is changed, so an unchanged set is recognised by its pointer.
     pub(crate) elements: Arc<BTreeMap<Element, Option<NftExpr>>>,
 }
 
@@ -120,7 +120,7 @@ pub struct Mac(pub [u8; 6]);
 #[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub struct Device(String);
 
-/// A piece of nftables syntax. It comes from [`nft!`], so it holds no outside text.
+/// A piece of nftables syntax. Only [`nft!`] makes one, so untrusted text cannot be injected.
 #[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub struct NftExpr(Arc<str>);
 
@@ -133,7 +133,7 @@ pub trait Literal {
 #[macro_export]
 macro_rules! nft {
     ($format:literal $(, $value:expr)* $(,)?) => {
-        // Through `concat!`, the format cannot capture a variable unchecked.
+        // `concat!` disables inline arguments such as `{name}`, which would bypass `Literal`.
         $crate::NftExpr::trusted(format!(
             concat!($format) $(, $crate::Literal::literal(&$value))*
         ))

@@ -15,9 +15,9 @@ use crate::{Capability, Error, Family, Instance, Route, Rtnetlink, Ruleset};
 /// Applies rulesets, and remembers what it has applied so that it sends only differences.
 pub(crate) struct Syncer {
     instance: Instance,
-    /// The instance's lock and a netlink socket, from the first ruleset that is not empty.
+    /// The instance's lock and a netlink socket. They are opened for the first non-empty ruleset.
     locked: Option<(Arc<Lock>, Rtnetlink)>,
-    /// The abstract socket that earlier builds take for the lock, if we could get it.
+    /// The abstract socket that earlier builds use as their lock, if we could bind it.
     legacy_lock: Option<Arc<OwnedFd>>,
     /// The ruleset that the kernel has for each feature. Without an entry, that is unknown.
     applied: Features,
@@ -95,7 +95,8 @@ impl Syncer {
             if let Err(error @ Error::TimedOut(..)) = &result {
                 hang = Some(error.clone());
             }
-            // At start-up the caller reports a failure. After the first sweep, only the log can.
+            // At start-up the caller reports a failure. After the first sweep no caller does, so
+            // log it here.
             match (&result, self.failures.remove(name)) {
                 (Err(error), None) if sweep => error!(feature = name, "host state: {error}"),
                 (Ok(()), Some(_)) => info!(feature = name, "host state is in place again"),
@@ -120,7 +121,8 @@ impl Syncer {
     pub(crate) fn withdraw(mut self) {
         if self.locked.is_some() {
             self.remove_all_but(&Features::new());
-            // Release first: of two instances that exit together, the second then sees no other.
+            // Release the lock first. If two instances exit together, the later one then sees no
+            // other lock, and removes the shared routing rules.
             self.release();
             if let Err(error) = TaggedObjects::remove_unused_rules() {
                 warn!("routing rules are left behind: {error}; run `ringway cleanup`");
@@ -133,7 +135,8 @@ impl Syncer {
         self.locked = None;
     }
 
-    /// Leaves the features that are no longer declared to the sweep. Returns whether there are any.
+    /// Forgets the features that are no longer declared, so that the sweep removes their objects.
+    /// Returns whether there were any.
     fn forget_removed(&mut self, features: &Features) -> bool {
         let known = self.applied.len() + self.failures.len();
         self.applied.retain(|name, _| features.contains_key(name));
@@ -180,7 +183,7 @@ impl Syncer {
         match incremental.and_then(Script::apply) {
             Ok(()) => {}
             Err(error @ Error::TimedOut(..)) => return Err(error),
-            // The difference fails if someone has changed the table, so replace all of it.
+            // An incremental update fails if someone has changed the table, so replace all of it.
             Err(_) => Script::between(&table, None, new).apply()?,
         }
         for route in before.routes.difference(&new.routes) {

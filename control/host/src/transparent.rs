@@ -31,7 +31,8 @@ pub fn deliver_marked(state: &mut Ruleset, marks: Marks, route_table: u32) {
             from_this_host: false,
             table: route_table,
         };
-        // With `src_valid_mark`, the reverse path of a packet is looked up with its mark.
+        // With the sysctl `src_valid_mark`, the kernel's reverse path check uses the packet's mark.
+        // This rule makes that check use the main table and not our `local` route.
         let reverse_path = Rule {
             priority: 100,
             from_this_host: true,

@@ -14,7 +14,7 @@ use crate::warning::{EventReason, Warning};
 /// OpenStack's annotation for the PROXY protocol, which the edge role reads as `send-proxy`.
 pub(crate) const OPENSTACK_PROXY: &str = "loadbalancer.openstack.org/proxy-protocol";
 
-/// One annotation that names a key and at least one port.
+/// An annotation whose key is known, and that applies to at least one of the Service's ports.
 struct Annotation<'a> {
     name: &'a str,
     key: &'static str,
@@ -43,7 +43,7 @@ pub(crate) fn annotate(
         uses_node_ports: is_edge,
     };
     let ports = &service.ports[..];
-    // Nodes leave the annotations to an edge that has claimed the Service.
+    // The node role ignores the annotations of a Service that the edge role has claimed.
     let applies = is_edge || !service.is_edge_claimed;
     let mut usable = Vec::new();
     for (name, text) in service.annotations.iter().filter(|_| applies) {
@@ -52,7 +52,8 @@ pub(crate) fn annotate(
             Err(cause) => warnings.push(ignored(name, &cause)),
         }
     }
-    // The narrowest comes last and wins: the Service, a port's number, a port's name.
+    // Sort the most specific annotation last, so that it wins. The order is: for the whole Service,
+    // for a port number, for a port name.
     let is_name = |port: &str| ports.iter().any(|known| &*known.name == port);
     usable.sort_by_key(|annotation| annotation.port.map(is_name));
 
@@ -117,8 +118,8 @@ impl<'a> Annotation<'a> {
         }
     }
 
-    /// Validates the value. A bad one is dropped, unless that would admit clients who were meant to
-    /// stay out.
+    /// Validates the value, and drops the annotation if it is invalid. If dropping it would admit
+    /// clients that it was meant to block, it is replaced by one that closes the ports.
     fn checked(mut self, ports: &[Port], warnings: &mut Vec<Warning>) -> Option<Self> {
         let cause = match self.check(ports) {
             Ok(Rules { pool, .. }) => {

@@ -1,4 +1,4 @@
-//! The Services that concern us, each joined with its slices, and which of them have changed.
+//! A cache of the Services that we serve and their EndpointSlices, which tracks what has changed.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
@@ -18,7 +18,7 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    /// Whether both lists have arrived.
+    /// Whether the first lists of Services and of EndpointSlices have both arrived.
     pub fn is_complete(&self) -> bool {
         self.has_services && self.has_slices
     }

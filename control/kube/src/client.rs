@@ -1,4 +1,5 @@
-//! Requests to the API server. kube-rs brings the credentials and TLS; the JSON is our own.
+//! Requests to the API server. kube-rs handles credentials and TLS, and we parse the JSON
+//! ourselves.
 
 use std::error::Error;
 use std::path::Path;

@@ -1,4 +1,4 @@
-//! Which endpoints of a Service port get new clients, and which only keep those that they have.
+//! Chooses which endpoints of a Service port get new clients, and which only keep existing ones.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -16,7 +16,7 @@ pub(crate) struct Endpoints<'a> {
 
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub(crate) enum Scope {
-    /// The whole cluster, as far as hints allow.
+    /// Endpoints in the whole cluster, narrowed by topology hints.
     All,
     /// This node only, for a traffic policy of `Local`.
     Local,
@@ -93,7 +93,7 @@ impl<'a> Endpoints<'a> {
     }
 }
 
-/// A kind of topology hint, with the name by which it would refer to us.
+/// A kind of topology hint, with the name of our node or zone.
 #[derive(Clone, Copy)]
 enum Hint<'a> {
     Node(&'a str),
@@ -101,8 +101,8 @@ enum Hint<'a> {
 }
 
 impl<'a> Hint<'a> {
-    /// Returns the first kind of hint that every ready endpoint has, and by which one of them names
-    /// us.
+    /// Chooses the kind of hint to follow, node before zone. Every ready endpoint must have a hint
+    /// of that kind, and at least one of those hints must name our node or zone.
     fn to_follow(ready: &[&Endpoint], locality: Locality<'a>) -> Option<Self> {
         let hints = [
             Some(Self::Node(locality.node)),

@@ -71,8 +71,8 @@ impl SyncStatus {
 }
 
 impl SyncSnapshot {
-    /// Whether a change has waited too long. Before the first sync we wait for the API server,
-    /// which a restart would not mend.
+    /// Whether an update has waited too long to be applied. It is false before the first sync: we
+    /// are then waiting for the API server, and a restart by the liveness probe would not help.
     pub fn is_stale(&self) -> bool {
         let is_late = |since: Instant| since.elapsed() >= STALE_AFTER;
         self.last_updated.is_some() && self.waiting_since.is_some_and(is_late)

@@ -39,7 +39,8 @@ impl Backends<'_> {
         let mut allowed = BTreeSet::from([NODE_HEALTH_PORT]);
         allowed.extend(service.health_check_port);
         if self.are_nodes(port) {
-            // On a Node, the Service's `port` and `targetPort` belong to someone else.
+            // On a Node's address, only the NodePorts belong to this Service. Another program may
+            // listen on its `port` or `targetPort` there.
             allowed.extend(service.ports.iter().filter_map(|port| port.node_port));
             return Some(allowed);
         }

@@ -111,8 +111,8 @@ fn intersection(these: &[IpNet], those: &[IpNet]) -> Vec<IpNet> {
     [within(these, those), within(those, these)].concat()
 }
 
-/// Adds to `steps` the difference between the entries named `old` and `new`, and with `restate` the
-/// unchanged entries too. Returns the new names.
+/// Adds to `steps` the changes that replace the entries named in `old` with `new`. With `restate`,
+/// it adds the unchanged entries too. Returns the names in `new`.
 fn diff<T: PartialEq>(
     old: &[Name],
     new: BTreeMap<Name, T>,

@@ -20,7 +20,8 @@ use crate::objects::Kind;
 use crate::sync_status::SyncStatus;
 
 const PAGE_SIZE: &str = "500";
-/// The server ends each watch after this long, so a watch that outlives it has lost its server.
+/// We ask the API server to end each watch after this long. A watch that lasts much longer has a
+/// dead connection.
 const WATCH_TIMEOUT: Duration = Duration::from_secs(45);
 const WATCH_GRACE: Duration = Duration::from_secs(10);
 const MIN_BACKOFF: Duration = Duration::from_millis(250);
@@ -28,7 +29,8 @@ const MAX_BACKOFF: Duration = Duration::from_secs(8);
 const MAX_LINE_BYTES: u64 = 16 << 20;
 
 pub enum Update<T> {
-    /// A complete list. Earlier updates hold until it arrives, so a new list leaves no gap.
+    /// A complete list, which replaces all earlier updates. The old objects stay in use until it
+    /// arrives, so listing again does not interrupt traffic.
     Listed(Vec<T>),
     Changed(T),
     Deleted(T),

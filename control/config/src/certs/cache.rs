@@ -10,8 +10,9 @@ use parking_lot::Mutex;
 
 use super::files::Error;
 
-/// A TLS configuration made from files. Loading the same contents again gives the same one, so
-/// sessions can be resumed across a reload, and two are equal unless a file has changed.
+/// A shared TLS configuration, made from certificate files. Loading unchanged files returns the
+/// same configuration, so TLS sessions can be resumed across a reload. Two values are equal unless
+/// a file has changed.
 pub struct Loaded<T>(Arc<T>);
 
 pub(super) fn digest(value: &impl Hash) -> u64 {

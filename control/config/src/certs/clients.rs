@@ -17,7 +17,8 @@ pub(super) struct ClientVerifier {
     chains: Arc<dyn ClientCertVerifier>,
     certificates: Arc<[CertificateDer<'static>]>,
     is_required: bool,
-    /// Whether rustls sees each hello after [`invalid_name::swap`].
+    /// Whether [`invalid_name::swap`] has changed the ClientHello, to hide its server name from
+    /// rustls.
     hello_is_swapped: bool,
 }
 
@@ -63,7 +64,8 @@ impl ClientCertVerifier for ClientVerifier {
         Ok(ClientCertVerified::assertion())
     }
 
-    /// A TLS 1.2 client signs the transcript itself, and not its hash.
+    /// A TLS 1.2 client signs the handshake messages as it sent them. So a change to the
+    /// ClientHello is undone before the signature is verified.
     fn verify_tls12_signature(
         &self,
         transcript: &[u8],

@@ -1,4 +1,5 @@
-//! Reads certificates and keys as people have them. No error quotes a file's contents.
+//! Reads PEM certificates and private keys, and tolerates common formatting mistakes. No error
+//! quotes a file's contents.
 
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
@@ -23,12 +24,12 @@ pub(super) static PROVIDER: LazyLock<Arc<CryptoProvider>> =
 #[derive(Debug, thiserror::Error)]
 #[error("{cause}")]
 pub struct Error {
-    /// The key that names the file at fault.
+    /// The configuration key, such as `cert` or `ca`, that names the faulty file.
     pub key: &'static str,
     pub cause: String,
 }
 
-/// Where a certificate and its key are.
+/// The paths of a certificate and its private key.
 #[derive(Clone, Copy)]
 pub struct Pair<'a> {
     pub cert: &'a Path,
@@ -43,14 +44,14 @@ pub(super) struct PairFiles {
     key: Option<File>,
 }
 
-/// A certificate chain with its key, and what the leaf says.
+/// A certificate chain and its private key, with the leaf certificate's names and validity.
 pub(super) struct Certified {
     pub key: Arc<CertifiedKey>,
     pub names: Vec<String>,
     pub validity: Validity,
 }
 
-/// When a file's own certificate, as opposed to its issuers', may be used.
+/// The validity period of the leaf certificate in a file.
 pub struct Validity {
     pub path: PathBuf,
     pub begins: Timestamp,
@@ -82,7 +83,8 @@ impl PairFiles {
             let pair = Certificate::parse(der).zip(key.public_key());
             pair.is_some_and(|(certificate, ours)| *certificate.public_key == *ours)
         };
-        // A renewal that keeps its key may have been appended to the old certificate.
+        // A file may hold both an old certificate and its renewal, for the same private key. Prefer
+        // one that is valid now.
         let now = Timestamp::now();
         let is_valid = |der: &CertificateDer<'_>| dates(der).is_some_and(|all| all.contains(&now));
         if chain.iter().any(|der| is_ours(der) && is_valid(der)) {
@@ -179,7 +181,7 @@ impl File {
         Ok(bare.map(|der| der.to_vec().into()).collect())
     }
 
-    /// Says what else the file seems to be, and how to get PEM from it.
+    /// Guesses the format of a file that is not usable PEM, and returns advice on converting it.
     fn other_format(&self, text: &str) -> Option<&'static str> {
         const PKCS7_OID: &[u8] = &[6, 9, 42, 134, 72, 134, 247, 13, 1, 7];
         let content_type = memchr::memmem::find(&self.bytes, PKCS7_OID)
@@ -219,7 +221,8 @@ impl File {
         })
     }
 
-    /// Undoes what editors, YAML and `cat` do to PEM, and gives certificates one label.
+    /// Returns the PEM text, with the damage from editors, YAML indentation and `cat` repaired.
+    /// Every certificate gets the label `CERTIFICATE`.
     fn text(&self) -> Result<String, Error> {
         let text = decode(&self.bytes)
             .replace("-----BEGIN", "\n-----BEGIN")
@@ -258,8 +261,8 @@ pub(super) fn dates(der: &[u8]) -> Option<RangeInclusive<Timestamp>> {
     Some(timestamp(&begins)?..=timestamp(&ends)?)
 }
 
-/// Parses a certificate's date. The end of time, as some give it, is a day beyond what a timestamp
-/// holds.
+/// Parses a certificate's date. RFC 5280's date for "no expiry", 9999-12-31, is too late for a
+/// `Timestamp`, and becomes `Timestamp::MAX`.
 fn timestamp(text: &str) -> Option<Timestamp> {
     let time = DateTime::strptime("%Y%m%d%H%M%SZ", text).ok()?;
     Some(TimeZone::UTC.to_timestamp(time).unwrap_or(Timestamp::MAX))

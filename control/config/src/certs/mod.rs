@@ -27,19 +27,19 @@ use self::sessions::{BackendSessions, Unexpired};
 pub(crate) use self::trust::{NO_SYSTEM_TRUST, forget_system_trust};
 use self::trust::{Trust, Verifier};
 
-/// Sessions kept for each certificate, for the TLS 1.2 clients that take no tickets.
+/// The size of each certificate's session cache, for TLS 1.2 clients without session tickets.
 const STORED_SESSIONS: usize = 512;
 
 static PROVIDER_FOR_INVALID_NAMES: LazyLock<Arc<CryptoProvider>> =
     LazyLock::new(|| Arc::new(invalid_name::provider(&PROVIDER)));
 
-/// Our side of a listener's handshakes, for one certificate.
+/// A listener's TLS server configuration for one certificate.
 pub struct Server {
     pub identity: Arc<Identity>,
     pub validity: Validity,
 }
 
-/// Our side of the handshakes with a backend.
+/// The TLS client configurations for connecting to backends.
 pub struct Client {
     pub for_traffic: Arc<dyn ClientConfigs>,
     pub for_probes: Arc<ClientConfig>,
@@ -146,8 +146,8 @@ fn server_config(
     config
 }
 
-/// Lets clients resume sessions. The store and the ticket key are this configuration's own, so no
-/// session gets round another's `client_ca`.
+/// Enables session resumption. Each configuration has its own session cache and ticket key, so a
+/// client cannot bypass `client_ca` by resuming a session from another configuration.
 fn enable_resumption(config: &mut ServerConfig) -> Result<(), Error> {
     let store: Arc<dyn StoresServerSessions> = ServerSessionMemoryCache::new(STORED_SESSIONS);
     let tickets: Arc<dyn ProducesTickets> = aws_lc_rs::Ticketer::new().map_err(|error| Error {

@@ -15,8 +15,8 @@ use rustls::server::{ProducesTickets, StoresServerSessions};
 use super::files::dates;
 use super::trust::Verifier;
 
-/// A ticketer or a session store that forgets the sessions of expired clients. Such a client falls
-/// back to a full handshake, where it can show a renewed certificate.
+/// Wraps a ticketer or a session store, and refuses to resume a session whose client certificate
+/// has expired. The client then does a full handshake, and can present a renewed certificate.
 #[derive(Debug)]
 pub(super) struct Unexpired<T: ?Sized>(pub Arc<T>);
 
@@ -67,8 +67,8 @@ fn unless_expired(session: Vec<u8>) -> Option<Vec<u8>> {
     (!has_expired).then_some(session)
 }
 
-/// The configuration for traffic to backends. It starts over with no sessions once a certificate
-/// that it has accepted expires.
+/// The TLS client configuration for traffic to backends. It discards its session cache once a
+/// backend certificate that it has accepted expires.
 pub(super) struct BackendSessions(Mutex<Generation>);
 
 /// A session cache, and the verifier that accepted its sessions.

@@ -20,7 +20,7 @@ use super::files::{Error, File, PROVIDER, dates};
 pub(crate) const NO_SYSTEM_TRUST: &str = "this system trusts no certificate; name a file here, install ca-certificates, or set verify = false";
 pub(super) const NO_CA: &str = "holds no certificate that can be used as a CA";
 
-/// The system's store, from its first use until [`forget_system_trust`].
+/// The system's CA certificates, cached from their first use until [`forget_system_trust`].
 static SYSTEM: Mutex<Option<Arc<SystemStore>>> = Mutex::new(None);
 
 /// Whose certificates are accepted from a backend.
@@ -36,7 +36,7 @@ pub(super) struct SystemStore {
     roots: Option<Arc<Roots>>,
 }
 
-/// Has the system's store read again at its next use. All pools of one load share that reading.
+/// Drops the cached system CA certificates. Their next use reads them again, once for all pools.
 pub(crate) fn forget_system_trust() {
     *SYSTEM.lock() = None;
 }
@@ -91,10 +91,10 @@ pub(super) fn roots(certificates: &[CertificateDer<'_>]) -> RootCertStore {
     roots
 }
 
-/// Overrules `error` for a trusted certificate that is its own issuer.
+/// Accepts a self-signed certificate that is itself in `trusted`, although webpki gave `error`.
 ///
-/// `openssl req -x509` marks a self-signed certificate as a CA, which webpki refuses in a peer. It
-/// has checked the dates by then.
+/// `openssl req -x509` marks a self-signed certificate as a CA, and webpki refuses a CA certificate
+/// as a leaf. webpki checks the dates first, so an expired certificate is still refused.
 pub(super) fn accept_pinned(
     error: rustls::Error,
     leaf: &CertificateDer<'_>,
@@ -115,8 +115,9 @@ pub(super) fn accept_pinned(
 
 #[derive(Debug)]
 pub(super) struct Verifier {
-    /// `None` accepts any certificate. A signature by its key then proves nothing, and reading that
-    /// key would refuse the X.509 v1 certificates that quick `openssl` recipes make.
+    /// The trusted CAs, or `None` to accept any certificate. With `None` the handshake's signature
+    /// is not verified either. It would prove nothing, and parsing the public key would fail on the
+    /// X.509 v1 certificates that simple `openssl` commands make.
     roots: Option<Arc<Roots>>,
     /// When the first of the certificates that it has accepted expires, in Unix time.
     first_expiry: AtomicI64,
@@ -190,7 +191,8 @@ impl ServerCertVerifier for Verifier {
             accept_pinned(error, leaf, &roots.certificates)?;
             verify_server_name(&ParsedCertificate::try_from(leaf)?, name)?;
         }
-        // An intermediate that has expired already was not part of the path.
+        // Record the earliest expiry. Skip intermediates that have already expired, since the
+        // verified chain cannot have used them.
         let ends = intermediates.iter().chain([leaf]);
         let ends = ends.filter_map(|der| Some(dates(der)?.end().as_second()));
         if let Some(first) = ends.filter(|&end| end >= now.as_secs() as i64).min() {

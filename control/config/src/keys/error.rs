@@ -8,8 +8,8 @@ use crate::text::printable;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// A mistake or a warning. It reads `file:line: key: cause`, on one line whatever the names in it
-/// hold. It never quotes a line of the file, which may hold a password.
+/// A configuration error or warning, printed as `file:line: key: cause`. It stays on one line even
+/// if a name has a newline. It never quotes a line of the file, which may hold a password.
 #[derive(Clone, Debug, thiserror::Error)]
 pub struct Error {
     origin: Origin,
@@ -36,8 +36,8 @@ impl Error {
         self
     }
 
-    /// Leaves out `key`, for a caller that names it in its own way. A longer path such as
-    /// `health.port` stays whole.
+    /// Removes the key from the message if it is exactly `key`, for a caller that prints the name
+    /// itself. A longer path such as `health.port` is kept.
     pub fn without_key(mut self, key: &str) -> Self {
         if self.key == key {
             self.key.clear();
@@ -45,7 +45,8 @@ impl Error {
         self
     }
 
-    /// Adds that the key may also be `off`, once. An error from within the key's table stays as it is.
+    /// Appends the hint that `off` is allowed too, at most once. An error about a nested key gets
+    /// no hint.
     pub(super) fn or_off(mut self) -> Self {
         if self.key.is_empty() && !self.mentions_off {
             self.cause += " (\"off\" is allowed too)";
@@ -53,13 +54,14 @@ impl Error {
         self.mentioning_off()
     }
 
-    /// Marks an error whose cause offers `off` in its own words.
+    /// Records that the message already mentions `off`, so that the hint is not appended.
     pub(crate) fn mentioning_off(mut self) -> Self {
         self.mentions_off = true;
         self
     }
 
-    /// Names the key that the operator wrote, for a value that was read under another.
+    /// Replaces the key `read_as` in the message with `written_as`, the name that the operator
+    /// wrote.
     pub fn renamed(mut self, read_as: &str, written_as: &str) -> Self {
         if let Some(rest) = self.key.strip_prefix(read_as) {
             self.key = format!("{written_as}{rest}");

@@ -6,10 +6,10 @@ use std::net::Ipv6Addr;
 /// Looks up an environment variable.
 pub(super) type Environment<'a> = &'a dyn Fn(&str) -> Result<String, VarError>;
 
-/// Replaces each reference once; what a variable holds is not looked at again.
+/// Replaces each `${NAME}` in `text`. A variable's value is not expanded again.
 ///
-/// With `brackets`, an IPv6 address that stands where a host does gets its square brackets.
-/// An error names at most a variable, since the text may be a password.
+/// With `brackets`, an IPv6 address that is inserted as the host of an address is put in square
+/// brackets. An error quotes only a variable's name, since the text may be a password.
 pub(super) fn expand(text: &str, brackets: bool, env: Environment<'_>) -> Result<String, String> {
     let mut out = String::with_capacity(text.len());
     let mut rest = text;

@@ -1,4 +1,5 @@
-//! Untyped values with their origins, and the means to declare, parse and show a key.
+//! Untyped values that record where they were written, and helpers to declare, parse and print
+//! keys.
 
 mod error;
 mod expand;

@@ -1,7 +1,7 @@
 //! Bounds how deeply TOML nests, before any tree is built.
 //!
-//! The parser bounds brackets and dotted keys apart, so together they reach thousands of levels.
-//! Walking or dropping such a tree overflows the stack.
+//! The `toml` parser limits brackets and dotted keys separately, so a file that combines them can
+//! nest thousands of levels deep. Walking or dropping such a tree overflows the stack.
 
 use toml_parser::decoder::Encoding;
 use toml_parser::parser::{EventReceiver, parse_document, parse_value};
@@ -40,7 +40,8 @@ struct Depth {
 }
 
 impl Depth {
-    /// Returns false to have the parser skip the contents, which it does without recursion.
+    /// Enters a table or list. Returns false if it is too deep, which makes the parser skip its
+    /// contents without recursion.
     fn open(&mut self, span: Span) -> bool {
         self.outer.push(self.level);
         self.level += std::mem::take(&mut self.parts).max(1);
@@ -103,7 +104,7 @@ impl EventReceiver for Depth {
         self.parts = 0;
     }
 
-    /// Lines that are not TOML must not add up to a deep key.
+    /// Resets the count of key parts, so that many invalid lines are not taken for one deep key.
     fn newline(&mut self, _: Span, _: &mut dyn ErrorSink) {
         if self.outer.is_empty() {
             self.parts = 0;

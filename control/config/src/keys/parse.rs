@@ -89,7 +89,8 @@ pub(crate) fn or_auto<T>(
     }
 }
 
-/// Like [`or_auto`], but also takes the empty flag that an unset variable leaves in a DaemonSet.
+/// Like [`or_auto`], but an empty value also means `auto`. A DaemonSet's flag is empty when it is
+/// filled from a variable that has no value.
 pub(crate) fn or_unset<T>(
     parse: impl Fn(&Value) -> Result<T>,
 ) -> impl Fn(&Value) -> Result<Auto<T>> {

@@ -88,7 +88,8 @@ impl ScopedIp {
     }
 }
 
-/// Takes the forms of [`bare_ip`]. As in the kernel, a zone counts only on a link-local address.
+/// Parses what [`bare_ip`] accepts, with an optional zone. As in the kernel, a zone has an effect
+/// only on a link-local address.
 impl FromStr for ScopedIp {
     type Err = ScopedIpError;
 

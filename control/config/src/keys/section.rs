@@ -1,4 +1,5 @@
-//! Declares each key once. Its flag, variable, help, default and line in `check` follow from that.
+//! The `keys!` macro. One declaration gives a key its flag, environment variable, help text,
+//! default and line in the output of `ringway check`.
 
 use std::fmt::Write;
 
@@ -132,7 +133,8 @@ pub trait Section: Sized {
 pub struct Key {
     pub name: &'static str,
     pub help: &'static str,
-    /// What the flag takes. A key without one is for the file only.
+    /// The name of the flag's argument in the help, such as `DURATION`. With `None`, the key has no
+    /// flag and can be set only in the file.
     pub placeholder: Option<&'static str>,
     pub default: Option<&'static str>,
     pub tags: &'static [Tag],
@@ -147,10 +149,10 @@ pub enum Tag {
     Tcp,
     /// The key has no effect without a UDP listener.
     Udp,
-    /// Direct return (DSR) uses the key. That mode refuses every listener and pool key without this tag.
+    /// Direct return (DSR) supports the key. That mode refuses all other listener and pool keys.
     Direct,
-    /// A Service's annotation may set the key. Anyone who can edit a Service can do so, so the key must
-    /// not name a file or an address of the host, or use up its descriptors.
+    /// A Service's annotation may set the key. Anyone who can edit a Service can annotate it, so
+    /// the key must not name a file or an address of the host, or use up the host's descriptors.
     Service,
 }
 

@@ -1,11 +1,11 @@
-//! Says why a text is not TOML, in terms of what its author did. It quotes no value.
+//! Explains TOML syntax errors by their likely cause. No message quotes a value.
 
 use crate::text::quote;
 
 const QUOTES: &str =
     "text needs quotes, as in \"10s\" or \"10.0.0.1:80\", and `true` and `false` are lower case";
 
-/// Words a TOML parser's error for the operator.
+/// Turns the TOML parser's error into a message for the operator.
 pub(super) fn cause(text: &str, error: &toml::de::Error) -> String {
     let message = error.message();
     let span = error.span().unwrap_or_default();

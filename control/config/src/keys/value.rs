@@ -1,4 +1,4 @@
-//! The one shape that files, variables and flags are read into before they get a type.
+//! Untyped values. The file, variables and flags are all read into these before they are parsed.
 
 use super::error::{Error, Origin, Result};
 use crate::text::{quote, quote_unknown};
@@ -8,14 +8,15 @@ use crate::text::{quote, quote_unknown};
 pub struct Value {
     pub data: Data,
     pub origin: Origin,
-    /// Whether it was written in single quotes, with what would be an escape in double quotes.
+    /// Whether the value is a single-quoted TOML string with a sequence such as `\n`. TOML does not
+    /// treat that as an escape, which may surprise the author.
     pub has_literal_escape: bool,
 }
 
 #[derive(Clone, Debug)]
 pub enum Data {
-    /// Any scalar. Numbers and booleans are text too, so that `"${WORKERS}"` and a flag read as `4`
-    /// does.
+    /// Any scalar. Numbers and booleans are kept as text too, so that `4`, `"${WORKERS}"` and a
+    /// flag's argument all go through the same parser.
     Text(String),
     List(Vec<Value>),
     Table(Table),

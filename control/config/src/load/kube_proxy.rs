@@ -1,4 +1,5 @@
-//! Reads kube-proxy's own file and flags, so that its DaemonSet needs only another command.
+//! Reads kube-proxy's configuration file and flags, so that Ringway can run in kube-proxy's
+//! DaemonSet with only the command changed.
 
 use std::path::Path;
 
@@ -10,7 +11,8 @@ use crate::keys::{Data, Error, Origin, Result, Table, Value, parse};
 const KIND: &str = "KubeProxyConfiguration";
 const VERSION: &str = "kubeproxy.config.k8s.io/v1alpha1";
 
-/// Each field that we use, and its setting. [`masquerade_field`] names one more.
+/// The KubeProxyConfiguration fields that we use, each with the setting that it maps to.
+/// [`masquerade_field`] names one more.
 const FIELDS: [(&str, &str); 8] = [
     ("clientConnection.kubeconfig", "kubeconfig"),
     ("clusterCIDR", "cluster_cidr"),
@@ -29,8 +31,8 @@ pub const ALIASES: [(&str, &str); 3] = [
     ("master", "api_server"),
 ];
 
-/// kube-proxy's flags that we accept and do not use. Those that make it do something other than
-/// serve, such as `--cleanup`, stay unknown.
+/// kube-proxy's flags that we accept and ignore. Flags that select another action, such as
+/// `--cleanup`, are left out, so that they are refused.
 pub const UNUSED_FLAGS: [&str; 35] = [
     "bind-address",
     "boot-id-file",
@@ -79,7 +81,7 @@ pub const UNUSED_SWITCHES: [&str; 6] = [
     "profiling",
 ];
 
-/// What a KubeProxyConfiguration says.
+/// A KubeProxyConfiguration, translated into our settings.
 pub struct ProxyConfig {
     pub settings: Table,
     /// The fields that we do not use.
@@ -164,7 +166,8 @@ pub(crate) fn refuse_unless_replacing(
     }
 }
 
-/// Lists what an operator who comes from kube-proxy should hear once, at start.
+/// Returns the warnings for an operator who migrates from kube-proxy. They are logged only at
+/// start.
 pub fn startup_warnings(
     explicit: &Table,
     overrides: &Overrides,

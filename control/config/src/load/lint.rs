@@ -1,4 +1,4 @@
-//! Warnings about what is allowed, but cannot be what was meant.
+//! Warnings about values that are valid but are probably mistakes.
 
 use std::net::Ipv6Addr;
 
@@ -10,7 +10,7 @@ use crate::keys::{Data, Error, ScopedIp, Table, Value};
 use crate::schema::{Listener, Pool, Target};
 use crate::text::quote;
 
-/// Words that other proxies take to mean every other server name.
+/// Words that other proxies use for the default route, which matches any other server name.
 const CATCH_ALL_NAMES: &str = "default default_backend fallback else other any all _";
 
 pub(crate) fn of_settings(table: &Table, warn: &mut dyn FnMut(Error)) {
@@ -36,7 +36,8 @@ pub(crate) fn of_settings(table: &Table, warn: &mut dyn FnMut(Error)) {
     }
 }
 
-/// Whether `text` is how other programs name a log's destination or format, or turn one off.
+/// Whether `text` looks like another program's log option, such as `syslog`, `json` or `no`, and
+/// not like a path.
 fn is_no_path(text: &str) -> bool {
     const WORDS: &str = "0 1 no disable disabled null nil default enable enabled true on yes \
                          syslog rsyslog journal journald systemd console daemon json text";
@@ -76,8 +77,8 @@ pub(crate) fn of_listener(listener: &Listener, table: &Table, warn: &mut dyn FnM
     }
 }
 
-/// Finds a `deny` that cancels `allow`, as written by someone used to ordered rules that end in
-/// `deny all`.
+/// Returns a warning if `deny` cancels `allow`. Here `deny` always wins, which surprises someone
+/// used to ordered rules that end in `deny all`.
 pub fn overruled_allow(listener: &Listener) -> Option<String> {
     let allowed = listener.allow.0.as_ref()?;
     let denied = IpNet::aggregate(&listener.deny);
@@ -99,8 +100,8 @@ pub fn overruled_allow(listener: &Listener) -> Option<String> {
     ))
 }
 
-/// Finds a text of a check that was put in single quotes with an escape. It may be a password, so
-/// it is not quoted.
+/// Returns a warning if a health check has a single-quoted string with a sequence such as `\n`,
+/// which TOML does not unescape. The warning omits the string, which may be a password.
 pub fn literal_escape(check: &Value) -> Option<String> {
     let check = check.table().ok()?;
     let steps = match check.get("steps") {
@@ -179,8 +180,8 @@ fn missing_zone(
     }
 }
 
-/// Warns of an address such as `2001:db8::1:8080`, which is valid but more often meant to have a
-/// port.
+/// Warns of an address such as `2001:db8::1:8080`. It is a valid IPv6 address, but its author
+/// probably meant `[2001:db8::1]:8080`.
 fn ports_without_brackets(table: &Table, key: &str, warn: &mut dyn FnMut(Error)) {
     let warning = |item: &Value| {
         let address = item

@@ -80,7 +80,8 @@ fn pools_of(listener: &Listener, protocol: Protocol) -> impl Iterator<Item = &st
     listener.pools().filter(is_reached)
 }
 
-/// Searches depth first, on a stack of its own since a chain can be thousands of listeners long.
+/// Finds a cycle by depth-first search. It does not recurse, since a chain can be thousands of
+/// listeners long.
 fn find_cycle<I: Iterator<Item = ListenAddress>>(
     starts: impl Iterator<Item = ListenAddress>,
     next: impl Fn(ListenAddress) -> I,

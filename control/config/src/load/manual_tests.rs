@@ -1,4 +1,4 @@
-//! Tests that hold the manual's tables of keys to the keys themselves.
+//! Tests that the tables of keys in the manual match the declared keys.
 
 use std::collections::BTreeSet;
 
@@ -55,7 +55,7 @@ fn compare<S: Section>(page: &'static str, heading: &str, required: &[(&str, &st
         let default = key.default.unwrap_or_default();
         let is_told = match row.default.strip_prefix('`') {
             Some(literal) => literal.strip_suffix('`') == Some(default),
-            // Words may explain a default that is no value of its own.
+            // The manual may describe these defaults in prose.
             None => ["", "auto", "none"].contains(&default),
         };
         assert!(is_told, "{heading}: {} defaults to {default:?}", key.name);
@@ -86,7 +86,7 @@ fn rows(page: &'static str, heading: &str) -> Vec<Row> {
     rows
 }
 
-/// The words that a key takes, as the refusal of another lists them.
+/// Returns the keywords that a key accepts, taken from the error message for an invalid value.
 fn keywords<S: Section>(key: &str, required: &[(&str, &str)]) -> Vec<String> {
     let mut table = Table::default();
     for (key, text) in required.iter().chain(&[(key, "?")]) {

@@ -1,4 +1,4 @@
-//! Lays flags and variables over the file.
+//! Merges flags and environment variables with the file. They take precedence over it.
 
 use std::collections::BTreeMap;
 
@@ -21,7 +21,7 @@ pub struct Overrides {
     pub repeated_flags: Vec<Error>,
 }
 
-/// The winning value of every key. Each `to` has become a pool that bears its listener's name.
+/// The merged value of every key. Each listener's `to` has become a pool with the listener's name.
 pub(super) struct Layers {
     pub settings: Table,
     pub listeners: Tables,
@@ -82,7 +82,8 @@ impl Layers {
                 continue;
             }
             overlay(pool, &overrides.pool);
-            // A pool's `send_proxy` beats its listener's, and the file must not beat a flag.
+            // A pool's `send_proxy` overrides its listener's. So the flag is applied to the pool
+            // too, or the file would override the flag.
             if let Some(value) = overrides.listener.get("send_proxy")
                 && pool.has("send_proxy")
             {
@@ -92,7 +93,7 @@ impl Layers {
         Ok(layers)
     }
 
-    /// Refuses a pool that `key` of a listener names, and that is not there.
+    /// Fails if there is no pool called `name`. The error points at the listener's `key`.
     pub(super) fn require_pool(&self, name: &str, listener: &Table, key: &str) -> Result<()> {
         if self.pools.contains_key(name) {
             return Ok(());
@@ -193,8 +194,9 @@ fn named_tables(file: &mut Table, kind: &str) -> Result<Tables> {
     Ok(tables)
 }
 
-/// TOML reads `[listener.a.b]` as a table `b` within listener `a`. Finds such a table, by the key
-/// that each listener or pool must have.
+/// Finds a listener or pool whose name has an unquoted dot. TOML reads `[listener.a.b]` as a table
+/// `b` within listener `a`. Such a table is recognised by a key that every listener or pool must
+/// have.
 fn rest_of_dotted_name(table: &Table) -> Option<(String, &Table)> {
     // The keys of `sni` are server names, and may be anything.
     let mut entries = table

@@ -1,7 +1,7 @@
 //! Turns flags, variables and a file into settings and a desired state.
 //!
-//! All three are first read into untyped [`Value`]s that remember their origin. These are laid over
-//! one another key by key, and only the winners are given a type.
+//! All three are first read into untyped [`Value`]s that record their origin. These are merged key
+//! by key, and only the value with the highest precedence is parsed.
 
 mod explain;
 pub mod kube_proxy;

@@ -1,4 +1,4 @@
-//! What the forwarding modes ask of a listener's other keys, and of its pool.
+//! Checks that a listener's other keys, and its pool, suit its forwarding mode.
 
 use ringway_lb::Balance;
 

@@ -30,7 +30,8 @@ pub(super) fn assign<'a>(desired: &'a Desired, layers: &Layers) -> Result<Owners
             )));
         }
         for address in listener.listen.iter().flat_map(|listen| listen.addresses()) {
-            // One address may stand beside a wildcard, and wins. Between wildcards there is no winner.
+            // A specific address may share a port with a wildcard, and takes precedence. Two
+            // wildcards that overlap are a conflict.
             let conflicting: &[Host] = match address.host {
                 Host::Any => &[
                     Host::Any,

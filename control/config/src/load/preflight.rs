@@ -43,7 +43,7 @@ impl Config {
         let Some(LogDestination::File(path)) = &self.settings.access_log else {
             return Ok(());
         };
-        // A folder that we may not read passes, since another user may run the process.
+        // A permission error is ignored, since `ringway run` may be started by another user.
         let is_missing = |folder: &&Path| match folder.metadata() {
             Ok(found) => !found.is_dir(),
             Err(error) => error.kind() != std::io::ErrorKind::PermissionDenied,

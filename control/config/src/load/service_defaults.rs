@@ -8,9 +8,9 @@ use super::merge::Overrides;
 use crate::keys::{Data, Error, Origin, Result, Section, Table, Tag, Value};
 use crate::schema::{Listener, Pool};
 
-/// The defaults that differ between a Service and a file. Conntrack lets a half-closed connection
-/// wait an hour, and a client that a NetworkPolicy turns away must not get a pod ejected for
-/// everyone.
+/// The defaults that differ between a Service and a file. A half-closed connection may wait an
+/// hour, as it may in conntrack. Passive health is off, because one client that a NetworkPolicy
+/// blocks would otherwise get a pod ejected for all clients.
 const SERVICE_DEFAULTS: [(&str, &str); 2] =
     [("half_close_timeout", "1h"), ("passive_health", "off")];
 
@@ -53,7 +53,7 @@ impl Defaults {
         &self.rules.listener
     }
 
-    /// Warns of a flag that no annotation could give an effect.
+    /// Warns of `--queue-timeout`, which cannot affect any Service, whatever its annotations.
     pub(crate) fn unused_flags(&self) -> Option<Error> {
         let flag = self.keys.get("queue_timeout")?;
         Some(flag.error(format!("has no effect without {BACKEND_LIMIT}")))
@@ -71,7 +71,8 @@ impl Defaults {
         for (key, value) in annotations {
             keys.set(key, value.clone());
         }
-        // Each value has passed alone, and no key's parser looks at another key.
+        // This should not fail: each annotation was validated by itself, and no key's parser looks
+        // at another key.
         Rules::parse(&keys).unwrap_or_else(|_| self.rules.clone())
     }
 }
@@ -94,8 +95,8 @@ impl Rules {
         })
     }
 
-    /// Returns what `key` lacks to have an effect. Backends that are nodes are probed even without
-    /// `health`.
+    /// If `key` has no effect, returns what else must be set for it to have one. Backends that are
+    /// Nodes get health checks even without `health`.
     pub fn lack_of(&self, key: &str, backends_are_nodes: bool) -> Option<&'static str> {
         match key {
             "queue_timeout" => Some(BACKEND_LIMIT),
@@ -110,7 +111,8 @@ impl Rules {
         }
     }
 
-    /// Drops the PROXY header of the other protocol, and has probes send the one that is left.
+    /// Adapts the rules to a port's protocol. Clears the other protocol's PROXY header option, and
+    /// makes health checks send the same header as the traffic.
     pub fn fit(&mut self, protocol: Option<Protocol>) {
         let listener = &mut self.listener;
         match protocol {
@@ -128,7 +130,8 @@ pub fn all_keys() -> impl Iterator<Item = &'static str> {
     Listener::keys_with(Tag::Service).chain(Pool::keys_with(Tag::Service))
 }
 
-/// Parses those of `keys` that belong to `S`. Its list of `addresses` stays empty for the cluster to fill.
+/// Parses those of `keys` that belong to section `S`. The required key named by `addresses` is set
+/// to an empty list, which the planner fills in later.
 fn parse_part<S: Section>(keys: &Table, addresses: &str) -> Result<S> {
     let mut table = keys.clone();
     table

@@ -103,7 +103,8 @@ pub(super) fn listener(
     {
         ineffective.push(("handshake_timeout", "`accept_proxy_from`, `sni` or `tls`"));
     }
-    // A flag sets the key on both, to one value.
+    // The flag `--send-proxy` sets both the listener's key and the pool's. Equal origins are
+    // therefore not an override.
     let overrides_header = |pool: &str| {
         let own = layers.pools[pool].get("send_proxy");
         own.is_some_and(|own| !own.is(&["auto"]) && own.origin != *table.origin_of("send_proxy"))
@@ -147,7 +148,8 @@ pub(super) fn pool(
     report::<Pool>(&ineffective, table, warn);
 }
 
-/// Warns once of each key that was given and is in `ineffective`, which also says what it lacks.
+/// Warns once of each key that is set in `table` and listed in `ineffective`. That list pairs a key
+/// with what it needs to have an effect.
 fn report<S: Section>(ineffective: &[(&str, &str)], table: &Table, warn: &mut dyn FnMut(Error)) {
     for key in S::KEYS.iter().filter(|key| table.has(key.name)) {
         if let Some((_, lacks)) = ineffective.iter().find(|(name, _)| *name == key.name) {

@@ -1,4 +1,4 @@
-//! Gives listeners and pools their types, and checks the rules that span several keys.
+//! Parses listeners and pools, and checks the rules that span several keys.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -79,8 +79,8 @@ fn listener(table: &Table, layers: &Layers, warn: &mut dyn FnMut(Error)) -> Resu
     Ok(listener)
 }
 
-/// Returns a listener's table with its own zone taken out of its networks. If all its addresses
-/// share one zone, it has no clients from another, so that zone adds nothing to a network.
+/// If all of a listener's addresses have the same IPv6 zone, returns its table with that zone
+/// removed from its CIDRs. All its clients come from that zone, so the zone is redundant there.
 fn without_own_zone(table: &Table) -> Option<Table> {
     let listen = table.get("listen")?.list(Listen::parse).ok()?;
     let mut zones = listen.iter().map(|listen| listen.host.scope_id());

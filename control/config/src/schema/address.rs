@@ -59,7 +59,7 @@ impl Listen {
         })
     }
 
-    /// Whether it is one address, to which other hosts can have a route.
+    /// Whether the host is a specific unicast address that other hosts can route to.
     pub(crate) fn is_routable(&self) -> bool {
         let is_special = |ip: IpAddr| ip.is_unspecified() || ip.is_loopback() || ip.is_multicast();
         matches!(self.host, Host::Ip(ip) if !is_special(ip))
@@ -99,7 +99,7 @@ pub enum Target {
 impl Target {
     pub fn parse(value: &Value) -> Result<Self> {
         let text = value.text()?;
-        // Errors are logged and shown on the status page.
+        // This error does not quote the text, since errors are logged and shown on the status page.
         if text.contains('@') {
             return Err(value.error("an address takes no user or password; write HOST:PORT"));
         }
@@ -187,8 +187,8 @@ impl fmt::Display for Target {
     }
 }
 
-/// Whether an operator's `selector` means this backend: by its label, its address, or the DNS name
-/// that it was found by. Either may come without the port.
+/// Whether an operator's `selector` matches this backend's label, its address, or the DNS name that
+/// resolved to it. The selector may omit the port.
 pub fn matches_selector(label: &str, address: SocketAddr, selector: &str) -> bool {
     let found_by = label.rsplit_once('/').map(|(entry, _)| entry);
     let is_its_address = || {
@@ -218,8 +218,7 @@ fn other_spelling(text: &str) -> Option<String> {
     Some(quote(&format!("{protocol}://{colon}{}", address.trim())))
 }
 
-/// Says what to write in place of `text`, whose `address` has no port that can be told from its
-/// host.
+/// Returns advice on how to correct `text`, whose `address` has a missing or ambiguous port.
 fn missing_port(text: &str, address: &str) -> String {
     let scheme = text.strip_suffix(address).unwrap_or_default();
     let is_ports = |ports: &str| ports.split('-').all(|port| port_number(port).is_some());

@@ -107,9 +107,9 @@ fn range(item: &Value) -> Result<RangeInclusive<IpAddr>> {
     }
 }
 
-/// Returns the usable addresses of a CIDR. A pool is often a slice of a wider subnet, so its ends
-/// are left out only where they are likely to be that subnet's own: `.0`, `.255`, and the first
-/// address of a /64.
+/// Returns the usable addresses of a CIDR. A pool is often part of a wider subnet, so its first and
+/// last addresses are usually usable. They are left out only if that subnet probably reserves them:
+/// `.0`, `.255`, and the first address of a /64.
 fn hosts(network: IpNet) -> RangeInclusive<IpAddr> {
     match network {
         _ if network.max_prefix_len() - network.prefix_len() < 2 => {

@@ -48,12 +48,13 @@ keys! {
         steps: Vec<Step> = "" => |value: &Value| value.list(Step::parse),
     }
     derived {
-        /// The TLS client of an HTTPS probe. `None` if the system trusts nothing, so that the
-        /// pool's `tls` must stand in.
+        /// The TLS client configuration of an HTTPS probe. `None` if the system's CA certificates
+        /// could not be loaded; the probe then needs the pool's `tls`.
         trust: Option<Loaded<Client>>,
         /// The header that the pool's traffic carries, for `send_proxy = "auto"`.
         traffic_header: Option<Version>,
-        /// The one port of the pool's listeners, for backends that name none.
+        /// The port of the pool's listeners, if they all have the same one. It is probed on
+        /// backends that have no port.
         traffic_port: Option<u16>,
     }
 }
@@ -125,7 +126,8 @@ impl Check {
         }
         if check.kind == Kind::Https {
             let client = Client::load(check.verify, check.ca.as_deref(), None);
-            // A failure to load the system's CAs is ignored, since the pool's `tls` may have its own.
+            // A failure to load the system's CAs is ignored here, since the probe may use the CAs
+            // of the pool's `tls` instead.
             if check.has_own_trust() || client.is_ok() {
                 check.trust = Some(client.map_err(|error| table.error(error.key, error.cause))?);
             }
@@ -141,7 +143,8 @@ impl Check {
         };
     }
 
-    /// Whether the check itself says whom to trust, and so overrules the pool's `tls`.
+    /// Whether the check sets `ca` or `verify = false`. Its TLS settings then override the pool's
+    /// `tls`.
     pub fn has_own_trust(&self) -> bool {
         self.ca.is_some() || !self.verify
     }
@@ -150,7 +153,7 @@ impl Check {
 impl Show for Check {
     fn show(&self) -> String {
         let mut shown = self.clone();
-        // A query is the only place for a token.
+        // Hide the query string, which may hold a secret token.
         if let Some((path, _)) = self.path.split_once('?') {
             shown.path = format!("{path}?(hidden)");
         }
@@ -221,7 +224,7 @@ impl Show for Step {
 /// Returns the bytes under `key` or its hexadecimal form, and the mask of the bits that are given.
 fn payload(step: &Table, key: &str) -> Result<(Vec<u8>, Vec<u8>)> {
     const MAX_KIB: usize = 16;
-    /// The search for a pattern takes time in proportion to its length.
+    /// The limit for a pattern with `?` wildcards, since the search time grows with its length.
     const MAX_PATTERN_BYTES: usize = 64;
     let hex_key = format!("{key}_hex");
     let (bytes, mask) = match (step.get(key), step.get(&hex_key)) {
@@ -299,7 +302,8 @@ fn path(value: &Value) -> Result<String> {
     }
 }
 
-/// Parses text that can stand in an HTTP request without changing its shape.
+/// Parses text for an HTTP request line or header. Spaces and control characters are refused, since
+/// they would break the request's syntax.
 fn token(value: &Value) -> Result<String> {
     match value.text()? {
         text if (1..=4096).contains(&text.len()) && text.bytes().all(|b| b.is_ascii_graphic()) => {

@@ -67,8 +67,8 @@ keys! {
         shards("N"): Auto<u32> = "auto" => or_auto(number(1, 1024)),
     }
     derived {
-        /// Whether TPROXY rules bring its clients to a shared socket, so that its addresses are not
-        /// bound.
+        /// Whether TPROXY rules deliver the listener's traffic to a shared socket. Its own
+        /// addresses are then not bound.
         captured: bool,
         /// The backends that see our address (SNAT) even in transparent mode.
         masquerade_backends: Vec<IpNet>,
@@ -103,8 +103,8 @@ keywords!(Version { "v1" => Version::V1, "v2" => Version::V2 });
 keywords!(DatagramHeader { "every" => DatagramHeader::Every, "first" => DatagramHeader::First });
 
 impl Listener {
-    /// Returns the addresses that need a socket. Direct return takes its packets before a socket
-    /// would.
+    /// Returns the addresses that need a socket. Direct return needs none, since it intercepts
+    /// packets before they would reach a socket.
     pub fn sockets(&self) -> &[Listen] {
         match self.mode {
             Mode::Proxy | Mode::Transparent => &self.listen,
@@ -112,7 +112,7 @@ impl Listener {
         }
     }
 
-    /// Returns `pool`, which only a listener with `sni` may lack.
+    /// Returns the name of the default pool. Only a listener with `sni` may have none.
     pub fn fallback(&self) -> Option<&str> {
         Some(&*self.pool).filter(|pool| !pool.is_empty())
     }

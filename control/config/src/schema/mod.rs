@@ -36,7 +36,7 @@ pub struct Desired {
     pub pools: BTreeMap<Name, Arc<Pool>>,
 }
 
-/// The step from one desired state to the next. `None` removes.
+/// The difference between two desired states. An entry with `None` removes that listener or pool.
 #[derive(Debug, Default)]
 pub struct Change {
     pub listeners: Vec<(Name, Option<Arc<Listener>>)>,

@@ -116,7 +116,7 @@ keywords!(OnAllDown { "reject" => OnAllDown::Reject, "try" => OnAllDown::Try });
 const FIRST: Balance = Balance::First { failback: true };
 
 impl Pool {
-    /// Lists the keys that have no effect given the others, each with what it lacks.
+    /// Lists the keys that have no effect in this pool, each with the setting that it would need.
     pub(crate) fn ineffective_keys(&self) -> Vec<(&'static str, &'static str)> {
         let mut ineffective = Vec::new();
         if self.balance != FIRST {
@@ -224,8 +224,8 @@ impl Show for Passive {
     }
 }
 
-/// Fixes the label of an address with a zone. A zone is shown by its interface's name, which may
-/// change, and a label must not.
+/// Returns a permanent label for an address with an IPv6 zone. A zone is printed as its interface's
+/// name, which may change, but a label must not change.
 fn fixed_label(address: &Target) -> Option<String> {
     address.has_zone().then(|| address.to_string())
 }

@@ -90,7 +90,8 @@ keys! {
         vxlan_port("PORT") [Restart]: u16 = "4789" => parse::port,
     }
     derived {
-        /// The keys that were left at `auto`, and so follow the host.
+        /// The keys that were left at `auto`, and took their value from the host's name or CPU
+        /// count.
         from_host: Vec<&'static str>,
     }
 }

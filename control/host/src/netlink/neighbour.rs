@@ -13,7 +13,8 @@ use crate::{Error, IpVersion, Mac, Tunnel};
 
 impl Rtnetlink {
     /// Returns the cached MAC address of `ip`, and starts ARP or NDP if the entry is missing or
-    /// stale. Frames that we address ourselves bypass the cache, so nothing else would refresh it.
+    /// stale. We write the MAC address into frames ourselves, so our traffic never makes the kernel
+    /// refresh the entry.
     pub fn neighbour(&self, device: u32, ip: IpAddr) -> Option<Mac> {
         let mut message = neighbour_message(device, ip);
         let known = self.request(&Message::GetNeighbour(message.clone()), 0);

@@ -15,7 +15,7 @@ use rustix::thread::{self, CapabilitySet};
 
 use crate::{Error, files};
 
-/// The time that a run may take. Each whole MiB of input adds as much again.
+/// The timeout of one run. It is added once more for each whole MiB of input.
 const TIMEOUT: Duration = Duration::from_secs(10);
 const REAP_TIMEOUT: Duration = Duration::from_millis(500);
 const MAX_OUTPUT_BYTES: usize = 256 << 20;
@@ -36,7 +36,8 @@ pub fn run(program: &'static str, arguments: &[&str], input: &str) -> Result<Str
     let failed = |error| Error::system(format!("run {program}"), error);
     let mut child = Command::new(find(program).ok_or(Error::NoProgram(program))?)
         .args(arguments)
-        // Its own process group shields it from Ctrl-C: a drain still needs its rules.
+        // A separate process group keeps Ctrl-C from killing the child, since we still need the
+        // nftables rules while we drain.
         .process_group(0)
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use super::{program, query};
 use crate::{Chain, Element, Error, Family, NftExpr, Ruleset, Set, Table};
 
-/// An empty chain in each of our tables, which says that its owner holds the netlink lock.
+/// An empty chain in each of our tables. It shows that the table's owner uses the netlink lock, and
+/// not the abstract socket of earlier builds (see `lock`).
 pub(crate) const MARKER_CHAIN: &str = "netlink_lock";
 
 /// The commands of one transaction.
@@ -74,7 +75,8 @@ impl Script {
         }
     }
 
-    /// Replaces the objects that are `present`, except the dynamic sets that `new` has too.
+    /// Deletes the `present` objects and adds those of `new`. A dynamic set that `new` also has is
+    /// kept, with its elements.
     fn renew(&mut self, family: Family, name: &str, present: &[(&str, String)], new: &Table) {
         let table = format!("{family} {name}");
         let _ = writeln!(self.0, "add table {table}\nflush table {table}");

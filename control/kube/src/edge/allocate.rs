@@ -11,7 +11,8 @@ use super::objects::LbService;
 use crate::objects::Id;
 use crate::warning::{EventReason, Warning};
 
-/// The addresses that some writer may be about to put in a status, by [`reservation_key`].
+/// The VIPs that a leader, present or past, may be about to write to a Service's status, by
+/// [`reservation_key`].
 pub(super) type Reservations = BTreeMap<String, BTreeSet<IpAddr>>;
 
 pub struct Allocator {
@@ -28,15 +29,15 @@ pub(super) struct Allocation<'a> {
     pub(super) warnings: Vec<Warning>,
 }
 
-/// Names one version of a Service. A status is only written over the version that was read, so a
-/// reservation ends with that version.
+/// Returns the Service's UID and `resourceVersion` as a key. A status write succeeds only on the
+/// version that was read, so a reservation is void once the Service has a newer version.
 pub(super) fn reservation_key(lb_service: &LbService) -> String {
     format!("{}@{}", lb_service.service.uid, lb_service.fields.version)
 }
 
 impl Allocator {
-    /// Allocates for our Services, oldest first. `lb_services` must hold every Service of the cluster.
-    /// An address in `node_addresses` is never newly given out.
+    /// Allocates for our Services, oldest first. `lb_services` must hold every Service of the
+    /// cluster. An address in `node_addresses` is never newly given out.
     pub(super) fn allocate<'a>(
         &self,
         lb_services: &'a [LbService],
@@ -97,8 +98,8 @@ struct PoolUsage<'a, 'b> {
 }
 
 impl<'a> PoolUsage<'a, '_> {
-    /// Allocates for one Service. A mistake keeps a new Service from getting an address, but never
-    /// costs a Service the address that it has.
+    /// Allocates for one Service. A misconfigured Service gets no first address, but keeps an
+    /// address that it already has.
     fn allocate(&mut self, lb_service: &'a LbService, defaults: &Defaults) -> Allocation<'a> {
         let LbService { service, fields } = lb_service;
         let is_kept = |ip: &IpAddr| self.pool.contains(*ip) && self.owners[ip] == &service.id;

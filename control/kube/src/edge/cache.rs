@@ -75,8 +75,8 @@ impl ClusterCache {
         self.needs_writer |= self.address_users.remove(id);
     }
 
-    /// Marks all Services as changed only if a field that we read differs, which in most updates of
-    /// a Node it does not.
+    /// Applies an update of Nodes. All Services are marked as changed only if a field that we use
+    /// has changed; most Node updates change none.
     fn update_nodes(&mut self, update: Update<EdgeNode>) {
         let named = |edge_node: EdgeNode| (edge_node.node.name.clone(), edge_node);
         let known = self.nodes.get_or_insert_default();

@@ -1,8 +1,10 @@
-//! Leader election: the Lease that chooses the one writer, and records the VIPs it will give out.
+//! Leader election. The Lease's holder is the only replica that writes VIPs to Services, and the
+//! Lease records the VIPs that it is about to assign.
 //!
-//! A writer that has lost the Lease without knowing, as after a pause, may still send a status. So
-//! each new address is first reserved in the Lease, which only succeeds over the version last read,
-//! and every later leader honours the reservations. This does not depend on any clock.
+//! A leader that has lost the Lease without knowing, as after a pause, may still write a status. So
+//! each new address is first reserved in the Lease. That update fails if the Lease's
+//! `resourceVersion` has changed, and every later leader honours the reservations. This does not
+//! depend on any clock.
 
 use std::time::Duration;
 

@@ -67,7 +67,7 @@ impl LbFields {
         self.status["conditions"].as_array().into_iter().flatten()
     }
 
-    /// The condition by which we have claimed the Service, if any.
+    /// Returns the status condition that marks the Service as claimed by the edge role, if any.
     pub(super) fn claim(&self) -> Option<&Value> {
         self.conditions()
             .find(|condition| condition["type"] == EDGE_CONDITION)

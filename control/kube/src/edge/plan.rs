@@ -128,8 +128,8 @@ impl Planner<'_> {
     }
 }
 
-/// Returns the ready endpoints on each node. Their count is the weight that the node's health-check
-/// port reports, but the slices tell it sooner.
+/// Returns the ready endpoints on each Node. Their count is the Node's weight. The Node's
+/// `healthCheckNodePort` reports the same count, but the EndpointSlices have it sooner.
 fn ready_by_node(version: IpVersion, slices: &[Slice]) -> HashMap<&str, BTreeSet<IpAddr>> {
     let mut found: HashMap<&str, BTreeSet<IpAddr>> = HashMap::new();
     for endpoint in slices.iter().flat_map(|slice| &slice.endpoints) {

@@ -27,7 +27,7 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// This keeps the reservations well under the size limit of the Lease's annotations.
 const MAX_WRITES_PER_ROUND: usize = 200;
 
-/// What the writer learns from the part of its replica that forwards.
+/// What the forwarding side of this replica tells the status writer.
 #[derive(Clone, Default)]
 pub struct WriterInput {
     /// The Nodes' addresses.
@@ -45,9 +45,11 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// Runs until the sender is dropped. It also sends whenever a Service may need a new status.
+    /// Runs until the sender of `inputs` is dropped. That channel also signals whenever a Service
+    /// may need a new status.
     pub async fn run(mut self, mut inputs: watch::Receiver<WriterInput>) {
-        // Only a replica that knows the cluster stands for election.
+        // Wait for the first input, so that a replica competes for the Lease only once it has
+        // listed the cluster.
         let _ = inputs.changed().await;
         let mut is_due = true;
         let mut warned = HashSet::new();
@@ -131,7 +133,8 @@ impl Writer {
             }
             match self.write(lb_service, status).await {
                 Ok(()) => info!(service = %lb_service.service.id, ?addresses, "status written"),
-                // The watch will tell of that change, which brings another round.
+                // The Service has changed or is gone. The watch will report that, which starts
+                // another round.
                 Err(error) if error.is(StatusCode::CONFLICT) || error.is(StatusCode::NOT_FOUND) => {
                 }
                 Err(error @ ApiError::Refused { .. }) => result = Err(error),
@@ -189,7 +192,8 @@ impl Writer {
                 .iter()
                 .all(|&ip| allocator.pool.contains(ip))
             {
-                // Another load balancer has taken it on.
+                // An address is not from our pool, so another load balancer has taken over the
+                // Service. The empty patch leaves its addresses in place.
                 status["loadBalancer"] = json!({});
             }
             writes.push((lb_service, Vec::new(), status));
@@ -213,7 +217,8 @@ fn status(
     unbound: &HashSet<ListenAddress>,
 ) -> Value {
     let ingress = addresses.iter().map(|&ip| {
-        // With the default mode, nodes would take the address for their own and pods would bypass us.
+        // With the default `ipMode: VIP`, each node would serve the address itself, and traffic
+        // from pods would bypass the edge.
         let mut ingress = json!({"ip": ip, "ipMode": "Proxy"});
         let status = |port| port_status(ip, port, unbound);
         let ports: Vec<Value> = service.ports.iter().map(status).collect();

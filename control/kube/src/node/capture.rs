@@ -1,8 +1,9 @@
 //! The nftables rules that bring Service traffic to us, without conntrack or NAT.
 //!
 //! `tproxy` hands packets for a Service address to one socket for each protocol and family, and a
-//! mark has them routed to this host. Service addresses are never local, so no daemon that listens
-//! on a wildcard can be reached through one, not even while we are dead.
+//! packet mark routes them to this host. Service addresses are never assigned to the host. So a
+//! daemon that listens on a wildcard address cannot be reached through one, even while Ringway is
+//! not running.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -16,10 +17,11 @@ use ringway_lb::{ListenAddress, Protocol};
 use super::frontends::Frontend;
 use super::host_scan::Bridge;
 
-/// How long the `looped` sets remember an idle flow between us and a process on this host. Such
-/// traffic passes no hook that could look up a socket before routing. The sets divert a
-/// host-network pod's replies to a client's address back to us, and keep the host's own connections
-/// alive once their Service is gone.
+/// How long the `looped` sets remember an idle flow between us and a process on this host. Packets
+/// that the host sends pass no hook that can look up a socket before routing, so the rules match
+/// such flows in these sets instead. That has two uses. A host-network pod's replies to a client's
+/// address are diverted back to us, and the host's own connections to a Service survive its
+/// deletion.
 pub(super) const LOOPED_TIMEOUT: Duration = Duration::from_mins(3);
 
 /// An element of one of the nftables sets, which tells the rules how to treat an address.
@@ -48,8 +50,8 @@ pub struct Capture {
 }
 
 impl Capture {
-    /// Changes nothing on the host yet, so that a dead process's rules guard its addresses until
-    /// the first sync.
+    /// Changes nothing on the host yet. Rules left by a killed process keep protecting the Service
+    /// addresses until the first sync.
     pub fn new(
         host_state: &HostState,
         marks: Marks,
@@ -91,8 +93,10 @@ impl Capture {
     /// [`change`](Self::change), and whenever those bridges change.
     pub fn set_bridges(&self, bridges: &[Bridge]) {
         let delivered = has_mark(self.marks.deliver);
-        // `br_netfilter` runs prerouting early, loses the socket, and has a hook of the lowest
-        // priority skip the real pass. Only a newer hook of that priority gets ahead of it.
+        // `br_netfilter` runs the IP prerouting hooks while it bridges a frame, and then loses the
+        // socket that `tproxy` chose. Its own hook, at the lowest priority number, skips the IP
+        // stack's prerouting pass. This chain repeats `tproxy` before that hook. It must be the
+        // newer hook of that priority to run first.
         self.services.edit(|state| {
             let chains = &mut state.table(Family::Inet).chains;
             let again = self
@@ -105,8 +109,9 @@ impl Capture {
                 .map_or(0, |old| old.generation + 1);
             chains.insert(nft!("bridged"), chain);
         });
-        // A pod's reply to its neighbour's address would be bridged straight to that neighbour.
-        // Subnets tell the bridges apart, since many kernels cannot match one by name.
+        // A pod's reply to a client on the same bridge would be bridged straight to that client, so
+        // redirect it to the host. The rules match bridges by subnet, since many kernels cannot
+        // match a bridge by name.
         let mut rules = Vec::new();
         for Bridge { mac, subnets } in bridges {
             let to_host = nft!("meta pkttype set host ether daddr set {}", *mac);
@@ -173,7 +178,8 @@ impl Capture {
         let ours = has_mark(self.marks.untracked);
         let take = notrack_and_mark(self.marks.deliver);
         let mut rules = vec![
-            // An endpoint may have the very address and port of its Service.
+            // Do not capture our own connections to an endpoint on this host, which may have the
+            // same address and port as its Service.
             nft!("iif lo meta {} accept", ours),
             // This matches any protocol, so that ICMP errors arrive too.
             nft!("socket {} socket wildcard 0 {}", ours, take),
@@ -181,8 +187,9 @@ impl Capture {
         rules.extend(self.tproxy().map(|rule| nft!("{} {}", rule, take)));
         for version in IpVersion::BOTH {
             rules.push(nft!("{} notrack accept", to(version, "bound")));
-            // Forget a looped flow when a client reaches a host-network pod directly, from a port
-            // that we once used.
+            // A client may reach a host-network pod directly, from an address and port that we once
+            // used on its behalf. Remove that flow from `looped`, or the pod's replies would be
+            // diverted to us.
             let forget = forget(version, &reply_flow(version));
             rules.extend(FLOW_STARTS.map(|start| nft!("{} iif != lo {}", start, forget)));
         }

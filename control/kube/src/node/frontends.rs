@@ -1,4 +1,4 @@
-//! The addresses that Services ask for, and who gets one that several ask for.
+//! The addresses that Services claim, and which Service wins when several claim the same one.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fmt;
@@ -9,8 +9,9 @@ use ringway_lb::Protocol;
 use super::info::NodeInfo;
 use crate::objects::{Id, Port, Service};
 
-/// A way to reach a Service, in order of precedence. The cluster allocates the first two, so
-/// whoever writes an address into a Service or its status cannot take them away.
+/// A kind of Service address, in order of precedence. The API server allocates ClusterIPs and
+/// NodePorts. They rank first, so that nobody can hijack one by writing it into another Service's
+/// `externalIPs` or status.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub(super) enum FrontendKind {
     ClusterIp,

@@ -16,7 +16,8 @@ use tokio::time::sleep;
 pub struct HostScan {
     /// The host's addresses, except IPv6 link-local ones, of which each pod adds one.
     pub(super) addresses: Vec<IpAddr>,
-    /// The bridges whose frames `br_netfilter` shows to our rules.
+    /// The bridges whose frames `br_netfilter` passes through the IP hooks, and so through our
+    /// rules.
     pub bridges: Vec<Bridge>,
     /// The subnets of the bridges without `br_netfilter`.
     pub(super) unfiltered_subnets: Vec<IpNet>,

@@ -33,9 +33,10 @@ pub struct NodeInfo {
 pub enum Privileges {
     #[default]
     All,
-    /// No raw sockets, which a UDP reply from an address that is not bound needs.
+    /// `CAP_NET_RAW` is missing. A UDP reply from an address that we have not bound needs a raw
+    /// socket.
     NoRawSockets,
-    /// Ports can only be bound, because the named capability or program is missing.
+    /// We can bind ports but cannot use TPROXY, because the named capability or program is missing.
     BindOnly(&'static str),
 }
 
@@ -85,8 +86,9 @@ impl NodeInfo {
         has_family_of(&self.node_networks, ip) || has_family_of(&self.cluster_networks, ip)
     }
 
-    /// Whether an endpoint is known not to be a pod, and so may have no route back to one. The CNI
-    /// plug-in would have masqueraded the client, which it cannot do without conntrack.
+    /// Whether an endpoint is known to be outside the cluster, and so may have no route back to a
+    /// client pod. The CNI plug-in would normally masquerade such traffic, but ours bypasses
+    /// conntrack, which NAT needs.
     pub(super) fn is_outside_cluster(&self, endpoint: &Endpoint) -> bool {
         let ip = endpoint.ip;
         let can_tell = has_family_of(&self.cluster_networks, ip)

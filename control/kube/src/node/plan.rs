@@ -23,7 +23,7 @@ use crate::objects::{Port, Service, Slice};
 use crate::translate::{self, Resources, restrict, source_ranges};
 use crate::warning::{EventReason, Warning};
 
-/// All that serving one Service takes.
+/// Everything that the node needs to serve one Service.
 #[derive(Default)]
 pub struct Plan {
     pub resources: Resources,
@@ -185,7 +185,7 @@ impl ServicePort<'_> {
         listener.listen = frontends.iter().map(listen).collect();
         listener.captured =
             kind != FrontendKind::NodePort && self.node.privileges.can_tproxy(self.protocol);
-        // One worker owns each UDP port, which spares descriptors.
+        // Use one socket for each port, and not one for each worker, to save descriptors.
         listener.shards = Auto(Some(1));
         restrict(&mut listener, ranges);
 
@@ -219,7 +219,8 @@ impl ServicePort<'_> {
         if kind == FrontendKind::ClusterIp {
             let is_local = self.service.internal_is_local;
             let for_pods = self.may_keep_sources() && !self.node.masquerade_all;
-            // A remote pod's reply to an external client would not pass this node.
+            // External clients are masqueraded, if they can be told from pods: a pod on another
+            // node would not send its reply to them through this node.
             let for_external = for_pods && !self.node.knows_pod_cidr(self.cluster_ip);
             return (route(is_local, for_external), route(is_local, for_pods));
         }
@@ -249,7 +250,8 @@ impl ServicePort<'_> {
             add_override(node.host.clone(), SourceIp::Masquerade, None);
         }
         if pods.source == SourceIp::Preserve {
-            // A backend on the client's own unfiltered bridge would reply to it directly.
+            // On a bridge without `br_netfilter`, a backend would reply straight to a client on the
+            // same bridge, and our rules would miss the reply.
             let has_family = |net: &&IpNet| net.addr().is_ipv4() == self.cluster_ip.is_ipv4();
             let holds_pods = |net: &&IpNet| pods == external || node.pods.contains(net.addr());
             for &subnet in node
@@ -278,8 +280,8 @@ impl ServicePort<'_> {
         self.node.privileges.has_rules() && self.rules.listener.accept_proxy_from.is_empty()
     }
 
-    /// The endpoints that must see the node's address, since their reply to a client's would not
-    /// reach us.
+    /// Lists the endpoints that need SNAT to the node's address, because their replies to the
+    /// client's address would not reach us.
     fn masquerade_backends(&self, source: SourceIp) -> impl Iterator<Item = IpNet> {
         let listener = &self.rules.listener;
         let longest_silence = match self.protocol {

@@ -51,8 +51,8 @@ pub struct Service {
     /// Empty for a headless or ExternalName Service.
     pub cluster_ips: Vec<IpAddr>,
     pub(crate) external_ips: Vec<IpAddr>,
-    /// The load balancer's VIPs that packets still carry when they reach a node, which leaves out
-    /// those with `ipMode: Proxy`.
+    /// The VIPs in `status.loadBalancer.ingress`, except those with `ipMode: Proxy`. Packets never
+    /// reach a node with one of those as their destination.
     pub(crate) load_balancer_ips: Vec<IpAddr>,
     /// `loadBalancerSourceRanges`, trimmed but not yet parsed.
     pub(crate) source_ranges: Vec<String>,
