@@ -30,7 +30,7 @@ use crate::state::ProcessState;
 /// How many clients are served at once. Further ones wait in the socket's backlog.
 pub(crate) const MAX_CLIENTS: usize = 16;
 const MAX_REQUEST_BYTES: u64 = 16 << 10;
-/// Making an answer of this size leaves enough free heap behind to be worth returning.
+/// After an answer larger than this, the freed heap is returned to the kernel.
 const LARGE_REPLY_BYTES: usize = 256 << 10;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -58,7 +58,7 @@ pub(crate) struct Server {
     file: SocketFile,
 }
 
-/// Removes the socket's file when dropped, unless another has taken its place.
+/// Removes the socket's file when dropped, unless another file has replaced it at that path.
 pub(crate) struct SocketFile {
     path: PathBuf,
     /// The file's inode, or `None` while the file is another process's to remove.
@@ -149,7 +149,7 @@ impl Server {
             path: path.to_owned(),
             inode: Some(fs::symlink_metadata(path)?.ino()),
         };
-        // No one can connect before `listen`, so the mode that it had until now let no one in.
+        // No one can connect before `listen`, so it is safe to restrict the file's mode only now.
         fs::set_permissions(path, Permissions::from_mode(0o600))?;
         socket.listen(128)?;
         Ok(Self { socket, file })
@@ -211,7 +211,8 @@ struct SlowReaders {
 }
 
 impl SlowReaders {
-    /// Trades `permit` for a slot here, and continues `write` until it ends or is evicted.
+    /// Counts the client as a slow reader and releases its `permit`. Then continues `write` until
+    /// it ends or the client is evicted.
     async fn finish(&self, write: impl Future, permit: OwnedSemaphorePermit) {
         if self.slots.available_permits() == 0 {
             self.eviction.notify_one();
@@ -302,7 +303,8 @@ impl Handler {
 
 /// Reads one line of JSON, within limits of time and size, from the socket's owner or root.
 async fn read_request(stream: &mut UnixStream) -> Result<AdminRequest, CommandError> {
-    // The file's mode says the same, but an administrator or a volume driver may widen it.
+    // The file's mode also keeps other users out, but an administrator or a volume driver may widen
+    // it.
     let owner = rustix::process::geteuid().as_raw();
     let is_owner = stream
         .peer_cred()

@@ -6,8 +6,9 @@
 //! --takeover ─> TakingOver ──┘   └─> AwaitingSuccessor ─> HandingOver ─> Committing ─> Retired
 //! ```
 //!
-//! A takeover that fails goes straight to `Retired`. A drain is no phase, because it can overlap a
-//! handover. `handover::Handover::enter` applies each phase to the workers and the host.
+//! If the successor fails, any of the three phases of a handover returns to `Serving`. A successor
+//! whose takeover fails goes straight to `Retired`. A drain is not a phase, because it can overlap
+//! a handover. `handover::Handover::enter` applies each phase to the workers and the host.
 
 use tokio::sync::watch;
 
@@ -45,7 +46,8 @@ pub(crate) struct Stage {
 pub(crate) struct Lifecycle(watch::Sender<Stage>);
 
 impl Phase {
-    /// Whether the HTTP and admin sockets accept. Both processes of a handover have them.
+    /// Whether this process accepts on the HTTP and admin sockets, which both processes have open
+    /// during a handover.
     pub(crate) fn accepts(self) -> bool {
         matches!(
             self,
@@ -84,7 +86,7 @@ impl Lifecycle {
         *self.0.borrow()
     }
 
-    /// Moves to the next phase. A move that the picture above lacks is a bug.
+    /// Moves to the next phase. A move that `Phase::leads_to` does not allow is a bug.
     pub(crate) fn enter(&self, next: Phase) {
         self.0.send_modify(|stage| {
             debug_assert!(stage.phase.leads_to(next), "{:?} to {next:?}", stage.phase);

@@ -15,7 +15,7 @@ use crate::log::AccessLog;
 use crate::modes::Modes;
 use crate::views::SharedViews;
 
-/// The parts of the process, as its reports see them. No part knows of this.
+/// The parts of the process that the reports read. None of those parts depends on this struct.
 pub(crate) struct ProcessState {
     pub(crate) plane: Arc<DataPlane>,
     pub(crate) lifecycle: Lifecycle,

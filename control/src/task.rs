@@ -48,10 +48,11 @@ pub(crate) fn runtime_thread(name: &str) -> io::Result<Handle> {
 
 /// Prepares `runtime` for a library that calls `spawn_blocking`, as hyper does for `getaddrinfo`.
 ///
-/// Tokio panics when it gets no thread and has none, but queues the job if it has one. So this
-/// starts the first, which then never ends.
+/// If Tokio cannot spawn a blocking thread, it panics unless it already has one to queue the job
+/// for. So this starts the first such thread, which never ends.
 pub(crate) fn reserve_blocking_thread(runtime: &Handle) -> io::Result<()> {
-    // A trial turns a limit that is already reached into an error.
+    // Spawning a trial thread turns a thread limit that is already reached into an error, not a
+    // panic.
     let _ = thread::Builder::new().spawn(|| ())?.join();
     // The kernel counts a thread for a moment after it has been joined.
     thread::sleep(Duration::from_millis(1));

@@ -16,7 +16,7 @@ pub(crate) type SharedViews = Arc<Mutex<Views>>;
 pub(crate) struct Views {
     pub(crate) listeners: BTreeMap<Name, Arc<ListenerView>>,
     pub(crate) pools: BTreeMap<Name, Arc<PoolView>>,
-    /// Counts what the TPROXY sockets drop before it has a listener.
+    /// Counts the traffic that the TPROXY sockets drop before it is matched to a listener.
     pub(crate) tproxy: Option<Arc<ListenerView>>,
     pub(crate) states: States,
 }
@@ -99,7 +99,7 @@ fn find_or_add<T>(states: &ByName<T>, name: &str, new: impl FnOnce() -> Arc<T>) 
     }
     if states.len() == states.capacity() {
         states.retain(|_, state| state.strong_count() > 0);
-        // Room for as many again, so that pruning stays rare.
+        // Reserve room for as many entries again, so that pruning stays rare.
         let len = states.len();
         states.reserve(len);
     }

@@ -1,7 +1,8 @@
 //! The messages of the L2 election, which are ordinary ARP and NDP packets.
 //!
-//! A claim is a gratuitous ARP request, or an unsolicited neighbour advertisement that overrides.
-//! A release is an ARP probe, or an advertisement that does not: neither changes anyone's cache.
+//! A claim is a gratuitous ARP request, or an unsolicited Neighbor Advertisement with the Override
+//! flag. A release is an ARP probe, or an advertisement without that flag, so a release changes no
+//! host's neighbour cache.
 
 use std::io::{self, Read};
 use std::net::{IpAddr, Ipv6Addr, SocketAddrV6};

@@ -1,12 +1,13 @@
 //! Elects the balancer that holds one VIP on a link. This is a state machine without I/O: it is
 //! handed the time and the messages received.
 //!
-//! The holder claims the VIP each second. The others wait for its release or its silence, each for
-//! a different time, and the first takes over. Of two holders, the one with the lower MAC address
-//! stays. The election does not involve the Kubernetes API server, so it works without one.
+//! The holder claims the VIP each second. When it releases the VIP or goes silent, each of the
+//! others waits for a different time, and the first to claim takes over. Of two holders, the one
+//! with the lower MAC address stays. The election does not involve the Kubernetes API server, so it
+//! works without one.
 //!
-//! Removing an address cuts its connections. So a holder that has some, and cannot take more, sends
-//! a release but keeps the address until another balancer claims it.
+//! Removing an address cuts its connections. So a holder that has open connections, and cannot take
+//! new ones, sends a release but keeps the address until another balancer claims it.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::IpAddr;
@@ -21,7 +22,7 @@ pub(super) const LIFETIME: Duration = Duration::from_secs(3);
 const CLAIM_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a holder may be silent. By then a dead holder's address has expired.
 const HOLDER_TIMEOUT: Duration = Duration::from_millis(3500);
-/// How long a newcomer listens for a holder.
+/// How long a balancer that has just started listens for a holder before it claims the VIP.
 const FIRST_WAIT: Duration = Duration::from_millis(1500);
 const MAX_SKEW_MILLIS: u64 = 600;
 /// The extra wait of a balancer that could not serve. When backends return to all balancers at
@@ -180,7 +181,8 @@ mod tests {
             }
         }
 
-        /// Returns those that run and have the address.
+        /// Advances the clock by `tenths` of a second. Returns the running balancers that have the
+        /// address.
         fn pass(&mut self, tenths: u32) -> Vec<usize> {
             let running: Vec<usize> = (0..3).filter(|&n| self.running[n]).collect();
             for _ in 0..tenths {

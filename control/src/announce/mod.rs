@@ -54,9 +54,9 @@ pub(crate) struct Announcer {
 #[derive(Clone, Copy)]
 struct VipStatus {
     health: VipHealth,
-    /// Whether local sockets take its clients, so that the host must have the address.
+    /// Whether the VIP's clients connect to local sockets, so that the host must have the address.
     is_local: bool,
-    /// Whether connections or flows are open on it, and the workers carry them.
+    /// Whether the workers have connections or flows open on the VIP.
     has_clients: bool,
 }
 
@@ -136,8 +136,8 @@ impl Announcer {
         Ok(())
     }
 
-    /// Lets the thread act, once all listeners exist. Until then, what the old process announced is
-    /// left alone.
+    /// Lets the thread start announcing. Call it once all listeners exist. Until then, what the old
+    /// process announced is left alone.
     pub(crate) fn begin(&self) {
         self.has_begun.store(true, Relaxed);
     }

@@ -1,8 +1,8 @@
 //! Announces VIPs as routes for a BGP daemon to export, in a table that the host itself does not
 //! use.
 //!
-//! The routes lead to a TUN device that carries no traffic. The kernel removes it with its routes and
-//! addresses when the process ends, however that happens.
+//! The routes lead to a TUN device that carries no traffic. The kernel removes it with its routes
+//! and addresses when the process ends, however that happens.
 
 use std::collections::BTreeSet;
 use std::io::ErrorKind;
@@ -30,7 +30,8 @@ pub(super) struct RouteAnnouncer {
     device: Device,
     index: u32,
     tun: Arc<OwnedFd>,
-    /// The VIPs on the device. They outlast their routes, for the clients that still come.
+    /// The VIPs on the device. One stays after its route is withdrawn, because clients still arrive
+    /// until the routers have converged.
     addresses: BTreeSet<IpAddr>,
     published: BTreeSet<IpAddr>,
     next_repair: Instant,
@@ -90,7 +91,8 @@ impl RouteAnnouncer {
         self.published.contains(&ip)
     }
 
-    /// Publishes the VIPs that are due. A local VIP's address is added before its route.
+    /// Publishes a route for each VIP that should be announced. A local VIP's address is added
+    /// before its route.
     pub(super) fn update(&mut self, statuses: &VipStatuses) -> Result<(), Error> {
         let mut result = self.repair();
         for (&ip, _) in statuses.iter().filter(|(_, status)| status.is_local) {
@@ -136,7 +138,8 @@ impl RouteAnnouncer {
         Ok(ours.map(|found| found.network.addr()).collect())
     }
 
-    /// Restores the device if that is due, and forgets lost addresses so that they are added again.
+    /// Once per [`REPAIR_INTERVAL`], restores the device, and forgets the addresses that it has
+    /// lost so that `update` adds them again.
     fn repair(&mut self) -> Result<(), Error> {
         if Instant::now() < self.next_repair {
             return Ok(());

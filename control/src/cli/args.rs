@@ -66,8 +66,8 @@ impl Cli {
     }
 }
 
-/// A warning for each flag whose later value has replaced another. It quotes no value, since a
-/// check may hold a password.
+/// Returns a warning for each flag that takes one value and was given more than once. It quotes no
+/// value, since a health check may hold a password.
 fn repeated_flags() -> Vec<Error> {
     let takes_one = |arg: &Arg| !arg.is_positional() && matches!(arg.get_action(), ArgAction::Set);
     let command = Cli::command();

@@ -12,7 +12,7 @@ use crate::log::print_warning;
 pub(crate) fn cleanup(only: Option<&Instance>) -> Result<String, CommandError> {
     let needs = |error| CommandError::Runtime(format!("cleanup {error}"));
     Capability::NetAdmin.require().map_err(needs)?;
-    // The locks are read last, so that an instance that starts meanwhile is seen to run.
+    // Running instances are listed last, so that one that starts meanwhile counts as running.
     let mut found = TaggedObjects::find()?;
     let running = Running::find()?;
     if let Some(instance) = only.filter(|instance| running.contains(instance)) {

@@ -74,7 +74,7 @@ async fn set_up() -> io::Result<(String, SocketAddr, SocketAddr)> {
     }
     let web = TcpListener::bind(ANY_PORT).await?.local_addr()?;
     let echo = UdpSocket::bind(ANY_PORT).await?.local_addr()?;
-    // The page is the point of the demo, so it moves if another instance has its port.
+    // The demo needs its status page, so it takes any free port if the usual one is in use.
     let usual_is_free = TcpListener::bind((Ipv4Addr::LOCALHOST, 7249)).await.is_ok();
     let page = if usual_is_free {
         ""

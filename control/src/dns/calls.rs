@@ -1,4 +1,6 @@
-//! Runs questions on a bounded number of threads, and keeps their answers for one round.
+//! Runs [`Question`]s, which are blocking calls into the C library's resolver, on a bounded number
+//! of threads. Their answers are kept for one round: one resolution of a name, until its TTL or
+//! retry delay ends.
 //!
 //! A call into the C library cannot be cancelled, and may never return, so nobody waits for one.
 //! [`Calls::get`] returns what is known now, and a [`Notify`] signals when there is more.
@@ -19,7 +21,7 @@ use super::system::{LookupError, Question};
 use crate::task::Task;
 
 pub(super) const MAX_QUERIES_IN_FLIGHT: usize = 128;
-/// A question that takes this long is asked again beside the first call, which may be stuck.
+/// After this long without a reply, a second call is started, since the first may be stuck.
 const REPEAT_AFTER: Duration = Duration::from_secs(8);
 const MAX_CALLS_PER_QUESTION: usize = 6;
 
@@ -30,7 +32,7 @@ static LIMITS: LazyLock<Limits> = LazyLock::new(Limits::new);
 
 type Reply<Q> = Result<<Q as Question>::Answer, LookupError>;
 
-/// The questions of one kind that one followed name has led to.
+/// The calls of one kind, such as `getaddrinfo`, that are made to resolve one backend name.
 pub(super) struct Calls<Q: Question> {
     entries: HashMap<Q, Entry<Q>>,
     /// The questions that got no answer in time in the last round.
@@ -85,7 +87,8 @@ impl<Q: Question> Calls<Q> {
         self.entries.len()
     }
 
-    /// Forgets the answers. Running calls carry on, but `restart` abandons the overdue ones.
+    /// Forgets the answers, so that the next round asks again. Running calls that this round used
+    /// carry on, but `restart` abandons the overdue ones.
     pub(super) fn end_round(&mut self, restart: bool) {
         self.slow = HashSet::new();
         self.entries.retain(|question, entry| {
@@ -168,7 +171,8 @@ async fn call<Q: Question>(question: Q, permits: Option<Permits>) -> Reply<Q> {
 /// Bounds the DNS queries in flight, over all names.
 struct Limits {
     queries: Semaphore,
-    /// Questions that have timed out get only a share, which leaves room for the others.
+    /// The share of `queries` that questions which have timed out may use. The rest stays free for
+    /// the others.
     slow_queries: Semaphore,
 }
 

@@ -45,8 +45,8 @@ impl Lookup {
         }
     }
 
-    /// Builds the answer from the replies so far, without waiting. Where only a part of it can be
-    /// had, the rest is taken from `known`.
+    /// Builds the answer from the replies so far, without waiting. If some look-ups have failed or
+    /// not ended, their part is taken from `known`, the last good answer.
     pub(super) fn resolve(
         &mut self,
         query: &Query,
@@ -161,7 +161,7 @@ impl Lookup {
     ) -> Result<Answer<Address>, LookupError> {
         let families = self.both_families(host);
         let needs_getaddrinfo = match &families {
-            // The two searches ended in different domains, and only the earlier one counts.
+            // A and AAAA were found under different search domains. Only the first domain counts.
             [Ok(v4), Ok(v6)] => v4.full_name != v6.full_name,
             [Err(LookupError::Malformed), _] | [_, Err(LookupError::Malformed)] => true,
             [Err(LookupError::NoRecords), Err(error)] | [Err(error), Err(_)] => {
@@ -192,7 +192,7 @@ impl Lookup {
             let families = self.both_families(host);
             let found: HashSet<_> = addresses.iter().collect();
             for set in families.iter().flatten() {
-                // A common address shows that the answer came from DNS.
+                // An address that is in both answers shows that `getaddrinfo` used DNS.
                 if set.addresses().any(|address| found.contains(&address)) {
                     return Ok(complete(addresses.to_vec(), &families, known));
                 }
@@ -219,7 +219,8 @@ impl Lookup {
     }
 }
 
-/// Adds the TTL to addresses from DNS, and the known addresses of a family whose query failed.
+/// Makes an answer from addresses that came from DNS, with their TTL. If the A or the AAAA query
+/// failed, the `known` addresses of that family are kept.
 fn complete(mut records: Vec<Address>, families: &Families, known: &[Address]) -> Answer<Address> {
     let mut ttl = MAX_TTL;
     for (is_ipv4, family) in [true, false].into_iter().zip(families) {

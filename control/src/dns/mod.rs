@@ -32,10 +32,11 @@ const MIN_TTL: Duration = Duration::from_secs(1);
 const MAX_TTL: Duration = Duration::from_secs(3600);
 /// A failed look-up is retried after a second. The delay then grows up to this limit.
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(5);
-/// How long a part of an answer waits for the rest. Some servers never answer for AAAA.
+/// How long to wait for the remaining replies before a partial answer is used. Some servers never
+/// answer AAAA queries.
 const PARTIAL_ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
-/// The pause between rebuilds of a partial answer, for each question behind it. An answer with many
-/// SRV targets takes longer to build, so it is built less often.
+/// The pause between rebuilds of a partial answer is this times its number of questions. An answer
+/// with many SRV targets takes longer to build, so it is built less often.
 const BATCH_DELAY_PER_QUESTION: Duration = Duration::from_micros(20);
 /// How often `/etc/hosts` and the resolver's configuration are checked for changes.
 const FILE_CHECK_INTERVAL: Duration = Duration::from_secs(5);
@@ -166,7 +167,7 @@ impl NameWatcher {
         }
     }
 
-    /// Waits for an outcome and reports it. Returns its TTL if it is an answer.
+    /// Waits for the look-up and reports its outcome. Returns the TTL, or `None` if it failed.
     async fn update(&mut self) -> Option<Duration> {
         let result = self.wait_for_answer().await;
         let ttl = result.as_ref().ok().map(|answer| answer.ttl);

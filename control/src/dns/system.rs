@@ -47,7 +47,7 @@ pub(super) trait Question: Clone + Eq + std::hash::Hash + Send + Sync + 'static 
     fn ask(&self) -> Result<Self::Answer, LookupError>;
 }
 
-/// Asks for the host's name services, as their files now stand.
+/// Reads the host's current name service (NSS) configuration.
 #[derive(Clone, Eq, Hash, PartialEq)]
 pub(super) struct ReadSources;
 
@@ -113,8 +113,9 @@ impl Question for GetAddrInfo {
         if self.is_in_hosts_file || all.iter().any(Address::is_routed) {
             return Ok(all);
         }
-        // With `AI_ADDRCONFIG`, as in `getent`, the search goes on to an answer in a family that
-        // this host has. The flag is not the first choice, since it ignores loopback addresses.
+        // With `AI_ADDRCONFIG`, as in `getent`, the search continues until it finds an address
+        // family that this host has. We try without the flag first, because it does not count
+        // loopback addresses as configured.
         Ok(self.call(libc::AI_ADDRCONFIG).unwrap_or(all))
     }
 }

@@ -28,7 +28,7 @@ pub(crate) struct ControlSockets {
     requests: TaskTracker,
 }
 
-/// A listening socket that accepts only in the phases in which this process answers.
+/// A listening socket that accepts only while [`Phase::accepts`] holds for this process.
 pub(crate) struct GatedListener {
     socket: Arc<OwnedFd>,
     watched: Option<AsyncFd<Arc<OwnedFd>>>,

@@ -9,6 +9,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 pub(super) fn watch_for_clients(socket: Arc<OwnedFd>) -> io::Result<AsyncFd<Arc<OwnedFd>>> {
-    // SAFETY: the result owns a share of the descriptor, which so stays open and the same.
+    // SAFETY: the `AsyncFd` holds an `Arc` of the descriptor, so the descriptor stays open and
+    // refers to the same socket for as long as it is registered.
     Ok(unsafe { AsyncFd::register_with_interest(socket, Interest::READABLE) }?)
 }

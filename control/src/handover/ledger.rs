@@ -1,8 +1,9 @@
-//! Counts the connections that stay in older processes against this one's limits.
+//! Makes the connections that stay in older processes count against this process's limits.
 //!
-//! A process that hands over keeps a ledger: a file in memory to which it appends a
-//! [`LedgerLine`] whenever a count changes. It also holds the write end of a pipe, so readers see
-//! when it has ended. Each successor reads the file from the start, and passes both on to its own.
+//! A process that hands over keeps a ledger: a memfd to which it appends a [`LedgerLine`] whenever
+//! a count changes. It also holds the write end of a pipe, so readers see when it has exited. Each
+//! successor reads the file from the start, and passes the file and the pipe on to its own
+//! successor.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -48,7 +49,7 @@ struct Reader {
     file: Arc<OwnedFd>,
     alive: Arc<OwnedFd>,
     offset: u64,
-    /// What is counted against each limit here.
+    /// How many of the older process's connections we now count against each limit.
     counted: HashMap<LimitName, (Limit, u32)>,
 }
 
@@ -69,7 +70,7 @@ impl Ledger {
         Ok((ledger, for_reader))
     }
 
-    /// Writes the counts that have changed. They stay as they are while a worker is stalled.
+    /// Appends the counts that have changed. If a worker is stalled, it writes nothing.
     pub(super) fn update(&mut self, plane: &DataPlane) -> io::Result<()> {
         let Some(by_worker) = plane.count_limits(COUNT_TIMEOUT) else {
             return Ok(());
@@ -95,8 +96,9 @@ impl Ledger {
         self.file.write_all(&lines)
     }
 
-    /// Updates the ledger until the last connection has ended. The slots of the sessions that have
-    /// moved stay taken meanwhile, since a client that waits here could otherwise pass a limit.
+    /// Updates the ledger, on a thread, until our last connection has ended. Meanwhile the sessions
+    /// that have moved still count against our limits. Otherwise a client that is queued here could
+    /// be admitted over a limit.
     pub(super) fn maintain(mut self, plane: Arc<DataPlane>, held_slots: Vec<HeldSlots>) {
         if plane.connections() == 0 {
             return;
@@ -108,7 +110,7 @@ impl Ledger {
                 if let Err(error) = self.update(&plane) {
                     return warn_of_failure(&error);
                 }
-                // Counting visits every connection, so it gets a twentieth of the workers' time.
+                // Counting visits every connection, so the pause limits it to about 5% of the time.
                 thread::sleep((20 * began.elapsed()).clamp(POLL_INTERVAL, MAX_COUNT_INTERVAL));
             }
         });
@@ -191,7 +193,7 @@ impl Reader {
         bytes.truncate(read);
         let lines = bytes.split_inclusive(|&byte| byte == b'\n');
         let whole = lines.filter(|line| line.ends_with(b"\n"));
-        // A later release may count against limits that this one lacks.
+        // Lines that do not parse are skipped: a later release may have limits that we lack.
         let known = whole.filter_map(|line| {
             self.offset += line.len() as u64;
             serde_json::from_slice(line).ok()

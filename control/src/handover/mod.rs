@@ -93,7 +93,7 @@ impl Handover {
             }
             Phase::AwaitingSuccessor => plane.set_handing_over(true),
             Phase::HandingOver => host_state.suspend(),
-            // The sender holds the ports itself, between two batches of flows.
+            // `send` stops the workers' reading of the ports itself, between two batches of flows.
             Phase::Committing => {}
             Phase::Serving if matches!(last, Phase::TakingOver | Phase::Serving) => plane.resume(),
             Phase::Serving => {

@@ -50,14 +50,14 @@ struct Progress {
     /// The protocol revision that the predecessor speaks.
     revision: u32,
     is_committed: bool,
-    /// We have refused, so nothing more may be sent.
+    /// Whether we have sent `Refused`. No message may follow that one.
     has_refused: bool,
     taken: Transferred,
 }
 
 /// What the main thread must do next.
 pub(crate) enum Step {
-    /// Take charge of the host, and then [acknowledge](Receiver::acknowledge).
+    /// Take charge of the host state, and then [acknowledge](Receiver::acknowledge).
     Host {
         lock: Option<OwnedFd>,
         failing: Vec<String>,
@@ -65,7 +65,7 @@ pub(crate) enum Step {
     /// Take new clients.
     Commit,
     End,
-    /// The predecessor has died or gone silent, and what is not done must be done without it.
+    /// The predecessor has died or gone silent. Finish the takeover without it.
     PeerGone,
 }
 
@@ -254,7 +254,8 @@ impl Receiver {
         self.send(&mut progress, &ReceiverMsg::Ack)?;
         progress.taken.count(&detached_sessions);
         progress.taken.unserved_flows += flows;
-        // The ledger no longer has these connections, which must not count twice.
+        // The predecessor has taken these connections out of its ledger. Read that first, so that
+        // they do not count twice.
         parts.ledgers.read();
         parts.plane.adopt(detached_sessions);
         Ok(())
@@ -320,8 +321,8 @@ impl Receiver {
 
 fn connect(path: &Path) -> io::Result<(FramedSocket, ReplyStatus)> {
     let stream = UnixStream::connect(path)?;
-    // tokio reads the credentials, because rustix fails for a peer in another PID namespace, whose
-    // id is 0.
+    // tokio reads `SO_PEERCRED` for us. rustix fails when the pid is 0, as it is for a peer in
+    // another PID namespace.
     stream.set_nonblocking(true)?;
     let stream = tokio::net::UnixStream::from_std(stream)?;
     // Sockets and state are taken only from a process of the same user.

@@ -12,8 +12,8 @@ use crate::protocol::framing::protocol_error;
 use crate::protocol::handover::{LimitName, Session};
 use crate::views::Views;
 
-/// Resolves names. A listener or backend that this process lacks gets a placeholder, so that its
-/// connections carry on as they do when a reload removes it.
+/// Finds listeners and backends by name. One that this process lacks gets a placeholder, so that
+/// its connections carry on as they do when a reload removes it.
 pub(crate) struct SessionResolver {
     workers: usize,
     pools: HashMap<String, ResolvedPool>,

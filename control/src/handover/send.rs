@@ -31,7 +31,7 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 const WORK_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long connections get to finish a handshake. After that they drain here.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
-/// How many ports are held at once.
+/// How many ports move in one batch. Neither process reads them while they move.
 const PORTS_PER_BATCH: usize = 128;
 
 /// A process that has asked to take over.
@@ -51,20 +51,21 @@ struct Sender {
     ledger: Option<Ledger>,
     /// By pool, the affinity entries that the successor has been sent.
     sent_affinity: HashMap<String, HashSet<(IpAddr, SocketAddr)>>,
-    /// The sockets of flows that have left, on which the workers still send.
+    /// The backend sockets of the UDP flows that have moved. Our workers still forward clients'
+    /// datagrams on them, until the ports move too.
     forwarded: Vec<OwnedFd>,
     /// How many flows of the current batch the successor has no listener for.
     unserved: usize,
     /// The sessions that the workers have given up, and that the successor has not acknowledged.
     detached: Vec<DetachedSession>,
-    /// How many of the last `detached` sessions the current message carries.
+    /// How many sessions the message in flight carries. They are the last ones in `detached`.
     unacknowledged: usize,
-    /// The slots that moved sessions had within the limits. They stay taken, because this process
-    /// admits new clients until the commit.
+    /// The slots that the moved sessions took in our connection limits. They stay taken, because
+    /// this process admits new clients until the commit.
     held_slots: Vec<HeldSlots>,
     transferred: Transferred,
     is_ending: bool,
-    /// The successor serves for good.
+    /// Whether the successor has completed the takeover, which can then no longer be revoked.
     is_finished: bool,
 }
 
@@ -94,8 +95,8 @@ impl TakeoverRequest {
         })
     }
 
-    /// Runs the handover. Returns what has moved, and whether that was all. After an error, the
-    /// caller must enter `Phase::Serving`.
+    /// Runs the handover. Returns what has moved, and whether the handover completed. After an
+    /// error, the caller must enter `Phase::Serving`.
     pub(crate) fn run(
         self,
         parts: Arc<Handover>,
@@ -125,7 +126,8 @@ impl TakeoverRequest {
             is_finished: false,
         };
         let mut ports = Vec::from_iter(payload.ports.iter().map(|(_, socket)| socket.address()));
-        // A listener's addresses mostly share a port number, and so go together.
+        // A listener's addresses mostly share a port number, so sorting tends to move them
+        // together.
         ports.sort_by_key(|address| (address.protocol == Protocol::Tcp, address.port));
         let mut result = sender
             .send_fds(payload, &revocation)
@@ -241,7 +243,7 @@ impl Sender {
         let deadline = last_message + HANDSHAKE_TIMEOUT;
         while self.send_connections(true)? > 0 && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(10));
-            // The message also shows soon if the successor, which has the ports by now, has died.
+            // `Wait` also detects quickly that the successor, which now has the ports, has died.
             if last_message.elapsed() > Duration::from_millis(100) {
                 self.update_ledger()?;
                 self.exchange(&SenderMsg::Wait, &[])?;
@@ -275,7 +277,7 @@ impl Sender {
 
     fn send_flows(&mut self, selection: FlowSelection) -> io::Result<()> {
         let parts = self.parts.clone();
-        // A port that is still read can gain flows faster than they leave.
+        // While we still read a port, new flows can arrive faster than old ones move.
         let max_batches = match selection {
             FlowSelection::Any => 2 * parts.plane.flows() / MAX_SOCKETS + 1,
             FlowSelection::Held | FlowSelection::Forwarded => usize::MAX,
@@ -293,7 +295,8 @@ impl Sender {
         Ok(())
     }
 
-    /// Moves a batch of ports. No process reads them from the hold until the acknowledgement.
+    /// Moves a batch of ports. We stop reading them first, and the successor starts once it has
+    /// acknowledged.
     fn send_ports(&mut self, addresses: &[ListenAddress]) -> io::Result<()> {
         let has = |protocol| addresses.iter().any(|address| address.protocol == protocol);
         if has(Protocol::Udp) {
@@ -312,7 +315,8 @@ impl Sender {
         self.exchange(&message, &[])
     }
 
-    /// Sends the pools' rotation, ejections and affinity. Each affinity entry is sent only once.
+    /// Sends each pool's place in its rotation, its ejected backends and its client affinity. Each
+    /// affinity entry is sent only once.
     fn send_balancer_state(&mut self) -> io::Result<()> {
         let mut pools = self.balancer_state();
         for (name, balancer_state) in &mut pools {

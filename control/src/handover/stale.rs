@@ -11,12 +11,13 @@ use ringway_lb::DataPlane;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 
-/// The rings of a process that was killed still accept for a moment.
+/// How long the sockets still count as shared after a successor has exited. The kernel tears down
+/// an io_uring asynchronously, so that of a killed process still accepts for a moment.
 const RING_TEARDOWN_DELAY: Duration = Duration::from_secs(2);
 
 pub(super) struct StaleSuccessors {
     plane: Arc<DataPlane>,
-    /// The handover stream of each. It hangs up when that process ends.
+    /// Our handover connection to each such successor. It hangs up when that process exits.
     streams: Mutex<Vec<Arc<OwnedFd>>>,
 }
 

@@ -19,7 +19,8 @@ use super::queue::{PoolQueue, Queue};
 use super::{Health, Probe, ProbeState};
 use crate::task::Task;
 
-/// The delay before a first probe that we could not make is retried. It doubles each time.
+/// The delay before we retry a first probe that this host lacked the resources for. It doubles each
+/// time.
 const MIN_RETRY_DELAY: Duration = Duration::from_millis(100);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(5);
 const SHORTAGE_WARNING_INTERVAL: Duration = Duration::from_secs(10);
@@ -73,7 +74,7 @@ impl Checker {
         }
     }
 
-    /// About how many sockets probes hold at once. Only a mass of silent backends makes it more.
+    /// About how many sockets probes hold at once. It is more only if many backends are timing out.
     pub(crate) fn descriptors(&self) -> usize {
         let tasks = Arc::strong_count(&self.shortage_log) - 1;
         tasks.min(self.queue.max_in_flight / 4)
@@ -179,7 +180,8 @@ impl SharedProbe {
         let interval = self.probe.check.interval;
         let mut gap = first_gap(interval);
         let mut retry_delay = MIN_RETRY_DELAY;
-        // Boxed, so that a sleeping task holds neither its place in a queue nor a probe's buffers.
+        // These futures are boxed, so that a sleeping task needs no memory for them or their
+        // buffers.
         Box::pin(queue.wait_to_start(self.lacks_verdict())).await;
         let mut due = Instant::now();
         loop {
@@ -201,7 +203,8 @@ impl SharedProbe {
         }
     }
 
-    /// Records a result for every subscriber. A failure on our own side changes no existing verdict.
+    /// Records a result for every subscriber. A failure on our own side changes no existing
+    /// verdict.
     fn report(&self, result: &Result<(), ProbeError>) {
         let check = &self.probe.check;
         for subscriber in self.subscribers.lock().values() {

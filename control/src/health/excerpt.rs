@@ -1,16 +1,16 @@
 //! The start of a backend's reply, as text that is safe to log.
 //!
-//! A backend may echo what the check sent, and that may be a password. So whatever the reply has
-//! in common with the steps, or with the query of the path, is hidden.
+//! A backend may echo what the check sent, and that may be a password. So any text that the reply
+//! shares with the check's `send` strings, or with the query string of its path, is hidden.
 
 use memchr::memmem;
 use ringway_config::schema::Check;
 
 const MAX_BYTES: usize = 80;
-/// This many bytes in a row are hidden even if they are only a part of a word.
+/// A run of this many bytes that the check also sent is hidden, even if it is only part of a word.
 const SECRET_RUN: usize = 8;
-/// The shortest word that is hidden inside another. Hiding shorter ones there would leave little of
-/// a reply.
+/// A sent word of at least this length is hidden even inside a longer word of the reply. Hiding
+/// shorter ones there would leave little of a reply.
 const MIN_EMBEDDED_WORD: usize = 4;
 
 /// Returns the start of `reply`, quoted and escaped, or `None` if it is blank.
@@ -28,7 +28,7 @@ fn quote<'a>(reply: &[u8], secrets: impl Iterator<Item = &'a [u8]>) -> Option<St
     if reply.is_empty() {
         return None;
     }
-    // The search goes past the cut, to find a secret that begins just before it.
+    // Search beyond the end of the excerpt, to find a secret that begins just before that end.
     let head = &reply[..reply.len().min(MAX_BYTES + SECRET_RUN)];
     let mut hidden = vec![false; head.len()];
     for secret in secrets {

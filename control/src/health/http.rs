@@ -41,7 +41,7 @@ pub(super) async fn exchange(
     }
 }
 
-/// What an unfinished answer lacks, if it has got as far as its body.
+/// Returns why a response that ended early fails the check, provided its headers are complete.
 pub(super) fn verdict_if_cut_short(check: &Check, answer: &[u8]) -> Option<Mismatch> {
     end_of(b"\r\n\r\n", answer)?;
     evaluate(check, answer, true)?.err()

@@ -63,7 +63,7 @@ pub(super) fn missing_text(len: usize, awaited: &str) -> String {
     format!("got {len} bytes without {awaited}")
 }
 
-/// Appends to `received`. Returns false at the end of the stream, or of what we will read.
+/// Appends to `received`. Returns false at the end of the stream, or at [`MAX_ANSWER_BYTES`].
 pub(super) async fn read_more(
     stream: &mut (impl AsyncRead + Unpin),
     received: &mut Vec<u8>,

@@ -143,7 +143,7 @@ impl Probe {
         let header = match self.header {
             None => return Ok(stream),
             Some(Version::V2) => encode_local(Version::V2),
-            // Version 1 has no LOCAL, and not every server takes UNKNOWN.
+            // PROXY protocol v1 has no LOCAL command, and not every server accepts UNKNOWN.
             Some(Version::V1) => encode(Version::V1, Protocol::Tcp, addresses, &Tlvs::default()),
         };
         stream.write_all(&header).await?;
@@ -241,7 +241,7 @@ impl Probe {
         if last_step.is_some_and(|step| !step.expect.is_empty()) {
             return Ok(());
         }
-        // No answer is owed, so only an ICMP error can fail the probe.
+        // The check expects no reply, so only an ICMP error can fail the probe.
         timeout(deadline.timeout / 2, receive(&socket))
             .await
             .map_or(Ok(()), |answer| answer.map(drop))

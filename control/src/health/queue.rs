@@ -11,7 +11,8 @@ use tokio::time::{Instant, sleep_until};
 
 /// First probes start this far apart, so that a pool of thousands does not arrive as one burst.
 const FIRST_PROBE_GAP: Duration = Duration::from_micros(200);
-/// How much lost time the pacing may make up for. Timers are coarser than [`FIRST_PROBE_GAP`].
+/// How far behind schedule first probes may be and still catch up in a burst. They fall behind
+/// because timers are coarser than [`FIRST_PROBE_GAP`].
 const MAX_CATCH_UP: Duration = Duration::from_millis(5);
 
 /// One `T` for backends without a verdict, whose clients may be waiting, and one for the rest.

@@ -7,8 +7,8 @@ use std::os::fd::AsRawFd;
 
 use socket2::Socket;
 
-/// Sets `IP_BIND_ADDRESS_NO_PORT`, which leaves the choice of port to `connect`. That may share a
-/// port with connections to other backends, while `bind` needs one that nothing else uses.
+/// Sets `IP_BIND_ADDRESS_NO_PORT`, so that `connect` chooses the source port and not `bind`.
+/// `connect` can reuse a port that connections to other backends have; `bind` needs an unused one.
 pub(super) fn defer_port_choice(socket: &Socket) -> io::Result<()> {
     let on: c_int = 1;
     // SAFETY: the pointer comes with its length, and is only read during the call.

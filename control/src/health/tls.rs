@@ -23,7 +23,7 @@ use tokio_rustls::client::TlsStream;
 
 use super::io::ProbeError;
 
-/// How long a server gets to show by itself that it has accepted our certificate.
+/// How long we wait for a sign that the server has accepted our certificate, before we close.
 const ACCEPTANCE_TIMEOUT: Duration = Duration::from_millis(200);
 
 pub(super) struct Session {
@@ -71,8 +71,9 @@ impl Session {
         self.was_asked_for_certificate && version == Some(ProtocolVersion::TLSv1_3)
     }
 
-    /// Finds out whether the server accepts our certificate, and closes. A server that stays
-    /// silent until `deadline` passes. `has_sent` tells that we may have asked it to hang up.
+    /// Finds out whether the server accepts our certificate, and closes. A server that stays silent
+    /// until `deadline` passes the probe. With `has_sent`, so does one that hangs up, because the
+    /// check may have sent a command such as QUIT.
     pub(super) async fn confirm(
         mut self,
         deadline: Instant,

@@ -128,11 +128,12 @@ impl<'a> Servers<'a> {
                 }
             }
         }
-        // One list can serve hosts on different networks, so only finding nothing at all is wrong.
+        // Hosts on different networks may share one list, so it is an error only if no entry
+        // matches.
         if let ([], [first, ..]) = (&wanted[..], binds) {
             return Err(BindError::NoAddressIn(*first));
         }
-        // Wildcards go first, since they stand in for the addresses that they cover.
+        // Wildcards are bound first, since their sockets also serve the addresses that they cover.
         wanted.sort_by_key(|(address, dual_stack)| (!dual_stack, !address.ip().is_unspecified()));
         for (address, dual_stack) in wanted {
             self.add(address, dual_stack, routes)

@@ -20,7 +20,8 @@ use tokio::time::{Instant, timeout};
 const CHUNK_BYTES: usize = 64 << 10;
 /// How long a request waits for a thread.
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(20);
-/// A client that has kept its thread idle for this long in all loses it to a request that waits.
+/// Once a writer thread has waited this long in total for its client, it drops that client if
+/// another request needs a thread.
 const SLOW_CLIENT_TIMEOUT: Duration = Duration::from_millis(500);
 const SLOW_CLIENT_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 

@@ -61,7 +61,8 @@ pub(super) fn service_health(service: &ServiceHealth, process: &ProcessState) ->
     let cluster = process.cluster.as_ref();
     let is_stale = cluster.is_some_and(|cluster| cluster.read().is_stale());
     let now = process.lifecycle.now();
-    // Under a `Local` policy a load balancer probes only this port, so a drain must show here.
+    // With `externalTrafficPolicy: Local` a load balancer probes only this port, so a drain must
+    // show here.
     let is_healthy = !is_stale && now.is_live() && !now.is_draining();
     let count = service.local_endpoints.load(Relaxed);
     let body = json!({

@@ -27,12 +27,13 @@ use crate::protocol::handover::FdKind;
 use crate::state::ProcessState;
 use crate::task::Task;
 
-/// The limit for each address. One more evicts the oldest, so idle clients cannot lock a prober
-/// out.
+/// The most connections on each listening address. One more evicts the oldest, so idle clients
+/// cannot lock out a health checker.
 const MAX_CONNECTIONS: usize = 64;
 /// After this many failed accepts in a row, each further one evicts the oldest connection.
 const FAILURES_BEFORE_EVICTING: u64 = 10;
-/// A browser behind a single sign-on proxy can bring tens of kilobytes of cookies.
+/// The limit on a request's size. A browser behind a single sign-on proxy can send tens of
+/// kilobytes of cookies.
 const MAX_REQUEST_BYTES: usize = 64 << 10;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 /// A connection takes new requests for this long, and has as long again to read its last answer.
@@ -71,12 +72,12 @@ async fn serve(mut listener: GatedListener, kind: ServerKind, process: Arc<Proce
     let mut failures = 0_u64;
     while let Some(accepted) = listener.accept().await {
         connections.retain(|task| !task.is_finished());
-        // A small descriptor limit leaves little for us, and the other servers need their part.
+        // Under a low `RLIMIT_NOFILE`, HTTP has few descriptors, and all its servers share them.
         let room = MAX_CONNECTIONS
             .min(ringway_host::process::descriptor_limit() / 64)
             .max(4);
-        // An accept fails for want of a descriptor even when nobody waits, so the first failure
-        // must not cost the client that took the last one its answer.
+        // With no descriptor left, `accept` fails even if the backlog is empty. Evicting at the
+        // first failure could cut off the client that has just taken the last descriptor.
         failures = if accepted.is_err() { failures + 1 } else { 0 };
         if failures > FAILURES_BEFORE_EVICTING || connections.len() >= room {
             connections.pop_front();

@@ -39,7 +39,7 @@ struct State {
     output: Option<Arc<Output>>,
     /// What the current writer is writing to, and since when.
     writing: Option<(Arc<Output>, Instant)>,
-    /// The number of the current writer. An earlier one ends when its write returns.
+    /// Identifies the current writer thread. A replaced one exits when its write returns.
     generation: u64,
     writers: usize,
     /// The last attempt to start a writer failed, and that has been logged.

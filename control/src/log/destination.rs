@@ -55,7 +55,8 @@ impl LogFile {
 }
 
 fn open(path: &Path) -> io::Result<LogFile> {
-    // Opening a descriptor's path fails for a socket, and for another user's pipe.
+    // A path such as `/dev/stdout` cannot be opened if it is a socket or another user's pipe, so
+    // the descriptor is duplicated.
     if let Some(number) = descriptor_behind(path) {
         let file = sys::duplicate_inherited(number)?;
         if fcntl_getfl(&file)?.intersects(OFlags::WRONLY | OFlags::RDWR) {

@@ -78,7 +78,7 @@ struct Logger(Arc<Sink>);
 impl Subscriber for Logger {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
         let level = *LEVEL.read();
-        // Libraries repeat what we report ourselves, once for each packet.
+        // Libraries repeat our own reports for each packet, so they are shown only at trace level.
         let wanted = level == Level::TRACE || metadata.target().starts_with("ringway");
         metadata.is_event() && wanted && *metadata.level() <= level
     }

@@ -15,13 +15,14 @@ use rustix::pipe::{PIPE_BUF, fcntl_getpipe_size};
 
 /// How often a writer that waits for room asks whether it should go on.
 const RECHECK_INTERVAL: Duration = Duration::from_millis(100);
-/// How often a long line checks for room in a pipe. `poll` cannot wait for more than one page.
+/// How often a pipe is checked for room for a long line. `poll` reports it writable as soon as one
+/// page is free, so it cannot wait for more.
 const PIPE_POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 pub(super) struct Output {
     file: OwnedFd,
     kind: FileType,
-    /// A failed write has left the start of a line that could not be taken back.
+    /// Whether a failed write has left a partial line in the output that could not be removed.
     is_mid_line: AtomicBool,
 }
 
@@ -73,7 +74,7 @@ impl Output {
             return true;
         }
         let deadline = Instant::now() + RECHECK_INTERVAL;
-        // After an error, the write says what is wrong.
+        // If `poll` fails, go on to the write, which reports the error.
         while wait_for(&self.file, PollFlags::OUT, deadline).unwrap_or(true) {
             if self.kind != FileType::Fifo || len <= PIPE_BUF || self.pipe_has_room(len) {
                 return true;
@@ -91,7 +92,8 @@ impl Output {
     fn pipe_has_room(&self, len: usize) -> bool {
         let unread = ioctl_fionread(&self.file).unwrap_or(0) as usize;
         let capacity = fcntl_getpipe_size(&self.file).unwrap_or(0);
-        // At worst, its pages are half empty, and those at the two ends emptier still.
+        // A pipe's capacity is in pages. At worst those in use are half empty, and the first and
+        // the last are emptier still.
         let needed = 2 * unread + len + 3 * rustix::param::page_size();
         let has_no_reader = || wait_for(&self.file, PollFlags::empty(), Instant::now());
         unread == 0 || needed <= capacity || has_no_reader().unwrap_or(true)

@@ -86,8 +86,8 @@ impl Modes {
 
     /// Returns the `SO_MARK` for sockets to a backend; 0 for none.
     ///
-    /// An address of this host gets none: it may need NAT, as a NodePort does, and its replies
-    /// meet conntrack before any rule could tell that they are for us.
+    /// A backend on an address of this host gets no mark. Its traffic may need NAT, as a NodePort's
+    /// does, and its replies pass conntrack before any rule could tell that they are for us.
     pub(crate) fn backend_mark(&self, pool: &schema::Pool, backend: IpAddr) -> u32 {
         if pool.untracked {
             return self.marks.untracked;

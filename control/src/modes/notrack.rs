@@ -1,8 +1,9 @@
 //! Keeps our traffic out of conntrack, in both directions: if only one were exempt, conntrack would
 //! class the other as invalid.
 //!
-//! Our sockets bear a mark, which also finds the ICMP errors about them. A socket that is still in
-//! its handshake, or in TIME-WAIT, has none to read, so listeners are matched by address as well.
+//! The rules match our sockets by `SO_MARK`, which also covers the ICMP errors about them. They
+//! cannot read the mark of a socket in SYN-RECV or TIME-WAIT, so listeners are matched by address
+//! as well.
 
 use ringway_config::schema::{Listen, Listener};
 use ringway_host::transparent::TRANSPARENT_SOCKET;
@@ -29,7 +30,8 @@ pub(super) fn declare(state: &mut Ruleset, marks: Marks) {
         let from_address = nft!("{} saddr . meta l4proto . th sport @{}", version, sockets);
         let to_port = nft!("{} meta l4proto . th dport @{}", family, ports);
         let from_port = nft!("{} meta l4proto . th sport @{}", family, ports);
-        // Without `fib`, a wildcard would also take what this host forwards and masquerades.
+        // Without `fib`, a wildcard listener's port would also match packets that this host
+        // forwards and masquerades.
         let to_listener = [to_address, nft!("{} fib daddr type local", to_port)].map(exempt);
         arriving.extend(to_listener.clone());
         leaving.extend([from_address, from_port].map(exempt));

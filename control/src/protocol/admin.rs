@@ -1,5 +1,5 @@
-//! What is said on the admin socket. A client sends an [`AdminRequest`] as one line of JSON. It gets a
-//! line with the [`ReplyStatus`], then the answer in JSON up to the end of the stream.
+//! The messages of the admin socket. A client sends an [`AdminRequest`] as one line of JSON. It
+//! gets a line with the [`ReplyStatus`], then the answer in JSON up to the end of the stream.
 //!
 //! During an upgrade a new binary talks to an old process, so these types may only grow.
 
@@ -16,7 +16,7 @@ pub(crate) const MAX_LIMIT: u32 = 100_000;
 pub(crate) enum AdminRequest {
     Status,
     Connections(ConnectionsQuery),
-    /// A successor's call. The stream goes on with the frames of a handover.
+    /// A successor asks to take over. The stream then carries the frames of a handover.
     Takeover(Hello),
     #[serde(untagged)]
     Change(Request),

@@ -1,8 +1,9 @@
-//! Frames on the admin socket: two little-endian 32-bit lengths, that much JSON, and that many
-//! plain bytes. Descriptors ride on a frame's first byte.
+//! Frames on the admin socket: two little-endian 32-bit lengths, then JSON of the first length and
+//! raw bytes of the second. Descriptors are sent with a frame's first byte, by `SCM_RIGHTS`.
 //!
-//! A predecessor that gives up first signals the revocation, and then stops reading. So an
-//! acknowledgement has either arrived, or its sender gets an error and can see why.
+//! To revoke a handover, the predecessor signals an eventfd, and then shuts down its reading side.
+//! So either an acknowledgement has reached it, or the successor's write fails and the eventfd
+//! tells it why.
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
 use std::mem::MaybeUninit;
@@ -107,8 +108,8 @@ impl FramedSocket {
         })
     }
 
-    /// Makes room for `count` descriptors now. Each doubling of the table would otherwise wait for
-    /// an RCU grace period while a batch is frozen.
+    /// Grows the kernel's descriptor table to `count` entries now. Otherwise each doubling would
+    /// wait for an RCU grace period while a batch of connections is paused.
     pub(crate) fn grow_descriptor_table(&self, count: usize) {
         let _ = rustix::io::fcntl_dupfd_cloexec(&self.stream, count.try_into().unwrap_or(0));
     }

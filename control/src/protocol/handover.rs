@@ -10,13 +10,13 @@ use ringway_lb::handover::{Address, BackendRecord, BalancerState, Record};
 use serde::{Deserialize, Serialize};
 
 pub(crate) const VERSION: u32 = 1;
-/// Counts the additions to [`VERSION`] that an earlier release could not read. A process sends only
-/// those of its peer's revision.
+/// The revision of [`VERSION`]. It rises with each addition that an earlier release could not read.
+/// A process sends only the additions that its peer's revision has.
 ///
 /// 1. [`SenderMsg::Ports`], [`ReceiverMsg::Unserved`], ledgers, and records of forwarded requests.
 pub(crate) const REVISION: u32 = 1;
 
-/// The successor's call on the admin socket.
+/// The successor's request to take over, sent on the admin socket.
 #[derive(Deserialize, Serialize)]
 pub(crate) struct Hello {
     /// The format versions that the successor can read.
@@ -37,8 +37,8 @@ pub(crate) enum SenderMsg<R = Record> {
     Sockets(Vec<FdKind>),
     #[serde(rename = "memory")]
     ControlState(ControlState),
-    /// Carries the instance's lock, if there is host state. The `failing` features are not in
-    /// place.
+    /// Carries the instance's lock, if there is host state. `failing` names the features that the
+    /// predecessor could not apply.
     Host {
         failing: Vec<String>,
     },
@@ -47,14 +47,14 @@ pub(crate) enum SenderMsg<R = Record> {
     /// The state of each pool's balancer, by the pool's name.
     #[serde(rename = "habits")]
     BalancerState(BTreeMap<String, BalancerState>),
-    /// The predecessor reads these ports no more, and all their flows have come. `connections` is
-    /// as in `Commit`.
+    /// The predecessor has stopped reading these ports, and has sent all their flows. `connections`
+    /// is as in `Commit`.
     Ports {
         addresses: Vec<Address>,
         connections: u32,
     },
-    /// The successor serves from here on. `connections` may still come, and new clients must leave
-    /// descriptors for them.
+    /// The successor serves from here on. Up to `connections` more may still be sent, so it must
+    /// keep descriptors free for them.
     Commit {
         connections: u32,
     },
@@ -98,7 +98,7 @@ pub(crate) struct Header {
     pub(crate) host: Option<HostParams>,
 }
 
-/// The settings that live connections and the host's rules have in common.
+/// The settings that the host state and its live connections depend on. The successor's must match.
 #[derive(Deserialize, Serialize)]
 pub(crate) struct HostParams {
     pub(crate) instance: String,
@@ -124,7 +124,7 @@ pub(crate) enum FdKind {
     DirectQueue,
     /// The TUN device that announced routes lead to.
     AnnouncedRoutes,
-    /// The stream to an earlier successor that hangs.
+    /// The connection to an earlier successor that has failed and not yet exited.
     #[serde(rename = "rival")]
     StaleSuccessor,
     /// The file in which an older process counts its connections.
@@ -149,7 +149,8 @@ pub(crate) enum LimitName {
     Backend(BackendRecord),
 }
 
-/// What the control plane has learnt or been told. Times are spans of microseconds.
+/// The control plane's state that is not in the configuration, such as health, drains and DNS
+/// answers. Times are durations in microseconds.
 #[derive(Default, Deserialize, Serialize)]
 pub(crate) struct ControlState {
     pub(crate) is_drained: bool,
@@ -201,6 +202,6 @@ pub(crate) struct SavedRecord {
 #[derive(Deserialize, Serialize)]
 pub(crate) struct Session<R> {
     pub(crate) record: R,
-    /// How many bytes are owed to the client, and to the backend.
+    /// How many bytes are still to be written to the client, and to the backend.
     pub(crate) unsent: [usize; 2],
 }

@@ -12,7 +12,7 @@ use super::{Reconciler, ports};
 
 /// The descriptors of the standard streams, logs, runtimes and the sockets of HTTP and admin.
 const FIXED: usize = 24;
-/// With room for this many clients, the number of ports gets no warning.
+/// There is no warning about too many ports while this many clients still fit in the limit.
 const AMPLE_CLIENTS: usize = 1000;
 const THROTTLING_WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -69,11 +69,13 @@ pub(super) async fn warn_of_throttling(plane: Weak<DataPlane>) {
     }
 }
 
-/// The descriptors for connections and flows, if the configuration takes `configured` itself.
+/// Returns the descriptors left for connections and flows, after `configured` are set aside for
+/// listening sockets, probes and the like.
 fn budget(workers: usize, configured: usize) -> usize {
     let limit = process::descriptor_limit();
     let for_operators = (limit / 16).clamp(12, 256);
-    // Under a small limit, pipes give way to connections.
+    // Under a low limit, fewer descriptors are reserved for `splice` pipes, to leave more for
+    // clients.
     let for_workers = (workers * DataPlane::DESCRIPTORS_PER_WORKER).min(2 * workers + limit / 8);
     let reserved = FIXED + for_operators + for_workers + configured;
     limit.saturating_sub(reserved).max(8)

@@ -42,14 +42,14 @@ impl Reconciler {
         self.ports.inherit(&self.inherited_fds)
     }
 
-    /// Whether some pool has yet to hear of its first probes or look-ups.
+    /// Whether some pool still waits for its first probes or DNS look-ups.
     pub(crate) fn is_starting(&self) -> bool {
         let mut pools = self.snapshot.pools.iter();
         pools.any(|(_, pool)| pool.is_starting())
     }
 
-    /// Serves the inherited sockets that a listener covers with a wider address. Call it before the
-    /// flows arrive, since they need their sockets.
+    /// Serves each inherited socket whose address one of our wildcard listeners covers. Call it
+    /// before the UDP flows arrive, since they need those sockets.
     pub(crate) fn adopt_covered_ports(&mut self) {
         self.ports.adopt_covered(&mut self.snapshot);
         self.publish();

@@ -50,7 +50,8 @@ use crate::views::{ListenerView, SharedViews};
 
 /// How long a change may wait for new backends' first look-ups and probes.
 pub(crate) const WARM_UP_TIMEOUT: Duration = Duration::from_secs(1);
-/// How long a wildcard socket stays open after one on a specific address has replaced it.
+/// When a change replaces a wildcard socket with one on a specific address, the wildcard stays open
+/// for this long, so that the TCP handshakes under way on it can finish.
 const LINGER: Duration = Duration::from_millis(500);
 
 /// Owns the snapshot and everything in it. It lives on the main thread.
@@ -68,11 +69,12 @@ pub(crate) struct Reconciler {
     /// The descriptors that a Kubernetes role needs for itself.
     reserved: usize,
     pools: HashMap<Name, LivePool>,
-    /// The rules of the direct-return listeners, which have no port to keep them.
+    /// The rules of the direct-return listeners. They bind no socket, so `ports` does not hold
+    /// them.
     direct: BTreeMap<Name, Arc<Listener>>,
     /// The pools that the next `publish` rebuilds.
     stale: HashSet<Name>,
-    /// The pools with a new DNS answer. `publish` finds their members once, however many came.
+    /// The pools with a new DNS answer. `publish` updates each once, however many answers came.
     resolved: HashSet<Name>,
     warm_up: Option<WarmUp>,
     /// When the replaced wildcard sockets are closed.
@@ -80,15 +82,16 @@ pub(crate) struct Reconciler {
     context: PoolContext,
 }
 
-/// A change that the workers have not been given, since some of its pools have nothing to serve
-/// with yet. The old snapshot serves meanwhile; the new one would stall TCP and drop datagrams.
+/// A change that is held back from the workers until its new pools have their first probes and DNS
+/// answers. The old snapshot serves meanwhile; the new one would stall TCP and drop datagrams.
 struct WarmUp {
     pools: Vec<Name>,
     ends: Instant,
 }
 
 impl Reconciler {
-    /// Probes and look-ups run on `probes`. Pass what comes out of the channel to [`Self::handle`].
+    /// Makes a reconciler whose probes and look-ups run on `probes`. Pass each event from the
+    /// returned channel to [`Self::handle`].
     pub(crate) fn new(
         plane: Arc<DataPlane>,
         views: SharedViews,
@@ -153,8 +156,8 @@ impl Reconciler {
 
     /// Opens the TPROXY sockets of a protocol, and returns their addresses.
     ///
-    /// What they drop before it has a listener is counted under a listener named `captured`, which
-    /// is reported with the settings of `defaults`.
+    /// Traffic that they drop before it is matched to a listener is counted under a listener named
+    /// `captured`, which is reported with the settings of `defaults`.
     pub(crate) fn open_tproxy(
         &mut self,
         protocol: Protocol,

@@ -17,8 +17,8 @@ use super::resolve::{self, ResolvedBackend};
 use crate::protocol::handover::SavedPool;
 use crate::views::PoolView;
 
-/// While nothing serves yet, backends that have passed wait this long for the other first probes.
-/// Otherwise the quickest would get the first clients, even if it is only a backup.
+/// In a pool with no backend in use yet, how long those that have passed their first probe wait for
+/// the others. Otherwise the quickest would get the first clients, even if it is only a backup.
 const FIRST_ROUND_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Why a drain or a resume selected nothing.
@@ -43,13 +43,14 @@ pub(super) struct LivePool {
     members: Vec<Member>,
     /// Labels of drained entries, so that the new addresses of a drained name are drained too.
     drained_entries: HashSet<String>,
-    /// Single addresses of an entry, which stay drained while their record comes and goes.
+    /// Addresses that were drained one by one. Each stays drained if it leaves DNS and comes back.
     drained_addresses: HashSet<(String, SocketAddr)>,
     /// When [`FIRST_ROUND_TIMEOUT`] expires, while it runs.
     first_round_ends: Option<Instant>,
     /// Counts the changes of `spec`.
     revision: u64,
-    /// Whether a backend took new clients when that was last known. `None` until one ever has.
+    /// Whether the pool had a backend for new clients at the last check. `None` until it first has
+    /// one.
     was_serving: Option<bool>,
 }
 
@@ -227,7 +228,7 @@ impl LivePool {
                 Some(false) => Status::Down,
             };
             if status == Status::Up && member.serving.status != Status::Up {
-                // A ramp only makes sense beside backends that carry the load meanwhile.
+                // Slow start applies only if other backends can carry the load meanwhile.
                 member.serving.up_since = is_serving.then(Time::now);
             }
             member.serving.status = status;

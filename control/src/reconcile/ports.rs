@@ -15,7 +15,7 @@ use crate::fds::InheritedFds;
 
 /// What the workers do with the clients of an address.
 pub(super) type Rules = Arc<ringway_lb::Listener>;
-/// Only sockets of the same protocol and port can overlap.
+/// A protocol and a port number. Only sockets in the same group can overlap.
 type Group = (Protocol, u16);
 type ByAddress<T> = HashMap<Group, HashMap<Host, T>>;
 
@@ -34,14 +34,15 @@ pub(super) struct Ports {
     inherited: ByAddress<Arc<ListenSocket>>,
     /// How many descriptors the open sockets take.
     pub(super) descriptors: usize,
-    /// The protocols that get no port any more.
+    /// The protocols whose ports are closed for good, by a shutdown or a handover.
     closed: HashSet<Protocol>,
 }
 
 struct OpenPort {
     port: Port,
     key: Key<Port>,
-    /// False for a socket that no listener names, and that is kept because it overlaps one that is.
+    /// Whether a listener names this address. If not, the socket is kept only because it overlaps a
+    /// claimed one.
     claimed: bool,
 }
 
@@ -73,12 +74,12 @@ impl Ports {
         Ok(())
     }
 
-    /// Serves the inherited sockets that a listener covers with a wider address.
+    /// Serves each inherited socket whose address one of our wildcard listeners covers.
     pub(super) fn adopt_covered(&mut self, snapshot: &mut Snapshot) {
         for (key, sockets) in self.inherited.clone() {
             for (host, socket) in sockets {
                 let address = address_in(key, host);
-                // As in `retire`, the kernel prefers the narrower socket, so it must be served.
+                // The kernel gives clients to the more specific socket, so it must be served.
                 if let Some(group) = self.groups.get(&key)
                     && !group.contains_key(&host)
                     && let Some((_, wider)) = overlapping(group, address)
@@ -100,7 +101,8 @@ impl Ports {
     /// Sets our mark on every socket, since another process may have set its own.
     pub(super) fn reapply_mark(&self) {
         for (_, socket) in self.sockets() {
-            // With `notrack` off there may be no right to do this, and then no need either.
+            // `SO_MARK` needs a capability that we may lack if `notrack` is off, and then we need
+            // no mark.
             let _ = socket.set_mark(self.mark);
         }
     }
@@ -113,8 +115,8 @@ impl Ports {
         })
     }
 
-    /// Binds the addresses that a change adds. `failed` hears of each that cannot be bound, and ends
-    /// the whole attempt by returning an error.
+    /// Binds the addresses that a change adds. It calls `failed` for each that cannot be bound, and
+    /// stops if that returns an error.
     pub(super) fn bind<E>(
         &self,
         change: &Change,
@@ -131,7 +133,8 @@ impl Ports {
                 missing.extend(absent.map(|address| (address, shards, name)));
             }
         }
-        // A socket beside one that serves takes clients from it, who are lost if a later bind fails.
+        // Addresses that overlap an open socket are bound last. A socket there receives clients at
+        // once, and they are lost if a later bind fails.
         missing.sort_by_cached_key(|&(address, ..)| self.overlaps(address));
         let mut bound = PreparedSockets::default();
         let mut fresh = ByAddress::new();
@@ -272,8 +275,8 @@ impl Ports {
         self.inherited.get(&group_of(address))?.get(&address.host)
     }
 
-    /// Closes a socket that no listener claims, unless a claimed one overlaps it: then it stays if
-    /// it is the narrower of the two, and lingers if it is the wider.
+    /// Closes a socket that no listener claims, unless a claimed socket overlaps it. If the claimed
+    /// one is a wildcard that covers it, it stays open. If it is itself the wildcard, it lingers.
     fn retire(&mut self, address: ListenAddress, snapshot: &mut Snapshot) {
         let Some(group) = self.groups.get_mut(&group_of(address)) else {
             return;
@@ -289,13 +292,14 @@ impl Ports {
             return self.close(address, snapshot);
         };
         if is_covered {
-            // The kernel prefers the narrower socket, so closing it would always catch some client.
+            // The kernel gives clients to the more specific socket, so closing it at any time could
+            // reset those in its backlog.
             open.serve(rules, snapshot);
             self.lingering.remove(&address);
             return;
         }
-        // The wider socket keeps its own rules, as the replacement's may not suit its other
-        // addresses. It borrows only the destination, if its own pool is gone.
+        // The wildcard socket keeps its own rules, as the replacement's may not suit its other
+        // addresses. If its pool is gone, it takes the replacement's pool, SNI routes and TLS.
         if snapshot.pools.get(open.port.listener.pool).is_none() {
             let own = ringway_lb::Listener {
                 pool: rules.pool,

@@ -15,7 +15,7 @@ pub(super) struct ResolvedBackend<'a> {
     pub(super) entry: &'a Backend,
     /// The entry's label; for a DNS name, followed by `/` and the address.
     pub(super) label: String,
-    /// Port 0 stands for the one that the client used.
+    /// The backend's address. Port 0 means the port that the client connected to.
     pub(super) address: SocketAddr,
     pub(super) weight: u32,
     pub(super) backup: bool,
@@ -55,7 +55,7 @@ pub(super) fn backends<'a>(pool: &'a Pool, dns: &DnsWatches) -> Vec<ResolvedBack
                 entry,
                 label: format!("{label}/{}", Target::from(address)),
                 address,
-                // In SRV, weight 0 means seldom and not never.
+                // An SRV target of weight 0 is chosen rarely, but is still chosen (RFC 2782).
                 weight: service.map_or(weight, |service| service.weight.max(1).into()),
                 backup: backup || priority(record) != best,
                 host: Some(record.host.clone()),

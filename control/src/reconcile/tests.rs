@@ -20,7 +20,7 @@ use crate::protocol::handover::ControlState;
 use crate::task;
 use crate::views::PoolView;
 
-/// A listener's port that stands for port 0, which a configuration cannot name.
+/// The tests write this port to mean port 0, which a configuration cannot name.
 const ANY_PORT: u16 = 1;
 const DNS_NAME: &str = "localhost";
 

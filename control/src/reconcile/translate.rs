@@ -7,7 +7,7 @@ use ringway_config::schema::{self, Mode};
 use ringway_lb::tls::{Routes, Termination};
 use ringway_lb::{Key, Listener, ListenerState, Pool, SourceOverride};
 
-/// `key_of` finds a pool in the snapshot by its name.
+/// Builds a listener's rules. `key_of` finds a pool in the snapshot by its name.
 pub(super) fn rules(
     spec: &schema::Listener,
     state: Arc<ListenerState>,

@@ -25,8 +25,8 @@ pub(super) fn warn_of_small_buffers(change: &Change) {
 
 /// Returns a note for each listen or source address that this host does not have.
 ///
-/// These are not errors: a standby rightly names addresses that it does not hold yet. But so does a
-/// typing mistake.
+/// These may be typing mistakes, but they are not errors: a standby balancer names addresses that
+/// it does not hold yet.
 pub(super) fn absent_addresses(change: &Change) -> Vec<String> {
     let local = std::cell::LazyCell::new(process::LocalAddresses::now);
     let mut seen = HashSet::new();

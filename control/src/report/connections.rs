@@ -106,7 +106,7 @@ pub(crate) fn list(
     };
     let plane = &process.plane;
     let (sessions, workers_stalled) = plane.list_sessions(filter, limit + 1, WORKER_TIMEOUT);
-    // A stalled worker may have the only sessions with a name.
+    // The names are not checked while a worker is stalled: it may have the only sessions with them.
     if workers_stalled == 0 {
         query.check_names(process, &in_use)?;
     }

@@ -26,7 +26,7 @@ pub(super) struct Connection<E> {
     pub(super) api: Api,
     pub(super) sync_status: Arc<SyncStatus>,
     pub(super) runtime: Handle,
-    /// How many events have been received, and not yet taken to be counted as applied.
+    /// How many events have been received since the role last counted them as applied.
     pub(super) received: usize,
     sender: mpsc::Sender<E>,
     receiver: mpsc::Receiver<E>,

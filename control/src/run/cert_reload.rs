@@ -14,7 +14,8 @@ use tracing::{info, warn};
 
 use super::Process;
 
-/// Files are read only after a whole interval without a change, since half a chain is a valid file.
+/// How often the files are checked. A changed file is read only after a whole interval without a
+/// further change, because a half-written certificate chain can still parse.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The threads that touch the files. A folder on a hung mount holds one until it answers again.
@@ -48,7 +49,7 @@ pub(super) async fn watch(process: &Process) {
         if settled.is_empty() {
             continue;
         }
-        // Each read has its own deadline.
+        // This job needs no timeout, because each file read in it has one.
         let read = move || (renew(listeners, &settled), renew(pools, &settled));
         let Ok((listeners, pools)) = FILE_THREADS.run(read).await else {
             watcher.last.clear();
@@ -150,14 +151,15 @@ fn file_set(credentials: &impl Credentials) -> FileSet {
     credentials.files().map(PathBuf::from).collect()
 }
 
-/// Stamps each set of files. Those on a hung mount are left out, so that the others are renewed.
+/// Hashes the metadata of each set of files. Sets on a hung mount are skipped, so that the others
+/// are still renewed.
 fn stamps(sets: HashSet<FileSet>) -> Vec<(u64, FileSet)> {
     let answers = |set: &FileSet| !set.iter().any(|file| files::is_hung(file));
     let stamped = |set: FileSet| (stamp(&set), set);
     sets.into_iter().filter(answers).map(stamped).collect()
 }
 
-/// Returns what the files now hold, if that is sound and new.
+/// Reads the files again. Returns the credentials if they are valid and have changed.
 fn reread<T: Credentials>(credentials: &T, kind: &str, name: &str) -> Option<T> {
     let mut fresh = credentials.clone();
     if let Err(error) = fresh.load() {
@@ -193,7 +195,8 @@ fn with_tls<T: HasCerts>(all: &BTreeMap<Name, Arc<T>>) -> Vec<(Name, Arc<T>)> {
         .collect()
 }
 
-/// Leaves out what a reload has changed meanwhile, and has the files looked at afresh for it.
+/// Drops the renewals of listeners and pools that a reload has changed meanwhile. If there are any,
+/// it resets the watcher, so that the files are read again.
 fn still_current<T>(
     renewed: Vec<Renewed<T>>,
     current: &BTreeMap<Name, Arc<T>>,

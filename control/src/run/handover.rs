@@ -17,8 +17,8 @@ use crate::log;
 use crate::protocol::handover::ControlState;
 use crate::reconcile::WARM_UP_TIMEOUT;
 
-/// How long a successor waits for its first sync. The predecessor waits longer, so it hears the
-/// cause.
+/// How long a successor waits for its first sync with the API server. It is shorter than the
+/// predecessor's timeout, so that the predecessor is told why the takeover failed.
 const CLUSTER_TIMEOUT: Duration = Duration::from_secs(55);
 
 static HANDOVER_THREADS: BlockingPool = BlockingPool::new("hand-over", 2);
@@ -170,8 +170,8 @@ impl Process {
         (transferred, Err(CommandError::Runtime(cause)))
     }
 
-    /// A clause for a message, on the connections that could not move. It is empty if there are
-    /// none.
+    /// Describes the connections that could not move, as a clause to append to a message. Returns
+    /// an empty string if there are none.
     pub(super) fn staying_behind(&self) -> String {
         let subject = match self.state.plane.connections() {
             0 => return String::new(),
@@ -209,8 +209,8 @@ impl Process {
         self.settle().await
     }
 
-    /// Waits for the host state, and fails if a feature is not in place. It excuses the features
-    /// that were `failing` in the predecessor too.
+    /// Waits for the host state to be applied, and fails if a feature could not be. Features that
+    /// were `failing` in the predecessor too are ignored.
     async fn settle_host(&self, failing: &[String]) -> Result<(), CommandError> {
         self.settle().await?;
         let mut failures = self.state.modes.host_state.failures().into_iter();

@@ -109,7 +109,7 @@ async fn serve(
 struct Process {
     state: Arc<ProcessState>,
     handover: Arc<Handover>,
-    /// Wakes those who wait for the workers to settle, or for the last connection to end.
+    /// Notified when a worker has settled on a snapshot, or when the last connection has ended.
     progress: Arc<Notify>,
     reconciler: RefCell<Reconciler>,
     /// The settings of the last configuration that was loaded.

@@ -13,7 +13,8 @@ use tracing::warn;
 
 use crate::lifecycle::Lifecycle;
 
-/// Names the one process that must feed the watchdog, so a successor must not inherit it.
+/// The variable in which systemd names the process that must ping its watchdog. A successor has
+/// another pid, so it must not inherit the variable.
 pub(super) const WATCHDOG_PID: &str = "WATCHDOG_PID";
 
 pub(super) fn ready() {
@@ -29,8 +30,8 @@ pub(super) fn stopping() {
     send("STOPPING=1");
 }
 
-/// Names the successor as the unit's main process, and says for it that it is ready. systemd hears
-/// only the main process.
+/// Tells systemd that the successor is the unit's main process, and is ready. We send `READY=1` for
+/// it, because systemd accepts notifications only from the main process.
 pub(super) fn succeeded_by(pid: u32) {
     send(&format!("MAINPID={pid}\nREADY=1"));
 }

@@ -27,13 +27,13 @@ use crate::protocol::admin::{CommandResult, Request};
 use crate::reconcile::PreparedSockets;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
-/// The deadline of a whole load, for the files that a library reads by itself. Each of our own
-/// reads has a shorter one.
+/// The timeout for loading the whole configuration. It covers the files that a library reads by
+/// itself; each of our own reads has a shorter timeout.
 const LOAD_TIMEOUT: Duration = Duration::from_secs(120);
 
 static LOADS: BlockingPool = BlockingPool::new("config", 4);
 
-/// The file's bytes, or why they cannot be had.
+/// The file's bytes, or the error from reading it.
 type FileContents = keys::Result<Vec<u8>>;
 
 pub(super) struct Reloader<'a> {
@@ -67,7 +67,8 @@ impl<'a> Reloader<'a> {
     /// Serves SIGHUP, the admin socket's commands and `watch_config`. Returns once another process
     /// has taken over.
     pub(super) async fn serve(&mut self, mut messages: mpsc::Receiver<ControlMsg>) {
-        // A changed file is reloaded once its digest has stood for two polls, so that it is whole.
+        // A changed file is reloaded only after two more polls find it the same, so that a
+        // half-written file is not loaded.
         let mut seen = self.tried;
         let mut polls = 0_u32;
         let mut poll = std::pin::pin!(sleep(POLL_INTERVAL));
@@ -100,8 +101,8 @@ impl<'a> Reloader<'a> {
         }
     }
 
-    /// Passes a SIGHUP that came during the handover to the successor, which may not have read that
-    /// edit.
+    /// Forwards a SIGHUP that arrived during the handover to the successor, which may have read the
+    /// file before it was edited.
     async fn pass_on_hangup(&mut self) {
         if let Some(pid) = self.process.successor_pid.get()
             && let Some(pid) = Pid::from_raw(pid as i32)
@@ -280,8 +281,8 @@ impl<'a> Reloader<'a> {
         Ok(warnings)
     }
 
-    /// Does the steps that can fail. It binds last, because a new socket beside one that serves
-    /// takes clients at once.
+    /// Does the steps of a reload that can fail. It binds last, because a new socket that overlaps
+    /// one of ours receives clients at once, and a later failure would drop them.
     async fn prepare(
         &self,
         config: &Config,
@@ -306,8 +307,9 @@ impl<'a> Reloader<'a> {
         Ok((change, bound.map_err(|error| bind_error(config, &error))?))
     }
 
-    /// Finds a port that is taken before the host is touched. It leaves out the ports that we
-    /// serve on some address, where a trial would take clients.
+    /// Binds the new ports as a trial, to find one that is in use before any host state changes. It
+    /// skips listeners with a port number that we already serve, since a trial socket there would
+    /// receive real clients.
     fn try_new_ports(&self, config: &Config) -> Result<(), CommandError> {
         let reconciler = self.process.reconciler.borrow();
         let listeners = reconciler.desired().listeners.values();

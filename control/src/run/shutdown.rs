@@ -20,15 +20,14 @@ impl Process {
             ..
         } = *self.settings.borrow();
         self.state.lifecycle.set_stopping();
-        // A drain must not close what is on its way to a successor.
+        // The drain waits for any handover to end, so that it closes no socket that is moving.
         let no_handover = || {
             self.state
                 .lifecycle
                 .wait_for(|phase| phase == Phase::Serving)
         };
         let drain = async {
-            // systemd is told only afterwards, because it would end the unit along with the
-            // successor.
+            // `STOPPING=1` waits too, because systemd would stop the unit and the successor in it.
             no_handover().await;
             notify::stopping();
             info!(
@@ -70,7 +69,7 @@ impl Process {
     }
 
     pub(super) async fn wait_no_connections(&self) {
-        // Until the workers have let go of the ports, a queued client can still turn up.
+        // Until the workers have closed the ports, they can still accept a client from the backlog.
         let _ = self.settle().await;
         self.state.plane.watch_for_idle();
         self.wait_until(|| self.state.plane.connections() == 0)

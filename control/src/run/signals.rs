@@ -4,7 +4,8 @@ use std::io;
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-/// Starts listening for SIGHUP, and disarms the signals that log rotators and file limits send.
+/// Starts listening for SIGHUP. It also catches the signals that log rotation tools and
+/// `RLIMIT_FSIZE` send, which by default would end the process.
 pub(super) fn hangups() -> io::Result<Signal> {
     for harmless in [libc::SIGUSR1, libc::SIGUSR2, libc::SIGALRM, libc::SIGXFSZ] {
         // The handler stays when the stream is dropped.

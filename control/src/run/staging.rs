@@ -17,7 +17,8 @@ pub(super) struct Staging {
 }
 
 impl Staging {
-    /// Refuses what can be refused without a change. Returns whether the host would change.
+    /// Makes the checks that need no change to the host. Returns whether `prepare` would add host
+    /// state or start the announcer.
     pub(super) fn check(state: &ProcessState, config: &Config) -> Result<bool, CommandError> {
         let is_new = state.modes.check(config)?;
         Ok(is_new || state.announcer.method_to_start(config).is_some())

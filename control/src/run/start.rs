@@ -32,12 +32,13 @@ use crate::state::ProcessState;
 use crate::task;
 use crate::views::SharedViews;
 
-/// How long a start retries a port that is in use. The rings of a killed process keep its ports for
-/// some milliseconds.
+/// How long a start retries a port that is in use. The io_uring of a killed process keeps its
+/// sockets open for some milliseconds.
 const BIND_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Process {
-    /// Starts the workers and the log, and makes the parts of the control plane. Nothing is served yet.
+    /// Starts the workers and the log, and makes the parts of the control plane. Nothing is served
+    /// yet.
     pub(super) fn new(
         settings: &Settings,
         sources: &Sources,
@@ -49,8 +50,8 @@ impl Process {
             access_log: access_log.clone(),
             progress: progress.clone(),
         };
-        // The workers start before any other thread, because the descriptor table grows quickly
-        // only while there is one thread.
+        // The workers start before any other thread. Starting them grows the descriptor table,
+        // which is slow once threads share it: the kernel then waits for an RCU grace period.
         let plane = DataPlane::start(workers, settings.io, Arc::new(reporter));
         log::configure(settings.log_format, settings.log_level);
         log::start().map_err(cannot_start)?;
@@ -160,7 +161,8 @@ impl Process {
         // A Kubernetes role does not know its listeners yet, so it claims the host at its first
         // sync.
         if config.settings.kubernetes.is_none() {
-            // Direct return must declare the host state that it adopts before the rest is removed.
+            // Direct return must first declare the host state that it adopts, because `claim_host`
+            // removes whatever is not declared.
             self.settle().await?;
             self.claim_host();
         }

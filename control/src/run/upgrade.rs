@@ -25,8 +25,8 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long a new process that has failed gets to log the cause and exit.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// A child that is killed on drop, unless it may be serving. If this process is stopped before the
-/// child has called, the child would otherwise start in its place.
+/// A child process that is killed on drop, unless it may be serving. Otherwise, if we were stopped
+/// before the child asked to take over, it would find no predecessor and start serving by itself.
 struct ChildGuard {
     child: Child,
     may_serve: bool,
@@ -96,7 +96,8 @@ fn start() -> Result<ChildGuard, CommandError> {
     started.map_err(|error| refuse(&format!("cannot start {}: {error}", binary().display())))
 }
 
-/// The path that we were started by. `/proc/self/exe` would follow a link, or a file that is gone.
+/// The path that was given to `execve`. `/proc/self/exe` would name the old binary, even after a
+/// symbolic link has changed or the file has been replaced.
 fn binary() -> PathBuf {
     let transferred = OsStr::from_bytes(rustix::param::linux_execfn().to_bytes());
     std::path::absolute(transferred).unwrap_or_else(|_| transferred.into())
@@ -125,8 +126,8 @@ async fn next_successor(messages: &mut mpsc::Receiver<ControlMsg>) -> TakeoverRe
     }
 }
 
-/// Explains why the new process has exited. It told only the log, so a bad file is found by running
-/// its `check`.
+/// Explains why the new process has exited. Its error went only to the log, so after a
+/// configuration error this runs the new binary's `check` to get the message.
 async fn diagnose(status: io::Result<ExitStatus>) -> CommandError {
     let lead = "the new process has ended, and the old one serves on";
     let is_usage = status.as_ref().is_ok_and(|status| status.code() == Some(2));

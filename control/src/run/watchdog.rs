@@ -6,8 +6,8 @@ use tracing::{error, info};
 
 use super::Process;
 
-/// A worker is stalled after this many checks without a heartbeat. A clock would blame the workers
-/// for a SIGSTOP.
+/// A worker is stalled after this many checks without a heartbeat. We count checks and not time, so
+/// that workers do not look stalled after a SIGSTOP of the whole process.
 const STALLED_AFTER_CHECKS: u32 = 5;
 
 pub(super) async fn watch(process: &Process) {

@@ -6,7 +6,7 @@ use ringway_host::{Capability, Error, nftables};
 
 use super::{Finding, abbreviate};
 
-/// The names of the chains that treat such traffic in each way.
+/// The names of the firewall's chains, grouped by how they treat such traffic.
 #[derive(Default)]
 pub(super) struct Firewall {
     drop_invalid: BTreeSet<String>,
@@ -20,7 +20,7 @@ impl Firewall {
         Capability::NetAdmin.require()?;
         let mut firewall = Self::default();
         firewall.add_nftables(&nftables::run("nft", &["--terse", "list", "ruleset"], "")?);
-        // `nft` shows nothing of legacy tables, and not every match of the others.
+        // `nft` does not list iptables-legacy tables, nor every match in iptables-nft ones.
         for (program, family) in [
             ("iptables-nft-save", "ip"),
             ("ip6tables-nft-save", "ip6"),

@@ -47,7 +47,7 @@ pub(crate) fn report() -> String {
     let mut out = String::new();
     for Finding { topic, fact, fix } in findings {
         let grade = if fix.is_some() { "warn" } else { "ok" };
-        // Chains and devices can have any name.
+        // The names of chains and devices can hold control characters.
         let fact = printable(&fact);
         let _ = writeln!(out, "{grade:<5}{topic:<14}{fact}");
         if let Some(fix) = fix {

@@ -25,8 +25,9 @@ const FEATURE: &str = "fast";
 pub(super) struct FastPath {
     feature: Feature,
     table_name: String,
-    /// The numbers that stand for objects in nftables names, since their own names are outside
-    /// text. An object keeps its number, so that a change touches only the slots that move.
+    /// The number that stands for each listener, pool and backend in nftables names, since their
+    /// own names are untrusted text. Each keeps its number, so that a change rewrites only the
+    /// Maglev slots whose backend changes.
     numbers: HashMap<ObjectKey, u64>,
     next_number: u64,
     /// The table's counters, by name.
@@ -94,7 +95,7 @@ impl FastPath {
             .edit(|state| *state.table(Family::Netdev) = table);
         if let Err(error) = self.feature.applied().await {
             warn!("direct return has no fast path, and uses the TUN device alone: {error}");
-            // An older version would send packets to backends that are gone.
+            // The previous table must not stay, as it would send packets to backends that are gone.
             self.feature
                 .edit(|state| *state.table(Family::Netdev) = Table::default());
             let _ = self.feature.applied().await;
@@ -113,7 +114,7 @@ impl FastPath {
             let Some(counter) = self.counters.get_mut(&name) else {
                 continue;
             };
-            // A table that had to be put back counts from zero.
+            // The counters restart from zero if the table was deleted and we restored it.
             let (old_packets, old_bytes) = std::mem::replace(&mut counter.seen, (packets, bytes));
             if old_packets <= packets && old_bytes <= bytes {
                 packets -= old_packets;
@@ -142,7 +143,7 @@ impl Builder<'_> {
             if link.mtu > self.topology.mtu {
                 rules.push(nft!("meta length > {} accept", self.topology.mtu));
             }
-            // `ether type` also turns away tagged frames, which their VLAN's device will see.
+            // `ether type` also skips VLAN-tagged frames. The VLAN device's own chain sees those.
             rules.extend([
                 nft!(
                     "meta pkttype host ether type ip ip frag-off & 0x3fff == 0 \
@@ -225,7 +226,7 @@ impl Builder<'_> {
             self.table.chains.insert(chain.clone(), Chain::plain(rules));
             chains.push(chain);
         }
-        // A plain integer has no type name of its own.
+        // nftables has no type name for a plain integer key, so `typeof` takes one from `numgen`.
         let definition = "typeof numgen inc mod 2 : verdict";
         let slots = self.table.map(name.clone(), definition);
         for (slot, owner) in (0..).zip(owners) {

@@ -43,7 +43,8 @@ pub(crate) struct Direct {
     /// The services last published, and their version.
     wanted: watch::Sender<(u64, Arc<[Service]>)>,
     shared: OnceLock<Arc<Shared>>,
-    /// The runtime of the `direct` thread. That never ends, so it is kept across refused reloads.
+    /// The runtime of the `direct` thread. The thread never ends, so it is reused after a refused
+    /// reload.
     runtime: OnceLock<Handle>,
 }
 
@@ -102,8 +103,8 @@ impl Direct {
     pub(super) async fn prepare(&self, inherited_fds: &InheritedFds) -> Result<Pending, Error> {
         let queues = inherited_fds.take_all(FdKind::DirectQueue);
         if queues.is_empty() {
-            // An empty table takes the instance's lock, which we need before a device takes its
-            // name.
+            // Applying an empty table acquires the instance's lock, which we must hold before we
+            // create a device with the instance's name.
             let feature = self.options.host_state.feature(FEATURE);
             feature.edit(|state| _ = state.table(Family::Inet));
             feature.applied().await?;
@@ -181,7 +182,8 @@ impl Direct {
         });
     }
 
-    /// Waits until what was last published is in force, unless the host is another process's.
+    /// Waits until the services last published are in force. Returns at once while another process
+    /// owns the host state.
     pub(crate) async fn applied(&self) -> Result<(), Error> {
         let is_ours = |shared: &&Arc<Shared>| {
             !self.options.host_state.is_suspended() && !shared.forwarder.is_stopped()
@@ -286,7 +288,7 @@ impl DsrSync {
         self.topology = topology;
 
         if has_device {
-            // The kernel then tells clients of packets that would not fit.
+            // With this MTU, the kernel sends clients an ICMP "too big" for larger packets.
             let tun = self.options.tun();
             outcome = outcome.and(self.rtnetlink.set_link_up(&tun, self.topology.mtu));
         }
@@ -318,7 +320,7 @@ impl DsrSync {
             }
         };
         self.rtnetlink.set_link_up(&tun, mtu)?;
-        // The kernel has removed the routes through it.
+        // The kernel has removed the routes through the device, so they must be restored.
         self.options.host_state.audit();
         Ok(true)
     }

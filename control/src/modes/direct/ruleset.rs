@@ -8,8 +8,8 @@ use super::{Options, Service, topology};
 pub(super) fn build(options: &Options, services: &[Service]) -> Ruleset {
     let mut state = Ruleset::default();
     let mut arriving = Vec::new();
-    // Conntrack would class an ICMP "too big" about an untracked packet as invalid. One about a
-    // tracked packet has its entry already, and `notrack` leaves that alone.
+    // Conntrack would class an ICMP "too big" about an untracked packet as invalid. An ICMP error
+    // about a tracked packet already has its conntrack entry, so `notrack` does not affect it.
     let mut leaving = vec![
         nft!("icmp type destination-unreachable icmp code frag-needed notrack"),
         nft!("icmpv6 type packet-too-big notrack"),

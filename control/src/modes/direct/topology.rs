@@ -52,8 +52,8 @@ pub(super) enum Unreachable {
     MacCollision(IpAddr),
 }
 
-/// The address that a backend must give its VXLAN device: 02:52, then its IPv4 address, or the
-/// exclusive or of the four quarters of its IPv6 address.
+/// The MAC address that a backend must give its VXLAN device: 02:52, then its IPv4 address, or the
+/// XOR of the four 32-bit words of its IPv6 address.
 pub(crate) fn tunnel_mac(backend: IpAddr) -> Mac {
     let folded = match backend {
         IpAddr::V4(ip) => ip.to_bits(),
@@ -101,7 +101,8 @@ impl Topology {
             let tunnel = IpVersion::of(ip).pick(&tunnels[0], &tunnels[1]).as_ref();
             let found = find_next_hop(rtnetlink, &links, tunnel, backend);
             match (found, self.next_hops.get(&backend)) {
-                // The kernel forgets a neighbour that misses a few probes; health checks decide.
+                // Keep the last known next hop. The kernel forgets a neighbour that misses a few
+                // probes, but only health checks should take a backend out of use.
                 (Err(Unreachable::NoAnswer), Some(&known @ Ok(_))) => known,
                 _ => found,
             }
@@ -124,7 +125,7 @@ impl Topology {
         }
 
         let mtu = next_hops.values().flatten().map(|hop| hop.mtu).min();
-        // A port of a bridge or bond is left to that device.
+        // The ports of a bridge or bond are skipped, since the bridge or bond itself is hooked.
         let ingress_devices = links
             .iter()
             .filter(|link| link.mac.is_some() && link.controller.is_none() && !link.is_ours)

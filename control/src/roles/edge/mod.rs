@@ -83,7 +83,8 @@ impl EdgeRole {
         };
         let (writer_input, inputs) = watch::channel(WriterInput::default());
         connection.runtime.spawn(async move {
-            // During a handover, the old process has the same identity in the Lease.
+            // During a handover the old process holds the Lease under our identity, so the writer
+            // waits until we serve.
             lifecycle.wait_for(Phase::accepts).await;
             writer.run(inputs).await;
         });
@@ -96,7 +97,8 @@ impl EdgeRole {
         }))
     }
 
-    /// Serves until dropped. It calls `on_first_sync` once the reconciler has the cluster's first lists.
+    /// Serves until dropped. It calls `on_first_sync` once the reconciler has the cluster's first
+    /// lists.
     pub(crate) async fn serve(
         mut self,
         reconciler: &RefCell<Reconciler>,

@@ -110,8 +110,8 @@ impl Serving {
         }
     }
 
-    /// Claims the Service's first VIP of each family. Only addresses of the pool count, so that a
-    /// status cannot make us serve any other.
+    /// Claims the Service's first VIP of each family. Only addresses in `address_pool` count, so
+    /// that editing a Service's status cannot make us serve any other.
     fn take(&mut self, id: &Id, fields: &LbFields, planner: &Planner<'_>) -> Vec<IpAddr> {
         let pool = &planner.settings.address_pool;
         let first = |is_ipv6| {

@@ -54,7 +54,7 @@ enum WatchEvent {
 #[derive(Default)]
 struct ClusterCache {
     catalog: Catalog,
-    /// Our own Node, or `None` until its list has arrived.
+    /// Our own Node, or `None` until the API server has first listed it.
     node: Option<Node>,
     scan: HostScan,
     node_info_is_stale: bool,

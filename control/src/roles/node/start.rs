@@ -87,7 +87,8 @@ fn start_watches(connection: &Connection<WatchEvent>, settings: &Settings) -> Re
     } else {
         Selector::Labels(format!("{PROXY_LABEL}={PROXY_NAME}"))
     };
-    // A slice that the controller did not make need not have its Service's labels.
+    // EndpointSlices are not selected by that label: one that the EndpointSlice controller did not
+    // create may lack its Service's labels.
     let slices = Selector::Labels(NOT_HEADLESS.to_owned());
     let node = Selector::Name(settings.node_name.clone());
     connection.follow(services, WatchEvent::Services);
