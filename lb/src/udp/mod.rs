@@ -156,6 +156,7 @@ impl Flows {
             if !flow.is_some_and(|flow| mem::take(&mut flow.touched)) {
                 continue;
             }
+            let has_requests = !self.table.flow(slot).pending[Direction::ToBackend].is_empty();
             let slot = self.send_requests(cx, slot);
             let flow = self.table.flow(slot);
             // A flush returns an error only towards the backend.
@@ -168,7 +169,9 @@ impl Flows {
                 && flow.requests > 0
             {
                 self.end_answered(cx, slot);
-            } else if !flow.may_stay(cx) {
+            } else if !has_requests && !flow.may_stay(cx) {
+                // A flow that has just sent requests stays for a reply. Its backend was still
+                // usable when they were received, earlier in this turn.
                 self.end(cx, slot, CloseReason::Moved);
             }
         }
