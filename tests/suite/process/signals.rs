@@ -23,7 +23,8 @@ fn sigterm_fails_only_healthz_and_waits_for_the_last_connection(lab: &Lab) {
         while backend.was_dialled() {
             backend.accept();
         }
-        refused
+        // A client that got in just before may be dialled late, and would hold up the drain.
+        refused && ringway.metric("ringway_connections_active") == 2
     });
     ringway.expect_no_spin();
     for (client, server) in connections {
