@@ -120,8 +120,8 @@ impl HostState {
         self.0.progress.borrow().lock.upgrade()
     }
 
-    /// Stops changing the host, so that another process can. Edits are kept until `resume`, but are
-    /// reported as applied.
+    /// Stops changing the host, so that another process can. Edits made meanwhile reach the host
+    /// only after `resume`, but [`Feature::applied`] does not wait for that.
     pub fn suspend(&self) {
         self.request(|pending| pending.is_suspended = true);
     }
