@@ -108,10 +108,13 @@ fn clients_that_have_left_the_link_cost_a_live_one_no_reply(lab: &Lab) {
 
 #[apply(one_engine)]
 fn the_log_and_doctor_say_when_buffers_are_smaller_than_we_asked_for(lab: &Lab) {
-    let is_small = ["rmem_max", "wmem_max"].into_iter().any(|name| {
-        let limit = std::fs::read_to_string(format!("/proc/sys/net/core/{name}")).unwrap();
-        limit.trim().parse::<usize>().unwrap() < 8 * MIB
-    });
+    // Older kernels show rmem_max and wmem_max only in the first network namespace, so a socket
+    // finds the limits. The kernel reports twice what it granted.
+    let socket = socket2::Socket::from(std::net::UdpSocket::bind("127.0.0.1:0").unwrap());
+    socket.set_recv_buffer_size(8 * MIB).unwrap();
+    socket.set_send_buffer_size(8 * MIB).unwrap();
+    let sizes = [socket.recv_buffer_size(), socket.send_buffer_size()];
+    let is_small = sizes.into_iter().any(|size| size.unwrap() / 2 < 8 * MIB);
     let launch = lab.launch(Service::udp([unused()]));
     let ringway = launch.without(CapabilitySet::NET_ADMIN).start();
     let doctor = lab.ringway("doctor").without(CapabilitySet::NET_ADMIN);
