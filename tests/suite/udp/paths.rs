@@ -64,15 +64,11 @@ fn clients_that_have_left_the_link_cost_a_live_one_no_reply(lab: &Lab) {
     let device = &link.device;
     for (family, prefix, length) in [(0, "10.0.1.", "24"), (1, "fd00:1::", "64 nodad")] {
         // Whatever the machine's limit on a send buffer is, these neighbours can fill it.
-        let version = ["ipv4", "ipv6"][family];
-        host.sysctl(
-            &format!("net.{version}.neigh.{device}.unres_qlen_bytes"),
-            "16777216",
-        );
-        host.sysctl(
-            &format!("net.{version}.neigh.{device}.retrans_time_ms"),
-            "60000",
-        );
+        // Linux 5.10 hides the sysctls for this from a user namespace.
+        let table = ["arp_cache", "ndisc_cache"][family];
+        host.ip(&format!(
+            "ntable change name {table} dev {device} queue 8192 retrans 60000"
+        ));
         let front = SocketAddr::new(link.near[family], PORT);
         let backend = Udp::backend();
         let service = Service::udp([&backend])
