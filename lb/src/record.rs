@@ -148,10 +148,10 @@ pub(crate) struct Ejection {
 }
 
 #[derive(Debug, Deserialize, PartialEq, Serialize)]
-pub(crate) struct AffinityEntry {
-    pub(crate) client: IpAddr,
-    pub(crate) backend: SocketAddr,
-    pub(crate) left_us: u64,
+pub struct AffinityEntry {
+    pub client: IpAddr,
+    pub backend: SocketAddr,
+    pub left_us: u64,
 }
 
 impl BalancerState {

@@ -51,6 +51,7 @@ mod pools {
     mod names;
     mod passive;
     mod reloads;
+    mod removed;
     mod resolver;
 }
 

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use super::passive::{Failures, PassiveHealth, Step};
 use crate::addr::Protocol;
@@ -20,6 +20,8 @@ pub struct Backend {
     pub(crate) id: BackendId,
     /// The connections that older processes still serve. They count towards the load and the limit.
     pub(crate) elsewhere: Arc<AtomicU32>,
+    /// Whether the backend is among its pool's [`RemovedBackends`](super::RemovedBackends).
+    pub(super) is_removed: Arc<AtomicBool>,
     /// Passive health for each [`Protocol`], since one may be dead while the other answers.
     passive: Arc<[Failures; 2]>,
 }
@@ -38,6 +40,7 @@ impl Backend {
             stats: BackendStats::new(workers),
             id: BackendId(NEXT_ID.fetch_add(1, Relaxed)),
             elsewhere: Arc::default(),
+            is_removed: Arc::default(),
             passive: Arc::default(),
         })
     }
@@ -54,6 +57,7 @@ impl Backend {
             },
             id: self.id,
             elsewhere: self.elsewhere.clone(),
+            is_removed: self.is_removed.clone(),
             passive: self.passive.clone(),
         })
     }
@@ -72,6 +76,10 @@ impl Backend {
             target.set_port(port);
         }
         target
+    }
+
+    pub(crate) fn is_removed(&self) -> bool {
+        self.is_removed.load(Relaxed)
     }
 
     pub(crate) fn ejected_until(&self, protocol: Protocol, port: u16) -> Time {

@@ -1,9 +1,10 @@
 //! Exporting and importing a pool's round-robin position, ejections and affinity in a handover.
 
 use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{BackendId, Pool};
+use super::{Backend, BackendId, Pool};
 use crate::addr::Protocol;
 use crate::record::{AffinityEntry, BalancerState, Ejection};
 use crate::time::Time;
@@ -14,7 +15,8 @@ impl Pool {
         let mut state = BalancerState {
             turn: self.state.turn.load(Relaxed),
             active_backend: address_of(BackendId(self.state.current.load(Relaxed))),
-            ..BalancerState::default()
+            ejections: Vec::new(),
+            affinity: self.export_affinity(now),
         };
         for backend in self.members.iter().map(|member| &member.backend) {
             for protocol in [Protocol::Tcp, Protocol::Udp] {
@@ -28,25 +30,27 @@ impl Pool {
                 }
             }
         }
+        state
+    }
+
+    /// Lists the clients that affinity remembers, without those whose backend has left the pool.
+    pub fn export_affinity(&self, now: Time) -> Vec<AffinityEntry> {
+        let mut entries = Vec::new();
         if let Some(affinity) = self.state.affinity() {
             affinity.for_each(now, |client, backend, until| {
-                if let Some(backend) = address_of(backend) {
-                    let left_us = until.micros_since(now);
-                    state.affinity.push(AffinityEntry {
-                        client,
-                        backend,
-                        left_us,
-                    });
-                }
+                entries.extend(self.member(backend).map(|member| AffinityEntry {
+                    client,
+                    backend: member.backend.address,
+                    left_us: until.micros_since(now),
+                }));
             });
         }
-        state
+        entries
     }
 
     /// Restores exported state, except what concerns a backend or a feature that this pool lacks.
     pub fn import_state(&self, state: &BalancerState, now: Time) {
-        let backends = self.members.iter().rev().map(|member| &member.backend);
-        let backends: HashMap<_, _> = backends.map(|found| (found.address, found)).collect();
+        let backends = self.backends_by_address();
         self.state.turn.store(state.turn, Relaxed);
         if let Some(active) = state.active_backend.and_then(|it| backends.get(&it)) {
             self.state.current.store(active.id.0, Relaxed);
@@ -59,12 +63,27 @@ impl Pool {
                 failures.restore(ejection.failures, until);
             }
         }
-        let entries = state.affinity.iter();
-        for entry in entries.filter(|_| self.settings.affinity.is_some()) {
+        self.import_affinity(&state.affinity, now);
+    }
+
+    /// Restores exported clients, each for this pool's affinity timeout at most.
+    pub fn import_affinity(&self, entries: &[AffinityEntry], now: Time) {
+        let Some(timeout) = self.settings.affinity else {
+            return;
+        };
+        let backends = self.backends_by_address();
+        for entry in entries {
             if let Some(backend) = backends.get(&entry.backend) {
+                let until = now.plus_micros(entry.left_us).min(now + timeout);
                 let affinity = self.state.affinity.get_or_init(Box::default);
-                affinity.remember(entry.client, backend.id, now.plus_micros(entry.left_us));
+                affinity.remember(entry.client, backend.id, until);
             }
         }
+    }
+
+    /// Of several backends with one address, the map has the first.
+    fn backends_by_address(&self) -> HashMap<SocketAddr, &Backend> {
+        let backends = self.members.iter().rev().map(|member| &*member.backend);
+        backends.map(|found| (found.address, found)).collect()
     }
 }

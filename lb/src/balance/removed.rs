@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
@@ -21,6 +22,7 @@ type ByAddress = BTreeMap<SocketAddr, Vec<Arc<Backend>>>;
 
 impl RemovedBackends {
     pub fn insert(&self, backend: Arc<Backend>) {
+        backend.is_removed.store(true, Relaxed);
         let mut all = self.0.lock();
         all.entry(backend.address).or_default().push(backend);
     }
@@ -30,7 +32,9 @@ impl RemovedBackends {
         let mut all = self.0.lock();
         let at_address = all.get_mut(&address).filter(|found| !found.is_empty())?;
         let namesake = at_address.iter().position(|found| found.name == name);
-        Some(at_address.remove(namesake.unwrap_or(0)))
+        let backend = at_address.remove(namesake.unwrap_or(0));
+        backend.is_removed.store(false, Relaxed);
+        Some(backend)
     }
 
     /// The backends that have connections or flows now.

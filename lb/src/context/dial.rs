@@ -19,13 +19,15 @@ pub(crate) enum DialError {
     Backend(BackendError),
 }
 
+const NO_PORTS: DialError = DialError::Exhausted(Resource::Ports);
+
 impl<I: Io> Context<I> {
     /// Begins to connect to the permit's backend, for a client whose socket is `arrival`. It dials
     /// from `client` in transparent mode, and otherwise tries the pool's source addresses in turn.
     pub(crate) fn dial(
         &mut self,
         arrival: LocalSocket,
-        client: IpAddr,
+        client: SocketAddr,
         listener: &Listener,
         pool: &Pool,
         permit: &mut BackendPermit,
@@ -35,7 +37,7 @@ impl<I: Io> Context<I> {
         let is_masqueraded = || listener.masquerade_backends.contains(target.ip());
         // Do not dial from the backend's own address: its replies would never leave its host.
         let is_usable = |&client: &IpAddr| client != target.ip() && !is_masqueraded();
-        let transparent_source = listener.transparent_source(client).filter(is_usable);
+        let transparent_source = listener.transparent_source(client.ip()).filter(is_usable);
         let transparent = transparent_source.is_some();
         let mut attempt = |address| {
             let from = Source {
@@ -43,7 +45,7 @@ impl<I: Io> Context<I> {
                 transparent,
                 mark: permit.mark,
             };
-            self.dial_from(protocol, from, target)
+            self.dial_from(protocol, from, client.port(), target)
         };
         let as_client = transparent_source.map(|client| SocketAddr::new(client, 0));
         let mut sources = pool.sources_for(target).filter(|_| !transparent);
@@ -69,17 +71,22 @@ impl<I: Io> Context<I> {
         &mut self,
         protocol: Protocol,
         from: Source,
+        client_port: u16,
         target: SocketAddr,
     ) -> Result<OwnedFd, DialError> {
-        const NO_PORTS: DialError = DialError::Exhausted(Resource::Ports);
         // Only TCP backs off. UDP frees a port by evicting a flow, so it may try again at once.
         let is_tcp = protocol == Protocol::Tcp;
         let path = (from.address, target);
         if is_tcp && !self.port_shortages.may_try(path, self.now) {
             return Err(NO_PORTS);
         }
-        let result = self.io.syscalls().dial(protocol, from, target);
-        let result = result.map_err(DialError::from);
+        let result = match from.address.filter(|_| from.transparent) {
+            Some(address) => {
+                let client = SocketAddr::new(address.ip(), client_port);
+                self.dial_as_client(protocol, from, client, target)
+            }
+            None => self.dial_once(protocol, from, target),
+        };
         if let Err(DialError::Exhausted(resource)) = result {
             self.exhausted(resource);
         }
@@ -87,6 +94,39 @@ impl<I: Io> Context<I> {
             self.port_shortages.note(path, self.now);
         }
         result
+    }
+
+    /// Dials from the client's address, and from a port that the client does not use itself.
+    fn dial_as_client(
+        &mut self,
+        protocol: Protocol,
+        mut from: Source,
+        client: SocketAddr,
+        target: SocketAddr,
+    ) -> Result<OwnedFd, DialError> {
+        for range in self.source_ports.ranges_for(protocol, client) {
+            let port = self.source_ports.draw(range, self.io.syscalls(), self.now);
+            // A client that is the backend's peer, as in gossip, listens on the same port as it.
+            let is_free = |port: &u16| ![client.port(), target.port()].contains(port);
+            let Some(port) = port.filter(is_free) else {
+                continue;
+            };
+            from.address = Some(SocketAddr::new(client.ip(), port));
+            match self.dial_once(protocol, from, target) {
+                Err(NO_PORTS) => {}
+                result => return result,
+            }
+        }
+        Err(NO_PORTS)
+    }
+
+    fn dial_once(
+        &mut self,
+        protocol: Protocol,
+        from: Source,
+        target: SocketAddr,
+    ) -> Result<OwnedFd, DialError> {
+        Ok(self.io.syscalls().dial(protocol, from, target)?)
     }
 
     fn refuse_loops(

@@ -11,6 +11,7 @@ mod placement;
 mod port_shard;
 mod port_shortage;
 mod shared;
+mod source_ports;
 mod timers;
 
 use std::collections::VecDeque;
@@ -27,6 +28,7 @@ pub(crate) use self::placement::Endpoints;
 pub(crate) use self::port_shard::{PortShard, Retirement};
 use self::port_shortage::PortShortages;
 pub(crate) use self::shared::Shared;
+use self::source_ports::SourcePorts;
 use self::timers::Timers;
 pub(crate) use self::timers::{TimerHandle, TimerKey};
 use crate::addr::Protocol;
@@ -59,6 +61,7 @@ pub(crate) struct Context<I> {
     /// This worker's connections that wait in a pool's queue, and should try for a backend again.
     pub(crate) woken_waiters: Vec<u32>,
     port_shortages: PortShortages,
+    source_ports: SourcePorts,
 }
 
 impl<I: Io> Context<I> {
@@ -78,6 +81,7 @@ impl<I: Io> Context<I> {
             parked: VecDeque::new(),
             woken_waiters: Vec::new(),
             port_shortages: PortShortages::default(),
+            source_ports: SourcePorts::default(),
         }
     }
 

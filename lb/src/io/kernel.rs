@@ -1,6 +1,9 @@
 //! Plain system calls, shared by both engines.
 
+use std::fs::File;
+use std::io::Read;
 use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
@@ -47,8 +50,13 @@ impl Syscalls for Kernel {
             socket.set_ip_transparent_v4(true).map_err(errno)?;
         }
         if let Some(from) = from.address {
-            // Let `connect` choose the port, so that one port can be used once for each backend.
-            set_option(&socket, libc::SOL_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1)?;
+            // Either option lets one TCP port be used once for each backend: `connect` then checks
+            // that the pair is free. For UDP it checks nothing, so the port must be ours alone.
+            if from.port() == 0 {
+                set_option(&socket, libc::SOL_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1)?;
+            } else if protocol == Protocol::Tcp {
+                sockopt::set_socket_reuseaddr(&socket, true)?;
+            }
             net::bind(&socket, &from).map_err(no_address_is_no_route)?;
         }
         match net::connect(&socket, &to) {
@@ -91,9 +99,16 @@ impl Syscalls for Kernel {
         const TCP_CLOSE: u8 = 7;
         // SAFETY: `tcp_info` is all integers.
         let info: libc::tcp_info = unsafe { get_option(fd, libc::SOL_TCP, libc::TCP_INFO) };
+        // A retransmission that finds no route does not count as sent, and nor does a FIN. They
+        // show as a silence that outlasts the retransmission timer, which may fire an eighth late.
+        let is_unanswered = info.tcpi_last_data_sent < info.tcpi_last_ack_recv
+            || info.tcpi_last_ack_recv > info.tcpi_rto / 1000 * 5 / 4;
         SendQueueInfo {
             pending: send_queue_len(fd) > 0 && info.tcpi_state != TCP_CLOSE,
             since_last_sent: Duration::from_millis(info.tcpi_last_data_sent.into()),
+            since_last_ack: Duration::from_millis(info.tcpi_last_ack_recv.into()),
+            // Window probes can be minutes apart, so the loss of one must not count.
+            awaits_answer: info.tcpi_unacked > 0 && is_unanswered || info.tcpi_probes > 1,
             unanswered_for: match info.tcpi_retransmits.max(info.tcpi_probes) {
                 ..KeepaliveConfig::COUNT => Duration::ZERO,
                 _ => Duration::from_millis(info.tcpi_last_ack_recv.into()),
@@ -116,6 +131,19 @@ impl Syscalls for Kernel {
             result,
             Err(Errno::ADDRNOTAVAIL | Errno::NETUNREACH | Errno::INVAL | Errno::NODEV)
         )
+    }
+
+    fn reserved_ports(&mut self) -> Option<Vec<RangeInclusive<u16>>> {
+        // The kernel gives this list only to a first read, so the buffer must hold all of it.
+        let mut list = vec![0; 64 << 10];
+        let file = File::open("/proc/sys/net/ipv4/ip_local_reserved_ports");
+        let len = file.and_then(|mut file| file.read(&mut list)).ok()?;
+        let ranges = str::from_utf8(&list[..len]).ok()?.trim().split(',');
+        let parse = |range: &str| {
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            Some(first.parse().ok()?..=last.parse().ok()?)
+        };
+        Some(ranges.filter_map(parse).collect())
     }
 
     fn write(&mut self, fd: Fd, bytes: &[u8], fin_follows: bool) -> Result<usize> {

@@ -14,6 +14,7 @@ pub(crate) mod uring;
 
 use std::io::IoSlice;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
@@ -115,6 +116,8 @@ pub(crate) trait Syscalls {
     fn has_unacknowledged(&mut self, fd: Fd) -> bool;
     /// Whether this host can still send from an address.
     fn is_local(&mut self, address: SocketAddr) -> bool;
+    /// Reads the sysctl `net.ipv4.ip_local_reserved_ports`, which applies to both families.
+    fn reserved_ports(&mut self) -> Option<Vec<RangeInclusive<u16>>>;
 
     /// Writes what fits without waiting. `fin_follows` is as for [`Io::send`].
     fn write(&mut self, fd: Fd, bytes: &[u8], fin_follows: bool) -> Result<usize>;
@@ -159,7 +162,7 @@ pub(crate) trait Syscalls {
 /// Our end of a connection to a backend.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Source {
-    /// The address to bind, with port 0. `None` leaves the choice to the kernel.
+    /// The address to bind. `None` leaves the choice to the kernel, and port 0 that of the port.
     pub(crate) address: Option<SocketAddr>,
     /// Whether `address` is the client's, which takes `IP_TRANSPARENT` to bind.
     pub(crate) transparent: bool,
@@ -276,6 +279,10 @@ pub(crate) struct SendQueueInfo {
     /// Whether sent bytes are unacknowledged on a connection that is still alive.
     pub(crate) pending: bool,
     pub(crate) since_last_sent: Duration,
+    pub(crate) since_last_ack: Duration,
+    /// Whether the peer has yet to answer our latest segment. A peer that only stops reading still
+    /// answers.
+    pub(crate) awaits_answer: bool,
     /// How long the peer has been silent, if it has ignored several attempts to reach it.
     pub(crate) unanswered_for: Duration,
 }

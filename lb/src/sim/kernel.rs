@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::SocketAddr;
+use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::time::Duration;
@@ -297,6 +298,8 @@ impl Syscalls for SimSyscalls {
         SendQueueInfo {
             pending: stream.delivered < stream.written && !stream.peer_reset,
             since_last_sent: now.since(stream.last_delivery),
+            since_last_ack: Duration::ZERO,
+            awaits_answer: false,
             unanswered_for: Duration::ZERO,
         }
     }
@@ -307,6 +310,10 @@ impl Syscalls for SimSyscalls {
 
     fn is_local(&mut self, _address: SocketAddr) -> bool {
         !self.0.borrow_mut().inject("source address lost")
+    }
+
+    fn reserved_ports(&mut self) -> Option<Vec<RangeInclusive<u16>>> {
+        None
     }
 
     fn write(&mut self, fd: Fd, bytes: &[u8], _fin_follows: bool) -> Result<usize> {

@@ -15,6 +15,7 @@ use super::close;
 use super::dialer::{Attempt, DialRequest, Dialer, resolve_local};
 use super::keepalive::Keepalive;
 use super::relay::Relay;
+use super::removed_backend::RemovedBackendCheck;
 use crate::addr::Protocol;
 use crate::balance::{BackendId, BackendPermit};
 use crate::context::{Context, PortShard, RETRY_DELAY, TimerHandle, TimerKey};
@@ -36,6 +37,8 @@ pub(super) struct Connection {
     pub(super) is_detaching: bool,
     timer: TimerHandle,
     keepalive: Keepalive,
+    /// Set once the backend has left its pool.
+    removed_backend: Option<Box<RemovedBackendCheck>>,
     opened: Time,
     listener: Arc<Listener>,
     admission: Admission,
@@ -93,6 +96,7 @@ impl Connection {
             is_detaching: false,
             timer: TimerHandle::default(),
             keepalive: Keepalive::new(cx.now),
+            removed_backend: None,
             opened: cx.now,
             admission: Admission::new(listener.state.clone()),
             dialer,
@@ -139,6 +143,12 @@ impl Connection {
             && let Some(fault) = self.keepalive.handle_timeout(cx, &self.relay, quiet)
         {
             self.abort(fault);
+        }
+        if let Some(check) = &mut self.removed_backend
+            && check.handle_timeout(cx, &self.relay)
+            && self.has_removed_backend()
+        {
+            self.abort(TcpError::BackendVanished);
         }
         if self.stage == Stage::Relaying
             && let Some(fault) = close::timeout(cx, &mut self.relay, &self.listener)
@@ -214,6 +224,21 @@ impl Connection {
             Some(dialer) => dialer.abandon_attempt(),
             None => self.abort(fault),
         }
+    }
+
+    /// Starts the [`RemovedBackendCheck`] if the backend has left its pool. Returns whether it did,
+    /// since the connection must then advance to set its timer.
+    pub(super) fn check_removed_backend(&mut self, now: Time) -> bool {
+        let starts = self.removed_backend.is_none() && self.has_removed_backend();
+        if starts {
+            self.removed_backend = Some(Box::new(RemovedBackendCheck::new(now)));
+        }
+        starts
+    }
+
+    fn has_removed_backend(&self) -> bool {
+        let permit = self.permit.as_ref();
+        permit.is_some_and(|permit| permit.backend.is_removed())
     }
 
     pub(super) fn backend(&self) -> Option<BackendId> {
@@ -438,6 +463,7 @@ impl Connection {
         self.relay
             .attach_backend(cx, attempt.socket, traffic, header);
         self.permit = Some(attempt.permit);
+        self.check_removed_backend(cx.now);
         let dialer = self.dialer.take();
         self.unanswered = dialer.map(|dialer| Unanswered::new(dialer.pool, cx.now));
         if self.stage == Stage::Dialing {
@@ -451,7 +477,10 @@ impl Connection {
             Stage::ProxyHeader | Stage::ClientTls => self.opened + self.listener.handshake_timeout,
             Stage::Dialing => dialer.map_or(Time::NEVER, |dialer| dialer.deadline(now)),
             Stage::Relaying => {
-                close::deadline(now, &self.relay, &self.listener).min(self.answer_deadline())
+                let check = self.removed_backend.as_ref();
+                let of_check = check.map_or(Time::NEVER, |check| check.deadline(&self.relay));
+                let of_close = close::deadline(now, &self.relay, &self.listener);
+                of_close.min(self.answer_deadline()).min(of_check)
             }
             Stage::Closing(_) => return now + RETRY_DELAY,
         };

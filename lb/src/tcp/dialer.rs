@@ -162,7 +162,7 @@ impl Dialer {
             let is_loop = !self.is_tproxy
                 && target.port() == request.local.port()
                 && target == resolve_local(&mut cx.io, request.local, request.fd);
-            let client = request.addresses.source.ip();
+            let client = request.addresses.source;
             let result = if is_loop {
                 Err(DialError::Backend(BackendError::Loop))
             } else {

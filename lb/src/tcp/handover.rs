@@ -110,6 +110,7 @@ impl Connections {
             };
             let slot = self.slots.vacant_key() as u32;
             let mut connection = Connection::unpack(cx, slot, detached, shard, share);
+            connection.check_removed_backend(cx.now);
             if let Some(fault) = loss {
                 connection.abort(fault);
             }

@@ -9,6 +9,7 @@ mod dialer;
 mod handover;
 mod keepalive;
 mod relay;
+mod removed_backend;
 mod splice_heuristic;
 mod unsent;
 
@@ -89,23 +90,28 @@ impl Connections {
     pub(crate) fn follow_pools<I: Io>(&mut self, cx: &mut Context<I>, old: &Snapshot) {
         let new = cx.snapshot.clone();
         let mut lost = HashMap::default();
+        let mut removed_one_in_use = false;
         for change in new.pools.changes_since(&old.pools) {
             let old = change.old.map(Arc::as_ref);
             let new = change.new.map(Arc::as_ref);
             if let Some(old) = old {
                 cx.wake_waiter(&old.state);
+                let mut backends = old.members().iter().map(|member| &member.backend);
+                removed_one_in_use |=
+                    backends.any(|it| it.is_removed() && it.stats.active.get() > 0);
                 lost.extend(removed_backends(old, new).map(|id| (id, TcpError::BackendRemoved)));
             }
             if let Some(new) = new {
                 lost.extend(failed_backends(old, new).map(|id| (id, TcpError::BackendDown)));
             }
         }
-        if lost.is_empty() {
+        if lost.is_empty() && !removed_one_in_use {
             return;
         }
         self.for_each(|connection| {
             let fault = connection.backend().and_then(|id| lost.get(&id));
-            fault.map(|&fault| connection.lose_backend(fault)).is_some()
+            let is_lost = fault.map(|&fault| connection.lose_backend(fault)).is_some();
+            is_lost || connection.check_removed_backend(cx.now)
         });
     }
 

@@ -363,5 +363,5 @@ fn connect<I: Io>(
         from: key.peer,
         to_port: key.local.port(),
     };
-    cx.dial(arrival, key.addresses().source.ip(), listener, pool, permit)
+    cx.dial(arrival, key.addresses().source, listener, pool, permit)
 }

@@ -7,6 +7,7 @@ mod host_state;
 mod lock;
 mod notrack;
 mod refusals;
+mod source_ports;
 mod transparent;
 
 use std::net::{IpAddr, SocketAddr};

@@ -191,6 +191,7 @@ impl Connection {
             is_detaching: false,
             timer: TimerHandle::default(),
             keepalive: Keepalive::resumed(cx.now, enabled),
+            removed_backend: None,
             opened: cx.now.minus_micros(record.age_us),
             admission: listener.readmit(state.counts_for_client.then_some(client.ip())),
             listener,
