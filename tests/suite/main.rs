@@ -1,5 +1,6 @@
 //! Ringway's behaviour, as seen from outside the binary.
 
+mod api_server;
 mod cost;
 mod deploy;
 mod edge;

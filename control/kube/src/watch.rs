@@ -9,6 +9,7 @@ use http_body_util::BodyExt;
 use hyper::StatusCode;
 use kube::client::Body;
 use serde::Deserialize;
+use serde_json::value::RawValue;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
@@ -16,14 +17,17 @@ use tokio_util::io::StreamReader;
 use tracing::{info, warn};
 
 use crate::client::{Api, ApiError, Status};
-use crate::objects::Kind;
+use crate::objects::{Kind, decode};
 use crate::sync_status::SyncStatus;
 
 const PAGE_SIZE: &str = "500";
-/// We ask the API server to end each watch after this long. A watch that lasts much longer has a
-/// dead connection.
-const WATCH_TIMEOUT: Duration = Duration::from_secs(45);
-const WATCH_GRACE: Duration = Duration::from_secs(10);
+/// We ask the API server to end each watch after this long. One that then stays silent for
+/// [`WATCH_GRACE`] has a dead connection. Unlike TCP keepalive, this also finds a dead server
+/// behind a live proxy.
+const WATCH_TIMEOUT: Duration = Duration::from_secs(15);
+const WATCH_GRACE: Duration = Duration::from_secs(5);
+/// After two timeouts in a row, the next list waits this long for a server that may just be slow.
+const SLOW_LIST_TIMEOUT: Duration = Duration::from_secs(60);
 const MIN_BACKOFF: Duration = Duration::from_millis(250);
 const MAX_BACKOFF: Duration = Duration::from_secs(8);
 const MAX_LINE_BYTES: u64 = 16 << 20;
@@ -54,9 +58,10 @@ pub async fn follow<T: Kind, M>(
     let mut link = Watcher {
         api,
         sync_status: sync_status.clone(),
-        path: T::PATH,
+        resource: T::resource(),
         selector,
         backoff: MIN_BACKOFF,
+        timeouts: 0,
         last_error: None,
     };
     let deliver = |update| {
@@ -66,6 +71,7 @@ pub async fn follow<T: Kind, M>(
     loop {
         let began = Instant::now();
         let Err(error) = link.list_and_watch(deliver).await;
+        let error = link.api.note_failure(error).await;
         link.back_off(error, began).await;
     }
 }
@@ -78,17 +84,21 @@ pub(crate) async fn list<T: Kind>(api: &Api) -> Result<Vec<T>, ApiError> {
 struct Watcher {
     api: Api,
     sync_status: Arc<SyncStatus>,
-    path: &'static str,
+    resource: &'static str,
     selector: Selector,
     backoff: Duration,
+    /// How many attempts in a row have timed out.
+    timeouts: u32,
     /// The failure that was last logged. It is cleared when a watch works again.
     last_error: Option<String>,
 }
 
 #[derive(Deserialize)]
-struct Page<T> {
-    metadata: ListMeta,
-    items: Option<Vec<T>>,
+struct Page<'a> {
+    /// This is required, so that some other answer is not taken for an empty list.
+    #[serde(borrow)]
+    metadata: &'a RawValue,
+    items: Option<Vec<&'a RawValue>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -98,22 +108,16 @@ struct ListMeta {
     r#continue: String,
 }
 
-/// The type and version of a watch event, which are read before its object.
 #[derive(Deserialize)]
-struct EventHeader {
-    r#type: String,
-    object: ObjectVersion,
+struct Event<'a> {
+    r#type: Option<String>,
+    #[serde(borrow)]
+    object: Option<&'a RawValue>,
 }
 
 #[derive(Deserialize)]
-struct ObjectVersion {
-    #[serde(default)]
+struct Versioned {
     metadata: ListMeta,
-}
-
-#[derive(Deserialize)]
-struct Event<T> {
-    object: T,
 }
 
 impl Watcher {
@@ -121,39 +125,46 @@ impl Watcher {
         &mut self,
         deliver: impl Fn(Update<T>) -> F,
     ) -> Result<Infallible, ApiError> {
-        let (all, mut version) = list_pages(&self.api, &self.selector).await?;
+        let api = match self.timeouts % 3 {
+            2 => self.api.with_timeout(SLOW_LIST_TIMEOUT),
+            _ => self.api.clone(),
+        };
+        let (all, mut version) = list_pages(&api, &self.selector).await?;
+        self.timeouts = 0;
         deliver(Update::Listed(all)).await;
 
         loop {
             let earliest_next = Instant::now() + Duration::from_secs(1);
-            let body = self.watch(&version).await?.map_err(io::Error::other);
+            let body = self.watch::<T>(&version).await?.map_err(io::Error::other);
             let mut stream = StreamReader::new(body.into_data_stream());
-            let deadline = Instant::now() + WATCH_TIMEOUT + WATCH_GRACE;
-            while let Some(line) = read_line(&mut stream, deadline).await? {
-                let header: EventHeader = serde_json::from_slice(&line)?;
-                let object = || serde_json::from_slice(&line).map(|line: Event<T>| line.object);
-                let update = match header.r#type.as_str() {
-                    "ADDED" | "MODIFIED" => Some(Update::Changed(object()?)),
-                    "DELETED" => Some(Update::Deleted(object()?)),
-                    "ERROR" => {
-                        return Err(serde_json::from_slice::<Event<Status>>(&line)?
-                            .object
-                            .into());
-                    }
+            let end = Instant::now() + WATCH_TIMEOUT;
+            let deadline = || end.max(Instant::now()) + WATCH_GRACE;
+            while let Some(line) = read_line(&mut stream, deadline()).await? {
+                let event: Event<'_> = serde_json::from_slice(&line)?;
+                let Some(object) = event.object else { continue };
+                let json = object.get().as_bytes();
+                let update = match event.r#type.as_deref() {
+                    Some("ADDED" | "MODIFIED") => decode::object(object).map(Update::Changed),
+                    Some("DELETED") => decode::object(object).map(Update::Deleted),
+                    Some("ERROR") => return Err(decode::without_nulls::<Status>(json)?.into()),
                     _ => None,
                 };
                 if let Some(update) = update {
                     deliver(update).await;
                 }
-                version = header.object.metadata.resource_version;
+                if let Ok(Versioned { metadata }) = decode::without_nulls(json)
+                    && !metadata.resource_version.is_empty()
+                {
+                    version = metadata.resource_version;
+                }
             }
             sleep_until(earliest_next).await;
         }
     }
 
-    async fn watch(&mut self, version: &str) -> Result<Body, ApiError> {
+    async fn watch<T: Kind>(&mut self, version: &str) -> Result<Body, ApiError> {
         let url = self.selector.url(
-            self.path,
+            T::PATH,
             &[
                 ("watch", "true"),
                 ("allowWatchBookmarks", "true"),
@@ -164,7 +175,7 @@ impl Watcher {
         let body = self.api.open(&url).await?;
         if self.last_error.take().is_some() {
             self.sync_status.note_watch(true);
-            info!(resource = self.resource(), "the API server answers again");
+            info!(resource = self.resource, "the API server answers again");
         }
         Ok(body)
     }
@@ -180,20 +191,20 @@ impl Watcher {
                 self.sync_status.note_watch(false);
             }
             if self.last_error.as_ref() != Some(&cause) {
-                let resource = self.resource();
+                let resource = self.resource;
                 warn!(resource, server = %self.api.server, cause, "cannot follow the API server; trying on");
             }
             self.last_error = Some(cause);
         }
+        self.timeouts = match error {
+            ApiError::Timeout => self.timeouts.wrapping_add(1),
+            _ => 0,
+        };
         if began.elapsed() > WATCH_TIMEOUT {
             self.backoff = MIN_BACKOFF;
         }
         sleep(self.backoff.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
         self.backoff = (2 * self.backoff).min(MAX_BACKOFF);
-    }
-
-    fn resource(&self) -> &'static str {
-        self.path.rsplit('/').next().unwrap_or(self.path)
     }
 }
 
@@ -221,9 +232,11 @@ async fn list_pages<T: Kind>(api: &Api, selector: &Selector) -> Result<(Vec<T>, 
             T::PATH,
             &[("limit", PAGE_SIZE), ("continue", &position.r#continue)],
         );
-        let page: Page<T> = serde_json::from_slice(&api.get(&url).await?)?;
-        all.extend(page.items.into_iter().flatten());
-        position = page.metadata;
+        let body = api.get(&url).await?;
+        let page: Page<'_> = serde_json::from_slice(&body)?;
+        all.extend(page.items.into_iter().flatten().filter_map(decode::object));
+        position =
+            decode::without_nulls::<Option<_>>(page.metadata.get().as_bytes())?.unwrap_or_default();
         if position.r#continue.is_empty() {
             return Ok((all, position.resource_version));
         }

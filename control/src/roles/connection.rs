@@ -44,10 +44,12 @@ impl<E: Send + 'static> Connection<E> {
         let settings = &config.settings;
         let file = settings.kubeconfig.0.clone();
         let server = settings.api_server.0.clone();
-        let api = runtime.spawn(async move { Api::new(file.as_deref(), server).await });
-        let no_answer = format!(
-            "its credential files or its exec plugin do not answer within {CREDENTIALS_TIMEOUT:?}"
-        );
+        let api = runtime.spawn(async move {
+            let api = Api::new(file.as_deref(), server).await?;
+            api.load_credentials().await.map(|()| api)
+        });
+        let no_answer =
+            format!("its credential files do not answer within {CREDENTIALS_TIMEOUT:?}");
         let api = timeout(CREDENTIALS_TIMEOUT, api)
             .await
             .map_err(|_| config.explicit.error("kubeconfig", no_answer))?

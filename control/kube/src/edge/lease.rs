@@ -97,7 +97,7 @@ impl Lease {
         if spec["holderIdentity"] != *self.identity {
             let transitions = spec["leaseTransitions"]
                 .as_u64()
-                .map_or(0, |count| count + 1);
+                .map_or(0, |count| count.saturating_add(1));
             *spec = json!({"holderIdentity": self.identity, "acquireTime": now, "leaseTransitions": transitions});
         }
         spec["renewTime"] = now.into();
@@ -114,7 +114,13 @@ impl Lease {
     }
 
     fn note(&mut self, object: serde_json::Map<String, Value>) {
-        let object = Value::Object(object);
+        let mut object = Value::Object(object);
+        // Setting a field of anything but a map or null would panic.
+        for path in ["/metadata", "/metadata/annotations", "/spec"] {
+            if let Some(odd) = object.pointer_mut(path).filter(|it| !it.is_object()) {
+                odd.take();
+            }
+        }
         if object != self.object {
             self.object = object;
             self.since = Instant::now();

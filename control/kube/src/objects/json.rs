@@ -1,7 +1,7 @@
 //! The API server's JSON, and its conversion to our objects.
 //!
-//! A field may be absent or null, and a value that we cannot use is left out: one odd object must
-//! not keep us from reading the list that it is in.
+//! A field may be absent, and a value that we cannot use is left out. `decode` deals with nulls
+//! and with values of the wrong type.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;

@@ -1,5 +1,6 @@
 //! Services, EndpointSlices and Nodes, reduced to the fields that we use.
 
+pub(crate) mod decode;
 mod json;
 
 use std::fmt;
@@ -29,6 +30,11 @@ pub(crate) const ANNOTATION_PREFIX: &str = "ringway/";
 pub trait Kind: DeserializeOwned + Send + 'static {
     /// The path of the collection, over all namespaces.
     const PATH: &str;
+
+    /// The collection's name, as in `services`.
+    fn resource() -> &'static str {
+        Self::PATH.rsplit('/').next().unwrap_or_default()
+    }
 }
 
 /// An object's `namespace/name`.
