@@ -98,7 +98,7 @@ impl Host {
     pub fn cable_to(&self, other: &Self) -> String {
         static LINKS: AtomicU8 = AtomicU8::new(1);
         let device = format!("veth{}", LINKS.fetch_add(1, Ordering::Relaxed));
-        let namespace = format!("/proc/{}/fd/{}", process::id(), other.namespace.as_raw_fd());
+        let namespace = other.namespace_path();
         self.ip(&format!(
             "link add {device} up type veth peer name {device} netns {namespace}"
         ));
@@ -109,6 +109,11 @@ impl Host {
             });
         }
         device
+    }
+
+    /// Returns a path by which another program can open this host's network namespace.
+    pub(crate) fn namespace_path(&self) -> String {
+        format!("/proc/{}/fd/{}", process::id(), self.namespace.as_raw_fd())
     }
 
     /// Runs `action` on this host. The sockets, threads and processes that it makes stay there.

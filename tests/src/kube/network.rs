@@ -192,7 +192,7 @@ impl Pod {
         Self::on(host, "r", OTHER_NODE, ips)
     }
 
-    fn on(host: Host, name: &'static str, node: &'static str, ips: [IpAddr; 2]) -> Self {
+    pub(super) fn on(host: Host, name: &'static str, node: &'static str, ips: [IpAddr; 2]) -> Self {
         // An IPv6 address cannot be bound until a moment after it was added.
         host.sysctl("net.ipv6.ip_nonlocal_bind", "1");
         let mut servers = Vec::new();
