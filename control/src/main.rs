@@ -23,6 +23,7 @@ mod report;
 mod roles;
 mod run;
 mod state;
+mod state_file;
 mod task;
 mod views;
 

@@ -13,6 +13,7 @@ use crate::announce::Announcer;
 use crate::lifecycle::Lifecycle;
 use crate::log::AccessLog;
 use crate::modes::Modes;
+use crate::state_file::StateFile;
 use crate::views::SharedViews;
 
 /// The parts of the process that the reports read. None of those parts depends on this struct.
@@ -25,6 +26,7 @@ pub(crate) struct ProcessState {
     pub(crate) access_log: Arc<AccessLog>,
     /// `None` outside a Kubernetes role.
     pub(crate) cluster: Option<Arc<SyncStatus>>,
+    pub(crate) state_file: StateFile,
     pub(crate) config_path: Option<PathBuf>,
     pub(crate) started: (Instant, SystemTime),
     pub(crate) healthz: ProbeCounters,

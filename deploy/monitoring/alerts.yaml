@@ -139,7 +139,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Ringway on {{ $labels.instance }} cannot follow the cluster"
-          description: "It serves what it last heard, and would serve nothing after a restart."
+          description: "It serves what it last heard. After a restart, that takes a state file."
 
       - alert: RingwayEdgeWithoutLeader
         expr: max by (job) (ringway_kubernetes_leader) == 0

@@ -1,7 +1,7 @@
 //! Kubernetes as a source of desired state. Internal: it has no stable API.
 //!
 //! [`client`], [`watch`] and [`events`] talk to the API server, and [`catalog`] caches the
-//! [`objects`] that it sends. The planners in [`node`] and [`edge`] turn one Service into listeners
+//! [`objects`] that it sends. [`store`] has them for the state file. The planners in [`node`] and [`edge`] turn one Service into listeners
 //! and pools, without I/O. They share `annotations`, `endpoints` and [`translate`].
 
 mod annotations;
@@ -12,6 +12,7 @@ mod endpoints;
 pub mod events;
 pub mod node;
 pub mod objects;
+pub mod store;
 pub mod sync_status;
 mod tenancy;
 pub mod translate;

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::io;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,12 +13,13 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use tokio_util::io::StreamReader;
 use tracing::{info, warn};
 
 use crate::client::{Api, ApiError, Status};
 use crate::objects::{Kind, decode};
+use crate::store::{Objects, Store};
 use crate::sync_status::SyncStatus;
 
 const PAGE_SIZE: &str = "500";
@@ -28,6 +30,8 @@ const WATCH_TIMEOUT: Duration = Duration::from_secs(15);
 const WATCH_GRACE: Duration = Duration::from_secs(5);
 /// After two timeouts in a row, the next list waits this long for a server that may just be slow.
 const SLOW_LIST_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a start waits for a list before it serves the state file's, which may be out of date.
+const FIRST_LIST_WAIT: Duration = Duration::from_secs(3);
 const MIN_BACKOFF: Duration = Duration::from_millis(250);
 const MAX_BACKOFF: Duration = Duration::from_secs(8);
 const MAX_LINE_BYTES: u64 = 16 << 20;
@@ -47,10 +51,12 @@ pub enum Selector {
     Name(String),
 }
 
-/// Sends every update of the selected objects to `updates`, and retries after any failure.
+/// Sends every update of the selected objects to `updates` and to `store`, and retries after any
+/// failure. If the first list fails or is late, the store's earlier objects stand in for it.
 pub async fn follow<T: Kind, M>(
     api: Api,
     sync_status: Arc<SyncStatus>,
+    store: Option<Arc<Store>>,
     selector: Selector,
     updates: &mpsc::Sender<M>,
     wrap: fn(Update<T>) -> M,
@@ -58,6 +64,8 @@ pub async fn follow<T: Kind, M>(
     let mut link = Watcher {
         api,
         sync_status: sync_status.clone(),
+        store,
+        origin: Origin::Nothing,
         resource: T::resource(),
         selector,
         backoff: MIN_BACKOFF,
@@ -78,12 +86,14 @@ pub async fn follow<T: Kind, M>(
 
 /// Lists all objects of a kind. The list reflects every write that has been acknowledged.
 pub(crate) async fn list<T: Kind>(api: &Api) -> Result<Vec<T>, ApiError> {
-    Ok(list_pages(api, &Selector::All).await?.0)
+    Ok(list_pages(api, &Selector::All, |_, _| {}).await?.0)
 }
 
 struct Watcher {
     api: Api,
     sync_status: Arc<SyncStatus>,
+    store: Option<Arc<Store>>,
+    origin: Origin,
     resource: &'static str,
     selector: Selector,
     backoff: Duration,
@@ -91,6 +101,14 @@ struct Watcher {
     timeouts: u32,
     /// The failure that was last logged. It is cleared when a watch works again.
     last_error: Option<String>,
+}
+
+/// Where the last list that was delivered came from.
+#[derive(Clone, Copy, Eq, PartialEq)]
+enum Origin {
+    Nothing,
+    StateFile,
+    ApiServer,
 }
 
 #[derive(Deserialize)]
@@ -125,14 +143,7 @@ impl Watcher {
         &mut self,
         deliver: impl Fn(Update<T>) -> F,
     ) -> Result<Infallible, ApiError> {
-        let api = match self.timeouts % 3 {
-            2 => self.api.with_timeout(SLOW_LIST_TIMEOUT),
-            _ => self.api.clone(),
-        };
-        let (all, mut version) = list_pages(&api, &self.selector).await?;
-        self.timeouts = 0;
-        deliver(Update::Listed(all)).await;
-
+        let mut version = self.list(&deliver).await?;
         loop {
             let earliest_next = Instant::now() + Duration::from_secs(1);
             let body = self.watch::<T>(&version).await?.map_err(io::Error::other);
@@ -150,6 +161,7 @@ impl Watcher {
                     _ => None,
                 };
                 if let Some(update) = update {
+                    self.store_update(&update, object);
                     deliver(update).await;
                 }
                 if let Ok(Versioned { metadata }) = decode::without_nulls(json)
@@ -159,6 +171,55 @@ impl Watcher {
                 }
             }
             sleep_until(earliest_next).await;
+        }
+    }
+
+    /// Delivers a list from the API server, and returns its `resourceVersion`.
+    async fn list<T: Kind, F: Future>(
+        &mut self,
+        deliver: &impl Fn(Update<T>) -> F,
+    ) -> Result<String, ApiError> {
+        let api = match self.timeouts % 3 {
+            2 => self.api.with_timeout(SLOW_LIST_TIMEOUT),
+            _ => self.api.clone(),
+        };
+        let mut reduced = Objects::new();
+        let (all, version) = {
+            let reduce = |object: &T, json: &RawValue| {
+                let json = self.store.as_ref().and_then(|_| T::reduce(json));
+                reduced.extend(json.map(|json| (object.id(), json)));
+            };
+            let mut listing = pin!(list_pages(&api, &self.selector, reduce));
+            let early = timeout(FIRST_LIST_WAIT, &mut listing).await.ok();
+            if self.origin == Origin::Nothing
+                && !matches!(early, Some(Ok(_)))
+                && let Some((stored, heard_at)) = self.store.as_ref().and_then(|it| it.earlier())
+            {
+                self.origin = Origin::StateFile;
+                self.sync_status.note_stored_list(heard_at);
+                deliver(Update::Listed(stored)).await;
+            }
+            match early {
+                Some(result) => result?,
+                None => listing.await?,
+            }
+        };
+        self.timeouts = 0;
+        if let Some(store) = &self.store {
+            store.replace::<T>(reduced);
+        }
+        if std::mem::replace(&mut self.origin, Origin::ApiServer) == Origin::StateFile {
+            self.sync_status.note_replacement();
+        }
+        deliver(Update::Listed(all)).await;
+        Ok(version)
+    }
+
+    fn store_update<T: Kind>(&self, update: &Update<T>, json: &RawValue) {
+        match (&self.store, update) {
+            (Some(store), Update::Changed(object)) => store.set::<T>(object.id(), T::reduce(json)),
+            (Some(store), Update::Deleted(object)) => store.set::<T>(object.id(), None),
+            (None, _) | (_, Update::Listed(_)) => {}
         }
     }
 
@@ -223,8 +284,13 @@ impl Selector {
     }
 }
 
-/// Lists page by page. Returns a consistent snapshot and its `resourceVersion`.
-async fn list_pages<T: Kind>(api: &Api, selector: &Selector) -> Result<(Vec<T>, String), ApiError> {
+/// Lists page by page. Returns a consistent snapshot and its `resourceVersion`. `visit` is shown
+/// each object with its JSON.
+async fn list_pages<T: Kind>(
+    api: &Api,
+    selector: &Selector,
+    mut visit: impl FnMut(&T, &RawValue),
+) -> Result<(Vec<T>, String), ApiError> {
     let mut all = Vec::new();
     let mut position = ListMeta::default();
     loop {
@@ -234,7 +300,9 @@ async fn list_pages<T: Kind>(api: &Api, selector: &Selector) -> Result<(Vec<T>, 
         );
         let body = api.get(&url).await?;
         let page: Page<'_> = serde_json::from_slice(&body)?;
-        all.extend(page.items.into_iter().flatten().filter_map(decode::object));
+        for json in page.items.into_iter().flatten() {
+            all.extend(decode::object(json).inspect(|object| visit(object, json)));
+        }
         position =
             decode::without_nulls::<Option<_>>(page.metadata.get().as_bytes())?.unwrap_or_default();
         if position.r#continue.is_empty() {

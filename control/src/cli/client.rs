@@ -161,7 +161,13 @@ fn summary(status: &Status) -> String {
         "ringway {version} is {state}: pid {pid}, up {uptime}, engine {engine}, workers {workers}\n"
     );
     let restart = Some(config.restart_needed.join(", ")).filter(|keys| !keys.is_empty());
+    let stored = status.kubernetes.as_ref().filter(|it| it.from_state_file);
+    let stored_at = stored.and_then(|it| it.last_updated.clone());
     for (label, note) in [
+        (
+            "not synced with the API server; serving the state file of",
+            &stored_at,
+        ),
         ("io_uring is not available", &status.engine_fallback_reason),
         ("config", &config.path),
         ("the last reload was refused", &config.last_reload_error),

@@ -47,6 +47,9 @@ pub(super) fn process_health(
     let mut body = family.clone();
     body["currentTime"] = time(SystemTime::now()).into();
     body["status"] = json!({"IPv4": family, "IPv6": family});
+    if sync.is_from_state_file {
+        body["fromStateFile"] = true.into();
+    }
     if is_healthz {
         body["nodeEligible"] = (!sync.node_is_leaving).into();
     }

@@ -46,6 +46,7 @@ use self::tproxy::TproxySockets;
 use crate::fds::InheritedFds;
 use crate::health::Checker;
 use crate::modes::{Modes, direct};
+use crate::state_file::StoredAffinity;
 use crate::views::{ListenerView, SharedViews};
 
 /// How long a change may wait for new backends' first look-ups and probes.
@@ -80,6 +81,8 @@ pub(crate) struct Reconciler {
     /// When the replaced wildcard sockets are closed.
     linger_ends: Option<Instant>,
     context: PoolContext,
+    /// Each pool gets its part of this before the workers get the pool.
+    pub(crate) stored_affinity: Option<StoredAffinity>,
 }
 
 /// A change that is held back from the workers until its new pools have their first probes and DNS
@@ -126,6 +129,7 @@ impl Reconciler {
             warm_up: None,
             linger_ends: None,
             context,
+            stored_affinity: None,
         };
         (reconciler, receiver)
     }
@@ -303,6 +307,9 @@ impl Reconciler {
         for name in mem::take(&mut self.stale) {
             let pool = self.pools.get_mut(&name);
             let view = pool.map(|pool| Arc::new(pool.build(&mut self.snapshot, &self.context)));
+            if let (Some(stored), Some(view)) = (&mut self.stored_affinity, &view) {
+                stored.restore(&view.serving);
+            }
             views.push((name, view));
         }
         update(&mut self.views.lock().pools, views);

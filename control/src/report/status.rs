@@ -10,6 +10,7 @@ use ringway_lb::stats::{BackendError, Direction, DropReason, ListenerStats, TcpE
 use ringway_lb::{Member, Time};
 use serde::{Deserialize, Serialize, Serializer};
 
+use crate::log;
 use crate::log::timestamp;
 use crate::state::ProcessState;
 use crate::views::{BackendView, ListenerView, PoolView};
@@ -27,6 +28,7 @@ pub(crate) struct Status<Listeners = Vec<Listener>, Pools = Vec<Pool>> {
     pub(crate) workers: usize,
     pub(crate) workers_stalled: usize,
     pub(crate) config: Config,
+    pub(crate) kubernetes: Option<Kubernetes>,
     pub(crate) totals: Totals,
     pub(crate) listeners_matched: usize,
     pub(crate) listeners: Listeners,
@@ -40,6 +42,14 @@ pub(crate) struct Config {
     pub(crate) reloads_refused: u64,
     pub(crate) last_reload_error: Option<String>,
     pub(crate) restart_needed: Vec<String>,
+}
+
+/// Where a role's Services have come from.
+#[derive(Deserialize, Serialize)]
+pub(crate) struct Kubernetes {
+    pub(crate) synced: bool,
+    pub(crate) from_state_file: bool,
+    pub(crate) last_updated: Option<String>,
 }
 
 #[derive(Default, Deserialize, Serialize)]
@@ -150,6 +160,7 @@ pub(crate) fn write(
     } else {
         "serving"
     };
+    let sync = process.cluster.as_ref().map(|cluster| cluster.read());
     let status = Status {
         version: crate::VERSION.to_owned(),
         pid: std::process::id(),
@@ -170,6 +181,11 @@ pub(crate) fn write(
                 .map(|&key| key.into())
                 .collect(),
         },
+        kubernetes: sync.map(|sync| Kubernetes {
+            synced: sync.is_synced(),
+            from_state_file: sync.is_from_state_file,
+            last_updated: sync.last_updated.map(|it| log::timestamp(it).to_string()),
+        }),
         totals,
         listeners_matched,
         listeners: Lazy(listeners, listener),

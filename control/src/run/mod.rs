@@ -139,8 +139,22 @@ impl Process {
         }
         let (messages, received) = mpsc::channel(admin::MAX_CLIENTS);
         let sync_status = state.cluster.clone().unwrap_or_default();
-        let node = NodeRole::start(&config, reconciler, &state.modes, sync_status.clone()).await?;
-        let edge = EdgeRole::start(&config, state.lifecycle.clone(), sync_status).await?;
+        let node = NodeRole::start(
+            &config,
+            reconciler,
+            &state.modes,
+            sync_status.clone(),
+            &state.state_file,
+        )
+        .await?;
+        let edge = EdgeRole::start(
+            &config,
+            state.lifecycle.clone(),
+            sync_status,
+            &state.state_file,
+        )
+        .await?;
+        reconciler.borrow_mut().stored_affinity = state.state_file.take_affinity();
         let http = http::Context {
             runtime: task::runtime_thread("http").map_err(cannot_start)?,
             process: state.clone(),
@@ -151,6 +165,8 @@ impl Process {
         let on_first_sync = async || {
             self.wait_until(|| state.plane.is_settled()).await;
             self.claim_host();
+            reconciler.borrow_mut().stored_affinity = None;
+            state.state_file.start_writing().await;
         };
         let services = async {
             match (node, edge) {

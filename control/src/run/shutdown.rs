@@ -101,6 +101,7 @@ impl Process {
         }
         // The host state goes last, because the resets that end the last connections still need it.
         self.withdraw_host_state().await;
+        state.state_file.save().await;
         state.access_log.flush(Duration::from_millis(500));
         let must_wait = self.settings.borrow().after_takeover == AfterTakeover::Wait;
         must_wait && self.has_retired() && !state.lifecycle.now().is_stopping

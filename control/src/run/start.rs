@@ -29,6 +29,7 @@ use crate::modes::Modes;
 use crate::reconcile::ListenerBindError;
 use crate::reconcile::{Event, Reconciler};
 use crate::state::ProcessState;
+use crate::state_file::StateFile;
 use crate::task;
 use crate::views::SharedViews;
 
@@ -90,6 +91,11 @@ impl Process {
             inherited_fds,
         );
         let state = ProcessState {
+            state_file: StateFile::new(
+                settings.state_file.clone(),
+                lifecycle.clone(),
+                views.clone(),
+            ),
             plane,
             lifecycle,
             views,
@@ -200,7 +206,14 @@ impl Process {
     pub(super) async fn notify_ready(&self, also: impl FnOnce()) -> ! {
         self.wait_first_sync().await;
         match &self.state.cluster {
-            Some(sync_status) => info!(services = sync_status.read().services, "ready"),
+            Some(sync_status) => {
+                let sync = sync_status.read();
+                if let Some(heard_at) = sync.last_updated.filter(|_| sync.is_from_state_file) {
+                    let heard_at = log::timestamp(heard_at);
+                    warn!(%heard_at, "serving from the state file until the API server answers");
+                }
+                info!(services = sync.services, "ready");
+            }
             None => {
                 let views = self.state.views.lock();
                 let listeners = views.listeners.len();

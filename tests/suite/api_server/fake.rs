@@ -18,7 +18,7 @@ pub(super) struct Node<'a> {
     state: Arc<Mutex<State>>,
     caller: Host,
     pods: BTreeMap<&'static str, (IpAddr, Server, Host)>,
-    server: Server,
+    pub(super) server: Server,
 }
 
 #[derive(Default)]

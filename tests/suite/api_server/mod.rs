@@ -4,3 +4,5 @@ mod credentials;
 mod failover;
 mod fake;
 mod objects;
+mod restart;
+mod state_file;

@@ -72,7 +72,12 @@ fn the_chart_installs_serves_and_rolls_out(lab: &Lab) {
 
     // Close the connections first, or the drain would wait for them.
     drop(connections);
-    new.remove(0).terminate();
+    let log = new.remove(0).terminate();
+    assert!(!log.contains("state file"), "{log}");
+    for role in ["node", "edge"] {
+        let stored = lab.read(&format!("host/var/lib/ringway-{role}/state.json"));
+        assert!(stored.contains("LoadBalancer"), "{role}: {stored}");
+    }
     values["edge"]["announce"] = json!("route");
     let _edge = kubelet.run(&install(lab, api, &values)[0]);
     eventually("the edge has announced its addresses by route", || {

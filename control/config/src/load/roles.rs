@@ -20,11 +20,17 @@ pub(super) fn settings(explicit: &Table) -> Result<Settings> {
         let cause = "is the same as `route_table`; give each its own";
         return Err(explicit.error("announce_table", cause));
     }
-    match settings.kubernetes {
-        Some(KubernetesRole::Edge) => edge(settings, explicit),
-        Some(KubernetesRole::Node) => node(settings, explicit),
-        None => Ok(settings),
+    settings = match settings.kubernetes {
+        Some(KubernetesRole::Edge) => edge(settings, explicit)?,
+        Some(KubernetesRole::Node) => node(settings, explicit)?,
+        None => settings,
+    };
+    if value_or(explicit, "state_file", "auto").is(&["auto"])
+        && let Some(path) = &mut settings.state_file
+    {
+        path.set_file_name(format!("{}.json", settings.instance));
     }
+    Ok(settings)
 }
 
 fn edge(mut settings: Settings, explicit: &Table) -> Result<Settings> {

@@ -28,7 +28,7 @@ pub(super) fn settings(
     let changes_host = has_marks || is_direct || has_routes || settings.announce.is_some();
 
     // Each row has some keys, whether they are read, and what would read them.
-    let rows: [(&[&str], bool, &str); 12] = [
+    let rows: [(&[&str], bool, &str); _] = [
         (
             &["kubeconfig", "api_server", "node_name"],
             settings.kubernetes.is_some(),
@@ -38,6 +38,11 @@ pub(super) fn settings(
             &["nodeport_addresses", "cluster_cidr", "masquerade_all"],
             is_node,
             "--kubernetes node",
+        ),
+        (
+            &["state_file"],
+            settings.kubernetes.is_some() || settings.state_file.is_none(),
+            "--kubernetes",
         ),
         (
             &["address_pool", "claim_classless"],

@@ -30,6 +30,9 @@ keys! {
         /// The socket for the commands that talk to the process and for takeovers, or off; auto is
         /// admin.sock in $RUNTIME_DIRECTORY, else in /run/ringway (root) or $XDG_RUNTIME_DIR/ringway
         admin_socket("PATH") [Restart]: Option<PathBuf> = "auto" => or_off(admin_socket),
+        /// Where a Kubernetes role keeps what it last heard, to serve after a restart, or off; auto
+        /// is a file in $STATE_DIRECTORY if that is set
+        state_file("PATH") [Restart]: Option<PathBuf> = "auto" => state_file,
         /// After SIGTERM, how long to keep accepting while /healthz fails
         drain_delay("DURATION"): Duration = "0s" => duration,
         /// After that, how long to wait for connections to end
@@ -152,13 +155,26 @@ fn admin_socket(value: &Value) -> Result<PathBuf> {
         }
         return Ok(path);
     }
-    // systemd joins several directories with colons.
-    let variable =
-        |name| std::env::split_paths(&std::env::var_os(name)?).find(|path| path.is_absolute());
-    let own = variable("XDG_RUNTIME_DIR").filter(|_| !rustix::process::geteuid().is_root());
-    let folder = variable("RUNTIME_DIRECTORY")
+    let own = folder_in("XDG_RUNTIME_DIR").filter(|_| !rustix::process::geteuid().is_root());
+    let folder = folder_in("RUNTIME_DIRECTORY")
         .unwrap_or_else(|| own.as_deref().unwrap_or(Path::new("/run")).join("ringway"));
     Ok(folder.join("admin.sock"))
+}
+
+fn state_file(value: &Value) -> Result<Option<PathBuf>> {
+    if value.is(&["auto"]) {
+        // `load::roles` renames it after the instance, once that is known.
+        return Ok(folder_in("STATE_DIRECTORY").map(|folder| folder.join("default.json")));
+    }
+    if value.is(&["true", "on", "yes"]) {
+        return Err(value.invalid("is no file; write a path, auto or off"));
+    }
+    or_off(parse::path)(value)
+}
+
+/// Returns the first folder that a variable names. systemd joins several with colons.
+fn folder_in(variable: &str) -> Option<PathBuf> {
+    std::env::split_paths(&std::env::var_os(variable)?).find(|path| path.is_absolute())
 }
 
 pub(crate) fn instance(value: &Value) -> Result<Instance> {

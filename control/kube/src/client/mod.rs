@@ -36,6 +36,8 @@ pub struct Api {
     transport: Arc<Mutex<Transport>>,
     timeout: Duration,
     pub server: Uri,
+    /// The certificates that are trusted for the server, in DER. None if the system's are.
+    pub authorities: Arc<[Vec<u8>]>,
     /// The namespace of our pod, or of the kubeconfig's context.
     pub namespace: String,
 }
@@ -70,6 +72,7 @@ impl Api {
             .push((USER_AGENT, HeaderValue::from_static(agent)));
         Ok(Self {
             server: config.cluster_url.clone(),
+            authorities: config.root_cert.clone().unwrap_or_default().into(),
             namespace: config.default_namespace.clone(),
             transport: Arc::new(Mutex::new(Transport::new(config))),
             timeout: TIMEOUT,

@@ -8,9 +8,10 @@ use ringway_config::text::bare_ip;
 use ringway_lb::Protocol;
 use serde::Deserialize;
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use crate::annotations::{OPENSTACK_PROXY, annotate};
-use crate::objects::{EDGE_CONDITION, Kind, Node, Service};
+use crate::objects::{EDGE_CONDITION, Id, Kind, Node, Reduced, Service};
 use crate::warning::{EventReason, Warning};
 
 const CLASS: &str = "ringway/edge";
@@ -50,10 +51,30 @@ pub struct EdgeNode {
 
 impl Kind for LbService {
     const PATH: &str = Service::PATH;
+
+    fn id(&self) -> Id {
+        self.service.id()
+    }
+
+    fn reduce(json: &RawValue) -> Option<Reduced> {
+        let is_balanced = |reduced: &Reduced| {
+            let object = serde_json::from_str(reduced.json.get());
+            object.is_ok_and(|object: Value| object["spec"]["type"] == "LoadBalancer")
+        };
+        Service::reduce(json).filter(is_balanced)
+    }
 }
 
 impl Kind for EdgeNode {
     const PATH: &str = Node::PATH;
+
+    fn id(&self) -> Id {
+        self.node.id()
+    }
+
+    fn reduce(json: &RawValue) -> Option<Reduced> {
+        Node::reduce(json)
+    }
 }
 
 impl LbFields {

@@ -2,6 +2,8 @@
 //!
 //! A field may be absent, and a value that we cannot use is left out. `decode` deals with nulls
 //! and with values of the wrong type.
+//!
+//! The state file keeps just the fields that are declared here, in the same form.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -9,23 +11,33 @@ use std::time::Duration;
 
 use ringway_config::text::{bare_ip, cidr};
 use ringway_lb::Protocol;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
+use serde_json::value::{RawValue, to_raw_value};
 
-use crate::objects::{self, ANNOTATION_PREFIX, EDGE_CONDITION, Id, PROXY_LABEL};
+use crate::objects::decode::without_nulls;
+use crate::objects::{self, ANNOTATION_PREFIX, EDGE_CONDITION, Id, PROXY_LABEL, Reduced};
 
 const SERVICE_LABEL: &str = "kubernetes.io/service-name";
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 const DEFAULT_AFFINITY_SECONDS: u64 = 10_800;
+/// The prefixes of the annotations that either role reads.
+const STORED_ANNOTATIONS: [&str; 3] = [
+    ANNOTATION_PREFIX,
+    "service.beta.kubernetes.io/",
+    "loadbalancer.openstack.org/",
+];
 
 type List<T> = Option<Vec<T>>;
 
 /// Declares structs whose fields may all be absent, and are camel case in JSON.
 macro_rules! api_structs {
     ($($name:ident { $($(#[$meta:meta])* $field:ident: $type:ty),+ $(,)? })+) => {$(
-        #[derive(Default, Deserialize)]
+        #[derive(Default, Deserialize, PartialEq, Serialize)]
         #[serde(default, rename_all = "camelCase")]
-        pub(super) struct $name { $($(#[$meta])* $field: $type,)+ }
+        pub(super) struct $name {
+            $($(#[$meta])* #[serde(skip_serializing_if = "is_default")] $field: $type,)+
+        }
     )+};
 }
 
@@ -51,6 +63,7 @@ api_structs! {
         internal_traffic_policy: String,
         external_traffic_policy: String,
         health_check_node_port: Option<i64>,
+        load_balancer_class: String,
         load_balancer_source_ranges: List<String>,
         session_affinity: String,
         session_affinity_config: AffinityConfig,
@@ -180,6 +193,46 @@ impl From<Node> for objects::Node {
                 || each(spec.taints).any(|taint| taint.key == AUTOSCALER_TAINT),
         }
     }
+}
+
+pub(super) fn reduce_service(json: &RawValue) -> Option<Reduced> {
+    let mut service: Service = without_nulls(json.get().as_bytes()).ok()?;
+    service.metadata.drop_unread();
+    reduced(&service, None)
+}
+
+pub(super) fn reduce_slice(json: &RawValue) -> Option<Reduced> {
+    let mut slice: Slice = without_nulls(json.get().as_bytes()).ok()?;
+    let metadata = &mut slice.metadata;
+    metadata.drop_unread();
+    let service = Id::new(&metadata.namespace, metadata.labels.get(SERVICE_LABEL)?);
+    reduced(&slice, Some(service))
+}
+
+pub(super) fn reduce_node(json: &RawValue) -> Option<Reduced> {
+    let mut node: Node = without_nulls(json.get().as_bytes()).ok()?;
+    node.metadata.drop_unread();
+    reduced(&node, None)
+}
+
+impl Metadata {
+    /// Drops the labels and annotations that no role reads. They can be large, secret or ever
+    /// changing.
+    fn drop_unread(&mut self) {
+        let is_read = |key: &str| key.contains("kubernetes.io/") && !key.starts_with("app.");
+        self.labels.retain(|key, _| is_read(key));
+        let is_read = |key: &str| STORED_ANNOTATIONS.iter().any(|it| key.starts_with(it));
+        self.annotations.retain(|key, _| is_read(key));
+    }
+}
+
+fn reduced(object: &impl Serialize, service: Option<Id>) -> Option<Reduced> {
+    let json = to_raw_value(object).ok()?.into();
+    Some(Reduced { json, service })
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 fn endpoint(endpoint: Endpoint) -> Option<objects::Endpoint> {

@@ -12,6 +12,7 @@ use ipnet::IpNet;
 use ringway_lb::Protocol;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
 
 /// The label that assigns a Service to a proxy other than the cluster's default, and our value.
 pub const PROXY_LABEL: &str = "service.kubernetes.io/service-proxy-name";
@@ -31,10 +32,23 @@ pub trait Kind: DeserializeOwned + Send + 'static {
     /// The path of the collection, over all namespaces.
     const PATH: &str;
 
+    fn id(&self) -> Id;
+
+    /// Cuts an object's JSON down to what we read. Returns `None` if it need not be stored.
+    fn reduce(json: &RawValue) -> Option<Reduced>;
+
     /// The collection's name, as in `services`.
     fn resource() -> &'static str {
         Self::PATH.rsplit('/').next().unwrap_or_default()
     }
+}
+
+/// An object as the state file keeps it.
+#[derive(Clone)]
+pub struct Reduced {
+    pub(crate) json: Arc<RawValue>,
+    /// The Service of an EndpointSlice.
+    pub(crate) service: Option<Id>,
 }
 
 /// An object's `namespace/name`.
@@ -120,14 +134,44 @@ pub struct Node {
 
 impl Kind for Service {
     const PATH: &str = "/api/v1/services";
+
+    fn id(&self) -> Id {
+        self.id.clone()
+    }
+
+    fn reduce(json: &RawValue) -> Option<Reduced> {
+        json::reduce_service(json)
+    }
 }
 
 impl Kind for Slice {
     const PATH: &str = "/apis/discovery.k8s.io/v1/endpointslices";
+
+    fn id(&self) -> Id {
+        self.id.clone()
+    }
+
+    fn reduce(json: &RawValue) -> Option<Reduced> {
+        json::reduce_slice(json)
+    }
 }
 
 impl Kind for Node {
     const PATH: &str = "/api/v1/nodes";
+
+    fn id(&self) -> Id {
+        Id::new("", &self.name)
+    }
+
+    fn reduce(json: &RawValue) -> Option<Reduced> {
+        json::reduce_node(json)
+    }
+}
+
+impl PartialEq for Reduced {
+    fn eq(&self, other: &Self) -> bool {
+        self.json.get() == other.json.get()
+    }
 }
 
 impl Id {

@@ -15,6 +15,7 @@
  *   connection_errors: number, datagrams_dropped: number}} Totals
  * @typedef {{version: string, state: string, uptime_seconds: number, engine: string, workers: number,
  *   engine_fallback_reason: ?string, config: {last_reload_error: ?string, restart_needed: string[]},
+ *   kubernetes: ?{from_state_file: boolean, last_updated: ?string},
  *   totals: Totals, listeners_matched: number, listeners: Listener[], pools: Pool[]}} Status
  * @typedef {{time: number, count: number, points: number[]}} Series
  */
@@ -77,6 +78,8 @@ function show(status) {
   const notices = [
     ["bad", "The last reload was refused, and the old configuration serves on", config.last_reload_error],
     ["warn", "These changes need a restart", config.restart_needed.join(", ")],
+    ["warn", "Not synced with the API server; serving the state file of",
+      status.kubernetes?.from_state_file ? status.kubernetes.last_updated : null],
     ["quiet", "Using epoll, because io_uring is not available", status.engine_fallback_reason],
   ].filter(([, , detail]) => detail);
   const errors = rate("errors", totals.connection_errors + totals.datagrams_dropped);

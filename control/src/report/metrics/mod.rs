@@ -36,6 +36,7 @@ impl Collector for Scrape {
         process::write(&mut out, &self.0)?;
         if let Some(cluster) = &self.0.cluster {
             process::write_kubernetes(&mut out, &cluster.read())?;
+            process::write_state_file(&mut out, &self.0)?;
             pools::write_affinity(&mut out, &pools)?;
         }
         process::write_announcements(&mut out, &self.0)?;

@@ -72,6 +72,14 @@ pub(super) fn write_kubernetes(out: &mut Families<'_>, sync: &SyncSnapshot) -> f
         let help = "1 while this replica gives out addresses";
         out.single("kubernetes_leader", help, is_leader.into())?;
     }
+    let help = "1 once all that is served has come from the API server";
+    out.single("kubernetes_synced", help, sync.is_synced().into())?;
+    let help = "1 while the state file stands in for the API server";
+    out.single(
+        "kubernetes_from_state_file",
+        help,
+        sync.is_from_state_file.into(),
+    )?;
     let help = "Services that are ours";
     out.single("kubernetes_services", help, sync.services as u64)?;
     let help = "Warnings that stand on them";
@@ -87,6 +95,15 @@ pub(super) fn write_kubernetes(out: &mut Families<'_>, sync: &SyncSnapshot) -> f
     )?;
     let help = "Requests to the API server that failed";
     out.single("kubernetes_api_errors_total", help, sync.api_errors)
+}
+
+pub(super) fn write_state_file(out: &mut Families<'_>, process: &ProcessState) -> fmt::Result {
+    let help = "Writes of the state file that failed";
+    out.single(
+        "state_file_write_errors_total",
+        help,
+        process.state_file.write_errors(),
+    )
 }
 
 pub(super) fn write_announcements(out: &mut Families<'_>, process: &ProcessState) -> fmt::Result {

@@ -31,6 +31,7 @@ use super::connection::Connection;
 use crate::error::CommandError;
 use crate::lifecycle::{Lifecycle, Phase};
 use crate::reconcile::Reconciler;
+use crate::state_file::StateFile;
 
 /// How often a port that was taken is tried again.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -49,6 +50,7 @@ impl EdgeRole {
         config: &Config,
         lifecycle: Lifecycle,
         sync_status: Arc<SyncStatus>,
+        state_file: &StateFile,
     ) -> Result<Option<Self>, CommandError> {
         let settings = config.settings.clone();
         let (Some(KubernetesRole::Edge), Some(defaults)) =
@@ -56,7 +58,7 @@ impl EdgeRole {
         else {
             return Ok(None);
         };
-        let connection = Connection::open(config, sync_status).await?;
+        let connection = Connection::open(config, sync_status, state_file).await?;
         let api = &connection.api;
         info!(server = %api.server, lease_namespace = api.namespace, "following the cluster");
         connection.follow(Selector::All, |update| {

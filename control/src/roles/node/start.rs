@@ -22,6 +22,7 @@ use crate::error::CommandError;
 use crate::modes::Modes;
 use crate::reconcile::Reconciler;
 use crate::roles::connection::Connection;
+use crate::state_file::StateFile;
 
 impl NodeRole {
     /// Starts the watches, if the node role is configured. The host is not changed until
@@ -31,6 +32,7 @@ impl NodeRole {
         reconciler: &RefCell<Reconciler>,
         modes: &Modes,
         sync_status: Arc<SyncStatus>,
+        state_file: &StateFile,
     ) -> Result<Option<Self>, CommandError> {
         let (Some(KubernetesRole::Node), Some(defaults)) =
             (config.settings.kubernetes, config.service_defaults.clone())
@@ -44,7 +46,7 @@ impl NodeRole {
                 "cannot replace kube-proxy: {found}"
             )));
         }
-        let connection = Connection::open(config, sync_status).await?;
+        let connection = Connection::open(config, sync_status, state_file).await?;
         start_watches(&connection, &settings)
             .map_err(|cause| config.explicit.error("kubeconfig", cause))?;
 

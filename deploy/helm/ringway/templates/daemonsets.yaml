@@ -64,6 +64,7 @@ spec:
             {{- end }}
             - --healthz-bind-address={{ $healthz }},{{ $own }}:{{ $role.healthzPort }}
             - --metrics-bind-address={{ if $.Values.exposeMetrics }}[$(HOST_IP)]{{ else }}127.0.0.1{{ end }}:{{ $role.metricsPort }}
+            - --state-file=/var/lib/ringway/state.json
             - --takeover
             # The kubelet would restart a process that exits, and the restarted one would take over again.
             - --after-takeover=wait
@@ -108,12 +109,16 @@ spec:
           {{- end }}
           volumeMounts:
             - { name: admin-socket, mountPath: /run/ringway }
+            - { name: state, mountPath: /var/lib/ringway }
             {{- if $role.needsTun }}
             - { name: tun, mountPath: /dev/net/tun }
             {{- end }}
       volumes:
         - name: admin-socket
           hostPath: { path: /run/{{ $role.name }}, type: DirectoryOrCreate }
+        # The state outlives the pod and a reboot, so the node can serve while the API server is away.
+        - name: state
+          hostPath: { path: /var/lib/{{ $role.name }}, type: DirectoryOrCreate }
         {{- if $role.needsTun }}
         - name: tun
           hostPath: { path: /dev/net/tun, type: CharDevice }
