@@ -24,6 +24,7 @@ mod receive;
 mod resolve;
 mod send;
 mod stale;
+mod workers;
 
 use std::fmt;
 use std::sync::Arc;
@@ -88,8 +89,9 @@ impl Handover {
         match next {
             Phase::TakingOver => {
                 host_state.suspend();
-                plane.hold(Protocol::Tcp);
-                plane.hold(Protocol::Udp);
+                for protocol in [Protocol::Tcp, Protocol::Udp] {
+                    for () in plane.hold(protocol) {}
+                }
             }
             Phase::AwaitingSuccessor => plane.set_handing_over(true),
             Phase::HandingOver => host_state.suspend(),

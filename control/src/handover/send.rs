@@ -16,6 +16,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use tokio::runtime::Handle;
 
 use super::ledger::{self, Ledger};
+use super::workers::Workers;
 use super::{Handover, Transferred};
 use crate::error::CommandError;
 use crate::lifecycle::Phase;
@@ -44,6 +45,7 @@ pub(crate) struct TakeoverRequest {
 
 struct Sender {
     parts: Arc<Handover>,
+    workers: Workers,
     runtime: Handle,
     socket: FramedSocket,
     /// The protocol revision that the successor speaks.
@@ -51,9 +53,6 @@ struct Sender {
     ledger: Option<Ledger>,
     /// By pool, the affinity entries that the successor has been sent.
     sent_affinity: HashMap<String, HashSet<(IpAddr, SocketAddr)>>,
-    /// The backend sockets of the UDP flows that have moved. Our workers still forward clients'
-    /// datagrams on them, until the ports move too.
-    forwarded: Vec<OwnedFd>,
     /// How many flows of the current batch the successor has no listener for.
     unserved: usize,
     /// The sessions that the workers have given up, and that the successor has not acknowledged.
@@ -110,13 +109,13 @@ impl TakeoverRequest {
             Err(error) => return (Transferred::default(), Err(error)),
         };
         let mut sender = Sender {
+            workers: Workers::new(parts.plane.clone(), parts.lifecycle.clone()),
             parts,
             runtime,
             socket,
             revision: self.hello.revision,
             ledger: None,
             sent_affinity: HashMap::new(),
-            forwarded: Vec::new(),
             unserved: 0,
             detached: Vec::new(),
             unacknowledged: 0,
@@ -226,8 +225,8 @@ impl Sender {
         // revision 0.
         parts.enter(Phase::Committing);
         self.send_flows(FlowSelection::Any)?;
-        plane.hold(Protocol::Tcp);
-        plane.hold(Protocol::Udp);
+        self.workers.wait_for_all(&plane.hold(Protocol::Tcp))?;
+        self.workers.wait_for_all(&plane.hold(Protocol::Udp))?;
         self.send_flows(FlowSelection::Held)?;
         if self.revision >= 1 {
             self.send_flows(FlowSelection::Forwarded)?;
@@ -237,7 +236,7 @@ impl Sender {
         let connections = plane.connections() as u32;
         self.transferred.ports = true;
         self.exchange(&SenderMsg::Commit { connections }, &[])?;
-        self.end_forwarding();
+        self.workers.end_forwarding()?;
 
         let mut last_message = Instant::now();
         let deadline = last_message + HANDSHAKE_TIMEOUT;
@@ -260,7 +259,8 @@ impl Sender {
         let workers = self.parts.plane.workers().len();
         for worker in 0..workers {
             loop {
-                let batch = self.parts.plane.release_connections(worker, with_queued);
+                let answer = self.parts.plane.release_connections(worker, with_queued);
+                let batch = self.workers.wait_for_batch(answer)?;
                 unready += batch.unready;
                 self.detached = batch.detached_sessions;
                 if with_queued && !self.detached.is_empty() {
@@ -284,7 +284,8 @@ impl Sender {
         };
         for worker in 0..parts.plane.workers().len() {
             for _ in 0..max_batches {
-                let batch = parts.plane.release_flows(worker, selection);
+                let answer = parts.plane.release_flows(worker, selection);
+                let batch = self.workers.wait_for_batch(answer)?;
                 self.detached = batch.detached_sessions;
                 self.send_sessions()?;
                 if batch.is_last {
@@ -302,7 +303,8 @@ impl Sender {
         if has(Protocol::Udp) {
             self.send_flows(FlowSelection::Any)?;
         }
-        self.parts.plane.hold_ports(addresses);
+        let held = self.parts.plane.hold_ports(addresses);
+        self.workers.wait_for_all(&held)?;
         if has(Protocol::Udp) {
             self.send_flows(FlowSelection::Held)?;
         }
@@ -330,18 +332,6 @@ impl Sender {
             Some(ledger) => ledger.update(&self.parts.plane),
             None => Ok(()),
         }
-    }
-
-    /// Makes the workers stop sending on the sockets of flows that have left, and closes those.
-    fn end_forwarding(&mut self) {
-        let plane = &self.parts.plane;
-        for worker in 0..plane.workers().len() {
-            while !plane
-                .release_flows(worker, FlowSelection::Forwarded)
-                .is_last
-            {}
-        }
-        self.forwarded.clear();
     }
 
     /// Sends all the detached sessions, in as many messages as their sockets need.
@@ -410,7 +400,7 @@ impl Sender {
         self.transferred.unserved_flows += unserved;
         for session in self.detached.drain(first..) {
             if session.is_forwarded() {
-                self.forwarded.extend(session.sockets);
+                self.workers.forwarded.extend(session.sockets);
             }
             self.held_slots.push(session.held_slots);
         }
@@ -452,7 +442,7 @@ impl Sender {
             }
         }
         self.parts.plane.adopt(std::mem::take(&mut self.detached));
-        self.end_forwarding();
+        self.workers.recover();
         if self.is_finished {
             Ok(())
         } else if is_hang_up(&error) {

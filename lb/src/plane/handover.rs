@@ -1,5 +1,5 @@
-//! The data plane's part in a handover. Calls that wait for the workers have no timeout, unless
-//! they take one.
+//! The data plane's part in a handover. A call that returns a channel does not wait for the workers,
+//! so that its caller can give up on one that has stalled.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc;
@@ -11,31 +11,32 @@ use crate::context::Command;
 use crate::handover::{Batch, DetachedSession, FlowSelection, Limit};
 
 impl DataPlane {
-    /// Stops reading all ports of this protocol, including ones added later, and waits until every
-    /// worker has stopped. Clients and datagrams then queue in the kernel for the next reader.
-    pub fn hold(&self, protocol: Protocol) {
-        for () in self.ask_all(|reply| Command::Hold { protocol, reply }) {}
+    /// Stops reading all ports of this protocol, including ones added later. The channel closes once
+    /// every worker has stopped. Clients and datagrams then queue in the kernel for the next reader.
+    #[must_use]
+    pub fn hold(&self, protocol: Protocol) -> mpsc::Receiver<()> {
+        self.ask_all(|reply| Command::Hold { protocol, reply })
     }
 
     /// Does as [`hold`](Self::hold), for the ports with these addresses only.
-    pub fn hold_ports(&self, addresses: &[ListenAddress]) {
-        self.set_ports_held(addresses, true);
+    #[must_use]
+    pub fn hold_ports(&self, addresses: &[ListenAddress]) -> mpsc::Receiver<()> {
+        self.set_ports_held(addresses, true)
     }
 
     /// Resumes reading the ports with these addresses. It waits for the workers, since a worker
     /// would otherwise start several queued batches of ports in one long turn.
     pub fn resume_ports(&self, addresses: &[ListenAddress]) {
-        self.set_ports_held(addresses, false);
+        for () in self.set_ports_held(addresses, false) {}
     }
 
-    fn set_ports_held(&self, addresses: &[ListenAddress], is_held: bool) {
+    fn set_ports_held(&self, addresses: &[ListenAddress], is_held: bool) -> mpsc::Receiver<()> {
         let sockets = self.shared.sockets(addresses);
-        let replies = self.ask_all(|reply| Command::HoldSockets {
+        self.ask_all(|reply| Command::HoldSockets {
             sockets: sockets.clone(),
             is_held,
             reply,
-        });
-        for () in replies {}
+        })
     }
 
     /// Ends every [`hold`](Self::hold).
@@ -68,7 +69,7 @@ impl DataPlane {
     }
 
     /// Detaches the next batch of a worker's connections. Only one thread may call this at a time.
-    pub fn release_connections(&self, worker: usize, with_queued: bool) -> Batch {
+    pub fn release_connections(&self, worker: usize, with_queued: bool) -> mpsc::Receiver<Batch> {
         self.release(worker, |reply| Command::ReleaseConnections {
             with_queued,
             reply,
@@ -76,7 +77,7 @@ impl DataPlane {
     }
 
     /// Detaches the next batch of a worker's flows. Only one thread may call this at a time.
-    pub fn release_flows(&self, worker: usize, selection: FlowSelection) -> Batch {
+    pub fn release_flows(&self, worker: usize, selection: FlowSelection) -> mpsc::Receiver<Batch> {
         self.release(worker, |reply| Command::ReleaseFlows { selection, reply })
     }
 
@@ -126,13 +127,9 @@ impl DataPlane {
         &self,
         worker: usize,
         command: impl FnOnce(mpsc::Sender<Batch>) -> Command,
-    ) -> Batch {
+    ) -> mpsc::Receiver<Batch> {
         let (reply, replies) = mpsc::channel();
         self.shared.mailboxes[worker].post(command(reply));
-        replies.recv().unwrap_or(Batch {
-            detached_sessions: Vec::new(),
-            is_last: true,
-            unready: 0,
-        })
+        replies
     }
 }

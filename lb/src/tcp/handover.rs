@@ -145,7 +145,7 @@ impl Connections {
         if let Some(PendingDetach { batch, reply, .. }) =
             self.detach.take_if(|detach| detach.freezing == 0)
         {
-            // The send cannot fail, since the receiver waits without a timeout.
+            // The send cannot fail, since the receiver is kept until the batch has come.
             let _ = reply.send(batch);
         }
     }

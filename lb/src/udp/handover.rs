@@ -127,7 +127,7 @@ impl Flows {
             FlowSelection::Held => self.select(ports, FlowSelection::Held).next().is_none(),
             FlowSelection::Any | FlowSelection::Forwarded => detach.is_all,
         };
-        // The send cannot fail, since the receiver waits without a timeout.
+        // The send cannot fail, since the receiver is kept until the batch has come.
         let _ = detach.reply.send(Batch {
             detached_sessions: detach.detached_sessions,
             is_last,

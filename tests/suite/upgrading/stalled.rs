@@ -75,3 +75,38 @@ fn listeners_get_their_mark_back_after_a_successor_without_notrack_has_failed(la
     let entries = host.run("conntrack", "--dump");
     assert!(!entries.contains(&format!("port={PORT} ")), "{entries}");
 }
+
+#[apply(both_engines)]
+fn a_worker_that_stalls_midway_ends_the_handover_and_keeps_its_sessions(lab: &Lab) {
+    let backend = Server::echo();
+    let _udp_backend = UdpServer::echo_at(backend.addr);
+    let service = Service::tcp_and_udp([&backend]);
+    let launch = lab.launch(format!("drain_timeout = '1s'\n{service}"));
+    let mut old = launch.workers(1).start();
+    let (client, flow) = (Conn::open(FRONT), Udp::client(FRONT.ip()));
+    client.ping();
+    flow.ping(FRONT);
+    let stall_midway = |old: &Ringway<'_>, failures: usize, also: &dyn Fn()| {
+        let (mut tap, _new) = Tap::start(lab, lab.successor());
+        let host = tap.hold_at("host");
+        old.while_thread_stopped("worker-0", || {
+            tap.pass(host);
+            also();
+            let logged = || old.log().matches("is stalled; restart it").count();
+            eventually_eq("the failed takeovers", logged, failures);
+        });
+    };
+
+    stall_midway(&old, 1, &|| {});
+    old.expect_log(&["worker runs again"]);
+    old.reload(format!("drain_timeout = '2s'\n{service}"));
+    client.ping();
+    flow.ping(FRONT);
+    Conn::open(FRONT).ping();
+
+    stall_midway(&old, 2, &|| {
+        old.signal(Signal::TERM);
+        old.expect_log(&["draining"]);
+    });
+    old.finish().success();
+}
