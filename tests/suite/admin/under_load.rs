@@ -24,7 +24,12 @@ fn a_hundred_reloads_and_a_lost_backend_fail_no_other_connection(lab: &Lab) {
     // The test's own connections fill the doomed backend, so none of the load's is on it.
     let doomed_table = format!("{{ address = '{doomed}', max_connections = 4 }}");
     let ringway = lab.start(Service::tcp([&doomed_table]));
-    let mut doom = Some(([(); 4].map(|()| doomed.connect(FRONT)), doomed));
+    let connections = [(); 4].map(|()| doomed.connect(FRONT));
+    // The reset of a connection without an answer would eject the backend, and spare the load.
+    for (client, server) in &connections {
+        server.stream_to(client, 1);
+    }
+    let mut doom = Some((connections, doomed));
     let config = |reloads: usize| {
         let balance = ["round_robin", "least_connections", "maglev"][reloads % 3];
         let change = |service: Service, key: &str| {
