@@ -5,6 +5,7 @@
 mod admin;
 mod announce;
 mod cli;
+mod dnat_counts;
 mod dns;
 mod error;
 mod fds;

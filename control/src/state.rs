@@ -10,6 +10,7 @@ use ringway_kube::sync_status::SyncStatus;
 use ringway_lb::DataPlane;
 
 use crate::announce::Announcer;
+use crate::dnat_counts::DnatCounts;
 use crate::lifecycle::Lifecycle;
 use crate::log::AccessLog;
 use crate::modes::Modes;
@@ -27,11 +28,20 @@ pub(crate) struct ProcessState {
     /// `None` outside a Kubernetes role.
     pub(crate) cluster: Option<Arc<SyncStatus>>,
     pub(crate) state_file: StateFile,
+    pub(crate) dnat_counts: DnatCounts,
     pub(crate) config_path: Option<PathBuf>,
     pub(crate) started: (Instant, SystemTime),
     pub(crate) healthz: ProbeCounters,
     pub(crate) livez: ProbeCounters,
     pub(crate) reloads: Mutex<Reloads>,
+}
+
+impl ProcessState {
+    /// Brings the listeners' statistics up to date. Call it before a report reads them.
+    pub(crate) fn collect_counts(&self) {
+        let instance = self.modes.host_state.instance();
+        self.dnat_counts.collect(instance, &self.views);
+    }
 }
 
 /// How often a health route has answered 200, and how often 503.

@@ -236,9 +236,10 @@ pub struct Histogram {
 
 impl ListenerStats {
     /// Counts what nftables has forwarded. Only one thread may call this.
-    pub fn add_fast_path(&self, packets: u64, bytes: u64) {
-        let traffic = self.traffic.of_fast_path();
-        traffic.forwarded.add_packets(packets, bytes);
+    pub fn add_from_kernel(&self, direction: Direction, datagrams: u64, bytes: u64) {
+        let forwarded = &self.traffic.of_fast_path().forwarded;
+        forwarded.datagrams[direction].add(datagrams);
+        forwarded.bytes[direction].add(bytes);
     }
 
     pub(crate) fn new(workers: usize) -> Self {
@@ -316,7 +317,7 @@ impl Counter {
         self.0.load(Relaxed)
     }
 
-    pub(crate) fn add(&self, amount: u64) {
+    pub fn add(&self, amount: u64) {
         self.0.fetch_add(amount, Relaxed);
     }
 }

@@ -221,6 +221,11 @@ impl Feature {
             .request(|pending| drop(pending.features.remove(self.name)));
     }
 
+    /// Returns the name of the feature's tables.
+    pub fn table_name(&self) -> String {
+        self.host_state.instance().table(self.name)
+    }
+
     /// Waits until the edits so far are applied. After an error, the thread keeps trying.
     pub async fn applied(&self) -> Result<(), Error> {
         self.host_state.caught_up().await;

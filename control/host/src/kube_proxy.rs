@@ -50,7 +50,7 @@ fn processes() -> impl Iterator<Item = (u32, bool)> {
 }
 
 /// Describes the first of kube-proxy's tables or chains that is found.
-fn rules() -> Option<String> {
+pub fn rules() -> Option<String> {
     Capability::NetAdmin.require().ok()?;
     for (table, chain) in nftables::chains().unwrap_or_default() {
         match (table.as_str(), chain.as_str()) {

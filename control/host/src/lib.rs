@@ -6,8 +6,10 @@
 //! with an [`Instance`], so `lock` and `orphans` can tell what a dead process has left.
 
 pub mod blocking;
+pub mod conntrack;
 mod error;
 pub mod files;
+pub mod firewall;
 mod host_state;
 mod instance;
 pub mod kube_proxy;
@@ -26,9 +28,9 @@ pub use self::error::{Capability, Error};
 pub use self::host_state::{Feature, HostState};
 pub use self::instance::Instance;
 pub use self::marks::Marks;
-pub use self::netlink::{Address, Link, Path, Rtnetlink};
+pub use self::netlink::{Address, Link, LinkKind, Path, Rtnetlink};
 pub use self::orphans::TaggedObjects;
 pub use self::ruleset::{
-    Chain, Device, Element, Family, IpVersion, Literal, Mac, NftExpr, Route, Rule, Ruleset, Set,
-    Table, Tunnel,
+    Chain, Device, Element, Family, IpVersion, Literal, Mac, MapValue, NftExpr, Route, Rule,
+    Ruleset, Set, Table, Transport, Tunnel,
 };

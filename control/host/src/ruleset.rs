@@ -3,9 +3,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use imbl::OrdMap;
 use ipnet::IpNet;
 use ringway_lb::Protocol;
 
@@ -48,21 +49,32 @@ pub struct Chain {
     pub generation: u64,
 }
 
-/// A set, or a map from elements to the chains that they go to.
+/// A set, or a map from elements to their values.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Set {
     pub(crate) kind: SetKind,
     /// The type and flags, as in `type ipv4_addr; flags interval`.
-    pub(crate) definition: &'static str,
-    /// The elements, each with its chain if this is a map. Copies of the set share the `Arc` until
-    /// one is changed, so an unchanged set is recognised by its pointer.
-    pub(crate) elements: Arc<BTreeMap<Element, Option<NftExpr>>>,
+    pub(crate) definition: NftExpr,
+    /// The elements, each with its value if this is a map. Copies share what has not changed, so
+    /// copying and comparing cost only what has.
+    pub(crate) elements: OrdMap<Element, Option<MapValue>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum SetKind {
     Set,
-    VerdictMap,
+    /// A set to which rules add the elements.
+    Dynamic,
+    Map,
+}
+
+/// What a map has for a key.
+#[derive(Clone, Debug, PartialEq)]
+pub enum MapValue {
+    /// A verdict: go to this chain.
+    Goto(NftExpr),
+    /// An address and a port, for DNAT.
+    Destination(SocketAddr),
 }
 
 /// A key in a set or map.
@@ -72,8 +84,22 @@ pub enum Element {
     Address(IpAddr),
     /// A network, in an interval set. The networks of one set must not overlap.
     Network(IpNet),
-    Port(Protocol, u16),
-    Socket(IpAddr, Protocol, u16),
+    /// An address in a dynamic set, which expires after this many seconds.
+    Expiring(IpAddr, u64),
+    /// A source and a destination address.
+    Addresses(IpAddr, IpAddr),
+    Port(Transport, u16),
+    Socket(IpAddr, Transport, u16),
+    /// An address and a port, with a number that `numgen` draws.
+    Slot(IpAddr, u16, u32),
+}
+
+/// A protocol with ports. The kernel can carry one more than the workers can.
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub enum Transport {
+    Tcp = libc::IPPROTO_TCP as isize,
+    Udp = libc::IPPROTO_UDP as isize,
+    Sctp = libc::IPPROTO_SCTP as isize,
 }
 
 /// A policy routing rule, which sends the packets that bear a mark to a routing table.
@@ -107,7 +133,7 @@ pub struct Tunnel {
     pub peers: BTreeMap<Mac, IpAddr>,
 }
 
-#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub enum IpVersion {
     V4,
     V6,
@@ -121,7 +147,7 @@ pub struct Mac(pub [u8; 6]);
 pub struct Device(String);
 
 /// A piece of nftables syntax. Only [`nft!`] makes one, so untrusted text cannot be injected.
-#[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
+#[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct NftExpr(Arc<str>);
 
 /// A value that may stand in a [`NftExpr`].
@@ -148,15 +174,37 @@ impl Ruleset {
 }
 
 impl Table {
+    /// Adds the chains and sets of `part`. A set that the table has already keeps its elements.
+    pub fn include(&mut self, part: Self) {
+        self.chains.extend(part.chains);
+        for (name, set) in part.sets {
+            self.sets.entry(name).or_insert(set);
+        }
+    }
+
+    /// Removes the chains and sets that `part` has.
+    pub fn exclude(&mut self, part: &Self) {
+        self.chains
+            .retain(|name, _| !part.chains.contains_key(name));
+        self.sets.retain(|name, _| !part.sets.contains_key(name));
+    }
+
     /// Returns the set of this name, and adds it if there is none.
-    pub fn set(&mut self, name: NftExpr, definition: &'static str) -> &mut Set {
-        let new = || Set::new(SetKind::Set, definition);
+    pub fn set(&mut self, name: NftExpr, definition: impl Literal) -> &mut Set {
+        let new = || Set::new(SetKind::Set, nft!("{}", definition));
         self.sets.entry(name).or_insert_with(new)
     }
 
-    /// Like [`set`](Self::set) for a verdict map, whose definition ends in `: verdict`.
-    pub fn map(&mut self, name: NftExpr, definition: &'static str) -> &mut Set {
-        let new = || Set::new(SetKind::VerdictMap, definition);
+    /// Like [`set`](Self::set) for a map, whose definition ends in the type of its values.
+    pub fn map(&mut self, name: NftExpr, definition: impl Literal) -> &mut Set {
+        let new = || Set::new(SetKind::Map, nft!("{}", definition));
+        self.sets.entry(name).or_insert_with(new)
+    }
+
+    /// Like [`set`](Self::set) for a set that rules fill, whose definition has `flags dynamic`. What
+    /// they have added outlives a restart. Never remove an element from it, as that may have expired.
+    pub fn dynamic_set(&mut self, name: NftExpr, definition: impl Literal) -> &mut Set {
+        let new = || Set::new(SetKind::Dynamic, nft!("{}", definition));
         self.sets.entry(name).or_insert_with(new)
     }
 }
@@ -180,30 +228,63 @@ impl Chain {
 }
 
 impl Set {
-    /// Whether rules add elements to the set, which its definition allows with `flags dynamic`.
     pub(crate) fn is_dynamic(&self) -> bool {
-        self.definition.contains("dynamic")
+        self.kind == SetKind::Dynamic
     }
 
-    fn new(kind: SetKind, definition: &'static str) -> Self {
+    fn new(kind: SetKind, definition: NftExpr) -> Self {
         Self {
             kind,
             definition,
-            elements: Arc::default(),
+            elements: OrdMap::new(),
         }
     }
 
     pub fn insert(&mut self, element: Element) {
-        Arc::make_mut(&mut self.elements).insert(element, None);
+        self.elements.insert(element, None);
     }
 
-    /// Adds `element : goto chain` to a verdict map.
-    pub fn send_to(&mut self, element: Element, chain: NftExpr) {
-        Arc::make_mut(&mut self.elements).insert(element, Some(chain));
+    /// Adds `element : value` to a map.
+    pub fn put(&mut self, element: Element, value: MapValue) {
+        self.elements.insert(element, Some(value));
     }
 
     pub fn remove(&mut self, element: Element) {
-        Arc::make_mut(&mut self.elements).remove(&element);
+        self.elements.remove(&element);
+    }
+}
+
+impl Transport {
+    pub const ALL: [Self; 3] = [Self::Tcp, Self::Udp, Self::Sctp];
+
+    /// Returns the protocol's number. Rules use it, since `nft` would look a name up in
+    /// /etc/protocols, which a container may lack.
+    pub fn number(self) -> u16 {
+        self as u16
+    }
+
+    pub(crate) fn from_number(number: u8) -> Option<Self> {
+        Self::ALL
+            .into_iter()
+            .find(|it| it.number() == number.into())
+    }
+
+    /// Returns the workers' name for the protocol, if they can carry it.
+    pub fn protocol(self) -> Option<Protocol> {
+        match self {
+            Self::Tcp => Some(Protocol::Tcp),
+            Self::Udp => Some(Protocol::Udp),
+            Self::Sctp => None,
+        }
+    }
+}
+
+impl From<Protocol> for Transport {
+    fn from(protocol: Protocol) -> Self {
+        match protocol {
+            Protocol::Tcp => Self::Tcp,
+            Protocol::Udp => Self::Udp,
+        }
     }
 }
 
@@ -260,8 +341,16 @@ macro_rules! literals {
         }
     )+};
 }
-literals!(u16, u32, u64, usize, IpAddr, IpNet, Mac, Protocol, NftExpr);
-literals!(&'static str);
+literals!(u16, u32, u64, usize, &'static str, NftExpr);
+literals!(IpAddr, IpNet, SocketAddr, Mac, Transport);
+
+/// A list of networks stands for an anonymous set, which must not be empty.
+impl Literal for Vec<IpNet> {
+    fn literal(&self) -> String {
+        let networks = Vec::from_iter(self.iter().map(IpNet::to_string));
+        format!("{{ {} }}", networks.join(", "))
+    }
+}
 
 impl Literal for Device {
     fn literal(&self) -> String {
@@ -307,25 +396,42 @@ impl fmt::Display for Family {
 impl fmt::Display for SetKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::Set => "set",
-            Self::VerdictMap => "map",
+            Self::Set | Self::Dynamic => "set",
+            Self::Map => "map",
         })
+    }
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Tcp => "tcp",
+            Self::Udp => "udp",
+            Self::Sctp => "sctp",
+        })
+    }
+}
+
+impl fmt::Display for MapValue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Goto(chain) => write!(f, "goto {chain}"),
+            Self::Destination(address) => write!(f, "{} . {}", address.ip(), address.port()),
+        }
     }
 }
 
 impl fmt::Display for Element {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // A protocol's name would need /etc/protocols, which a container may lack.
-        let number = |protocol| match protocol {
-            Protocol::Tcp => libc::IPPROTO_TCP,
-            Protocol::Udp => libc::IPPROTO_UDP,
-        };
         match *self {
             Self::Number(number) => number.fmt(f),
             Self::Address(ip) => ip.fmt(f),
             Self::Network(network) => network.fmt(f),
-            Self::Port(protocol, port) => write!(f, "{} . {port}", number(protocol)),
-            Self::Socket(ip, protocol, port) => write!(f, "{ip} . {} . {port}", number(protocol)),
+            Self::Expiring(ip, seconds) => write!(f, "{ip} timeout {seconds}s"),
+            Self::Addresses(source, destination) => write!(f, "{source} . {destination}"),
+            Self::Port(protocol, port) => write!(f, "{} . {port}", protocol.number()),
+            Self::Socket(ip, protocol, port) => write!(f, "{ip} . {} . {port}", protocol.number()),
+            Self::Slot(ip, port, slot) => write!(f, "{ip} . {port} . {slot}"),
         }
     }
 }

@@ -41,6 +41,11 @@ impl Catalog {
         std::mem::take(&mut self.changed)
     }
 
+    /// Lists the Services that [`take_changed`](Self::take_changed) would return, if they exist.
+    pub fn changed(&self) -> impl Iterator<Item = &Service> {
+        self.changed.iter().filter_map(|id| self.services.get(id))
+    }
+
     /// Marks these Services as changed. Unknown ones are skipped.
     pub fn touch<'a>(&mut self, services: impl IntoIterator<Item = &'a Id>) {
         let known = services

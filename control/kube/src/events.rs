@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tracing::warn;
 
 use crate::client::{Api, ApiError};
+use crate::digest::digest;
 use crate::objects::{Id, Service};
 use crate::sync_status::SyncStatus;
 use crate::warning::Warning;
@@ -171,14 +172,6 @@ async fn create(
     });
     let path = format!("/api/v1/namespaces/{namespace}/events");
     api.send(Method::POST, &path, &event).await.map(drop)
-}
-
-/// Hashes with FNV-1a, since the standard hasher may differ between releases in one cluster.
-fn digest(parts: [&str; 3]) -> u64 {
-    let bytes = parts.iter().flat_map(|part| part.bytes().chain([0]));
-    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
-        (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3)
-    })
 }
 
 #[cfg(test)]

@@ -7,6 +7,7 @@
 mod annotations;
 pub mod catalog;
 pub mod client;
+mod digest;
 pub mod edge;
 mod endpoints;
 pub mod events;

@@ -27,6 +27,8 @@ pub struct SyncSnapshot {
     /// Only in the edge role: whether this replica gives out addresses.
     pub is_leader: Option<bool>,
     pub services: usize,
+    /// Only in the node role: how its Services are carried.
+    pub paths: Option<PathCounts>,
     pub warnings: usize,
     pub watches_failing: usize,
     pub api_errors: u64,
@@ -38,6 +40,14 @@ pub struct SyncSnapshot {
     until_replaced: usize,
     unapplied: usize,
     waiting_since: Option<Instant>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct PathCounts {
+    pub proxy: usize,
+    pub kernel: usize,
+    /// The Services on the proxy path of a host with a policy engine.
+    pub bypassing_policy: usize,
 }
 
 impl SyncStatus {

@@ -10,7 +10,7 @@ use ringway_config::text::{cidr, quote};
 use ringway_host::IpVersion;
 use ringway_lb::{Host, Protocol};
 
-use crate::objects::{Port, Service};
+use crate::objects::{Id, Port, Service};
 use crate::warning::{EventReason, Warning};
 
 /// The listeners and pools that serve one Service.
@@ -57,6 +57,12 @@ pub(crate) fn name(service: &Service, port: &Port, suffix: &str, version: IpVers
     format!("{}:{}{suffix}{family}", service.id, port.label()).into()
 }
 
+/// Returns the Service that a listener or pool of this name belongs to.
+pub fn service_of(name: &str) -> Option<Id> {
+    let (namespace, name) = name.split_once(':')?.0.split_once('/')?;
+    Some(Id::new(namespace, name))
+}
+
 pub(crate) fn listen(protocol: Protocol, address: SocketAddr) -> Listen {
     Listen {
         protocol,
@@ -68,7 +74,7 @@ pub(crate) fn listen(protocol: Protocol, address: SocketAddr) -> Listen {
 /// Returns the port's protocol, or warns if it is one that we cannot serve.
 pub(crate) fn protocol(port: &Port, warnings: &mut Vec<Warning>) -> Option<Protocol> {
     if port.protocol.is_none() {
-        let message = format!("{port} is not served, since Ringway carries only TCP and UDP");
+        let message = format!("{port} is not served, since Ringway proxies only TCP and UDP");
         warnings.push(Warning::new(EventReason::UnsupportedProtocol, message));
     }
     port.protocol

@@ -18,13 +18,16 @@ pub(crate) enum EventReason {
     AddressPoolExhausted,
     AddressUnavailable,
     AnnotationLimited,
+    BlockedByFirewall,
     DoubtfulAnnotation,
     EndpointLoop,
     InvalidAnnotation,
     InvalidSourceRange,
+    NetworkPolicyNotEnforced,
     PortUnavailable,
     ProxyProtocolSkipped,
     ProxyProtocolUnusable,
+    ProxyRequired,
     UnsupportedProtocol,
 }
 

@@ -181,9 +181,11 @@ fn summary(status: &Status) -> String {
 }
 
 fn listeners(status: &Status) -> String {
+    let has_paths = status.listeners.iter().any(|it| it.path.is_some());
     let mut table = Table::new([
         "LISTENER",
         "ADDRESS",
+        if has_paths { "PATH" } else { "" },
         "POOL",
         ">ACTIVE",
         ">TOTAL",
@@ -199,6 +201,7 @@ fn listeners(status: &Status) -> String {
         table.row([
             &listener.name,
             &listener.listen.join(","),
+            &listener.path.as_deref().unwrap_or_default(),
             &Vec::from_iter(pools).join(","),
             &(traffic.connections_active + traffic.udp_flows_active),
             &(traffic.connections_total + traffic.udp_flows_total),

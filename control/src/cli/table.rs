@@ -10,7 +10,8 @@ pub(super) struct Table<const N: usize> {
 }
 
 impl<const N: usize> Table<N> {
-    /// Starts a table. A heading that begins with `>` marks a right-aligned column.
+    /// Starts a table. A heading that begins with `>` marks a right-aligned column. A column with
+    /// no text at all is left out.
     pub(super) fn new(headings: [&str; N]) -> Self {
         Self {
             rows: vec![headings.map(|heading| heading.trim_start_matches('>').to_owned())],
@@ -33,6 +34,9 @@ impl<const N: usize> Table<N> {
         let mut out = String::new();
         for row in &self.rows {
             for ((cell, width), right_aligned) in row.iter().zip(widths).zip(self.right_aligned) {
+                if width == 0 {
+                    continue;
+                }
                 let _ = if right_aligned {
                     write!(out, "{cell:>width$}  ")
                 } else {

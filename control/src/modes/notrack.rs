@@ -57,11 +57,11 @@ pub(super) fn set_listening(state: &mut Ruleset, listener: &Listener, is_listeni
                 Some(ip) if IpVersion::of(ip) != version => continue,
                 Some(ip) if !ip.is_unspecified() => (
                     sockets(version),
-                    Element::Socket(ip, address.protocol, address.port),
+                    Element::Socket(ip, address.protocol.into(), address.port),
                 ),
                 _ => (
                     ports(version),
-                    Element::Port(address.protocol, address.port),
+                    Element::Port(address.protocol.into(), address.port),
                 ),
             };
             match state.table(Family::Inet).sets.get_mut(&set) {

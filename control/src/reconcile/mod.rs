@@ -83,6 +83,8 @@ pub(crate) struct Reconciler {
     context: PoolContext,
     /// Each pool gets its part of this before the workers get the pool.
     pub(crate) stored_affinity: Option<StoredAffinity>,
+    /// Where to name the pools that change by themselves. See [`Self::watch_pools`].
+    pool_watcher: Option<mpsc::UnboundedSender<Name>>,
 }
 
 /// A change that is held back from the workers until its new pools have their first probes and DNS
@@ -130,12 +132,30 @@ impl Reconciler {
             linger_ends: None,
             context,
             stored_affinity: None,
+            pool_watcher: None,
         };
         (reconciler, receiver)
     }
 
     pub(crate) fn desired(&self) -> &Desired {
         &self.desired
+    }
+
+    /// Returns a pool with the health and the weights that its backends have now.
+    pub(crate) fn pool(&self, name: &str) -> Option<&Pool> {
+        Some(self.snapshot.pools.get(self.pools.get(name)?.key)?)
+    }
+
+    /// Returns a channel that names each pool that a health check or a drain has changed.
+    pub(crate) fn watch_pools(&mut self) -> mpsc::UnboundedReceiver<Name> {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        self.pool_watcher = Some(sender);
+        receiver
+    }
+
+    /// Whether there is an access log.
+    pub(crate) fn reports_sessions(&self) -> bool {
+        self.snapshot.report_sessions
     }
 
     /// Binds the new addresses of a change. Dropping the result leaves everything as it was.
@@ -281,7 +301,7 @@ impl Reconciler {
     /// Takes note of an event; [`Self::publish`] puts it into effect.
     pub(crate) fn handle(&mut self, event: Event) {
         match event {
-            Event::HealthChanged(pool) | Event::Timer(Some(pool)) => drop(self.stale.insert(pool)),
+            Event::HealthChanged(pool) | Event::Timer(Some(pool)) => self.mark_stale(pool),
             Event::Timer(None) => {
                 let now = Instant::now();
                 if self.linger_ends.take_if(|ends| *ends <= now).is_some() {
@@ -293,6 +313,13 @@ impl Reconciler {
                 self.resolved.extend(pools);
             }
         }
+    }
+
+    fn mark_stale(&mut self, pool: Name) {
+        if let Some(watcher) = &self.pool_watcher {
+            let _ = watcher.send(pool.clone());
+        }
+        self.stale.insert(pool);
     }
 
     /// Rebuilds the stale pools, and gives the snapshot to the workers unless it is warming up.
@@ -348,7 +375,7 @@ impl Reconciler {
             return Err(DrainError::NoPool { pool, hint });
         };
         let names = live.drain(backend, drained)?;
-        self.stale.insert(pool.into());
+        self.mark_stale(pool.into());
         self.publish();
         Ok(names)
     }

@@ -68,6 +68,9 @@ pub(crate) struct Totals {
 pub(crate) struct Listener {
     pub(crate) name: String,
     pub(crate) listen: Vec<String>,
+    /// Only in the node role: `proxy` or `kernel`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) path: Option<String>,
     /// The default pool. `None` if the listener routes by `sni` and has no fall-back.
     pub(crate) pool: Option<String>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -145,7 +148,12 @@ pub(crate) fn write(
     selection: &Selection,
     out: &mut dyn io::Write,
 ) -> serde_json::Result<()> {
+    process.collect_counts();
     let (mut listeners, mut pools) = process.views.lock().list();
+    let has_paths = process
+        .cluster
+        .as_ref()
+        .is_some_and(|it| it.read().paths.is_some());
     let totals = totals(&listeners, &pools);
     let listeners_matched = selection.narrow(&mut listeners, &mut pools);
     let reloads = process.reloads.lock().clone();
@@ -188,7 +196,14 @@ pub(crate) fn write(
         }),
         totals,
         listeners_matched,
-        listeners: Lazy(listeners, listener),
+        listeners: Lazy(
+            listeners,
+            if has_paths {
+                service_listener
+            } else {
+                listener
+            },
+        ),
         pools: Lazy(pools, pool),
     };
     serde_json::to_writer(out, &status)
@@ -277,14 +292,34 @@ fn listener(view: &ListenerView) -> Listener {
     let errors = TcpError::ALL.map(|cause| (cause.label(), stats.errors[cause].get()));
     let drops =
         DropReason::ALL.map(|cause| (cause.label(), stats.traffic.sum(|t| &t.drops[cause])));
+    let listen = view.spec.listen.iter().map(ToString::to_string);
+    let sctp = view
+        .spec
+        .sctp
+        .iter()
+        .map(|address| format!("sctp://{address}"));
     Listener {
         name: view.state.name.clone(),
-        listen: view.spec.listen.iter().map(ToString::to_string).collect(),
+        listen: listen.chain(sctp).collect(),
+        path: None,
         pool: view.spec.fallback().map(str::to_owned),
         sni: view.spec.sni.0.clone(),
         traffic,
         connection_errors: by_cause(errors),
         datagrams_dropped: by_cause(drops),
+    }
+}
+
+/// Describes a listener of the node role.
+fn service_listener(view: &ListenerView) -> Listener {
+    let path = if view.spec.in_kernel {
+        "kernel"
+    } else {
+        "proxy"
+    };
+    Listener {
+        path: Some(path.to_owned()),
+        ..listener(view)
     }
 }
 

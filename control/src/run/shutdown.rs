@@ -99,9 +99,10 @@ impl Process {
         if !state.plane.stop(Duration::from_secs(2)) {
             warn!("a worker did not stop");
         }
-        // The host state goes last, because the resets that end the last connections still need it.
-        self.withdraw_host_state().await;
         state.state_file.save().await;
+        // The host state goes last, because the resets that end the last connections still need it,
+        // and the state file has the kernel path's affinity from it.
+        self.withdraw_host_state().await;
         state.access_log.flush(Duration::from_millis(500));
         let must_wait = self.settings.borrow().after_takeover == AfterTakeover::Wait;
         must_wait && self.has_retired() && !state.lifecycle.now().is_stopping

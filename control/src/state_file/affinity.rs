@@ -7,12 +7,13 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use ringway_kube::node::dnat;
 use ringway_lb::handover::AffinityEntry;
 use ringway_lb::{Pool, Time};
 use serde::{Deserialize, Serialize};
 
 use super::format::Section;
-use crate::views::SharedViews;
+use crate::views::{PoolView, SharedViews};
 
 pub(super) const NAME: &str = "affinity";
 
@@ -31,7 +32,11 @@ pub(super) struct Client {
     expires_ms: u64,
 }
 
-pub(super) struct AffinitySection(pub(super) SharedViews);
+pub(super) struct AffinitySection {
+    pub(super) views: SharedViews,
+    /// The nftables table in which the kernel path has its affinity.
+    pub(super) table: String,
+}
 
 /// The affinity that an earlier process stored, until its pools exist again.
 pub(crate) struct StoredAffinity {
@@ -40,11 +45,21 @@ pub(crate) struct StoredAffinity {
 }
 
 impl AffinitySection {
+    /// Lists the pools with affinity, once their tables are up to date.
     fn pools(&self) -> Vec<Arc<Pool>> {
-        let views = self.0.lock();
-        let pools = views.pools.values().map(|view| &view.serving);
-        let with_clients = pools.filter(|pool| pool.settings().affinity.is_some());
-        with_clients.cloned().collect()
+        let has_affinity = |view: &&Arc<PoolView>| view.spec.affinity.is_some();
+        let views = Vec::from_iter(
+            self.views
+                .lock()
+                .pools
+                .values()
+                .filter(has_affinity)
+                .cloned(),
+        );
+        for view in views.iter().filter(|view| view.spec.in_kernel) {
+            dnat::collect_affinity(&self.table, &view.serving);
+        }
+        views.iter().map(|view| view.serving.clone()).collect()
     }
 }
 

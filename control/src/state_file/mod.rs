@@ -17,6 +17,8 @@ use std::time::Duration;
 use std::{io, thread};
 
 use parking_lot::Mutex;
+use ringway_host::Instance;
+use ringway_kube::node::rules;
 use ringway_kube::store::{Store, StoredCluster};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
@@ -38,7 +40,7 @@ pub(crate) struct StateFile {
     /// `None` if the setting is off.
     path: Option<PathBuf>,
     lifecycle: Lifecycle,
-    views: SharedViews,
+    affinity_section: Arc<AffinitySection>,
     affinity: Mutex<Option<StoredAffinity>>,
     /// The writer, from when the file is opened until its thread starts.
     writer: Mutex<Option<Writer>>,
@@ -53,11 +55,17 @@ pub(crate) struct OpenedCluster {
 }
 
 impl StateFile {
-    pub(crate) fn new(path: Option<PathBuf>, lifecycle: Lifecycle, views: SharedViews) -> Self {
+    pub(crate) fn new(
+        path: Option<PathBuf>,
+        lifecycle: Lifecycle,
+        views: SharedViews,
+        instance: &Instance,
+    ) -> Self {
+        let table = instance.table(rules::FEATURE);
         Self {
             path,
             lifecycle,
-            views,
+            affinity_section: Arc::new(AffinitySection { views, table }),
             affinity: Mutex::default(),
             writer: Mutex::default(),
             requests: OnceLock::new(),
@@ -91,7 +99,7 @@ impl StateFile {
         *self.writer.lock() = Some(Writer {
             path,
             owner,
-            sections: vec![store.clone(), Arc::new(AffinitySection(self.views.clone()))],
+            sections: vec![store.clone(), self.affinity_section.clone()],
             lifecycle: self.lifecycle.clone(),
             errors: self.write_errors.clone(),
         });

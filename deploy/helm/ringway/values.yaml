@@ -33,6 +33,9 @@ node:
   # false serves only the Services labelled service.kubernetes.io/service-proxy-name=ringway.
   # true serves all, and is experimental.
   replaceKubeProxy: false
+  # How Services are carried: proxy, kernel, or auto for kernel where a node has a NetworkPolicy engine
+  # or a firewall.
+  servicePath: auto
   # The cluster's pod networks, if pods get addresses outside their Node's podCIDRs.
   clusterCIDRs: []
   # The addresses that serve NodePorts: [primary], or CIDRs.

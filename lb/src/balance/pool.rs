@@ -203,6 +203,18 @@ impl Pool {
         &self.members
     }
 
+    /// Lists the members that get new clients.
+    pub fn candidates(&self) -> impl Iterator<Item = &Member> {
+        let indices = self.tiers.iter().take(1).flat_map(|tier| &tier.candidates);
+        indices.map(|&index| &self.members[index as usize])
+    }
+
+    /// Lists the members on which UDP flows may stay.
+    pub fn members_keeping_flows(&self) -> impl Iterator<Item = &Member> {
+        let members = self.members.iter();
+        members.filter(|member| self.keeps_flows_on(member.backend.id))
+    }
+
     /// Returns the index of the member that owns each Maglev slot, or `None` if the pool does not
     /// balance by hash or has no usable backend.
     pub fn maglev_slots(&self) -> Option<Vec<u32>> {

@@ -22,6 +22,11 @@ impl Networks {
         let after = self.networks.partition_point(|it| it.network() <= address);
         after > 0 && self.networks[after - 1].contains(&address)
     }
+
+    /// Lists the networks in order. None overlaps another.
+    pub fn iter(&self) -> impl Iterator<Item = IpNet> {
+        self.networks.iter().copied()
+    }
 }
 
 impl FromIterator<IpNet> for Networks {

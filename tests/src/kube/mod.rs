@@ -11,5 +11,5 @@ pub use calls::{Protocol, call, during, open, survey};
 pub use cni::{CniPod, Plugin};
 pub use control_plane::{ControlPlane, merge};
 pub use edge::spawn_edge;
-pub use network::{NODE, Network, Pod, Pods, TARGET_PORTS};
+pub use network::{NODE, Network, Pod, Pods, TARGET_PORTS, serve_as_pod};
 pub use service::{Endpoint, Fronts, KubeService};

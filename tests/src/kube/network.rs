@@ -115,7 +115,7 @@ impl<'a> Network<'a> {
 
     /// Makes a process on the node itself answer as a pod named `host` would.
     pub fn serve_on_node(&self, port: u16) -> Vec<Server> {
-        let serve = |ip| serve(self.node, "host".into(), SocketAddr::new(ip, port));
+        let serve = |ip| serve_as_pod(self.node, "host".into(), SocketAddr::new(ip, port));
         self.node_ips.map(serve).into()
     }
 }
@@ -202,7 +202,8 @@ impl Pod {
             } else {
                 format!("#{port}")
             };
-            let serve = |ip| serve(&host, format!("{name}{suffix}"), SocketAddr::new(ip, port));
+            let serve =
+                |ip| serve_as_pod(&host, format!("{name}{suffix}"), SocketAddr::new(ip, port));
             servers.extend(ips.map(serve));
         }
         Self {
@@ -223,7 +224,8 @@ fn pair(node: u8, offset: u8, subnet: u8, number: u8) -> [IpAddr; 2] {
     ]
 }
 
-fn serve(host: &Host, name: String, address: SocketAddr) -> Server {
+/// Answers at one address as a [`Pod`] of this name does.
+pub fn serve_as_pod(host: &Host, name: String, address: SocketAddr) -> Server {
     let greeting = move |peer: SocketAddr| format!("{name} {}\n", peer.ip());
     let socket = host.enter(|| UdpSocket::bind(address)).unwrap();
     let greet = greeting.clone();

@@ -13,7 +13,7 @@ pub(super) const SLICES: &str = "endpointslices";
 pub(super) const NODES: &str = "nodes";
 
 /// The test's own host as a node, with the pods `a` and `b` and a third one that calls them.
-pub(super) struct Node<'a> {
+pub(crate) struct Node<'a> {
     lab: &'a Lab,
     state: Arc<Mutex<State>>,
     caller: Host,
@@ -33,7 +33,7 @@ pub(super) struct State {
 }
 
 impl<'a> Node<'a> {
-    pub(super) fn build(lab: &'a Lab) -> Self {
+    pub(crate) fn build(lab: &'a Lab) -> Self {
         let host = lab.host();
         host.sysctl("net.ipv4.ip_forward", "1");
         let (caller, link) = host.add_neighbour();
@@ -69,7 +69,7 @@ impl<'a> Node<'a> {
         self.lab.write("kubeconfig", kubeconfig.to_string());
     }
 
-    pub(super) fn ringway(&self) -> Launch<'a> {
+    pub(crate) fn ringway(&self) -> Launch<'a> {
         let role = format!("run --kubernetes node --kubeconfig kubeconfig --node-name {NODE}");
         self.lab.ringway(&role).on_engine().workers(2)
     }

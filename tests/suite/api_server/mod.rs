@@ -2,7 +2,8 @@
 
 mod credentials;
 mod failover;
-mod fake;
+pub(crate) mod fake;
 mod objects;
+mod protocols;
 mod restart;
 mod state_file;

@@ -10,15 +10,20 @@ use serde_json::{Value, json};
 use super::fixture::{Fixture, scenarios};
 
 scenarios![
+    a_bad_allow_closes_its_port_alone,
+    an_external_ip_goes_to_one_service_and_takes_no_cluster_ip,
+];
+
+// These are about what only the proxy path does.
+scenarios![
+    PROXIED:
     proxy_protocol_applies_to_tcp_and_leaves_udp_working,
     proxy_protocol_that_fits_no_port_says_how_to_get_it,
     a_bad_annotation_is_ignored_and_told_once,
-    a_bad_allow_closes_its_port_alone,
     a_claimed_address_is_never_dialled_from,
     annotations_are_left_to_an_edge_that_has_claimed_the_service,
     sctp_costs_only_its_port,
     a_taken_port_costs_only_itself_and_is_tried_again,
-    an_external_ip_goes_to_one_service_and_takes_no_cluster_ip,
 ];
 
 fn annotated(annotations: Value) -> Value {

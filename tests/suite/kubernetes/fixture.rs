@@ -13,18 +13,36 @@ const THREADS: usize = 6;
 
 pub(super) type Scenario = (&'static str, fn(&Fixture<'_>));
 
-/// Declares `ALL`, the list of a module's scenarios.
+/// Declares a list of a module's scenarios. Without a name before a colon, it is called `ALL`.
 macro_rules! scenarios {
+    ($list:ident: $($name:ident),+ $(,)?) => {
+        pub(super) const $list: &[super::fixture::Scenario] = &[$((stringify!($name), $name)),+];
+    };
     ($($name:ident),+ $(,)?) => {
-        pub(super) const ALL: &[super::fixture::Scenario] = &[$((stringify!($name), $name)),+];
+        scenarios![ALL: $($name),+];
     };
 }
 pub(super) use scenarios;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[expect(clippy::enum_variant_names, reason = "that is kube-proxy's name")]
 pub(super) enum Proxy {
+    /// Ringway on the proxy path.
     Ringway,
+    /// Ringway on the kernel path.
+    RingwayKernel,
     KubeProxy,
+}
+
+impl Proxy {
+    /// Returns the arguments with which Ringway serves every Service on this path.
+    pub(super) fn arguments(self) -> &'static str {
+        match self {
+            Self::Ringway => "--replace-kube-proxy",
+            Self::RingwayKernel => "--replace-kube-proxy --service-path kernel",
+            Self::KubeProxy => unreachable!("kube-proxy is not Ringway"),
+        }
+    }
 }
 
 /// How pods are attached to the node.
@@ -152,10 +170,18 @@ impl<'a> Cluster<'a> {
 }
 
 impl<'a> Fixture<'a> {
-    /// Returns the expected value for the proxy under test, where the two differ.
+    /// Returns the expected value where proxying differs from DNAT, ours or kube-proxy's.
+    pub(super) fn by_path<T>(&self, proxied: T, translated: T) -> T {
+        match self.proxy {
+            Proxy::Ringway => proxied,
+            Proxy::RingwayKernel | Proxy::KubeProxy => translated,
+        }
+    }
+
+    /// Returns the expected value where Ringway differs from kube-proxy on both paths.
     pub(super) fn either<T>(&self, ringway: T, kube_proxy: T) -> T {
         match self.proxy {
-            Proxy::Ringway => ringway,
+            Proxy::Ringway | Proxy::RingwayKernel => ringway,
             Proxy::KubeProxy => kube_proxy,
         }
     }
@@ -214,11 +240,11 @@ impl<'a> Fixture<'a> {
         }
     }
 
-    /// Waits until callers are turned away by a rule. Ringway can only tell who a caller is once
+    /// Waits until callers are turned away by a rule. The proxy can only tell who a caller is once
     /// it has accepted the connection.
     #[track_caller]
     pub(super) fn expect_denied(&self, from: &Host, fronts: &[SocketAddr]) {
-        self.expect_over(Protocol::Tcp, from, fronts, self.either("reset", "silent"));
+        self.expect_over(Protocol::Tcp, from, fronts, self.by_path("reset", "silent"));
         self.expect_over(Protocol::Udp, from, fronts, "silent");
     }
 

@@ -13,6 +13,8 @@ pub(super) const METRICS: SocketAddr = SocketAddr::new(FRONT.ip(), 10249);
 
 scenarios![
     health_bodies,
+    a_cache_that_binds_a_cluster_ip_on_the_node_gets_its_clients,
+    a_host_network_endpoint_beyond_an_overlay_is_reached,
     an_outage_changes_neither_traffic_nor_health,
     healthz_fails_for_a_node_that_is_leaving,
 ];
@@ -45,6 +47,80 @@ fn health_bodies(s: &Fixture<'_>) {
             has_eligibility.then_some(true)
         );
     }
+}
+
+/// NodeLocal DNSCache adds the address to a device of its own, exempts it from conntrack, and binds
+/// it. The Service's other ports are not the cache's.
+fn a_cache_that_binds_a_cluster_ip_on_the_node_gets_its_clients(s: &Fixture<'_>) {
+    let mut ports = KubeService::ports(53);
+    let metrics = json!({"name": "metrics", "protocol": "TCP", "port": 9153});
+    ports.as_array_mut().unwrap().push(metrics);
+    let service = s.service(json!({"spec": {"ports": ports}}), &[s.a.ready()]);
+    let target = json!([{"name": "metrics", "protocol": "TCP", "port": TARGET_PORTS[0]}]);
+    service.set_slice("metrics", target, &[s.b.ready()]);
+    let fronts = service.cluster_ip();
+    let callers = [s.pod, &s.net.bridged.caller.host, s.node];
+    s.expect(s.pod, fronts, "a:caller");
+
+    let [v4, v6] = fronts.map(|front| front.ip());
+    s.node.ip("link add nodelocaldns up type bridge");
+    s.node.ip(&format!("address add {v4} dev nodelocaldns"));
+    s.node
+        .ip(&format!("address add {v6} dev nodelocaldns nodad"));
+    let to_cache = format!("ip daddr {v4} th dport 53 notrack; ip6 daddr {v6} th dport 53 notrack");
+    s.node.nft(&format!(
+        "table inet cache {{ \
+           chain prerouting {{ type filter hook prerouting priority raw; {to_cache}; }}; \
+           chain output {{ type filter hook output priority raw; {to_cache}; \
+             ip saddr {v4} th sport 53 notrack; ip6 saddr {v6} th sport 53 notrack; }}; }}"
+    ));
+    let _cache = fronts.map(|front| serve_as_pod(s.node, "cache".into(), front));
+    for from in callers {
+        s.expect(from, fronts, "cache:caller");
+    }
+    let metrics = fronts.map(|front| SocketAddr::new(front.ip(), 9153));
+    s.expect_over(Protocol::Tcp, s.pod, &metrics, "b:caller");
+
+    // The cache also answers while the Service has no endpoints.
+    service.set_endpoints(&[]);
+    s.catch_up();
+    for from in callers {
+        s.expect(from, fronts, "cache:caller");
+    }
+    service.delete();
+    s.node.nft("delete table inet cache");
+    s.node.ip("link delete nodelocaldns");
+}
+
+/// The other node routes our pods into VXLAN, so its reverse path check drops a packet from a pod's
+/// address that comes over the plain link.
+fn a_host_network_endpoint_beyond_an_overlay_is_reached(s: &Fixture<'_>) {
+    let other = Host::alone();
+    let link = s.node.link_to(&other);
+    let [near, far] = [link.near[0], link.far[0]];
+    for (host, own, peer, pods) in [
+        (s.node, near, far, "10.244.2.0/23"),
+        (&other, far, near, "10.244.1.0/24"),
+    ] {
+        host.ip(&format!(
+            "link add flannel.1 up type vxlan id 1 dstport 8472 local {own} remote {peer}"
+        ));
+        host.ip(&format!("route add {pods} dev flannel.1"));
+    }
+    other.sysctl("net.ipv4.conf.all.rp_filter", "1");
+    let _server = serve_as_pod(&other, "host".into(), SocketAddr::new(far, TARGET_PORTS[0]));
+    let on_host = Endpoint::at(link.far).with(json!({"nodeName": "node-3"}));
+    let service = s.service(json!({}), &[on_host, s.r.ready()]);
+    for protocol in Protocol::BOTH {
+        s.expect_over(
+            protocol,
+            s.pod,
+            &service.cluster_ip()[..1],
+            "host:node r:caller",
+        );
+    }
+    service.delete();
+    s.node.ip("link delete flannel.1");
 }
 
 fn an_outage_changes_neither_traffic_nor_health(s: &Fixture<'_>) {
@@ -122,7 +198,7 @@ fn healthz_fails_for_a_node_that_is_leaving(s: &Fixture<'_>) {
     assert!(count("livez_total{code=200}") >= 3 && count("livez_total{code=503}") == 0);
 
     // After the Node is deleted, its addresses still serve the clients that come.
-    if s.proxy == Proxy::Ringway {
+    if s.proxy != Proxy::KubeProxy {
         s.api
             .patch(&path, &json!({"metadata": {"finalizers": null}}));
         s.catch_up();

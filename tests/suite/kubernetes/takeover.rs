@@ -7,8 +7,8 @@ use super::fixture::{Cluster, Proxy, local_policy};
 use super::node::HEALTHZ;
 
 /// Takes over from `old` under traffic, and leaves the successor in its place.
-pub(super) fn run<'a>(cluster: Cluster<'a>, old: &mut Ringway<'a>) {
-    let s = cluster.fixture(Proxy::Ringway);
+pub(super) fn run<'a>(cluster: Cluster<'a>, proxy: Proxy, old: &mut Ringway<'a>) {
+    let s = cluster.fixture(proxy);
     let pods = [s.a.ready(), s.b.ready(), s.r.ready()];
     let local = s.exposed(local_policy(), &pods);
     let sticky = s.service(json!({"spec": {"sessionAffinity": "ClientIP"}}), &pods[2..]);
@@ -65,7 +65,7 @@ pub(super) fn run<'a>(cluster: Cluster<'a>, old: &mut Ringway<'a>) {
         }
     };
 
-    let successor = cluster.ringway("--replace-kube-proxy --takeover");
+    let successor = cluster.ringway(proxy.arguments()).args("--takeover");
     let new = during(is_served, || {
         let new = successor.workers(3).start();
         old.finish().success();

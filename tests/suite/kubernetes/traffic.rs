@@ -42,7 +42,7 @@ fn internal_policy_local(s: &Fixture<'_>) {
     s.expect(s.client, s.node_port(&service), "a:node r:node");
 
     service.set_endpoints(&[s.r.ready()]);
-    s.expect(s.pod, service.cluster_ip(), s.either("refused", "silent"));
+    s.expect(s.pod, service.cluster_ip(), s.by_path("refused", "silent"));
 }
 
 fn external_policy_cluster(s: &Fixture<'_>) {
@@ -95,7 +95,12 @@ fn source_ranges_guard_only_the_load_balancer_ip(s: &Fixture<'_>) {
 
     // No range is left for IPv6.
     service.patch(ranges(&clients[..1]));
-    s.expect_over(Tcp, s.pod, &front[1..], s.either("reset", "a:node"));
+    s.expect_over(
+        Tcp,
+        s.pod,
+        &front[1..],
+        s.either(s.by_path("reset", "silent"), "a:node"),
+    );
     s.expect_over(Tcp, s.client, &front[..1], "a:node");
 }
 
@@ -256,5 +261,5 @@ fn conntrack_has_no_entry(s: &Fixture<'_>) {
         has(format!("sport={target}")) || fronts.iter().flatten().any(asks)
     };
     let entries: Vec<&str> = table.lines().filter(is_ours).collect();
-    assert_eq!(entries.is_empty(), s.either(true, false), "{entries:#?}");
+    assert_eq!(entries.is_empty(), s.by_path(true, false), "{entries:#?}");
 }

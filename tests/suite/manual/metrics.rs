@@ -7,6 +7,7 @@ use ringway_tests::*;
 
 use super::assert_same;
 use super::page::{Page, Row};
+use crate::api_server::fake::Node;
 
 /// Labels by the name of their metric.
 type Families = BTreeMap<String, BTreeSet<String>>;
@@ -14,7 +15,7 @@ type Families = BTreeMap<String, BTreeSet<String>>;
 #[apply(one_engine)]
 fn the_page_has_just_the_metrics_and_labels_that_are_served(lab: &Lab) {
     let documented = documented();
-    let scrape = scrape_of_a_file(lab) + &scrape_of_a_role(lab);
+    let scrape = scrape_of_a_file(lab) + &scrape_of_an_edge(lab) + &scrape_of_a_node(lab);
     let types = scrape
         .lines()
         .filter_map(|it| it.strip_prefix("# TYPE ringway_"));
@@ -135,7 +136,13 @@ fn scrape_of_a_file(lab: &Lab) -> String {
     http::get(METRICS, "/metrics").ok()
 }
 
-fn scrape_of_a_role(lab: &Lab) -> String {
+fn scrape_of_a_node(lab: &Lab) -> String {
+    let node = Node::build(lab);
+    let _ringway = node.ringway().start();
+    http::get(addr("127.0.0.1:7249"), "/metrics").ok()
+}
+
+fn scrape_of_an_edge(lab: &Lab) -> String {
     let _edge = kube::spawn_edge(lab, unused());
     let mut scrape = String::new();
     eventually("the role reports", || {

@@ -147,7 +147,9 @@ impl Sources {
         let desired = validate::build(&layers, &settings, &mut warnings)?;
         let service_defaults = settings.kubernetes.map(|_| Defaults::new(&self.overrides));
         let service_defaults = service_defaults.transpose()?;
-        warnings.extend(service_defaults.iter().flat_map(Defaults::unused_flags));
+        if let Some(defaults) = &service_defaults {
+            warnings.extend(defaults.unused_flags(&settings));
+        }
         let has_file = self.path().is_some();
         let warn = &mut |warning| warnings.push(warning);
         unused::settings(&settings, &layers.settings, &desired, has_file, warn);

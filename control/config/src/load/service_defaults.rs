@@ -6,7 +6,7 @@ use ringway_lb::Protocol;
 
 use super::merge::Overrides;
 use crate::keys::{Data, Error, Origin, Result, Section, Table, Tag, Value};
-use crate::schema::{Listener, Pool};
+use crate::schema::{Listener, Pool, Settings};
 
 /// The defaults that differ between a Service and a file. A half-closed connection may wait an
 /// hour, as it may in conntrack. Passive health is off, because one client that a NetworkPolicy
@@ -15,9 +15,13 @@ const SERVICE_DEFAULTS: [(&str, &str); 2] =
     [("half_close_timeout", "1h"), ("passive_health", "off")];
 
 const BACKEND_LIMIT: &str = "a limit on a backend, which a Service cannot have";
+pub(super) const THE_PROXY: &str = "the proxy, which service_path = \"kernel\" rules out";
+
+/// The keys that DNAT can honour. [`Defaults::for_kernel`] keeps the same ones.
+const KERNEL_KEYS: [&str; 5] = ["allow", "deny", "slow_start", "health", "on_all_down"];
 
 /// The listener and pool keys of one Service port, with no address and no backend yet.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Rules {
     pub listener: Listener,
     pub pool: Pool,
@@ -28,6 +32,8 @@ pub struct Rules {
 pub struct Defaults {
     keys: Table,
     rules: Rules,
+    /// The rules without any flag.
+    built_in: Rules,
 }
 
 impl Defaults {
@@ -36,6 +42,7 @@ impl Defaults {
         for (key, text) in SERVICE_DEFAULTS {
             keys.set(key, Value::new(text, Origin::Default));
         }
+        let built_in = Rules::parse(&keys)?;
         let listener_flags = overrides.listener.entries.iter();
         for (key, value) in listener_flags.chain(&overrides.pool.entries) {
             if !all_keys().any(|known| known == key) {
@@ -46,17 +53,66 @@ impl Defaults {
             keys.set(key, value.clone());
         }
         let rules = Rules::parse(&keys)?;
-        Ok(Self { keys, rules })
+        Ok(Self {
+            keys,
+            rules,
+            built_in,
+        })
     }
 
     pub fn listener(&self) -> &Listener {
         &self.rules.listener
     }
 
-    /// Warns of `--queue-timeout`, which cannot affect any Service, whatever its annotations.
-    pub(crate) fn unused_flags(&self) -> Option<Error> {
-        let flag = self.keys.get("queue_timeout")?;
-        Some(flag.error(format!("has no effect without {BACKEND_LIMIT}")))
+    /// Warns of the flags that cannot affect any Service, whatever its annotations.
+    pub(crate) fn unused_flags(&self, settings: &Settings) -> Vec<Error> {
+        let mut unused = vec![("queue_timeout", BACKEND_LIMIT)];
+        if settings.never_proxies() {
+            let keys = self.rules.needing_proxy_beyond(&self.built_in);
+            unused.extend(keys.map(|key| (key, THE_PROXY)));
+        }
+        let warning = |(key, lacks)| {
+            let flag = self.keys.get(key)?;
+            Some(flag.error(format!("has no effect without {lacks}")))
+        };
+        unused.into_iter().filter_map(warning).collect()
+    }
+
+    /// Lists the keys of a port that only the proxy can honour. With each, it says whether the
+    /// value comes from an annotation, and not from a flag.
+    pub fn needing_proxy(
+        &self,
+        rules: &Rules,
+        protocol: Option<Protocol>,
+    ) -> Vec<(&'static str, bool)> {
+        if *rules == self.built_in {
+            return Vec::new();
+        }
+        let mut foreign = Vec::new();
+        for other in [Protocol::Tcp, Protocol::Udp] {
+            if protocol != Some(other) {
+                foreign.extend(Listener::keys_of(other));
+                foreign.extend(Pool::keys_of(other));
+            }
+        }
+        let annotated = Vec::from_iter(rules.needing_proxy_beyond(&self.rules));
+        let keys = rules.needing_proxy_beyond(&self.built_in);
+        keys.filter(|key| !foreign.contains(key))
+            .map(|key| (key, annotated.contains(&key)))
+            .collect()
+    }
+
+    /// Returns the part of `rules` that DNAT can honour.
+    pub fn for_kernel(&self, Rules { listener, pool }: Rules) -> Rules {
+        let mut rules = self.built_in.clone();
+        rules.listener.allow = listener.allow;
+        rules.listener.deny = listener.deny;
+        rules.pool.slow_start = pool.slow_start;
+        rules.pool.health = pool.health;
+        rules.pool.on_all_down = pool.on_all_down;
+        // Traffic gets no PROXY header, so the health check must send none.
+        rules.fit(None);
+        rules
     }
 
     /// Lays a port's annotations over these defaults.
@@ -109,6 +165,17 @@ impl Rules {
                 ineffective.find_map(|(ineffective, lacks)| (ineffective == key).then_some(lacks))
             }
         }
+    }
+
+    /// Lists the keys that need the proxy, have an effect, and differ from those of `base`.
+    fn needing_proxy_beyond(&self, base: &Self) -> impl Iterator<Item = &'static str> {
+        let listener = Listener::keys_with(Tag::Service);
+        let listener = listener.filter(|key| self.listener.differs_in(&base.listener, key));
+        let pool = Pool::keys_with(Tag::Service);
+        let pool = pool.filter(|key| self.pool.differs_in(&base.pool, key));
+        let needs_proxy =
+            |key: &&str| !KERNEL_KEYS.contains(key) && self.lack_of(key, false).is_none();
+        listener.chain(pool).filter(needs_proxy)
     }
 
     /// Adapts the rules to a port's protocol. Clears the other protocol's PROXY header option, and

@@ -3,6 +3,7 @@
 use ringway_lb::Protocol;
 
 use super::merge::Layers;
+use super::service_defaults::THE_PROXY;
 use crate::keys::{Error, Section, Table};
 use crate::schema::{
     AnnounceMethod, Desired, Encapsulation, KubernetesRole, Listener, Mode, Pool, Settings,
@@ -35,7 +36,12 @@ pub(super) fn settings(
             "--kubernetes",
         ),
         (
-            &["nodeport_addresses", "cluster_cidr", "masquerade_all"],
+            &[
+                "service_path",
+                "nodeport_addresses",
+                "cluster_cidr",
+                "masquerade_all",
+            ],
             is_node,
             "--kubernetes node",
         ),
@@ -86,7 +92,12 @@ pub(super) fn settings(
     let ineffective = rows.into_iter().filter(|&(_, is_read, _)| !is_read);
     let ineffective =
         ineffective.flat_map(|(keys, _, lacks)| keys.iter().map(move |&key| (key, lacks)));
-    report::<Settings>(&Vec::from_iter(ineffective), explicit, warn);
+    let mut ineffective = Vec::from_iter(ineffective);
+    if settings.never_proxies() {
+        let keys = settings.needing_proxy(settings.access_log.is_some());
+        ineffective.extend(keys.map(|key| (key, THE_PROXY)));
+    }
+    report::<Settings>(&ineffective, explicit, warn);
 }
 
 pub(super) fn listener(

@@ -24,6 +24,21 @@ pub enum KubernetesRole {
 
 keywords!(KubernetesRole { "node" => KubernetesRole::Node, "edge" => KubernetesRole::Edge });
 
+/// How the node role carries Services: through our sockets, or by DNAT in nftables.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+pub enum ServicePath {
+    #[default]
+    Auto,
+    Proxy,
+    Kernel,
+}
+
+keywords!(ServicePath {
+    "auto" => ServicePath::Auto,
+    "proxy" => ServicePath::Proxy,
+    "kernel" => ServicePath::Kernel,
+});
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum LogFormat {
     Text,

@@ -1,6 +1,7 @@
 //! The keys of a listener.
 
 use std::collections::BTreeSet;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -70,6 +71,10 @@ keys! {
         /// Whether TPROXY rules deliver the listener's traffic to a shared socket. Its own
         /// addresses are then not bound.
         captured: bool,
+        /// Whether nftables carries the listener's traffic by DNAT, so that no worker sees it.
+        in_kernel: bool,
+        /// Its SCTP addresses, which only DNAT can carry.
+        sctp: Vec<SocketAddr>,
         /// The backends that see our address (SNAT) even in transparent mode.
         masquerade_backends: Vec<IpNet>,
         /// Rules by source network. The first that contains the peer applies.
@@ -103,12 +108,12 @@ keywords!(Version { "v1" => Version::V1, "v2" => Version::V2 });
 keywords!(DatagramHeader { "every" => DatagramHeader::Every, "first" => DatagramHeader::First });
 
 impl Listener {
-    /// Returns the addresses that need a socket. Direct return needs none, since it intercepts
-    /// packets before they would reach a socket.
+    /// Returns the addresses that need a socket. Direct return and DNAT need none, since they
+    /// intercept packets before those would reach a socket.
     pub fn sockets(&self) -> &[Listen] {
         match self.mode {
-            Mode::Proxy | Mode::Transparent => &self.listen,
-            Mode::DirectReturn => &[],
+            Mode::Proxy | Mode::Transparent if !self.in_kernel => &self.listen,
+            _ => &[],
         }
     }
 

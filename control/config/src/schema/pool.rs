@@ -64,6 +64,8 @@ keys! {
         /// Whether its sockets bear our `SO_MARK` even without `notrack`, for a Kubernetes role's
         /// own rules.
         untracked: bool,
+        /// Whether nftables chooses among its backends, for DNAT.
+        in_kernel: bool,
     }
 }
 

@@ -11,7 +11,7 @@ use tracing::Level;
 
 use super::bind::{Bind, binds};
 use super::cluster::{self, NodePortAddresses};
-use super::{AddressPool, AnnounceMethod, KubernetesRole, LogDestination, LogFormat};
+use super::{AddressPool, AnnounceMethod, KubernetesRole, LogDestination, LogFormat, ServicePath};
 use crate::keys::parse::{self, Auto, duration, keyword, keywords, or_off, or_unset};
 use crate::keys::section::keys;
 use crate::keys::show::{Show, show_as, string};
@@ -59,6 +59,9 @@ keys! {
         api_server("URL") [Restart]: Auto<Uri> = "auto" => or_unset(cluster::api_server),
         /// The name of this host's Node; auto is the host's name
         node_name("NAME") [Restart]: String = "auto" => cluster::node_name,
+        /// How Services are carried: proxy, kernel (DNAT with conntrack), or auto for kernel on a host
+        /// with a policy engine or a firewall
+        service_path("WAY") [Restart]: ServicePath = "auto" => keyword,
         /// Where NodePorts are served: primary, or this host's addresses within some CIDRs
         nodeport_addresses("CIDR...") [Restart]: NodePortAddresses = "primary" => NodePortAddresses::parse,
         /// The cluster's pod networks, beside those that the Node lists
@@ -120,6 +123,19 @@ impl Show for Marks {
 }
 
 impl Settings {
+    /// Whether this is a node that carries every Service by DNAT.
+    pub(crate) fn never_proxies(&self) -> bool {
+        self.kubernetes == Some(KubernetesRole::Node) && self.service_path == ServicePath::Kernel
+    }
+
+    /// Lists the settings that are on, and that only the proxy path of the node role can honour.
+    /// A reload may change whether there is an access log.
+    pub fn needing_proxy(&self, has_access_log: bool) -> impl Iterator<Item = &'static str> {
+        let keys = [("access_log", has_access_log), ("notrack", self.notrack)];
+        keys.into_iter()
+            .filter_map(|(key, is_on)| is_on.then_some(key))
+    }
+
     /// Lists the settings that differ in `next` and that only a restart can change. A new host name
     /// or CPU count does not count as a changed setting.
     pub fn needing_restart(&self, next: &Self) -> Vec<&'static str> {

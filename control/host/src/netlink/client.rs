@@ -18,7 +18,7 @@ pub(super) const TAG: u8 = 212;
 pub(super) const NEW: u16 = NLM_F_CREATE | NLM_F_EXCL;
 
 /// A blocking `NETLINK_ROUTE` socket.
-pub struct Rtnetlink(Netlink);
+pub struct Rtnetlink(pub(super) Netlink);
 
 /// A rule or route that bears [`TAG`], with the request that removes it.
 pub(crate) struct Tagged<T> {

@@ -27,9 +27,23 @@ pub struct Link {
     pub controller: Option<u32>,
     /// Whether a Ringway instance created the device.
     pub is_ours: bool,
-    pub is_bridge: bool,
+    pub kind: LinkKind,
     /// The VNI and UDP port of a VXLAN device.
     vxlan: Option<(u32, u16)>,
+}
+
+/// The kinds of device that we tell apart.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum LinkKind {
+    Bridge,
+    Veth,
+    /// A pair like veth, whose BPF programs decide where packets go.
+    Netkit,
+    OpenVswitch,
+    /// VXLAN, Geneve or IP in IP, the tunnels of which CNI plug-ins build overlay networks.
+    Overlay,
+    #[default]
+    Other,
 }
 
 impl Rtnetlink {
@@ -145,7 +159,7 @@ impl Link {
                 LinkAttribute::Controller(index) => link.controller = Some(index),
                 LinkAttribute::Group(group) => link.is_ours = group == u32::from(TAG),
                 LinkAttribute::LinkInfo(infos) => {
-                    link.is_bridge = infos.contains(&LinkInfo::Kind(InfoKind::Bridge));
+                    link.kind = infos.iter().find_map(kind_of).unwrap_or_default();
                     link.vxlan = vxlan_of(&infos);
                 }
                 _ => {}
@@ -153,6 +167,20 @@ impl Link {
         }
         Some(link)
     }
+}
+
+fn kind_of(info: &LinkInfo) -> Option<LinkKind> {
+    let LinkInfo::Kind(kind) = info else {
+        return None;
+    };
+    Some(match kind.to_string().as_str() {
+        "bridge" => LinkKind::Bridge,
+        "veth" => LinkKind::Veth,
+        "netkit" => LinkKind::Netkit,
+        "openvswitch" => LinkKind::OpenVswitch,
+        "vxlan" | "geneve" | "ipip" => LinkKind::Overlay,
+        _ => LinkKind::Other,
+    })
 }
 
 fn vxlan_of(infos: &[LinkInfo]) -> Option<(u32, u16)> {

@@ -52,20 +52,18 @@ impl Rtnetlink {
             let Message::NewRoute(mut message) = message else {
                 return None;
             };
-            let mut ip = version(message.header.address_family)?.everything().addr();
+            let destination = destination(&message)?;
             let mut table = 0;
             let mut metric = 0;
             message.attributes.retain(|attribute| {
                 match attribute {
                     RouteAttribute::Table(number) => table = *number,
                     RouteAttribute::Priority(number) => metric = *number,
-                    RouteAttribute::Destination(Inet(address)) => ip = (*address).into(),
-                    RouteAttribute::Destination(Inet6(address)) => ip = (*address).into(),
+                    RouteAttribute::Destination(_) => {}
                     _ => return false,
                 }
                 true
             });
-            let destination = IpNet::new(ip, message.header.destination_prefix_length).ok()?;
             message.header.flags = Default::default();
             (message.header.protocol == TAG.into()).then_some(Tagged {
                 key: RouteKey {
@@ -80,6 +78,23 @@ impl Rtnetlink {
         filter.header.protocol = TAG.into();
         let all = self.dump("list routes", Message::GetRoute(filter))?;
         Ok(all.into_iter().filter_map(found).collect())
+    }
+
+    /// Lists the destinations of the main table's routes through a device.
+    pub fn destinations_via(&self, device: u32) -> Result<Vec<IpNet>, Error> {
+        let mut destinations = Vec::new();
+        for version in crate::sysctl::versions() {
+            let mut filter = RouteMessage::default();
+            filter.header.address_family = family(version);
+            filter.header.table = Route::MAIN_TABLE as u8;
+            filter.attributes = vec![RouteAttribute::Oif(device)];
+            for message in self.dump("list routes", Message::GetRoute(filter))? {
+                if let Message::NewRoute(route) = message {
+                    destinations.extend(destination(&route));
+                }
+            }
+        }
+        Ok(destinations)
     }
 
     /// Looks up the route to `ip`, like `ip route get`. Returns `None` if there is none.
@@ -107,6 +122,18 @@ impl Rtnetlink {
             _ => None,
         }
     }
+}
+
+fn destination(route: &RouteMessage) -> Option<IpNet> {
+    let mut ip = version(route.header.address_family)?.everything().addr();
+    for attribute in &route.attributes {
+        match attribute {
+            RouteAttribute::Destination(Inet(address)) => ip = (*address).into(),
+            RouteAttribute::Destination(Inet6(address)) => ip = (*address).into(),
+            _ => {}
+        }
+    }
+    IpNet::new(ip, route.header.destination_prefix_length).ok()
 }
 
 fn route_message(route: &Route, metric: u32) -> RouteMessage {

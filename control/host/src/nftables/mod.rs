@@ -2,10 +2,10 @@
 //! fetches every element of every set before it lists anything.
 
 mod program;
-mod query;
+pub(crate) mod query;
 mod script;
 
 pub use self::program::{find, run};
-pub use self::query::counters;
-pub(crate) use self::query::{chains, tables};
+pub(crate) use self::query::tables;
+pub use self::query::{Count, chains, counters, expiring_addresses, socket_counters};
 pub(crate) use self::script::{MARKER_CHAIN, Script};

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
-use std::sync::Arc;
+
+use imbl::OrdMap;
+use imbl::ordmap::DiffItem;
 
 use super::{program, query};
-use crate::{Chain, Element, Error, Family, NftExpr, Ruleset, Set, Table};
+use crate::{Chain, Element, Error, Family, MapValue, NftExpr, Ruleset, Set, Table};
 
 /// An empty chain in each of our tables. It shows that the table's owner uses the netlink lock, and
 /// not the abstract socket of earlier builds (see `lock`).
@@ -114,7 +116,8 @@ impl Script {
                 line(format!("delete set {table} {name}"));
                 continue;
             };
-            let gone = missing_from(set, Some(next)).map(|(element, _)| element.to_string());
+            let gone = missing_from(&set.elements, &next.elements);
+            let gone = gone.map(|(element, _)| element.to_string());
             if let Some(list) = list(gone) {
                 line(format!("delete element {table} {name} {list}"));
             }
@@ -146,8 +149,9 @@ impl Script {
                 } = set;
                 line(format!("add {kind} {table} {name} {{ {definition}; }}"));
             }
-            let added = missing_from(set, before).map(|entry| match entry {
-                (element, Some(chain)) => format!("{element} : goto {chain}"),
+            let present = before.map(|set| set.elements.clone()).unwrap_or_default();
+            let added = missing_from(&set.elements, &present).map(|entry| match entry {
+                (element, Some(value)) => format!("{element} : {value}"),
                 (element, None) => element.to_string(),
             });
             if let Some(list) = list(added) {
@@ -174,17 +178,16 @@ fn changed<'a, K: Ord, V: PartialEq>(
     })
 }
 
-/// The elements of `ours` that `theirs` lacks, or maps to another chain.
+/// The elements of `ours` that `theirs` lacks, or maps to another value.
 fn missing_from<'a>(
-    ours: &'a Set,
-    theirs: Option<&'a Set>,
-) -> impl Iterator<Item = (&'a Element, &'a Option<NftExpr>)> {
-    static NONE: BTreeMap<Element, Option<NftExpr>> = BTreeMap::new();
-    match theirs {
-        Some(theirs) if Arc::ptr_eq(&ours.elements, &theirs.elements) => changed(&NONE, &NONE),
-        Some(theirs) => changed(&ours.elements, &theirs.elements),
-        None => changed(&ours.elements, &NONE),
-    }
+    ours: &'a OrdMap<Element, Option<MapValue>>,
+    theirs: &'a OrdMap<Element, Option<MapValue>>,
+) -> impl Iterator<Item = (&'a Element, &'a Option<MapValue>)> {
+    ours.diff(theirs).filter_map(|difference| match difference {
+        DiffItem::Remove(element, value) => Some((element, value)),
+        DiffItem::Update { old, .. } => Some(old),
+        DiffItem::Add(..) => None,
+    })
 }
 
 /// Formats `{ a, b }`. Returns `None` for no items, since `nft` refuses an empty list.
@@ -207,7 +210,7 @@ mod tests {
         table.chains.insert(nft!("input"), chain);
         for slot in 0..1000 {
             let slots = table.map(nft!("slots"), "type mark : verdict");
-            slots.send_to(Element::Number(slot), nft!("a"));
+            slots.put(Element::Number(slot), MapValue::Goto(nft!("a")));
         }
         table
     }
@@ -227,7 +230,7 @@ mod tests {
         let moved = script(|table| {
             let slots = table.map(nft!("slots"), "");
             slots.remove(Element::Number(3));
-            slots.send_to(Element::Number(7), nft!("b"));
+            slots.put(Element::Number(7), MapValue::Goto(nft!("b")));
         });
         assert_eq!(
             moved,

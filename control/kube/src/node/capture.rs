@@ -1,4 +1,4 @@
-//! The nftables rules that bring Service traffic to us, without conntrack or NAT.
+//! The nftables rules of the proxy path, which bring Service traffic to us without conntrack or NAT.
 //!
 //! `tproxy` hands packets for a Service address to one socket for each protocol and family, and a
 //! packet mark routes them to this host. Service addresses are never assigned to the host. So a
@@ -9,13 +9,14 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use ringway_host::{
-    Chain, Element, Family, Feature, HostState, IpVersion, Marks, NftExpr, Rule, Ruleset, nft,
+    Chain, Element, IpVersion, Marks, NftExpr, Rule, Ruleset, Table, Transport, nft,
 };
 use ringway_host::{sysctl, transparent};
-use ringway_lb::{ListenAddress, Protocol};
+use ringway_lb::ListenAddress;
 
 use super::frontends::Frontend;
 use super::host_scan::Bridge;
+use super::syntax::{NOT_SYN, address_type, frontends_type, set, to};
 
 /// How long the `looped` sets remember an idle flow between us and a process on this host. Packets
 /// that the host sends pass no hook that can look up a socket before routing, so the rules match
@@ -35,83 +36,101 @@ pub enum SetEntry {
     Bound(Frontend),
     /// New clients are refused before their handshake.
     Closed(Frontend),
+    /// The kernel path has just taken the address over. Handshakes under way still reach us.
+    Leaving(Frontend),
 }
 
-/// The node role's share of the host state.
-#[derive(Clone)]
 pub struct Capture {
-    services: Feature,
-    /// The bridge rules are a separate feature, so that a kernel without nftables for bridges loses
-    /// only them.
-    bridges: Feature,
-    marks: Marks,
-    route_table: u32,
-    sockets: Vec<ListenAddress>,
+    pub marks: Marks,
+    pub route_table: u32,
+    /// The addresses of our TPROXY sockets.
+    pub sockets: Vec<ListenAddress>,
+}
+
+impl SetEntry {
+    /// Returns the name of the entry's set, and its element.
+    pub(super) fn element(self) -> (NftExpr, Element) {
+        let (name, frontend) = match self {
+            Self::ClusterIp(ip) => {
+                return (set(IpVersion::of(ip), "cluster_ips"), Element::Address(ip));
+            }
+            Self::Captured(frontend) => ("captured", frontend),
+            Self::Bound(frontend) => ("bound", frontend),
+            Self::Closed(frontend) => ("closed", frontend),
+            Self::Leaving(frontend) => ("leaving", frontend),
+        };
+        (set(frontend.version(), name), frontend.element())
+    }
 }
 
 impl Capture {
-    /// Changes nothing on the host yet. Rules left by a killed process keep protecting the Service
-    /// addresses until the first sync.
-    pub fn new(
-        host_state: &HostState,
-        marks: Marks,
-        route_table: u32,
-        sockets: Vec<ListenAddress>,
-    ) -> Self {
-        Self {
-            services: host_state.feature("services"),
-            bridges: host_state.feature("bridges"),
-            marks,
-            route_table,
-            sockets,
+    /// A base chain that only these rules have.
+    pub(super) const FIRST_CHAIN: &str = "prerouting";
+
+    /// Adds the routing rules and routes that deliver marked packets to this host.
+    pub(super) fn add_routing(&self, state: &mut Ruleset) {
+        transparent::deliver_marked(state, self.marks, self.route_table);
+        state.rules.extend(sysctl::versions().map(|version| Rule {
+            version,
+            priority: 99,
+            mark: self.marks.divert,
+            from_this_host: false,
+            table: self.route_table,
+        }));
+    }
+
+    /// Returns the chains, with empty sets.
+    ///
+    /// With `beside_dnat`, a proxied address may still have connections from its time on the kernel
+    /// path. Only conntrack can tell those, so a TCP packet that belongs to none of our sockets
+    /// passes conntrack before it is captured, and our bound ports are tracked.
+    pub(super) fn table(&self, beside_dnat: bool, bridges_generation: u64) -> Table {
+        let mut table = Table::default();
+        for version in IpVersion::BOTH {
+            let address = address_type(version);
+            table.set(set(version, "cluster_ips"), nft!("type {}", address));
+            for name in ["captured", "bound", "closed", "leaving"] {
+                table.set(set(version, name), frontends_type(version));
+            }
+            let end = nft!("{} . inet_service", address);
+            let flags = "flags dynamic, timeout; size 1048576";
+            let flows = nft!("type {} . {} . inet_proto; {}", end, end, flags);
+            table.dynamic_set(set(version, "looped"), flows);
         }
-    }
-
-    /// Removes and adds set entries. The first call also declares the sets and rules.
-    pub fn change<'a>(
-        &self,
-        removed: impl Iterator<Item = &'a SetEntry>,
-        added: impl Iterator<Item = &'a SetEntry>,
-    ) {
-        self.services.edit(|state| {
-            if state.tables.is_empty() {
-                self.declare(state);
-            }
-            let steps = removed.map(|entry| (entry, false));
-            for (&entry, is_wanted) in steps.chain(added.map(|entry| (entry, true))) {
-                let (name, element) = element(entry);
-                match state.table(Family::Inet).sets.get_mut(&name) {
-                    Some(set) if is_wanted => set.insert(element),
-                    Some(set) => set.remove(element),
-                    None => {}
-                }
-            }
-        });
-    }
-
-    /// Updates the rules for bridges under `br_netfilter`. Call it after the first
-    /// [`change`](Self::change), and whenever those bridges change.
-    pub fn set_bridges(&self, bridges: &[Bridge]) {
-        let delivered = has_mark(self.marks.deliver);
-        // `br_netfilter` runs the IP prerouting hooks while it bridges a frame, and then loses the
-        // socket that `tproxy` chose. Its own hook, at the lowest priority number, skips the IP
-        // stack's prerouting pass. This chain repeats `tproxy` before that hook. It must be the
-        // newer hook of that priority to run first.
-        self.services.edit(|state| {
-            let chains = &mut state.table(Family::Inet).chains;
-            let again = self
+        let mut add = |name: &'static str, chain| table.chains.insert(nft!("{}", name), chain);
+        let hook = nft!("type filter hook prerouting priority raw");
+        add(
+            Self::FIRST_CHAIN,
+            Chain::hooked(hook, self.prerouting(beside_dnat)),
+        );
+        let hook = nft!("type route hook output priority raw");
+        add("output", Chain::hooked(hook, self.output(beside_dnat)));
+        let hook = nft!("type filter hook input priority filter - 10");
+        add("input", Chain::hooked(hook, self.input()));
+        let hook = nft!("type filter hook forward priority filter - 10");
+        add("forward", Chain::hooked(hook, forward()));
+        let refuse_new = vec![nft!("{} accept", NOT_SYN), nft!("goto refuse")];
+        add("refuse_new", Chain::plain(refuse_new));
+        add("bridged", self.bridged(bridges_generation));
+        if beside_dnat {
+            let deliver = self
                 .tproxy()
-                .map(|rule| nft!("meta {} {}", delivered, rule));
-            let hook = nft!("type filter hook prerouting priority -2147483648");
-            let mut chain = Chain::hooked(hook, again.collect());
-            chain.generation = chains
-                .get(&nft!("bridged"))
-                .map_or(0, |old| old.generation + 1);
-            chains.insert(nft!("bridged"), chain);
-        });
-        // A pod's reply to a client on the same bridge would be bridged straight to that client, so
-        // redirect it to the host. The rules match bridges by subnet, since many kernels cannot
-        // match a bridge by name.
+                .map(|rule| nft!("{} {}", rule, mark(self.marks.deliver)));
+            let hook = nft!("type filter hook prerouting priority mangle");
+            add("tracked_prerouting", self.after_conntrack(hook, deliver));
+            let divert = IpVersion::BOTH
+                .map(|version| nft!("{} {}", to(version, "captured"), mark(self.marks.divert)));
+            let hook = nft!("type route hook output priority mangle");
+            add("tracked_output", self.after_conntrack(hook, divert));
+        }
+        table
+    }
+
+    /// Returns the rules for bridges under `br_netfilter`. A pod's reply to a client on the same
+    /// bridge would be bridged straight to that client, so they redirect it to the host. They match
+    /// bridges by subnet, since many kernels cannot match a bridge by name.
+    pub(super) fn bridge_rules(&self, bridges: &[Bridge]) -> Vec<NftExpr> {
+        let delivered = has_mark(self.marks.deliver);
         let mut rules = Vec::new();
         for Bridge { mac, subnets } in bridges {
             let to_host = nft!("meta pkttype set host ether daddr set {}", *mac);
@@ -121,62 +140,28 @@ impl Capture {
                 rules.push(nft!("meta {} {} {}", delivered, within, to_host));
             }
         }
-        self.bridges.edit(|state| {
-            state.tables.clear();
-            if !rules.is_empty() {
-                let chain = Chain::hooked(nft!("type filter hook prerouting priority 100"), rules);
-                let table = state.table(Family::Bridge);
-                table.chains.insert(nft!("prerouting"), chain);
-            }
-        });
+        rules
     }
 
-    /// Waits until the host has every change so far.
-    pub async fn applied(&self) -> Result<(), ringway_host::Error> {
-        self.services.applied().await
-    }
-
-    fn declare(&self, state: &mut Ruleset) {
-        transparent::deliver_marked(state, self.marks, self.route_table);
-        state.rules.extend(sysctl::versions().map(|version| Rule {
-            version,
-            priority: 99,
-            mark: self.marks.divert,
-            from_this_host: false,
-            table: self.route_table,
-        }));
-        let table = state.table(Family::Inet);
-        for version in IpVersion::BOTH {
-            table.set(
-                set(version, "cluster_ips"),
-                version.pick("type ipv4_addr", "type ipv6_addr"),
-            );
-            for name in ["captured", "bound", "closed"] {
-                table.set(set(version, name), version.pick(FRONTENDS_V4, FRONTENDS_V6));
-            }
-            table.set(set(version, "looped"), version.pick(FLOWS_V4, FLOWS_V6));
+    /// `br_netfilter` runs the IP prerouting hooks while it bridges a frame, and then loses the
+    /// socket that `tproxy` chose. Its own hook, at the lowest priority number, skips the IP stack's
+    /// prerouting pass. This chain repeats `tproxy` before that hook. It must be the newer hook of
+    /// that priority to run first, so it has a new `generation` whenever the bridges change.
+    fn bridged(&self, generation: u64) -> Chain {
+        let delivered = has_mark(self.marks.deliver);
+        let again = self
+            .tproxy()
+            .map(|rule| nft!("meta {} {}", delivered, rule));
+        let hook = nft!("type filter hook prerouting priority -2147483648");
+        Chain {
+            generation,
+            ..Chain::hooked(hook, again.collect())
         }
-        let mut add = |name: &'static str, chain| table.chains.insert(nft!("{}", name), chain);
-        let hook = nft!("type filter hook prerouting priority raw");
-        add("prerouting", Chain::hooked(hook, self.prerouting()));
-        let hook = nft!("type route hook output priority raw");
-        add("output", Chain::hooked(hook, self.output()));
-        let hook = nft!("type filter hook input priority filter - 10");
-        add("input", Chain::hooked(hook, self.input()));
-        let hook = nft!("type filter hook forward priority filter - 10");
-        add("forward", Chain::hooked(hook, forward()));
-        let reset = nft!("meta l4proto tcp reject with tcp reset");
-        add("refuse", Chain::plain(vec![reset, nft!("reject")]));
-        let established = nft!("tcp flags & (syn | ack) != syn accept");
-        add(
-            "refuse_new",
-            Chain::plain(vec![established, nft!("goto refuse")]),
-        );
     }
 
-    fn prerouting(&self) -> Vec<NftExpr> {
+    fn prerouting(&self, beside_dnat: bool) -> Vec<NftExpr> {
         let ours = has_mark(self.marks.untracked);
-        let take = notrack_and_mark(self.marks.deliver);
+        let take = nft!("notrack {}", mark(self.marks.deliver));
         let mut rules = vec![
             // Do not capture our own connections to an endpoint on this host, which may have the
             // same address and port as its Service.
@@ -184,9 +169,32 @@ impl Capture {
             // This matches any protocol, so that ICMP errors arrive too.
             nft!("socket {} socket wildcard 0 {}", ours, take),
         ];
+        for version in IpVersion::BOTH {
+            rules.push(nft!(
+                "{} {}",
+                to(version, "bound"),
+                self.pass_bound(beside_dnat)
+            ));
+            rules.push(nft!(
+                "{} socket wildcard 0 accept",
+                to_own_cluster_ip(version)
+            ));
+            if beside_dnat {
+                // A socket's mark cannot be read during its handshake.
+                let handshake = |name| {
+                    nft!(
+                        "{} {} socket transparent 1 {}",
+                        NOT_SYN,
+                        to(version, name),
+                        take
+                    )
+                };
+                rules.extend(["captured", "leaving"].map(handshake));
+                rules.push(nft!("{} {} accept", NOT_SYN, to(version, "captured")));
+            }
+        }
         rules.extend(self.tproxy().map(|rule| nft!("{} {}", rule, take)));
         for version in IpVersion::BOTH {
-            rules.push(nft!("{} notrack accept", to(version, "bound")));
             // A client may reach a host-network pod directly, from an address and port that we once
             // used on its behalf. Remove that flow from `looped`, or the pod's replies would be
             // diverted to us.
@@ -196,9 +204,9 @@ impl Capture {
         rules
     }
 
-    fn output(&self) -> Vec<NftExpr> {
+    fn output(&self, beside_dnat: bool) -> Vec<NftExpr> {
         let ours = has_mark(self.marks.untracked);
-        let divert = notrack_and_mark(self.marks.divert);
+        let divert = nft!("notrack {}", mark(self.marks.divert));
         let remember = |version, key: &NftExpr| {
             let set = set(version, "looped");
             let seconds = LOOPED_TIMEOUT.as_secs();
@@ -211,16 +219,28 @@ impl Capture {
         rules.push(nft!("meta {} notrack accept", ours));
         for version in IpVersion::BOTH {
             let flow = flow(version);
-            let is_looped = nft!("{} {} @{}", TCP_OR_UDP, flow, set(version, "looped"));
+            let looped = set(version, "looped");
+            let is_looped = nft!("{} {} @{}", TCP_OR_UDP, flow, looped);
             let bound = set(version, "bound");
             let from_bound = nft!("{} saddr . meta l4proto . th sport @{}", version, bound);
+            let captured = to(version, "captured");
+            if beside_dnat {
+                rules.push(nft!(
+                    "{} {} {} != @{} accept",
+                    NOT_SYN,
+                    captured,
+                    flow,
+                    looped
+                ));
+            }
             rules.extend([
-                nft!("{} {}", to(version, "captured"), divert),
+                nft!("{} accept", to_own_cluster_ip(version)),
+                nft!("{} {}", captured, divert),
                 nft!("{} {}", FLOW_STARTS[0], forget(version, &flow)),
                 nft!("{} {} {}", is_looped, remember(version, &flow), divert),
                 nft!("{} goto refuse_new", to(version, "closed")),
-                nft!("{} notrack accept", to(version, "bound")),
-                nft!("{} notrack accept", from_bound),
+                nft!("{} {}", to(version, "bound"), self.pass_bound(beside_dnat)),
+                nft!("{} {}", from_bound, self.pass_bound(beside_dnat)),
                 refuse_cluster_ips(version),
             ]);
         }
@@ -230,9 +250,18 @@ impl Capture {
     fn input(&self) -> Vec<NftExpr> {
         let ours = has_mark(self.marks.untracked);
         let mut rules = vec![nft!("iif lo meta {} accept", ours)];
-        // A captured packet that missed our TPROXY socket must not reach another socket.
-        let captured = IpVersion::BOTH.map(|version| to(version, "captured"));
-        rules.extend(captured.map(|to| nft!("{} socket transparent 0 goto refuse", to)));
+        for version in IpVersion::BOTH {
+            let own = to_own_cluster_ip(version);
+            rules.extend([
+                nft!("{} socket wildcard 0 accept", own),
+                nft!("{} {} accept", own, NOT_SYN),
+                // A captured packet that missed our TPROXY socket must not reach another socket.
+                nft!(
+                    "{} socket transparent 0 goto refuse",
+                    to(version, "captured")
+                ),
+            ]);
+        }
         rules.push(nft!("meta {} accept", has_mark(self.marks.deliver)));
         let closed = IpVersion::BOTH.map(|version| to(version, "closed"));
         rules.extend(closed.map(|to| nft!("{} goto refuse_new", to)));
@@ -241,28 +270,34 @@ impl Capture {
         rules
     }
 
+    /// Builds a chain that applies `rules` to the packets that conntrack does not translate, and
+    /// that the earlier chains have not marked.
+    fn after_conntrack(&self, hook: NftExpr, rules: impl IntoIterator<Item = NftExpr>) -> Chain {
+        let marked = nft!("meta mark & {} != 0 accept", self.marks.bits());
+        let mut all = vec![nft!("ct status dnat accept"), marked];
+        all.extend(rules);
+        Chain::hooked(hook, all)
+    }
+
+    /// Lets a packet of a bound port pass. It is marked like all of the proxy's packets, so that one
+    /// rule can let them through a firewall.
+    fn pass_bound(&self, is_tracked: bool) -> NftExpr {
+        let notrack = if is_tracked { "" } else { "notrack " };
+        nft!("{}{}", notrack, mark(self.marks.untracked))
+    }
+
     fn tproxy(&self) -> impl Iterator<Item = NftExpr> {
         self.sockets.iter().map(|socket| {
             let ip = socket.local().ip();
             let version = IpVersion::of(ip);
             let address = version.pick(nft!("{}", ip), nft!("[{}]", ip));
-            let protocol = match socket.protocol {
-                Protocol::Tcp => libc::IPPROTO_TCP as u32,
-                Protocol::Udp => libc::IPPROTO_UDP as u32,
-            };
+            let protocol = Transport::from(socket.protocol).number();
             let captured = to(version, "captured");
             let tproxy = nft!("tproxy {} to {}:{}", version, address, socket.port);
             nft!("meta l4proto {} {} {}", protocol, captured, tproxy)
         })
     }
 }
-
-const FRONTENDS_V4: &str = "type ipv4_addr . inet_proto . inet_service";
-const FRONTENDS_V6: &str = "type ipv6_addr . inet_proto . inet_service";
-const FLOWS_V4: &str = "type ipv4_addr . inet_service . ipv4_addr . inet_service . inet_proto; \
-                        flags dynamic, timeout; size 1048576";
-const FLOWS_V6: &str = "type ipv6_addr . inet_service . ipv6_addr . inet_service . inet_proto; \
-                        flags dynamic, timeout; size 1048576";
 
 const TCP_OR_UDP: &str = "meta l4proto { 6, 17 }";
 /// Matches for the packets that may start a flow: one for TCP, one for UDP.
@@ -286,31 +321,16 @@ fn refuse_cluster_ips(version: IpVersion) -> NftExpr {
     nft!("{} daddr @{} goto refuse", version, cluster_ips)
 }
 
-fn element(entry: SetEntry) -> (NftExpr, Element) {
-    let socket = |name, Frontend { protocol, address }| {
-        let element = Element::Socket(address.ip(), protocol, address.port());
-        (set(IpVersion::of(address.ip()), name), element)
-    };
-    match entry {
-        SetEntry::ClusterIp(ip) => (set(IpVersion::of(ip), "cluster_ips"), Element::Address(ip)),
-        SetEntry::Captured(frontend) => socket("captured", frontend),
-        SetEntry::Bound(frontend) => socket("bound", frontend),
-        SetEntry::Closed(frontend) => socket("closed", frontend),
-    }
+/// Matches packets for a ClusterIP that is also an address of this host. A program that binds that
+/// very address gets them, as NodeLocal DNSCache does for the cluster's DNS.
+fn to_own_cluster_ip(version: IpVersion) -> NftExpr {
+    let cluster_ips = set(version, "cluster_ips");
+    nft!("{} daddr @{} fib daddr type local", version, cluster_ips)
 }
 
-fn set(version: IpVersion, name: &'static str) -> NftExpr {
-    nft!("{}_{}", version, name)
-}
-
-/// Matches packets whose destination is in the set `name`.
-fn to(version: IpVersion, name: &'static str) -> NftExpr {
-    let set = set(version, name);
-    nft!("{} daddr . meta l4proto . th dport @{}", version, set)
-}
-
-fn notrack_and_mark(bit: u32) -> NftExpr {
-    nft!("notrack meta mark set meta mark | {} accept", bit)
+/// Sets a bit of the packet's mark, and ends the chain.
+fn mark(bit: u32) -> NftExpr {
+    nft!("meta mark set meta mark | {} accept", bit)
 }
 
 fn has_mark(bit: u32) -> NftExpr {

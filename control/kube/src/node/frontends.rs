@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
-use ringway_lb::Protocol;
+use ringway_host::{Element, IpVersion, Transport};
 
 use super::info::NodeInfo;
 use crate::objects::{Id, Port, Service};
@@ -23,7 +23,7 @@ pub(super) enum FrontendKind {
 /// An address at which clients reach a Service.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct Frontend {
-    pub protocol: Protocol,
+    pub protocol: Transport,
     pub address: SocketAddr,
 }
 
@@ -73,7 +73,7 @@ impl FrontendKind {
         };
         let frontend = |&ip: &IpAddr| {
             Some(Frontend {
-                protocol: port.protocol?,
+                protocol: port.transport(),
                 address: SocketAddr::new(ip, number?),
             })
         };
@@ -91,7 +91,22 @@ impl FrontendKind {
     }
 }
 
+impl Frontend {
+    pub(super) fn version(self) -> IpVersion {
+        IpVersion::of(self.address.ip())
+    }
+
+    pub(super) fn element(self) -> Element {
+        Element::Socket(self.address.ip(), self.protocol, self.address.port())
+    }
+}
+
 impl Claims {
+    /// Lists every frontend that some Service claims.
+    pub fn frontends(&self) -> impl Iterator<Item = Frontend> {
+        self.by_frontend.keys().copied()
+    }
+
     pub(super) fn winner(&self, frontend: Frontend) -> Option<&Claim> {
         self.by_frontend.get(&frontend)?.first()
     }

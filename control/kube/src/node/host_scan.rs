@@ -1,4 +1,4 @@
-//! The host's addresses and bridges, which change as pods come and go.
+//! The host's addresses, bridges and overlay network, which change as pods come and go.
 
 use std::io;
 use std::net::IpAddr;
@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use if_addrs::IfAddr;
 use ipnet::IpNet;
-use ringway_host::{IpVersion, Mac, Rtnetlink, sysctl};
+use ringway_host::{IpVersion, Link, LinkKind, Mac, Rtnetlink, sysctl};
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use tokio::net::UdpSocket;
@@ -21,9 +21,12 @@ pub struct HostScan {
     pub bridges: Vec<Bridge>,
     /// The subnets of the bridges without `br_netfilter`.
     pub(super) unfiltered_subnets: Vec<IpNet>,
+    /// For each family, the smallest network that holds all that is routed into tunnels. The pods
+    /// of other nodes are in it.
+    pub(super) overlay_networks: Vec<IpNet>,
 }
 
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct Bridge {
     pub(super) mac: Mac,
     pub(super) subnets: Vec<IpNet>,
@@ -38,17 +41,19 @@ impl HostScan {
     pub fn take() -> Option<Self> {
         let mut interfaces = if_addrs::get_if_addrs().ok()?;
         interfaces.retain(|interface| !interface.is_link_local() || interface.ip().is_ipv4());
-        let links = Rtnetlink::open().and_then(|netlink| netlink.links()).ok()?;
+        let rtnetlink = Rtnetlink::open().ok()?;
+        let links = rtnetlink.links().ok()?;
         let is_filtered = |version: IpVersion| {
             let program = version.pick("iptables", "ip6tables");
             sysctl::read(&format!("net/bridge/bridge-nf-call-{program}")) == Some(1)
         };
         let mut scan = Self {
             addresses: interfaces.iter().map(if_addrs::Interface::ip).collect(),
+            overlay_networks: overlay_networks(&rtnetlink, &links)?,
             ..Self::default()
         };
         scan.addresses.sort_unstable();
-        for link in links.iter().filter(|link| link.is_bridge) {
+        for link in links.iter().filter(|link| link.kind == LinkKind::Bridge) {
             let own = interfaces
                 .iter()
                 .filter(|found| found.index == Some(link.index));
@@ -86,6 +91,29 @@ impl HostChanges {
         let is_empty = |error: io::Error| error.raw_os_error() != Some(libc::ENOBUFS);
         while !self.0.try_recv(&mut [0; 1]).is_err_and(is_empty) {}
     }
+}
+
+fn overlay_networks(rtnetlink: &Rtnetlink, links: &[Link]) -> Option<Vec<IpNet>> {
+    let mut routed = Vec::new();
+    for link in links {
+        if link.kind == LinkKind::Overlay && link.is_up && !link.is_ours {
+            routed.extend(rtnetlink.destinations_via(link.index).ok()?);
+        }
+    }
+    routed.retain(|network| match network.addr() {
+        IpAddr::V4(ip) => !ip.is_link_local(),
+        IpAddr::V6(ip) => !ip.is_unicast_link_local(),
+    });
+    let enclosing = |version| {
+        let mut own = routed
+            .iter()
+            .filter(|it| IpVersion::of(it.addr()) == version);
+        let first = *own.next()?;
+        own.try_fold(first, |so_far, next| {
+            std::iter::successors(Some(so_far), IpNet::supernet).find(|it| it.contains(next))
+        })
+    };
+    Some(IpVersion::BOTH.into_iter().filter_map(enclosing).collect())
 }
 
 fn subnet(address: &IfAddr) -> Option<IpNet> {

@@ -5,10 +5,12 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 use ringway_config::schema::Settings;
+use ringway_host::Transport;
 use ringway_lb::{Networks, Protocol};
 use tracing::{info, warn};
 
 use super::host_scan::HostScan;
+use super::path::PathChoice;
 use crate::objects::{Endpoint, Node};
 
 #[derive(Default, PartialEq)]
@@ -19,13 +21,15 @@ pub struct NodeInfo {
     /// This host's addresses.
     pub(super) host: Arc<Networks>,
     /// The Node's `podCIDRs` and `cluster_cidr` together.
-    pub(super) pods: Arc<Networks>,
+    pub pods: Arc<Networks>,
     node_networks: Vec<IpNet>,
     cluster_networks: Vec<IpNet>,
+    overlay_networks: Vec<IpNet>,
     /// The subnets of bridges without `br_netfilter`, where our rules miss frames between pods.
     pub(super) unfiltered_subnets: Vec<IpNet>,
     pub(super) masquerade_all: bool,
     pub(super) privileges: Privileges,
+    pub paths: PathChoice,
 }
 
 /// What the process's privileges allow.
@@ -41,7 +45,13 @@ pub enum Privileges {
 }
 
 impl NodeInfo {
-    pub fn new(settings: &Settings, node: &Node, scan: &HostScan, privileges: Privileges) -> Self {
+    pub fn new(
+        settings: &Settings,
+        node: &Node,
+        scan: &HostScan,
+        privileges: Privileges,
+        paths: PathChoice,
+    ) -> Self {
         let wanted = &settings.nodeport_addresses;
         let mut node_port_addresses = scan.addresses.clone();
         node_port_addresses.retain(|ip| wanted.networks.iter().any(|net| net.contains(ip)));
@@ -60,9 +70,11 @@ impl NodeInfo {
             pods: Arc::new(pods.copied().collect()),
             node_networks: node.pod_networks.clone(),
             cluster_networks: settings.cluster_cidr.clone(),
+            overlay_networks: scan.overlay_networks.clone(),
             unfiltered_subnets: scan.unfiltered_subnets.clone(),
             masquerade_all: settings.masquerade_all,
             privileges,
+            paths,
         }
     }
 
@@ -86,12 +98,16 @@ impl NodeInfo {
         has_family_of(&self.node_networks, ip) || has_family_of(&self.cluster_networks, ip)
     }
 
-    /// Whether an endpoint is known to be outside the cluster, and so may have no route back to a
-    /// client pod. The CNI plug-in would normally masquerade such traffic, but ours bypasses
-    /// conntrack, which NAT needs.
-    pub(super) fn is_outside_cluster(&self, endpoint: &Endpoint) -> bool {
+    /// Whether an endpoint is known to be outside the pod network, as one on another node's own
+    /// address is. It may have no route back to a client pod, or one that fails its reverse path
+    /// check. The CNI plug-in would normally masquerade such traffic, but ours bypasses conntrack,
+    /// which NAT needs.
+    pub(super) fn is_outside_pod_network(&self, endpoint: &Endpoint) -> bool {
         let ip = endpoint.ip;
+        let misses_overlay = has_family_of(&self.overlay_networks, ip)
+            && !self.overlay_networks.iter().any(|it| it.contains(&ip));
         let can_tell = has_family_of(&self.cluster_networks, ip)
+            || misses_overlay
             || endpoint.node.is_none() && self.knows_pod_cidr(ip);
         let is_here = endpoint.is_on(&self.name) || self.host.contains(ip);
         can_tell && !is_here && !self.pods.contains(ip)
@@ -109,8 +125,9 @@ impl Privileges {
         }
     }
 
-    pub(super) fn can_tproxy(&self, protocol: Protocol) -> bool {
-        self.missing_for_tproxy(protocol).is_none()
+    pub(super) fn can_tproxy(&self, transport: Transport) -> bool {
+        let protocol = transport.protocol();
+        protocol.is_some_and(|protocol| self.missing_for_tproxy(protocol).is_none())
     }
 
     /// Whether our nftables rules are on the host. Preserving a client's address needs them.

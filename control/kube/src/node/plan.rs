@@ -1,5 +1,5 @@
-//! The node role's planner: translates one Service into listeners, pools and nftables set entries,
-//! without I/O.
+//! The node role's planner: translates one Service into listeners, pools and what its path needs in
+//! nftables, without I/O.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -11,23 +11,29 @@ use ringway_config::keys::parse::Auto;
 use ringway_config::load::service_defaults::{Defaults, Rules};
 use ringway_config::schema::KubernetesRole::Node;
 use ringway_config::schema::{Listener, Mode, Name, Pool, SourceOverride};
-use ringway_host::IpVersion;
-use ringway_lb::{Networks, Protocol};
+use ringway_host::{IpVersion, Transport};
+use ringway_lb::Networks;
 
 use super::capture::{LOOPED_TIMEOUT, SetEntry};
+use super::dnat::{self, Access, Masquerade};
 use super::frontends::{Claims, Frontend, FrontendKind};
 use super::info::NodeInfo;
+use super::path::Path;
 use crate::annotations::annotate;
 use crate::endpoints::{Endpoints, Locality, Scope};
-use crate::objects::{Port, Service, Slice};
+use crate::objects::{Endpoint, Port, Service, Slice};
 use crate::translate::{self, Resources, restrict, source_ranges};
 use crate::warning::{EventReason, Warning};
 
 /// Everything that the node needs to serve one Service.
 #[derive(Default)]
 pub struct Plan {
+    pub path: Path,
     pub resources: Resources,
+    /// What the proxy path needs in nftables.
     pub set_entries: BTreeSet<SetEntry>,
+    /// What the kernel path needs there.
+    pub dnat: dnat::ServicePlan,
     /// The ready endpoints on this node, which the health-check port counts.
     pub local_ready_ips: BTreeSet<IpAddr>,
     pub warnings: Vec<Warning>,
@@ -40,20 +46,34 @@ pub struct Planner<'a> {
 }
 
 impl Planner<'_> {
-    pub fn plan(&self, service: &Service, slices: &[Slice]) -> Plan {
+    /// Plans a Service. If it `was_proxied` and now takes the kernel path, the workers keep its
+    /// listeners, since they get its clients until the host has the new rules.
+    pub fn plan(&self, service: &Service, slices: &[Slice], was_proxied: bool) -> Plan {
         let mut plan = Plan::default();
-        let rules = annotate(self.defaults, service, slices, Node, &mut plan.warnings);
+        let mut rules = annotate(self.defaults, service, slices, Node, &mut plan.warnings);
+        let paths = &self.node.paths;
+        plan.path = paths.choose(self.defaults, service, &rules, &mut plan.warnings);
         let source_ranges = source_ranges(service, &mut plan.warnings);
-        plan.set_entries
-            .extend(service.cluster_ips.iter().copied().map(SetEntry::ClusterIp));
+        let cluster_ips = service.cluster_ips.iter().copied();
+        match plan.path {
+            Path::Proxy => plan
+                .set_entries
+                .extend(cluster_ips.map(SetEntry::ClusterIp)),
+            Path::Kernel => {
+                plan.dnat.cluster_ips.extend(cluster_ips);
+                let for_kernel = rules.into_iter().map(|it| self.defaults.for_kernel(it));
+                rules = for_kernel.collect();
+            }
+        }
         let locality = Locality {
             node: &self.node.name,
             zone: self.node.zone.as_deref(),
         };
         for (port, rules) in service.ports.iter().zip(&rules) {
-            let Some(protocol) = translate::protocol(port, &mut plan.warnings) else {
+            if plan.path == Path::Proxy && translate::protocol(port, &mut plan.warnings).is_none() {
                 continue;
-            };
+            }
+            let protocol = port.transport();
             for &cluster_ip in &service.cluster_ips {
                 let mut endpoints =
                     Endpoints::of(port, IpVersion::of(cluster_ip), slices, locality);
@@ -70,7 +90,14 @@ impl Planner<'_> {
                     .iter()
                     .filter(|it| it.ready && it.is_on(locality.node));
                 plan.local_ready_ips.extend(local_ready.map(|it| it.ip));
+                if plan.path == Path::Kernel {
+                    let may_be_here = endpoints
+                        .iter()
+                        .filter(|it| it.node.is_none() || it.is_on(locality.node));
+                    plan.dnat.hairpin.extend(may_be_here.map(|it| it.ip));
+                }
                 let service_port = ServicePort {
+                    has_workers: plan.path == Path::Proxy || was_proxied,
                     node: self.node,
                     service,
                     port,
@@ -116,7 +143,11 @@ impl Planner<'_> {
             };
             let can_bind =
                 kind == FrontendKind::NodePort || self.node.host.contains(frontend.address.ip());
-            let missing = self.node.privileges.missing_for_tproxy(frontend.protocol);
+            let proxied = frontend
+                .protocol
+                .protocol()
+                .filter(|_| plan.path == Path::Proxy);
+            let missing = proxied.and_then(|it| self.node.privileges.missing_for_tproxy(it));
             if winner.service != service_port.service.id {
                 let message = format!(
                     "{frontend} is not served, since the Service {} has it",
@@ -149,8 +180,10 @@ struct ServicePort<'a> {
     node: &'a NodeInfo,
     service: &'a Service,
     port: &'a Port,
-    protocol: Protocol,
+    protocol: Transport,
     cluster_ip: IpAddr,
+    /// Whether the workers serve the port, as they do on the proxy path and while it is being left.
+    has_workers: bool,
     rules: &'a Rules,
     endpoints: Endpoints<'a>,
 }
@@ -181,16 +214,36 @@ impl ServicePort<'_> {
             return;
         }
         let mut listener = self.rules.listener.clone();
-        let listen = |frontend: &Frontend| translate::listen(self.protocol, frontend.address);
-        listener.listen = frontends.iter().map(listen).collect();
+        let addresses = frontends.iter().map(|frontend| frontend.address);
+        match self.protocol.protocol() {
+            Some(protocol) => {
+                listener.listen = addresses
+                    .map(|it| translate::listen(protocol, it))
+                    .collect();
+            }
+            None => listener.sctp = addresses.collect(),
+        }
+        let is_node_port = kind == FrontendKind::NodePort;
         listener.captured =
-            kind != FrontendKind::NodePort && self.node.privileges.can_tproxy(self.protocol);
+            self.has_workers && !is_node_port && self.node.privileges.can_tproxy(self.protocol);
+        let keeps_socket = listener.captured || self.has_workers && is_node_port;
+        listener.in_kernel = plan.path == Path::Kernel && !keeps_socket;
         // Use one socket for each port, and not one for each worker, to save descriptors.
         listener.shards = Auto(Some(1));
         restrict(&mut listener, ranges);
 
         let widest = self.route(kind, &mut listener, plan);
-        let backends = &plan.resources.pools[&widest].backends;
+        match plan.path {
+            Path::Proxy => self.capture(frontends, &listener, &widest, plan),
+            Path::Kernel => self.translate(kind, frontends, &listener, widest, plan),
+        }
+        let name = self.name(kind.suffix());
+        plan.resources.listeners.insert(name, listener);
+    }
+
+    /// Adds the set entries that bring a listener's clients to the workers.
+    fn capture(&self, frontends: &[Frontend], listener: &Listener, widest: &Name, plan: &mut Plan) {
+        let backends = &plan.resources.pools[widest].backends;
         let is_open = !self.rules.is_closed() && backends.iter().any(|backend| backend.weight > 0);
         for &frontend in frontends {
             if !is_open {
@@ -202,8 +255,45 @@ impl ServicePort<'_> {
                 plan.set_entries.insert(SetEntry::Captured(frontend));
             }
         }
-        let name = self.name(kind.suffix());
-        plan.resources.listeners.insert(name, listener);
+    }
+
+    /// Adds the DNAT of a listener.
+    fn translate(
+        &self,
+        kind: FrontendKind,
+        frontends: &[Frontend],
+        listener: &Listener,
+        widest: Name,
+        plan: &mut Plan,
+    ) {
+        if listener.captured {
+            let leaving = frontends.iter().copied().map(SetEntry::Leaving);
+            plan.set_entries.extend(leaving);
+        }
+        let (external, pods) = self.routes(kind);
+        let is_split = external.scope != pods.scope;
+        let is_remote = |endpoint: &Endpoint| !endpoint.is_on(&self.node.name);
+        plan.dnat.listeners.push(dnat::ListenerPlan {
+            frontends: frontends.to_vec(),
+            access: Access {
+                allow: listener
+                    .allow
+                    .0
+                    .as_ref()
+                    .map(|it| it.iter().copied().collect()),
+                deny: listener.deny.iter().copied().collect(),
+            },
+            is_closed: self.rules.is_closed(),
+            pool: widest,
+            external_pool: is_split.then(|| listener.pool.as_str().into()),
+            has_endpoints_elsewhere: external.scope == Scope::Local
+                && self.endpoints.iter().any(is_remote),
+            masquerade: match (external.source, pods.source) {
+                (_, SourceIp::Masquerade) => Some(Masquerade::All),
+                (SourceIp::Masquerade, _) => Some(Masquerade::AllButPods),
+                _ => is_split.then_some(Masquerade::ThisHost),
+            },
+        });
     }
 
     /// Chooses the routes of external clients and of pods.
@@ -285,14 +375,14 @@ impl ServicePort<'_> {
     fn masquerade_backends(&self, source: SourceIp) -> impl Iterator<Item = IpNet> {
         let listener = &self.rules.listener;
         let longest_silence = match self.protocol {
-            Protocol::Tcp => listener.keepalive.unwrap_or(Duration::MAX),
-            Protocol::Udp => listener.udp_idle_timeout,
+            Transport::Tcp | Transport::Sctp => listener.keepalive.unwrap_or(Duration::MAX),
+            Transport::Udp => listener.udp_idle_timeout,
         };
         // The `looped` sets could forget a silent flow to a host-network pod.
         let may_expire = longest_silence > LOOPED_TIMEOUT / 2;
         let endpoints = self.endpoints.iter().filter(move |endpoint| {
             source == SourceIp::Preserve
-                && (self.node.is_outside_cluster(endpoint)
+                && (self.node.is_outside_pod_network(endpoint)
                     || may_expire && self.node.host.contains(endpoint.ip))
         });
         endpoints.map(|endpoint| endpoint.ip.into())
@@ -307,7 +397,9 @@ impl ServicePort<'_> {
         pools.entry(name.clone()).or_insert_with(|| Pool {
             backends: self.endpoints.backends(scope),
             affinity: self.service.affinity,
-            untracked: self.node.privileges.has_rules(),
+            in_kernel: plan.path == Path::Kernel,
+            // On the kernel path, probes are tracked like the traffic, or a firewall would drop them.
+            untracked: self.has_workers && self.node.privileges.has_rules(),
             ..self.rules.pool.clone()
         });
         name

@@ -1,17 +1,18 @@
 //! Tests of the node role's planner, on objects written as JSON.
 
-use ringway_config::schema::{Listener, Mode};
-use ringway_lb::Protocol;
+use ringway_config::schema::{Listener, Mode, ServicePath};
+use ringway_host::Transport;
 use serde_json::{Value, from_value, json};
 
 use super::capture::SetEntry;
 use super::frontends::{Claims, Frontend};
 use super::host_scan::HostScan;
 use super::info::{NodeInfo, Privileges};
+use super::path::{Path, PathChoice};
 use super::plan::{Plan, Planner};
 use crate::objects::Service;
 use crate::tests::fixtures::*;
-use crate::warning::EventReason;
+use crate::warning::{EventReason, Warning};
 
 const LOCAL_POD: &str = "10.1.0.5";
 const REMOTE_POD: &str = "10.2.0.5";
@@ -35,6 +36,7 @@ fn node(keys: &[(&str, &str)], privileges: Privileges) -> NodeInfo {
         &from_value(object).unwrap(),
         &scan,
         privileges,
+        PathChoice::default(),
     )
 }
 
@@ -45,7 +47,7 @@ fn plan_with(node: &NodeInfo, claims: &Claims, service: &Service, endpoints: &[V
         defaults,
         claims,
     }
-    .plan(service, &[slice(endpoints)])
+    .plan(service, &[slice(endpoints)], false)
 }
 
 fn plan_on(node: &NodeInfo, patch: Value, endpoints: &[Value]) -> Plan {
@@ -74,7 +76,7 @@ fn load_balancer(spec: Value) -> Value {
 
 fn tcp(address: &str) -> Frontend {
     Frontend {
-        protocol: Protocol::Tcp,
+        protocol: Transport::Tcp,
         address: address.parse().unwrap(),
     }
 }
@@ -353,4 +355,96 @@ fn annotations_are_left_to_an_edge_that_has_claimed_the_service() {
     };
     assert!(sends_header("False"));
     assert!(!sends_header("True"));
+}
+
+/// A node in `auto` that has a policy engine, and a firewall too if asked.
+fn filtered_node(has_firewall: bool) -> NodeInfo {
+    let mut node = node(&[], Privileges::All);
+    node.paths.has_policy_engine = true;
+    node.paths.has_firewall = has_firewall;
+    node
+}
+
+fn annotated(key: &str, value: &str) -> Value {
+    json!({"metadata": {"annotations": {format!("ringway/{key}"): value}}})
+}
+
+#[test]
+fn only_a_key_that_needs_the_proxy_keeps_a_service_on_it() {
+    let node = filtered_node(false);
+    for (key, value, path) in [
+        ("allow", "10.0.0.0/8", Path::Kernel),
+        ("deny", "10.0.0.0/8", Path::Kernel),
+        ("health", "tcp", Path::Kernel),
+        ("slow-start", "10s", Path::Kernel),
+        ("retries", "2", Path::Kernel),
+        ("retries", "many", Path::Kernel),
+        ("udp-replies", "1", Path::Kernel),
+        ("failback", "false", Path::Kernel),
+        ("retries", "3", Path::Proxy),
+        ("send-proxy", "v2", Path::Proxy),
+        ("max-connections", "10", Path::Proxy),
+        ("balance", "least_connections", Path::Proxy),
+    ] {
+        let plan = plan_on(&node, annotated(key, value), &two_pods());
+        assert_eq!(plan.path, path, "{key}: {value}");
+        assert_eq!(
+            listener(&plan.resources, "").in_kernel,
+            path == Path::Kernel
+        );
+        assert_eq!(plan.set_entries.is_empty(), path == Path::Kernel);
+        let warns = |it: &Warning| it.reason == EventReason::NetworkPolicyNotEnforced;
+        assert_eq!(
+            plan.warnings.iter().any(warns),
+            path == Path::Proxy,
+            "{key}"
+        );
+    }
+}
+
+#[test]
+fn a_setting_that_needs_the_proxy_is_named_in_both_warnings() {
+    let mut node = filtered_node(true);
+    node.paths.settings_needing_proxy = vec!["access_log"];
+    let plan = plan_on(&node, json!({}), &two_pods());
+    assert_eq!(plan.path, Path::Proxy);
+    let names_it = |warning: &&Warning| warning.message.contains("access_log");
+    assert_eq!(plan.warnings.iter().filter(names_it).count(), 2);
+}
+
+#[test]
+fn the_kernel_path_by_choice_drops_what_needs_the_proxy() {
+    let mut node = node(&[], Privileges::All);
+    node.paths.setting = ServicePath::Kernel;
+    let patch = merge(
+        annotated("send-proxy", "v2"),
+        annotated("deny", "10.0.0.0/8"),
+    );
+    let plan = plan_on(&node, patch, &two_pods());
+    let listener = listener(&plan.resources, "");
+    assert!(listener.send_proxy.is_none() && listener.deny.len() == 1);
+    assert!(matches!(&plan.warnings[..], [only] if only.reason == EventReason::ProxyRequired));
+}
+
+#[test]
+fn an_endpoint_that_the_overlay_does_not_reach_is_masqueraded() {
+    let scan = HostScan {
+        overlay_networks: vec!["10.2.0.0/16".parse().unwrap()],
+        ..HostScan::default()
+    };
+    let object = from_value(json!({"spec": {"podCIDRs": ["10.1.0.0/24"]}})).unwrap();
+    let node = NodeInfo::new(
+        &settings(&[]),
+        &object,
+        &scan,
+        Privileges::All,
+        PathChoice::default(),
+    );
+    let endpoints = [ready(REMOTE_POD, "there"), ready("192.0.2.2", "there")];
+    let plan = plan_on(&node, json!({}), &endpoints);
+    let for_pods = &listener(&plan.resources, "").source_overrides[0];
+    assert_eq!(
+        for_pods.masquerade_backends,
+        ["192.0.2.2/32".parse().unwrap()]
+    );
 }

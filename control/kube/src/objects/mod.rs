@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ipnet::IpNet;
+use ringway_host::Transport;
 use ringway_lb::Protocol;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -186,6 +187,10 @@ impl Id {
 }
 
 impl Port {
+    pub(crate) fn transport(&self) -> Transport {
+        self.protocol.map_or(Transport::Sctp, Transport::from)
+    }
+
     /// The port's label in the names of listeners and pools: its name, or its number if it has
     /// none. Only a Service's sole port may lack a name.
     pub(crate) fn label(&self) -> String {

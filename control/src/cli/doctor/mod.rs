@@ -17,8 +17,6 @@ use ringway_lb::{
 };
 use rustix::process::{Resource, getrlimit};
 
-use self::firewall::Firewall;
-
 /// One line of the report.
 struct Finding {
     topic: &'static str,
@@ -28,7 +26,6 @@ struct Finding {
 }
 
 pub(crate) fn report() -> String {
-    let firewall = Firewall::read();
     let mut findings = vec![
         io_uring(),
         descriptors(),
@@ -36,12 +33,8 @@ pub(crate) fn report() -> String {
         udp_buffers(),
         rp_filter(),
     ];
-    findings.extend(firewall::findings(&firewall));
-    findings.extend([
-        conntrack(),
-        capabilities(),
-        kube_proxy(firewall.as_ref().ok()),
-    ]);
+    findings.extend(firewall::findings());
+    findings.extend([conntrack(), capabilities(), kube_proxy()]);
     findings.extend(orphans());
 
     let mut out = String::new();
@@ -201,9 +194,9 @@ fn capabilities() -> Finding {
     ))
 }
 
-fn kube_proxy(firewall: Option<&Firewall>) -> Finding {
+fn kube_proxy() -> Finding {
     let is_running = ringway_host::kube_proxy::is_running();
-    let fact = match (is_running, firewall.is_some_and(|it| it.has_kube_proxy)) {
+    let fact = match (is_running, ringway_host::kube_proxy::rules().is_some()) {
         (true, _) => "is running",
         (false, true) => "has rules here",
         (false, false) => return Finding::new("kube-proxy", "not found"),

@@ -9,7 +9,7 @@
  *   drained: boolean, errors: ByCause, last_failure: ?{reason: string, age_seconds: number}}} Backend
  * @typedef {{name: string, balance: string, health: ?string, connections_queued: number,
  *   backends_available: number, unresolved: Record<string, string>, backends: Backend[]}} Pool
- * @typedef {Counts & {name: string, listen: string[], pool: ?string, sni?: Record<string, string>,
+ * @typedef {Counts & {name: string, listen: string[], path?: string, pool: ?string, sni?: Record<string, string>,
  *   connection_errors: ByCause, datagrams_dropped: ByCause}} Listener
  * @typedef {Counts & {listeners: number, backends: number, backends_available: number,
  *   connection_errors: number, datagrams_dropped: number}} Totals
@@ -129,7 +129,8 @@ function card(listener, pools) {
   const throughput = rate(`bytes ${listener.name}`, bytes(listener));
   const [first, ...others] = pools.map((pool) => section(listener, pool));
   const head = element("div", "head",
-    element("div", "", element("h2", "", listener.name), element("code", "", listener.listen.join("  ")), first?.about ?? ""),
+    element("div", "", element("h2", "", listener.name), element("code", "", listener.listen.join("  ")),
+      listener.path ? element("div", "quiet", `${listener.path} path`) : "", first?.about ?? ""),
     measure(short(active(listener)), "open"),
     measure(latest(arrivals, short), "new/s"),
     measure(latest(throughput, bitRate), "throughput"),

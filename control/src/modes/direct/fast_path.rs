@@ -11,20 +11,19 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use ipnet::IpNet;
+use ringway_host::nftables::{self, Count};
 use ringway_host::{
-    Chain, Element, Family, Feature, HostState, IpVersion, Mac, NftExpr, Table, nft, nftables,
+    Chain, Element, Family, Feature, HostState, IpVersion, Mac, MapValue, NftExpr, Table, nft,
 };
+use ringway_lb::stats::Direction::ToBackend;
 use ringway_lb::{Backend, Balance, ListenerState, MAGLEV_SEED, MAGLEV_SLOTS};
 use tracing::warn;
 
 use super::Service;
 use super::topology::Topology;
 
-const FEATURE: &str = "fast";
-
 pub(super) struct FastPath {
     feature: Feature,
-    table_name: String,
     /// The number that stands for each listener, pool and backend in nftables names, since their
     /// own names are untrusted text. Each keeps its number, so that a change rewrites only the
     /// Maglev slots whose backend changes.
@@ -45,8 +44,8 @@ enum ObjectKey {
 /// A named nftables counter, and whose statistics it feeds.
 struct NftCounter {
     owner: CounterOwner,
-    /// Packets and bytes, as last read.
-    seen: (u64, u64),
+    /// The count as last read.
+    seen: Count,
 }
 
 enum CounterOwner {
@@ -66,8 +65,7 @@ struct Builder<'a> {
 impl FastPath {
     pub(super) fn new(host_state: &HostState) -> Self {
         Self {
-            feature: host_state.feature(FEATURE),
-            table_name: host_state.instance().table(FEATURE),
+            feature: host_state.feature("fast"),
             numbers: HashMap::new(),
             next_number: 0,
             counters: HashMap::new(),
@@ -109,19 +107,16 @@ impl FastPath {
             return 0;
         }
         let mut total = 0;
-        let counts = nftables::counters(&self.table_name).unwrap_or_default();
-        for (name, (mut packets, mut bytes)) in counts {
+        let counts = nftables::counters(&self.feature.table_name()).unwrap_or_default();
+        for (name, count) in counts {
             let Some(counter) = self.counters.get_mut(&name) else {
                 continue;
             };
-            // The counters restart from zero if the table was deleted and we restored it.
-            let (old_packets, old_bytes) = std::mem::replace(&mut counter.seen, (packets, bytes));
-            if old_packets <= packets && old_bytes <= bytes {
-                packets -= old_packets;
-                bytes -= old_bytes;
-            }
+            let Count { packets, bytes } = count.since(std::mem::replace(&mut counter.seen, count));
             match &counter.owner {
-                CounterOwner::Listener(state) => state.stats.add_fast_path(packets, bytes),
+                CounterOwner::Listener(state) => {
+                    state.stats.add_from_kernel(ToBackend, packets, bytes)
+                }
                 CounterOwner::Backend(backend) => {
                     backend.stats.add_fast_path(packets, bytes);
                     total += packets;
@@ -192,7 +187,8 @@ impl Builder<'_> {
             for (ip, listen) in service.addresses_in(version) {
                 let vips = self.vips(version);
                 for port in listen.ports.clone() {
-                    vips.send_to(Element::Socket(ip, listen.protocol, port), chain.clone());
+                    let vip = Element::Socket(ip, listen.protocol.into(), port);
+                    vips.put(vip, MapValue::Goto(chain.clone()));
                 }
             }
         }
@@ -230,7 +226,8 @@ impl Builder<'_> {
         let definition = "typeof numgen inc mod 2 : verdict";
         let slots = self.table.map(name.clone(), definition);
         for (slot, owner) in (0..).zip(owners) {
-            slots.send_to(Element::Number(slot), chains[owner as usize].clone());
+            let chain = chains[owner as usize].clone();
+            slots.put(Element::Number(slot), MapValue::Goto(chain));
         }
         Some(name)
     }
@@ -261,7 +258,7 @@ impl Builder<'_> {
 
     fn counter(&mut self, name: NftExpr, owner: CounterOwner) -> NftExpr {
         let old = self.old.counters.get(&name.to_string());
-        let seen = old.map_or((0, 0), |counter| counter.seen);
+        let seen = old.map(|counter| counter.seen).unwrap_or_default();
         self.counters
             .insert(name.to_string(), NftCounter { owner, seen });
         self.table.counters.insert(name.clone());

@@ -19,6 +19,7 @@ use self::family::{Families, IoAdapter};
 use crate::state::ProcessState;
 
 pub(crate) fn write(process: Arc<ProcessState>, out: &mut dyn io::Write) -> io::Result<()> {
+    process.collect_counts();
     let mut registry = Registry::default();
     registry
         .sub_registry_with_prefix("ringway")

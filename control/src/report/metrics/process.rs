@@ -82,6 +82,14 @@ pub(super) fn write_kubernetes(out: &mut Families<'_>, sync: &SyncSnapshot) -> f
     )?;
     let help = "Services that are ours";
     out.single("kubernetes_services", help, sync.services as u64)?;
+    if let Some(paths) = sync.paths {
+        let mut family = out.family("kubernetes_services_by_path", "How they are carried")?;
+        family.add(&[("path", "proxy")], paths.proxy as u64)?;
+        family.add(&[("path", "kernel")], paths.kernel as u64)?;
+        let help = "Services that are proxied past this host's policy engine";
+        let bypassing = paths.bypassing_policy as u64;
+        out.single("kubernetes_network_policy_not_enforced", help, bypassing)?;
+    }
     let help = "Warnings that stand on them";
     out.single("kubernetes_warnings", help, sync.warnings as u64)?;
     let help = "When a change was last put into effect, in Unix time";

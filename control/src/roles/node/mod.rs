@@ -1,8 +1,11 @@
 //! The node role: serves the cluster's Services on this host.
 //!
 //! The planner of [`ringway_kube::node`] turns each Service that changed into listeners, pools and
-//! nftables set entries. `serving` hands the difference to the reconciler and to [`Capture`].
+//! nftables rules, for the path that `filters` leads it to choose. `serving` hands the difference to
+//! the reconciler and to [`NodeRules`].
 
+mod conntrack;
+mod filters;
 mod health_ports;
 mod serving;
 mod start;
@@ -13,18 +16,23 @@ use std::mem::take;
 use std::time::Duration;
 
 use ringway_config::load::service_defaults::Defaults;
-use ringway_config::schema::Settings;
+use ringway_config::schema::{ServicePath, Settings};
+use ringway_host::Feature;
+use ringway_host::firewall::Filters;
 use ringway_kube::catalog::Catalog;
-use ringway_kube::node::capture::Capture;
 use ringway_kube::node::host_scan::{HostChanges, HostScan};
 use ringway_kube::node::info::{NodeInfo, Privileges};
-use ringway_kube::objects::{Node, PROXY_NAME, Service, Slice};
+use ringway_kube::node::path::{Path, PathChoice};
+use ringway_kube::node::rules::NodeRules;
+use ringway_kube::objects::{Id, Node, PROXY_NAME, Service, Slice};
 use ringway_kube::sync_status::SyncStatus;
+use ringway_kube::translate::service_of;
 use ringway_kube::watch::Update;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{info, warn};
 
+use self::filters::FilterWatch;
 use self::serving::Serving;
 use super::connection::Connection;
 use crate::error::CommandError;
@@ -35,11 +43,15 @@ use crate::reconcile::Reconciler;
 /// bind.
 const POLL_INTERVAL: Duration = Duration::from_secs(3);
 
+/// How long the workers keep a Service after the kernel has taken it over, so that the handshakes
+/// under way can finish.
+const SWITCH_GRACE: Duration = Duration::from_millis(250);
+
 pub(crate) struct NodeRole {
     settings: Settings,
     defaults: Defaults,
     privileges: Privileges,
-    capture: Option<Capture>,
+    rules: Option<NodeRules>,
     connection: Connection<WatchEvent>,
     changes: HostChanges,
 }
@@ -58,7 +70,6 @@ struct ClusterCache {
     node: Option<Node>,
     scan: HostScan,
     node_info_is_stale: bool,
-    bridges_differ: bool,
 }
 
 /// Updates that the workers have, but that nftables may not have yet.
@@ -66,76 +77,92 @@ struct ClusterCache {
 struct PendingAcks {
     updates: Cell<usize>,
     more: Notify,
+    /// Notified after every update, since any may need a [`follow_up`].
+    updated: Notify,
 }
 
 impl NodeRole {
     /// Serves until dropped. It calls `on_first_sync` once the reconciler and the host have the
     /// cluster's first lists.
     pub(crate) async fn serve(
-        self,
+        mut self,
         reconciler: &RefCell<Reconciler>,
         http: http::Context,
         on_first_sync: impl AsyncFnOnce(),
     ) -> Result<Infallible, CommandError> {
         let pending = PendingAcks::default();
-        let capture = self.capture.clone();
+        let host = self.rules.as_ref().map(|rules| rules.services.clone());
         let sync_status = self.connection.sync_status.clone();
         let recorder = self.connection.recorder(&self.settings.node_name);
-        let serving = Serving::new(recorder, capture.clone(), http);
+        let serving = RefCell::new(Serving::new(recorder, self.rules.take(), http));
+        let (to_plan_again, switched) = mpsc::unbounded_channel();
         tokio::select! {
-            never = self.follow(serving, reconciler, &pending) => never,
-            result = confirm(&pending, capture.as_ref(), &sync_status, on_first_sync) => result,
+            result = self.follow(&serving, reconciler, &pending, switched) => result,
+            result = confirm(&pending, host.as_ref(), &sync_status, on_first_sync) => result,
+            never = follow_up(&serving, &pending, host.as_ref(), to_plan_again) => never,
+            never = conntrack::retire_kernel_path(&serving) => never,
         }
     }
 
     /// Applies changes of the cluster and of the host, as they come.
     async fn follow(
         mut self,
-        mut serving: Serving,
+        serving: &RefCell<Serving>,
         reconciler: &RefCell<Reconciler>,
         pending: &PendingAcks,
-    ) -> ! {
+        mut switched: mpsc::UnboundedReceiver<Vec<Id>>,
+    ) -> Result<Infallible, CommandError> {
         let mut cache = ClusterCache::default();
         let mut node_info = NodeInfo::default();
+        let mut filter_watch = FilterWatch::new(self.settings.mark_bits);
+        let mut changed_pools = reconciler.borrow_mut().watch_pools();
         let mut next_poll = Instant::now();
         loop {
+            let next_step = serving.borrow().next_step();
+            let mut pools = Vec::new();
             tokio::select! {
                 biased;
                 () = sleep_until(next_poll) => {
                     next_poll = Instant::now() + POLL_INTERVAL;
                     cache.scan_host();
-                    cache.catalog.touch(serving.unbound());
+                    cache.catalog.touch(serving.borrow().unbound());
                 }
                 () = self.changes.next() => cache.scan_host(),
+                () = filter_watch.changed() => {}
+                Some(services) = switched.recv() => cache.catalog.touch(&services),
                 events = self.connection.next_events() => for event in events {
                     self.apply(event, &mut cache);
+                },
+                1.. = changed_pools.recv_many(&mut pools, usize::MAX) => {
+                    let services = pools.iter().filter_map(|pool| service_of(pool));
+                    let serving = serving.borrow();
+                    cache.catalog.touch(&Vec::from_iter(services.filter(|it| serving.is_in_kernel(it))));
                 }
+                () = sleep_until(next_step.unwrap_or(next_poll)) => {}
             }
-            let Some(node) = cache.node.as_ref().filter(|_| cache.catalog.is_complete()) else {
+            let reconciler = &mut reconciler.borrow_mut();
+            let has_access_log = reconciler.reports_sessions();
+            if !self.refresh(
+                &mut node_info,
+                &mut cache,
+                &mut filter_watch,
+                has_access_log,
+            )? {
                 continue;
-            };
-            if take(&mut cache.node_info_is_stale) {
-                let next =
-                    NodeInfo::new(&self.settings, node, &cache.scan, self.privileges.clone());
-                if next != node_info {
-                    next.log_change_from(&node_info);
-                    cache.catalog.touch_all();
-                    node_info = next;
-                }
             }
+            let mut serving = serving.borrow_mut();
+            let ClusterCache { catalog, scan, .. } = &mut cache;
             serving.update(
-                &mut cache.catalog,
+                catalog,
                 &node_info,
+                &scan.bridges,
                 &self.defaults,
-                &mut reconciler.borrow_mut(),
+                reconciler,
             );
-            if let Some(capture) = &self.capture
-                && take(&mut cache.bridges_differ)
-            {
-                capture.set_bridges(&cache.scan.bridges);
-            }
+            pending.updated.notify_one();
             let sync_status = &self.connection.sync_status;
             sync_status.lock().services = cache.catalog.service_count();
+            sync_status.lock().paths = Some(serving.path_counts(&node_info));
             if let Some(soon) = serving.next_try() {
                 next_poll = next_poll.min(soon);
                 // After a restart, the old process holds our ports a moment longer, so the first
@@ -150,6 +177,53 @@ impl NodeRole {
                 pending.more.notify_one();
             }
         }
+    }
+
+    /// Brings `node_info` up to date. Returns whether all that a plan needs is known.
+    fn refresh(
+        &self,
+        node_info: &mut NodeInfo,
+        cache: &mut ClusterCache,
+        filter_watch: &mut FilterWatch,
+        has_access_log: bool,
+    ) -> Result<bool, CommandError> {
+        let Some(node) = cache.node.as_ref().filter(|_| cache.catalog.is_complete()) else {
+            return Ok(false);
+        };
+        if take(&mut cache.node_info_is_stale) {
+            let (privileges, paths) = (self.privileges.clone(), node_info.paths.clone());
+            let next = NodeInfo::new(&self.settings, node, &cache.scan, privileges, paths);
+            if next != *node_info {
+                next.log_change_from(node_info);
+                cache.catalog.touch_all();
+                *node_info = next;
+            }
+        }
+
+        let setting = self.settings.service_path;
+        let filters = if self.privileges.has_rules() && setting != ServicePath::Kernel {
+            let found = filter_watch.update(&node_info.pods, &cache.catalog);
+            found
+                .map_err(|error| CommandError::Runtime(format!("cannot start a thread: {error}")))?
+        } else {
+            Some(Filters::default())
+        };
+        let Some(filters) = filters else {
+            return Ok(false);
+        };
+        let paths = PathChoice {
+            setting,
+            has_policy_engine: filters.policy.is_some(),
+            has_firewall: filters.firewall.is_some(),
+            settings_needing_proxy: self.settings.needing_proxy(has_access_log).collect(),
+            mark_bits: self.settings.mark_bits.bits(),
+        };
+        if paths != node_info.paths {
+            log_paths(&paths, &filters);
+            cache.catalog.touch_all();
+            node_info.paths = paths;
+        }
+        Ok(true)
     }
 
     fn apply(&self, event: WatchEvent, cache: &mut ClusterCache) {
@@ -205,9 +279,61 @@ impl NodeRole {
 impl ClusterCache {
     fn scan_host(&mut self) {
         if let Some(scan) = HostScan::take().filter(|scan| *scan != self.scan) {
-            self.bridges_differ |= scan.bridges != self.scan.bridges;
             self.scan = scan;
             self.node_info_is_stale = true;
+        }
+    }
+}
+
+fn log_paths(paths: &PathChoice, Filters { policy, firewall }: &Filters) {
+    let path = match paths.usual() {
+        Path::Proxy => "proxy",
+        Path::Kernel => "kernel",
+    };
+    info!(path, policy, firewall, "carrying Services");
+    if paths.setting != ServicePath::Proxy {
+        return;
+    }
+    if policy.is_some() {
+        warn!(
+            "NetworkPolicy is not enforced for Services on the proxy path; use service_path = \"auto\""
+        );
+    }
+    if firewall.is_some() {
+        let advice = paths.firewall_advice();
+        warn!(
+            "the firewall drops the proxy's untracked packets; use service_path = \"auto\", or {advice}"
+        );
+    }
+}
+
+/// Waits until the host has every change so far.
+async fn until_applied(host: Option<&Feature>) {
+    while let Some(host) = host
+        && host.applied().await.is_err()
+    {
+        sleep(Duration::from_secs(1)).await;
+    }
+}
+
+/// Does what has to wait until the host has the rules of an update.
+async fn follow_up(
+    serving: &RefCell<Serving>,
+    pending: &PendingAcks,
+    host: Option<&Feature>,
+    to_plan_again: mpsc::UnboundedSender<Vec<Id>>,
+) -> ! {
+    loop {
+        pending.updated.notified().await;
+        let work = serving.borrow_mut().take_follow_up();
+        until_applied(host).await;
+        conntrack::delete_stale(work.stale_flows).await;
+        if !work.switched.is_empty() {
+            sleep(SWITCH_GRACE).await;
+            for service in &work.switched {
+                serving.borrow_mut().finish_switch(service);
+            }
+            let _ = to_plan_again.send(work.switched);
         }
     }
 }
@@ -216,27 +342,23 @@ impl ClusterCache {
 /// which ends the process, if the host refuses the very first ruleset.
 async fn confirm(
     pending: &PendingAcks,
-    capture: Option<&Capture>,
+    host: Option<&Feature>,
     sync_status: &SyncStatus,
     on_first_sync: impl AsyncFnOnce(),
 ) -> Result<Infallible, CommandError> {
-    let applied = async || match capture {
-        Some(capture) => capture.applied().await,
-        None => Ok(()),
-    };
     pending.more.notified().await;
     let updates = pending.updates.take();
-    applied().await.map_err(|error| {
-        CommandError::Runtime(format!("cannot capture Service addresses: {error}"))
-    })?;
+    if let Some(host) = host {
+        host.applied().await.map_err(|error| {
+            CommandError::Runtime(format!("cannot capture Service addresses: {error}"))
+        })?;
+    }
     on_first_sync().await;
     sync_status.note_applied(updates);
     loop {
         pending.more.notified().await;
         let updates = pending.updates.take();
-        while applied().await.is_err() {
-            sleep(Duration::from_secs(1)).await;
-        }
+        until_applied(host).await;
         sync_status.note_applied(updates);
     }
 }

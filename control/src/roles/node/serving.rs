@@ -1,23 +1,35 @@
 //! Plans the Services that changed, and applies the difference from their last plans.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{HashMap, HashSet};
+use std::mem::take;
+use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use ringway_config::load::service_defaults::Defaults;
 use ringway_config::schema::Change;
+use ringway_host::Transport;
 use ringway_kube::catalog::Catalog;
 use ringway_kube::events::Recorder;
-use ringway_kube::node::capture::{Capture, SetEntry};
+use ringway_kube::node::capture::SetEntry;
+use ringway_kube::node::dnat::StaleFlows;
 use ringway_kube::node::frontends::{Claims, Frontend};
+use ringway_kube::node::host_scan::Bridge;
 use ringway_kube::node::info::NodeInfo;
+use ringway_kube::node::path::Path;
 use ringway_kube::node::plan::{Plan, Planner};
+use ringway_kube::node::rules::{Changes, InUse, Layout, NodeRules};
 use ringway_kube::objects::{Id, Service};
+use ringway_kube::sync_status::PathCounts;
 use ringway_kube::translate::ResourceNames;
 use ringway_kube::warning::Warning;
 use tokio::time::Instant;
 
 use super::health_ports::HealthPorts;
+use crate::http;
+use crate::lifecycle::Phase;
 use crate::reconcile::Reconciler;
+use crate::state::ProcessState;
 
 /// How long a failure to bind is retried quickly and not reported. A port that we or the old
 /// process have just closed stays in use for some milliseconds.
@@ -28,36 +40,63 @@ const QUICK_RETRY: Duration = Duration::from_millis(50);
 const LARGE_UPDATE: usize = 200;
 
 pub(super) struct Serving {
+    process: Arc<ProcessState>,
     recorder: Recorder,
-    capture: Option<Capture>,
+    /// `None` without the privileges for nftables.
+    rules: Option<NodeRules>,
     health_ports: HealthPorts,
     claims: Claims,
     served: HashMap<Id, Served>,
+    /// How many of `served` are on the kernel path.
+    in_kernel: usize,
     /// The Services with a port that could not be bound, and since when.
     unbound: HashMap<Id, Instant>,
+    /// The Services with an endpoint in slow start, and when its weight next rises.
+    ramping: HashMap<Id, Instant>,
+    /// The Services that have taken the kernel path since the last [`Self::take_follow_up`].
+    switched: Vec<Id>,
+    /// The paths that have rules on the host. One that no Service takes may still have connections.
+    in_use: InUse,
+    usual_path: Path,
     has_begun: bool,
 }
 
 /// The part of a plan that is kept once it is in effect, to work out the next change.
 #[derive(Default)]
 struct Served {
+    path: Option<Path>,
+    /// Whether the workers have its listeners.
+    has_workers: bool,
     names: ResourceNames,
     set_entries: Box<[SetEntry]>,
 }
 
+/// What is left to do once the host has the rules of an update.
+#[derive(Default)]
+pub(super) struct FollowUp {
+    pub(super) stale_flows: StaleFlows,
+    /// The Services whose listeners the workers can then let go of.
+    pub(super) switched: Vec<Id>,
+}
+
 impl Serving {
-    pub(super) fn new(
-        recorder: Recorder,
-        capture: Option<Capture>,
-        http: crate::http::Context,
-    ) -> Self {
+    pub(super) fn new(recorder: Recorder, rules: Option<NodeRules>, http: http::Context) -> Self {
         Self {
+            process: http.process.clone(),
             recorder,
-            capture,
+            in_use: rules
+                .as_ref()
+                .map(NodeRules::found_on_host)
+                .unwrap_or_default(),
+            rules,
             health_ports: HealthPorts::new(http),
             claims: Claims::default(),
             served: HashMap::new(),
+            in_kernel: 0,
             unbound: HashMap::new(),
+            ramping: HashMap::new(),
+            switched: Vec::new(),
+            usual_path: Path::Proxy,
             has_begun: false,
         }
     }
@@ -75,17 +114,116 @@ impl Serving {
             .then(|| Instant::now() + QUICK_RETRY)
     }
 
+    /// When slow start next needs an update.
+    pub(super) fn next_step(&self) -> Option<Instant> {
+        self.ramping.values().min().copied()
+    }
+
+    pub(super) fn is_in_kernel(&self, service: &Id) -> bool {
+        let served = self.served.get(service);
+        served.is_some_and(|served| served.path == Some(Path::Kernel))
+    }
+
+    pub(super) fn path_counts(&self, node: &NodeInfo) -> PathCounts {
+        let proxy = self.served.len() - self.in_kernel;
+        PathCounts {
+            proxy,
+            kernel: self.in_kernel,
+            bypassing_policy: if node.paths.has_policy_engine {
+                proxy
+            } else {
+                0
+            },
+        }
+    }
+
+    pub(super) fn take_follow_up(&mut self) -> FollowUp {
+        let rules = self.rules.as_mut();
+        FollowUp {
+            stale_flows: rules
+                .map(|it| take(&mut it.dnat.stale_flows))
+                .unwrap_or_default(),
+            switched: take(&mut self.switched),
+        }
+    }
+
+    /// Has the next plan of a Service on the kernel path leave the workers out.
+    pub(super) fn finish_switch(&mut self, service: &Id) {
+        if let Some(served) = self.served.get_mut(service) {
+            served.has_workers = served.path == Some(Path::Proxy);
+        }
+    }
+
+    /// If only old connections keep the rules of the kernel path on the host, returns the addresses
+    /// that those may go to.
+    pub(super) fn frontends_with_old_dnat(&self) -> Option<HashSet<SocketAddr>> {
+        let is_left = self.has_begun && self.in_use.kernel && self.usual_path == Path::Proxy;
+        let tcp = self
+            .claims
+            .frontends()
+            .filter(|it| it.protocol == Transport::Tcp);
+        is_left.then(|| tcp.map(|frontend| frontend.address).collect())
+    }
+
+    /// Has the next update remove the rules of the kernel path, unless the node is back on it.
+    pub(super) fn forget_old_dnat(&mut self) {
+        self.in_use.kernel = false;
+    }
+
     pub(super) fn update(
+        &mut self,
+        catalog: &mut Catalog,
+        node: &NodeInfo,
+        bridges: &[Bridge],
+        defaults: &Defaults,
+        reconciler: &mut Reconciler,
+    ) {
+        let now = Instant::now();
+        let due = self.ramping.iter().filter(|&(_, &step)| step <= now);
+        catalog.touch(due.map(|(id, _)| id));
+        let is_large = catalog.changed().nth(LARGE_UPDATE).is_some();
+        let changes = self.plan_changed(catalog, node, defaults, reconciler);
+
+        self.usual_path = node.paths.usual();
+        self.in_use.kernel |= self.usual_path == Path::Kernel;
+        self.in_use.proxy = self.usual_path == Path::Proxy
+            || self.served.len() > self.in_kernel
+            || self.in_use.proxy && self.may_have_connections();
+        if let Some(rules) = &mut self.rules {
+            let layout = Layout {
+                in_use: self.in_use,
+                bridges: bridges.to_vec(),
+                pods: (*node.pods).clone(),
+            };
+            rules.update(layout, changes);
+        }
+        if is_large {
+            ringway_lb::trim_heap();
+        }
+    }
+
+    /// Whether the workers have connections, or may be about to get some.
+    fn may_have_connections(&self) -> bool {
+        let stage = self.process.lifecycle.now();
+        let is_handing_over = !stage.is_ready || stage.phase != Phase::Serving;
+        is_handing_over
+            || self.process.plane.connections() > 0
+            || self.served.values().any(|served| served.has_workers)
+    }
+
+    /// Plans the Services that changed, and gives the reconciler its part. Returns the part for
+    /// nftables.
+    fn plan_changed(
         &mut self,
         catalog: &mut Catalog,
         node: &NodeInfo,
         defaults: &Defaults,
         reconciler: &mut Reconciler,
-    ) {
+    ) -> Changes {
+        let mut changes = Changes::default();
         let mut changed = catalog.take_changed();
-        let is_first = !std::mem::replace(&mut self.has_begun, true);
-        if changed.is_empty() && !is_first {
-            return;
+        if std::mem::replace(&mut self.has_begun, true) && changed.is_empty() {
+            return changes;
         }
         let update = |id| self.claims.update_claims(id, catalog.service(id), node);
         let competitors: Vec<Id> = changed.iter().flat_map(update).collect();
@@ -97,19 +235,30 @@ impl Serving {
             claims: &self.claims,
         };
         let mut change = Change::default();
-        let mut removed = BTreeSet::new();
         let mut plans = Vec::new();
         for id in &changed {
-            let service = catalog.service(id);
-            let plan = service.map(|service| planner.plan(service, catalog.slices_of(id)));
-            let mut plan = plan.unwrap_or_default();
             let old = self.served.remove(id).unwrap_or_default();
+            let service = catalog.service(id);
+            let plan = service.map(|it| planner.plan(it, catalog.slices_of(id), old.has_workers));
+            let mut plan = plan.unwrap_or_default();
             let must_bind = self.unbound.contains_key(id);
-            let resources = std::mem::take(&mut plan.resources);
-            let names = resources.replace(&old.names, reconciler.desired(), must_bind, &mut change);
-            removed.extend(old.set_entries);
+            let resources = take(&mut plan.resources);
+            let served = Served {
+                path: Some(plan.path),
+                has_workers: plan.path == Path::Proxy || old.has_workers,
+                names: resources.replace(&old.names, reconciler.desired(), must_bind, &mut change),
+                set_entries: Box::default(),
+            };
+            changes.removed.extend(old.set_entries);
+            self.ramping.remove(id);
+            self.in_kernel -= usize::from(old.path == Some(Path::Kernel));
+            match (old.path, plan.path) {
+                (Some(Path::Kernel), Path::Proxy) => changes.dnat.push((id.clone(), None)),
+                (Some(Path::Proxy), Path::Kernel) => self.switched.push(id.clone()),
+                _ => {}
+            }
             match service {
-                Some(service) => plans.push((service, plan, names)),
+                Some(service) => plans.push((service, plan, served, old.path)),
                 None => {
                     self.recorder.forget(id);
                     self.health_ports.close(id);
@@ -121,28 +270,28 @@ impl Serving {
         let mut failures = HashMap::new();
         for (listen, error) in reconciler.apply_best_effort(change) {
             let frontend = Frontend {
-                protocol: listen.protocol,
+                protocol: listen.protocol.into(),
                 address: listen.local(),
             };
             failures.insert(frontend, error.to_string());
         }
-        let mut added = BTreeSet::new();
-        for (service, plan, names) in plans {
-            let set_entries = self.finish(service, plan, &failures, node);
-            added.extend(set_entries.iter().copied());
-            self.served
-                .insert(service.id.clone(), Served { names, set_entries });
+        for (service, mut plan, mut served, old_path) in plans {
+            let id = service.id.clone();
+            if plan.path == Path::Kernel {
+                let is_new = old_path != Some(Path::Kernel);
+                let rules = take(&mut plan.dnat).with_pools(is_new, |name| reconciler.pool(name));
+                if let Some(wait) = rules.next_step() {
+                    self.ramping.insert(id.clone(), Instant::now() + wait);
+                }
+                changes.dnat.push((id.clone(), Some(rules)));
+                self.in_kernel += 1;
+            }
+            served.set_entries = self.finish(service, plan, &failures, node);
+            changes.added.extend(served.set_entries.iter().copied());
+            self.served.insert(id, served);
         }
         reconciler.reserve_descriptors(self.health_ports.descriptors());
-        if let Some(capture) = &self.capture
-            && (removed != added || is_first)
-        {
-            capture.change(removed.difference(&added), added.difference(&removed));
-        }
-        if changed.len() >= LARGE_UPDATE {
-            drop((changed, removed, added));
-            ringway_lb::trim_heap();
-        }
+        changes
     }
 
     /// Opens a Service's health-check port and records its warnings. Returns its set entries,
@@ -162,7 +311,7 @@ impl Serving {
                 !failures.contains_key(frontend)
             }
             SetEntry::Closed(frontend) => !failures.contains_key(frontend),
-            SetEntry::ClusterIp(_) | SetEntry::Captured(_) => true,
+            SetEntry::ClusterIp(_) | SetEntry::Captured(_) | SetEntry::Leaving(_) => true,
         });
         for (address, error) in self.health_ports.set(service, &plan.local_ready_ips, node) {
             causes.push(format!(

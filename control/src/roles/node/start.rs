@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use ringway_config::load::Config;
 use ringway_config::load::service_defaults::Defaults;
-use ringway_config::schema::{KubernetesRole, Settings};
+use ringway_config::schema::{KubernetesRole, ServicePath, Settings};
 use ringway_host::{Capability, kube_proxy, nftables};
 use ringway_kube::node::capture::Capture;
 use ringway_kube::node::host_scan::HostChanges;
 use ringway_kube::node::info::Privileges;
+use ringway_kube::node::rules::NodeRules;
 use ringway_kube::objects::{NOT_HEADLESS, PROXY_LABEL, PROXY_NAME};
 use ringway_kube::sync_status::SyncStatus;
 use ringway_kube::watch::Selector;
@@ -52,9 +53,14 @@ impl NodeRole {
 
         let changes =
             HostChanges::subscribe().map_err(|e| cannot("follow the host's devices", e))?;
-        let (privileges, capture) = open_capture(&mut reconciler.borrow_mut(), &defaults, modes)
+        let (privileges, rules) = open_capture(&mut reconciler.borrow_mut(), &defaults, modes)
             .map_err(|e| cannot("open the sockets for Service addresses", e))?;
-        if let Some(missing) = privileges.missing_for_tproxy(Protocol::Udp) {
+        if settings.service_path == ServicePath::Kernel {
+            if let Privileges::BindOnly(missing) = privileges {
+                let cause = format!("kernel needs {missing}; provide it, or use auto");
+                return Err(config.explicit.error("service_path", cause).into());
+            }
+        } else if let Some(missing) = privileges.missing_for_tproxy(Protocol::Udp) {
             let effect = if privileges.has_rules() {
                 "UDP is served only on NodePorts and this host's addresses"
             } else {
@@ -67,7 +73,7 @@ impl NodeRole {
             settings,
             defaults,
             privileges,
-            capture,
+            rules,
             changes,
         }))
     }
@@ -113,7 +119,7 @@ fn open_capture(
     reconciler: &mut Reconciler,
     defaults: &Defaults,
     modes: &Modes,
-) -> std::io::Result<(Privileges, Option<Capture>)> {
+) -> std::io::Result<(Privileges, Option<NodeRules>)> {
     if Capability::NetAdmin.require().is_err() {
         return Ok((Privileges::BindOnly("the capability NET_ADMIN"), None));
     }
@@ -129,6 +135,10 @@ fn open_capture(
         Err(error) if error.kind() == ErrorKind::PermissionDenied => Privileges::NoRawSockets,
         Err(error) => return Err(error),
     };
-    let capture = Capture::new(&modes.host_state, modes.marks, modes.route_table, sockets);
-    Ok((privileges, Some(capture)))
+    let capture = Capture {
+        marks: modes.marks,
+        route_table: modes.route_table,
+        sockets,
+    };
+    Ok((privileges, Some(NodeRules::new(&modes.host_state, capture))))
 }

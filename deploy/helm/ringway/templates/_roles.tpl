@@ -29,6 +29,9 @@ flags:
   {{- if .replaceKubeProxy }}
   - --replace-kube-proxy
   {{- end }}
+  {{- with without (list .servicePath) "auto" | compact | first }}
+  - --service-path={{ . }}
+  {{- end }}
   {{- with .clusterCIDRs }}
   - {{ printf "--cluster-cidr=%s" (join "," .) | quote }}
   {{- end }}

@@ -76,6 +76,7 @@
   "metrics-bind-address" "ROLE.metricsPort"
   "nodeport-addresses" "node.nodePortAddresses"
   "replace-kube-proxy" "node.replaceKubeProxy"
+  "service-path" "node.servicePath"
 -}}
 {{- $fixed := list "admin-socket" "after-takeover" "hostname-override" "node-name" "takeover" -}}
 {{- range $key, $role := $roles -}}

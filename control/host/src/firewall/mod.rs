@@ -1,0 +1,193 @@
+//! What the host's firewall and policy engine would do to our traffic.
+//!
+//! `nft` and `legacy` read the rules from the kernel, and reduce each to a few conditions and a
+//! verdict. `table` then follows a class of packets through the chains, to see whether any of them
+//! can reach a drop.
+
+mod devices;
+mod legacy;
+mod nft;
+mod rule;
+mod sys;
+mod table;
+mod xtables;
+
+use std::collections::BTreeSet;
+
+use ipnet::IpNet;
+
+use self::rule::{Field, INVALID, NEW, Packets, Truth, UNTRACKED, Verdict};
+use self::table::{Hook, Table};
+use crate::nftables::query;
+use crate::{Capability, Error, Instance, IpVersion, Marks, Transport};
+
+/// The tables in which kube-proxy and Docker turn away only traffic for their own addresses and
+/// bridges.
+const HARMLESS_TABLES: [&str; 2] = ["kube-proxy", "docker-bridges"];
+
+const SYN: u128 = 0x02;
+const ACK: u128 = 0x10;
+
+/// The rules of other programs, in nftables and in legacy iptables.
+pub struct Firewall(Vec<Table>);
+
+/// The traffic of a node's Services.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Traffic {
+    /// The IP versions that pods and Services use.
+    pub versions: BTreeSet<IpVersion>,
+    pub pod_networks: Vec<IpNet>,
+    /// The ports that the proxy's packets go to.
+    pub ports: BTreeSet<u16>,
+    /// The marks that the proxy's packets bear.
+    pub marks: Marks,
+}
+
+/// What filters a node's [`Traffic`]. Each field names a chain or a device.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Filters {
+    /// Something filters pods' forwarded traffic, which a proxy would bypass.
+    pub policy: Option<String>,
+    /// Something drops the proxy's untracked packets, on input or output.
+    pub firewall: Option<String>,
+}
+
+/// Looks for [`Filters`] again and again, and reads the rules only if they may have changed.
+#[derive(Default)]
+pub struct Inspector {
+    /// The nftables generation and the traffic that the rules were last judged for.
+    judged: Option<(u32, Traffic)>,
+    of_rules: Filters,
+}
+
+impl Inspector {
+    pub fn inspect(&mut self, traffic: &Traffic) -> Result<Filters, Error> {
+        let now = (query::generation()?, traffic.clone());
+        // Legacy iptables has no generation.
+        let has_legacy = !legacy::table_names().is_empty();
+        if self.judged.take().as_ref() != Some(&now) || has_legacy {
+            self.of_rules = Firewall::read()?.filters(traffic)?;
+        }
+        self.judged = Some(now);
+        let mut filters = self.of_rules.clone();
+        if filters.policy.is_none() {
+            filters.policy = devices::find()?;
+        }
+        Ok(filters)
+    }
+}
+
+impl Firewall {
+    pub fn read() -> Result<Self, Error> {
+        Capability::NetAdmin.require()?;
+        let mut tables = nft::tables()?;
+        tables.retain(|table| Instance::of_table(&table.name).is_none());
+        for (version, name) in legacy::table_names() {
+            tables.push(legacy::read(version, name)?);
+        }
+        Ok(Self(tables))
+    }
+
+    /// Names the chains with a rule that drops the packets that conntrack calls invalid.
+    pub fn chains_dropping_invalid(&mut self) -> Result<BTreeSet<String>, Error> {
+        let invalid = Packets::new(Truth::Sometimes).with(Field::CtState, [INVALID]);
+        let mut chains = BTreeSet::new();
+        for table in &mut self.0 {
+            for chain in table.chains.clone() {
+                let drops = table.rules(&chain)?.iter().any(|rule| {
+                    rule.verdict == Verdict::Drop
+                        && rule.matches.iter().any(|it| it.tests(Field::CtState))
+                        && rule.applies_to(&invalid) != Truth::Never
+                });
+                if drops {
+                    chains.insert(table.label(&chain));
+                }
+            }
+        }
+        Ok(chains)
+    }
+
+    /// Names the base chains whose default is to drop untracked packets.
+    pub fn chains_dropping_untracked(&mut self) -> Result<BTreeSet<String>, Error> {
+        let untracked = Packets::new(Truth::Never).with(Field::CtState, [UNTRACKED]);
+        let mut chains = BTreeSet::new();
+        for table in &mut self.0 {
+            for chain in table.base_chains.clone() {
+                if table.drops(&chain, &untracked)? == Truth::Always {
+                    chains.insert(table.label(&chain.name));
+                }
+            }
+        }
+        Ok(chains)
+    }
+
+    fn filters(self, traffic: &Traffic) -> Result<Filters, Error> {
+        let mut filters = Filters::default();
+        let mut drops_forwarded_by_default = None;
+        for mut table in self.0 {
+            if HARMLESS_TABLES.contains(&table.name.as_str())
+                || !traffic.versions.contains(&table.version)
+            {
+                continue;
+            }
+            for chain in table.base_chains.clone() {
+                for packets in traffic.at(chain.hook, table.version) {
+                    let found = match (table.drops(&chain, &packets)?, chain.hook) {
+                        (Truth::Never, _) => continue,
+                        (_, Hook::Input | Hook::Output) => &mut filters.firewall,
+                        (Truth::Sometimes, Hook::Forward) => &mut filters.policy,
+                        (Truth::Always, Hook::Forward) => &mut drops_forwarded_by_default,
+                    };
+                    found.get_or_insert_with(|| table.label(&chain.name));
+                }
+            }
+        }
+        // A host's firewall often refuses to forward too, which does not make it a policy engine.
+        if filters.firewall.is_none() {
+            filters.policy = filters.policy.or(drops_forwarded_by_default);
+        }
+        Ok(filters)
+    }
+}
+
+impl Traffic {
+    /// Lists the classes of packets that matter at a hook.
+    fn at(&self, hook: Hook, version: IpVersion) -> Vec<Packets> {
+        let Marks {
+            untracked,
+            deliver,
+            divert,
+        } = self.marks;
+        // Any condition may single out some pod's connection. On input and output, a condition that
+        // we cannot read is taken to be about something else, as a list of banned addresses is.
+        let proxied = |marks: [u32; 2]| {
+            Packets::new(Truth::Never)
+                .with(Field::CtState, [UNTRACKED])
+                .with(Field::TcpFlags, [SYN, SYN | ACK, ACK])
+                .with(Field::Mark, marks.map(u128::from))
+                .with(
+                    Field::DestinationPort,
+                    self.ports.iter().map(|&it| it.into()),
+                )
+        };
+        let all = match hook {
+            Hook::Input => proxied([untracked, deliver]),
+            Hook::Output => proxied([untracked, divert]),
+            Hook::Forward => Packets::new(Truth::Sometimes)
+                .with(Field::CtState, [NEW])
+                .with(Field::TcpFlags, [SYN]),
+        };
+        let mut pods = self.pod_networks.clone();
+        pods.retain(|network| IpVersion::of(network.addr()) == version);
+        let mut classes = Vec::new();
+        for transport in [Transport::Tcp, Transport::Udp] {
+            let all = all.clone().with(Field::Protocol, [transport as u128]);
+            let of_pods = |field| all.clone().in_networks(field, &pods);
+            classes.extend([Field::Source, Field::Destination].map(of_pods));
+            if hook != Hook::Forward {
+                classes.push(all);
+            }
+        }
+        classes
+    }
+}
