@@ -17,10 +17,18 @@ const BITMAP_ALLOCATOR: &str =
 const ENDPOINTS: usize = 5;
 /// The number of Services at which kube-proxy is compared and traffic is measured.
 const COMPARED_SIZE: usize = 2000;
-/// Where `ringway-bench serve` listens in a pod. Each proxy has its own, or the second would meet
-/// the first one's TIME_WAIT entries.
-const LOAD_PORTS: [u16; 2] = [9000, 9001];
-const LOAD_ROUNDS: usize = 5;
+/// Where `ringway-bench serve` listens in a pod. Each way has its own, or it would meet another's
+/// TIME_WAIT entries.
+const LOAD_PORTS: [u16; 3] = [9000, 9001, 9002];
+const LOAD_ROUNDS: usize = 21;
+/// Each workload of `ringway-bench load`, what it counts, and the unit and scale of its cost.
+const WORKLOADS: [(&str, &str, &str, f64); 3] = [
+    ("bulk", "bytes", "s per GB", 1e9),
+    ("round-trip", "operations", "µs per round trip", 1e6),
+    ("connect", "operations", "µs per connection", 1e6),
+];
+const OUR_TABLES: [&str; 1] = ["inet ringway-node-services"];
+const KUBE_PROXY_TABLES: [&str; 2] = ["ip kube-proxy", "ip6 kube-proxy"];
 
 #[apply(one_engine)]
 fn beside_kube_proxy(lab: &Lab) {
@@ -35,7 +43,7 @@ fn beside_kube_proxy(lab: &Lab) {
         api,
         probes: 0,
     };
-    let [(ours, _our_backend), (theirs, _their_backend)] = LOAD_PORTS.map(|port| {
+    let loads = LOAD_PORTS.map(|port| {
         let serve = ["serve", "--listen", &format!("tcp://0.0.0.0:{port}")];
         let backend = || lab.spawn(lab.command(binary("ringway-bench")).args(serve));
         (bench.add_probe(port).1, net.routed.a.host.enter(backend))
@@ -48,26 +56,41 @@ fn beside_kube_proxy(lab: &Lab) {
     let mut count = 0;
     for size in sizes {
         bench.populate(std::mem::replace(&mut count, size)..size);
-        let load_front = (size == COMPARED_SIZE).then_some(ours);
-        let role = format!(
-            "run --kubernetes node --replace-kube-proxy --kubeconfig proxy.kubeconfig --node-name {NODE}"
-        );
-        let mut ringway = lab.ringway(&role).spawn();
-        bench.measure(&format!("Ringway, {size} Services"), &ringway, load_front);
-        ringway.signal(Signal::TERM);
-        ringway.finish().success();
-        if load_front.is_some() {
-            let kube_proxy = api.start_kube_proxy(NODE, "--iptables-min-sync-period=0");
-            bench.measure(
-                &format!("kube-proxy, {size} Services"),
-                &kube_proxy,
-                Some(theirs),
+        let start = |path: &str| {
+            let role = format!(
+                "run --kubernetes node --replace-kube-proxy --kubeconfig proxy.kubeconfig \
+                 --node-name {NODE} --service-path {path}"
             );
-            drop(kube_proxy);
-            for family in ["ip", "ip6"] {
-                net.node.nft(&format!("delete table {family} kube-proxy"));
+            lab.ringway(&role).spawn()
+        };
+        let [proxied, translated, theirs] = loads.each_ref().map(|&(front, _)| front);
+        let mut ringway = start("proxy");
+        bench.measure(&format!("Proxy path, {size} Services"), &ringway);
+        if size == COMPARED_SIZE {
+            for (workload, counted, unit, scale) in WORKLOADS {
+                let costs =
+                    (0..LOAD_ROUNDS).map(|_| scale * bench.cost(proxied, workload, counted));
+                let [_, median, _] = quartiles(costs.collect());
+                lab.figure(format!("Proxy path: {median:.2} {unit}"));
             }
         }
+        ringway.signal(Signal::TERM);
+        ringway.finish().success();
+
+        let mut ringway = start("kernel");
+        bench.measure(&format!("Kernel path, {size} Services"), &ringway);
+        ringway.kill();
+        if size == COMPARED_SIZE {
+            bench.set_dormant(&OUR_TABLES, true);
+            let kube_proxy = api.start_kube_proxy(NODE, "--iptables-min-sync-period=0");
+            bench.measure(&format!("kube-proxy, {size} Services"), &kube_proxy);
+            drop(kube_proxy);
+            bench.compare_dnat(translated, theirs);
+            for table in KUBE_PROXY_TABLES {
+                net.node.nft(&format!("delete table {table}"));
+            }
+        }
+        net.node.nft(&format!("delete table {}", OUR_TABLES[0]));
     }
 }
 
@@ -104,7 +127,7 @@ impl Bench<'_> {
         });
     }
 
-    fn measure(&mut self, title: &str, proxy: &Process, load_front: Option<SocketAddr>) {
+    fn measure(&mut self, title: &str, proxy: &Process) {
         let began = Instant::now();
         let pods = &self.net.routed;
         let (name, front) = self.add_probe(TARGET_PORTS[0]);
@@ -130,14 +153,41 @@ impl Bench<'_> {
             proxy.proc_number("status", "VmHWM:") / KIB,
             proxy.descriptors(),
         ));
-        if let Some(front) = load_front {
-            let bulk = self.cost(front, "bulk", "bytes") * 1e9;
-            let [trip, connection] =
-                ["round-trip", "connect"].map(|kind| self.cost(front, kind, "operations") * 1e6);
+    }
+
+    /// Compares the cost of our rules and of kube-proxy's. Both forward without their process, so
+    /// they can take turns in each round, which cancels the machine's drift.
+    fn compare_dnat(&self, ours: SocketAddr, theirs: SocketAddr) {
+        for (workload, counted, unit, scale) in WORKLOADS {
+            let cost = |is_ours: bool| {
+                self.set_dormant(&OUR_TABLES, !is_ours);
+                self.set_dormant(&KUBE_PROXY_TABLES, is_ours);
+                scale * self.cost(if is_ours { ours } else { theirs }, workload, counted)
+            };
+            let rounds = Vec::from_iter((0..LOAD_ROUNDS).map(|round| {
+                let we_begin = round % 2 == 0;
+                let (first, second) = (cost(we_begin), cost(!we_begin));
+                if we_begin {
+                    (first, second)
+                } else {
+                    (second, first)
+                }
+            }));
+            let of = |read: fn(&(f64, f64)) -> f64| quartiles(rounds.iter().map(read).collect());
+            let [low, ratio, high] = of(|round| round.0 / round.1);
             self.lab.figure(format!(
-                "{title}: CPU of the whole machine {bulk:.2} s per GB, {trip:.1} µs per round trip, \
-                 {connection:.0} µs per connection"
+                "Kernel path: {:.2} {unit}; kube-proxy {:.2}; ratio {ratio:.2} ({low:.2} to {high:.2})",
+                of(|round| round.0)[1],
+                of(|round| round.1)[1],
             ));
+        }
+    }
+
+    /// Takes tables off their hooks, or puts them back.
+    fn set_dormant(&self, tables: &[&str], is_dormant: bool) {
+        let flags = if is_dormant { "{ flags dormant; }" } else { "" };
+        for table in tables {
+            self.net.node.nft(&format!("add table {table} {flags}"));
         }
     }
 
@@ -170,20 +220,16 @@ impl Bench<'_> {
         });
     }
 
-    /// Median seconds of CPU for each `unit` that two pods exchange through a ClusterIP.
-    fn cost(&self, front: SocketAddr, workload: &str, unit: &str) -> f64 {
+    /// The whole machine's seconds of CPU for each of `counted` that two pods exchange through a
+    /// ClusterIP.
+    fn cost(&self, front: SocketAddr, workload: &str, counted: &str) -> f64 {
         let arguments =
-            format!("load {workload} --target {front} --duration 1s --warmup 0s --json");
-        let round = |_| {
-            let before = busy_seconds();
-            let load = || self.lab.run(binary("ringway-bench"), &arguments);
-            let report = self.net.routed.caller.host.enter(load).success();
-            let report: Value = serde_json::from_str(&report).unwrap();
-            (busy_seconds() - before) / report["outcome"][unit].as_f64().unwrap()
-        };
-        let mut costs: Vec<f64> = (0..LOAD_ROUNDS).map(round).collect();
-        costs.sort_by(f64::total_cmp);
-        costs[LOAD_ROUNDS / 2]
+            format!("load {workload} --target {front} --duration 400ms --warmup 0s --json");
+        let before = busy_seconds();
+        let load = || self.lab.run(binary("ringway-bench"), &arguments);
+        let report = self.net.routed.caller.host.enter(load).success();
+        let report: Value = serde_json::from_str(&report).unwrap();
+        (busy_seconds() - before) / report["outcome"][counted].as_f64().unwrap()
     }
 
     /// A Service with the one endpoint `a`.
@@ -220,6 +266,11 @@ fn slice(service: &str, ips: impl IntoIterator<Item = IpAddr>, node: &str, port:
         "ports": [{"name": "", "port": port}],
         "endpoints": ips.into_iter().map(endpoint).collect::<Value>(),
     })
+}
+
+fn quartiles(mut values: Vec<f64>) -> [f64; 3] {
+    values.sort_by(f64::total_cmp);
+    [1, 2, 3].map(|quarter| values[values.len() * quarter / 4])
 }
 
 fn spread(mut times: Vec<Duration>) -> String {
