@@ -17,7 +17,7 @@ use std::collections::BTreeSet;
 use ipnet::IpNet;
 
 use self::rule::{Field, INVALID, NEW, Packets, Truth, UNTRACKED, Verdict};
-use self::table::{Hook, Table};
+use self::table::{End, Hook, Table};
 use crate::nftables::query;
 use crate::{Capability, Error, Instance, IpVersion, Marks, Transport};
 
@@ -58,6 +58,13 @@ pub struct Inspector {
     /// The nftables generation and the traffic that the rules were last judged for.
     judged: Option<(u32, Traffic)>,
     of_rules: Filters,
+}
+
+/// The first base chain that drops some packets, and the first that drops by default.
+#[derive(Default)]
+struct Drops {
+    some: Option<String>,
+    by_default: Option<String>,
 }
 
 impl Inspector {
@@ -113,7 +120,7 @@ impl Firewall {
         let mut chains = BTreeSet::new();
         for table in &mut self.0 {
             for chain in table.base_chains.clone() {
-                if table.drops(&chain, &untracked)? == Truth::Always {
+                if table.judge(&chain, &untracked)?.default == End::Drops {
                     chains.insert(table.label(&chain.name));
                 }
             }
@@ -122,8 +129,8 @@ impl Firewall {
     }
 
     fn filters(self, traffic: &Traffic) -> Result<Filters, Error> {
-        let mut filters = Filters::default();
-        let mut drops_forwarded_by_default = None;
+        let mut forwarded = Drops::default();
+        let mut proxied = Drops::default();
         for mut table in self.0 {
             if HARMLESS_TABLES.contains(&table.name.as_str())
                 || !traffic.versions.contains(&table.version)
@@ -131,22 +138,31 @@ impl Firewall {
                 continue;
             }
             for chain in table.base_chains.clone() {
+                let drops = match chain.hook {
+                    Hook::Forward => &mut forwarded,
+                    Hook::Input | Hook::Output => &mut proxied,
+                };
                 for packets in traffic.at(chain.hook, table.version) {
-                    let found = match (table.drops(&chain, &packets)?, chain.hook) {
-                        (Truth::Never, _) => continue,
-                        (_, Hook::Input | Hook::Output) => &mut filters.firewall,
-                        (Truth::Sometimes, Hook::Forward) => &mut filters.policy,
-                        (Truth::Always, Hook::Forward) => &mut drops_forwarded_by_default,
-                    };
-                    found.get_or_insert_with(|| table.label(&chain.name));
+                    let outcome = table.judge(&chain, &packets)?;
+                    if outcome.drops_some {
+                        drops.some.get_or_insert_with(|| table.label(&chain.name));
+                    }
+                    if outcome.default == End::Drops {
+                        drops
+                            .by_default
+                            .get_or_insert_with(|| table.label(&chain.name));
+                    }
                 }
             }
         }
-        // A host's firewall often refuses to forward too, which does not make it a policy engine.
-        if filters.firewall.is_none() {
-            filters.policy = filters.policy.or(drops_forwarded_by_default);
-        }
-        Ok(filters)
+        // A policy engine also guards the way between its pods and the host, and a firewall often
+        // refuses to forward. Neither makes the one the other.
+        let has_engine = forwarded.some.is_some();
+        let firewall = proxied.by_default.or(proxied.some.filter(|_| !has_engine));
+        let policy = forwarded
+            .some
+            .or(forwarded.by_default.filter(|_| firewall.is_none()));
+        Ok(Filters { policy, firewall })
     }
 }
 

@@ -52,14 +52,20 @@ pub(super) enum Hook {
     Forward,
 }
 
-/// How a chain ends for a class of packets.
+/// What a chain does to a class of packets.
+#[derive(Clone, Copy)]
+pub(super) struct Outcome {
+    /// Whether a rule picks some of them, and drops those.
+    pub(super) drops_some: bool,
+    /// What becomes of a packet that no rule picks.
+    pub(super) default: End,
+}
+
 #[derive(Clone, Copy, PartialEq)]
-enum Outcome {
-    /// Some or all of the packets are dropped.
-    Drops(Truth),
-    /// All are accepted.
+pub(super) enum End {
     Accepts,
-    /// Some or all go on in the calling chain.
+    Drops,
+    /// Packets go on in the calling chain.
     Returns,
 }
 
@@ -70,9 +76,8 @@ struct Walk<'a> {
 }
 
 impl Table {
-    /// Says whether a base chain drops these packets. [`Truth::Always`] is a drop by default, which
-    /// only exceptions avoid, and [`Truth::Sometimes`] is a rule that picks some of them.
-    pub(super) fn drops(&mut self, chain: &BaseChain, packets: &Packets) -> Result<Truth, Error> {
+    /// Says what a base chain and its policy do to these packets.
+    pub(super) fn judge(&mut self, chain: &BaseChain, packets: &Packets) -> Result<Outcome, Error> {
         // Docker sets the policy of FORWARD to DROP, for the sake of its own containers.
         let is_dockers =
             chain.name == "FORWARD" && self.chains.iter().any(|name| name.starts_with("DOCKER"));
@@ -81,11 +86,11 @@ impl Table {
             packets,
             outcomes: HashMap::new(),
         };
-        Ok(match walk.enter(&chain.name, 0)? {
-            Outcome::Drops(truth) => truth,
-            Outcome::Returns if chain.drops && !is_dockers => Truth::Always,
-            Outcome::Returns | Outcome::Accepts => Truth::Never,
-        })
+        let mut outcome = walk.enter(&chain.name, 0)?;
+        if outcome.default == End::Returns && chain.drops && !is_dockers {
+            outcome.default = End::Drops;
+        }
+        Ok(outcome)
     }
 
     pub(super) fn rules(&mut self, chain: &str) -> Result<Rc<[Rule]>, Error> {
@@ -104,7 +109,7 @@ impl Table {
 impl Walk<'_> {
     fn enter(&mut self, chain: &str, depth: usize) -> Result<Outcome, Error> {
         if depth > MAX_DEPTH || KUBE_PROXY_CHAINS.contains(&chain) {
-            return Ok(Outcome::Returns);
+            return Ok(End::Returns.into());
         }
         if let Some(&outcome) = self.outcomes.get(chain) {
             return Ok(outcome);
@@ -115,31 +120,46 @@ impl Walk<'_> {
     }
 
     fn follow(&mut self, chain: &str, depth: usize) -> Result<Outcome, Error> {
+        let mut drops_some = false;
         let mut some_returned = false;
         for rule in self.table.rules(chain)?.iter() {
             let truth = rule.applies_to(self.packets);
             let outcome = match &rule.verdict {
                 _ if truth == Truth::Never => continue,
-                Verdict::Accept => Outcome::Accepts,
-                Verdict::Drop => Outcome::Drops(Truth::Always),
-                Verdict::Return => Outcome::Returns,
-                Verdict::Goto(target) => self.enter(target, depth + 1)?,
-                Verdict::Jump(target) => match self.enter(target, depth + 1)? {
-                    Outcome::Returns => continue,
-                    outcome => outcome,
-                },
+                Verdict::Accept => End::Accepts.into(),
+                Verdict::Drop => End::Drops.into(),
+                Verdict::Return => End::Returns.into(),
+                Verdict::Goto(target) | Verdict::Jump(target) => self.enter(target, depth + 1)?,
             };
-            match outcome {
-                Outcome::Drops(how_many) => return Ok(Outcome::Drops(how_many.min(truth))),
-                Outcome::Returns => some_returned = true,
-                Outcome::Accepts => {}
-            }
-            if truth == Truth::Always && !some_returned {
-                return Ok(Outcome::Accepts);
-            } else if truth == Truth::Always {
-                break;
-            }
+            drops_some |= outcome.drops_some;
+            let default = match (truth, outcome.default) {
+                (_, End::Returns) if matches!(rule.verdict, Verdict::Jump(_)) => continue,
+                // The packets that have returned may still meet a drop in the calling chain.
+                (Truth::Always, End::Accepts) if some_returned => End::Returns,
+                (Truth::Always, end) => end,
+                (_, end) => {
+                    drops_some |= end == End::Drops;
+                    some_returned |= end == End::Returns;
+                    continue;
+                }
+            };
+            return Ok(Outcome {
+                drops_some,
+                default,
+            });
         }
-        Ok(Outcome::Returns)
+        Ok(Outcome {
+            drops_some,
+            default: End::Returns,
+        })
+    }
+}
+
+impl From<End> for Outcome {
+    fn from(default: End) -> Self {
+        Self {
+            drops_some: false,
+            default,
+        }
     }
 }

@@ -16,12 +16,12 @@ use ringway_lb::ListenAddress;
 
 use super::frontends::Frontend;
 use super::host_scan::Bridge;
-use super::syntax::{NOT_SYN, address_type, frontends_type, set, to};
+use super::syntax::{NOT_SYN, address_type, from, frontends_type, set, to};
 
 /// How long the `looped` sets remember an idle flow between us and a process on this host. Packets
 /// that the host sends pass no hook that can look up a socket before routing, so the rules match
 /// such flows in these sets instead. That has two uses. A host-network pod's replies to a client's
-/// address are diverted back to us, and the host's own connections to a Service survive its
+/// address are diverted back to us, and the host's own TCP connections to a Service survive its
 /// deletion.
 pub(super) const LOOPED_TIMEOUT: Duration = Duration::from_mins(3);
 
@@ -212,17 +212,27 @@ impl Capture {
             let seconds = LOOPED_TIMEOUT.as_secs();
             nft!("update @{} {{ {} timeout {}s }}", set, *key, seconds)
         };
-        let mut rules = Vec::from(IpVersion::BOTH.map(|version| {
+        let mut rules = Vec::new();
+        for version in IpVersion::BOTH {
+            let to_host = nft!("meta {} oif lo", ours);
+            // The host's UDP flows to a Service are not remembered. They do not outlive it, and
+            // would keep themselves away from whatever serves its address next.
+            let reply = |name| {
+                nft!(
+                    "{} meta l4proto 17 {} notrack accept",
+                    to_host,
+                    from(version, name)
+                )
+            };
+            rules.extend(["captured", "leaving"].map(reply));
             let remember = remember(version, &reply_flow(version));
-            nft!("meta {} oif lo {} {}", ours, TCP_OR_UDP, remember)
-        }));
+            rules.push(nft!("{} {} {}", to_host, TCP_OR_UDP, remember));
+        }
         rules.push(nft!("meta {} notrack accept", ours));
         for version in IpVersion::BOTH {
             let flow = flow(version);
             let looped = set(version, "looped");
             let is_looped = nft!("{} {} @{}", TCP_OR_UDP, flow, looped);
-            let bound = set(version, "bound");
-            let from_bound = nft!("{} saddr . meta l4proto . th sport @{}", version, bound);
             let captured = to(version, "captured");
             if beside_dnat {
                 rules.push(nft!(
@@ -240,7 +250,11 @@ impl Capture {
                 nft!("{} {} {}", is_looped, remember(version, &flow), divert),
                 nft!("{} goto refuse_new", to(version, "closed")),
                 nft!("{} {}", to(version, "bound"), self.pass_bound(beside_dnat)),
-                nft!("{} {}", from_bound, self.pass_bound(beside_dnat)),
+                nft!(
+                    "{} {}",
+                    from(version, "bound"),
+                    self.pass_bound(beside_dnat)
+                ),
                 refuse_cluster_ips(version),
             ]);
         }

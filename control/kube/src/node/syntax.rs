@@ -33,6 +33,15 @@ pub(super) fn to(version: IpVersion, name: &'static str) -> NftExpr {
     nft!("{} @{}", destination(version), set(version, name))
 }
 
+/// Matches packets whose source is in the set of frontends `name`.
+pub(super) fn from(version: IpVersion, name: &'static str) -> NftExpr {
+    nft!(
+        "{} saddr . meta l4proto . th sport @{}",
+        version,
+        set(version, name)
+    )
+}
+
 pub(super) fn refuse_chain() -> Chain {
     let reset = nft!("meta l4proto tcp reject with tcp reset");
     Chain::plain(vec![reset, nft!("reject")])

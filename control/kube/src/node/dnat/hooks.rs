@@ -15,6 +15,8 @@ pub(in crate::node) const FIRST_CHAIN: &str = "nat_prerouting";
 /// The sets whose elements count a frontend's connections, and its traffic in each direction.
 pub(super) const COUNTERS: [&str; 3] = ["connections", "to_backend", "to_client"];
 
+const HAS_PORTS: &str = "meta l4proto { 6, 17, 132 }";
+
 /// The clients of a frontend whose address the pod does not see.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(in crate::node) enum Masquerade {
@@ -176,8 +178,9 @@ fn services() -> Vec<NftExpr> {
 }
 
 fn source_nat() -> Vec<NftExpr> {
-    // Random ports keep two connections that start together from racing for one.
-    const MASQUERADE: &str = "masquerade fully-random";
+    // Conntrack does not know the proxy's own connections, so these ports keep clear of the host's
+    // ephemeral ones, and of NodePorts. Random ones keep two connections from racing for one.
+    const MASQUERADE: &str = "masquerade to :1024-29999 fully-random";
     let mut rules = Vec::new();
     for version in IpVersion::BOTH {
         for masquerade in Masquerade::ALL {
@@ -192,7 +195,8 @@ fn source_nat() -> Vec<NftExpr> {
         // A pod that reaches itself would answer itself, and the answer would not be translated.
         let hairpin = set(version, "hairpin");
         rules.push(nft!(
-            "{} saddr . {} daddr @{} {}",
+            "{} {} saddr . {} daddr @{} {}",
+            HAS_PORTS,
             version,
             version,
             hairpin,
