@@ -59,7 +59,7 @@ fn beside_kube_proxy(lab: &Lab) {
         let start = |path: &str| {
             let role = format!(
                 "run --kubernetes node --replace-kube-proxy --kubeconfig proxy.kubeconfig \
-                 --node-name {NODE} --service-path {path}"
+                 --node-name {NODE} --service-path {path} --state-file {path}-{size}.json"
             );
             lab.ringway(&role).spawn()
         };

@@ -224,9 +224,5 @@ fn originally_to(version: IpVersion, name: &'static str) -> NftExpr {
         "ct original {} daddr . meta l4proto . ct original proto-dst",
         version
     );
-    nft!(
-        "meta l4proto {{ 6, 17, 132 }} {} @{}",
-        key,
-        set(version, name)
-    )
+    nft!("{} {} @{}", HAS_PORTS, key, set(version, name))
 }
