@@ -11,6 +11,7 @@ mod fixture;
 mod kernel;
 mod node;
 mod operation;
+mod policy;
 mod rollout;
 mod takeover;
 mod tenants;
