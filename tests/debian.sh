@@ -40,3 +40,35 @@ enabled_services() {
     [[ -d /run/systemd/system ]] || return 0
     systemctl list-unit-files --type=service --state=enabled --no-legend | cut -d ' ' -f 1 | sort
 }
+
+# unpack_from_sid PROGRAM PACKAGE: unpacks a package of Debian sid with its libraries, once, into the
+# user's cache, and prints the path of a script that runs PROGRAM from there. It uses the host's Debian
+# mirror, and installs nothing on the host.
+unpack_from_sid() (
+    set -e
+    local program=$1 package=$2 prefix=${XDG_CACHE_HOME:-$HOME/.cache}/ringway/sid-$2
+    local script=$prefix/${1##*/} mirror deb loader
+    if [[ ! -x $script ]]; then
+        echo "Unpacking $package from Debian sid into $prefix" >&2
+        # shellcheck disable=SC2016
+        mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | head -n 1)
+        rm -rf "$prefix"
+        mkdir -p "$prefix"/apt/{lists,archives}/partial
+        echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] ${mirror:?run apt-get update first} sid main" \
+            >"$prefix/apt/sources.list"
+        local -a apt=(apt-get -qq -o Dir::Etc::SourceList="$prefix/apt/sources.list" -o Dir::Etc::SourceParts=-
+            -o Dir::State="$prefix/apt" -o Dir::State::status=/dev/null -o Dir::Cache="$prefix/apt"
+            -o Debug::NoLocking=true -o APT::Sandbox::User="$(id -un)")
+        "${apt[@]}" update >&2
+        "${apt[@]}" install -y --download-only --no-install-recommends "$package" >&2
+        for deb in "$prefix"/apt/archives/*.deb; do
+            dpkg-deb --extract "$deb" "$prefix/root"
+        done
+        rm -rf "$prefix/apt"
+        loader=$(find "$prefix"/root/usr/lib/*-linux-* -maxdepth 1 -name 'ld-linux*' | head -n 1)
+        printf '#!/bin/sh\nexec "%s" --library-path "%s" "%s" "$@"\n' \
+            "$loader" "${loader%/*}" "$prefix/root$program" >"$script"
+        chmod +x "$script"
+    fi
+    echo "$script"
+)

@@ -8,6 +8,7 @@ use std::str::FromStr;
 #[derive(Clone, Debug)]
 pub(crate) struct Endpoint {
     pub(crate) protocol: Option<Protocol>,
+    pub(crate) host: String,
     pub(crate) addresses: Vec<SocketAddr>,
     pub(crate) text: String,
 }
@@ -42,6 +43,7 @@ impl FromStr for Endpoint {
         };
         Ok(Self {
             protocol,
+            host: host.into(),
             addresses: ports.map(with_port).collect(),
             text: text.into(),
         })

@@ -9,7 +9,10 @@ use rustls::client::Resumption;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::{ClientConfig, ClientConnection, DigitallySignedStruct, SignatureScheme};
+use rustls::{
+    ClientConfig, ClientConnection, DigitallySignedStruct, SignatureScheme,
+    SupportedProtocolVersion,
+};
 
 /// A throw-away ECDSA P-256 key and its self-signed certificate, as PEM.
 pub(crate) fn pem() -> Result<&'static str> {
@@ -27,9 +30,38 @@ pub(crate) fn pem() -> Result<&'static str> {
         .ok_or_else(|| anyhow!("cannot make a certificate; install openssl"))
 }
 
-pub(crate) fn client() -> io::Result<ClientConnection> {
-    let name = ServerName::try_from("localhost").expect("a DNS name");
-    ClientConnection::new(CONFIG.clone(), name).map_err(io::Error::other)
+/// Makes the client's side of connections. Each has a full handshake, and takes any certificate.
+pub(crate) struct Connector {
+    config: Arc<ClientConfig>,
+    name: ServerName<'static>,
+}
+
+impl Connector {
+    /// Offers all that rustls supports, and asks for `name` unless that is an IP address.
+    pub(crate) fn new(name: ServerName<'static>) -> Self {
+        let config = configure(aws_lc_rs::default_provider(), rustls::ALL_VERSIONS);
+        Self { config, name }
+    }
+
+    /// Offers one version, suite and group, so that every proxy does the same work or fails.
+    pub(crate) fn uniform() -> &'static Self {
+        static UNIFORM: LazyLock<Connector> = LazyLock::new(|| {
+            let provider = CryptoProvider {
+                cipher_suites: vec![aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256],
+                kx_groups: vec![aws_lc_rs::kx_group::X25519],
+                ..aws_lc_rs::default_provider()
+            };
+            Connector {
+                config: configure(provider, &[&rustls::version::TLS13]),
+                name: ServerName::try_from("localhost").expect("a DNS name"),
+            }
+        });
+        &UNIFORM
+    }
+
+    pub(crate) fn connect(&self) -> io::Result<ClientConnection> {
+        ClientConnection::new(self.config.clone(), self.name.clone()).map_err(io::Error::other)
+    }
 }
 
 /// Writes the pending TLS records, if any, to a non-blocking socket. Returns whether all were
@@ -47,28 +79,28 @@ pub(crate) fn flush(
     Ok(true)
 }
 
-/// The client's settings. They offer one version, suite and group, so every proxy does the same
-/// work or fails.
-static CONFIG: LazyLock<Arc<ClientConfig>> = LazyLock::new(|| {
-    let provider = CryptoProvider {
-        cipher_suites: vec![aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256],
-        kx_groups: vec![aws_lc_rs::kx_group::X25519],
-        ..aws_lc_rs::default_provider()
-    };
+fn configure(
+    provider: CryptoProvider,
+    versions: &[&'static SupportedProtocolVersion],
+) -> Arc<ClientConfig> {
+    let schemes = provider
+        .signature_verification_algorithms
+        .supported_schemes();
     let mut config = ClientConfig::builder_with_provider(provider.into())
-        .with_protocol_versions(&[&rustls::version::TLS13])
-        .expect("the suite is one of TLS 1.3")
+        .with_protocol_versions(versions)
+        .expect("each version has a suite")
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(NoVerifier))
+        .with_custom_certificate_verifier(Arc::new(NoVerifier { schemes }))
         .with_no_client_auth();
     config.resumption = Resumption::disabled();
     config.into()
-});
+}
 
-/// Accepts any certificate. Verifying would only slow the generator, which has just started the
-/// proxy itself.
+/// Accepts any certificate. Verifying would only slow the generator, which sends no secret.
 #[derive(Debug)]
-struct NoVerifier;
+struct NoVerifier {
+    schemes: Vec<SignatureScheme>,
+}
 
 impl ServerCertVerifier for NoVerifier {
     fn verify_server_cert(
@@ -101,6 +133,6 @@ impl ServerCertVerifier for NoVerifier {
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        vec![SignatureScheme::ECDSA_NISTP256_SHA256]
+        self.schemes.clone()
     }
 }

@@ -1,6 +1,7 @@
 //! Ringway's behaviour, as seen from outside the binary.
 
 mod api_server;
+mod bench;
 mod cost;
 mod deploy;
 mod edge;

@@ -1,6 +1,6 @@
 //! Chooses the proxies that take part in a comparison.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
@@ -26,14 +26,14 @@ pub(super) struct Args {
     proxies: Vec<String>,
     /// Another proxy, which must stay in the foreground. Repeats
     ///
-    /// Placeholders: {listen} and {backend} (127.0.0.1:PORT), {listen_port}, {backend_port},
+    /// Placeholders: {listen} and {backend} (ADDRESS:PORT), {listen_port}, {backend_port},
     /// {protocol} (tcp or udp; without it, UDP workloads are left out), {listen_ports} (PORT or
     /// FIRST-LAST; without it, scale-listeners is left out), or {ringway_config} in place of
     /// them all. No shell is involved: set variables with `env`.
     #[arg(long, value_name = "NAME=COMMAND")]
     command: Vec<Custom>,
     /// Compare Ringway's direct return with nftables DNAT, between network namespaces; needs root
-    #[arg(long, conflicts_with_all = ["proxies", "command", "try_settings", "haproxy", "nginx", "generator_cpus"])]
+    #[arg(long, conflicts_with_all = ["proxies", "command", "try_settings", "haproxy", "nginx", "generator_cpus", "veth"])]
     pub(super) direct_return: bool,
     /// Take ratios against this proxy [default: the better of HAProxy and nginx, else the first]
     #[arg(long, value_name = "NAME")]
@@ -44,9 +44,9 @@ pub(super) struct Args {
     /// Ringway's binary [default: beside this one, else on PATH]
     #[arg(long, value_name = "PATH")]
     ringway: Option<PathBuf>,
-    /// HAProxy's binary [default: on PATH]
+    /// HAProxy's binary. Repeats, and each is then named for its version [default: on PATH]
     #[arg(long, value_name = "PATH")]
-    haproxy: Option<PathBuf>,
+    haproxy: Vec<PathBuf>,
     /// nginx's binary [default: on PATH]
     #[arg(long, value_name = "PATH")]
     nginx: Option<PathBuf>,
@@ -63,12 +63,14 @@ impl Candidates {
     /// Finds the proxies. A missing one is an error if it was asked for, and otherwise a warning.
     pub(super) fn new(args: &Args, warnings: &mut Vec<String>) -> Result<Self> {
         let mut proxies = Vec::new();
-        let built_in = [
-            (RINGWAY_IO_URING, "ringway", &args.ringway),
-            (RINGWAY_EPOLL, "ringway", &args.ringway),
-            (HAPROXY, HAPROXY, &args.haproxy),
-            (NGINX, NGINX, &args.nginx),
+        let mut built_in = vec![
+            (RINGWAY_IO_URING, "ringway", args.ringway.as_ref()),
+            (RINGWAY_EPOLL, "ringway", args.ringway.as_ref()),
+            (HAPROXY, HAPROXY, args.haproxy.first()),
         ];
+        let more_haproxys = args.haproxy.iter().skip(1);
+        built_in.extend(more_haproxys.map(|path| (HAPROXY, HAPROXY, Some(path))));
+        built_in.push((NGINX, NGINX, args.nginx.as_ref()));
         if args.direct_return {
             proxies = direct_return(args).map_err(|error| Usage(format!("{error:#}")))?;
         }
@@ -83,18 +85,19 @@ impl Candidates {
             if !named && !args.proxies.is_empty() {
                 continue;
             }
-            let binary = given_or_find(path.as_deref(), program);
-            match binary.and_then(|binary| open(name, binary)) {
-                Ok(proxy) => proxies.push((name.to_owned(), proxy)),
+            let binary = given_or_find(path.map(PathBuf::as_path), program);
+            match binary.and_then(|binary| open(name, binary, args)) {
+                Ok(proxy) => proxies.push(proxy),
                 Err(error) if named || path.is_some() => bail!(Usage(format!("{error:#}"))),
                 Err(error) => warnings.push(format!("{name} was left out: {error:#}")),
             }
         }
         for custom in &args.command {
-            if proxies.iter().any(|(name, _)| *name == custom.name) {
-                bail!(Usage(format!("two proxies are named {}", custom.name)));
-            }
             proxies.push((custom.name.clone(), Box::new(custom.clone())));
+        }
+        let mut names = BTreeSet::new();
+        if let Some((name, _)) = proxies.iter().find(|(name, _)| !names.insert(name)) {
+            bail!(Usage(format!("two proxies are named {name}")));
         }
         if proxies.is_empty() {
             bail!(Usage(
@@ -149,13 +152,19 @@ const HAPROXY: &str = "haproxy";
 const NGINX: &str = "nginx";
 const NONE: &str = "none";
 
-fn open(name: &str, binary: PathBuf) -> Result<Box<dyn Proxy>> {
-    Ok(match name {
+/// Returns a built-in proxy, and its name in the results.
+fn open(name: &str, binary: PathBuf, args: &Args) -> Result<(String, Box<dyn Proxy>)> {
+    let proxy: Box<dyn Proxy> = match name {
         RINGWAY_IO_URING => Box::new(Ringway::new(&binary, "io_uring")?),
         RINGWAY_EPOLL => Box::new(Ringway::new(&binary, "epoll")?),
+        HAPROXY if args.haproxy.len() > 1 => {
+            let haproxy = Haproxy::new(&binary)?;
+            return Ok((format!("{name}-{}", haproxy.release()), Box::new(haproxy)));
+        }
         HAPROXY => Box::new(Haproxy::new(&binary)?),
         _ => Box::new(Nginx::new(&binary)?),
-    })
+    };
+    Ok((name.into(), proxy))
 }
 
 fn direct_return(args: &Args) -> Result<Vec<(String, Box<dyn Proxy>)>> {

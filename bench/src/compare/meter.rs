@@ -1,4 +1,4 @@
-//! Measures a proxy's CPU time and memory.
+//! Measures a proxy's CPU time, memory, packets and wake-ups.
 //!
 //! The scheduler updates a task's run time when the task leaves the core. The meter runs on the
 //! proxy's core, so the run time is current whenever the meter reads it.
@@ -49,6 +49,13 @@ impl Meter {
             proxy: self.tasks.proxy.iter().map(|&pid| cpu_time(pid)).sum(),
             kernel: kernel.map(sys::process_cpu_time).collect(),
             core: Core::read(self.cpu).unwrap_or_default(),
+            packets: packets(self.root),
+            wake_ups: self
+                .tasks
+                .proxy
+                .iter()
+                .filter_map(|&pid| wake_ups(pid))
+                .sum(),
         }
     }
 }
@@ -93,6 +100,11 @@ impl Observer for Meter {
                 .saturating_sub(idle + proxy + deferred)
                 .as_secs_f64(),
             resident_bytes: tasks.resident_bytes(),
+            packets: end
+                .packets
+                .zip(start.packets)
+                .map(|(end, start)| end.saturating_sub(start)),
+            wake_ups: Some(end.wake_ups.saturating_sub(start.wake_ups)),
             ..self.usage
         };
     }
@@ -103,6 +115,8 @@ struct Reading {
     proxy: Duration,
     kernel: Vec<Option<Duration>>,
     core: Core,
+    packets: Option<u64>,
+    wake_ups: u64,
 }
 
 struct Tasks {
@@ -192,6 +206,33 @@ impl Core {
 fn cpu_time(pid: i32) -> Duration {
     let reaped = Stat::read(pid).map(|stat| stat.reaped);
     sys::process_cpu_time(pid).into_iter().chain(reaped).sum()
+}
+
+/// Counts the packets that have passed the loopback device and the links of a
+/// [`Host`](crate::netns::Host), in the network namespace of a process.
+fn packets(pid: i32) -> Option<u64> {
+    let devices = fs::read_to_string(format!("/proc/{pid}/net/dev")).ok()?;
+    let count = |line: &str| {
+        let (name, counters) = line.trim_start().split_once(':')?;
+        let counter = |index| counters.split_whitespace().nth(index)?.parse::<u64>().ok();
+        let (received, sent) = (counter(1)?, counter(9)?);
+        match name {
+            "lo" => Some(sent),
+            _ => name.starts_with("link").then_some(received + sent),
+        }
+    };
+    Some(devices.lines().filter_map(count).sum())
+}
+
+/// Counts the voluntary context switches of a process's living threads.
+fn wake_ups(pid: i32) -> Option<u64> {
+    let of_thread = |thread: fs::DirEntry| {
+        let status = fs::read_to_string(thread.path().join("status")).ok()?;
+        let (_, rest) = status.split_once("\nvoluntary_ctxt_switches:")?;
+        rest.split_whitespace().next()?.parse::<u64>().ok()
+    };
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).ok()?;
+    Some(threads.flatten().filter_map(of_thread).sum())
 }
 
 fn ticks(count: &str) -> Option<Duration> {

@@ -18,7 +18,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use self::candidates::Candidates;
 use self::proxy::Candidate;
-use self::testbed::{Cores, Testbed};
+use self::testbed::{Cores, Testbed, Topology};
 use self::workload::Spec;
 use crate::report::format::{Body, Comparison, Document, Kind, Metric, Round, Spread, Workload};
 use crate::report::{JsonArg, Outputs};
@@ -56,8 +56,24 @@ pub(crate) struct Args {
     /// The cores for generator and backend, a thread on each [default: up to 3 others]
     #[arg(long, value_name = "CPUS", value_delimiter = ',')]
     generator_cpus: Vec<usize>,
+    /// Put generator, proxy and backend in three network namespaces, joined by veth with an MTU of
+    /// 1500; needs root
+    #[arg(long)]
+    veth: bool,
     #[command(flatten)]
     proxies: candidates::Args,
+}
+
+impl Args {
+    fn topology(&self) -> Topology {
+        if self.proxies.direct_return {
+            Topology::Routed
+        } else if self.veth {
+            Topology::Veth
+        } else {
+            Topology::Loopback
+        }
+    }
 }
 
 pub(crate) fn command(args: Args) -> Result<()> {
@@ -85,7 +101,8 @@ pub(crate) fn command(args: Args) -> Result<()> {
     let has_bulk = specs
         .iter()
         .any(|spec| spec.case.traffic.kind == Kind::Bulk);
-    if has_bulk && !args.proxies.direct_return && machine.congestion_control.starts_with("bbr") {
+    let is_loopback = args.topology() == Topology::Loopback;
+    if has_bulk && is_loopback && machine.congestion_control.starts_with("bbr") {
         warnings.push(
             "BBR sends bulk from timers, whose work on an idle core is charged to no proxy; \
              docs/bench.md shows how to run without it"
@@ -165,8 +182,7 @@ impl CompareRun<'_> {
         let Args {
             warmup, duration, ..
         } = *self.args;
-        let is_routed = self.args.proxies.direct_return;
-        let testbed = Testbed::new(&spec, self.cores, warmup, duration, is_routed)?;
+        let testbed = Testbed::new(&spec, self.cores, warmup, duration, self.args.topology())?;
         let candidates = self.proxies.for_workload(&spec);
         if spec.at_half_rate {
             self.progress

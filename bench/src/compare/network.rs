@@ -1,9 +1,9 @@
-//! For `--direct-return`: a client, a balancer and a backend, each in a network namespace of its
-//! own.
+//! A client, a balancer and a backend, each in a network namespace of its own. The links are veth
+//! pairs with an MTU of 1500.
 //!
 //! ```text
 //! client ── balancer ── backend
-//!    └─────────────────────┘      replies take this link, unless the balancer must undo NAT
+//!    └─────────────────────┘      only for direct return: replies take this link
 //! ```
 
 use std::net::Ipv4Addr;
@@ -12,8 +12,10 @@ use anyhow::Result;
 
 use crate::netns::Host;
 
-/// The address that clients connect to.
+/// The address that clients of a packet forwarder connect to.
 pub(super) const VIP: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+/// The balancer's address on the client's link.
+pub(super) const BALANCER: Ipv4Addr = Ipv4Addr::new(10, 0, 1, 2);
 pub(super) const BACKEND: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);
 
 /// The three hosts. The kernel removes each once it is dropped and has no thread or process left.
@@ -24,18 +26,29 @@ pub(super) struct Network {
 }
 
 impl Network {
-    /// Builds the network. The calling thread cannot return to its former namespace afterwards.
-    pub(super) fn new(replies_pass_balancer: bool) -> Result<Self> {
+    /// Builds the network for a proxy. The calling thread cannot return to its former namespace
+    /// afterwards.
+    pub(super) fn new() -> Result<Self> {
         let [client, balancer, backend] = [Host::new()?, Host::new()?, Host::new()?];
-        let links = [
-            (&client, &balancer),
-            (&balancer, &backend),
-            (&client, &backend),
-        ];
-        for (number, (near, far)) in (1..).zip(links) {
-            near.link_to(far, number)?;
-        }
-        client.ip(&format!("route add {VIP} via 10.0.1.2"))?;
+        client.link_to(&balancer, 1)?;
+        balancer.link_to(&backend, 2)?;
+        Ok(Self {
+            client,
+            balancer,
+            backend,
+        })
+    }
+
+    /// Builds the network for a packet forwarder, with routes to the [`VIP`] and back.
+    pub(super) fn routed(replies_pass_balancer: bool) -> Result<Self> {
+        let network = Self::new()?;
+        let Self {
+            client,
+            balancer,
+            backend,
+        } = &network;
+        client.link_to(backend, 3)?;
+        client.ip(&format!("route add {VIP} via {BALANCER}"))?;
         let way_back = if replies_pass_balancer {
             "10.0.2.1"
         } else {
@@ -44,10 +57,6 @@ impl Network {
         backend.ip(&format!("route add default via {way_back}"))?;
         backend.ip(&format!("address add {VIP} dev lo"))?;
         balancer.set_ipv4("ip_forward", "1")?;
-        Ok(Self {
-            client,
-            balancer,
-            backend,
-        })
+        Ok(network)
     }
 }

@@ -12,8 +12,10 @@ use super::process::Process;
 use super::proxy::{Candidate, Setup};
 use super::workload::{Case, Spec};
 use crate::load::{self, Plan, Thread};
+use crate::netns::Host;
 use crate::report::format::{Kind, Run, Traffic};
 use crate::serve::Listeners;
+use crate::tls::Connector;
 use crate::{Usage, host};
 
 pub(super) struct Cores {
@@ -43,6 +45,16 @@ impl Cores {
     }
 }
 
+/// How the generator, the proxy and the backend are joined.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub(super) enum Topology {
+    Loopback,
+    /// One [`Network`] for all runs of a workload.
+    Veth,
+    /// A new [`Network`] for each run, since a packet forwarder leaves its rules behind.
+    Routed,
+}
+
 pub(super) struct Testbed<'a> {
     cores: &'a Cores,
     warmup: Duration,
@@ -50,8 +62,9 @@ pub(super) struct Testbed<'a> {
     /// The backend's port; the proxy's ports follow it. They stay the same from run to run, so that
     /// TIME_WAIT entries are reused instead of piling up to the kernel's limit.
     first_port: u16,
-    /// Whether each run gets its own network namespaces, in place of loopback.
-    is_routed: bool,
+    topology: Topology,
+    /// The hosts of [`Topology::Veth`].
+    network: Option<Network>,
 }
 
 impl<'a> Testbed<'a> {
@@ -60,42 +73,53 @@ impl<'a> Testbed<'a> {
         cores: &'a Cores,
         warmup: Duration,
         duration: Duration,
-        is_routed: bool,
+        topology: Topology,
     ) -> Result<Self> {
         // These ports are below the usual ephemeral range, so no outgoing connection can take one.
         let first_port = (0..100)
             .map(|_| fastrand::u16(11_000..29_000))
-            .find(|&first| are_free(first, 1 + spec.case.listeners))
+            .find(|&first| are_free(Ipv4Addr::LOCALHOST, first, 1 + spec.case.listeners))
             .context("cannot find free ports on 127.0.0.1")?;
+        let network = (topology == Topology::Veth).then(|| on_own_thread(Network::new));
         Ok(Self {
             cores,
             warmup,
             duration,
             first_port,
-            is_routed,
+            topology,
+            network: network.transpose()?,
         })
     }
 
     pub(super) fn run(&self, candidate: &Candidate<'_>, case: &Case) -> Result<Run> {
-        if self.is_routed {
-            // The run gets its own thread, which never leaves the namespaces that it makes.
-            let run =
-                thread::scope(|scope| scope.spawn(|| self.run_routed(candidate, case)).join());
-            return run.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        }
-        self.wait_for_ports(case)?;
+        on_own_thread(|| match self.topology {
+            Topology::Loopback | Topology::Veth => self.run_proxy(candidate, case),
+            Topology::Routed => self.run_forwarder(candidate, case),
+        })
+    }
+
+    fn run_proxy(&self, candidate: &Candidate<'_>, case: &Case) -> Result<Run> {
+        let network = self.network.as_ref();
+        let enter = |host: fn(&Network) -> &Host| network.map_or(Ok(()), |it| host(it).enter());
+        let (front, back) = match network {
+            Some(_) => (network::BALANCER, network::BACKEND),
+            None => (Ipv4Addr::LOCALHOST, Ipv4Addr::LOCALHOST),
+        };
         let folder = tempfile::Builder::new()
             .prefix("ringway-bench-")
             .tempdir()?;
         let ports = (self.first_port + 1..).take(case.listeners);
         let setup = Setup {
             protocol: case.traffic.kind.protocol(),
-            listen: ports.map(loopback).collect(),
-            backend: loopback(self.first_port),
+            listen: ports.map(|port| (front, port).into()).collect(),
+            backend: (back, self.first_port).into(),
             connections: case.traffic.connections,
             tls: case.traffic.tls,
             folder: folder.path(),
         };
+        enter(|it| &it.balancer)?;
+        self.wait_for_ports(front, case)?;
+        enter(|it| &it.backend)?;
         let backends = Listeners::bind(
             &[(setup.protocol, setup.backend)],
             self.cores.generator.len(),
@@ -103,14 +127,16 @@ impl<'a> Testbed<'a> {
         for listeners in &backends {
             listeners.disable_pacing();
         }
+        enter(|it| &it.balancer)?;
         let mut process = Process::start(candidate, &setup)?;
+        enter(|it| &it.client)?;
         let pid = process.pid().as_raw_pid();
         let run = self.measure(pid, &setup, &backends, &case.traffic);
         process.check_running()?;
         run
     }
 
-    fn run_routed(&self, candidate: &Candidate<'_>, case: &Case) -> Result<Run> {
+    fn run_forwarder(&self, candidate: &Candidate<'_>, case: &Case) -> Result<Run> {
         let folder = tempfile::tempdir()?;
         let front = SocketAddr::from((network::VIP, self.first_port));
         let setup = Setup {
@@ -122,7 +148,7 @@ impl<'a> Testbed<'a> {
             folder: folder.path(),
         };
         let is_nat = candidate.proxy.is_peer();
-        let network = Network::new(is_nat)?;
+        let network = Network::routed(is_nat)?;
         network.backend.enter()?;
         let served = if is_nat { setup.backend } else { front };
         let backends = Listeners::bind(&[(setup.protocol, served)], 1)?;
@@ -131,9 +157,11 @@ impl<'a> Testbed<'a> {
         network.client.enter()?;
         // The kernel forwards within the sender's system calls, so the balancer's CPU time cannot
         // be separated. Measure this whole process and its descendants.
-        let run = self.measure(std::process::id() as i32, &setup, &backends, &case.traffic);
+        let mut run = self.measure(std::process::id() as i32, &setup, &backends, &case.traffic)?;
         process.check_running()?;
-        run
+        // These would be the generator's.
+        (run.usage.packets, run.usage.wake_ups) = (None, None);
+        Ok(run)
     }
 
     /// Runs the load, and measures the CPU time of process `root` and its descendants.
@@ -147,6 +175,7 @@ impl<'a> Testbed<'a> {
         let plan = |traffic, warmup, duration| Plan {
             traffic,
             targets: &setup.listen,
+            tls: setup.tls.then(Connector::uniform),
             warmup,
             duration,
             timeout: traffic.kind.default_timeout(),
@@ -180,9 +209,9 @@ impl<'a> Testbed<'a> {
 
     /// Waits until the ports are free. A process that used io_uring holds them briefly after its
     /// exit.
-    fn wait_for_ports(&self, case: &Case) -> Result<()> {
+    fn wait_for_ports(&self, address: Ipv4Addr, case: &Case) -> Result<()> {
         let deadline = Instant::now() + Duration::from_secs(5);
-        while !are_free(self.first_port, 1 + case.listeners) {
+        while !are_free(address, self.first_port, 1 + case.listeners) {
             if Instant::now() > deadline {
                 bail!(
                     "a port from {} up is still in use; does a proxy outlive its command?",
@@ -200,11 +229,13 @@ pub(super) fn reserve_descriptors(spec: &Spec) -> Result<()> {
     host::reserve_descriptors(2 * spec.case.traffic.connections + spec.case.listeners + 256)
 }
 
-fn are_free(first: u16, count: usize) -> bool {
+fn are_free(address: Ipv4Addr, first: u16, count: usize) -> bool {
     let is_free = |at| TcpListener::bind(at).is_ok() && UdpSocket::bind(at).is_ok();
-    (first..).take(count).map(loopback).all(is_free)
+    (first..).take(count).all(|port| is_free((address, port)))
 }
 
-fn loopback(port: u16) -> SocketAddr {
-    (Ipv4Addr::LOCALHOST, port).into()
+/// Runs `work` on a new thread, so that the caller stays in its network namespace.
+fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    let result = thread::scope(|scope| scope.spawn(work).join());
+    result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }

@@ -5,12 +5,14 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use clap::value_parser;
 use indicatif::{ProgressBar, ProgressStyle};
+use rustls::pki_types::ServerName;
 
 use super::{Observer, Plan, Thread};
-use crate::endpoint::Endpoint;
+use crate::endpoint::{Endpoint, Protocol};
 use crate::payload::Hello;
 use crate::report::format::{Body, Document, Kind, Load, Traffic};
 use crate::report::{JsonArg, Outputs};
+use crate::tls::Connector;
 use crate::units::{self, parse_duration, parse_nonzero_duration, parse_size};
 use crate::{Usage, host};
 
@@ -44,6 +46,7 @@ pub(crate) fn command(args: Args) -> Result<()> {
             "{count} target addresses need at least {count} connections or flows"
         )));
     }
+    let tls = common.connector(protocol)?;
     let outputs = Outputs::new(common.json.json, None, None)?;
     let threads = traffic.connections.min(common.threads.into());
     host::reserve_descriptors(traffic.connections + 3 * threads)?;
@@ -52,6 +55,7 @@ pub(crate) fn command(args: Args) -> Result<()> {
     let plan = Plan {
         traffic: &traffic,
         targets: &targets,
+        tls: tls.as_ref(),
         warmup: common.warmup,
         duration: common.duration,
         timeout: common.timeout.unwrap_or(traffic.kind.default_timeout()),
@@ -164,8 +168,36 @@ struct Common {
     /// Event loops to run
     #[arg(long, default_value_t = 1, value_parser = value_parser!(u16).range(1..=1024))]
     threads: u16,
+    /// Speak TLS to a proxy that terminates it. The certificate is not checked, and no session is
+    /// resumed
+    #[arg(long)]
+    tls: bool,
+    /// The name to ask for with --tls [default: the first target's host, unless that is an address]
+    #[arg(long, requires = "tls", value_name = "NAME")]
+    server_name: Option<String>,
     #[command(flatten)]
     json: JsonArg,
+}
+
+impl Common {
+    fn connector(&self, protocol: Protocol) -> Result<Option<Connector>> {
+        if !self.tls {
+            return Ok(None);
+        }
+        ensure!(
+            protocol == Protocol::Tcp,
+            Usage("--tls needs a TCP workload".into())
+        );
+        let Endpoint {
+            host, addresses, ..
+        } = &self.target[0];
+        let name = match &self.server_name {
+            Some(name) => ServerName::try_from(name.clone())
+                .map_err(|_| Usage(format!("--server-name {name} is not a DNS name")))?,
+            None => ServerName::try_from(host.clone()).unwrap_or(addresses[0].ip().into()),
+        };
+        Ok(Some(Connector::new(name)))
+    }
 }
 
 impl Workload {
@@ -205,7 +237,7 @@ impl Workload {
             size,
             burst: burst as usize,
             rate,
-            tls: false,
+            tls: common.tls,
         };
         (traffic, common)
     }

@@ -10,6 +10,7 @@ use super::tally::{Failure, Tally};
 use super::{Nanos, Plan, RunState};
 use crate::report::format::Traffic;
 use crate::sys::Batch;
+use crate::tls::Connector;
 
 /// A connection or flow, with at most one operation in flight. A new protocol implements this.
 pub(super) trait Client {
@@ -33,6 +34,7 @@ pub(super) enum Status {
 /// What a thread's clients share.
 pub(super) struct Context<'a> {
     pub(super) shared: &'a RunState,
+    pub(super) tls: Option<&'a Connector>,
     pub(super) registry: Registry,
     pub(super) tally: Tally,
     pub(super) buffer: Vec<u8>,

@@ -23,12 +23,15 @@ use crate::endpoint::Protocol;
 use crate::host;
 use crate::report::format::{Kind, Outcome, Traffic};
 use crate::serve::Listeners;
+use crate::tls::Connector;
 
 /// Everything about one run.
 pub(crate) struct Plan<'a> {
     pub(crate) traffic: &'a Traffic,
     /// The target addresses. Connections are assigned to them round-robin.
     pub(crate) targets: &'a [SocketAddr],
+    /// Present if the traffic is TLS.
+    pub(crate) tls: Option<&'a Connector>,
     pub(crate) warmup: Duration,
     pub(crate) duration: Duration,
     pub(crate) timeout: Duration,

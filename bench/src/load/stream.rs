@@ -20,11 +20,11 @@ impl Stream {
         }
     }
 
-    pub(super) fn secure(socket: TcpStream, read_size: usize) -> io::Result<Self> {
-        Ok(Self {
+    pub(super) fn secure(socket: TcpStream, tls: ClientConnection, read_size: usize) -> Self {
+        Self {
             socket: BufReader::with_capacity(read_size, socket),
-            tls: Some(Box::new(crate::tls::client()?)),
-        })
+            tls: Some(Box::new(tls)),
+        }
     }
 
     pub(super) fn socket(&mut self) -> &mut TcpStream {

@@ -13,6 +13,7 @@ use super::stream::Stream;
 use super::tally::Failure;
 use crate::payload::{Cursor, Hello};
 use crate::report::format::{Kind, Traffic};
+use crate::tls::Connector;
 
 pub(super) struct TcpClient {
     target: SocketAddr,
@@ -44,7 +45,7 @@ impl Client for TcpClient {
         self.intended = intended;
         let mut conn = match self.conn.take() {
             Some(conn) => conn,
-            None => self.connect()?,
+            None => self.connect(cx.tls)?,
         };
         if self.kind != Kind::Bulk {
             conn.sending.left = self.size;
@@ -81,16 +82,16 @@ impl Client for TcpClient {
 }
 
 impl TcpClient {
-    fn connect(&mut self) -> io::Result<Connection> {
+    fn connect(&mut self, tls: Option<&Connector>) -> io::Result<Connection> {
         let stream = TcpStream::connect(self.target)?;
         // Nagle's algorithm never delays a lone first segment, so that case needs no TCP_NODELAY.
         if self.kind != Kind::Connect || self.size > 512 || self.tls {
             stream.set_nodelay(true)?;
         }
-        let stream = match (self.tls, self.kind) {
-            (false, _) => Stream::plain(stream),
-            (true, Kind::Bulk) => Stream::secure(stream, 256 << 10)?,
-            (true, _) => Stream::secure(stream, 4 << 10)?,
+        let stream = match (tls, self.kind) {
+            (None, _) => Stream::plain(stream),
+            (Some(tls), Kind::Bulk) => Stream::secure(stream, tls.connect()?, 256 << 10),
+            (Some(tls), _) => Stream::secure(stream, tls.connect()?, 4 << 10),
         };
         self.key += 1;
         let mut sending = Half::new(self.key);

@@ -94,6 +94,7 @@ impl<'a, C: Client> Worker<'a, C> {
             index,
             cx: Context {
                 shared,
+                tls: plan.tls,
                 registry: poll.registry().try_clone()?,
                 tally: Tally::new(),
                 buffer: vec![0; payload::CHUNK],

@@ -45,6 +45,7 @@ impl Traffic {
             Kind::Udp => format!("bursts of {burst} × {size} bytes on {}", of("flow")),
             Kind::Idle => of("idle connection"),
         };
+        let what = if self.tls { what + " over TLS" } else { what };
         match self.rate {
             Some(rate) => format!("{what}, {rate} a second"),
             None => what,

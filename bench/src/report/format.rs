@@ -304,4 +304,11 @@ pub(crate) struct Usage {
     pub(crate) foreign_cpu_seconds: f64,
     pub(crate) resident_bytes_before: u64,
     pub(crate) resident_bytes: u64,
+    /// The packets on both sides of the proxy, in both directions. One that GSO has yet to cut
+    /// counts once.
+    #[serde(default)]
+    pub(crate) packets: Option<u64>,
+    /// How often the proxy's threads slept and were woken.
+    #[serde(default)]
+    pub(crate) wake_ups: Option<u64>,
 }

@@ -79,6 +79,19 @@ fn cells(workload: &Workload, proxy: &Score) -> Vec<(&'static str, String)> {
         cells.push(("per second", throughput));
         cells.push(("busy", median(&|run| Some(run.proxy_busy()), &percent)));
     }
+    let is_counted = |proxy: &Score| proxy.rounds.iter().any(|it| it.run.usage.packets.is_some());
+    if metric == Metric::WorkPerCpuSecond && workload.proxies.iter().any(is_counted) {
+        let (headings, unit) = match kind {
+            Kind::Bulk => (["packets/MiB", "wake-ups/MiB"], f64::from(1 << 20)),
+            _ => (["packets/op", "wake-ups/op"], 1.0),
+        };
+        let each = |pick: fn(Usage) -> Option<u64>| {
+            let of = |run: &Run| Some(pick(run.usage)? as f64 / run.outcome.work(kind).max(1.0));
+            median(&of, &|count| format!("{:.2}", count * unit))
+        };
+        let counts = [each(|it| it.packets), each(|it| it.wake_ups)];
+        cells.extend(headings.into_iter().zip(counts));
+    }
     if !matches!(kind, Kind::Idle | Kind::Bulk) {
         cells.extend([
             ("p50", latency(|latency| latency.p50)),

@@ -21,8 +21,8 @@ pub(super) fn render(document: &Document) -> String {
 pub(super) fn environment(document: &Document, comparison: &Comparison) -> Vec<String> {
     let machine = &document.machine;
     let cpus = Vec::from_iter(comparison.generator_cpus.iter().map(usize::to_string));
-    let is_routed = comparison.arguments.contains(&"--direct-return".into());
-    let network = if is_routed {
+    let means_veth = |argument: &String| argument == "--veth" || argument == "--direct-return";
+    let network = if comparison.arguments.iter().any(means_veth) {
         "veth with reno".into()
     } else {
         format!("loopback with {}", machine.congestion_control)

@@ -19,7 +19,7 @@ impl<'a> Channel<'a> {
     /// Does a client's handshake. The socket must still be blocking.
     pub(super) fn secure(mut socket: &'a TcpStream, timeout: Duration) -> io::Result<Self> {
         socket.set_read_timeout(Some(timeout))?;
-        let mut tls = crate::tls::client()?;
+        let mut tls = crate::tls::Connector::uniform().connect()?;
         while tls.is_handshaking() {
             tls.complete_io(&mut socket)?;
         }

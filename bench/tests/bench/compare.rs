@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::path::Path;
+use std::process::Command;
 
 use ringway_tests::{apply, plain};
 use serde_json::Value;
@@ -68,6 +69,29 @@ fn haproxy_and_nginx_run_under_every_candidate_setting() {
             .stdout,
         table
     );
+}
+
+#[apply(plain)]
+fn several_haproxys_are_named_for_their_versions() {
+    needs("haproxy");
+    let folder = tempfile::tempdir().unwrap();
+    let script = "#!/bin/sh\n[ \"$1\" != -v ] || exec echo HAProxy version 9.1.2-3\n\
+                  PATH=$PATH:/usr/sbin exec haproxy \"$@\"\n";
+    // Another process writes the script. A fork of this one could hold it open, and running it
+    // would then fail with ETXTBSY.
+    let write = r#"printf %s "$0" >newer && chmod +x newer"#;
+    let mut shell = Command::new("sh");
+    shell.args(["-c", write, script]).current_dir(&folder);
+    assert!(shell.status().unwrap().success());
+    let options = "--proxies haproxy --workloads latency --rounds 1 --duration 100ms --json";
+    let installed = which::which_in("haproxy", Some("/usr/sbin"), "/").unwrap_or("haproxy".into());
+    let arguments = format!("compare --haproxy {installed:?} --haproxy ./newer {options}");
+    let results = run_in(folder.path(), &arguments).exited(0).json();
+    let names = names(&results["workloads"][0]["proxies"]);
+    assert!(names[0].starts_with("haproxy-"), "{names:?}");
+    assert_eq!(names[1..], ["haproxy-9.1.2"]);
+    run_in(folder.path(), "compare --haproxy ./newer --haproxy ./newer")
+        .refused(2, "two proxies are named haproxy-9.1.2");
 }
 
 #[apply(plain)]
@@ -175,6 +199,7 @@ fn a_proxy_that_fails_is_named_and_the_rest_go_on() {
 #[apply(plain)]
 fn mistakes_are_explained_before_anything_runs() {
     let only = format!("compare --proxies none {}", stand_in("only", ""));
+    run("compare --veth --direct-return").refused(2, "cannot be used with");
     run("compare --proxies none").refused(2, "no proxy to run");
     run("compare --proxies haproxy --haproxy ./absent").refused(2, "cannot run ./absent");
     run("compare --command 'x=proxy {listen} {bakend}'").refused(2, "{bakend} is not one of");

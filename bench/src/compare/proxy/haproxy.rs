@@ -22,6 +22,12 @@ impl Haproxy {
             version: words.join(" "),
         })
     }
+
+    /// The version without its packager's suffix, such as `3.2.26`.
+    pub(crate) fn release(&self) -> &str {
+        let number = self.version.rsplit(' ').next().unwrap_or_default();
+        number.split('-').next().unwrap_or_default()
+    }
 }
 
 impl Proxy for Haproxy {
