@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags};
 
 use crate::host::find;
 use crate::sys;
@@ -51,6 +52,23 @@ impl Host {
         Ok(())
     }
 
+    /// Has RPS process the packets that arrive on `linkN` on the given cores.
+    pub(crate) fn steer(&self, number: usize, cpus: &[usize]) -> Result<()> {
+        self.enter()?;
+        let write = || -> std::io::Result<()> {
+            // A sysfs shows the devices of the namespace that it was made in. This one is attached
+            // nowhere, and goes with its descriptor.
+            let context = mount::fsopen("sysfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
+            mount::fsconfig_create(&context)?;
+            let flags = FsMountFlags::FSMOUNT_CLOEXEC;
+            let sysfs = mount::fsmount(&context, flags, MountAttrFlags::empty())?;
+            let root = format!("/proc/self/fd/{}", sysfs.as_raw_fd());
+            let path = format!("{root}/class/net/link{number}/queues/rx-0/rps_cpus");
+            fs::write(path, cpu_mask(cpus))
+        };
+        write().context("cannot set rps_cpus; run as root, outside a user namespace")
+    }
+
     /// Sets a key under `net.ipv4`, given as a path.
     pub(crate) fn set_ipv4(&self, key: &str, value: &str) -> Result<()> {
         self.enter()?;
@@ -69,5 +87,27 @@ impl Host {
             message.trim()
         );
         Ok(())
+    }
+}
+
+/// Writes cores as sysfs takes them: words of 32 bits in hexadecimal, the highest first.
+fn cpu_mask(cpus: &[usize]) -> String {
+    let word = |index: usize| {
+        let members = cpus.iter().filter(|&cpu| cpu / 32 == index);
+        format!(
+            "{:x}",
+            members.fold(0_u32, |word, cpu| word | 1 << (cpu % 32))
+        )
+    };
+    let last = cpus.iter().max().map_or(0, |cpu| cpu / 32);
+    Vec::from_iter((0..=last).rev().map(word)).join(",")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_mask_of_many_cores_has_several_words() {
+        assert_eq!(super::cpu_mask(&[1]), "2");
+        assert_eq!(super::cpu_mask(&[0, 4, 65]), "2,0,11");
     }
 }

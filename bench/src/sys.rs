@@ -153,6 +153,15 @@ pub(crate) fn enter_new_network() -> io::Result<()> {
     }
 }
 
+/// Lets the calling thread run only when its core has nothing else to do.
+pub(crate) fn use_sched_idle() -> io::Result<()> {
+    // SAFETY: zero is a valid `sched_param`, which the call only reads.
+    match unsafe { libc::sched_setscheduler(0, libc::SCHED_IDLE, &mem::zeroed()) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
 /// Has the kernel end the child if this process is killed before it can do so itself.
 pub(crate) fn end_with_parent(command: &mut Command) {
     // SAFETY: between fork and exec the closure makes one system call, and neither allocates

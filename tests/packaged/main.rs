@@ -41,7 +41,7 @@ fn the_unpacked_deb_forwards_without_root(lab: &Lab) {
 /// Checks that the program forwards as `nobody`, on the addresses of the sample file.
 fn forwards_without_root(lab: &Lab, program: &str, arguments: &str) {
     lab.host();
-    podman::needs_root();
+    lab.needs_root();
     fs::set_permissions(lab.path(""), Permissions::from_mode(0o755)).unwrap();
     let backend = Backend::at(addr("127.0.0.1:8081"));
     let mut command = lab.command(lab.path(program));

@@ -167,6 +167,14 @@ impl Lab {
         }
     }
 
+    /// Skips the test unless it runs as real root. The root of a user namespace is not enough.
+    pub fn needs_root(&self) {
+        let users = fs::read_to_string("/proc/self/uid_map").unwrap();
+        if !rustix::process::geteuid().is_root() || !users.contains("4294967295") {
+            skip("needs real root: run as root, outside a user namespace");
+        }
+    }
+
     pub fn needs_tun(&self) {
         if let Err(error) = fs::File::options().write(true).open("/dev/net/tun") {
             skip(&format!(

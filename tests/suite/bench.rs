@@ -18,6 +18,7 @@ fn results(lab: &Lab, arguments: &str) -> Value {
 
 #[apply(one_engine)]
 fn proxies_are_compared_over_veth(lab: &Lab) {
+    lab.needs_root();
     let results = results(
         lab,
         "compare --veth --proxies ringway-epoll --rounds 2 --duration 200ms \
@@ -29,6 +30,12 @@ fn proxies_are_compared_over_veth(lab: &Lab) {
             assert!(round["outcome"]["bytes"].as_u64() > Some(0), "{round}");
             assert!(round["usage"]["packets"].as_u64() > Some(0), "{round}");
             assert!(round["usage"]["wake_ups"].is_u64(), "{round}");
+            let seconds = |field: &str| round["usage"][field].as_f64().unwrap();
+            assert!(seconds("cpu_seconds") > 0.0, "{round}");
+            assert!(
+                seconds("machine_cpu_seconds") >= seconds("cpu_seconds"),
+                "{round}"
+            );
         }
     }
     // None of it has passed this host's loopback device, whose counters follow its name.

@@ -6,10 +6,15 @@
 //! Softirqs that run on the way out of a system call or an interrupt are in the run time of the
 //! interrupted task, unless the kernel has `CONFIG_IRQ_TIME_ACCOUNTING`; then they are added from
 //! `/proc/stat`. Softirqs deferred to the core's own kernel threads are added on every kernel.
+//!
+//! Where RPS keeps each host on its own cores, all the work of the proxy's core is counted instead.
 
 use std::fs;
 use std::time::{Duration, Instant};
 
+use anyhow::Result;
+
+use super::spinner::Spinner;
 use crate::load::Observer;
 use crate::report::format::Usage;
 use crate::{host, sys};
@@ -22,6 +27,8 @@ pub(super) struct Meter {
     closed: Option<Reading>,
     pub(super) usage: Usage,
     interrupts_apart: bool,
+    /// One for each core whose whole work counts, the proxy's first.
+    spinners: Vec<Spinner>,
 }
 
 impl Meter {
@@ -39,13 +46,23 @@ impl Meter {
             opened: None,
             closed: None,
             interrupts_apart: accounts_interrupts_apart(),
+            spinners: Vec::new(),
         }
+    }
+
+    /// Counts all the work of the proxy's core as the proxy's, and that of `others` as the machine's.
+    pub(super) fn count_whole_cores(&mut self, others: &[usize]) -> Result<()> {
+        let others = others.iter().filter(|&&cpu| cpu != self.cpu);
+        let cpus = [&self.cpu].into_iter().chain(others).copied();
+        self.spinners = cpus.map(Spinner::start).collect::<Result<_>>()?;
+        Ok(())
     }
 
     fn read(&self) -> Reading {
         let kernel = self.tasks.kernel.iter().copied();
         Reading {
             at: Instant::now(),
+            spare: self.spinners.iter().map(Spinner::spare).collect(),
             proxy: self.tasks.proxy.iter().map(|&pid| cpu_time(pid)).sum(),
             kernel: kernel.map(sys::process_cpu_time).collect(),
             core: Core::read(self.cpu).unwrap_or_default(),
@@ -107,11 +124,24 @@ impl Observer for Meter {
             wake_ups: Some(end.wake_ups.saturating_sub(start.wake_ups)),
             ..self.usage
         };
+        let spare = start.spare.iter().zip(&end.spare);
+        let busy =
+            spare.map(|(&before, &after)| (end.at - start.at).saturating_sub(after - before));
+        if let busy @ [own, ..] = &Vec::from_iter(busy)[..] {
+            self.usage = Usage {
+                cpu_seconds: own.as_secs_f64(),
+                deferred_cpu_seconds: own.saturating_sub(proxy).as_secs_f64(),
+                foreign_cpu_seconds: 0.0,
+                machine_cpu_seconds: Some(busy.iter().sum::<Duration>().as_secs_f64()),
+                ..self.usage
+            };
+        }
     }
 }
 
 struct Reading {
     at: Instant,
+    spare: Vec<Duration>,
     proxy: Duration,
     kernel: Vec<Option<Duration>>,
     core: Core,

@@ -6,6 +6,7 @@ mod network;
 mod process;
 mod proxy;
 mod scores;
+mod spinner;
 mod testbed;
 mod workload;
 
@@ -57,7 +58,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "CPUS", value_delimiter = ',')]
     generator_cpus: Vec<usize>,
     /// Put generator, proxy and backend in three network namespaces, joined by veth with an MTU of
-    /// 1500; needs root
+    /// 1500, and count all the work of the proxy's core; needs root
     #[arg(long)]
     veth: bool,
     #[command(flatten)]

@@ -26,9 +26,19 @@ pub(super) struct Network {
 }
 
 impl Network {
-    /// Builds the network for a proxy. The calling thread cannot return to its former namespace
-    /// afterwards.
-    pub(super) fn new() -> Result<Self> {
+    /// Builds the network for a proxy. Each host receives on its own cores, as if it were a machine:
+    /// veth alone would run the receiver's network stack on the sender's core.
+    pub(super) fn steered(proxy_cpu: usize, generator_cpus: &[usize]) -> Result<Self> {
+        let network = Self::new()?;
+        network.client.steer(1, generator_cpus)?;
+        network.balancer.steer(1, &[proxy_cpu])?;
+        network.balancer.steer(2, &[proxy_cpu])?;
+        network.backend.steer(2, generator_cpus)?;
+        Ok(network)
+    }
+
+    /// Makes the hosts. The calling thread cannot return to its former namespace afterwards.
+    fn new() -> Result<Self> {
         let [client, balancer, backend] = [Host::new()?, Host::new()?, Host::new()?];
         client.link_to(&balancer, 1)?;
         balancer.link_to(&backend, 2)?;

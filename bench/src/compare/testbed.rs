@@ -45,13 +45,13 @@ impl Cores {
     }
 }
 
-/// How the generator, the proxy and the backend are joined.
+/// How the generator, the proxy and the backend are joined. Each run gets a new [`Network`], since a
+/// proxy may leave rules or programs behind.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub(super) enum Topology {
     Loopback,
-    /// One [`Network`] for all runs of a workload.
     Veth,
-    /// A new [`Network`] for each run, since a packet forwarder leaves its rules behind.
+    /// With routes through the balancer, for a packet forwarder.
     Routed,
 }
 
@@ -63,8 +63,6 @@ pub(super) struct Testbed<'a> {
     /// TIME_WAIT entries are reused instead of piling up to the kernel's limit.
     first_port: u16,
     topology: Topology,
-    /// The hosts of [`Topology::Veth`].
-    network: Option<Network>,
 }
 
 impl<'a> Testbed<'a> {
@@ -78,16 +76,14 @@ impl<'a> Testbed<'a> {
         // These ports are below the usual ephemeral range, so no outgoing connection can take one.
         let first_port = (0..100)
             .map(|_| fastrand::u16(11_000..29_000))
-            .find(|&first| are_free(Ipv4Addr::LOCALHOST, first, 1 + spec.case.listeners))
+            .find(|&first| are_free(first, 1 + spec.case.listeners))
             .context("cannot find free ports on 127.0.0.1")?;
-        let network = (topology == Topology::Veth).then(|| on_own_thread(Network::new));
         Ok(Self {
             cores,
             warmup,
             duration,
             first_port,
             topology,
-            network: network.transpose()?,
         })
     }
 
@@ -99,7 +95,11 @@ impl<'a> Testbed<'a> {
     }
 
     fn run_proxy(&self, candidate: &Candidate<'_>, case: &Case) -> Result<Run> {
-        let network = self.network.as_ref();
+        let steered = || Network::steered(self.cores.proxy, &self.cores.generator);
+        let network = (self.topology == Topology::Veth)
+            .then(steered)
+            .transpose()?;
+        let network = network.as_ref();
         let enter = |host: fn(&Network) -> &Host| network.map_or(Ok(()), |it| host(it).enter());
         let (front, back) = match network {
             Some(_) => (network::BALANCER, network::BACKEND),
@@ -117,8 +117,9 @@ impl<'a> Testbed<'a> {
             tls: case.traffic.tls,
             folder: folder.path(),
         };
-        enter(|it| &it.balancer)?;
-        self.wait_for_ports(front, case)?;
+        if network.is_none() {
+            self.wait_for_ports(case)?;
+        }
         enter(|it| &it.backend)?;
         let backends = Listeners::bind(
             &[(setup.protocol, setup.backend)],
@@ -200,6 +201,9 @@ impl<'a> Testbed<'a> {
             load::run(&plan(&one, Duration::ZERO, Duration::ZERO), &mut ())?;
         }
         let mut meter = Meter::new(root, self.cores.proxy);
+        if self.topology == Topology::Veth {
+            meter.count_whole_cores(&self.cores.generator)?;
+        }
         let outcome = load::run(&plan(traffic, self.warmup, self.duration), &mut meter)?;
         Ok(Run {
             outcome,
@@ -209,9 +213,9 @@ impl<'a> Testbed<'a> {
 
     /// Waits until the ports are free. A process that used io_uring holds them briefly after its
     /// exit.
-    fn wait_for_ports(&self, address: Ipv4Addr, case: &Case) -> Result<()> {
+    fn wait_for_ports(&self, case: &Case) -> Result<()> {
         let deadline = Instant::now() + Duration::from_secs(5);
-        while !are_free(address, self.first_port, 1 + case.listeners) {
+        while !are_free(self.first_port, 1 + case.listeners) {
             if Instant::now() > deadline {
                 bail!(
                     "a port from {} up is still in use; does a proxy outlive its command?",
@@ -229,9 +233,11 @@ pub(super) fn reserve_descriptors(spec: &Spec) -> Result<()> {
     host::reserve_descriptors(2 * spec.case.traffic.connections + spec.case.listeners + 256)
 }
 
-fn are_free(address: Ipv4Addr, first: u16, count: usize) -> bool {
+fn are_free(first: u16, count: usize) -> bool {
     let is_free = |at| TcpListener::bind(at).is_ok() && UdpSocket::bind(at).is_ok();
-    (first..).take(count).all(|port| is_free((address, port)))
+    (first..)
+        .take(count)
+        .all(|port| is_free((Ipv4Addr::LOCALHOST, port)))
 }
 
 /// Runs `work` on a new thread, so that the caller stays in its network namespace.

@@ -1,6 +1,6 @@
 //! Computes and labels the figures of stored results.
 
-use super::format::{Kind, Metric, Outcome, Round, Run, Score, Spread, Traffic};
+use super::format::{Kind, Metric, Outcome, Round, Run, Score, Spread, Traffic, Workload};
 use crate::units;
 
 /// The busy share above which a core counts as saturated.
@@ -148,6 +148,20 @@ impl Metric {
             Self::P50 | Self::P99 => units::micros(value),
             Self::CostGrowth => format!("{value:.2}×"),
         }
+    }
+}
+
+impl Workload {
+    /// The median of a proxy's ratios to the baseline, in work per second of every core's time.
+    pub(crate) fn machine_ratio(&self, proxy: &Score) -> Option<f64> {
+        let baseline = self.proxies.iter().find(|it| it.name == self.baseline)?;
+        let efficiency = |Round { run, .. }: &Round| {
+            let work = run.outcome.work(self.traffic.kind).max(1.0);
+            Some(work / run.usage.machine_cpu_seconds?.max(1e-9))
+        };
+        let pairs = proxy.rounds.iter().zip(&baseline.rounds);
+        let ratios = pairs.filter_map(|(own, base)| Some(efficiency(own)? / efficiency(base)?));
+        Spread::of(ratios).map(|ratios| ratios.median)
     }
 }
 

@@ -302,6 +302,9 @@ pub(crate) struct Usage {
     /// The rest of that core's busy time, to the nearest clock tick: other programs, the
     /// hypervisor, and interrupts that found it idle.
     pub(crate) foreign_cpu_seconds: f64,
+    /// The busy time of the proxy's core and the generator's together, over veth.
+    #[serde(default)]
+    pub(crate) machine_cpu_seconds: Option<f64>,
     pub(crate) resident_bytes_before: u64,
     pub(crate) resident_bytes: u64,
     /// The packets on both sides of the proxy, in both directions. One that GSO has yet to cut

@@ -74,6 +74,9 @@ fn cells(workload: &Workload, proxy: &Score) -> Vec<(&'static str, String)> {
             median(&|run| Some(run.work_per_cpu_second(kind)), &work),
         )),
     }
+    if let (Metric::WorkPerCpuSecond, Some(ratio)) = (metric, workload.machine_ratio(proxy)) {
+        cells.push(("whole machine", format!("{ratio:.2}×")));
+    }
     if kind != Kind::Idle {
         let throughput = median(&|run| Some(run.outcome.throughput(kind)), &work);
         cells.push(("per second", throughput));

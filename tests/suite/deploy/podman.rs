@@ -14,7 +14,7 @@ pub(super) struct Podman<'a> {
 
 impl<'a> Podman<'a> {
     pub(super) fn new(lab: &'a Lab) -> Self {
-        needs_root();
+        lab.needs_root();
         // Podman's locks and caches have fixed paths, so hide those folders.
         for folder in ["/run", "/dev/shm", "/var/lib/containers"] {
             fs::create_dir_all(folder).unwrap();
@@ -76,13 +76,5 @@ impl Drop for Podman<'_> {
             self.lab.run("find", &remove);
             !fs::exists(&cgroup).unwrap()
         });
-    }
-}
-
-/// Skips the test unless it runs as real root. The root of a user namespace is not enough.
-pub(super) fn needs_root() {
-    let users = fs::read_to_string("/proc/self/uid_map").unwrap();
-    if !rustix::process::geteuid().is_root() || !users.contains("4294967295") {
-        skip("needs other users: run as root");
     }
 }
