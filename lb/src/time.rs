@@ -28,6 +28,11 @@ impl Time {
         self.minus_micros(micros(span))
     }
 
+    /// Returns the first later time that is a whole number of `step`s.
+    pub(crate) fn next_multiple_of(self, step: Duration) -> Self {
+        Self((self.0 + 1).next_multiple_of(micros(step)))
+    }
+
     pub(crate) fn micros_since(self, earlier: Self) -> u64 {
         self.0.saturating_sub(earlier.0)
     }

@@ -6,7 +6,7 @@ use std::thread;
 use ringway_tests::*;
 
 #[apply(both_engines)]
-fn an_idle_connection_costs_under_850_bytes(lab: &Lab) {
+fn an_idle_connection_costs_under_700_bytes(lab: &Lab) {
     const CONNECTIONS: usize = 9000;
     lab.needs_descriptors(19_000);
     let backend = Backend::new();
@@ -33,7 +33,7 @@ fn an_idle_connection_costs_under_850_bytes(lab: &Lab) {
     lab.figure(format!(
         "{each} bytes resident for each of {CONNECTIONS} idle connections"
     ));
-    assert!(each < 850);
+    assert!(each < 700);
     assert!(ringway.descriptors() <= descriptors + 2 * CONNECTIONS);
 }
 

@@ -47,8 +47,8 @@ impl Budget {
         self.descriptors.load(Relaxed).saturating_sub(used) / 2
     }
 
-    /// How many accepts a worker may have in flight on one socket. All of them may complete before
-    /// any worker checks the descriptor budget again, so near the limit only one is allowed.
+    /// How many clients a worker may accept from one socket before it checks the descriptor budget
+    /// again. Every worker may do so at once, so near the limit only one is allowed.
     pub(crate) fn accepts_allowed_at_once(&self, workers: usize) -> usize {
         let margin = self.descriptors.load(Relaxed) / 8;
         if self.room_for_connections() <= margin {

@@ -53,7 +53,6 @@ struct Socket {
     read_until_empty: bool,
     reader: Option<Token>,
     writer: Option<Token>,
-    accepts: Vec<Token>,
 }
 
 impl Epoll {
@@ -103,12 +102,8 @@ impl Epoll {
         let Some(socket) = self.sockets.get_mut(&fd) else {
             return;
         };
-        let accept = socket.accepts.iter().position(|&pending| pending == token);
-        let pending = accept
-            .map(|lane| socket.accepts.swap_remove(lane))
-            .or_else(|| socket.reader.take_if(|pending| *pending == token))
-            .or_else(|| socket.writer.take_if(|pending| *pending == token));
-        if pending.is_some() {
+        let is_it = |pending: &mut Token| *pending == token;
+        if socket.reader.take_if(is_it).is_some() || socket.writer.take_if(is_it).is_some() {
             let event = Event::failed(token.op, error);
             self.finished.push(Completion { token, event });
         }
@@ -155,16 +150,16 @@ impl Epoll {
         // Remove a paused listener, which must not wake us. Remove and add a shared one, which
         // moves us to the back of its wait queue. Otherwise the kernel would wake the same worker
         // every time.
-        if socket.accepts.is_empty() || socket.interest.contains(EventFlags::EXCLUSIVE) {
+        if socket.reader.is_none() || socket.interest.contains(EventFlags::EXCLUSIVE) {
             let _ = epoll::delete(&self.epoll, fd);
             let interest = mem::take(&mut socket.interest);
-            if let Some(&token) = socket.accepts.first() {
+            if let Some(token) = socket.reader {
                 self.register(token, fd, interest);
             }
         }
-        while let Some(token) = self.socket(fd).accepts.pop() {
+        if let Some(token) = self.socket(fd).reader.take() {
             match self.kernel.accept_now(fd) {
-                Err(Errno::AGAIN) => return self.socket(fd).accepts.push(token),
+                Err(Errno::AGAIN) => self.socket(fd).reader = Some(token),
                 result => self.finished.push(Completion {
                     token,
                     event: Event::Accepted(result),
@@ -181,19 +176,29 @@ impl Epoll {
             return;
         };
         let event = match token.op {
-            Op::Receive => match read_stream(fd, &mut self.buffers) {
-                Err(Errno::AGAIN) => return socket.readable = false,
-                result => {
-                    if let Ok(Some(buffer)) = &result {
-                        socket.readable =
-                            socket.read_until_empty || buffer.len() == Buffers::CAPACITY;
-                    }
-                    Event::Received {
-                        result,
-                        more: false,
+            Op::Receive => {
+                let is_short = |buffer: &Buffer| buffer.len() < Buffers::CAPACITY;
+                let mut result = read_stream(fd, &mut self.buffers);
+                if matches!(&result, Ok(Some(buffer)) if is_short(buffer)) {
+                    socket.readable = socket.read_until_empty;
+                    if socket.read_until_empty {
+                        // Report the FIN in this turn too, so that it can leave with these bytes.
+                        let event = Event::Received { result, more: true };
+                        self.finished.push(Completion { token, event });
+                        result = read_stream(fd, &mut self.buffers).map_err(|error| match error {
+                            Errno::AGAIN => Errno::CANCELED,
+                            other => other,
+                        });
                     }
                 }
-            },
+                if matches!(result, Err(Errno::AGAIN)) {
+                    return socket.readable = false;
+                }
+                Event::Received {
+                    result,
+                    more: false,
+                }
+            }
             Op::Requests | Op::Replies | Op::GroReplies => {
                 let deliver = |datagrams| {
                     let event = Event::Datagrams {
@@ -250,7 +255,7 @@ impl Io for Epoll {
 
     fn accept(&mut self, token: Token, listener: Fd, shared: bool) {
         let socket = self.socket(listener);
-        socket.accepts.push(token);
+        socket.reader = Some(token);
         if socket.interest.is_empty() {
             let mut interest = EventFlags::IN;
             interest.set(EventFlags::EXCLUSIVE, shared);
@@ -261,7 +266,8 @@ impl Io for Epoll {
     fn receive(&mut self, token: Token, fd: Fd) {
         let socket = self.socket(fd);
         socket.reader = Some(token);
-        if socket.interest.is_empty() {
+        if socket.interest.is_empty() || socket.interest.contains(EventFlags::ONESHOT) {
+            socket.readable = false;
             self.register(token, fd, READING);
         } else if socket.readable {
             self.due.push(fd);
@@ -289,7 +295,11 @@ impl Io for Epoll {
             socket.readable = false;
         }
         let mut interest = READING;
-        interest.set(EventFlags::OUT, socket.writer.is_some());
+        // A splice may leave its socket unread for long, and each arrival would wake us meanwhile.
+        interest |= match socket.writer {
+            Some(_) => EventFlags::OUT,
+            None => EventFlags::ONESHOT,
+        };
         self.register(token, fd, interest);
     }
 

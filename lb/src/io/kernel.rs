@@ -74,6 +74,11 @@ impl Syscalls for Kernel {
         Ok((socket, canonical(peer)))
     }
 
+    fn accept_queue_len(&mut self, listener: Fd) -> usize {
+        // A listening socket reports its queue in this field.
+        tcp_info(listener).tcpi_unacked as usize
+    }
+
     fn local_address(&mut self, fd: Fd) -> Result<SocketAddr> {
         Ok(canonical(net::getsockname(fd)?.try_into()?))
     }
@@ -94,11 +99,13 @@ impl Syscalls for Kernel {
         let _ = SockRef::from(&fd).set_tcp_keepalive(&keepalive);
     }
 
-    #[expect(unsafe_code)]
+    fn set_low_water(&mut self, fd: Fd, len: usize) {
+        let _ = set_option(&fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT, len as c_int);
+    }
+
     fn send_queue(&mut self, fd: Fd) -> SendQueueInfo {
         const TCP_CLOSE: u8 = 7;
-        // SAFETY: `tcp_info` is all integers.
-        let info: libc::tcp_info = unsafe { get_option(fd, libc::SOL_TCP, libc::TCP_INFO) };
+        let info = tcp_info(fd);
         // A retransmission that finds no route does not count as sent, and nor does a FIN. They
         // show as a silence that outlasts the retransmission timer, which may fire an eighth late.
         let is_unanswered = info.tcpi_last_data_sent < info.tcpi_last_ack_recv
@@ -252,6 +259,12 @@ impl Syscalls for Kernel {
     fn clear_wake(&mut self, fd: Fd) {
         let _ = rustix::io::read(fd, &mut [0; 8]);
     }
+}
+
+#[expect(unsafe_code)]
+fn tcp_info(fd: Fd) -> libc::tcp_info {
+    // SAFETY: `tcp_info` is all integers.
+    unsafe { get_option(fd, libc::SOL_TCP, libc::TCP_INFO) }
 }
 
 /// The bytes that a TCP socket has yet to send or to have acknowledged.

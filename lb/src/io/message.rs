@@ -68,44 +68,14 @@ pub(super) fn meta(name: &[u8], mut control: &[u8]) -> Option<RecvMeta> {
 }
 
 pub(super) fn send(fd: Fd, message: &Transmit<'_>) -> Result<()> {
-    let mut control = Control {
-        bytes: [0; CONTROL_SPACE],
-        len: 0,
-    };
-    if let Some(len) = message.segment_len {
-        control.push(libc::SOL_UDP, libc::UDP_SEGMENT, &len.to_ne_bytes());
-    }
-    // The interface index stays 0 in both families, so that the routing table chooses the way back.
-    let mut info = [0; 20];
-    match message.from {
-        Some(IpAddr::V4(from)) => {
-            info[4..8].copy_from_slice(&from.octets());
-            control.push(libc::SOL_IP, libc::IP_PKTINFO, &info[..12]);
-        }
-        Some(IpAddr::V6(from)) => {
-            info[..16].copy_from_slice(&from.octets());
-            control.push(libc::SOL_IPV6, libc::IPV6_PKTINFO, &info);
-        }
-        None => {}
-    }
-
-    let to = message.to.map(SockAddr::from);
-    let name = to.as_ref().map_or(ptr::null(), SockAddr::as_ptr);
-    let name_len = to.as_ref().map_or(0, SockAddr::len);
-    let sent = if let ([part], 0) = (message.parts, control.len) {
-        let bytes = part.as_ptr().cast();
+    let envelope = Envelope::of(message);
+    let sent = if let ([part], Some((name, name_len))) = (message.parts, envelope.only_name()) {
         // SAFETY: both pointers come with their lengths, and are only read during the call.
-        unsafe { libc::sendto(fd.0, bytes, part.len(), 0, name.cast(), name_len) }
+        unsafe { libc::sendto(fd.0, part.as_ptr().cast(), part.len(), 0, name, name_len) }
     } else {
-        let mut header = empty_header();
-        header.msg_name = name.cast_mut().cast();
-        header.msg_namelen = name_len;
-        header.msg_iov = message.parts.as_ptr().cast_mut().cast();
-        header.msg_iovlen = message.parts.len() as _;
-        header.msg_control = control.bytes.as_mut_ptr().cast();
-        header.msg_controllen = control.len as _;
-        // SAFETY: the header's pointers come with their lengths, and are only read during the call.
         // An `IoSlice` is laid out as an `iovec`.
+        let header = envelope.header(message.parts.as_ptr().cast(), message.parts.len());
+        // SAFETY: the header's pointers come with their lengths, and are only read during the call.
         unsafe { libc::sendmsg(fd.0, &header, 0) }
     };
     if sent < 0 { Err(last_error()) } else { Ok(()) }
@@ -194,6 +164,63 @@ pub(super) fn receive_error(fd: Fd) -> Option<libc::sock_extended_err> {
 pub(super) fn empty_header() -> msghdr {
     // SAFETY: integers and raw pointers may all be zero.
     unsafe { mem::zeroed() }
+}
+
+/// The destination and the control messages of a send.
+pub(super) struct Envelope {
+    to: Option<SockAddr>,
+    control: Control,
+}
+
+impl Envelope {
+    pub(super) fn of(message: &Transmit<'_>) -> Self {
+        let mut control = Control {
+            bytes: [0; CONTROL_SPACE],
+            len: 0,
+        };
+        if let Some(len) = message.segment_len {
+            control.push(libc::SOL_UDP, libc::UDP_SEGMENT, &len.to_ne_bytes());
+        }
+        // The interface index stays 0 in both families, so that the routing table chooses the way
+        // back.
+        let mut info = [0; 20];
+        match message.from {
+            Some(IpAddr::V4(from)) => {
+                info[4..8].copy_from_slice(&from.octets());
+                control.push(libc::SOL_IP, libc::IP_PKTINFO, &info[..12]);
+            }
+            Some(IpAddr::V6(from)) => {
+                info[..16].copy_from_slice(&from.octets());
+                control.push(libc::SOL_IPV6, libc::IPV6_PKTINFO, &info);
+            }
+            None => {}
+        }
+        let to = message.to.map(SockAddr::from);
+        Self { to, control }
+    }
+
+    /// Returns the arguments for `sendto`, unless a control message calls for the slower `sendmsg`.
+    pub(super) fn only_name(&self) -> Option<(*const libc::sockaddr, libc::socklen_t)> {
+        (self.control.len == 0).then(|| self.name())
+    }
+
+    /// Returns a header that points to this envelope and to `count` parts.
+    pub(super) fn header(&self, parts: *const libc::iovec, count: usize) -> msghdr {
+        let (name, name_len) = self.name();
+        let mut header = empty_header();
+        header.msg_name = name.cast_mut().cast();
+        header.msg_namelen = name_len;
+        header.msg_iov = parts.cast_mut();
+        header.msg_iovlen = count as _;
+        header.msg_control = self.control.bytes.as_ptr().cast_mut().cast();
+        header.msg_controllen = self.control.len as _;
+        header
+    }
+
+    fn name(&self) -> (*const libc::sockaddr, libc::socklen_t) {
+        let to = self.to.as_ref();
+        to.map_or((ptr::null(), 0), |to| (to.as_ptr().cast(), to.len()))
+    }
 }
 
 /// Control messages to send.

@@ -14,6 +14,7 @@ pub(crate) mod uring;
 
 use std::io::IoSlice;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::ops::Range;
 use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
@@ -39,7 +40,7 @@ pub(crate) const RECEIVE_LIMIT: usize = 128 * 1024;
 pub(crate) trait Io {
     type Syscalls: Syscalls;
 
-    /// The fewest connections in a turn for which submitting their sends together is faster than a
+    /// The fewest sessions in a turn for which submitting their sends together is faster than a
     /// system call for each.
     const MIN_SEND_BATCH: usize = 8;
 
@@ -65,6 +66,20 @@ pub(crate) trait Io {
     /// Sends what fits without waiting. With `fin_follows` the kernel may hold the last segment
     /// back for the FIN to ride on.
     fn send(&mut self, token: Token, fd: Fd, buffer: Buffer, fin_follows: bool);
+
+    /// Sends datagrams on any sockets without waiting, in one system call if the engine can. It
+    /// appends the result of each before it returns.
+    fn send_batch<'a>(
+        &mut self,
+        datagrams: impl Iterator<Item = Outgoing<'a>>,
+        results: &mut Vec<Result<()>>,
+    ) {
+        let (syscalls, buffers) = self.parts();
+        results.extend(datagrams.map(|datagram| {
+            let parts = [IoSlice::new(datagram.payload(buffers))];
+            syscalls.send_datagrams(datagram.fd, &datagram.transmit(&parts))
+        }));
+    }
 
     /// Waits for the readiness that the token's operation names. It may complete spuriously,
     /// except for [`Op::Connect`].
@@ -104,6 +119,8 @@ pub(crate) trait Syscalls {
     /// Opens a socket and begins to connect it.
     fn dial(&mut self, protocol: Protocol, from: Source, to: SocketAddr) -> Result<OwnedFd>;
     fn accept_now(&mut self, listener: Fd) -> Result<(OwnedFd, SocketAddr)>;
+    /// How many clients wait to be accepted.
+    fn accept_queue_len(&mut self, listener: Fd) -> usize;
     fn local_address(&mut self, fd: Fd) -> Result<SocketAddr>;
     /// Reads and clears the socket's pending error.
     fn take_error(&mut self, fd: Fd) -> Result<()>;
@@ -111,6 +128,9 @@ pub(crate) trait Syscalls {
     /// ACKs.
     fn quickack(&mut self, fd: Fd);
     fn enable_keepalive(&mut self, fd: Fd, config: KeepaliveConfig);
+    /// Sets `SO_RCVLOWAT`: the socket is readable only once it holds `len` bytes, has ended or can
+    /// take no more. Lowering it ends a watch that is then satisfied.
+    fn set_low_water(&mut self, fd: Fd, len: usize);
     fn send_queue(&mut self, fd: Fd) -> SendQueueInfo;
     /// Returns [`SendQueueInfo::pending`] alone, which is cheaper when the answer is no.
     fn has_unacknowledged(&mut self, fd: Fd) -> bool;
@@ -271,6 +291,31 @@ pub(crate) struct Transmit<'a> {
     /// The destination, or `None` on a connected socket.
     pub(crate) to: Option<SocketAddr>,
     pub(crate) from: Option<IpAddr>,
+}
+
+/// One datagram for [`Io::send_batch`], whose payload is a part of a receive buffer.
+pub(crate) struct Outgoing<'a> {
+    pub(crate) fd: Fd,
+    pub(crate) buffer: &'a Buffer,
+    pub(crate) range: Range<usize>,
+    /// As in [`Transmit`].
+    pub(crate) to: Option<SocketAddr>,
+    pub(crate) from: Option<IpAddr>,
+}
+
+impl Outgoing<'_> {
+    fn payload<'a>(&self, buffers: &'a Buffers) -> &'a [u8] {
+        &buffers.bytes(self.buffer)[self.range.clone()]
+    }
+
+    fn transmit<'a>(&self, parts: &'a [IoSlice<'a>]) -> Transmit<'a> {
+        Transmit {
+            parts,
+            segment_len: None,
+            to: self.to,
+            from: self.from,
+        }
+    }
 }
 
 /// How far the kernel has got with what we wrote to a TCP socket.

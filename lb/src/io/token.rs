@@ -8,7 +8,7 @@ use crate::side::Side;
 pub(crate) struct Token {
     pub(crate) op: Op,
     /// Distinguishes operations of the same kind on one slot, such as those on a connection's two
-    /// sides or a port's several accepts.
+    /// sides.
     pub(crate) lane: u8,
     pub(crate) slot: u32,
 }

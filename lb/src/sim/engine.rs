@@ -267,6 +267,8 @@ impl Io for SimIo {
     fn receive(&mut self, token: Token, fd: Fd) {
         let kernel = self.syscalls.0.clone();
         let index = kernel.borrow_mut().stream_index(fd);
+        let low_water = kernel.borrow().streams[index].low_water;
+        assert_eq!(low_water, 1, "a receive would wait for the low-water mark");
         if token.side() == Side::Client {
             self.clients.insert(token.slot, index);
         } else {

@@ -21,8 +21,9 @@ use crate::io::{
 use crate::time::Time;
 
 /// The events that must each occur in at least one run, or the test fails.
-pub(super) const EVENTS: [&str; 21] = [
+pub(super) const EVENTS: [&str; 23] = [
     "clean close",
+    "client taken by another worker",
     "connect refused",
     "connect unanswered",
     "connection handed over",
@@ -30,6 +31,7 @@ pub(super) const EVENTS: [&str; 21] = [
     "flow handed over",
     "half-close handed over",
     "late completion",
+    "low-water mark",
     "missed cancel",
     "out of descriptors",
     "port unreachable",
@@ -270,6 +272,16 @@ impl Syscalls for SimSyscalls {
         self.0.borrow_mut().accept(listener)
     }
 
+    fn accept_queue_len(&mut self, listener: Fd) -> usize {
+        let kernel = &mut *self.0.borrow_mut();
+        // Another worker may take a client before we do.
+        let taken = usize::from(kernel.inject("client taken by another worker"));
+        match kernel.object(listener) {
+            Object::Listener(queue) => queue.len() + taken,
+            _ => panic!("{listener:?} is no listener"),
+        }
+    }
+
     fn local_address(&mut self, fd: Fd) -> Result<SocketAddr> {
         self.0.borrow_mut().object(fd);
         Ok(([192, 0, 2, 1], 50_000).into())
@@ -290,6 +302,12 @@ impl Syscalls for SimSyscalls {
     fn enable_keepalive(&mut self, fd: Fd, _probing: KeepaliveConfig) {
         let was_on = std::mem::replace(&mut self.0.borrow_mut().stream(fd).keepalive, true);
         assert!(!was_on, "keepalive was set up twice");
+    }
+
+    fn set_low_water(&mut self, fd: Fd, len: usize) {
+        let kernel = &mut *self.0.borrow_mut();
+        kernel.seen.insert("low-water mark");
+        kernel.stream(fd).low_water = len;
     }
 
     fn send_queue(&mut self, fd: Fd) -> SendQueueInfo {

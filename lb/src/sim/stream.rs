@@ -44,6 +44,8 @@ pub(super) struct Stream {
     pub(super) link: Link,
     pub(super) resets_on_close: bool,
     pub(super) keepalive: bool,
+    /// `SO_RCVLOWAT`. A full window does not override it here, so a mark that stays up hangs the run.
+    pub(super) low_water: usize,
     /// Whether the handshake's final ACK is delayed, so that the backend sees the connection only
     /// once we write or acknowledge.
     pub(super) delays_acks: bool,
@@ -86,6 +88,7 @@ impl Stream {
             link,
             resets_on_close: false,
             keepalive: false,
+            low_water: 1,
             delays_acks: link != Link::Up,
             partner: None,
         }
@@ -117,7 +120,7 @@ impl Stream {
     }
 
     pub(super) fn is_readable(&self) -> bool {
-        self.read < self.arrived || self.peer_fin || self.peer_reset
+        self.read + self.low_water <= self.arrived || self.peer_fin || self.peer_reset
     }
 
     pub(super) fn is_writable(&self) -> bool {

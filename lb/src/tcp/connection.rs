@@ -139,6 +139,10 @@ impl Connection {
 
     pub(super) fn handle_timeout<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) {
         cx.timers.clear(TimerKey::Connection(slot), &mut self.timer);
+        self.relay.end_gathering(cx.now);
+        if self.relay.ack_deadline().is_some() {
+            self.relay.end_ack_delay(cx);
+        }
         if let Some(quiet) = self.listener.keepalive
             && let Some(fault) = self.keepalive.handle_timeout(cx, &self.relay, quiet)
         {
@@ -181,7 +185,12 @@ impl Connection {
                 return Some(reason);
             }
         }
-        let deadline = self.deadline(cx.now);
+        let mut deadline = self.deadline(cx.now);
+        if let (Stage::Relaying, Some(at)) = (self.stage, self.relay.gathering_deadline()) {
+            // Move the timer. It would otherwise fire between any two splices.
+            cx.timers.clear(key, &mut self.timer);
+            deadline = deadline.min(at);
+        }
         cx.timers.arm(key, &mut self.timer, deadline);
         None
     }
@@ -480,7 +489,11 @@ impl Connection {
                 let check = self.removed_backend.as_ref();
                 let of_check = check.map_or(Time::NEVER, |check| check.deadline(&self.relay));
                 let of_close = close::deadline(now, &self.relay, &self.listener);
-                of_close.min(self.answer_deadline()).min(of_check)
+                let of_ack = self.relay.ack_deadline().unwrap_or(Time::NEVER);
+                of_close
+                    .min(self.answer_deadline())
+                    .min(of_check)
+                    .min(of_ack)
             }
             Stage::Closing(_) => return now + RETRY_DELAY,
         };

@@ -2,6 +2,7 @@
 
 mod backend_tls;
 mod backoff;
+mod bulk_meter;
 mod client_tls;
 mod close;
 mod connection;

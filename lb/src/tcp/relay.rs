@@ -2,7 +2,9 @@
 //!
 //! Call the `handle_` methods as completions come, then [`Relay::advance`] once per turn.
 
+mod ack_delay;
 mod handover;
+mod splice;
 mod tls;
 
 use std::mem;
@@ -11,16 +13,14 @@ use std::sync::Arc;
 
 use self::tls::Codecs;
 use super::backoff::SenderBackoff;
+use super::bulk_meter::BulkMeter;
 use super::splice_heuristic::SpliceHeuristic;
 use super::unsent::Unsent;
 use crate::context::Context;
-use crate::io::{Buffer, Errno, Fd, Io, Op, RECEIVE_LIMIT, Result, Syscalls, Token, is_transient};
+use crate::io::{Buffer, Errno, Fd, Io, Op, Result, Syscalls, Token, is_transient};
 use crate::side::Side;
-use crate::stats::{Direction, ListenerTraffic, Resource, TcpError, Traffic};
+use crate::stats::{Direction, ListenerTraffic, TcpError, Traffic};
 use crate::time::Time;
-
-/// The length to ask `splice` for, which is enough to fill any of our pipes.
-const SPLICE_LIMIT: usize = 1 << 20;
 
 /// The largest send that is batched. A larger one is sent at once, while it is still in cache.
 const MAX_BATCHED_LEN: usize = 4096;
@@ -65,6 +65,9 @@ struct End {
     /// final ACK is sent with our first write.
     delays_acks: bool,
     splice_heuristic: SpliceHeuristic,
+    bulk_meter: BulkMeter,
+    /// Whether the socket's low-water mark is raised.
+    has_low_water: bool,
     /// The bytes that wait to be written to this socket.
     unsent: Unsent,
 }
@@ -236,17 +239,6 @@ impl Relay {
         }
     }
 
-    /// Splices from a readable socket. `splice` is false if the connection is closing or detaching,
-    /// and only awaits this completion.
-    pub(super) fn handle_readable<I: Io>(&mut self, cx: &mut Context<I>, from: Side, splice: bool) {
-        self.end_mut(from).reading = Reading::Idle;
-        if splice && !self.splice(cx, from) {
-            // Go back to plain reads. `splice` stops at both a FIN and TCP urgent data, and only a
-            // read can tell them apart.
-            self.end_mut(from).splice_heuristic = SpliceHeuristic::default();
-        }
-    }
-
     pub(super) fn unpark(&mut self, side: Side) {
         let reading = &mut self.end_mut(side).reading;
         if *reading == Reading::Parked {
@@ -290,17 +282,10 @@ impl Relay {
         }
         for from in Side::BOTH {
             self.pass_on_fin(cx, from);
+            self.adjust_low_water(cx, from);
             self.read(cx, from, read_ahead);
         }
-        // End the delay of ACKs. It would hold up a backend that speaks first, or uses Nagle's
-        // algorithm.
-        let backend = self.end_mut(Side::Backend);
-        if let (Some(fd), Input::Open) = (backend.fd(), backend.input)
-            && backend.writing != Writing::Sending
-            && mem::take(&mut backend.delays_acks)
-        {
-            cx.io.syscalls().quickack(fd);
-        }
+        self.advance_ack_delay(cx);
     }
 
     /// Throws away what is unsent and cancels what is in flight. Returns true once nothing is.
@@ -480,49 +465,13 @@ impl Relay {
         if self.has_unsent(from.other()) && !read_ahead {
             return;
         }
-        let sink = self.end(from.other());
-        let is_worth_splicing = end.splice_heuristic.streaming && self.codecs.is_none();
-        self.end_mut(from).reading =
-            if is_worth_splicing && sink.fd().is_some() && sink.output == WriteState::Open {
-                cx.io.watch(self.token(Op::Readable, from), fd);
-                Reading::Watching
-            } else {
-                cx.io.receive(self.token(Op::Receive, from), fd);
-                Reading::Receiving
-            };
-    }
-
-    /// Moves what `from` has through a pipe. Returns false if nothing moved.
-    fn splice<I: Io>(&mut self, cx: &mut Context<I>, from: Side) -> bool {
-        let (Some(fd), Some((pipe, is_last))) = (self.fd(from), cx.pipes.take(cx.io.syscalls()))
-        else {
-            cx.exhausted(Resource::Pipes);
-            return false;
+        self.end_mut(from).reading = if self.should_splice(from) {
+            cx.io.watch(self.token(Op::Readable, from), fd);
+            Reading::Watching
+        } else {
+            cx.io.receive(self.token(Op::Receive, from), fd);
+            Reading::Receiving
         };
-        // The last pipe cannot be kept, so what the receiver does not take is copied to the heap.
-        // Limit it to the amount that a relay may store.
-        let limit = if is_last { RECEIVE_LIMIT } else { SPLICE_LIMIT };
-        let len = match cx.io.syscalls().splice_in(fd, &pipe, limit) {
-            Ok(len @ 1..) => len,
-            result => {
-                cx.pipes.put_back(pipe);
-                if let Some(error) = result.err().filter(|&error| !is_transient(error)) {
-                    self.handle_read_error(from, error);
-                }
-                return false;
-            }
-        };
-        self.note_read(from, len, cx.now);
-        self.listener_traffic.spliced_bytes.add(len as u64);
-        let to = from.other();
-        debug_assert!(!self.has_unsent(to), "nothing is read while bytes wait");
-        self.end_mut(to).unsent = Unsent::Piped { pipe, len };
-        self.flush(cx, to);
-        if is_last {
-            cx.exhausted(Resource::Pipes);
-            self.end_mut(to).unsent.store(cx);
-        }
-        true
     }
 
     fn handle_read_error(&mut self, side: Side, error: Errno) {
@@ -555,7 +504,10 @@ impl Relay {
     }
 
     fn note_read(&mut self, from: Side, len: usize, now: Time) {
+        let gap = now.since(self.last_active);
         self.end_mut(from).splice_heuristic.record(len);
+        self.end_mut(from).bulk_meter.record(len, gap);
+        self.end_mut(from.other()).bulk_meter = BulkMeter::default();
         if self.is_broken(from.other()) {
             return;
         }

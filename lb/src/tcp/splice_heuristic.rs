@@ -1,8 +1,8 @@
 //! Whether a direction's reads are large enough to be worth splicing.
 
 /// A copy this large costs more than a splice's extra system calls.
-const LARGE_READ: usize = 32 * 1024;
-const SMALL_READ: usize = 8 * 1024;
+const LARGE_READ: usize = 12 * 1024;
+const SMALL_READ: usize = 4 * 1024;
 
 const LARGE_READS_TO_START: u8 = 2;
 const SMALL_READS_TO_STOP: u8 = 4;

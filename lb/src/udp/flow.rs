@@ -1,7 +1,7 @@
 //! One client's datagrams to and from one backend.
 
 use std::io::IoSlice;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -53,6 +53,9 @@ pub(super) struct Flow {
     pub(super) fd: Fd,
     pub(super) permit: BackendPermit,
     pub(super) pending: [DatagramList; Direction::COUNT],
+    /// The result of a request that was in this turn's batch. A send takes the socket's error, so a
+    /// failed one cannot simply be repeated.
+    pub(super) batched_request: Option<Result<(), Errno>>,
     pub(super) touched: bool,
     /// The receive in flight.
     pub(super) receiving: Option<Op>,
@@ -85,6 +88,14 @@ pub(super) struct Flow {
     segment_limits: [usize; Direction::COUNT],
     pub(super) bytes: [u64; Direction::COUNT],
     pub(super) opened: Time,
+}
+
+/// The socket and the addresses for one direction's datagrams, as in [`Transmit`].
+#[derive(Clone, Copy)]
+pub(super) struct Route {
+    pub(super) fd: Fd,
+    pub(super) to: Option<SocketAddr>,
+    pub(super) from: Option<IpAddr>,
 }
 
 /// Datagrams from the head of a list that can leave in one send.
@@ -130,6 +141,7 @@ impl Flow {
         let mut flow = Self {
             fd,
             pending: Default::default(),
+            batched_request: None,
             touched: false,
             receiving: None,
             gro_enabled: false,
@@ -218,7 +230,10 @@ impl Flow {
         let mut retried = false;
         while !self.pending[direction].is_empty() {
             let batch = self.next_batch(turn_buffer, direction);
-            let result = self.send(cx, turn_buffer, direction, &batch);
+            let result = self
+                .batched_request
+                .take_if(|sent| sent.is_err() && direction == Direction::ToBackend)
+                .unwrap_or_else(|| self.send(cx, turn_buffer, direction, &batch));
             let is_harmless = direction == Direction::ToBackend
                 && result.is_err_and(|error| !is_transient(error))
                 && cx.io.syscalls().clear_errors(self.fd);
@@ -246,10 +261,50 @@ impl Flow {
             turn_buffer.pop(&mut self.pending[direction], batch.count);
             match drop_reason {
                 Some(cause) => self.traffic.drops[cause].add(batch.count as u64),
-                None => self.count_sent(direction, &batch),
+                None => self.count_sent(direction, batch.count, batch.payload_len),
             }
         }
         Ok(())
+    }
+
+    /// Whether a datagram needs nothing but a plain send on its [`route`](Self::route).
+    pub(super) fn may_batch(&self, direction: Direction, now: Time) -> bool {
+        match direction {
+            Direction::ToBackend => self.header.is_empty() && !self.should_check_source(now),
+            Direction::ToClient => self.path.raw_reply.is_none(),
+        }
+    }
+
+    pub(super) fn route(&self, direction: Direction) -> Route {
+        let ReturnPath { key, wildcard, .. } = &self.path;
+        match direction {
+            Direction::ToBackend => Route {
+                fd: self.fd,
+                to: None,
+                from: None,
+            },
+            Direction::ToClient => Route {
+                fd: self.path.shard,
+                to: Some(key.peer),
+                from: Some(key.local.ip()).filter(|ip| *wildcard && !ip.is_unspecified()),
+            },
+        }
+    }
+
+    pub(super) fn count_sent(&mut self, direction: Direction, count: usize, len: usize) {
+        self.gro_enabled |= direction == Direction::ToClient && count >= BURST;
+        let (count, len) = (count as u64, len as u64);
+        self.bytes[direction] += len;
+        for traffic in [&self.traffic.forwarded, &*self.backend_traffic] {
+            traffic.datagrams[direction].add(count);
+            traffic.bytes[direction].add(len);
+        }
+        if count > 1 {
+            self.traffic.segmented_datagrams.add(count);
+        }
+        if direction == Direction::ToBackend {
+            self.note_header_sent();
+        }
     }
 
     pub(super) fn discard_requests(&mut self, turn_buffer: &TurnBuffer, cause: DropReason) {
@@ -338,14 +393,7 @@ impl Flow {
             &several[..count]
         };
         let key = &self.path.key;
-        let (fd, to, from) = match direction {
-            Direction::ToBackend => (self.fd, None, None),
-            Direction::ToClient => {
-                let from =
-                    Some(key.local.ip()).filter(|ip| self.path.wildcard && !ip.is_unspecified());
-                (self.path.shard, Some(key.peer), from)
-            }
-        };
+        let Route { fd, to, from } = self.route(direction);
         let segment_len = (batch.count > 1).then_some(batch.segment_len as u16);
         let mut transmit = Transmit {
             parts,
@@ -366,23 +414,6 @@ impl Flow {
         }
         self.congested_until = now + CONGESTION_PAUSE;
         result
-    }
-
-    fn count_sent(&mut self, direction: Direction, batch: &GsoBatch) {
-        let count = batch.count as u64;
-        let len = batch.payload_len as u64;
-        self.bytes[direction] += len;
-        for traffic in [&self.traffic.forwarded, &*self.backend_traffic] {
-            traffic.datagrams[direction].add(count);
-            traffic.bytes[direction].add(len);
-        }
-        self.gro_enabled |= direction == Direction::ToClient && batch.count >= BURST;
-        if count > 1 {
-            self.traffic.segmented_datagrams.add(count);
-        }
-        if direction == Direction::ToBackend {
-            self.note_header_sent();
-        }
     }
 
     fn header(&self, direction: Direction) -> &[u8] {

@@ -1,9 +1,11 @@
 //! A worker's UDP flows.
 //!
 //! Each flow has a connected socket of its own to its backend. Datagrams are received through the
-//! engine and sent at the end of the same turn with plain system calls, a burst in one. So none is
-//! ever queued, and a send that fails can be repeated, split or given to another backend in order.
+//! engine and sent at the end of the same turn by calls that return at once, a burst in one. So
+//! none is ever queued, and a send that fails can be repeated, split or given to another backend in
+//! order.
 
+mod batch;
 mod flow;
 mod handover;
 mod header;
@@ -16,6 +18,7 @@ mod turn_buffer;
 use std::mem;
 use std::sync::Arc;
 
+use self::batch::SendBatch;
 use self::flow::{Flow, FlowKey, ReturnPath};
 use self::handover::FlowHandover;
 pub(crate) use self::handover::PortView;
@@ -39,6 +42,7 @@ pub(crate) struct Flows {
     turn_buffer: TurnBuffer,
     /// The flows that have datagrams to send at the end of this turn.
     touched: Vec<u32>,
+    batch: SendBatch,
     handover: FlowHandover,
     sources: SourceCheck,
 }
@@ -150,14 +154,23 @@ impl Flows {
 
     /// Sends everything that this turn received.
     pub(crate) fn advance<I: Io>(&mut self, cx: &mut Context<I>) {
+        if self.touched.len() >= I::MIN_SEND_BATCH {
+            self.send_lone_datagrams(cx);
+        }
         let mut touched = mem::take(&mut self.touched);
         for slot in touched.drain(..) {
-            let flow = self.table.get(slot);
-            if !flow.is_some_and(|flow| mem::take(&mut flow.touched)) {
+            let Some(flow) = self.table.get(slot).filter(|flow| flow.touched) else {
                 continue;
-            }
-            let has_requests = !self.table.flow(slot).pending[Direction::ToBackend].is_empty();
-            let slot = self.send_requests(cx, slot);
+            };
+            flow.touched = false;
+            let has_sent = flow.batched_request.take_if(|sent| sent.is_ok()).is_some();
+            let has_unsent = !flow.pending[Direction::ToBackend].is_empty();
+            let has_requests = has_sent || has_unsent;
+            let slot = if has_unsent {
+                self.send_requests(cx, slot)
+            } else {
+                slot
+            };
             let flow = self.table.flow(slot);
             // A flush returns an error only towards the backend.
             let _ = flow.flush(cx, &self.turn_buffer, Direction::ToClient);
@@ -272,7 +285,7 @@ impl Flows {
     fn send_requests<I: Io>(&mut self, cx: &mut Context<I>, mut slot: u32) -> u32 {
         let mut tried = Vec::new();
         let mut has_no_fallback = false;
-        if self.should_check_source(cx, slot) && self.has_lost_source(cx, slot) {
+        if self.table.flow(slot).should_check_source(cx.now) && self.has_lost_source(cx, slot) {
             slot = self.reopen(cx, slot).unwrap_or(slot);
         }
         let mut has_reopened = false;

@@ -7,6 +7,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::Flows;
+use super::flow::Flow;
 use crate::context::Context;
 use crate::io::{Io, Syscalls};
 use crate::stats::Direction;
@@ -20,14 +21,15 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub(super) struct SourceCheck(Option<(IpAddr, Time)>);
 
-impl Flows {
-    pub(super) fn should_check_source<I>(&mut self, cx: &Context<I>, slot: u32) -> bool {
-        let flow = self.table.flow(slot);
-        cx.now >= flow.source_checked + CHECK_INTERVAL
-            && flow.permit.backend.address.is_ipv6()
-            && !flow.pending[Direction::ToBackend].is_empty()
+impl Flow {
+    pub(super) fn should_check_source(&self, now: Time) -> bool {
+        now >= self.source_checked + CHECK_INTERVAL
+            && self.permit.backend.address.is_ipv6()
+            && !self.pending[Direction::ToBackend].is_empty()
     }
+}
 
+impl Flows {
     pub(super) fn has_lost_source<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) -> bool {
         let flow = self.table.flow(slot);
         flow.source_checked = cx.now;

@@ -78,8 +78,22 @@ impl TurnBuffer {
     }
 
     pub(super) fn bytes<'a>(&self, buffers: &'a Buffers, payload: &Payload) -> &'a [u8] {
+        let (buffer, range) = self.locate(payload);
+        &buffers.bytes(buffer)[range]
+    }
+
+    pub(super) fn locate(&self, payload: &Payload) -> (&Buffer, Range<usize>) {
         let Range { start, end } = payload.range;
-        &buffers.bytes(&self.held[payload.held as usize])[start as usize..end as usize]
+        (
+            &self.held[payload.held as usize],
+            start as usize..end as usize,
+        )
+    }
+
+    /// Returns a list's datagram, if it has exactly one.
+    pub(super) fn only(&self, list: DatagramList) -> Option<&Payload> {
+        let (first, _) = list.ends.filter(|(first, last)| first == last)?;
+        Some(&self.entries[first as usize].payload)
     }
 
     /// Releases this turn's buffers. Every list must be empty by now.

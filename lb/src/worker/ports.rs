@@ -22,8 +22,8 @@ use crate::tcp::Connections;
 use crate::time::Time;
 use crate::udp::{Flows, OverflowMeter};
 
-/// The most accepts in flight on one socket.
-const MAX_ACCEPTS_IN_FLIGHT: u32 = 32;
+/// The most clients that one socket accepts in a turn.
+const MAX_ACCEPTS_PER_TURN: usize = 32;
 
 /// The most clients accepted from a removed port's queue, which new clients keep refilling.
 const MAX_LAST_ACCEPTS: usize = 65_536;
@@ -38,7 +38,6 @@ pub(crate) struct Ports {
     by_fd: HashMap<Fd, u32>,
     touched: Vec<u32>,
     retiring: usize,
-    turn: u64,
     throttle: AcceptThrottle,
     /// For each [`Protocol`], whether new sockets start out held for another process.
     held: [bool; 2],
@@ -52,12 +51,12 @@ pub(crate) struct Ports {
     rearm: Option<Rearm>,
 }
 
-/// This worker's accepts, or its receive, on one listening socket.
+/// This worker's accept, or its receive, on one listening socket.
 struct Acceptor {
     shard: PortShard,
     shared: bool,
-    /// One bit for each accept, or the one receive, in flight.
-    in_flight: u32,
+    /// Whether the accept or the receive is in flight.
+    in_flight: bool,
     /// Whether a poll for readability is in flight, which replaces accepts during throttling.
     is_watched: bool,
     /// A client is waiting, and the socket is queued for its turn while accepts are throttled.
@@ -66,8 +65,7 @@ struct Acceptor {
     is_held: bool,
     /// The socket is not read until all workers have this snapshot version, or until this time.
     starts_after: Option<(u64, Time)>,
-    accepted_this_turn: u32,
-    last_accepting_turn: u64,
+    accepted_this_turn: bool,
     /// The socket waits for its timer or for a buffer.
     paused: bool,
     touched: bool,
@@ -135,10 +133,10 @@ impl Ports {
         connections: &mut Connections,
     ) {
         let acceptor = self.touch(token.slot);
-        acceptor.in_flight &= !(1 << token.lane);
+        acceptor.in_flight = false;
         match result {
             Ok((socket, peer)) => {
-                acceptor.accepted_this_turn += 1;
+                acceptor.accepted_this_turn = true;
                 connections.open(cx, &acceptor.shard, socket, peer);
             }
             Err(error) => acceptor.handle_accept_error(cx, token.slot, error),
@@ -173,7 +171,7 @@ impl Ports {
             Err(_) => acceptor.pause(cx, token.slot),
         }
         if !more {
-            self.touch(token.slot).in_flight = 0;
+            self.touch(token.slot).in_flight = false;
         }
     }
 
@@ -196,7 +194,6 @@ impl Ports {
 
     /// Starts or cancels operations on the ports that this turn touched.
     pub(super) fn advance<I: Io>(&mut self, cx: &mut Context<I>, connections: &mut Connections) {
-        self.turn += 1;
         self.advance_rearm(cx);
         self.throttle_accepts(cx, connections);
         for slot in self.touched.drain(..) {
@@ -207,7 +204,7 @@ impl Ports {
             } else if acceptor.is_accepting() && self.throttle.is_on {
                 acceptor.watch(cx, slot);
             } else if !acceptor.is_retired() {
-                acceptor.listen(cx, slot, self.turn);
+                acceptor.listen(cx, slot, connections);
             } else if acceptor.quiesce(cx, slot) {
                 if acceptor.is_tcp() && !acceptor.is_held {
                     acceptor.drain_accept_queue(cx, connections);
@@ -307,13 +304,12 @@ impl Acceptor {
         Self {
             shard,
             shared,
-            in_flight: 0,
+            in_flight: false,
             is_watched: false,
             is_readable: false,
             is_held: false,
             starts_after: None,
-            accepted_this_turn: 0,
-            last_accepting_turn: 0,
+            accepted_this_turn: false,
             paused: false,
             touched: false,
             timer: TimerHandle::default(),
@@ -330,7 +326,7 @@ impl Acceptor {
     }
 
     fn has_operations(&self) -> bool {
-        self.in_flight != 0 || self.is_watched
+        self.in_flight || self.is_watched
     }
 
     fn is_tcp(&self) -> bool {
@@ -342,9 +338,11 @@ impl Acceptor {
         pool.is_some_and(|pool| pool.is_starting())
     }
 
-    fn listen<I: Io>(&mut self, cx: &mut Context<I>, slot: u32, turn: u64) {
-        let accepted = std::mem::take(&mut self.accepted_this_turn);
-        if self.paused || self.is_watched {
+    fn listen<I: Io>(&mut self, cx: &mut Context<I>, slot: u32, connections: &mut Connections) {
+        if std::mem::take(&mut self.accepted_this_turn) {
+            self.accept_waiting(cx, slot, connections);
+        }
+        if self.paused || self.has_operations() {
             return;
         }
         self.starts_after.take_if(|&mut (version, deadline)| {
@@ -354,35 +352,38 @@ impl Acceptor {
             return self.pause_for(cx, slot, Duration::from_millis(1));
         }
         match self.shard.protocol() {
-            Protocol::Tcp => self.accept_more(cx, slot, accepted, turn),
-            Protocol::Udp if self.in_flight != 0 => {}
+            Protocol::Tcp => {
+                self.in_flight = true;
+                cx.io
+                    .accept(Token::new(Op::Accept, slot), self.shard.fd, self.shared);
+            }
             // Do not read while the pool is starting. The datagrams wait in the receive buffer.
             Protocol::Udp if self.is_pool_starting(&cx.snapshot) => self.pause(cx, slot),
             Protocol::Udp => {
-                self.in_flight = 1;
+                self.in_flight = true;
                 cx.io
                     .receive_datagrams(Token::new(Op::Requests, slot), self.shard.fd);
             }
         }
     }
 
-    /// Tops up the accepts in flight. One at a time shares clients evenly between workers, but a
-    /// burst needs more per turn.
-    fn accept_more<I: Io>(&mut self, cx: &mut Context<I>, slot: u32, accepted: u32, turn: u64) {
-        let in_burst = accepted > 1 || self.last_accepting_turn + 1 == turn;
-        if accepted > 0 {
-            self.last_accepting_turn = turn;
-        }
-        let most = if in_burst { MAX_ACCEPTS_IN_FLIGHT } else { 1 };
-        let wanted = (2 * accepted).clamp(1, most);
+    /// Accepts the clients that wait behind the one just accepted. It asks how many there are, since
+    /// an accept that finds none has already made a socket, and must destroy it.
+    fn accept_waiting<I: Io>(
+        &mut self,
+        cx: &mut Context<I>,
+        slot: u32,
+        connections: &mut Connections,
+    ) {
+        let waiting = cx.io.syscalls().accept_queue_len(self.shard.fd);
+        let share = waiting / if self.shared { cx.workers() } else { 1 };
         let allowed = cx.shared.budget.accepts_allowed_at_once(cx.workers());
-        let wanted = allowed.min(wanted as usize) as u32;
-        while self.in_flight.count_ones() < wanted {
-            let lane = self.in_flight.trailing_ones() as u8;
-            self.in_flight |= 1 << lane;
-            let op = Op::Accept;
-            cx.io
-                .accept(Token { op, lane, slot }, self.shard.fd, self.shared);
+        // The engine's accept counts towards both limits.
+        for _ in 0..share.min(allowed.min(MAX_ACCEPTS_PER_TURN) - 1) {
+            match cx.io.syscalls().accept_now(self.shard.fd) {
+                Ok((socket, peer)) => connections.open(cx, &self.shard, socket, peer),
+                Err(error) => return self.handle_accept_error(cx, slot, error),
+            }
         }
     }
 
@@ -418,10 +419,8 @@ impl Acceptor {
             Protocol::Tcp => Op::Accept,
             Protocol::Udp => Op::Requests,
         };
-        for lane in
-            (0..MAX_ACCEPTS_IN_FLIGHT as u8).filter(|lane| self.in_flight & (1 << lane) != 0)
-        {
-            cx.io.cancel(Token { op, lane, slot }, self.shard.fd);
+        if self.in_flight {
+            cx.io.cancel(Token::new(op, slot), self.shard.fd);
         }
     }
 

@@ -133,6 +133,54 @@ fn small_writes_go_on_at_once(lab: &Lab) {
     });
 }
 
+/// The backend's second write waits for our ACK of its first, which would take 40 ms if delayed.
+#[apply(both_engines)]
+fn a_backend_with_nagles_algorithm_is_not_held_up_in_its_first_reply(lab: &Lab) {
+    let backend = Backend::new();
+    let ringway = lab.launch(Service::tcp([&backend])).workers(1).start();
+    let open = |_| {
+        let client = ringway.while_stopped(|| {
+            let client = Conn::open(FRONT);
+            client.send("request");
+            client
+        });
+        let server = backend.accept();
+        server.socket().set_tcp_nodelay(false).unwrap();
+        server.expect("request");
+        (client, server)
+    };
+    // A worker that finds many replies in one turn holds back their ACKs for a moment.
+    for at_once in [1, 10] {
+        let reply = || {
+            let pairs = Vec::from_iter((0..at_once).map(open));
+            let started = ringway.while_stopped(|| {
+                for (_, server) in &pairs {
+                    server.send("head");
+                    server.send("body");
+                }
+                Instant::now()
+            });
+            for (client, _) in &pairs {
+                client.expect("headbody");
+            }
+            started.elapsed()
+        };
+        let is_prompt = (0..200).any(|_| reply() < millis(30));
+        assert!(is_prompt, "no reply was prompt, with {at_once} at once");
+    }
+}
+
+/// The bytes of a long transfer gather below a low-water mark, which its last ones never reach.
+#[apply(both_engines)]
+fn the_end_of_a_long_transfer_arrives_without_a_fin(lab: &Lab) {
+    Relay::start(lab, "").each_way_in_turn(|sender, receiver| {
+        sender.stream_to(&receiver, 40 * MIB + 1);
+        sender.stream_to(&receiver, 1);
+        receiver.stream_to(&sender, 1);
+        sender.stream_to(&receiver, 1);
+    });
+}
+
 #[apply(both_engines)]
 fn a_slow_reader_holds_the_sender_back_and_gets_every_byte(lab: &Lab) {
     let relay = Relay::start(lab, "");

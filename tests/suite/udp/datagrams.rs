@@ -92,6 +92,41 @@ fn bursts_of_several_clients_are_not_mixed_up(lab: &Lab) {
 }
 
 #[apply(both_engines)]
+fn lone_datagrams_of_many_clients_each_meet_their_own_fate(lab: &Lab) {
+    Udp::needs_large_buffers();
+    for listen in [format!(":{PORT}"), FRONT6.to_string()] {
+        let backend = Udp::backend();
+        let service = Service::udp([&backend]).on(listen);
+        let ringway = lab.launch(service).workers(1).start();
+        let flows = [(); 30].map(|()| {
+            let client = Udp::client(FRONT6.ip());
+            (client.reach(FRONT6, &backend), client)
+        });
+        // The first is empty, and the fifth does not fit IPv4.
+        let datagram = |index| noise(index, index * 7);
+        ringway.while_stopped(|| {
+            for (index, (_, client)) in flows.iter().enumerate() {
+                let too_big = (index == 4).then(|| noise(0, LARGEST + 1));
+                client.send(FRONT6, too_big.unwrap_or(datagram(index)));
+            }
+        });
+        for (index, (source, _)) in flows.iter().enumerate().filter(|&(index, _)| index != 4) {
+            assert_eq!(backend.expect(datagram(index)), *source);
+        }
+        ringway.while_stopped(|| {
+            for (index, (source, _)) in flows.iter().enumerate() {
+                backend.send(*source, datagram(index));
+            }
+        });
+        for (index, (_, client)) in flows.iter().enumerate() {
+            assert_eq!(client.expect(datagram(index)), FRONT6);
+        }
+        backend.expect_silence();
+        ringway.expect_drops("too_big", 1);
+    }
+}
+
+#[apply(both_engines)]
 fn a_senders_own_batches_keep_their_boundaries(lab: &Lab) {
     let client = Udp::client(FRONT.ip());
     let backend = Udp::backend();

@@ -3,6 +3,7 @@
 //! With deferred task work, the kernel touches our memory only while this thread is inside
 //! `io_uring_enter`. Several of the safety arguments below rest on that.
 
+mod batch;
 mod buffer_ring;
 mod sleeper;
 mod unavailable;
@@ -16,6 +17,7 @@ use foldhash::HashMap;
 use io_uring::types::{self, RecvMsgOut, SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 
+use self::batch::Batch;
 use self::buffer_ring::{BufferRing, GROUP};
 use self::sleeper::Sleeper;
 pub use self::unavailable::UringUnavailable;
@@ -23,8 +25,8 @@ use super::kernel::Kernel;
 use super::message::{self, CONTROL_SPACE, NAME_SPACE};
 use super::sockopt::errno;
 use super::{
-    BatchWait, Buffer, Buffers, Completion, Datagrams, Errno, Event, Fd, Io, Op, RECEIVE_LIMIT,
-    RecvMeta, Result, Token,
+    BatchWait, Buffer, Buffers, Completion, Datagrams, Errno, Event, Fd, Io, Op, Outgoing,
+    RECEIVE_LIMIT, RecvMeta, Result, Token,
 };
 use crate::time::Time;
 
@@ -45,7 +47,9 @@ pub(crate) struct Uring {
     buffer_ring: BufferRing,
     /// The buffers of sends in flight, by id.
     sending: Box<[Option<Buffer>]>,
-    sends_in_flight: usize,
+    batch: Batch,
+    /// Completions that were reaped with the results of a batch, and are due at the next wait.
+    reaped: Vec<Completion>,
     /// Where each accept in flight writes its peer's address.
     accepting: HashMap<Token, Box<Peer>>,
     /// Tells a multishot `recvmsg` how to divide its buffers.
@@ -90,7 +94,8 @@ impl Uring {
             buffers,
             buffer_ring,
             sending: (0..Buffers::COUNT).map(|_| None).collect(),
-            sends_in_flight: 0,
+            batch: Batch::default(),
+            reaped: Vec::new(),
             accepting: HashMap::default(),
             datagram_layout,
             has_capped_multishot: true,
@@ -199,12 +204,13 @@ impl Uring {
         self.overflowed |= self.ring.submission().cq_overflow();
         let mut stale_watches = Vec::new();
         for entry in self.ring.completion() {
+            let result = usize::try_from(entry.result())
+                .map_err(|_| Errno::from_raw_os_error(-entry.result()));
             let Some((token, id)) = Token::unpack(entry.user_data()) else {
+                self.batch.note(entry.user_data(), result);
                 continue;
             };
             let more = cqueue::more(entry.flags());
-            let result = usize::try_from(entry.result())
-                .map_err(|_| Errno::from_raw_os_error(-entry.result()));
             let buffer = cqueue::buffer_select(entry.flags())
                 // SAFETY: the kernel says that it has taken this buffer from the ring and filled
                 // it.
@@ -227,7 +233,6 @@ impl Uring {
                     more,
                 },
                 Op::Send => {
-                    self.sends_in_flight -= 1;
                     let buffer = self.sending[usize::from(id)].take();
                     let buffer = buffer.expect("a send in flight");
                     Event::Sent { buffer, result }
@@ -283,12 +288,17 @@ impl Io for Uring {
         completions: &mut Vec<Completion>,
     ) -> Time {
         let timeout = deadline.since(Time::now());
+        let has_reaped = !self.reaped.is_empty();
+        completions.append(&mut self.reaped);
         match batch_wait {
             _ if timeout.is_zero() => self.enter(0, timeout),
-            // Sends complete at once, so they do not count towards the batch.
+            // The kernel runs as many receives as we wait for, so a larger count would make for
+            // turns whose sockets do not fit the cache.
             Some(BatchWait { count, max_delay }) => {
-                self.enter(self.sends_in_flight + count, timeout.min(max_delay))
+                let wanted = count.saturating_sub(completions.len());
+                self.enter(wanted, timeout.min(max_delay))
             }
+            None if has_reaped => self.enter(0, Duration::ZERO),
             None if self.sleeper.is_some() => self.wait_outside_ring(timeout),
             None => self.enter(1, timeout),
         }
@@ -342,9 +352,30 @@ impl Io for Uring {
         let entry = opcode::Send::new(types::Fd(fd.0), bytes.as_ptr(), bytes.len() as u32)
             .flags(libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL | more);
         self.sending[usize::from(id)] = Some(buffer);
-        self.sends_in_flight += 1;
         // SAFETY: `sending` holds the buffer until this entry's only completion.
         unsafe { self.push(entry.build().user_data(token.pack(id))) };
+    }
+
+    #[expect(unsafe_code)]
+    fn send_batch<'a>(
+        &mut self,
+        datagrams: impl Iterator<Item = Outgoing<'a>>,
+        results: &mut Vec<Result<()>>,
+    ) {
+        for index in 0..self.batch.fill(datagrams, &self.buffers) {
+            let entry = self.batch.entry(index);
+            // SAFETY: the batch stays as it is, and its buffers stay borrowed, until every send has
+            // completed below.
+            unsafe { self.push(entry) };
+        }
+        // The sends do not wait, so each completes as it is submitted.
+        let mut reaped = std::mem::take(&mut self.reaped);
+        while !self.batch.is_done() {
+            self.enter(1, Duration::from_millis(1));
+            self.reap(&mut reaped);
+        }
+        self.reaped = reaped;
+        self.batch.take_results(results);
     }
 
     fn watch(&mut self, token: Token, fd: Fd) {

@@ -38,6 +38,7 @@ impl Relay {
         side: Side,
         has_keepalive: bool,
     ) -> (EndRecord, Vec<u8>) {
+        self.set_low_water(cx, side, false);
         let end = self.end_mut(side);
         if let Some(fd) = end.fd() {
             if end.delays_acks {

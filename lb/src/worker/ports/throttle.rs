@@ -124,9 +124,9 @@ impl Ports {
 }
 
 impl Acceptor {
-    /// Replaces the accepts in flight with a poll for readability.
+    /// Replaces the accept in flight with a poll for readability.
     pub(super) fn watch<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) {
-        let must_wait = self.is_watched || self.is_readable || (self.paused && self.in_flight == 0);
+        let must_wait = self.is_watched || self.is_readable || (self.paused && !self.in_flight);
         if !must_wait && self.quiesce(cx, slot) {
             self.is_watched = true;
             cx.io.watch(watch_token(slot), self.shard.fd);
