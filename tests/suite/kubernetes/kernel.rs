@@ -14,7 +14,7 @@ const KERNEL: Proxy = Proxy::RingwayKernel;
 /// A scenario that is given a running Ringway of its own.
 type Scenario = (&'static str, fn(Cluster<'_>, &Fixture<'_>, Ringway<'_>));
 
-const SCENARIOS: [Scenario; 7] = [
+const SCENARIOS: [Scenario; 8] = [
     ("each_service_is_counted", each_service_is_counted),
     ("checks_drains_and_slow_start", checks_drains_and_slow_start),
     (
@@ -25,6 +25,7 @@ const SCENARIOS: [Scenario; 7] = [
     ("a_flushed_ruleset_returns", a_flushed_ruleset_returns),
     ("killed_and_stopped", killed_and_stopped),
     ("taken_over_by_the_proxy_path", taken_over_by_the_proxy_path),
+    ("a_pod_of_calico", a_pod_of_calico),
 ];
 
 #[apply(one_engine)]
@@ -333,4 +334,19 @@ fn taken_over_by_the_proxy_path(cluster: Cluster<'_>, s: &Fixture<'_>, mut old: 
     }
     drop(proxied);
     stop(new);
+}
+
+/// Its address is outside the Node's `podCIDRs`. A policy could not admit it once it is masqueraded.
+fn a_pod_of_calico(_: Cluster<'_>, s: &Fixture<'_>, ringway: Ringway<'_>) {
+    let service = s.exposed(json!({}), &[s.a.ready()]);
+    let (pod, Link { device, .. }) = s.node.add_neighbour();
+    s.expect(&pod, service.cluster_ip(), "a:node");
+
+    s.node
+        .sysctl(&format!("net.ipv6.conf.{device}.keep_addr_on_down"), "1");
+    s.node.ip(&format!("link set {device} down"));
+    s.node.ip(&format!("link set {device} name cali1 up"));
+    s.expect(&pod, service.cluster_ip(), "a:caller");
+    s.expect(s.node, service.cluster_ip(), "a:node");
+    stop(ringway);
 }

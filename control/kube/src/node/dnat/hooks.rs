@@ -40,7 +40,7 @@ impl Masquerade {
     fn clients(self, version: IpVersion) -> NftExpr {
         match self {
             Self::All => nft!(""),
-            Self::AllButPods => nft!("{} saddr != @{}", version, set(version, "pods")),
+            Self::AllButPods => not_from_pod(version),
             Self::ThisHost => nft!("fib saddr type local"),
         }
     }
@@ -69,6 +69,13 @@ pub fn read_counters(table: &str) -> HashMap<Frontend, [Count; 3]> {
         }
     }
     all
+}
+
+/// Matches the packets that no pod has sent. Calico allocates addresses without regard to the Node's
+/// `podCIDRs`, so its pods are known by their devices too.
+pub(super) fn not_from_pod(version: IpVersion) -> NftExpr {
+    let pods = set(version, "pods");
+    nft!("{} saddr != @{} iifname != \"cali*\"", version, pods)
 }
 
 /// Returns the name of the map from a frontend and a slot to an endpoint. Each protocol has its own,

@@ -30,7 +30,7 @@ use ringway_lb::{Networks, Pool, Time};
 pub use self::affinity::collect_affinity;
 use self::choice::Choice;
 pub use self::hooks::read_counters;
-use self::hooks::{COUNTERS, endpoints_map};
+use self::hooks::{COUNTERS, endpoints_map, not_from_pod};
 pub(super) use self::hooks::{FIRST_CHAIN, Masquerade, declare, withdraw};
 pub(super) use self::stale::Access;
 pub use self::stale::StaleFlows;
@@ -296,7 +296,7 @@ impl Installer<'_> {
         let mut rules = access_rules(&listener.access, version);
         if let Some(pool) = &listener.external_pool {
             let local = self.choice_chain(listener, pool, FIRST_LOCAL_SLOT);
-            let not_a_pod = nft!("{} saddr != @{}", version, set(version, "pods"));
+            let not_a_pod = not_from_pod(version);
             rules.push(nft!("{} fib saddr type != local goto {}", not_a_pod, local));
         }
         let choice = self.choice_chain(listener, &listener.pool, 0);
