@@ -14,6 +14,7 @@ scenarios![
     internal_policy_local,
     external_policy_cluster,
     external_policy_local,
+    masquerading_keeps_a_port_privileged,
     an_ip_in_proxy_mode_is_left_alone,
     source_ranges_guard_only_the_load_balancer_ip,
     node_ports_are_only_on_primary_addresses,
@@ -68,6 +69,21 @@ fn external_policy_local(s: &Fixture<'_>) {
         s.client,
         &[s.node_port(&service)[0], service.load_balancer_ip()[1]],
     );
+}
+
+fn masquerading_keeps_a_port_privileged(s: &Fixture<'_>) {
+    let fronts = s.node_port(&s.exposed(json!({}), &[s.a.ready()]));
+    s.expect_over(Tcp, s.pod, &fronts, "a:node");
+    for (from, front) in ["0.0.0.0:700", "[::]:701"].into_iter().zip(fronts) {
+        let conn = s
+            .pod
+            .enter(|| Conn::try_open(Some(addr(from)), front))
+            .unwrap();
+        conn.read_line();
+        let family = if front.is_ipv4() { "-4" } else { "-6" };
+        let privileged = s.a.host.run("ss", &format!("{family} -Htn dport lt :1024"));
+        assert_eq!(privileged.is_empty(), s.by_path(true, false));
+    }
 }
 
 fn an_ip_in_proxy_mode_is_left_alone(s: &Fixture<'_>) {

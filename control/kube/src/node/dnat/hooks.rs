@@ -123,6 +123,7 @@ fn shared(pods: &Networks) -> Table {
     for (name, rules) in [
         ("services", services()),
         ("source_nat", source_nat()),
+        ("masquerading", masquerading()),
         ("count", count()),
     ] {
         table.chains.insert(nft!("{}", name), Chain::plain(rules));
@@ -185,9 +186,7 @@ fn services() -> Vec<NftExpr> {
 }
 
 fn source_nat() -> Vec<NftExpr> {
-    // Conntrack does not know the proxy's own connections, so these ports keep clear of the host's
-    // ephemeral ones, and of NodePorts. Random ones keep two connections from racing for one.
-    const MASQUERADE: &str = "masquerade to :1024-29999 fully-random";
+    const MASQUERADE: &str = "goto masquerading";
     let mut rules = Vec::new();
     for version in IpVersion::BOTH {
         for masquerade in Masquerade::ALL {
@@ -211,6 +210,17 @@ fn source_nat() -> Vec<NftExpr> {
         ));
     }
     rules
+}
+
+/// Random ports keep two connections from racing for one.
+fn masquerading() -> Vec<NftExpr> {
+    vec![
+        // Without a range, a privileged port stays one. An NFS server insists on that.
+        nft!("th sport < 1024 masquerade fully-random"),
+        // Conntrack does not know the proxy's own connections, so these ports keep clear of the
+        // host's ephemeral ones, and of NodePorts.
+        nft!("{} masquerade to :1024-29999 fully-random", HAS_PORTS),
+    ]
 }
 
 fn count() -> Vec<NftExpr> {
