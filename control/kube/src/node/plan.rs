@@ -65,6 +65,7 @@ impl Planner<'_> {
                 rules = for_kernel.collect();
             }
         }
+        let has_workers = plan.path == Path::Proxy || was_proxied;
         let locality = Locality {
             node: &self.node.name,
             zone: self.node.zone.as_deref(),
@@ -77,7 +78,9 @@ impl Planner<'_> {
             for &cluster_ip in &service.cluster_ips {
                 let mut endpoints =
                     Endpoints::of(port, IpVersion::of(cluster_ip), slices, locality);
-                let leads_back = |address| self.is_bound(Frontend { protocol, address });
+                // The kernel translates a connection only once, so it cannot loop.
+                let leads_back =
+                    |address| has_workers && self.is_bound(Frontend { protocol, address });
                 for address in endpoints.remove(leads_back) {
                     let message = format!(
                         "the endpoint {address} is left out on {}, where it is itself a Service's port",
@@ -97,7 +100,7 @@ impl Planner<'_> {
                     plan.dnat.hairpin.extend(may_be_here.map(|it| it.ip));
                 }
                 let service_port = ServicePort {
-                    has_workers: plan.path == Path::Proxy || was_proxied,
+                    has_workers,
                     node: self.node,
                     service,
                     port,

@@ -334,6 +334,14 @@ fn an_endpoint_that_is_our_own_node_port_is_left_out() {
 }
 
 #[test]
+fn the_kernel_path_keeps_an_endpoint_on_our_own_node_port() {
+    let patch = json!({"spec": {"ports": [{"port": 80, "nodePort": 8080}]}});
+    let plan = plan_on(&filtered_node(false), patch, &[ready(HOST, "here")]);
+    assert_eq!(backends(&plan.resources, ""), ["192.0.2.1:8080*1"]);
+    assert_eq!(plan.warnings, []);
+}
+
+#[test]
 fn without_privileges_only_the_node_port_is_served() {
     let node = node(&[], Privileges::BindOnly("the program nft"));
     let patch = load_balancer(json!({"externalTrafficPolicy": "Local"}));
