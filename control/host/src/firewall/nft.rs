@@ -198,6 +198,7 @@ impl Reader {
 
     fn load(&self, expression: &str, data: Attributes<'_>) -> Option<Register> {
         const NFTA_FIB_F_SADDR: u32 = 1;
+        const NFT_FIB_RESULT_ADDRTYPE: u32 = 3;
         let field = |field, width: usize, len: usize| {
             let all = u128::MAX >> (128 - 8 * width);
             let mask = all << (8 * width.checked_sub(len)?) & all;
@@ -231,6 +232,8 @@ impl Reader {
                 }
             }
             "exthdr" => Some(Register::Sanity),
+            // An address's type is no check of sanity: a policy uses it to spare the host.
+            "fib" if data.number(2)? == NFT_FIB_RESULT_ADDRTYPE => None,
             "fib" if data.number(3)? & NFTA_FIB_F_SADDR != 0 => Some(Register::Sanity),
             _ => None,
         }

@@ -52,6 +52,14 @@ const HARMLESS: &[Rules] = &[
                  meta l4proto tcp ip saddr @addr-set-sshd reject; }; }",
         );
     }),
+    ("a_reverse_path_filter", |node, _| {
+        chain(
+            node,
+            "prerouting",
+            "accept",
+            "meta nfproto ipv4 iif != lo fib saddr . iif oif missing drop",
+        );
+    }),
     ("a_drop_of_an_unused_port", |node, _| {
         chain(node, "input", "accept", "tcp dport 23 drop");
         Legacy.add_to_both(node.lab, "filter", "-A INPUT -p udp --dport 111 -j DROP");
@@ -75,6 +83,11 @@ const FILTERING: &[Rules] = &[
         flannel(node.lab, Nft);
         let rule = format!("-I DOCKER-USER -d {} -j DROP", node.routed.private.ips[0]);
         node.net.node.run("iptables-nft", &rule);
+    }),
+    ("a_drop_that_spares_the_host", |node, _| {
+        let pod = node.routed.private.ips[0];
+        let rule = format!("ip daddr {pod} fib saddr type != local drop");
+        chain(node, "postrouting", "accept", &rule);
     }),
     ("a_verdict_map_that_drops", |node, _| {
         let rule = format!("ip saddr vmap {{ {} : drop }}", node.routed.isolated.ips[0]);
