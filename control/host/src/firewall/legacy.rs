@@ -49,7 +49,14 @@ pub(super) fn table_names() -> Vec<(IpVersion, &'static str)> {
     let mut tables = Vec::new();
     for version in IpVersion::BOTH {
         let list = version.pick("/proc/net/ip_tables_names", "/proc/net/ip6_tables_names");
-        let loaded = fs::read_to_string(list).unwrap_or_default();
+        let loaded = match fs::read_to_string(list) {
+            // Only root may read the list, whatever our capabilities.
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                let modules = fs::read_to_string("/proc/modules").unwrap_or_default();
+                tables_of_modules(version, &modules)
+            }
+            list => list.unwrap_or_default(),
+        };
         let names = ["filter", "mangle"].into_iter();
         let names = names.filter(|&name| loaded.lines().any(|line| line == name));
         tables.extend(names.map(|name| (version, name)));
@@ -72,6 +79,14 @@ pub(super) fn read(version: IpVersion, name: &str) -> Result<Table, Error> {
     iptables_option(version, IPT_SO_GET_ENTRIES, &mut entries).map_err(failed)?;
     parse(version, name, Info(&info), &entries[ENTRIES_OFFSET..])
         .ok_or_else(|| failed(io::ErrorKind::InvalidData.into()))
+}
+
+/// Lists the tables whose kernel modules are loaded, one on each line.
+fn tables_of_modules(version: IpVersion, modules: &str) -> String {
+    let prefix = version.pick("iptable_", "ip6table_");
+    let lines = modules.lines();
+    let tables = lines.filter_map(|line| line.strip_prefix(prefix)?.split(' ').next());
+    Vec::from_iter(tables).join("\n")
 }
 
 fn parse(version: IpVersion, name: &str, info: Info<'_>, bytes: &[u8]) -> Option<Table> {
@@ -224,4 +239,19 @@ impl<'a> Extension<'a> {
 fn text(c_string: &[u8]) -> String {
     let text = c_string.split(|&byte| byte == 0).next();
     String::from_utf8_lossy(text.unwrap_or_default()).into_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_table_is_known_by_its_module() {
+        let modules = "iptable_mangle 12288 1 - Live 0x0000000000000000\n\
+                       ip6table_filter 12288 1 - Live 0x0000000000000000\n\
+                       iptable_filter 12288 1 - Live 0x0000000000000000\n\
+                       ip_tables 32768 2 iptable_mangle,iptable_filter, Live 0x0000000000000000\n";
+        assert_eq!(tables_of_modules(IpVersion::V4, modules), "mangle\nfilter");
+        assert_eq!(tables_of_modules(IpVersion::V6, modules), "filter");
+    }
 }
