@@ -72,7 +72,10 @@ fn execute(command: Command) -> Result<(), CommandError> {
         Command::Drain(args) => client::drain(args, true)?,
         Command::Resume(args) => client::drain(args, false)?,
         Command::Doctor => doctor::report(),
-        Command::Cleanup { instance } => cleanup::cleanup(instance.as_ref())?,
+        Command::Cleanup {
+            instance,
+            offload_pins,
+        } => cleanup::cleanup(instance.as_ref(), &offload_pins)?,
         Command::Man { folder } => return man::write(&folder),
         Command::Completions { shell } => {
             let mut script = Vec::new();

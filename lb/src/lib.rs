@@ -16,7 +16,7 @@
 //! 2. `io`, `proxy_header`, `loop_detect`, `tls_client`: the engines, and small building blocks.
 //! 3. `listen`, `record`: listening sockets, and the handover's wire format.
 //! 4. `balance`, `tls`, `snapshot`: what the control plane configures.
-//! 5. `report`, `handover`: what the workers give back.
+//! 5. `report`, `handover`, `offload`: what the workers give back, and give to the kernel.
 //! 6. `context`: what a worker hands to its sessions, and what the workers share.
 //! 7. `tcp`, `udp`, `direct`: forwarding.
 //! 8. `worker`, `plane`: the event loop, and the threads that run it.
@@ -33,6 +33,7 @@ pub mod handover;
 mod io;
 mod listen;
 mod loop_detect;
+pub mod offload;
 mod plane;
 pub mod proxy_header;
 mod record;

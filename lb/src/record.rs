@@ -60,7 +60,7 @@ pub struct Address {
 }
 
 /// What a PROXY header said.
-#[derive(Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct ProxyInfo {
     pub(crate) addresses: Option<Addresses>,
     pub(crate) tlvs: Tlvs,
@@ -93,9 +93,22 @@ pub struct ConnectionRecord {
     pub(crate) idle_timeout_us: Option<u64>,
     pub(crate) keepalive_us: Option<u64>,
     pub(crate) half_close_timeout_us: u64,
+    /// This is present if the kernel carries the connection, or yet may.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) offload: Option<OffloadRecord>,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
+pub(crate) struct OffloadRecord {
+    pub(crate) max_rtt_us: u64,
+    /// The lengths of the PROXY headers that were taken from the client's stream, and put into it.
+    pub(crate) removed: u32,
+    pub(crate) added: u32,
+    /// The connection's place in the offload table, once it has been offered.
+    pub(crate) index: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub(crate) struct EndRecord {
     pub(crate) has_ended: bool,
     pub(crate) aborted: bool,
@@ -126,6 +139,9 @@ pub struct FlowRecord {
     /// Whether the flow's next datagram may reach another shard than the record names.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) is_unplaced: bool,
+    /// The flow's place in the offload table, once it has been offered.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) offload_index: Option<u32>,
 }
 
 /// What a pool has learnt from its traffic. Backends are identified by their address.
@@ -152,6 +168,15 @@ pub struct AffinityEntry {
     pub client: IpAddr,
     pub backend: SocketAddr,
     pub left_us: u64,
+}
+
+impl EndRecord {
+    pub(crate) const OPEN: Self = Self {
+        has_ended: false,
+        aborted: false,
+        output: Output::Open,
+        has_keepalive: false,
+    };
 }
 
 impl BalancerState {

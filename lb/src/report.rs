@@ -59,6 +59,8 @@ pub struct Session {
     /// The last backend that was tried, with its pool and the address that was dialled.
     pub backend: Option<(Arc<PoolState>, Arc<Backend>, SocketAddr)>,
     pub phase: Phase,
+    /// Whether the kernel carries the session, or did so at its end.
+    pub is_offloaded: bool,
     pub age: Duration,
     pub idle: Duration,
     pub bytes: [u64; Direction::COUNT],

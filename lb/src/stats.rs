@@ -113,6 +113,30 @@ labels! {
 }
 
 labels! {
+    /// Why a session that had earned offload stayed in the relay.
+    NotOffloaded {
+        /// The programs are not loaded.
+        Unavailable = "unavailable",
+        Mode = "mode",
+        Tls = "tls",
+        /// Each datagram has a PROXY header, or must be counted.
+        PerDatagram = "per_datagram",
+        Family = "family",
+        /// The programs do not see a leg's packets as its socket does, or not on one device.
+        Path = "path",
+        Timestamps = "timestamps",
+        Sack = "sack",
+        Ecn = "ecn",
+        Mss = "mss",
+        Distance = "distance",
+        Closing = "closing",
+        /// There was no moment at which all bytes had been acknowledged.
+        Busy = "busy",
+        Full = "full",
+    }
+}
+
+labels! {
     BackendError {
         Refused = "refused",
         Timeout = "timeout",
@@ -167,6 +191,10 @@ pub struct ListenerStats {
     pub flows: Counter,
     pub flows_active: Gauge,
     pub flows_evicted: Counter,
+    /// The connections and flows that the kernel has carried, and those that it carries now.
+    pub offloaded: Counter,
+    pub offloaded_active: Gauge,
+    pub not_offloaded: [Counter; NotOffloaded::COUNT],
     pub traffic: PerWorker<ListenerTraffic>,
 }
 
@@ -203,6 +231,7 @@ pub struct Traffic {
 pub struct ListenerTraffic {
     pub forwarded: Traffic,
     pub spliced_bytes: LocalCounter,
+    pub offloaded_bytes: LocalCounter,
     pub segmented_datagrams: LocalCounter,
     pub drops: [LocalCounter; DropReason::COUNT],
 }
@@ -251,6 +280,9 @@ impl ListenerStats {
             flows: Counter::default(),
             flows_active: Gauge::default(),
             flows_evicted: Counter::default(),
+            offloaded: Counter::default(),
+            offloaded_active: Gauge::default(),
+            not_offloaded: Default::default(),
             traffic: PerWorker::new(workers),
         }
     }

@@ -17,7 +17,7 @@ use self::modules::Crate;
 fn the_product_has_no_import_circle() {
     let repository = Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap();
     let mut report = String::new();
-    for folder in ["lb", "control", "bench"] {
+    for folder in ["offload", "lb", "control", "bench"] {
         let roots = crate_roots(&repository.join(folder));
         assert!(!roots.is_empty(), "{folder} holds no crate");
         for root in roots {

@@ -159,6 +159,47 @@ fn the_drop_ins_allow_the_privileged_modes(lab: &Lab) {
     assert_eq!(host.nft("list tables"), "");
 }
 
+#[apply(one_engine)]
+fn with_its_drop_in_an_offloaded_connection_outlives_a_crash(lab: &Lab) {
+    lab.needs_offload();
+    // systemd mounts the host's BPF file system with this mode.
+    lab.run("chmod", "700 /sys/fs/bpf").success();
+    let machine = Machine::with(
+        lab,
+        "--cap-add=BPF,PERFMON --volume=/sys/fs/bpf:/sys/fs/bpf",
+    );
+    let backend = Server::echo();
+    let service = Service::tcp([&backend]).listener("offload = 'auto'");
+    machine.write(CONFIG, &service.to_string());
+    let copy = format!("install -Dt {DROP_INS} /usr/share/ringway/systemd/offload.conf");
+    machine.run(&copy).success();
+    machine.restart().success();
+    let conn = Conn::open(FRONT);
+    let expect_offloaded = || {
+        eventually("the connection is offloaded", || {
+            conn.ping();
+            machine
+                .run("ringway connections")
+                .stdout
+                .contains("offloaded")
+        });
+    };
+    expect_offloaded();
+    machine
+        .run("systemctl kill --signal=KILL ringway")
+        .success();
+    eventually_eq("NRestarts", || machine.show("NRestarts"), "1");
+    expect_offloaded();
+    machine.run("ringway upgrade").success();
+    expect_offloaded();
+
+    drop(conn);
+    machine.run("systemctl stop ringway").success();
+    assert_eq!(machine.show("Result"), "success");
+    assert!(!fs::exists("/sys/fs/bpf/ringway").unwrap());
+    assert!(!lab.host().run("tc", "qdisc").contains("clsact"));
+}
+
 struct Machine<'a> {
     lab: &'a Lab,
     podman: Podman<'a>,
@@ -166,13 +207,18 @@ struct Machine<'a> {
 
 impl<'a> Machine<'a> {
     fn with_the_package(lab: &'a Lab) -> Self {
+        Self::with(lab, "")
+    }
+
+    /// Takes more options for `podman run`.
+    fn with(lab: &'a Lab, options: &str) -> Self {
         let podman = Podman::new(lab);
         fs::create_dir(lab.path("shared")).unwrap();
         // The container gets its own device node, with the mode that udev would give it.
         lab.run("mknod", "--mode=666 tun c 10 200").success();
         // systemd needs SYS_ADMIN for its services' sandboxes. /proc/sys and /sys stay read-only.
         let arguments = format!(
-            "--systemd=always --cap-add=NET_ADMIN,NET_RAW,SYS_ADMIN,SYS_PTRACE --device={}:/dev/net/tun \
+            "{options} --systemd=always --cap-add=NET_ADMIN,NET_RAW,SYS_ADMIN,SYS_PTRACE --device={}:/dev/net/tun \
              --security-opt=seccomp=unconfined --volume={}:/built:ro --volume={}:/shared:ro \
              --rootfs {}:O /lib/systemd/systemd",
             lab.path("tun").display(),

@@ -48,6 +48,9 @@ impl Lab {
         if engine == Engine::IoUring {
             lab.needs_io_uring();
         }
+        if Self::offloads_all() {
+            lab.needs_offload();
+        }
         let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
         rustix::process::setrlimit(
             Resource::Nofile,
@@ -58,6 +61,11 @@ impl Lab {
         )
         .unwrap();
         lab
+    }
+
+    /// Whether `LAB_OFFLOAD` asks for `offload = "auto"` on every listener.
+    pub fn offloads_all() -> bool {
+        env::var_os("LAB_OFFLOAD").is_some()
     }
 
     /// Runs Ringway on this configuration, and waits until it serves.
@@ -180,6 +188,21 @@ impl Lab {
             skip(&format!(
                 "needs /dev/net/tun ({error}): load the tun module, or give the container that device"
             ));
+        }
+    }
+
+    /// Skips the test unless Ringway can load BPF programs, and gives it a BPF file system of its own.
+    pub fn needs_offload(&self) {
+        self.host();
+        let ids = fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
+        let is_real_root = ids.split_whitespace().eq(["0", "0", "4294967295"]);
+        if !is_real_root
+            || !self
+                .run("mount", "--no-mtab -t bpf bpf /sys/fs/bpf")
+                .status
+                .success()
+        {
+            skip("needs BPF: run as root (a container needs --privileged)");
         }
     }
 

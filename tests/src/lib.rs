@@ -23,6 +23,7 @@ mod tcp;
 pub mod tls;
 mod udp;
 mod wait;
+mod wire;
 
 pub use harness::{Registration, main, skip};
 #[doc(hidden)]
@@ -42,6 +43,7 @@ pub use sys::Refusal;
 pub use tcp::{Conn, KIB, MIB, noise};
 pub use udp::{Udp, UdpServer};
 pub use wait::{TIMEOUT, eventually, eventually_eq, millis, secs, throughout, within};
+pub use wire::{Faults, Wire};
 
 /// Makes two tests of a function: `name::io_uring` and `name::epoll`.
 ///

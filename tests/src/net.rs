@@ -80,8 +80,12 @@ impl Host {
 
     /// Joins two hosts. The test's Nth link has the subnets 10.0.N.0/24 and fd00:N::/64.
     pub fn link_to(&self, other: &Self) -> Link {
-        let device = self.cable_to(other);
-        let number = device.trim_start_matches("veth");
+        self.address_link(other, self.cable_to(other))
+    }
+
+    /// Gives addresses to the two ends of a link, by the number in its name.
+    pub(crate) fn address_link(&self, other: &Self, device: String) -> Link {
+        let number = device.trim_start_matches(char::is_alphabetic);
         let [near, far] = [(self, 1), (other, 2)].map(|(host, end)| {
             let (v4, v6) = (
                 ip(&format!("10.0.{number}.{end}")),
@@ -96,8 +100,7 @@ impl Host {
 
     /// Joins two hosts with a veth pair that has no addresses, and returns the name of both ends.
     pub fn cable_to(&self, other: &Self) -> String {
-        static LINKS: AtomicU8 = AtomicU8::new(1);
-        let device = format!("veth{}", LINKS.fetch_add(1, Ordering::Relaxed));
+        let device = Self::next_device("veth");
         let namespace = other.namespace_path();
         self.ip(&format!(
             "link add {device} up type veth peer name {device} netns {namespace}"
@@ -109,6 +112,11 @@ impl Host {
             });
         }
         device
+    }
+
+    pub(crate) fn next_device(kind: &str) -> String {
+        static LINKS: AtomicU8 = AtomicU8::new(1);
+        format!("{kind}{}", LINKS.fetch_add(1, Ordering::Relaxed))
     }
 
     /// Returns a path by which another program can open this host's network namespace.
@@ -148,6 +156,14 @@ impl Host {
             .expect("that key belongs to the whole machine");
         self.enter(|| fs::write(format!("/proc/sys/net/{}", key.replace('.', "/")), value))
             .expect(key);
+    }
+
+    /// Reads one of the kernel's counters, by the name that `nstat` gives it.
+    #[track_caller]
+    pub fn counter(&self, name: &str) -> usize {
+        let report = self.run("nstat", &format!("--ignore --noupdate --zeros {name}"));
+        let mut words = report.split_whitespace().skip_while(|word| *word != name);
+        words.nth(1).expect(name).parse().unwrap()
     }
 
     #[track_caller]

@@ -2,9 +2,10 @@
 
 use std::fs;
 use std::net::{IpAddr, SocketAddr};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use crate::{Conn, Lab, Process, UdpServer, eventually, skip};
+use crate::lab::find_program;
+use crate::{Conn, Lab, Process, TIMEOUT, UdpServer, eventually, skip};
 
 /// Runs HAProxy in TCP mode with these sections, and waits for it on `addr`.
 pub fn haproxy(lab: &Lab, addr: SocketAddr, sections: &str) -> Process {
@@ -207,6 +208,51 @@ pub fn redis(lab: &Lab, addr: SocketAddr, options: &str) -> Process {
         ])
         .args(options.split_whitespace());
     listening(lab.spawn(&mut command), addr)
+}
+
+/// Runs PostgreSQL on `addr`, trusting every client. It refuses to run as root, so it runs as nobody.
+pub fn postgres(lab: &Lab, addr: SocketAddr) -> Process {
+    lab.write("postgres/hba", "host all all all trust");
+    lab.run("chown", "nobody postgres").success();
+    lab.run("chmod", "a+x .").success();
+    let start = |program, arguments: &str| {
+        let mut command = lab.command("setpriv");
+        command.args([
+            "--reuid=65534",
+            "--regid=65534",
+            "--clear-groups",
+            "--pdeathsig=KILL",
+        ]);
+        lab.spawn(
+            command
+                .arg(postgres_program(program))
+                .args(arguments.split(' ')),
+        )
+    };
+    let mut initdb = start("initdb", "-D postgres/data -U postgres --no-sync");
+    initdb.finish_within(3 * TIMEOUT).success();
+    let (ip, port, hba) = (addr.ip(), addr.port(), lab.path("postgres/hba"));
+    let options = format!(
+        "-c hba_file={} -c unix_socket_directories= -c shared_memory_type=mmap -c dynamic_shared_memory_type=mmap",
+        hba.display()
+    );
+    let server = start(
+        "postgres",
+        &format!("-D postgres/data -h {ip} -p {port} {options}"),
+    );
+    server.expect_log(&["ready to accept connections"]);
+    server
+}
+
+/// Finds one of PostgreSQL's programs, which Debian keeps off `PATH`.
+pub fn postgres_program(name: &str) -> PathBuf {
+    let versions = fs::read_dir("/usr/lib/postgresql")
+        .into_iter()
+        .flatten()
+        .flatten();
+    let paths = versions.map(|version| version.path().join("bin").join(name));
+    let newest = paths.filter(|path| path.is_file()).max();
+    newest.unwrap_or_else(|| find_program(name.as_ref()))
 }
 
 /// Loads a page in headless Chromium, and returns its document once its scripts have run.

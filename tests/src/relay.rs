@@ -88,7 +88,14 @@ impl Way {
         } else {
             (server, client)
         };
-        if self.spliced {
+        if self.spliced && Lab::offloads_all() {
+            let selector = format!("ringway_offloaded_total{{listener={}}}", self.name);
+            let before = ringway.metric(&selector);
+            eventually("the connection is offloaded", || {
+                sender.stream_to(&receiver, 2 * MIB);
+                ringway.metric(&selector) > before
+            });
+        } else if self.spliced {
             let spliced = || {
                 ringway.metric(&format!(
                     "ringway_spliced_bytes_total{{listener={}}}",

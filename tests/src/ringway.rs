@@ -79,7 +79,11 @@ impl<'lab> Launch<'lab> {
 
     pub fn on_engine(self) -> Self {
         let engine = self.lab.engine.name();
-        self.env("RINGWAY_IO", engine)
+        let launch = self.env("RINGWAY_IO", engine);
+        if Lab::offloads_all() {
+            return launch.env("RINGWAY_OFFLOAD", "auto");
+        }
+        launch
     }
 
     pub fn workers(self, count: usize) -> Self {

@@ -105,6 +105,21 @@ pub(crate) fn new_network_namespace() -> File {
     thread::spawn(create).join().unwrap()
 }
 
+/// Makes a TAP device, which lasts as long as the file.
+pub(crate) fn open_tap(name: &str) -> File {
+    let mut options = File::options();
+    let tap = options.read(true).write(true).open("/dev/net/tun").unwrap();
+    // This is `struct ifreq`: the name, and then the flags.
+    let mut request = [0_u8; size_of::<libc::ifreq>()];
+    request[..name.len()].copy_from_slice(name.as_bytes());
+    let flags = (libc::IFF_TAP | libc::IFF_NO_PI) as libc::c_short;
+    request[libc::IFNAMSIZ..][..2].copy_from_slice(&flags.to_ne_bytes());
+    // SAFETY: the request reads and writes one `ifreq`, which outlives the call.
+    check(unsafe { libc::ioctl(tap.as_raw_fd(), libc::TUNSETIFF, request.as_mut_ptr()) }.into())
+        .unwrap();
+    tap
+}
+
 /// Stops one thread of a child, and leaves the others running.
 pub(crate) fn freeze(thread: Pid) -> io::Result<()> {
     let id = thread.as_raw_nonzero().get();

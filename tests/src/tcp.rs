@@ -258,6 +258,14 @@ impl Conn {
         count
     }
 
+    /// Verifies the stream up to its FIN, and returns how many bytes came.
+    #[track_caller]
+    pub fn expect_stream_to_end(&self) -> usize {
+        let (count, end) = self.verify(usize::MAX);
+        assert_eq!(end, Ok(0), "after {count} bytes");
+        count
+    }
+
     /// Keeps sending until that fails. An end that has read a FIN can learn of a reset in no other
     /// way.
     #[track_caller]

@@ -12,6 +12,7 @@ mod limits;
 mod manual;
 mod migrating;
 mod modes;
+mod offload;
 mod peers;
 mod soak;
 

@@ -22,6 +22,7 @@ pub mod process;
 mod ruleset;
 mod sync;
 pub mod sysctl;
+pub mod tc_programs;
 pub mod transparent;
 
 pub use self::error::{Capability, Error};

@@ -6,6 +6,9 @@
 //! `/proc/net/netlink` lists it. It closes when its process exits. The kernel sends nothing to the
 //! groups that we use.
 //!
+//! An instance's offload programs have a lock of the same kind, which the two processes of a handover
+//! hold together.
+//!
 //! Earlier builds of Ringway use an abstract Unix socket as the lock. We bind that too if it is
 //! free, so that they see us. Any user can bind it, so it counts as a lock only while the instance
 //! has host state from such a build: a table without [`MARKER_CHAIN`], or a device and no table.
@@ -17,6 +20,7 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
+use parking_lot::Mutex;
 use rustix::net::netlink::{NETFILTER, SocketAddrNetlink};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with, sockopt};
 
@@ -28,6 +32,8 @@ const LEGACY_PREFIX: &str = "ringway/instance/";
 const HASH_GROUPS: u32 = 0x7fff_f800;
 /// Group 32, which every lock joins.
 const LOCK_GROUP: u32 = 1 << 31;
+/// Group 11, which only an [`OffloadLock`] joins.
+const OFFLOAD_GROUP: u32 = 1 << 10;
 /// How long to wait for the lock, since a process that was just killed may still hold it.
 const ACQUIRE_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -40,29 +46,25 @@ pub struct Running {
     locks: BTreeSet<(u32, u64)>,
 }
 
+/// A share in an instance's offload programs and maps.
+pub struct OffloadLock {
+    groups: u32,
+    inode: u64,
+    socket: Mutex<Option<OwnedFd>>,
+}
+
 /// Takes the lock, unless another process has it.
 pub fn acquire(instance: &Instance) -> Result<Lock, Error> {
-    let deadline = Instant::now() + ACQUIRE_TIMEOUT;
-    loop {
-        if !Running::find()?.contains(instance) {
-            // If two processes join at the same time, at least one of them then sees the other.
-            let lock = join(instance)?;
-            if Running::find()?.holders(instance.metric()) <= 1 {
-                return Ok(lock);
-            }
-        }
-        if Instant::now() >= deadline {
-            return Err(Error::Running(instance.clone()));
-        }
-        // A random pause keeps the two from colliding again.
-        thread::sleep(Duration::from_millis(fastrand::u64(5..15)));
-    }
+    let groups = groups(instance.metric());
+    join_alone(instance, groups, || {
+        Ok(Running::find()?.holders(instance.metric()))
+    })
 }
 
 /// Takes the netlink lock if `inherited` is the abstract socket of an earlier build.
 pub(crate) fn upgrade_legacy(instance: &Instance, inherited: &Lock) -> Option<Lock> {
     let is_legacy = sockopt::socket_domain(inherited) == Ok(AddressFamily::UNIX);
-    is_legacy.then(|| join(instance).ok())?
+    is_legacy.then(|| join(groups(instance.metric())).ok())?
 }
 
 /// Binds the abstract socket that earlier builds look for, if it is free.
@@ -73,8 +75,8 @@ pub fn bind_legacy(instance: &Instance) -> Option<OwnedFd> {
 
 impl Running {
     pub fn find() -> Result<Self, Error> {
-        // Read twice, because the kernel can skip a row when sockets come and go during a read.
-        let locks = &netlink_locks()? | &netlink_locks()?;
+        let mut locks = netlink_locks()?;
+        locks.retain(|(groups, _)| groups & OFFLOAD_GROUP == 0);
         let mut running = Self { locks };
         let mut claimed = legacy_claims()?;
         claimed.retain(|instance| !running.contains(instance));
@@ -112,8 +114,73 @@ impl Running {
     }
 }
 
+impl OffloadLock {
+    /// Takes the lock, unless another process has it.
+    pub fn acquire(instance: &Instance) -> Result<Self, Error> {
+        let groups = offload_groups(instance);
+        let socket = join_alone(instance, groups, || Ok(inodes_in(groups)?.len()))?;
+        Self::new(groups, socket)
+    }
+
+    /// Takes the lock beside a predecessor.
+    pub fn share(instance: &Instance) -> Result<Self, Error> {
+        let groups = offload_groups(instance);
+        Self::new(groups, join(groups)?)
+    }
+
+    pub fn is_held(instance: &Instance) -> Result<bool, Error> {
+        Ok(!inodes_in(offload_groups(instance))?.is_empty())
+    }
+
+    /// Whether another process has the lock too, or may have it.
+    pub fn is_shared(&self) -> bool {
+        let is_alone = |inodes: Vec<u64>| inodes.iter().all(|&inode| inode == self.inode);
+        !inodes_in(self.groups).is_ok_and(is_alone)
+    }
+
+    /// Gives up the lock, and returns whether no other process has it. Of two processes that leave
+    /// together, at least one is the last.
+    pub fn leave(&self) -> bool {
+        self.socket.lock().take();
+        !self.is_shared()
+    }
+
+    fn new(groups: u32, socket: OwnedFd) -> Result<Self, Error> {
+        let stat = rustix::fs::fstat(&socket);
+        let stat = stat.map_err(|errno| Error::system("take offload's lock", errno.into()))?;
+        Ok(Self {
+            groups,
+            inode: stat.st_ino,
+            socket: Mutex::new(Some(socket)),
+        })
+    }
+}
+
+/// Opens a lock socket once `holders` counts no other.
+fn join_alone(
+    instance: &Instance,
+    groups: u32,
+    holders: impl Fn() -> Result<usize, Error>,
+) -> Result<Lock, Error> {
+    let deadline = Instant::now() + ACQUIRE_TIMEOUT;
+    loop {
+        if holders()? == 0 {
+            // If two processes join at the same time, at least one of them then sees the other.
+            let lock = join(groups)?;
+            if holders()? <= 1 {
+                return Ok(lock);
+            }
+        }
+        if Instant::now() >= deadline {
+            return Err(Error::Running(instance.clone()));
+        }
+        // A random pause keeps the two from colliding again.
+        thread::sleep(Duration::from_millis(fastrand::u64(5..15)));
+    }
+}
+
 /// Opens a lock socket, whether or not another process has one.
-fn join(instance: &Instance) -> Result<Lock, Error> {
+fn join(groups: u32) -> Result<Lock, Error> {
     let failed = |errno: rustix::io::Errno| Error::system("take the instance's lock", errno.into());
     let flags = SocketFlags::CLOEXEC;
     let socket = socket_with(
@@ -123,13 +190,22 @@ fn join(instance: &Instance) -> Result<Lock, Error> {
         Some(NETFILTER),
     )
     .map_err(failed)?;
-    let address = SocketAddrNetlink::new(0, groups(instance.metric()));
+    let address = SocketAddrNetlink::new(0, groups);
     bind(&socket, &address).map_err(failed)?;
     Ok(socket)
 }
 
 fn groups(metric: u32) -> u32 {
     LOCK_GROUP | metric & HASH_GROUPS
+}
+
+fn offload_groups(instance: &Instance) -> u32 {
+    groups(instance.metric()) | OFFLOAD_GROUP
+}
+
+fn inodes_in(groups: u32) -> Result<Vec<u64>, Error> {
+    let locks = netlink_locks()?.into_iter();
+    Ok(locks.filter(|it| it.0 == groups).map(|it| it.1).collect())
 }
 
 fn netlink_locks() -> Result<BTreeSet<(u32, u64)>, Error> {
@@ -139,10 +215,13 @@ fn netlink_locks() -> Result<BTreeSet<(u32, u64)>, Error> {
         let protocol: i32 = columns.nth(1)?.parse().ok()?;
         let groups = u32::from_str_radix(columns.nth(1)?, 16).ok()?;
         let inode = columns.nth(5)?.parse().ok()?;
-        let is_lock = protocol == libc::NETLINK_NETFILTER && groups & !HASH_GROUPS == LOCK_GROUP;
+        let is_lock = protocol == libc::NETLINK_NETFILTER
+            && groups & !(HASH_GROUPS | OFFLOAD_GROUP) == LOCK_GROUP;
         is_lock.then_some((groups, inode))
     };
-    Ok(sockets("netlink")?.lines().filter_map(lock).collect())
+    // Read twice, because the kernel can skip a row when sockets come and go during a read.
+    let rows = sockets("netlink")? + &sockets("netlink")?;
+    Ok(rows.lines().filter_map(lock).collect())
 }
 
 /// Lists the instances whose abstract socket is bound, by anyone.

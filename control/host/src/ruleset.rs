@@ -266,7 +266,7 @@ impl Transport {
     pub(crate) fn from_number(number: u8) -> Option<Self> {
         Self::ALL
             .into_iter()
-            .find(|it| it.number() == number.into())
+            .find(|it| it.number() == u16::from(number))
     }
 
     /// Returns the workers' name for the protocol, if they can carry it.

@@ -146,11 +146,14 @@ pub(crate) enum Command {
     Resume(DrainArgs),
     /// Look for what on this host would get in the way, and say how to fix it; changes nothing
     Doctor,
-    /// Remove the nftables tables, routing rules, routes and devices that a killed Ringway left
+    /// Remove the nftables tables, routing rules, routes, devices and BPF programs that a killed Ringway left
     Cleanup {
         /// Only those of this instance, in place of all that are not running
         #[arg(long, value_name = "NAME", value_parser = |name: &str| Instance::new(name).ok_or(Instance::FORM))]
         instance: Option<Instance>,
+        /// The folder in which offload's maps are pinned
+        #[arg(long, value_name = "PATH", default_value = ringway_offload::DEFAULT_ROOT)]
+        offload_pins: PathBuf,
     },
     /// Print a completion script
     Completions {

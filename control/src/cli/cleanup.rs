@@ -1,25 +1,37 @@
 //! `ringway cleanup`: removes the host state that killed processes have left.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
+use std::path::Path;
 
-use ringway_host::lock::{self, Running};
+use ringway_host::lock::{self, OffloadLock, Running};
 use ringway_host::{Capability, Instance, TaggedObjects};
 
 use crate::error::CommandError;
 use crate::log::print_warning;
+use crate::modes::offload::leftovers;
 
 /// Removes the state of one instance, or of all that are not running. Returns what to print.
-pub(crate) fn cleanup(only: Option<&Instance>) -> Result<String, CommandError> {
+pub(crate) fn cleanup(
+    only: Option<&Instance>,
+    offload_pins: &Path,
+) -> Result<String, CommandError> {
     let needs = |error| CommandError::Runtime(format!("cleanup {error}"));
     Capability::NetAdmin.require().map_err(needs)?;
     // Running instances are listed last, so that one that starts meanwhile counts as running.
     let mut found = TaggedObjects::find()?;
+    let offloads = leftovers::find(offload_pins)?;
     let running = Running::find()?;
-    if let Some(instance) = only.filter(|instance| running.contains(instance)) {
+    let is_running = |instance: &Instance| {
+        let mut own = offloads.iter().filter(|it| it.instance == *instance);
+        running.contains(instance) || own.any(|it| it.is_running)
+    };
+    if let Some(instance) = only.filter(|instance| is_running(instance)) {
         let refusal = format!("instance \"{instance}\" is running; stop it first");
         return Err(CommandError::Runtime(refusal));
     }
-    let owners: Vec<Instance> = found.instances().into_iter().cloned().collect();
+    let mut owners = BTreeSet::from_iter(found.instances().into_iter().cloned());
+    owners.extend(offloads.iter().map(|it| it.instance.clone()));
     found.exclude_running(&running);
     if let Some(instance) = only {
         if !owners.contains(instance) {
@@ -45,7 +57,18 @@ pub(crate) fn cleanup(only: Option<&Instance>) -> Result<String, CommandError> {
         let _ = writeln!(report, "removed {line}");
     }
     found.remove()?;
-    let live = owners.iter().filter(|owner| running.contains(owner));
+    for offload in &offloads {
+        let instance = &offload.instance;
+        if only.is_none_or(|only| only == instance) && !is_running(instance) {
+            let _lock = OffloadLock::acquire(instance)?;
+            leftovers::remove(instance, offload_pins)?;
+            let _ = writeln!(
+                report,
+                "removed the offload programs of instance \"{instance}\""
+            );
+        }
+    }
+    let live = owners.iter().filter(|owner| is_running(owner));
     for instance in live.filter(|_| only.is_none()) {
         let _ = writeln!(report, "left instance \"{instance}\" alone: it is running");
     }

@@ -63,12 +63,17 @@ pub(crate) fn connections(
         ">TO CLIENT",
     ]);
     for connection in &connections {
+        let mark = if connection.offloaded {
+            ",offloaded"
+        } else {
+            ""
+        };
         table.row([
             &connection.listener,
             &connection.protocol,
             &connection.client,
             &connection.backend.as_deref().unwrap_or("-"),
-            &connection.state,
+            &format!("{}{mark}", connection.state),
             &duration(connection.age_seconds),
             &duration(connection.idle_seconds),
             &size(connection.bytes_to_backend),

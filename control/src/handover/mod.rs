@@ -29,7 +29,8 @@ mod workers;
 use std::fmt;
 use std::sync::Arc;
 
-use ringway_lb::{DataPlane, Protocol};
+use ringway_lb::{DataPlane, Protocol, offload};
+use ringway_offload::Table;
 
 use self::ledger::Ledgers;
 pub(crate) use self::receive::{Receiver, Step};
@@ -39,6 +40,7 @@ use crate::announce::Announcer;
 use crate::fds::{ControlSockets, InheritedFds};
 use crate::lifecycle::{Lifecycle, Phase};
 use crate::modes::Modes;
+use crate::protocol::handover::Session;
 use crate::views::SharedViews;
 
 #[cfg(fuzzing)]
@@ -77,6 +79,21 @@ impl Handover {
             announcer,
             inherited_fds,
         }
+    }
+
+    /// Adopts offloaded sessions whose process has died, by their places in the table.
+    pub(crate) fn recover(&self, table: &Arc<Table>, indices: &[u32], adopted: &mut Transferred) {
+        let recovered = indices.iter().filter_map(|&it| offload::recover(table, it));
+        let (records, sockets): (Vec<_>, Vec<_>) = recovered.unzip();
+        let unsent = [0; 2];
+        let sessions = records.into_iter().map(|record| Session { record, unsent });
+        let sockets = sockets.into_iter().flatten().collect();
+        let mut resolver = resolve::SessionResolver::new(self.plane.workers().len());
+        let resolved =
+            resolver.resolve_sessions(&self.views.lock(), sessions.collect(), sockets, &[]);
+        let detached_sessions = resolved.expect("each record came with its sockets");
+        adopted.count(&detached_sessions);
+        self.plane.adopt(detached_sessions);
     }
 
     /// Moves the process to a phase, and has the workers and the host state follow. This is the

@@ -49,6 +49,8 @@ struct Progress {
     descriptors_to_come: usize,
     /// The protocol revision that the predecessor speaks.
     revision: u32,
+    /// The maps that hold the predecessor's offloaded sessions.
+    offload_table: Option<u32>,
     is_committed: bool,
     /// Whether we have sent `Refused`. No message may follow that one.
     has_refused: bool,
@@ -120,6 +122,7 @@ impl Receiver {
                     info!(release = header.release, "taking over");
                     self.progress().descriptors_to_come = header.descriptors;
                     self.progress().revision = header.revision;
+                    self.progress().offload_table = header.offload_table;
                     has_header = true;
                 }
                 SenderMsg::Sockets(kinds) if has_header && kinds.len() == descriptors.len() => {
@@ -149,6 +152,16 @@ impl Receiver {
     pub(crate) fn send_ready(&self, parts: &Handover) -> Result<(), CommandError> {
         parts.ledgers.follow(&parts.inherited_fds);
         let mut progress = self.progress();
+        let our_table = parts.modes.offload.running().map(|it| it.table.id());
+        if progress
+            .offload_table
+            .is_some_and(|id| Some(id) != our_table)
+        {
+            return Err(cannot_take_over(
+                "its offloaded flows are in maps that we cannot open; both processes need the same \
+                 `instance`, `offload_pins`, capabilities and layout of the maps",
+            ));
+        }
         let open = std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count);
         check_room(open, progress.descriptors_to_come).map_err(cannot_take_over)?;
         self.0

@@ -79,10 +79,16 @@ impl TakeoverRequest {
     }
 
     /// Says why the successor cannot read this release's format, if it cannot.
-    pub(crate) fn incompatibility(&self) -> Option<String> {
+    pub(crate) fn incompatibility(&self, parts: &Handover) -> Option<String> {
         let Hello {
             formats, release, ..
         } = &self.hello;
+        if self.hello.revision < 2 && parts.modes.offload.table_in_use().is_some() {
+            return Some(format!(
+                "ringway {release:.40} cannot take offloaded flows; reload with offload = \"off\" \
+                 and wait for them to end, or restart in place of taking over"
+            ));
+        }
         (!formats.contains(&handover::VERSION)).then(|| {
             format!(
                 "ringway {} hands over in format {}, and ringway {release:.40} reads only {:?}; \
@@ -186,6 +192,7 @@ impl Sender {
                 mark_bits: modes.marks.bits(),
                 route_table: modes.route_table,
             }),
+            offload_table: modes.offload.table_in_use(),
         };
         self.socket.send_line(&Ok::<(), CommandError>(()))?;
         self.send(&SenderMsg::Header(header), &[revocation.as_fd()])?;

@@ -61,6 +61,9 @@ impl Record {
         };
         line.text("closed_by", closed_by);
         line.text("reason", reason);
+        if session.is_offloaded {
+            line.bare("offloaded", true);
+        }
         // Hexadecimal, so that a reader can get the exact bytes back.
         let to_hex = |(kind, value)| format!("{kind:02x}:{}", hex::encode(value));
         let tlvs: Vec<String> = session.tlvs.iter().map(to_hex).collect();

@@ -1,8 +1,9 @@
-//! What the opt-in forwarding modes need on the host: `notrack`, transparent mode, and direct
-//! server return (DSR).
+//! What the opt-in forwarding modes need on the host: `notrack`, transparent mode, direct
+//! server return (DSR) and offload.
 
 pub(crate) mod direct;
 mod notrack;
+pub(crate) mod offload;
 mod preparation;
 
 use std::net::IpAddr;
@@ -25,6 +26,7 @@ pub(crate) struct Modes {
     pub(crate) marks: Marks,
     pub(crate) route_table: u32,
     pub(crate) direct: direct::Direct,
+    pub(crate) offload: offload::Offload,
     /// `None` unless `notrack` is on.
     notrack: Option<Feature>,
     transparent: Feature,
@@ -43,6 +45,7 @@ impl Modes {
             transparent: host_state.feature("transparent"),
             was_transparent: AtomicBool::default(),
             direct: direct::Direct::new(&host_state, settings),
+            offload: offload::Offload::new(settings),
             local: Mutex::default(),
             host_state,
         }

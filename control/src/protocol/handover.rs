@@ -14,7 +14,8 @@ pub(crate) const VERSION: u32 = 1;
 /// A process sends only the additions that its peer's revision has.
 ///
 /// 1. [`SenderMsg::Ports`], [`ReceiverMsg::Unserved`], ledgers, and records of forwarded requests.
-pub(crate) const REVISION: u32 = 1;
+/// 2. [`Header::offload_table`], and sessions that the kernel carries.
+pub(crate) const REVISION: u32 = 2;
 
 /// The successor's request to take over, sent on the admin socket.
 #[derive(Deserialize, Serialize)]
@@ -96,6 +97,9 @@ pub(crate) struct Header {
     pub(crate) descriptors: usize,
     /// This is present only if there is host state.
     pub(crate) host: Option<HostParams>,
+    /// The id of the BPF maps that hold offloaded sessions. The successor must have the same maps.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) offload_table: Option<u32>,
 }
 
 /// The settings that the host state and its live connections depend on. The successor's must match.

@@ -3,7 +3,7 @@
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
-use ringway_config::schema::{self, Mode};
+use ringway_config::schema::{self, Mode, OffloadMode};
 use ringway_lb::tls::{Routes, Termination};
 use ringway_lb::{Key, Listener, ListenerState, Pool, SourceOverride};
 
@@ -37,6 +37,7 @@ pub(super) fn rules(
         udp_max_flows: NonZeroU32::new(spec.udp_max_flows).unwrap_or(NonZeroU32::MIN),
         udp_replies: spec.udp_replies,
         udp_requests: spec.udp_requests.and_then(NonZeroU32::new),
+        offload_max_rtt: (spec.offload == OffloadMode::Auto).then_some(spec.offload_max_rtt),
     };
     let overrides = spec.source_overrides.iter().map(|rule| SourceOverride {
         peers: rule.peers.clone(),

@@ -41,6 +41,9 @@ pub(crate) struct Connection {
     pub(crate) backend: Option<String>,
     pub(crate) backend_address: Option<String>,
     pub(crate) state: String,
+    /// Whether the kernel carries it.
+    #[serde(default)]
+    pub(crate) offloaded: bool,
     pub(crate) age_seconds: f64,
     pub(crate) idle_seconds: f64,
     pub(crate) bytes_to_backend: u64,
@@ -176,6 +179,7 @@ fn describe(session: &Session) -> Connection {
         backend: backend.map(|(_, backend, _)| backend.name.clone()),
         backend_address: backend.map(|(.., address)| address.to_string()),
         state: state.to_owned(),
+        offloaded: session.is_offloaded,
         age_seconds: seconds(session.age),
         idle_seconds: seconds(session.idle),
         bytes_to_backend: session.bytes[Direction::ToBackend],

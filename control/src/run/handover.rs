@@ -125,7 +125,7 @@ impl Process {
         let pid = successor.pid;
         let stall = (!state.lifecycle.now().is_live())
             .then(|| "a worker is stalled; restart it".to_owned());
-        if let Some(cause) = successor.incompatibility().or(stall) {
+        if let Some(cause) = successor.incompatibility(&self.handover).or(stall) {
             error!(pid, "takeover refused: {cause}");
             successor.refuse(cause.clone());
             return (Transferred::default(), Err(CommandError::Runtime(cause)));

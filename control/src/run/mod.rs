@@ -5,6 +5,7 @@ mod cert_reload;
 mod drain;
 mod handover;
 mod notify;
+mod recovery;
 mod reload;
 mod reporter;
 mod shutdown;
@@ -95,6 +96,8 @@ async fn serve(
         never = notify::feed_watchdog(&process.state.lifecycle) => never,
     };
     let must_wait = process.finish().await;
+    // A start that fails must not end the flows that have outlived a crash.
+    process.state.modes.offload.stop(result.is_err());
     drop(process);
     if result.is_ok() && must_wait {
         info!("waiting for SIGTERM, as after_takeover says");
@@ -185,7 +188,11 @@ impl Process {
                 // properly.
                 biased;
                 never = self.notify_ready(|| ready(&pages)) => never,
-                () = reloader.serve(received) => self.retire().await,
+                never = self.adopt_orphans() => never,
+                () = reloader.serve(received) => {
+                    state.modes.offload.stop(true);
+                    self.retire().await;
+                }
                 () = self.drain_on_signal(stop) => {}
             }
             Ok(())

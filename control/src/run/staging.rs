@@ -4,6 +4,7 @@
 use ringway_config::load::Config;
 
 use crate::error::CommandError;
+use crate::lifecycle::Phase;
 use crate::log::LogFile;
 use crate::modes::Preparation;
 use crate::state::ProcessState;
@@ -14,6 +15,8 @@ pub(super) struct Staging {
     access_log: Option<LogFile>,
     modes: Preparation,
     started_announcer: bool,
+    /// Whether a listener asked for offload before this configuration.
+    wanted_offload: Option<bool>,
 }
 
 impl Staging {
@@ -47,6 +50,9 @@ impl Staging {
             state.announcer.start(&config.settings, method).await?;
             self.started_announcer = true;
         }
+        let is_taking_over = state.lifecycle.now().phase == Phase::TakingOver;
+        let offload = modes.offload.prepare(config, &state.plane, is_taking_over);
+        self.wanted_offload = Some(offload.await);
         Ok(())
     }
 
@@ -61,6 +67,9 @@ impl Staging {
     pub(super) async fn roll_back(self, state: &ProcessState) {
         if self.started_announcer {
             state.announcer.stop();
+        }
+        if let Some((running, wanted)) = state.modes.offload.running().zip(self.wanted_offload) {
+            running.set_wanted(wanted);
         }
         state.modes.roll_back(self.modes).await;
         if let Some(file) = self.access_log {

@@ -3,6 +3,8 @@
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 
+use ringway_offload::Mirror;
+
 use super::Context;
 use crate::addr::Protocol;
 use crate::balance::{BackendPermit, Pool};
@@ -31,6 +33,7 @@ impl<I: Io> Context<I> {
         listener: &Listener,
         pool: &Pool,
         permit: &mut BackendPermit,
+        mirror: Option<&Mirror>,
     ) -> Result<OwnedFd, DialError> {
         let protocol = arrival.protocol;
         let target = permit.backend.target(arrival.to_port);
@@ -44,6 +47,7 @@ impl<I: Io> Context<I> {
                 address,
                 transparent,
                 mark: permit.mark,
+                mirror,
             };
             self.dial_from(protocol, from, client.port(), target)
         };
@@ -70,7 +74,7 @@ impl<I: Io> Context<I> {
     fn dial_from(
         &mut self,
         protocol: Protocol,
-        from: Source,
+        from: Source<'_>,
         client_port: u16,
         target: SocketAddr,
     ) -> Result<OwnedFd, DialError> {
@@ -100,7 +104,7 @@ impl<I: Io> Context<I> {
     fn dial_as_client(
         &mut self,
         protocol: Protocol,
-        mut from: Source,
+        mut from: Source<'_>,
         client: SocketAddr,
         target: SocketAddr,
     ) -> Result<OwnedFd, DialError> {
@@ -123,7 +127,7 @@ impl<I: Io> Context<I> {
     fn dial_once(
         &mut self,
         protocol: Protocol,
-        from: Source,
+        from: Source<'_>,
         target: SocketAddr,
     ) -> Result<OwnedFd, DialError> {
         Ok(self.io.syscalls().dial(protocol, from, target)?)

@@ -16,7 +16,7 @@ use crate::listen::ListenSocket;
 use crate::report::Session;
 use crate::stats::WorkerStats;
 
-/// Requests to list sessions are dropped while this many commands are pending, so that a stuck
+/// Commands that can be done without are dropped while this many are pending, so that a stuck
 /// worker's mailbox is bounded.
 const MAX_PENDING_COMMANDS: usize = 64;
 
@@ -34,6 +34,8 @@ pub(crate) struct Mailbox {
 pub(crate) enum Command {
     /// The connection in this slot is first in a queue, and a backend may have room.
     WakeWaiter(u32),
+    /// The BPF programs have news of the connections in these slots.
+    WakeOffloaded(Vec<u32>),
     /// Evict flows. Another worker has exceeded a shared limit, but has less than its share of the
     /// flows, so it evicts none itself.
     ShedFlows,
@@ -86,7 +88,7 @@ impl Mailbox {
                 pending.any(|c| matches!(c, Command::WakeWaiter(s) if *s == slot))
             }
             Command::ShedFlows => pending.any(|c| matches!(c, Command::ShedFlows)),
-            Command::List { .. } | Command::CountLimits(_) => {
+            Command::List { .. } | Command::CountLimits(_) | Command::WakeOffloaded(_) => {
                 commands.len() >= MAX_PENDING_COMMANDS
             }
             _ => false,

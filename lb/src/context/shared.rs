@@ -1,12 +1,13 @@
 //! What the workers and the control plane have in common.
 
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use ringway_offload::Table;
 
 use super::budget::Budget;
 use super::mailbox::{Command, Mailbox};
@@ -31,6 +32,8 @@ pub(crate) struct Shared {
     /// Whether the observer is told when the last connection has gone.
     pub(crate) reports_idle: AtomicBool,
     pub(crate) unplaced: Unplaced,
+    /// The maps of the BPF programs, once those are attached.
+    pub(crate) offload: OnceLock<Arc<Table>>,
     /// The latest snapshot's ports by address. It is cached, since building it visits every port.
     pub(super) port_index: Mutex<PortIndex>,
     /// How many sessions have been distributed round robin, which decides the next worker.
@@ -58,6 +61,7 @@ impl Shared {
             is_handing_over: AtomicBool::new(false),
             reports_idle: AtomicBool::new(false),
             unplaced: Unplaced::default(),
+            offload: OnceLock::new(),
             port_index: Mutex::default(),
             distributed: AtomicUsize::new(0),
             loop_table: Arc::default(),

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use libc::c_int;
@@ -28,13 +28,16 @@ const PIPE_SIZES: [usize; 3] = [1 << 20, 256 << 10, 64 << 10];
 pub(crate) struct Kernel;
 
 impl Syscalls for Kernel {
-    fn dial(&mut self, protocol: Protocol, from: Source, to: SocketAddr) -> Result<OwnedFd> {
+    fn dial(&mut self, protocol: Protocol, from: Source<'_>, to: SocketAddr) -> Result<OwnedFd> {
         let socket = open_socket(protocol, to).map_err(errno)?;
         match protocol {
             Protocol::Tcp => {
                 sockopt::set_tcp_nodelay(&socket, true)?;
                 // Delay ACKs, so that the handshake's final ACK is sent with the first data.
                 sockopt::set_tcp_quickack(&socket, false)?;
+                if let Some(mirror) = from.mirror {
+                    mirror.apply(socket.as_fd());
+                }
             }
             Protocol::Udp => {
                 size_buffers(&socket, UDP_FLOW_BUFFER);

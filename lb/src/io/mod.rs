@@ -5,7 +5,7 @@
 mod buffers;
 pub(crate) mod epoll;
 mod fd;
-mod kernel;
+pub(crate) mod kernel;
 mod message;
 pub(crate) mod process;
 pub(crate) mod sockopt;
@@ -19,6 +19,7 @@ use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
+use ringway_offload::Mirror;
 pub(crate) use rustix::io::{Errno, Result};
 
 pub(crate) use self::buffers::{Buffer, Buffers};
@@ -117,7 +118,7 @@ pub(crate) trait Io {
 /// System calls that return at once.
 pub(crate) trait Syscalls {
     /// Opens a socket and begins to connect it.
-    fn dial(&mut self, protocol: Protocol, from: Source, to: SocketAddr) -> Result<OwnedFd>;
+    fn dial(&mut self, protocol: Protocol, from: Source<'_>, to: SocketAddr) -> Result<OwnedFd>;
     fn accept_now(&mut self, listener: Fd) -> Result<(OwnedFd, SocketAddr)>;
     /// How many clients wait to be accepted.
     fn accept_queue_len(&mut self, listener: Fd) -> usize;
@@ -180,14 +181,16 @@ pub(crate) trait Syscalls {
 }
 
 /// Our end of a connection to a backend.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Source {
+#[derive(Clone, Copy)]
+pub(crate) struct Source<'a> {
     /// The address to bind. `None` leaves the choice to the kernel, and port 0 that of the port.
     pub(crate) address: Option<SocketAddr>,
     /// Whether `address` is the client's, which takes `IP_TRANSPARENT` to bind.
     pub(crate) transparent: bool,
     /// The socket's `SO_MARK`, or 0 for none.
     pub(crate) mark: u32,
+    /// The TCP options to keep to, for a connection that may be offloaded.
+    pub(crate) mirror: Option<&'a Mirror>,
 }
 
 #[derive(Debug)]

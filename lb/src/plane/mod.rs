@@ -9,10 +9,13 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
+use ringway_offload::{Events, Table};
+
 use crate::context::{Command, MAX_PIPES, Shared};
 use crate::io::epoll::Epoll;
 use crate::io::uring::{Uring, UringUnavailable};
 use crate::io::{Io, process};
+use crate::offload::Owner;
 use crate::report::{Observer, Session};
 use crate::snapshot::Snapshot;
 use crate::stats::WorkerStats;
@@ -85,6 +88,30 @@ impl DataPlane {
     /// Sends a snapshot to the workers. It must be a changed clone of the previous one.
     pub fn publish(&self, snapshot: Snapshot) {
         self.shared.publish(snapshot);
+    }
+
+    /// Lets the workers offer sessions to the kernel, from now until the process ends.
+    pub fn enable_offload(&self, table: Arc<Table>) {
+        self.shared.offload.get_or_init(|| table);
+    }
+
+    /// Passes the programs' pending events to the workers.
+    pub fn deliver(&self, events: &mut Events) {
+        /// The most events that one call takes, so that a steady stream does not hold up the first.
+        const MAX_EVENTS: usize = 1024;
+        let mut per_worker = vec![Vec::new(); self.shared.mailboxes.len()];
+        let owners = std::iter::from_fn(|| events.next_owner()).take(MAX_EVENTS);
+        for Owner { worker, slot } in owners.map(Owner::from) {
+            // An event may be meant for another process, and a needless wake-up does no harm.
+            if let Some(slots) = per_worker.get_mut(worker) {
+                slots.push(slot);
+            }
+        }
+        for (mailbox, slots) in self.shared.mailboxes.iter().zip(per_worker) {
+            if !slots.is_empty() {
+                mailbox.post(Command::WakeOffloaded(slots));
+            }
+        }
     }
 
     /// Whether every worker serves the latest snapshot, and has released the sockets that were

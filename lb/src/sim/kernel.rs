@@ -247,7 +247,7 @@ impl Kernel {
 }
 
 impl Syscalls for SimSyscalls {
-    fn dial(&mut self, protocol: Protocol, _from: Source, to: SocketAddr) -> Result<OwnedFd> {
+    fn dial(&mut self, protocol: Protocol, _from: Source<'_>, to: SocketAddr) -> Result<OwnedFd> {
         let kernel = &mut *self.0.borrow_mut();
         if kernel.inject("out of descriptors") {
             return Err([Errno::MFILE, Errno::ADDRNOTAVAIL][kernel.rng.usize(..2)]);

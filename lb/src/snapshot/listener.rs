@@ -54,6 +54,9 @@ pub struct Listener {
     pub udp_max_flows: NonZeroU32,
     pub udp_replies: Option<u32>,
     pub udp_requests: Option<NonZeroU32>,
+    /// This is set if the kernel may carry sessions. A TCP connection's two round-trip times must
+    /// then add up to less.
+    pub offload_max_rtt: Option<Duration>,
 }
 
 /// Alternative rules for peers in some networks. They share the listener's state, and cannot have
@@ -116,6 +119,7 @@ impl Listener {
             udp_max_flows: const { NonZeroU32::new(65_536).unwrap() },
             udp_replies: None,
             udp_requests: None,
+            offload_max_rtt: None,
         }
     }
 

@@ -1,6 +1,7 @@
 //! The life of one TCP connection, from accept to close.
 
 mod handover;
+mod offload;
 mod passive;
 mod reload;
 
@@ -9,6 +10,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 pub(super) use self::handover::Readiness;
+use self::offload::Offload;
 use self::passive::Unanswered;
 use super::client_tls::ClientTls;
 use super::close;
@@ -53,6 +55,7 @@ pub(super) struct Connection {
     proxied: Option<Box<ProxyInfo>>,
     /// The client's hello and handshake, on a listener that reads them.
     client_tls: Option<Box<ClientTls>>,
+    offload: Option<Box<Offload>>,
 }
 
 #[derive(Clone, Copy, Eq, PartialEq)]
@@ -106,6 +109,7 @@ impl Connection {
             local,
             proxied: None,
             client_tls: None,
+            offload: Offload::for_client_of(&listener),
             listener,
         };
         if let Err(fault) = connection.admit() {
@@ -143,6 +147,9 @@ impl Connection {
         if self.relay.ack_deadline().is_some() {
             self.relay.end_ack_delay(cx);
         }
+        if self.is_offloaded() {
+            return;
+        }
         if let Some(quiet) = self.listener.keepalive
             && let Some(fault) = self.keepalive.handle_timeout(cx, &self.relay, quiet)
         {
@@ -176,7 +183,7 @@ impl Connection {
     /// flight.
     pub(super) fn advance<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) -> Option<CloseReason> {
         let key = TimerKey::Connection(slot);
-        if let Err(reason) = self.step(cx) {
+        if let Err(reason) = self.step(cx, slot) {
             self.stage = Stage::Closing(reason);
             let dialer = self.dialer.as_mut();
             let dialer_is_quiet = dialer.is_none_or(|dialer| dialer.cancel_io(cx));
@@ -185,7 +192,7 @@ impl Connection {
                 return Some(reason);
             }
         }
-        let mut deadline = self.deadline(cx.now);
+        let mut deadline = self.offload_deadline(self.deadline(cx.now));
         if let (Stage::Relaying, Some(at)) = (self.stage, self.relay.gathering_deadline()) {
             // Move the timer. It would otherwise fire between any two splices.
             cx.timers.clear(key, &mut self.timer);
@@ -199,6 +206,7 @@ impl Connection {
         if let CloseReason::Failed(fault) = reason {
             self.listener.state.stats.errors[fault].add(1);
         }
+        self.end_offload();
         self.record_outcome(cx, reason);
         cx.report(reason, |cx| self.session(cx));
         // Release the limits before the peers see the close, so that a client can reconnect at
@@ -268,7 +276,7 @@ impl Connection {
         };
         let connected = self.permit.as_ref().map(|it| (&it.pool, &it.backend));
         let tlvs = self.proxied.as_ref().map(|proxied| proxied.tlvs.clone());
-        Session {
+        let session = Session {
             protocol: Protocol::Tcp,
             listener: self.listener.state.clone(),
             client: addresses.source,
@@ -291,6 +299,7 @@ impl Connection {
                 Stage::Relaying => Phase::Open,
                 Stage::Closing(_) => Phase::Closing,
             },
+            is_offloaded: false,
             age: cx.now.since(self.opened),
             idle: cx.now.since(self.relay.last_active),
             bytes: if self.permit.is_some() {
@@ -298,7 +307,8 @@ impl Connection {
             } else {
                 [0; Direction::COUNT]
             },
-        }
+        };
+        self.with_offload(cx.now, session)
     }
 
     fn admit(&mut self) -> Result<(), TcpError> {
@@ -325,7 +335,7 @@ impl Connection {
         Ok(())
     }
 
-    fn step<I: Io>(&mut self, cx: &mut Context<I>) -> Result<(), CloseReason> {
+    fn step<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) -> Result<(), CloseReason> {
         if self.stage == Stage::ProxyHeader {
             self.read_header(cx)?;
         }
@@ -336,6 +346,11 @@ impl Connection {
         match self.stage {
             Stage::Closing(reason) => return Err(reason),
             Stage::Dialing => self.dial(cx).map_err(CloseReason::Failed)?,
+            Stage::Relaying if self.offload.is_some() => {
+                if self.advance_offload(cx, slot)? {
+                    return Ok(());
+                }
+            }
             Stage::ProxyHeader | Stage::ClientTls | Stage::Relaying => {}
         }
         self.relay.advance(cx, reads_ahead);
@@ -369,6 +384,9 @@ impl Connection {
                 other => (0, other.map(|_| None)),
             };
             outcome = decoded;
+            if let Some(offload) = &mut self.offload {
+                offload.removed = len as u32;
+            }
             len
         });
         let has_ended = self.relay.has_ended(Side::Client);
@@ -469,6 +487,9 @@ impl Connection {
 
     fn attach<I: Io>(&mut self, cx: &mut Context<I>, attempt: Attempt, header: Option<Vec<u8>>) {
         let traffic = attempt.permit.backend.stats.traffic.of(cx.worker).clone();
+        if let (Some(offload), Some(header)) = (&mut self.offload, &header) {
+            offload.added = header.len() as u32;
+        }
         self.relay
             .attach_backend(cx, attempt.socket, traffic, header);
         self.permit = Some(attempt.permit);

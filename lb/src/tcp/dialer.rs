@@ -4,9 +4,11 @@ mod route;
 mod tls;
 
 use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
+
+use ringway_offload::Mirror;
 
 use self::tls::Handshake;
 use crate::addr::{ListenAddress, Protocol};
@@ -166,7 +168,15 @@ impl Dialer {
             let result = if is_loop {
                 Err(DialError::Backend(BackendError::Loop))
             } else {
-                cx.dial(arrival, client, request.listener, &self.pool, &mut permit)
+                let mirror = self.mirror(cx, request);
+                cx.dial(
+                    arrival,
+                    client,
+                    request.listener,
+                    &self.pool,
+                    &mut permit,
+                    mirror.as_ref(),
+                )
             };
             match result {
                 Ok(socket) => {
@@ -278,6 +288,16 @@ impl Dialer {
     /// The address of the port that the client came by, if that is still open.
     pub(super) fn port_address(&self, snapshot: &Snapshot) -> Option<ListenAddress> {
         Some(self.port(snapshot)?.socket.address())
+    }
+
+    /// Returns the client's TCP options, if its connection may be offloaded later.
+    fn mirror<I>(&self, cx: &Context<I>, request: &DialRequest<'_>) -> Option<Mirror> {
+        let listener = request.listener;
+        let max_rtt = listener.offload_max_rtt?;
+        if listener.transparent || listener.tls.is_some() || self.pool.settings.tls.is_some() {
+            return None;
+        }
+        Mirror::of(cx.shared.offload.get()?, request.fd?.as_fd(), max_rtt)
     }
 
     fn pick<I: Io>(

@@ -3,12 +3,14 @@
 mod backend_tls;
 mod backoff;
 mod bulk_meter;
+mod carried;
 mod client_tls;
 mod close;
 mod connection;
 mod dialer;
 mod handover;
 mod keepalive;
+mod offered;
 mod relay;
 mod removed_backend;
 mod splice_heuristic;

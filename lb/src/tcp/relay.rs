@@ -4,6 +4,7 @@
 
 mod ack_delay;
 mod handover;
+mod offload;
 mod splice;
 mod tls;
 

@@ -13,7 +13,7 @@ use crate::time::Time;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// How long the backend may leave a segment unanswered. On a LAN that is four retransmissions.
-const MAX_SILENCE: Duration = Duration::from_secs(4);
+pub(super) const MAX_SILENCE: Duration = Duration::from_secs(4);
 
 /// Checks that a removed backend acknowledges what it is sent. An idle connection is not checked.
 pub(super) struct RemovedBackendCheck {

@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::offload::{self, Offload};
 use super::turn_buffer::{DatagramList, Payload, TurnBuffer};
 use super::{OverflowMeter, header};
 use crate::addr::Protocol;
@@ -74,7 +75,7 @@ pub(super) struct Flow {
     pub(super) overflow: OverflowMeter,
     pub(super) traffic: Arc<ListenerTraffic>,
     pub(super) tlvs: Tlvs,
-    backend_traffic: Arc<Traffic>,
+    pub(super) backend_traffic: Arc<Traffic>,
     /// The PROXY header for the next request. It is empty if that needs none.
     header: Vec<u8>,
     /// Which requests get a PROXY header. A flow that stays on a removed backend keeps the mode
@@ -88,6 +89,9 @@ pub(super) struct Flow {
     segment_limits: [usize; Direction::COUNT],
     pub(super) bytes: [u64; Direction::COUNT],
     pub(super) opened: Time,
+    pub(super) offload: Option<Box<Offload>>,
+    /// The number of requests after which the flow is offered to the kernel.
+    pub(super) offload_after: u32,
 }
 
 /// The socket and the addresses for one direction's datagrams, as in [`Transmit`].
@@ -163,6 +167,8 @@ impl Flow {
             segment_limits: [usize::MAX; Direction::COUNT],
             bytes: [0; Direction::COUNT],
             opened: cx.now,
+            offload: None,
+            offload_after: offload::MIN_REQUESTS,
             path,
             permit,
         };
@@ -316,7 +322,7 @@ impl Flow {
         let ReturnPath { key, listener, .. } = &self.path;
         let backend = &self.permit.backend;
         let target = backend.target(key.local.port());
-        Session {
+        let session = Session {
             protocol: Protocol::Udp,
             tls: None,
             listener: listener.state.clone(),
@@ -326,10 +332,12 @@ impl Flow {
             tlvs: self.tlvs.clone(),
             backend: Some((self.permit.pool.clone(), backend.clone(), target)),
             phase: Phase::Open,
+            is_offloaded: false,
             age: now.since(self.opened),
             idle: now.since(self.last_active),
             bytes: self.bytes,
-        }
+        };
+        self.with_offload(now, session)
     }
 
     /// Measures the next batch. GSO cuts at equal lengths, so only the last datagram may be

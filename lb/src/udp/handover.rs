@@ -9,6 +9,7 @@ mod rehashing;
 use std::sync::mpsc;
 
 use foldhash::HashMap;
+use ringway_offload::Entry;
 
 use self::forwarding::Forwarded;
 use self::rehashing::Rehashing;
@@ -160,6 +161,11 @@ impl Flows {
         if let Kind::Requests(count) = record.kind {
             return self.add_requests(cx.now, &key, &record, count);
         }
+        let entry = match &record.kind {
+            Kind::Flow(state) => state.offload_index.zip(cx.shared.offload.get()),
+            _ => None,
+        };
+        let entry = entry.and_then(|(index, table)| Entry::resume(table, index, 0));
         let socket = detached.sockets.pop().expect("a flow has a socket");
         let fd = Fd::of(&socket);
         self.stop_forwarding(cx, &key, fd);
@@ -198,7 +204,10 @@ impl Flows {
         flow.checked_version = 0;
         flow.overflow = OverflowMeter::starting_at(cx.io.syscalls().datagrams_dropped(fd));
         let listener = flow.path.listener.clone();
-        self.install(cx, flow, socket);
+        let slot = self.install(cx, flow, socket);
+        if let Some(entry) = entry {
+            self.follow_offload(cx, slot, entry);
+        }
         if listener.state.stats.flows_active.get() > listener.udp_max_flows.get() {
             self.shed(cx);
         }
@@ -248,6 +257,7 @@ impl Flows {
             requests: flow.requests,
             replies_owed: flow.replies_owed,
             is_unplaced: self.handover.rehashing.is_unplaced(&flow.path.key),
+            offload_index: flow.detach_offload(cx.now),
         };
         let binding = Binding::of(&flow.path.listener.state, Some(&flow.permit));
         // Removing the flow released its permit, so take another to keep it counted in transit.
@@ -269,6 +279,23 @@ impl Flows {
             self.start_forwarding(cx, flow, shard);
         }
         detached
+    }
+}
+
+impl Flow {
+    /// Describes an offloaded flow for a process that has new listening sockets.
+    pub(super) fn record_for_recovery(&self, now: Time) -> Record {
+        let state = FlowRecord {
+            is_current: true,
+            gro_enabled: false,
+            has_sent_header: false,
+            requests: self.requests,
+            replies_owed: 0,
+            is_unplaced: true,
+            offload_index: None,
+        };
+        let binding = Binding::of(&self.path.listener.state, Some(&self.permit));
+        record_of(self, &binding, None, Kind::Flow(state), now)
     }
 }
 

@@ -168,6 +168,7 @@ impl Flows {
 
     pub(super) fn end<I: Io>(&mut self, cx: &mut Context<I>, slot: u32, reason: CloseReason) {
         let (mut flow, socket) = self.table.remove(slot);
+        flow.end_offload(cx.now);
         for direction in Direction::ALL {
             if flow.flush(cx, &self.turn_buffer, direction).is_err() {
                 flow.discard_requests(&self.turn_buffer, DropReason::Unreachable);
@@ -363,5 +364,12 @@ fn connect<I: Io>(
         from: key.peer,
         to_port: key.local.port(),
     };
-    cx.dial(arrival, key.addresses().source, listener, pool, permit)
+    cx.dial(
+        arrival,
+        key.addresses().source,
+        listener,
+        pool,
+        permit,
+        None,
+    )
 }

@@ -10,6 +10,7 @@ mod flow;
 mod handover;
 mod header;
 mod lifecycle;
+mod offload;
 mod overflow;
 mod source;
 mod table;
@@ -17,6 +18,8 @@ mod turn_buffer;
 
 use std::mem;
 use std::sync::Arc;
+
+use foldhash::HashSet;
 
 use self::batch::SendBatch;
 use self::flow::{Flow, FlowKey, ReturnPath};
@@ -45,6 +48,8 @@ pub(crate) struct Flows {
     batch: SendBatch,
     handover: FlowHandover,
     sources: SourceCheck,
+    /// The flows that have been offered to the kernel. Some may have ended since.
+    offloaded: HashSet<u32>,
 }
 
 impl Flows {
@@ -126,6 +131,7 @@ impl Flows {
         let Some(flow) = self.table.get(slot) else {
             return self.cancel_receive(cx, slot);
         };
+        flow.count_offloaded(cx.now);
         let expiry = flow.expiry();
         if cx.now >= expiry {
             return self.end(cx, slot, CloseReason::Expired);
@@ -186,6 +192,8 @@ impl Flows {
                 // A flow that has just sent requests stays for a reply. Its backend was still
                 // usable when they were received, earlier in this turn.
                 self.end(cx, slot, CloseReason::Moved);
+            } else if flow.path.listener.offload_max_rtt.is_some() {
+                self.consider_offload(cx, slot);
             }
         }
         self.touched = touched;

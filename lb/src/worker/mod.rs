@@ -210,6 +210,7 @@ impl<I: Io> Worker<I> {
             let old = mem::replace(&mut cx.snapshot, latest.snapshot);
             self.ports.apply(cx, &old, &mut self.flows);
             self.connections.follow_pools(cx, &old);
+            self.flows.check_offloaded(cx);
             mailbox.applied.store(latest.version, SeqCst);
             self.unsettled = true;
         }
@@ -222,6 +223,7 @@ impl<I: Io> Worker<I> {
         let cx = &mut self.cx;
         match command {
             Command::WakeWaiter(slot) => cx.woken_waiters.push(slot),
+            Command::WakeOffloaded(slots) => cx.woken_waiters.extend(slots),
             Command::ShedFlows => self.flows.shed(cx),
             Command::List {
                 filter,
@@ -308,6 +310,7 @@ impl<I: Io> Worker<I> {
             self.ports.rearm_accepts(cx.now);
         }
         self.flows.prune_unplaced(cx);
+        self.flows.check_offloaded(cx);
         for endpoints in self.flows.overdue_claims(cx.now) {
             cx.shared.mailboxes[cx.worker].post(Command::EndClaim(endpoints));
         }

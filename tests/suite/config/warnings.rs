@@ -20,6 +20,16 @@ fn a_key_that_can_have_no_effect_draws_one_warning(lab: &Lab) {
         ),
         (tcp().listener("handshake_timeout = '1s'"), "`sni` or `tls`"),
         (udp().listener("handshake_timeout = '1s'"), "tcp:// address"),
+        (
+            tcp().listener("offload_max_rtt = '2ms'"),
+            "offload = \"auto\"",
+        ),
+        (
+            tcp()
+                .on(FRONT)
+                .listener("offload = 'auto'\nmode = 'transparent'"),
+            "mode = \"proxy\"",
+        ),
         (udp().pool("connect_timeout = '1s'"), "tcp:// listener"),
         (udp().pool("queue_timeout = '1s'"), "tcp:// listener"),
         (

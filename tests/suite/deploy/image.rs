@@ -77,6 +77,40 @@ fn a_new_container_takes_the_connections_of_the_old(lab: &Lab) {
     podman.call("exec new ringway status").success();
 }
 
+#[apply(one_engine)]
+fn an_offloaded_connection_outlives_its_container(lab: &Lab) {
+    lab.needs_offload();
+    let podman = build(lab);
+    let backend = Server::echo();
+    let run = format!(
+        "--user=0 --cap-drop=all --cap-add=BPF,NET_ADMIN,PERFMON --volume=/sys/fs/bpf:/sys/fs/bpf \
+         {} {IMAGE} run --listen {FRONT} --to {backend} --offload auto",
+        our_profile()
+    );
+    let start = |name| {
+        podman.start(name, &run);
+        eventually("it serves", || http::serves(HEALTH, "/healthz"));
+    };
+    let expect_offloaded = |conn: &Conn| {
+        eventually("the connection is offloaded", || {
+            conn.ping();
+            Metrics::parse(&http::get(METRICS, "/metrics").ok()).sum("ringway_offloaded_active")
+                == 1
+        });
+    };
+    start("old");
+    let conn = Conn::open(FRONT);
+    expect_offloaded(&conn);
+    podman.call("kill old").success();
+    podman.call("wait old").success();
+    conn.stream_to(&conn, 8 * MIB);
+    start("new");
+    expect_offloaded(&conn);
+    drop(conn);
+    podman.call("stop new").success();
+    assert_eq!(lab.run("ls", "/sys/fs/bpf/ringway").status.code(), Some(2));
+}
+
 /// Returns a Podman that has the image.
 fn build(lab: &Lab) -> Podman<'_> {
     lab.needs_io_uring();

@@ -25,7 +25,7 @@ fn systemd_accepts_the_unit_and_its_drop_ins(lab: &Lab) {
     // The threshold is in tenths of the exposure score, which runs from 0 to 10.
     analyze("security --offline=yes --threshold=20 ./ringway.service").success();
 
-    for name in ["net-admin.conf", "net-raw.conf"] {
+    for name in ["net-admin.conf", "net-raw.conf", "offload.conf"] {
         let drop_in = read_shipped(&format!("systemd/{name}"));
         lab.write(&format!("ringway.service.d/{name}"), drop_in);
         verify();

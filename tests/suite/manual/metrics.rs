@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ringway_lb::stats::{BackendError, DropReason, Handshake, Resource, TcpError, UnmatchedPacket};
+use ringway_lb::stats::{
+    BackendError, DropReason, Handshake, NotOffloaded, Resource, TcpError, UnmatchedPacket,
+};
 use ringway_tests::*;
 
 use super::assert_same;
@@ -73,6 +75,10 @@ fn the_page_has_just_the_values_that_labels_take() {
             &UnmatchedPacket::ALL.map(UnmatchedPacket::label),
         ),
         (
+            "not_offloaded_total",
+            &NotOffloaded::ALL.map(NotOffloaded::label),
+        ),
+        (
             "resource_exhausted_total",
             &Resource::ALL.map(Resource::label),
         ),
@@ -114,7 +120,7 @@ fn scrape_of_a_file(lab: &Lab) -> String {
     tls::Ca::new(lab, "ca").issue("site", &["site.test"]);
     let secure = format!("tls = {{ {} }}\nannounce = 'route'", tls::pair("site"));
     let services = [
-        Service::tcp_and_udp([&backend]).listener("deny = '127.0.0.2'"),
+        Service::tcp_and_udp([&backend]).listener("deny = '127.0.0.2'\noffload = 'auto'"),
         Service::tcp([&backend])
             .named("secure")
             .on("192.0.2.1:443")
@@ -126,8 +132,11 @@ fn scrape_of_a_file(lab: &Lab) -> String {
             .on("192.0.2.2:80")
             .listener("mode = 'direct_return'"),
     ];
-    let ringway = lab.start(services.map(|service| service.to_string()).concat());
-    Conn::open(FRONT).ping();
+    // The flows stay in the relay, since this folder is on no BPF file system.
+    let services = services.map(|service| service.to_string()).concat();
+    let ringway = lab.start(format!("offload_pins = 'pins'\n{services}"));
+    let conn = Conn::open(FRONT);
+    conn.stream_to(&conn, MIB);
     Udp::client(FRONT.ip()).ping(FRONT);
     Conn::expect_turned_away(None, addr("127.0.0.3:18000"));
     Udp::client(ip("127.0.0.2")).send(FRONT, "denied");

@@ -6,7 +6,8 @@ use super::merge::Layers;
 use super::service_defaults::THE_PROXY;
 use crate::keys::{Error, Section, Table};
 use crate::schema::{
-    AnnounceMethod, Desired, Encapsulation, KubernetesRole, Listener, Mode, Pool, Settings,
+    AnnounceMethod, Desired, Encapsulation, KubernetesRole, Listener, Mode, OffloadMode, Pool,
+    Settings,
 };
 
 pub(super) fn settings(
@@ -26,7 +27,9 @@ pub(super) fn settings(
     let has_routes = settings.announce == Some(AnnounceMethod::Route)
         || listeners().any(|listener| listener.announce == Some(AnnounceMethod::Route));
     let has_marks = is_transparent || settings.notrack;
-    let changes_host = has_marks || is_direct || has_routes || settings.announce.is_some();
+    let has_offload = listeners().any(|listener| listener.offload == OffloadMode::Auto);
+    let changes_host =
+        has_offload || has_marks || is_direct || has_routes || settings.announce.is_some();
 
     // Each row has some keys, whether they are read, and what would read them.
     let rows: [(&[&str], bool, &str); _] = [
@@ -67,6 +70,7 @@ pub(super) fn settings(
             has_marks,
             "mode = \"transparent\" or `notrack`",
         ),
+        (&["offload_max_flows"], has_offload, "offload = \"auto\""),
         (&["fast_path"], is_direct, "mode = \"direct_return\""),
         (
             &["vxlan_id", "vxlan_port"],
@@ -76,7 +80,7 @@ pub(super) fn settings(
         (
             &["instance"],
             changes_host,
-            "`notrack`, `announce` or a `mode` other than \"proxy\"",
+            "`notrack`, `announce`, `offload` or a `mode` other than \"proxy\"",
         ),
         (
             &["after_takeover"],
@@ -118,6 +122,13 @@ pub(super) fn listener(
     if listener.accept_proxy_from.is_empty() && listener.sni.0.is_empty() && listener.tls.is_empty()
     {
         ineffective.push(("handshake_timeout", "`accept_proxy_from`, `sni` or `tls`"));
+    }
+    if listener.offload == OffloadMode::Off {
+        ineffective.push(("offload_max_rtt", "offload = \"auto\""));
+    } else if listener.mode == Mode::Transparent {
+        ineffective.push(("offload", "mode = \"proxy\""));
+    } else if !listener.tls.is_empty() && !listener.serves(Protocol::Udp) {
+        ineffective.push(("offload", "a listener that does not terminate TLS"));
     }
     // The flag `--send-proxy` sets both the listener's key and the pool's. Equal origins are
     // therefore not an override.

@@ -62,6 +62,10 @@ keys! {
         udp_replies("N") [Udp, Service]: Option<u32> = "none" => or_off(number(0, 1_000_000)),
         /// Chooses a backend anew after this many requests
         udp_requests("N") [Udp, Service]: Option<u32> = "none" => or_off(limit),
+        /// With auto, the kernel carries lasting flows between nearby peers, past this host's firewall
+        offload("WHEN"): OffloadMode = "off" => keyword,
+        /// Offloads a TCP connection only if its two round-trip times add up to less than this
+        offload_max_rtt("DURATION") [Tcp]: Duration = "1ms" => parse::between(Duration::from_micros(1), Duration::MAX),
         /// With route, its addresses are published for a BGP daemon while they can be served
         announce [Direct]: Option<AnnounceMethod> = "off" => or_off(keyword),
         /// Sockets for each address; auto is one, or one for each worker on a single UDP port
@@ -99,6 +103,14 @@ pub enum Mode {
     DirectReturn,
 }
 
+/// Whether the kernel may carry a listener's established flows.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum OffloadMode {
+    Off,
+    Auto,
+}
+
+keywords!(OffloadMode { "off" => OffloadMode::Off, "auto" => OffloadMode::Auto });
 keywords!(Mode {
     "proxy" => Mode::Proxy,
     "transparent" => Mode::Transparent,

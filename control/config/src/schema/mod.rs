@@ -20,7 +20,7 @@ pub use self::address_pool::AddressPool;
 pub use self::bind::{Bind, Hosts};
 pub use self::check::{Check, Kind};
 pub use self::keywords::{AnnounceMethod, KubernetesRole, LogDestination, LogFormat, ServicePath};
-pub use self::listener::{Listener, Mode, SourceOverride};
+pub use self::listener::{Listener, Mode, OffloadMode, SourceOverride};
 pub use self::pool::{Backend, Encapsulation, Pool};
 pub use self::settings::{AfterTakeover, Settings};
 pub use self::tls::{BackendTls, Certificate, Credentials, Sni};

@@ -90,6 +90,10 @@ keys! {
         mark_bits("MASK") [Restart]: Marks = "0x70" => mark_bits,
         /// Have nftables forward the plain packets of direct return; false sends all through Ringway
         fast_path("BOOL") [Restart]: bool = "true" => parse::boolean,
+        /// The most connections and flows that are offloaded at once
+        offload_max_flows("N") [Restart]: u32 = "32768" => parse::number(1, 1 << 20),
+        /// The folder on a BPF file system in which offloaded flows outlive a crash
+        offload_pins("PATH") [Restart]: PathBuf = "/sys/fs/bpf/ringway" => parse::path,
         /// The network identifier of direct return's VXLAN packets
         vxlan_id("N") [Restart]: u32 = "1" => parse::number(0, 0xff_ffff),
         /// The UDP port that they are sent to

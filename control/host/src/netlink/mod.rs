@@ -18,3 +18,4 @@ pub use self::link::{Link, LinkKind};
 pub use self::route::Path;
 pub(crate) use self::route::RouteKey;
 pub(crate) use self::socket::Netlink;
+pub(crate) use self::tc::{Filter, Hook, Place};

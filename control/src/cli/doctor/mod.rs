@@ -6,6 +6,7 @@ mod firewall;
 use std::fmt::Write;
 use std::fs;
 use std::num::NonZeroUsize;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,7 +16,10 @@ use ringway_lb::{
     CloseReason, DataPlane, Engine, EngineChoice, Observer, Session, SmallBuffers, StartError,
     WorkerEvent,
 };
+use ringway_offload::{DEFAULT_ROOT, Programs};
 use rustix::process::{Resource, getrlimit};
+
+use crate::modes::offload::leftovers;
 
 /// One line of the report.
 struct Finding {
@@ -34,7 +38,7 @@ pub(crate) fn report() -> String {
         rp_filter(),
     ];
     findings.extend(firewall::findings());
-    findings.extend([conntrack(), capabilities(), kube_proxy()]);
+    findings.extend([conntrack(), capabilities(), kube_proxy(), offload()]);
     findings.extend(orphans());
 
     let mut out = String::new();
@@ -209,6 +213,24 @@ fn kube_proxy() -> Finding {
         "beside it, avoid those, and set `conntrack = true` on a pool of ClusterIPs; \
          to be rid of it, stop it and run `kube-proxy --cleanup`",
     )
+}
+
+fn offload() -> Finding {
+    const BYPASS: &str = "the packets of offloaded flows pass no firewall of this host";
+    let found = leftovers::find(Path::new(DEFAULT_ROOT)).unwrap_or_default();
+    if let Some(dead) = found.iter().find(|it| !it.is_running) {
+        let instance = &dead.instance;
+        let fact =
+            format!("instance \"{instance}\" was killed, and the kernel carries its flows on");
+        return Finding::new("offload", format!("{fact}; {BYPASS}"))
+            .fix("start it again, or run `ringway cleanup`");
+    }
+    let fact = match Programs::check_support() {
+        _ if !found.is_empty() => format!("in use; {BYPASS}"),
+        Ok(()) => format!("not in use; with offload = \"auto\", {BYPASS}"),
+        Err(error) => format!("not in use; {error}"),
+    };
+    Finding::new("offload", fact)
 }
 
 fn orphans() -> Option<Finding> {

@@ -3,8 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
+use ringway_config::schema::OffloadMode;
 use ringway_lb::Protocol::{Tcp, Udp};
-use ringway_lb::stats::{Direction, DropReason, ListenerStats, TcpError};
+use ringway_lb::stats::{Direction, DropReason, ListenerStats, NotOffloaded, TcpError};
 
 use super::family::{Families, pairs};
 use crate::views::ListenerView;
@@ -61,6 +62,7 @@ pub(super) fn write(out: &mut Families<'_>, listeners: &[Arc<ListenerView>]) -> 
             family.add(&[listener, ("direction", direction.label())], count)?;
         }
     }
+    write_offload(out, listeners)?;
     let help = "TCP connections that did not end in an orderly close";
     let mut family = out.family("connection_errors_total", help)?;
     for ((_, listener, stats), cause) in pairs(each(), TcpError::ALL) {
@@ -71,6 +73,38 @@ pub(super) fn write(out: &mut Families<'_>, listeners: &[Arc<ListenerView>]) -> 
     let mut family = out.family("datagrams_dropped_total", help)?;
     for ((_, listener, stats), cause) in pairs(each(), DropReason::ALL) {
         let count = stats.traffic.sum(|t| &t.drops[cause]);
+        family.add_nonzero(&[listener, ("cause", cause.label())], count)?;
+    }
+    Ok(())
+}
+
+/// Writes the metrics of offload, for the listeners that have it or have had it.
+fn write_offload(out: &mut Families<'_>, listeners: &[Arc<ListenerView>]) -> fmt::Result {
+    let has_offload = |view: &&Arc<ListenerView>| {
+        view.spec.offload == OffloadMode::Auto || view.state.stats.offloaded.get() > 0
+    };
+    let each = || {
+        let views = listeners.iter().filter(has_offload);
+        views.map(|view| (("listener", view.state.name.as_str()), &view.state.stats))
+    };
+    let mut metric = |name, help, read: fn(&ListenerStats) -> u64| {
+        let mut family = out.family(name, help)?;
+        each().try_for_each(|(listener, stats)| family.add(&[listener], read(stats)))
+    };
+    let help = "Connections and flows that the kernel has carried";
+    metric("offloaded_total", help, |s| s.offloaded.get())?;
+    let help = "Connections and flows that the kernel carries";
+    metric("offloaded_active", help, |s| {
+        s.offloaded_active.get().into()
+    })?;
+    let help = "Payload bytes that the kernel has forwarded";
+    metric("offloaded_bytes_total", help, |s| {
+        s.traffic.sum(|t| &t.offloaded_bytes)
+    })?;
+    let help = "Connections and flows that had earned offload, and stayed in the relay";
+    let mut family = out.family("not_offloaded_total", help)?;
+    for ((listener, stats), cause) in pairs(each(), NotOffloaded::ALL) {
+        let count = stats.not_offloaded[cause].get();
         family.add_nonzero(&[listener, ("cause", cause.label())], count)?;
     }
     Ok(())

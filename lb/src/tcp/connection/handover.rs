@@ -10,7 +10,7 @@ use crate::context::{Context, PortShard, TimerHandle, TimerKey};
 use crate::cow_table::Key;
 use crate::handover::{Binding, CANCEL_INTERVAL, DetachedSession, HeldSlots, Limit};
 use crate::io::Io;
-use crate::record::{ConnectionRecord, Kind, Record, ShardRecord};
+use crate::record::{ConnectionRecord, EndRecord, Kind, OffloadRecord, Record, ShardRecord};
 use crate::side::Side;
 use crate::snapshot::{Listener, ListenerState};
 use crate::stats::TcpError;
@@ -18,7 +18,7 @@ use crate::tcp::client_tls::ClientTls;
 use crate::tcp::dialer::{Dialer, resolve_local};
 use crate::tcp::keepalive::Keepalive;
 use crate::tcp::relay::Relay;
-use crate::time::micros;
+use crate::time::{Time, micros};
 
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub(in crate::tcp) enum Readiness {
@@ -86,46 +86,61 @@ impl Connection {
         let [(client, to_client), (backend, to_backend)] =
             Side::BOTH.map(|side| self.relay.pack(cx, side, self.keepalive.is_enabled(side)));
         let sockets = Side::BOTH.map(|side| self.relay.take_socket(side));
+        let offload = self.offload.take().map(|offload| offload.pack());
+        let record = Record {
+            shard: shard.map(|address| ShardRecord {
+                address: address.into(),
+                index: 0,
+            }),
+            ..self.record(cx.now, [client, backend], offload)
+        };
+        DetachedSession {
+            record,
+            sockets: sockets.into_iter().flatten().collect(),
+            unsent: [to_client, to_backend],
+            binding: Binding::of(&self.listener.state, self.permit.as_ref()),
+            held_slots: HeldSlots {
+                _admission: Some(self.admission),
+                _permit: self.permit,
+                is_forwarded: false,
+            },
+        }
+    }
+
+    /// Describes a connection that has its backend.
+    pub(super) fn record(
+        &self,
+        now: Time,
+        [client, backend]: [EndRecord; 2],
+        offload: Option<OffloadRecord>,
+    ) -> Record {
         let rules = &self.listener;
+        let client_tls = self.client_tls.as_ref();
         let connection = ConnectionRecord {
             client,
             backend,
             first_fin: self.relay.first_fin,
             fault: self.relay.fault.map(|fault| fault.label().to_owned()),
             discarded_bytes: self.relay.discarded_bytes,
-            hello_read: self.client_tls.is_some(),
-            server_name: self.client_tls.and_then(|tls| tls.info.server_name),
+            hello_read: client_tls.is_some(),
+            server_name: client_tls.and_then(|tls| tls.info.server_name.clone()),
             counts_for_client: self.admission.client.is_some(),
             idle_timeout_us: rules.idle_timeout.map(micros),
             keepalive_us: rules.keepalive.map(micros),
             half_close_timeout_us: micros(rules.half_close_timeout),
+            offload,
         };
-        let binding = Binding::of(&rules.state, self.permit.as_ref());
-        let record = Record {
+        Record {
             listener: rules.state.name.clone(),
-            backend: binding.backend_record(),
-            shard: shard.map(|address| ShardRecord {
-                address: address.into(),
-                index: 0,
-            }),
+            backend: Binding::of(&rules.state, self.permit.as_ref()).backend_record(),
+            shard: None,
             peer: self.peer,
             local: self.local,
-            proxied: self.proxied.map(|info| *info),
-            age_us: cx.now.micros_since(self.opened),
-            idle_us: cx.now.micros_since(self.relay.last_active),
+            proxied: self.proxied.as_deref().cloned(),
+            age_us: now.micros_since(self.opened),
+            idle_us: now.micros_since(self.relay.last_active),
             bytes: self.relay.bytes,
             kind: Kind::Connection(connection),
-        };
-        DetachedSession {
-            record,
-            sockets: sockets.into_iter().flatten().collect(),
-            unsent: [to_client, to_backend],
-            binding,
-            held_slots: HeldSlots {
-                _admission: Some(self.admission),
-                _permit: self.permit,
-                is_forwarded: false,
-            },
         }
     }
 
@@ -184,7 +199,7 @@ impl Connection {
         });
 
         let enabled = [state.client.has_keepalive, state.backend.has_keepalive];
-        Self {
+        let mut connection = Self {
             relay,
             stage: permit.as_ref().map_or(Stage::Dialing, |_| Stage::Relaying),
             touched: false,
@@ -202,7 +217,12 @@ impl Connection {
             local: record.local,
             proxied: record.proxied.map(Box::new),
             client_tls,
+            offload: None,
+        };
+        if let Some(offload) = state.offload {
+            connection.resume_offload(cx, slot, offload);
         }
+        connection
     }
 
     #[cfg(test)]
