@@ -5,7 +5,9 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags};
+use rustix::mount::{
+    self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MountPropagationFlags,
+};
 
 use crate::host::find;
 use crate::sys;
@@ -88,6 +90,18 @@ impl Host {
         );
         Ok(())
     }
+}
+
+/// Gives the calling thread, and whatever it starts, a BPF file system that ends with them.
+pub(crate) fn mount_own_bpffs() -> Result<()> {
+    let steps = || {
+        sys::enter_new_mounts()?;
+        let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
+        mount::mount_change("/", private)?;
+        mount::mount("bpf", "/sys/fs/bpf", "bpf", MountFlags::empty(), None)?;
+        std::io::Result::Ok(())
+    };
+    steps().context("cannot mount a BPF file system; run as root")
 }
 
 /// Writes cores as sysfs takes them: words of 32 bits in hexadecimal, the highest first.

@@ -162,6 +162,15 @@ pub(crate) fn use_sched_idle() -> io::Result<()> {
     }
 }
 
+/// Gives the calling thread a mount namespace of its own.
+pub(crate) fn enter_new_mounts() -> io::Result<()> {
+    // SAFETY: no pointer is involved, and the descriptor table stays shared.
+    match unsafe { libc::unshare(libc::CLONE_NEWNS) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
 /// Has the kernel end the child if this process is killed before it can do so itself.
 pub(crate) fn end_with_parent(command: &mut Command) {
     // SAFETY: between fork and exec the closure makes one system call, and neither allocates

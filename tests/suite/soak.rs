@@ -14,6 +14,12 @@ fn every_fault_is_survived_in_the_modes_with_host_state(lab: &Lab) {
     soak(lab, &["transparent", "direct-return"]);
 }
 
+#[apply(both_engines)]
+fn every_fault_is_survived_with_offload(lab: &Lab) {
+    lab.needs_offload();
+    soak(lab, &["offload"]);
+}
+
 fn soak(lab: &Lab, modes: &[&str]) {
     let arguments = format!(
         "soak --io {} --modes {} --seed 1 --duration 4s --connections 16 --json",

@@ -90,6 +90,9 @@ pub(crate) struct Tally {
     /// The intact connections and echoed datagrams, by mode.
     #[serde(default)]
     pub(crate) modes: BTreeMap<String, Delivered>,
+    /// The most connections and flows that were seen to be offloaded at once.
+    #[serde(default)]
+    pub(crate) most_offloaded: u64,
     /// The failures that no fault explains.
     pub(crate) failures: Vec<String>,
 }

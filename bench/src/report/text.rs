@@ -154,8 +154,14 @@ fn soak(soak: &Soak) -> Vec<String> {
         row("  cut by", by_fault(&tally.connections_cut)),
         row("datagrams", format!("{} echoed", tally.datagrams)),
         row("  lost to", by_fault(&tally.datagrams_lost)),
-        String::new(),
     ];
+    if tally.most_offloaded > 0 {
+        lines.push(row(
+            "offloaded",
+            format!("up to {} at once", tally.most_offloaded),
+        ));
+    }
+    lines.push(String::new());
     if !tally.modes.is_empty() {
         let headings = ["mode", "whole connections", "their bytes", "datagrams"];
         let mut rows = vec![headings.map(String::from).to_vec()];

@@ -23,15 +23,18 @@ impl Backend {
         Self::start(state, state.addresses.backend(index), None)
     }
 
-    /// Starts the servers on a backend's own host: one for `transparent`, and one for direct
-    /// return.
+    /// Starts the servers on a backend's own host: one for each mode that is routed.
     pub(super) fn on_own_host(state: &Arc<SoakState>, index: usize) -> Result<Vec<Self>> {
         let Some(hosts) = &state.network else {
             return Ok(Vec::new());
         };
         hosts.backends[index].enter()?;
-        let start = |address| Self::start(state, address, Some(network::CLIENT.into()));
-        let servers = [network::backend(index), network::VIP].map(start);
+        let client = Some(network::CLIENT.into());
+        let servers = [
+            Self::start(state, network::backend(index), client),
+            Self::start(state, network::VIP, client),
+            Self::start(state, network::offload_backend(index), None),
+        ];
         hosts.balancer.enter()?;
         servers.into_iter().collect()
     }

@@ -1,5 +1,7 @@
 //! Generates Ringway's configuration files. None lets Ringway close an established connection.
 
+use std::net::SocketAddr;
+
 use fastrand::Rng;
 
 use super::addresses::Addresses;
@@ -22,7 +24,7 @@ pub(super) fn at_rest(state: &SoakState) -> String {
         (0..Addresses::BACKENDS).map(|index| format!("\"{}\"", addresses.backend(index)));
     file(addresses, "", "100ms", backends)
         + &tls(state)
-        + &transparent(state, None, "100ms")
+        + &routed(state, None, "100ms")
         + &direct_return(state, EVEN, "")
 }
 
@@ -73,7 +75,7 @@ pub(super) fn varied(
         network::PORT
     );
     text + &tls(state)
-        + &transparent(state, without, &udp_idle_timeout)
+        + &routed(state, without, &udp_idle_timeout)
         + &direct_return(state, weights, &health)
 }
 
@@ -94,28 +96,41 @@ handshake_timeout = "1h"
     )
 }
 
-fn transparent(state: &SoakState, without: Option<usize>, udp_idle_timeout: &str) -> String {
-    if !state.modes.contains(&Mode::Transparent) {
-        return String::new();
-    }
-    let address = network::TRANSPARENT;
-    let backends: Vec<_> = (0..Addresses::BACKENDS)
-        .filter(|&index| Some(index) != without)
-        .map(|index| network::backend(index).to_string())
-        .collect();
-    format!(
-        r#"
-[listener.transparent]
+/// Returns the listeners and pools of the modes whose backends Ringway dials on other hosts.
+fn routed(state: &SoakState, without: Option<usize>, udp_idle_timeout: &str) -> String {
+    let service = |mode: Mode, address, key: &str, backend: fn(usize) -> SocketAddr| {
+        if !state.modes.contains(&mode) {
+            return String::new();
+        }
+        let backends: Vec<_> = (0..Addresses::BACKENDS)
+            .filter(|&index| Some(index) != without)
+            .map(|index| backend(index).to_string())
+            .collect();
+        format!(
+            r#"
+[listener.{mode}]
 listen = ["tcp://{address}", "udp://{address}"]
-mode = "transparent"
-pool = "transparent"
+{key}
+pool = "{mode}"
 udp_idle_timeout = "{udp_idle_timeout}"
 
-[pool.transparent]
+[pool.{mode}]
 backends = {backends:?}
 connect_timeout = "1h"
 passive_health = {{ fall = 3, duration = "300ms" }}
 "#
+        )
+    };
+    service(
+        Mode::Transparent,
+        network::TRANSPARENT,
+        "mode = \"transparent\"",
+        network::backend,
+    ) + &service(
+        Mode::Offload,
+        network::OFFLOAD,
+        "offload = \"auto\"",
+        network::offload_backend,
     )
 }
 

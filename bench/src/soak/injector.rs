@@ -67,6 +67,11 @@ impl FaultInjector {
             && !host::interrupted()
         {
             self.pause(100, 500)?;
+            if self.state.modes.contains(&Mode::Offload) {
+                let offloaded = self.target.offloaded()?;
+                let tally = &mut self.state.tally.lock();
+                tally.most_offloaded = tally.most_offloaded.max(offloaded);
+            }
             if deck.is_empty() {
                 deck = faults.to_vec();
                 self.rng.shuffle(&mut deck);

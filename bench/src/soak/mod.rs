@@ -91,7 +91,11 @@ pub(crate) fn command(args: Args) -> Result<()> {
     let addresses = args
         .address
         .map_or_else(Addresses::of_this_process, Addresses);
-    let modes = Mode::choose(&args.modes, args.address.is_some())?;
+    let modes = Mode::choose(
+        &args.modes,
+        args.address.is_some(),
+        args.upgrade_from.is_some(),
+    )?;
     let machine = host::describe();
     let state = Arc::new(SoakState::new(addresses, modes, args.timeout)?);
 
@@ -185,6 +189,10 @@ fn run(
             faults.retain(|&fault| fault != Fault::Upgrade);
         }
     }
+    ensure!(
+        !state.modes.contains(&Mode::Offload) || state.tally.lock().most_offloaded > 0,
+        "nothing was offloaded"
+    );
     let at_rest = |number: usize| soak.legs[number - 1].at_rest;
     check_memory(at_rest(baseline_leg), at_rest(legs as usize))?;
     injector.target.stop()

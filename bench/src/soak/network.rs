@@ -1,4 +1,4 @@
-//! The hosts that `transparent` and direct return need, each a network namespace.
+//! The hosts that `transparent`, direct return and offload need, each a network namespace.
 //!
 //! ```text
 //! client ── balancer ── backend 0 to 3
@@ -16,6 +16,7 @@ use crate::netns::Host;
 
 pub(super) const CLIENT: Ipv4Addr = Ipv4Addr::new(10, 0, 1, 1);
 pub(super) const TRANSPARENT: SocketAddr = SocketAddr::V4(SocketAddrV4::new(BALANCER, PORT));
+pub(super) const OFFLOAD: SocketAddr = SocketAddr::V4(SocketAddrV4::new(BALANCER, PORT + 1));
 /// The direct-return address, which every backend holds.
 pub(super) const VIP: SocketAddr =
     SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::new(192, 0, 2, 1), PORT));
@@ -68,4 +69,9 @@ impl Network {
 /// A backend's own address, on its link to the balancer.
 pub(super) fn backend(index: usize) -> SocketAddr {
     ([10, 0, (FIRST_BACKEND_LINK + index) as u8, 2], PORT).into()
+}
+
+/// The address of the same backend's server for offload.
+pub(super) fn offload_backend(index: usize) -> SocketAddr {
+    (backend(index).ip(), OFFLOAD.port()).into()
 }

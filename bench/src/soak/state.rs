@@ -51,6 +51,9 @@ impl SoakState {
     pub(super) fn new(addresses: Addresses, modes: Vec<Mode>, timeout: Duration) -> Result<Self> {
         let has_tls = modes.contains(&Mode::Tls);
         let is_routed = modes.iter().any(|mode| mode.is_routed());
+        if modes.contains(&Mode::Offload) {
+            crate::netns::mount_own_bpffs()?;
+        }
         Ok(Self {
             addresses,
             certificate: has_tls.then(write_certificate).transpose()?,
@@ -81,6 +84,7 @@ impl SoakState {
             Mode::Tls => self.addresses.tls(),
             Mode::Transparent => network::TRANSPARENT,
             Mode::DirectReturn => network::VIP,
+            Mode::Offload => network::OFFLOAD,
         })
     }
 

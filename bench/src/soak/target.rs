@@ -179,6 +179,13 @@ impl Target {
         Ok(totals.backends_available == totals.backends)
     }
 
+    /// How many connections and flows the kernel carries now.
+    pub(super) fn offloaded(&self) -> Result<u64> {
+        // So short a list fits the pipe.
+        let list = self.admin("connections --listener offload --limit 200")?;
+        Ok(String::from_utf8_lossy(&list).matches(",offloaded").count() as u64)
+    }
+
     /// Whether some backend of this pool has yet to pass its check.
     pub(super) fn has_unchecked_backend(&self, pool: &str) -> Result<bool> {
         let pools = self.status()?.pools;

@@ -47,7 +47,7 @@ fn run_connection(state: &SoakState, mode: Mode, listener: SocketAddr, index: u1
     let abandoned = Arc::<Flag>::default();
     let pending = PendingScript {
         script: theirs,
-        source: mode.is_routed().then_some(network::CLIENT.into()),
+        source: mode.keeps_source().then_some(network::CLIENT.into()),
         abandoned: abandoned.clone(),
         report: sender,
     };
