@@ -46,6 +46,18 @@ fn proxies_are_compared_over_veth(lab: &Lab) {
 }
 
 #[apply(one_engine)]
+fn offload_is_compared_only_over_veth(lab: &Lab) {
+    lab.needs_root();
+    let arguments = "compare --proxies ringway-offload --rounds 1 --duration 200ms --workloads udp";
+    let refusal = bench(lab, arguments).finish();
+    assert!(refusal.stderr.contains("runs only with --veth"));
+    let results = results(lab, &format!("{arguments} --veth"));
+    let proxy = &results["workloads"][0]["proxies"][0];
+    assert_eq!(proxy["settings"][0], "--offload=auto");
+    assert!(proxy["rounds"][0]["outcome"]["bytes"].as_u64() > Some(0));
+}
+
+#[apply(one_engine)]
 fn load_speaks_tls_to_the_name_that_it_is_given(lab: &Lab) {
     Ca::new(lab, "ca").issue_with(RSA, "web", &["web.test", "localhost"]);
     let backend = bench(lab, "serve --listen tcp://127.0.0.1:9000");

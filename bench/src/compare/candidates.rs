@@ -15,14 +15,15 @@ use crate::host::{find, given_or_find};
 #[command(next_help_heading = "Proxies")]
 pub(super) struct Args {
     /// The proxies to compare, besides any --command: any of ringway-io_uring, ringway-epoll,
-    /// haproxy and nginx, separated by commas; or none [default: all that are installed]
+    /// ringway-offload (with --veth), haproxy and nginx, separated by commas; or none [default: all
+    /// that are installed]
     #[arg(
         long,
         value_name = "NAMES",
         value_delimiter = ',',
         hide_possible_values = true
     )]
-    #[arg(value_parser = [RINGWAY_IO_URING, RINGWAY_EPOLL, HAPROXY, NGINX, NONE])]
+    #[arg(value_parser = [RINGWAY_IO_URING, RINGWAY_EPOLL, RINGWAY_OFFLOAD, HAPROXY, NGINX, NONE])]
     proxies: Vec<String>,
     /// Another proxy, which must stay in the foreground. Repeats
     ///
@@ -61,13 +62,19 @@ pub(super) struct Candidates {
 
 impl Candidates {
     /// Finds the proxies. A missing one is an error if it was asked for, and otherwise a warning.
-    pub(super) fn new(args: &Args, warnings: &mut Vec<String>) -> Result<Self> {
+    pub(super) fn new(args: &Args, on_veth: bool, warnings: &mut Vec<String>) -> Result<Self> {
         let mut proxies = Vec::new();
         let mut built_in = vec![
             (RINGWAY_IO_URING, "ringway", args.ringway.as_ref()),
             (RINGWAY_EPOLL, "ringway", args.ringway.as_ref()),
-            (HAPROXY, HAPROXY, args.haproxy.first()),
         ];
+        // Offload puts its programs on every device, so it must not run in the host's namespace.
+        if on_veth {
+            built_in.push((RINGWAY_OFFLOAD, "ringway", args.ringway.as_ref()));
+        } else if args.proxies.iter().any(|name| name == RINGWAY_OFFLOAD) {
+            bail!(Usage(format!("{RINGWAY_OFFLOAD} runs only with --veth")));
+        }
+        built_in.push((HAPROXY, HAPROXY, args.haproxy.first()));
         let more_haproxys = args.haproxy.iter().skip(1);
         built_in.extend(more_haproxys.map(|path| (HAPROXY, HAPROXY, Some(path))));
         built_in.push((NGINX, NGINX, args.nginx.as_ref()));
@@ -148,6 +155,7 @@ impl Candidates {
 
 const RINGWAY_IO_URING: &str = "ringway-io_uring";
 const RINGWAY_EPOLL: &str = "ringway-epoll";
+const RINGWAY_OFFLOAD: &str = "ringway-offload";
 const HAPROXY: &str = "haproxy";
 const NGINX: &str = "nginx";
 const NONE: &str = "none";
@@ -157,6 +165,7 @@ fn open(name: &str, binary: PathBuf, args: &Args) -> Result<(String, Box<dyn Pro
     let proxy: Box<dyn Proxy> = match name {
         RINGWAY_IO_URING => Box::new(Ringway::new(&binary, "io_uring")?),
         RINGWAY_EPOLL => Box::new(Ringway::new(&binary, "epoll")?),
+        RINGWAY_OFFLOAD => Box::new(Ringway::offload(&binary)?),
         HAPROXY if args.haproxy.len() > 1 => {
             let haproxy = Haproxy::new(&binary)?;
             return Ok((format!("{name}-{}", haproxy.release()), Box::new(haproxy)));

@@ -81,7 +81,7 @@ pub(crate) fn command(args: Args) -> Result<()> {
     let machine = host::describe();
     let mut cores = Cores::choose(args.proxy_cpu, &args.generator_cpus)?;
     let mut warnings = Vec::new();
-    let proxies = Candidates::new(&args.proxies, &mut warnings)?;
+    let proxies = Candidates::new(&args.proxies, args.veth, &mut warnings)?;
     let outputs = Outputs::new(
         args.json.json.clone(),
         Some(args.html.clone()),

@@ -31,6 +31,13 @@ impl Process {
     pub(super) fn start(candidate: &Candidate<'_>, setup: &Setup<'_>) -> Result<Self> {
         let mut process = Self::spawn(candidate, setup)?;
         process.await_listening(setup)?;
+        if let Some(proof) = candidate.proxy.proof() {
+            ensure!(
+                process.await_log(host::says_ready)?.contains(proof),
+                "it does not say {proof:?}{}",
+                process.log_tail()
+            );
+        }
         Ok(process)
     }
 
@@ -38,19 +45,30 @@ impl Process {
     /// it runs without its fast path.
     pub(super) fn start_forwarder(candidate: &Candidate<'_>, setup: &Setup<'_>) -> Result<Self> {
         let mut process = Self::spawn(candidate, setup)?;
+        let has_fallen_back = |log: &str| log.contains("no fast path");
+        let log = process.await_log(|log| has_fallen_back(log) || host::says_ready(log))?;
+        ensure!(
+            !has_fallen_back(&log),
+            "it does not forward as it should{}",
+            process.log_tail()
+        );
+        Ok(process)
+    }
+
+    /// Returns the log, once `is_enough` holds for it.
+    fn await_log(&mut self, is_enough: impl Fn(&str) -> bool) -> Result<String> {
         let started = Instant::now();
         loop {
-            let log = fs::read_to_string(&process.log)?;
-            let is_hopeless = log.contains("no fast path") || started.elapsed() > START_TIMEOUT;
-            ensure!(
-                !is_hopeless,
-                "it does not forward as it should{}",
-                process.log_tail()
-            );
-            if host::says_ready(&log) {
-                return Ok(process);
+            let log = fs::read_to_string(&self.log)?;
+            if is_enough(&log) {
+                return Ok(log);
             }
-            process.check_running()?;
+            self.check_running()?;
+            ensure!(
+                started.elapsed() < START_TIMEOUT,
+                "it is not ready after {START_TIMEOUT:?}{}",
+                self.log_tail()
+            );
             thread::sleep(Duration::from_millis(2));
         }
     }

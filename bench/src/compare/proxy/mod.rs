@@ -38,6 +38,11 @@ pub(super) trait Proxy: Sync {
         tuning.lines.iter().map(|&(_, line)| line.into()).collect()
     }
 
+    /// What its log must say by the time that it is ready, if it could fall back to something else.
+    fn proof(&self) -> Option<&str> {
+        None
+    }
+
     fn command(&self, setup: &Setup<'_>, tuning: &Tuning) -> Result<Command>;
 }
 

@@ -6,7 +6,9 @@ use std::process::Command;
 use anyhow::Result;
 
 use super::{Case, Proxy, Setup, Tuning, output_of};
-use crate::host;
+use crate::{host, netns};
+
+const OFFLOAD: &[&str] = &["--offload=auto"];
 
 pub(crate) struct Ringway {
     binary: PathBuf,
@@ -24,6 +26,13 @@ impl Ringway {
             engine,
             flags: &[],
             version,
+        })
+    }
+
+    pub(crate) fn offload(binary: &Path) -> Result<Self> {
+        Ok(Self {
+            flags: OFFLOAD,
+            ..Self::new(binary, "auto")?
         })
     }
 
@@ -45,8 +54,16 @@ impl Proxy for Ringway {
         Some(&self.version)
     }
 
-    fn tunings(&self, _: &Case) -> Vec<Tuning> {
+    fn tunings(&self, case: &Case) -> Vec<Tuning> {
+        // These cases need a file, and a listener's flag does not apply to one.
+        if self.flags == OFFLOAD && (case.traffic.tls || case.listeners > 1) {
+            return Vec::new();
+        }
         vec![Tuning::default()]
+    }
+
+    fn proof(&self) -> Option<&str> {
+        (self.flags == OFFLOAD).then_some("offload is on")
     }
 
     fn settings(&self, _: &Tuning) -> Vec<String> {
@@ -54,6 +71,9 @@ impl Proxy for Ringway {
     }
 
     fn command(&self, setup: &Setup<'_>, _: &Tuning) -> Result<Command> {
+        if self.flags == OFFLOAD {
+            netns::mount_own_bpffs()?;
+        }
         let mut command = host::ringway_command(&self.binary);
         command
             .env("RINGWAY_ADMIN_SOCKET", "off")
