@@ -21,20 +21,28 @@ impl DnatCounts {
         let mut seen = self.0.lock();
         let mut listeners = views.lock().list().0;
         listeners.retain(|view| view.spec.in_kernel);
+        let before = std::mem::take(&mut *seen);
         if listeners.is_empty() {
             return;
         }
         let counts = dnat::read_counters(&instance.table(rules::FEATURE));
         for view in listeners {
             for frontend in frontends(&view.spec) {
-                if let Some(now) = counts.get(&frontend) {
-                    let before = seen.get(&frontend).copied().unwrap_or_default();
-                    let new = [0, 1, 2].map(|index| now[index].since(before[index]));
-                    add(&view.state.stats, frontend.protocol, new);
-                }
+                let before = before.get(&frontend).copied().unwrap_or_default();
+                let read = counts.get(&frontend).copied().unwrap_or_default();
+                // A missing counter keeps its last value, or the next read would add its total again.
+                let now = [0, 1, 2].map(|index| read[index].unwrap_or(before[index]));
+                let new = [0, 1, 2].map(|index| now[index].since(before[index]));
+                add(&view.state.stats, frontend.protocol, new);
+                seen.insert(frontend, now);
             }
         }
-        *seen = counts;
+        // A counter can outlast its listener for a moment, and pass to another.
+        for (frontend, read) in counts {
+            let read = read.map(Option::unwrap_or_default);
+            seen.entry(frontend).or_insert(read);
+        }
+        seen.retain(|_, counts| *counts != [Count::default(); 3]);
     }
 }
 

@@ -14,8 +14,9 @@ const KERNEL: Proxy = Proxy::RingwayKernel;
 /// A scenario that is given a running Ringway of its own.
 type Scenario = (&'static str, fn(Cluster<'_>, &Fixture<'_>, Ringway<'_>));
 
-const SCENARIOS: [Scenario; 8] = [
+const SCENARIOS: [Scenario; 9] = [
     ("each_service_is_counted", each_service_is_counted),
+    ("a_missed_counter_counts_once", a_missed_counter_counts_once),
     ("checks_drains_and_slow_start", checks_drains_and_slow_start),
     (
         "a_change_touches_only_its_own",
@@ -129,6 +130,36 @@ fn each_service_is_counted(_: Cluster<'_>, s: &Fixture<'_>, ringway: Ringway<'_>
         ringway.metric("ringway_kubernetes_services_by_path{path=proxy}"),
         0
     );
+    stop(ringway);
+}
+
+fn a_missed_counter_counts_once(_: Cluster<'_>, s: &Fixture<'_>, ringway: Ringway<'_>) {
+    let service = s.service(json!({}), &[s.a.ready()]);
+    s.catch_up();
+    let front = service.cluster_ip()[0];
+    let connect = || s.pod.enter(|| Conn::open(front)).read_line();
+    let listener = format!("default/{}:tcp", service.name);
+    let count = || ringway.metric(&format!("ringway_connections_total{{listener={listener}}}"));
+    let edit = |verb: &str, counter: &str| {
+        let element = format!("{} . 6 . {} {counter}", front.ip(), front.port());
+        let set = "inet ringway-node-services ip_connections";
+        s.node.nft(&format!("{verb} element {set} {{ {element} }}"));
+    };
+    connect();
+    assert_eq!(count(), 1);
+
+    // The element is away for one read, as when a dump skips it.
+    edit("delete", "");
+    assert_eq!(count(), 1);
+    edit("add", "counter packets 1 bytes 60");
+    assert_eq!(count(), 1);
+
+    // A counter that reads zero has begun again.
+    edit("delete", "");
+    edit("add", "");
+    assert_eq!(count(), 1);
+    connect();
+    assert_eq!(count(), 2);
     stop(ringway);
 }
 

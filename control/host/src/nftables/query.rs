@@ -116,7 +116,7 @@ pub fn counters(table: &str) -> Result<HashMap<String, Count>, Error> {
 }
 
 /// Reads the counters in a set of [`Element::Socket`](crate::Element::Socket)s, in an `inet` table.
-/// It leaves out those at zero.
+/// A dump can skip an element while the set changes.
 pub fn socket_counters(
     table: &str,
     set: &str,
@@ -127,7 +127,7 @@ pub fn socket_counters(
         let key = element.get(NFTA_SET_ELEM_KEY)?.get(NFTA_DATA_VALUE)?.0;
         let (ip, &[protocol, _, _, _, high, low, _, _]) = key.split_last_chunk()?;
         let address = SocketAddr::new(ip_address(ip)?, u16::from_be_bytes([high, low]));
-        (count.packets > 0).then_some((Transport::from_number(protocol)?, address, count))
+        Some((Transport::from_number(protocol)?, address, count))
     };
     let mut counters = Vec::new();
     for_each_element(libc::NFPROTO_INET, table, set, |element| {

@@ -57,14 +57,15 @@ pub(in crate::node) fn withdraw(table: &mut Table) {
     table.exclude(&shared(&Networks::default()));
 }
 
-/// Reads the [`COUNTERS`] of each frontend that has had traffic. A host without them gives none.
-pub fn read_counters(table: &str) -> HashMap<Frontend, [Count; 3]> {
-    let mut all: HashMap<_, [Count; 3]> = HashMap::new();
+/// Reads the [`COUNTERS`] of each frontend. A counter is missing if the host lacks it, and also if
+/// its dump has failed or has skipped it.
+pub fn read_counters(table: &str) -> HashMap<Frontend, [Option<Count>; 3]> {
+    let mut all: HashMap<_, [Option<Count>; 3]> = HashMap::new();
     for version in IpVersion::BOTH {
         for (index, name) in COUNTERS.into_iter().enumerate() {
             let counters = nftables::socket_counters(table, &set(version, name).to_string());
             for (protocol, address, count) in counters.unwrap_or_default() {
-                all.entry(Frontend { protocol, address }).or_default()[index] = count;
+                all.entry(Frontend { protocol, address }).or_default()[index] = Some(count);
             }
         }
     }
