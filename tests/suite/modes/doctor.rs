@@ -55,7 +55,7 @@ fn each_fault_is_found_with_its_fix_and_nothing_is_changed(lab: &Lab) {
         &["ports", "1000", "ip_local_port_range"],
         &["rp_filter", &link.device, "rp_filter=2"],
         &["invalid", "ip kube-proxy guard", "notrack"],
-        &["drop in inet wall shut,", "ct state untracked accept"],
+        &["drop in inet wall shut,", "service_path"],
         &["kube-proxy", "--cleanup"],
         &["ringway-default-notrack", "ringway cleanup"],
     ] {
@@ -67,4 +67,35 @@ fn each_fault_is_found_with_its_fix_and_nothing_is_changed(lab: &Lab) {
     let report = without_capabilities(|| lab.ringway("doctor").finish().success());
     expect_warning(&report, &["capabilities", "CAP_NET_ADMIN", "CAP_NET_RAW"]);
     expect_warning(&report, &["firewall", "not examined"]);
+}
+
+#[apply(one_engine)]
+fn a_kubernetes_node_is_not_told_to_accept_untracked_packets(lab: &Lab) {
+    let host = lab.host();
+    host.nft(
+        "table inet wall { chain shut { type filter hook input priority 0; policy drop; \
+         ct state invalid drop; }; }",
+    );
+    let doctor = || lab.ringway("doctor").finish().success();
+    let report = doctor();
+    expect_warning(
+        &report,
+        &["drop in inet wall shut,", "ct state untracked accept"],
+    );
+    expect_warning(&report, &["invalid", "set notrack = true"]);
+
+    for (table, chain) in [
+        ("ip mangle", "KUBE-KUBELET-CANARY"),
+        ("ip kube-proxy", "services"),
+        ("inet ringway-node-services", "refuse"),
+    ] {
+        host.nft(&format!("add table {table}; add chain {table} {chain}"));
+        let report = doctor();
+        expect_warning(&report, &["drop in inet wall shut,", "service_path"]);
+        expect_warning(&report, &["invalid", "past NetworkPolicy"]);
+        for advice in ["untracked accept", "UNTRACKED"] {
+            assert!(!report.contains(advice), "{report}");
+        }
+        host.nft(&format!("delete table {table}"));
+    }
 }

@@ -95,6 +95,13 @@ impl Firewall {
         Ok(Self(tables))
     }
 
+    /// Whether the kubelet or kube-proxy has a chain here.
+    pub fn has_kubernetes_chains(&self) -> bool {
+        self.0.iter().any(|table| {
+            table.name == "kube-proxy" || table.chains.iter().any(|it| it.starts_with("KUBE-"))
+        })
+    }
+
     /// Names the chains with a rule that drops the packets that conntrack calls invalid.
     pub fn chains_dropping_invalid(&mut self) -> Result<BTreeSet<String>, Error> {
         let invalid = Packets::new(Truth::Sometimes).with(Field::CtState, [INVALID]);
