@@ -16,7 +16,9 @@ use std::collections::BTreeSet;
 
 use ipnet::IpNet;
 
-use self::rule::{Field, INVALID, NEW, Packets, Truth, UNTRACKED, Verdict};
+use self::rule::{
+    Field, INVALID, NEW, Packets, STATE_DNAT, STATUS_DNAT, STATUS_SNAT, Truth, UNTRACKED, Verdict,
+};
 use self::table::{End, Hook, Table};
 use crate::nftables::query;
 use crate::{Capability, Error, Instance, IpVersion, Marks, Transport};
@@ -123,7 +125,7 @@ impl Firewall {
 
     /// Names the base chains whose default is to drop untracked packets.
     pub fn chains_dropping_untracked(&mut self) -> Result<BTreeSet<String>, Error> {
-        let untracked = Packets::new(Truth::Never).with(Field::CtState, [UNTRACKED]);
+        let untracked = untracked_packets();
         let mut chains = BTreeSet::new();
         for table in &mut self.0 {
             for chain in table.base_chains.clone() {
@@ -184,8 +186,7 @@ impl Traffic {
         // Any condition may single out some pod's connection. On input and output, a condition that
         // we cannot read is taken to be about something else, as a list of banned addresses is.
         let proxied = |marks: [u32; 2]| {
-            Packets::new(Truth::Never)
-                .with(Field::CtState, [UNTRACKED])
+            untracked_packets()
                 .with(Field::TcpFlags, [SYN, SYN | ACK, ACK])
                 .with(Field::Mark, marks.map(u128::from))
                 .with(
@@ -197,7 +198,8 @@ impl Traffic {
             Hook::Input => proxied([untracked, deliver]),
             Hook::Output => proxied([untracked, divert]),
             Hook::Forward => Packets::new(Truth::Sometimes)
-                .with(Field::CtState, [NEW])
+                .with(Field::CtState, [NEW | STATE_DNAT])
+                .with(Field::CtStatus, [STATUS_DNAT, STATUS_DNAT | STATUS_SNAT])
                 .with(Field::TcpFlags, [SYN]),
         };
         let mut pods = self.pod_networks.clone();
@@ -213,4 +215,10 @@ impl Traffic {
         }
         classes
     }
+}
+
+fn untracked_packets() -> Packets {
+    Packets::new(Truth::Never)
+        .with(Field::CtState, [UNTRACKED])
+        .with(Field::CtStatus, [0])
 }

@@ -205,7 +205,11 @@ impl Reader {
             Some(Register::Field { field, width, mask })
         };
         match expression {
-            "ct" if data.number(2)? == libc::NFT_CT_STATE as u32 => field(Field::CtState, 4, 4),
+            "ct" => match data.number(2)? as c_int {
+                libc::NFT_CT_STATE => field(Field::CtState, 4, 4),
+                libc::NFT_CT_STATUS => field(Field::CtStatus, 4, 4),
+                _ => None,
+            },
             "meta" => match data.number(2)? as c_int {
                 libc::NFT_META_MARK => field(Field::Mark, 4, 4),
                 libc::NFT_META_L4PROTO => field(Field::Protocol, 1, 1),
@@ -319,7 +323,7 @@ impl Register {
     fn number(self, bytes: &[u8]) -> Option<u128> {
         match self {
             Self::Field {
-                field: Field::CtState | Field::Mark,
+                field: Field::CtState | Field::CtStatus | Field::Mark,
                 ..
             } => Some(u32::from_ne_bytes(bytes.try_into().ok()?).into()),
             Self::Field { width, .. } if !bytes.is_empty() => {

@@ -9,6 +9,12 @@ use ipnet::IpNet;
 pub(super) const INVALID: u128 = 1;
 pub(super) const NEW: u128 = 1 << 3;
 pub(super) const UNTRACKED: u128 = 1 << 6;
+/// iptables counts DNAT among the states. This bit lies beyond the 32 that nftables compares.
+pub(super) const STATE_DNAT: u128 = 1 << 32;
+
+// The bits of `ct status`.
+pub(super) const STATUS_SNAT: u128 = 1 << 4;
+pub(super) const STATUS_DNAT: u128 = 1 << 5;
 
 #[derive(Clone, Debug)]
 pub(super) struct Rule {
@@ -50,6 +56,7 @@ pub(super) enum Test {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Field {
     CtState,
+    CtStatus,
     Mark,
     Protocol,
     Source,

@@ -1,7 +1,7 @@
 //! The match and target extensions of iptables, which its legacy and its nftables back end share.
 //! The offsets are those of the structs in linux/netfilter/xt_*.h.
 
-use super::rule::{Field, Match, UNTRACKED, Values, Verdict};
+use super::rule::{Field, Match, STATE_DNAT, UNTRACKED, Values, Verdict};
 
 /// Returns the verdict of a target, or `None` if packets go on to the next rule.
 pub(super) fn verdict(target: &str) -> Option<Verdict> {
@@ -14,7 +14,9 @@ pub(super) fn matches(name: &str, revision: u32, info: &[u8]) -> Vec<Match> {
     let known = match (name, revision) {
         ("comment" | "nfacct", _) => Some(Vec::new()),
         ("conntrack", 2..) => info.conntrack(),
-        ("state", _) => info.u32(0).map(|states| vec![in_states(states, false)]),
+        ("state", _) => info
+            .u32(0)
+            .map(|states| vec![in_states(states.into(), false)]),
         ("mark", 1) => info.mark(),
         ("tcp", _) => info.tcp(),
         ("udp", _) => info.u8(8).and_then(|inverted| info.ports(inverted)),
@@ -45,14 +47,18 @@ impl Info<'_> {
     /// Reads `struct xt_conntrack_mtinfo3`.
     fn conntrack(self) -> Option<Vec<Match>> {
         const XT_CONNTRACK_STATE: u16 = 1;
+        const XT_CONNTRACK_STATE_DNAT: u16 = 1 << 7;
         const XT_CONNTRACK_STATE_UNTRACKED: u16 = 1 << 8;
         let (tested, inverted, states) = (self.u16(146)?, self.u16(148)?, self.u16(150)?);
         let mut matches = Vec::new();
         if tested & XT_CONNTRACK_STATE != 0 {
             // The four lowest bits are those of `ct state`.
-            let mut bits = u32::from(states & 0xf);
+            let mut bits = u128::from(states & 0xf);
+            if states & XT_CONNTRACK_STATE_DNAT != 0 {
+                bits |= STATE_DNAT;
+            }
             if states & XT_CONNTRACK_STATE_UNTRACKED != 0 {
-                bits |= UNTRACKED as u32;
+                bits |= UNTRACKED;
             }
             matches.push(in_states(bits, inverted & XT_CONNTRACK_STATE != 0));
         }
@@ -119,6 +125,6 @@ impl Info<'_> {
     }
 }
 
-fn in_states(states: u32, is_negated: bool) -> Match {
-    Match::masked(Field::CtState, states.into(), 0, !is_negated)
+fn in_states(states: u128, is_negated: bool) -> Match {
+    Match::masked(Field::CtState, states, 0, !is_negated)
 }

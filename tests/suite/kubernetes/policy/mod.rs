@@ -6,6 +6,7 @@
 mod choice;
 mod engines;
 mod filter;
+mod firewalld;
 mod iptables;
 mod node;
 mod proxy_only;

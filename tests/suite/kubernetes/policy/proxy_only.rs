@@ -4,7 +4,8 @@ use ringway_tests::kube::*;
 use ringway_tests::*;
 
 use super::filter::Filter;
-use super::iptables::Backend::Nft;
+use super::firewalld;
+use super::iptables::Backend::{Legacy, Nft};
 use super::node::{Node, expect_path, labelled};
 use super::verdicts::expect_cases;
 
@@ -14,13 +15,18 @@ const IPTABLES_RULE: &str = "-m mark ! --mark 0/0x70 -j ACCEPT";
 
 type Scenario = (&'static str, fn(&Node<'_>));
 
-const ALL: [Scenario; 6] = [
+const ALL: [Scenario; 8] = [
     ("a_header_under_an_engine", a_header_under_an_engine),
     (
         "an_access_log_under_an_engine",
         an_access_log_under_an_engine,
     ),
     ("a_header_under_ufw", a_header_under_ufw),
+    ("a_header_under_firewalld", a_header_under_firewalld),
+    (
+        "a_header_under_firewalld_in_iptables",
+        a_header_under_firewalld_in_iptables,
+    ),
     ("both_paths_to_one_endpoint", both_paths_to_one_endpoint),
     ("a_header_on_the_kernel_path", a_header_on_the_kernel_path),
     (
@@ -97,6 +103,42 @@ fn a_header_under_ufw(node: &Node<'_>) {
     expect_headers(node, &service);
     node.stop(ringway);
     service.delete();
+}
+
+fn a_header_under_firewalld(node: &Node<'_>) {
+    firewalld::install_in_nftables(node.lab);
+    expect_only_a_firewall(node, |service| {
+        // This is what the manual advises: trust the pods, and open the NodePort.
+        let port = node.node_port(service)[0].port();
+        node.net.node.nft(&format!(
+            "insert rule inet firewalld filter_INPUT_ZONES ip saddr 10.244.0.0/16 accept; \
+             insert rule inet firewalld filter_INPUT_ZONES ip6 saddr fd00:244::/32 accept; \
+             insert rule inet firewalld filter_IN_public tcp dport {port} accept"
+        ));
+        expect_headers(node, service);
+    });
+}
+
+fn a_header_under_firewalld_in_iptables(node: &Node<'_>) {
+    firewalld::install_in_iptables(node.lab, Legacy);
+    expect_only_a_firewall(node, |_| ());
+}
+
+/// Checks that the node's rules count as a firewall, and not as a policy engine. `then` is given a
+/// proxied Service.
+fn expect_only_a_firewall(node: &Node<'_>, then: impl FnOnce(&KubeService<'_>)) {
+    let (service, plain) = (with_header(node), annotated(node, json!({})));
+    let ringway = node.cluster.ringway("").start();
+    expect_path(&ringway, &plain, "kernel");
+    open(&node.routed.other.host, plain.cluster_ip()[0]).ping();
+    assert_eq!(ringway.metric(GAUGE), 0);
+    node.api
+        .expect_warning(&service.name, &["BlockedByFirewall"]);
+    assert_eq!(node.api.warnings(&service.name).len(), 1);
+    then(&service);
+    node.stop(ringway);
+    service.delete();
+    plain.delete();
 }
 
 /// The endpoint sees the node's address on both paths. Conntrack does not know the ports of proxied
