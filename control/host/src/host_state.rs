@@ -64,6 +64,7 @@ type IsRevoked = Arc<dyn Fn() -> bool + Send + Sync>;
 struct Progress {
     version: u64,
     failures: BTreeMap<&'static str, Error>,
+    rewrites: BTreeMap<&'static str, u64>,
     lock: Weak<Lock>,
 }
 
@@ -194,7 +195,7 @@ impl HostState {
                     self.0.progress.send_replace(Progress {
                         version: pending.version,
                         failures: failures.collect(),
-                        lock: Weak::new(),
+                        ..Progress::default()
                     });
                 }
             }
@@ -232,6 +233,26 @@ impl Feature {
         let progress = self.host_state.0.progress.borrow();
         let failure = progress.failures.get(self.name).cloned();
         failure.map_or(Ok(()), Err)
+    }
+
+    /// Counts the times that the feature's tables were written whole: at the start, after a handover
+    /// and in a repair. Before each, the host may have had other rules, or none.
+    pub fn rewrites(&self) -> u64 {
+        self.host_state.0.progress.borrow().rewrites_of(self.name)
+    }
+
+    /// Waits until [`rewrites`](Self::rewrites) exceeds `seen`. It is cancel safe.
+    pub async fn until_rewritten(&self, seen: u64) {
+        let mut progress = self.host_state.0.progress.subscribe();
+        let _ = progress
+            .wait_for(|it| it.rewrites_of(self.name) > seen)
+            .await;
+    }
+}
+
+impl Progress {
+    fn rewrites_of(&self, feature: &str) -> u64 {
+        self.rewrites.get(feature).copied().unwrap_or_default()
     }
 }
 
@@ -282,6 +303,7 @@ impl Shared {
             self.progress.send_replace(Progress {
                 version,
                 failures: syncer.failures(),
+                rewrites: syncer.rewrites(),
                 lock: syncer.lock(),
             });
         }

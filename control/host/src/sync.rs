@@ -23,6 +23,8 @@ pub(crate) struct Syncer {
     applied: Features,
     /// The ruleset that each failing feature was last tried with, and the error.
     failures: BTreeMap<&'static str, (Arc<Ruleset>, Error)>,
+    /// How often each feature's tables have been written whole, and not as a difference.
+    rewrites: BTreeMap<&'static str, u64>,
     /// Whether the kernel may have objects of ours that no feature wants.
     may_have_orphans: bool,
 }
@@ -35,6 +37,7 @@ impl Syncer {
             legacy_lock: None,
             applied: Features::new(),
             failures: BTreeMap::new(),
+            rewrites: BTreeMap::new(),
             may_have_orphans: true,
         }
     }
@@ -65,6 +68,10 @@ impl Syncer {
     pub(crate) fn failures(&self) -> BTreeMap<&'static str, Error> {
         let failures = self.failures.iter();
         failures.map(|(&name, (_, e))| (name, e.clone())).collect()
+    }
+
+    pub(crate) fn rewrites(&self) -> BTreeMap<&'static str, u64> {
+        self.rewrites.clone()
     }
 
     pub(crate) fn has_timed_out(&self) -> bool {
@@ -180,12 +187,16 @@ impl Syncer {
             Some(old) => Ok(Script::between(&table, Some(old), new)),
             None => Script::renewing(&table, new),
         };
-        match incremental.and_then(Script::apply) {
-            Ok(()) => {}
+        let is_rewritten = match incremental.and_then(Script::apply) {
+            Ok(()) => old.is_none() || has_lost_hooks,
             Err(error @ Error::TimedOut(..)) => return Err(error),
             // An incremental update fails if someone has changed the table, so replace all of it.
-            Err(_) => Script::between(&table, None, new).apply()?,
-        }
+            Err(_) => {
+                Script::between(&table, None, new).apply()?;
+                true
+            }
+        };
+        *self.rewrites.entry(name).or_default() += u64::from(is_rewritten);
         for route in before.routes.difference(&new.routes) {
             let key = |route: &Route| (route.table, route.destination);
             rtnetlink.remove_route(route, metric)?;

@@ -14,7 +14,7 @@ const KERNEL: Proxy = Proxy::RingwayKernel;
 /// A scenario that is given a running Ringway of its own.
 type Scenario = (&'static str, fn(Cluster<'_>, &Fixture<'_>, Ringway<'_>));
 
-const SCENARIOS: [Scenario; 9] = [
+const SCENARIOS: [Scenario; 10] = [
     ("each_service_is_counted", each_service_is_counted),
     ("a_missed_counter_counts_once", a_missed_counter_counts_once),
     ("checks_drains_and_slow_start", checks_drains_and_slow_start),
@@ -24,6 +24,7 @@ const SCENARIOS: [Scenario; 9] = [
     ),
     ("many_addresses", many_addresses),
     ("a_flushed_ruleset_returns", a_flushed_ruleset_returns),
+    ("a_flow_begun_without_rules", a_flow_begun_without_rules),
     ("killed_and_stopped", killed_and_stopped),
     ("taken_over_by_the_proxy_path", taken_over_by_the_proxy_path),
     ("a_pod_of_calico", a_pod_of_calico),
@@ -283,6 +284,34 @@ fn a_flushed_ruleset_returns(_: Cluster<'_>, s: &Fixture<'_>, ringway: Ringway<'
     eventually("its affinity sets are gone", || {
         !table(s).contains("affinity")
     });
+    stop(ringway);
+}
+
+fn a_flow_begun_without_rules(_: Cluster<'_>, s: &Fixture<'_>, ringway: Ringway<'_>) {
+    let service = s.service(json!({}), &[s.a.ready()]);
+    s.catch_up();
+    // Like a firewall, this table keeps conntrack and NAT at work while ours is gone.
+    s.node.nft(
+        "table inet wall { chain nat { type nat hook prerouting priority 0; ct state new accept; }; }",
+    );
+    let fronts = service.cluster_ip();
+    let flows = ["0.0.0.0:0", "[::]:0"].map(|any| s.pod.enter(|| Udp::at(addr(any))));
+    ringway.while_stopped(|| {
+        s.node.nft("delete table inet ringway-node-services");
+        for (flow, front) in flows.iter().zip(fronts) {
+            eventually("the flow has an entry", || {
+                flow.send(front, "who?");
+                let query = format!("-L -p udp -d {}", front.ip());
+                !s.node.run("conntrack", &query).is_empty()
+            });
+        }
+    });
+    for (flow, front) in flows.iter().zip(fronts) {
+        eventually("the flow is answered", || {
+            flow.try_ask(front, millis(200)).is_some()
+        });
+    }
+    s.node.nft("delete table inet wall");
     stop(ringway);
 }
 

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::time::Duration;
 
 use ringway_host::blocking::BlockingPool;
-use ringway_host::{Transport, conntrack};
+use ringway_host::{Error, Transport, conntrack};
 use ringway_kube::node::dnat::StaleFlows;
 use tokio::time::sleep;
 use tracing::{debug, warn};
@@ -16,22 +16,40 @@ static THREADS: BlockingPool = BlockingPool::new("conntrack", 2);
 /// The pause between two searches for old DNAT connections doubles from the first to the second.
 const SEARCH_INTERVALS: [Duration; 2] = [Duration::from_secs(2), Duration::from_mins(1)];
 
-/// Deletes stale UDP entries. Call it once the host has the rules that made them stale, or their
-/// flows would get the same entries again.
-pub(super) async fn delete_stale(stale: StaleFlows) {
-    if stale.is_empty() {
-        return;
+/// A job that is repeated until it succeeds. Only the first failure in a row is logged.
+#[derive(Default)]
+pub(super) struct Job {
+    has_failed: bool,
+}
+
+impl Job {
+    /// Runs `work` on a thread, and returns whether it succeeded. `risk` says what a failure means.
+    async fn run(
+        &mut self,
+        risk: &str,
+        work: impl FnOnce() -> Result<(), Error> + Send + 'static,
+    ) -> bool {
+        let cause = match THREADS.run(work).await {
+            Ok(result) => result.err().map(|error| error.to_string()),
+            Err(error) => Some(error.to_string()),
+        };
+        if !std::mem::replace(&mut self.has_failed, cause.is_some()) && self.has_failed {
+            warn!(cause, "{risk}; trying again");
+        }
+        !self.has_failed
     }
-    let delete = move || conntrack::delete(Transport::Udp, |entry| stale.contains(entry));
-    let cause = match THREADS.run(delete).await {
-        Ok(Ok(entries)) => return debug!(entries, "deleted stale conntrack entries"),
-        Ok(Err(error)) => error.to_string(),
-        Err(error) => error.to_string(),
+}
+
+/// Deletes stale UDP entries, and returns whether that succeeded. Call it once the host has the rules
+/// that made them stale, or their flows would get the same entries again.
+pub(super) async fn delete_stale(job: &mut Job, stale: StaleFlows) -> bool {
+    let delete = move || {
+        let entries = conntrack::delete(Transport::Udp, |entry| stale.contains(entry))?;
+        debug!(entries, "deleted stale conntrack entries");
+        Ok(())
     };
-    warn!(
-        cause,
-        "UDP flows may stay on endpoints that are gone, until they fall silent"
-    );
+    job.run("UDP flows may stay on endpoints that are gone", delete)
+        .await
 }
 
 /// After the node has left the kernel path, waits for the last connection that was opened on it, and

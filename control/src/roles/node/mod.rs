@@ -20,6 +20,7 @@ use ringway_config::schema::{ServicePath, Settings};
 use ringway_host::Feature;
 use ringway_host::firewall::Filters;
 use ringway_kube::catalog::Catalog;
+use ringway_kube::node::dnat::StaleFlows;
 use ringway_kube::node::host_scan::{HostChanges, HostScan};
 use ringway_kube::node::info::{NodeInfo, Privileges};
 use ringway_kube::node::path::{Path, PathChoice};
@@ -316,18 +317,35 @@ async fn until_applied(host: Option<&Feature>) {
     }
 }
 
-/// Does what has to wait until the host has the rules of an update.
+/// Does what has to wait until the host has the rules of an update, or has its rules back. What fails
+/// is left to the next update, which comes within [`POLL_INTERVAL`].
 async fn follow_up(
     serving: &RefCell<Serving>,
     pending: &PendingAcks,
     host: Option<&Feature>,
     to_plan_again: mpsc::UnboundedSender<Vec<Id>>,
 ) -> ! {
+    // Without rules, no Service takes the kernel path.
+    let Some(host) = host else {
+        std::future::pending().await
+    };
+    let mut rewrites = 0;
+    let mut deletion = conntrack::Job::default();
     loop {
-        pending.updated.notified().await;
+        tokio::select! {
+            () = pending.updated.notified() => {}
+            () = host.until_rewritten(rewrites) => {
+                rewrites = host.rewrites();
+                // A flow that began while the rules were gone has an entry without DNAT.
+                serving.borrow_mut().recheck_flows(StaleFlows::default());
+            }
+        }
         let work = serving.borrow_mut().take_follow_up();
-        until_applied(host).await;
-        conntrack::delete_stale(work.stale_flows).await;
+        until_applied(Some(host)).await;
+        let stale = work.stale_flows;
+        if !stale.is_empty() && !conntrack::delete_stale(&mut deletion, stale.clone()).await {
+            serving.borrow_mut().recheck_flows(stale);
+        }
         if !work.switched.is_empty() {
             sleep(SWITCH_GRACE).await;
             for service in &work.switched {

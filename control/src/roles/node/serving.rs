@@ -147,6 +147,13 @@ impl Serving {
         }
     }
 
+    /// Has the next follow-up look at the flows of every UDP frontend, and at those that are `left`.
+    pub(super) fn recheck_flows(&mut self, left: StaleFlows) {
+        if let Some(rules) = &mut self.rules {
+            rules.dnat.recheck_flows(left);
+        }
+    }
+
     /// Has the next plan of a Service on the kernel path leave the workers out.
     pub(super) fn finish_switch(&mut self, service: &Id) {
         if let Some(served) = self.served.get_mut(service) {

@@ -211,6 +211,13 @@ impl Dnat {
         self.stale_flows.note(old_flows, flows);
     }
 
+    /// Has the next deletion look at every UDP frontend, and at those that a failed one has `left`.
+    pub fn recheck_flows(&mut self, left: StaleFlows) {
+        let present = self.installed.values().flat_map(|it| &it.flows);
+        self.stale_flows
+            .note_again(left, present.cloned().collect());
+    }
+
     /// Removes a shared object with its last user.
     fn release(&mut self, table: &mut Table, shared: Shared) {
         let Entry::Occupied(mut users) = self.users.entry(shared) else {

@@ -26,7 +26,7 @@ pub(super) struct ValidFlows {
 pub(super) type ByFrontend = HashMap<SocketAddr, Arc<ValidFlows>>;
 
 /// The frontends that may have stale entries, each with the flows that are still valid.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct StaleFlows(ByFrontend);
 
 impl Access {
@@ -59,5 +59,48 @@ impl StaleFlows {
         }
         self.0
             .extend(old.into_keys().map(|gone| (gone, Arc::default())));
+    }
+
+    /// Notes all of the `present` frontends, and those that a deletion has `left`. What was valid
+    /// for those then may not be so now.
+    pub(super) fn note_again(&mut self, left: Self, present: ByFrontend) {
+        let left = left
+            .0
+            .into_keys()
+            .map(|frontend| (frontend, Arc::default()));
+        self.0.extend(left.chain(present));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn address(port: u16) -> SocketAddr {
+        SocketAddr::from(([192, 0, 2, 1], port))
+    }
+
+    fn frontend(port: u16, endpoint: u16) -> (SocketAddr, Arc<ValidFlows>) {
+        let valid = ValidFlows {
+            endpoints: [address(endpoint)].into(),
+            access: Access::default(),
+        };
+        (address(port), Arc::new(valid))
+    }
+
+    #[test]
+    fn a_failed_deletion_is_repeated_for_the_endpoints_of_now() {
+        let left = StaleFlows([frontend(1, 10), frontend(2, 20)].into());
+        let mut stale = StaleFlows::default();
+        stale.note_again(left, [frontend(1, 11)].into());
+        let is_stale = |destination, server| {
+            stale.contains(&Entry {
+                client: address(1000),
+                destination: address(destination),
+                server: address(server),
+            })
+        };
+        assert!(is_stale(1, 10) && is_stale(2, 20));
+        assert!(!is_stale(1, 11) && !is_stale(3, 30));
     }
 }
