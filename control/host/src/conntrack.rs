@@ -1,9 +1,9 @@
-//! Lists and deletes conntrack entries, over netlink.
+//! Lists, creates and deletes conntrack entries, over netlink.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
-use netlink_packet_core::{NLA_F_NESTED, NLM_F_DUMP};
+use netlink_packet_core::{NLA_F_NESTED, NLM_F_CREATE, NLM_F_DUMP};
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
 use crate::netlink::{Attributes, Netlink, push_attribute};
@@ -11,10 +11,14 @@ use crate::nftables::query::{NFGENMSG_LEN, ip_address};
 use crate::{Error, IpVersion, Transport, sysctl};
 
 // These are from linux/netfilter/nfnetlink_conntrack.h, which libc lacks.
+const IPCTNL_MSG_CT_NEW: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8;
 const IPCTNL_MSG_CT_GET: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8 | 1;
 const IPCTNL_MSG_CT_DELETE: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8 | 2;
 const CTA_TUPLE_ORIG: u16 = 1;
 const CTA_TUPLE_REPLY: u16 = 2;
+const CTA_STATUS: u16 = 3;
+const CTA_PROTOINFO: u16 = 4;
+const CTA_TIMEOUT: u16 = 7;
 const CTA_ID: u16 = 12;
 const CTA_ZONE: u16 = 18;
 const CTA_FILTER: u16 = 25;
@@ -25,6 +29,24 @@ const CTA_PROTO_SRC_PORT: u16 = 2;
 const CTA_PROTO_DST_PORT: u16 = 3;
 const CTA_FILTER_ORIG_FLAGS: u16 = 1;
 const CTA_FILTER_FLAG_PROTO_NUM: u32 = 1 << 3;
+const CTA_PROTOINFO_TCP: u16 = 1;
+const CTA_PROTOINFO_TCP_STATE: u16 = 1;
+const CTA_PROTOINFO_TCP_FLAGS_ORIGINAL: u16 = 4;
+const CTA_PROTOINFO_TCP_FLAGS_REPLY: u16 = 5;
+
+// These are from linux/netfilter/nf_conntrack_common.h and nf_conntrack_tcp.h.
+const IPS_SEEN_REPLY: u32 = 1 << 1;
+const IPS_ASSURED: u32 = 1 << 2;
+const IPS_CONFIRMED: u32 = 1 << 3;
+const IP_CT_TCP_FLAG_BE_LIBERAL: u8 = 8;
+
+/// A state of `enum tcp_conntrack`.
+#[derive(Clone, Copy)]
+pub enum TcpState {
+    Established = 3,
+    /// The last packets still pass, and a SYN begins a new entry.
+    TimeWait = 7,
+}
 
 /// A tracked connection or flow.
 pub struct Entry {
@@ -64,6 +86,33 @@ pub fn delete(transport: Transport, test: impl Fn(&Entry) -> bool) -> Result<usi
     Ok(requests.len())
 }
 
+/// Creates an entry without NAT for each TCP connection from a client to a server, or updates the
+/// one that it has. The NAT chains never see its packets, since it counts as answered.
+pub fn create(
+    state: TcpState,
+    connections: impl IntoIterator<Item = (SocketAddr, SocketAddr)>,
+) -> Result<(), Error> {
+    let failed = |error| Error::system("create conntrack entries", error);
+    let (name, default) = match state {
+        TcpState::Established => ("established", 432_000),
+        TcpState::TimeWait => ("time_wait", 120),
+    };
+    let seconds = sysctl::read(&format!("net/netfilter/nf_conntrack_tcp_timeout_{name}"));
+    let seconds = seconds.map_or(default, |it| it as u32);
+    let socket = Netlink::open(NETLINK_NETFILTER).map_err(failed)?;
+    for (client, server) in connections {
+        let request = creation(client, server, state, seconds);
+        match socket.request(IPCTNL_MSG_CT_NEW, NLM_F_CREATE, &request) {
+            // A packet may create the entry meanwhile, or a translated one may have the reply's tuple.
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
+                return Err(failed(error));
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
 fn for_each(transport: Transport, mut each: impl FnMut(Entry, Attributes<'_>)) -> io::Result<()> {
     let socket = Netlink::open(NETLINK_NETFILTER)?;
     for version in sysctl::versions() {
@@ -82,11 +131,6 @@ fn for_each(transport: Transport, mut each: impl FnMut(Entry, Attributes<'_>)) -
 /// Builds a query for one protocol. The kernel filters the dump, as a table can have a million
 /// entries.
 fn query(version: IpVersion, transport: Transport) -> Vec<u8> {
-    let attribute = |kind, payload: &[u8]| {
-        let mut bytes = Vec::new();
-        push_attribute(&mut bytes, kind, payload);
-        bytes
-    };
     let number = attribute(CTA_PROTO_NUM, &[transport as u8]);
     let protocol = attribute(CTA_TUPLE_PROTO | NLA_F_NESTED, &number);
     let flags = CTA_FILTER_FLAG_PROTO_NUM.to_ne_bytes();
@@ -110,13 +154,63 @@ fn deletion(version: IpVersion, entry: Attributes<'_>) -> Vec<u8> {
     request
 }
 
+fn creation(client: SocketAddr, server: SocketAddr, state: TcpState, seconds: u32) -> Vec<u8> {
+    // Conntrack has missed the handshake with its window scale, so it must not check the windows.
+    let flags_and_mask = [IP_CT_TCP_FLAG_BE_LIBERAL; 2];
+    let tcp = [
+        attribute(CTA_PROTOINFO_TCP_STATE, &[state as u8]),
+        attribute(CTA_PROTOINFO_TCP_FLAGS_ORIGINAL, &flags_and_mask),
+        attribute(CTA_PROTOINFO_TCP_FLAGS_REPLY, &flags_and_mask),
+    ];
+    let tcp = attribute(CTA_PROTOINFO_TCP | NLA_F_NESTED, &tcp.concat());
+    let status = IPS_SEEN_REPLY | IPS_ASSURED | IPS_CONFIRMED;
+    [
+        header(IpVersion::of(client.ip())),
+        attribute(CTA_TUPLE_ORIG | NLA_F_NESTED, &tcp_tuple(client, server)),
+        attribute(CTA_TUPLE_REPLY | NLA_F_NESTED, &tcp_tuple(server, client)),
+        attribute(CTA_STATUS, &status.to_be_bytes()),
+        attribute(CTA_TIMEOUT, &seconds.to_be_bytes()),
+        attribute(CTA_PROTOINFO | NLA_F_NESTED, &tcp),
+    ]
+    .concat()
+}
+
+fn tcp_tuple(from: SocketAddr, to: SocketAddr) -> Vec<u8> {
+    let (source, destination) = address_attributes(IpVersion::of(from.ip()));
+    let ip = |kind, ip| match ip {
+        IpAddr::V4(ip) => attribute(kind, &ip.octets()),
+        IpAddr::V6(ip) => attribute(kind, &ip.octets()),
+    };
+    let ips = [ip(source, from.ip()), ip(destination, to.ip())];
+    let ports = [
+        attribute(CTA_PROTO_NUM, &[Transport::Tcp as u8]),
+        attribute(CTA_PROTO_SRC_PORT, &from.port().to_be_bytes()),
+        attribute(CTA_PROTO_DST_PORT, &to.port().to_be_bytes()),
+    ];
+    [
+        attribute(CTA_TUPLE_IP | NLA_F_NESTED, &ips.concat()),
+        attribute(CTA_TUPLE_PROTO | NLA_F_NESTED, &ports.concat()),
+    ]
+    .concat()
+}
+
+fn attribute(kind: u16, payload: &[u8]) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    push_attribute(&mut bytes, kind, payload);
+    bytes
+}
+
+/// Returns `CTA_IP_V4_SRC` and `_DST`, or `CTA_IP_V6_SRC` and `_DST`.
+fn address_attributes(version: IpVersion) -> (u16, u16) {
+    version.pick((1, 2), (3, 4))
+}
+
 fn header(version: IpVersion) -> Vec<u8> {
     vec![version.pick(libc::AF_INET, libc::AF_INET6) as u8, 0, 0, 0]
 }
 
 fn entry(version: IpVersion, transport: Transport, attributes: Attributes<'_>) -> Option<Entry> {
-    // These are `CTA_IP_V4_SRC` and `_DST`, or `CTA_IP_V6_SRC` and `_DST`.
-    let (source, destination) = version.pick((1, 2), (3, 4));
+    let (source, destination) = address_attributes(version);
     let address = |tuple, ip, port| {
         let tuple = attributes.get(tuple)?;
         let ports = tuple.get(CTA_TUPLE_PROTO)?;

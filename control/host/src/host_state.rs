@@ -222,6 +222,10 @@ impl Feature {
             .request(|pending| drop(pending.features.remove(self.name)));
     }
 
+    pub fn is_suspended(&self) -> bool {
+        self.host_state.is_suspended()
+    }
+
     /// Returns the name of the feature's tables.
     pub fn table_name(&self) -> String {
         self.host_state.instance().table(self.name)

@@ -20,6 +20,7 @@ pub mod nftables;
 mod orphans;
 pub mod process;
 mod ruleset;
+pub mod sock_diag;
 mod sync;
 pub mod sysctl;
 pub mod tc_programs;

@@ -13,6 +13,16 @@ use crate::{Chain, Element, Error, Family, MapValue, NftExpr, Ruleset, Set, Tabl
 /// not the abstract socket of earlier builds (see `lock`).
 pub(crate) const MARKER_CHAIN: &str = "netlink_lock";
 
+/// Replaces the elements of a dynamic set in an `inet` table, in one transaction. A ruleset cannot do
+/// that, since it does not know which elements the rules have deleted.
+pub fn refill(table: &str, set: &NftExpr, elements: &[NftExpr]) -> Result<(), Error> {
+    let mut script = format!("flush set inet {table} {set}\n");
+    if let Some(list) = list(elements.iter().map(NftExpr::to_string)) {
+        let _ = writeln!(script, "add element inet {table} {set} {list}");
+    }
+    Script(script).apply()
+}
+
 /// The commands of one transaction.
 #[derive(Default)]
 pub(crate) struct Script(String);

@@ -17,6 +17,7 @@ use ringway_lb::ListenAddress;
 use super::frontends::Frontend;
 use super::host_scan::Bridge;
 use super::syntax::{NOT_SYN, address_type, from, frontends_type, set, to};
+use super::tracking::TRACKED;
 
 /// How long the `looped` sets remember an idle flow between us and a process on this host. Packets
 /// that the host sends pass no hook that can look up a socket before routing, so the rules match
@@ -83,7 +84,8 @@ impl Capture {
     ///
     /// With `beside_dnat`, a proxied address may still have connections from its time on the kernel
     /// path. Only conntrack can tell those, so a TCP packet that belongs to none of our sockets
-    /// passes conntrack before it is captured, and our bound ports are tracked.
+    /// passes conntrack before it is captured, and our bound ports are tracked. So are the
+    /// connections in the [`TRACKED`] sets.
     pub(super) fn table(&self, beside_dnat: bool, bridges_generation: u64) -> Table {
         let mut table = Table::default();
         for version in IpVersion::BOTH {
@@ -95,6 +97,9 @@ impl Capture {
             let end = nft!("{} . inet_service", address);
             let flags = "flags dynamic, timeout; size 1048576";
             let flows = nft!("type {} . {} . inet_proto; {}", end, end, flags);
+            if beside_dnat {
+                table.dynamic_set(set(version, TRACKED), flows.clone());
+            }
             table.dynamic_set(set(version, "looped"), flows);
         }
         let mut add = |name: &'static str, chain| table.chains.insert(nft!("{}", name), chain);
@@ -166,9 +171,13 @@ impl Capture {
             // Do not capture our own connections to an endpoint on this host, which may have the
             // same address and port as its Service.
             nft!("iif lo meta {} accept", ours),
-            // This matches any protocol, so that ICMP errors arrive too.
-            nft!("socket {} socket wildcard 0 {}", ours, take),
         ];
+        if beside_dnat {
+            rules.extend(end_tracking());
+            rules.extend(IpVersion::BOTH.map(|it| self.tracked_arriving(it)).concat());
+        }
+        // This matches any protocol, so that ICMP errors arrive too.
+        rules.push(nft!("socket {} socket wildcard 0 {}", ours, take));
         for version in IpVersion::BOTH {
             rules.push(nft!(
                 "{} {}",
@@ -198,7 +207,7 @@ impl Capture {
             // A client may reach a host-network pod directly, from an address and port that we once
             // used on its behalf. Remove that flow from `looped`, or the pod's replies would be
             // diverted to us.
-            let forget = forget(version, &reply_flow(version));
+            let forget = forget(version, "looped", &reply_flow(version));
             rules.extend(FLOW_STARTS.map(|start| nft!("{} iif != lo {}", start, forget)));
         }
         rules
@@ -228,6 +237,11 @@ impl Capture {
             let remember = remember(version, &reply_flow(version));
             rules.push(nft!("{} {} {}", to_host, TCP_OR_UDP, remember));
         }
+        if beside_dnat {
+            rules.extend(end_tracking());
+            let tracked = IpVersion::BOTH.map(|it| is_tracked(it, &reply_flow(it)));
+            rules.extend(tracked.map(|tracked| nft!("meta {} {} accept", ours, tracked)));
+        }
         rules.push(nft!("meta {} notrack accept", ours));
         for version in IpVersion::BOTH {
             let flow = flow(version);
@@ -235,6 +249,13 @@ impl Capture {
             let is_looped = nft!("{} {} @{}", TCP_OR_UDP, flow, looped);
             let captured = to(version, "captured");
             if beside_dnat {
+                // This does not rely on `looped`, which is empty in a table that was put back.
+                rules.push(nft!(
+                    "{} {} {}",
+                    is_tracked(version, &flow),
+                    remember(version, &flow),
+                    mark(self.marks.divert)
+                ));
                 rules.push(nft!(
                     "{} {} {} != @{} accept",
                     NOT_SYN,
@@ -246,7 +267,7 @@ impl Capture {
             rules.extend([
                 nft!("{} accept", to_own_cluster_ip(version)),
                 nft!("{} {}", captured, divert),
-                nft!("{} {}", FLOW_STARTS[0], forget(version, &flow)),
+                nft!("{} {}", FLOW_STARTS[0], forget(version, "looped", &flow)),
                 nft!("{} {} {}", is_looped, remember(version, &flow), divert),
                 nft!("{} goto refuse_new", to(version, "closed")),
                 nft!("{} {}", to(version, "bound"), self.pass_bound(beside_dnat)),
@@ -259,6 +280,18 @@ impl Capture {
             ]);
         }
         rules
+    }
+
+    /// Delivers the packets of a [`TRACKED`] connection without `notrack`.
+    fn tracked_arriving(&self, version: IpVersion) -> [NftExpr; 2] {
+        let tracked = is_tracked(version, &flow(version));
+        let deliver = mark(self.marks.deliver);
+        let ours = has_mark(self.marks.untracked);
+        [
+            nft!("{} socket {} {}", tracked, ours, deliver),
+            // A socket's mark cannot be read in FIN-WAIT-2 or TIME-WAIT.
+            nft!("{} socket transparent 1 {}", tracked, deliver),
+        ]
     }
 
     fn input(&self) -> Vec<NftExpr> {
@@ -351,7 +384,7 @@ fn has_mark(bit: u32) -> NftExpr {
     nft!("mark & {} == {}", bit, bit)
 }
 
-/// A packet's key in `looped`.
+/// A packet's key in `looped` and in [`TRACKED`].
 fn flow(version: IpVersion) -> NftExpr {
     nft!(
         "{} saddr . th sport . {} daddr . th dport . meta l4proto",
@@ -369,6 +402,17 @@ fn reply_flow(version: IpVersion) -> NftExpr {
     )
 }
 
-fn forget(version: IpVersion, key: &NftExpr) -> NftExpr {
-    nft!("delete @{} {{ {} }}", set(version, "looped"), *key)
+fn is_tracked(version: IpVersion, key: &NftExpr) -> NftExpr {
+    nft!("{} {} @{}", NOT_SYN, *key, set(version, TRACKED))
+}
+
+/// Takes a SYN's ports out of [`TRACKED`], since it begins another connection.
+fn end_tracking() -> Vec<NftExpr> {
+    let rule = |version, key| nft!("{} {}", FLOW_STARTS[0], forget(version, TRACKED, &key));
+    let rules = IpVersion::BOTH.map(|it| [rule(it, flow(it)), rule(it, reply_flow(it))]);
+    rules.concat()
+}
+
+fn forget(version: IpVersion, name: &'static str, key: &NftExpr) -> NftExpr {
+    nft!("delete @{} {{ {} }}", set(version, name), *key)
 }

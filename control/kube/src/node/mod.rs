@@ -11,3 +11,4 @@ pub mod rules;
 mod syntax;
 #[cfg(test)]
 mod tests;
+pub mod tracking;

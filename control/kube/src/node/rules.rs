@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use ringway_host::{Chain, Family, Feature, HostState, Ruleset, nft, nftables};
+use ringway_host::{Chain, Family, Feature, HostState, Marks, Ruleset, nft, nftables};
 use ringway_lb::Networks;
 
 use super::capture::{Capture, SetEntry};
@@ -75,6 +75,10 @@ impl NodeRules {
         }
     }
 
+    pub fn marks(&self) -> Marks {
+        self.capture.marks
+    }
+
     pub fn update(&mut self, layout: Layout, changes: Changes) {
         let Changes {
             removed,
@@ -124,14 +128,13 @@ impl NodeRules {
 
         let table = state.table(Family::Inet);
         table.chains.insert(nft!("{}", REFUSE), refuse_chain());
-        let mut all = self.capture.table(true, 0);
+        let mut unwanted = self.capture.table(true, 0);
         if proxy {
-            all.sets.clear();
+            let wanted = self.capture.table(kernel, self.bridges_generation);
+            unwanted.exclude(&wanted);
+            table.include(wanted);
         }
-        table.exclude(&all);
-        if proxy {
-            table.include(self.capture.table(kernel, self.bridges_generation));
-        }
+        table.exclude(&unwanted);
         if kernel {
             dnat::declare(table, &layout.pods);
         } else {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use ringway_host::blocking::BlockingPool;
 use ringway_host::{Error, Transport, conntrack};
 use ringway_kube::node::dnat::StaleFlows;
+use ringway_kube::node::tracking::ProxySockets;
 use tokio::time::sleep;
 use tracing::{debug, warn};
 
@@ -52,22 +53,34 @@ pub(super) async fn delete_stale(job: &mut Job, stale: StaleFlows) -> bool {
         .await
 }
 
-/// After the node has left the kernel path, waits for the last connection that was opened on it, and
-/// then lets the rules of that path go.
+/// Puts the proxy's open connections into conntrack, and returns whether that succeeded. Call it once
+/// `table` has the rules of both paths.
+pub(super) async fn track(job: &mut Job, sockets: ProxySockets, table: String) -> bool {
+    let track = move || {
+        let sockets = sockets.track(&table)?;
+        debug!(sockets, "put the proxy's open connections into conntrack");
+        Ok(())
+    };
+    job.run(
+        "the host's filter may stall open proxied connections",
+        track,
+    )
+    .await
+}
+
+/// After the node has left the kernel path, waits for the last connection that was opened on it or
+/// tracked for it, and then lets the rules of that path go.
 pub(super) async fn retire_kernel_path(serving: &RefCell<Serving>) -> ! {
     let [first, longest] = SEARCH_INTERVALS;
     let mut interval = first;
     loop {
         sleep(interval).await;
-        let Some(frontends) = serving.borrow().frontends_with_old_dnat() else {
+        let Some(sockets) = serving.borrow().sockets_beside_old_dnat() else {
             interval = first;
             continue;
         };
         interval = longest.min(2 * interval);
-        let is_ours = move |entry: &conntrack::Entry| {
-            entry.server != entry.destination && frontends.contains(&entry.destination)
-        };
-        let search = THREADS.run(move || conntrack::any(Transport::Tcp, is_ours));
+        let search = THREADS.run(move || sockets.has_any_in_conntrack());
         if let Ok(Ok(false)) = search.await {
             serving.borrow_mut().forget_old_dnat();
         }

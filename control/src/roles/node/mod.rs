@@ -331,6 +331,7 @@ async fn follow_up(
     };
     let mut rewrites = 0;
     let mut deletion = conntrack::Job::default();
+    let mut tracking = conntrack::Job::default();
     loop {
         tokio::select! {
             () = pending.updated.notified() => {}
@@ -338,6 +339,7 @@ async fn follow_up(
                 rewrites = host.rewrites();
                 // A flow that began while the rules were gone has an entry without DNAT.
                 serving.borrow_mut().recheck_flows(StaleFlows::default());
+                serving.borrow_mut().track_again();
             }
         }
         let work = serving.borrow_mut().take_follow_up();
@@ -352,6 +354,15 @@ async fn follow_up(
                 serving.borrow_mut().finish_switch(service);
             }
             let _ = to_plan_again.send(work.switched);
+        }
+        // This follows the grace, so it includes the last handshakes. A suspension ends in a rewrite.
+        if work.must_track && !host.is_suspended() {
+            let sockets = serving.borrow().sockets_to_track();
+            if let Some(sockets) = sockets
+                && !conntrack::track(&mut tracking, sockets, host.table_name()).await
+            {
+                serving.borrow_mut().track_again();
+            }
         }
     }
 }

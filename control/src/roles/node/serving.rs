@@ -1,8 +1,7 @@
 //! Plans the Services that changed, and applies the difference from their last plans.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::mem::take;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,9 +15,10 @@ use ringway_kube::node::dnat::StaleFlows;
 use ringway_kube::node::frontends::{Claims, Frontend};
 use ringway_kube::node::host_scan::Bridge;
 use ringway_kube::node::info::NodeInfo;
-use ringway_kube::node::path::Path;
+use ringway_kube::node::path::{Path, PathChoice};
 use ringway_kube::node::plan::{Plan, Planner};
 use ringway_kube::node::rules::{Changes, InUse, Layout, NodeRules};
+use ringway_kube::node::tracking::ProxySockets;
 use ringway_kube::objects::{Id, Service};
 use ringway_kube::sync_status::PathCounts;
 use ringway_kube::translate::ResourceNames;
@@ -57,7 +57,10 @@ pub(super) struct Serving {
     switched: Vec<Id>,
     /// The paths that have rules on the host. One that no Service takes may still have connections.
     in_use: InUse,
-    usual_path: Path,
+    /// What the last update chose the paths by.
+    paths: PathChoice,
+    /// Whether the next follow-up puts the proxy's open connections into conntrack.
+    must_track: bool,
     has_begun: bool,
 }
 
@@ -77,6 +80,7 @@ pub(super) struct FollowUp {
     pub(super) stale_flows: StaleFlows,
     /// The Services whose listeners the workers can then let go of.
     pub(super) switched: Vec<Id>,
+    pub(super) must_track: bool,
 }
 
 impl Serving {
@@ -96,7 +100,8 @@ impl Serving {
             unbound: HashMap::new(),
             ramping: HashMap::new(),
             switched: Vec::new(),
-            usual_path: Path::Proxy,
+            paths: PathChoice::default(),
+            must_track: false,
             has_begun: false,
         }
     }
@@ -144,6 +149,7 @@ impl Serving {
                 .map(|it| take(&mut it.dnat.stale_flows))
                 .unwrap_or_default(),
             switched: take(&mut self.switched),
+            must_track: take(&mut self.must_track),
         }
     }
 
@@ -161,15 +167,32 @@ impl Serving {
         }
     }
 
-    /// If only old connections keep the rules of the kernel path on the host, returns the addresses
-    /// that those may go to.
-    pub(super) fn frontends_with_old_dnat(&self) -> Option<HashSet<SocketAddr>> {
-        let is_left = self.has_begun && self.in_use.kernel && self.usual_path == Path::Proxy;
+    pub(super) fn track_again(&mut self) {
+        self.must_track = true;
+    }
+
+    /// Returns the proxy's sockets, if they may have a filter to pass and may be tracked.
+    pub(super) fn sockets_to_track(&self) -> Option<ProxySockets> {
+        let is_ruled_out = self.paths.settings_needing_proxy.contains(&"notrack");
+        let is_due = self.in_use.proxy && self.paths.usual() == Path::Kernel && !is_ruled_out;
+        is_due.then(|| self.sockets())?
+    }
+
+    /// Returns the same, if only old connections keep the rules of the kernel path on the host.
+    pub(super) fn sockets_beside_old_dnat(&self) -> Option<ProxySockets> {
+        let is_left = self.has_begun && self.in_use.kernel && self.paths.usual() == Path::Proxy;
+        is_left.then(|| self.sockets())?
+    }
+
+    fn sockets(&self) -> Option<ProxySockets> {
         let tcp = self
             .claims
             .frontends()
             .filter(|it| it.protocol == Transport::Tcp);
-        is_left.then(|| tcp.map(|frontend| frontend.address).collect())
+        Some(ProxySockets {
+            marks: self.rules.as_ref()?.marks(),
+            frontends: tcp.map(|frontend| frontend.address).collect(),
+        })
     }
 
     /// Has the next update remove the rules of the kernel path, unless the node is back on it.
@@ -191,9 +214,12 @@ impl Serving {
         let is_large = catalog.changed().nth(LARGE_UPDATE).is_some();
         let changes = self.plan_changed(catalog, node, defaults, reconciler);
 
-        self.usual_path = node.paths.usual();
-        self.in_use.kernel |= self.usual_path == Path::Kernel;
-        self.in_use.proxy = self.usual_path == Path::Proxy
+        if self.paths != node.paths {
+            self.paths = node.paths.clone();
+            self.must_track = true;
+        }
+        self.in_use.kernel |= self.paths.usual() == Path::Kernel;
+        self.in_use.proxy = self.paths.usual() == Path::Proxy
             || self.served.len() > self.in_kernel
             || self.in_use.proxy && self.may_have_connections();
         if let Some(rules) = &mut self.rules {

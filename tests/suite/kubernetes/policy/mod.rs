@@ -12,5 +12,6 @@ mod node;
 mod proxy_only;
 mod queue;
 mod switching;
+mod tracking;
 mod ufw;
 mod verdicts;

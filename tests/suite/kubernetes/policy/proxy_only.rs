@@ -230,7 +230,7 @@ fn annotated<'a>(node: &'a Node<'_>, annotations: Value) -> KubeService<'a> {
 }
 
 /// Creates the same with one TCP port, which sends PROXY headers.
-fn with_header<'a>(node: &'a Node<'_>) -> KubeService<'a> {
+pub(super) fn with_header<'a>(node: &'a Node<'_>) -> KubeService<'a> {
     let mut patch = labelled();
     patch["metadata"]["annotations"] = json!({"ringway/send-proxy": "v2"});
     patch["spec"] = json!({"ports": [KubeService::ports(80)[0]]});

@@ -86,6 +86,9 @@ fn comes_and_goes(
 
     await_path("proxy");
     let mut connections = open_all();
+    for (from, fronts) in services.iter().flat_map(|it| ways_with_a_policy(node, it)) {
+        connections.extend(fronts.map(|front| open(from, front)));
+    }
     expect_alive(&connections);
 
     let arrive = || {
@@ -93,9 +96,8 @@ fn comes_and_goes(
         await_path("kernel");
     };
     if filter == Filter::Ufw {
-        // ufw drops the packets of proxied connections, which are untracked.
+        // Until Ringway has noticed it, ufw drops the handshakes of proxied connections.
         arrive();
-        connections.clear();
     } else {
         during(connect_all, arrive);
     }
@@ -124,5 +126,17 @@ fn ways<'a>(node: &Node<'a>, services: &Services<'a>) -> [(Caller<'a>, Fronts); 
         (host, public.load_balancer_ip()),
         (client, node.node_port(public)),
         (client, public.load_balancer_ip()),
+    ]
+}
+
+/// Lists callers and addresses that a policy of the caller or of the endpoint allows.
+fn ways_with_a_policy<'a>(node: &Node<'a>, services: &Services<'a>) -> [(&'a Host, Fronts); 5] {
+    let (frontend, control) = (&services.pods.frontend.host, &node.net.control);
+    [
+        (frontend, services.private.cluster_ip()),
+        (frontend, services.remote.cluster_ip()),
+        (frontend, node.node_port(&services.remote)),
+        (control, services.private.load_balancer_ip()),
+        (control, node.node_port(&services.private_local)),
     ]
 }
