@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::offload::{self, Offload};
+use super::offered::{self, Offload};
 use super::turn_buffer::{DatagramList, Payload, TurnBuffer};
 use super::{OverflowMeter, header};
 use crate::addr::Protocol;
@@ -168,7 +168,7 @@ impl Flow {
             bytes: [0; Direction::COUNT],
             opened: cx.now,
             offload: None,
-            offload_after: offload::MIN_REQUESTS,
+            offload_after: offered::MIN_REQUESTS,
             path,
             permit,
         };

@@ -10,6 +10,7 @@ mod flow;
 mod handover;
 mod header;
 mod lifecycle;
+mod offered;
 mod offload;
 mod overflow;
 mod source;

@@ -9,36 +9,19 @@ use ringway_offload::{Endpoints, Entry, Offer, State};
 
 use super::Flows;
 use super::flow::Flow;
+use super::offered::{MIN_REQUESTS, Offload};
 use crate::addr::Protocol;
 use crate::balance::Step;
 use crate::context::Context;
 use crate::io::{Io, Syscalls};
-use crate::offload::{CHECK_INTERVAL, Counted, note_of, time_of};
+use crate::offload::{Counted, note_of, time_of};
 use crate::report::Session;
 use crate::side::Side;
 use crate::stats::{Direction, NotOffloaded};
 use crate::time::Time;
 
-/// A flow is offered after this many requests, if it has had a reply.
-pub(super) const MIN_REQUESTS: u32 = 4;
-
-/// An offer is withdrawn after this many checks that found the relay still at work both ways.
-const MAX_BUSY_CHECKS: u8 = 3;
-
 /// The `offload_after` of a flow that stays in the relay.
 const NEVER: u32 = u32::MAX;
-
-pub(super) struct Offload {
-    entry: Entry,
-    /// Set once the programs have been seen to carry the flow.
-    counted: Option<Counted>,
-    /// The table's count of route changes at the offer. The programs learn a flow's devices once.
-    route_changes: u32,
-    next_check: Time,
-    busy_checks: u8,
-    /// The flow's counts at the last of those checks, or at the offer.
-    bytes: [u64; Direction::COUNT],
-}
 
 impl Flows {
     /// Counts what the kernel has forwarded, and takes back the flows that it may not keep. Call it
@@ -64,14 +47,7 @@ impl Flows {
 
     pub(super) fn follow_offload<I>(&mut self, cx: &Context<I>, slot: u32, entry: Entry) {
         let flow = self.table.flow(slot);
-        flow.offload = Some(Box::new(Offload {
-            route_changes: entry.table().route_changes(),
-            entry,
-            counted: None,
-            next_check: cx.now + CHECK_INTERVAL,
-            busy_checks: 0,
-            bytes: flow.bytes,
-        }));
+        flow.offload = Some(Box::new(Offload::new(entry, flow.bytes, cx.now)));
         self.offloaded.insert(slot);
     }
 }
@@ -196,26 +172,5 @@ impl Flow {
     fn stay_in_relay(&mut self, cause: NotOffloaded) {
         self.path.listener.state.stats.not_offloaded[cause].add(1);
         self.offload_after = NEVER;
-    }
-}
-
-impl Offload {
-    /// Whether the programs have not taken the flow, and never will.
-    fn has_no_path(&mut self, now: Time, bytes: [u64; Direction::COUNT]) -> bool {
-        if self.counted.is_some() {
-            return false;
-        }
-        if now >= self.next_check && bytes.iter().zip(self.bytes).all(|(&new, old)| new > old) {
-            self.next_check = now + CHECK_INTERVAL;
-            self.busy_checks += 1;
-            self.bytes = bytes;
-        }
-        self.busy_checks >= MAX_BUSY_CHECKS || self.entry.state() == State::Withdrawn
-    }
-
-    /// Whether the flow's packets may leave by other devices now.
-    fn is_outdated(&self) -> bool {
-        self.entry.table().route_changes() != self.route_changes
-            || self.counted.is_some() && self.entry.state() == State::Withdrawn
     }
 }
