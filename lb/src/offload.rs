@@ -34,7 +34,13 @@ pub(crate) struct Counted(Arc<ListenerState>);
 
 /// Takes over a flow whose process has died, and gives it new sockets. Pass the result to
 /// [`adopt`](crate::DataPlane::adopt). A flow that cannot be recovered is ended.
-pub fn recover(table: &Arc<Table>, index: u32) -> Option<(Record, Vec<OwnedFd>)> {
+///
+/// `reservation` keeps new connections off the flow's port until its own socket has that.
+pub fn recover(
+    table: &Arc<Table>,
+    index: u32,
+    reservation: Option<OwnedFd>,
+) -> Option<(Record, Vec<OwnedFd>)> {
     let Orphan { entry, note, age } = Entry::orphan(table, index)?;
     let mut record: Record = serde_json::from_slice(&note).ok()?;
     record.backend.as_ref()?;
@@ -58,6 +64,8 @@ pub fn recover(table: &Arc<Table>, index: u32) -> Option<(Record, Vec<OwnedFd>)>
                 mark: 0,
                 mirror: None,
             };
+            // Unlike a TCP socket in repair mode, this one cannot share the port.
+            drop(reservation);
             let socket = Kernel.dial(Protocol::Udp, from, legs[1].remote).ok()?;
             for side in [0, 1] {
                 entry.take_counts(side);

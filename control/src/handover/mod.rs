@@ -27,6 +27,7 @@ mod stale;
 mod workers;
 
 use std::fmt;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use ringway_lb::{DataPlane, Protocol, offload};
@@ -81,9 +82,17 @@ impl Handover {
         }
     }
 
-    /// Adopts offloaded sessions whose process has died, by their places in the table.
-    pub(crate) fn recover(&self, table: &Arc<Table>, indices: &[u32], adopted: &mut Transferred) {
-        let recovered = indices.iter().filter_map(|&it| offload::recover(table, it));
+    /// Adopts offloaded sessions whose process has died, by their places in the table. Each comes
+    /// with the socket that reserves its port.
+    pub(crate) fn recover(
+        &self,
+        table: &Arc<Table>,
+        orphans: Vec<(u32, Option<OwnedFd>)>,
+        adopted: &mut Transferred,
+    ) {
+        let recovered = orphans
+            .into_iter()
+            .filter_map(|(index, reservation)| offload::recover(table, index, reservation));
         let (records, sockets): (Vec<_>, Vec<_>) = recovered.unzip();
         let unsent = [0; 2];
         let sessions = records.into_iter().map(|record| Session { record, unsent });

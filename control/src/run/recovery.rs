@@ -24,12 +24,11 @@ impl Process {
             loop {
                 let lifecycle = &self.state.lifecycle;
                 lifecycle.wait_for(|phase| phase == Phase::Serving).await;
-                let indices = running.take_orphans(BATCH);
-                if indices.is_empty() {
+                let orphans = running.take_orphans(BATCH);
+                if orphans.is_empty() {
                     break;
                 }
-                self.handover
-                    .recover(&running.table, &indices, &mut adopted);
+                self.handover.recover(&running.table, orphans, &mut adopted);
                 yield_now().await;
             }
             if !adopted.is_empty() {

@@ -144,12 +144,12 @@ impl Running {
     }
 
     /// Takes up to `limit` of those records. There are none once a successor shares the maps.
-    pub(crate) fn take_orphans(&self, limit: usize) -> Vec<u32> {
+    pub(crate) fn take_orphans(&self, limit: usize) -> Vec<(u32, Option<OwnedFd>)> {
         let mut orphans = self.orphans.lock();
         if self.lock.is_shared() {
             orphans.clear();
         }
-        let all = std::iter::from_fn(|| Some(orphans.pop_first()?.0));
+        let all = std::iter::from_fn(|| orphans.pop_first());
         all.take(limit).collect()
     }
 
