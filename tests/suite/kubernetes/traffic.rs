@@ -81,7 +81,9 @@ fn masquerading_keeps_a_port_privileged(s: &Fixture<'_>) {
             .unwrap();
         conn.read_line();
         let family = if front.is_ipv4() { "-4" } else { "-6" };
-        let privileged = s.a.host.run("ss", &format!("{family} -Htn dport lt :1024"));
+        // Other scenarios have the pod dial port 80 meanwhile.
+        let filter = format!("dport lt :1024 and sport = :{}", TARGET_PORTS[0]);
+        let privileged = s.a.host.run("ss", &format!("{family} -Htn {filter}"));
         assert_eq!(privileged.is_empty(), s.by_path(true, false));
     }
 }
