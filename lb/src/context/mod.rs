@@ -10,6 +10,7 @@ mod pipes;
 mod placement;
 mod port_shard;
 mod port_shortage;
+mod reply_times;
 mod shared;
 mod source_ports;
 mod timers;
@@ -27,6 +28,7 @@ use self::pipes::Pipes;
 pub(crate) use self::placement::Endpoints;
 pub(crate) use self::port_shard::{PortShard, Retirement};
 use self::port_shortage::PortShortages;
+pub(crate) use self::reply_times::ReplyTimes;
 pub(crate) use self::shared::Shared;
 use self::source_ports::SourcePorts;
 use self::timers::Timers;
@@ -56,6 +58,7 @@ pub(crate) struct Context<I> {
     pub(crate) handshake_queue: HandshakeQueue,
     /// Whether this turn submits its sends together, and not with a system call each.
     pub(crate) batches_sends: bool,
+    pub(crate) reply_times: ReplyTimes,
     /// Deferred reads. They start in order at the end of the turn, while free buffers last.
     pub(crate) parked: VecDeque<Token>,
     /// This worker's connections that wait in a pool's queue, and should try for a backend again.
@@ -78,6 +81,7 @@ impl<I: Io> Context<I> {
             scratch: Scratch::default(),
             handshake_queue: HandshakeQueue::default(),
             batches_sends: false,
+            reply_times: ReplyTimes::default(),
             parked: VecDeque::new(),
             woken_waiters: Vec::new(),
             port_shortages: PortShortages::default(),

@@ -36,6 +36,8 @@ pub(super) struct Relay {
     pub(super) bytes: [u64; Direction::COUNT],
     pub(super) last_active: Time,
     backoff: SenderBackoff,
+    /// Whether the last read was the client's.
+    awaits_reply: bool,
     pub(super) first_fin: Option<Side>,
     /// Whether all data and both FINs have been handed to the kernel, and the sockets stay open
     /// only until they are acknowledged.
@@ -135,6 +137,7 @@ impl Relay {
             bytes: [0; Direction::COUNT],
             last_active: now,
             backoff: SenderBackoff::new(now),
+            awaits_reply: false,
             first_fin: None,
             has_lingered: false,
             fault: None,
@@ -188,6 +191,9 @@ impl Relay {
     ) {
         if !more {
             self.end_mut(from).reading = Reading::Idle;
+        }
+        if mem::replace(&mut self.awaits_reply, from == Side::Client) && from == Side::Backend {
+            cx.reply_times.add(cx.now.since(self.last_active));
         }
         match result {
             Ok(Some(buffer)) if self.codecs.is_some() => self.receive_tls(cx, from, buffer),

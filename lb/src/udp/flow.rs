@@ -68,6 +68,8 @@ pub(super) struct Flow {
     pub(super) checked_version: u64,
     pub(super) requests: u32,
     pub(super) replies_owed: u64,
+    /// Whether the last datagram was the client's.
+    pub(super) awaits_reply: bool,
     pub(super) last_active: Time,
     /// The timestamp of this flow's entry in the LRU list.
     pub(super) lru_time: Time,
@@ -153,6 +155,7 @@ impl Flow {
             checked_version: cx.snapshot_version,
             requests: 0,
             replies_owed: 0,
+            awaits_reply: false,
             last_active: cx.now,
             lru_time: cx.now,
             timer: TimerHandle::default(),

@@ -111,6 +111,9 @@ impl Flows {
                 let port = flow.path.key.local.port();
                 backend.record_success(Protocol::Udp, port, Step::Answer, cx.now);
                 flow.source_checked = cx.now;
+                if mem::take(&mut flow.awaits_reply) {
+                    cx.reply_times.add(cx.now.since(flow.last_active));
+                }
                 for payload in self.turn_buffer.hold(datagrams).1 {
                     self.turn_buffer
                         .push(&mut flow.pending[Direction::ToClient], payload);
@@ -257,6 +260,7 @@ impl Flows {
         self.turn_buffer
             .push(&mut flow.pending[Direction::ToBackend], payload);
         flow.requests = flow.requests.saturating_add(1);
+        flow.awaits_reply = true;
         let replies = listener.udp_replies.unwrap_or(0);
         flow.replies_owed = flow.replies_owed.saturating_add(replies.into());
         let limit = listener.udp_requests;

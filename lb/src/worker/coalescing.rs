@@ -1,12 +1,13 @@
 //! Coalescing of wake-ups, as network cards do with interrupts.
 //!
 //! Sleeping and waking cost more than forwarding a small message. A worker that is nearly always
-//! awake can save most of that with a short pause, which is less than its clients already spend in
-//! its queue. Any other worker must not pause, since that would add to their latency.
+//! awake can save most of that with a short pause. It pauses only while its clients wait much longer
+//! for their backends anyway.
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use crate::context::ReplyTimes;
 use crate::io::{BatchWait, Completion, Event, Op, RECEIVE_LIMIT, Token};
 use crate::time::Time;
 
@@ -77,6 +78,7 @@ impl Coalescing {
     pub(super) fn record(
         &mut self,
         completions: &[Completion],
+        reply_times: &mut ReplyTimes,
         now: Time,
         cpu_time: impl FnOnce() -> Duration,
     ) {
@@ -90,12 +92,15 @@ impl Coalescing {
         }
         let window = &self.window;
         let rate = window.arrivals as f64 / span.as_secs_f64();
-        let suits = rate >= MIN_RATE && window.bytes <= window.arrivals * MAX_MEAN_LEN;
+        let is_bursty = window.in_bursts * 2 > window.arrivals;
+        // The replies to a burst begin before its last request has come, so their time says nothing.
+        let is_noticed = std::mem::take(reply_times).are_mostly_quick() && !is_bursty;
+        let is_small = window.bytes <= window.arrivals * MAX_MEAN_LEN;
+        let suits = rate >= MIN_RATE && is_small && !is_noticed;
         let cpu = suits.then(cpu_time);
         let load = cpu.zip(window.cpu_at_start).map_or(0.0, |(end, start)| {
             end.saturating_sub(start).div_duration_f64(span)
         });
-        let is_bursty = window.in_bursts * 2 > window.arrivals;
         let is_busy = load >= MIN_LOAD || is_bursty && load >= MIN_LOAD_FOR_BURSTS;
         self.mode = self.mode.next(rate, suits, is_busy);
         self.window = Window {
@@ -179,6 +184,16 @@ mod tests {
         rate: f64,
         load: f64,
     ) -> bool {
+        run_with_replies(coalescing, cpu, windows, [rate, load], WINDOW)
+    }
+
+    fn run_with_replies(
+        coalescing: &mut Coalescing,
+        cpu: &mut Duration,
+        windows: usize,
+        [rate, load]: [f64; 2],
+        reply_time: Duration,
+    ) -> bool {
         let accept = |_| Completion {
             token: Token::new(Op::Accept, 0),
             event: Event::Accepted(Err(Errno::AGAIN)),
@@ -188,7 +203,14 @@ mod tests {
             .collect();
         for _ in 0..windows {
             *cpu += WINDOW.mul_f64(load);
-            coalescing.record(&completions, coalescing.window.began + WINDOW, || *cpu);
+            let mut replies = ReplyTimes::default();
+            replies.add(reply_time);
+            coalescing.record(
+                &completions,
+                &mut replies,
+                coalescing.window.began + WINDOW,
+                || *cpu,
+            );
         }
         coalescing.batch_wait().is_some()
     }
@@ -207,6 +229,21 @@ mod tests {
                 gathers
             );
         }
+    }
+
+    #[test]
+    fn a_worker_whose_backends_reply_at_once_does_not_gather() {
+        let (coalescing, cpu) = (&mut Coalescing::default(), &mut Duration::default());
+        let mut gathers = |micros| {
+            run_with_replies(
+                coalescing,
+                cpu,
+                5,
+                [200e3, 0.9],
+                Duration::from_micros(micros),
+            )
+        };
+        assert_eq!([30, 2000, 300].map(&mut gathers), [false, true, false]);
     }
 
     #[test]

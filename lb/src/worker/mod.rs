@@ -80,8 +80,9 @@ impl<I: Io> Worker<I> {
         let mut completions = mem::take(&mut self.completions);
         let batch_wait = self.coalescing.batch_wait();
         let now = self.cx.io.wait(deadline, batch_wait, &mut completions);
+        let cpu_time = || self.cx.io.syscalls().cpu_time();
         self.coalescing
-            .record(&completions, now, || self.cx.io.syscalls().cpu_time());
+            .record(&completions, &mut self.cx.reply_times, now, cpu_time);
         if now.since(self.cx.now) > TICK + CATCH_UP {
             self.timers_held_until = now + CATCH_UP;
         }
