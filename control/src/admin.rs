@@ -1,5 +1,7 @@
 //! The server of the admin socket.
 
+mod sessions;
+
 use std::fs::{self, DirBuilder, Permissions};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
@@ -10,6 +12,7 @@ use std::time::Duration;
 use ringway_config::load::Config;
 use ringway_host::blocking::BlockingPool;
 use ringway_host::files;
+use serde::Serialize;
 use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
@@ -23,8 +26,8 @@ use crate::fds::{ControlSockets, GatedListener, InheritedFds};
 use crate::handover::TakeoverRequest;
 use crate::protocol::admin::{AdminRequest, CommandResult, ReplyStatus, Request};
 use crate::protocol::handover::{FdKind, Hello};
-use crate::report::connections;
 use crate::report::status::{self, Selection};
+use crate::report::{connections, top};
 use crate::state::ProcessState;
 
 /// How many clients are served at once. Further ones wait in the socket's backlog.
@@ -40,10 +43,12 @@ const PROMPT_READ_TIMEOUT: Duration = Duration::from_millis(250);
 const MAX_SLOW_READERS: usize = 16;
 
 static REPORTS: BlockingPool = BlockingPool::new("admin-report", 4);
+/// A measurement takes long, so it must not hold up the reports.
+static MEASUREMENTS: BlockingPool = BlockingPool::new("admin-top", 4);
 
 /// An admin request that only the main thread can carry out.
 pub(crate) enum ControlMsg {
-    /// A reload, an upgrade or a drain, with the channel for its result.
+    /// A command, with the channel for its result.
     Change(
         Request,
         oneshot::Sender<Result<CommandResult, CommandError>>,
@@ -230,12 +235,22 @@ impl Handler {
     async fn handle(&self, mut stream: UnixStream, permit: OwnedSemaphorePermit) {
         let answer = match read_request(&mut stream).await {
             Ok(AdminRequest::Takeover(hello)) => return self.forward_takeover(stream, hello).await,
-            Ok(AdminRequest::Status) => self.report(status_json).await,
+            Ok(AdminRequest::Status) => self.report(&REPORTS, status_json).await,
             Ok(AdminRequest::Connections(query)) => {
-                self.report(|process| {
-                    serde_json::to_vec(&connections::list(process, query)?).map_err(failed)
-                })
-                .await
+                self.report(&REPORTS, |it| json(connections::list(it, query)))
+                    .await
+            }
+            Ok(AdminRequest::Kill(filter)) => {
+                self.report(&REPORTS, |it| json(sessions::kill(it, filter)))
+                    .await
+            }
+            Ok(AdminRequest::Load { pool, backend }) => {
+                self.report(&REPORTS, |it| json(sessions::load(it, pool, backend)))
+                    .await
+            }
+            Ok(AdminRequest::Top(query)) => {
+                self.report(&MEASUREMENTS, |it| json(top::measure(it, query)))
+                    .await
             }
             Ok(AdminRequest::Change(request)) => self.forward(request).await,
             Err(failure) => Err(failure),
@@ -264,10 +279,11 @@ impl Handler {
     /// Writes a report on a blocking thread, since it can be large.
     async fn report(
         &self,
+        threads: &'static BlockingPool,
         write: impl FnOnce(&ProcessState) -> Result<Vec<u8>, CommandError> + Send + 'static,
     ) -> Result<Vec<u8>, CommandError> {
         let process = self.process.clone();
-        let report = REPORTS.run(move || write(&process));
+        let report = threads.run(move || write(&process));
         report.await.map_err(failed)?
     }
 
@@ -282,7 +298,7 @@ impl Handler {
                 failed("another process has just taken over; ask again")
             }
         };
-        serde_json::to_vec(&done.await.map_err(cut_off)??).map_err(failed)
+        json(done.await.map_err(cut_off)?)
     }
 
     /// Passes the stream to the main thread, if the new process runs as the same user.
@@ -334,6 +350,10 @@ async fn read_request(stream: &mut UnixStream) -> Result<AdminRequest, CommandEr
 
 fn failed(cause: impl std::fmt::Display) -> CommandError {
     CommandError::Runtime(cause.to_string())
+}
+
+fn json(answer: Result<impl Serialize, CommandError>) -> Result<Vec<u8>, CommandError> {
+    serde_json::to_vec(&answer?).map_err(failed)
 }
 
 fn status_json(process: &ProcessState) -> Result<Vec<u8>, CommandError> {

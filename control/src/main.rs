@@ -4,6 +4,7 @@
 
 mod admin;
 mod announce;
+mod choices;
 mod cli;
 mod dnat_counts;
 mod dns;
@@ -34,9 +35,10 @@ use std::process::ExitCode;
 use clap::CommandFactory;
 use ringway_config::load::Sources;
 
-use crate::cli::args::{Cli, Command, RunArgs};
-use crate::cli::{cleanup, client, demo, doctor, man};
+use crate::cli::args::{Cli, Command, RunArgs, Weight};
+use crate::cli::{cleanup, client, demo, doctor, drain, man, top};
 use crate::error::CommandError;
+use crate::protocol::admin::{AdminRequest, Request};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -67,10 +69,36 @@ fn execute(command: Command) -> Result<(), CommandError> {
             query,
             process,
         } => client::connections(&process.into(), query, json)?,
-        Command::Reload(process) => client::reload(&process.into())?,
-        Command::Upgrade(process) => client::upgrade(&process.into())?,
-        Command::Drain(args) => client::drain(args, true)?,
-        Command::Resume(args) => client::drain(args, false)?,
+        Command::Top {
+            json,
+            query,
+            process,
+        } => top::show(&process.into(), &query, json)?,
+        Command::Kill { filter, process } => {
+            client::command(&process.into(), &AdminRequest::Kill(filter))?
+        }
+        Command::Reload {
+            dry_run: false,
+            process,
+        } => client::change(&process.into(), Request::Reload)?,
+        Command::Reload { process, .. } => client::change(&process.into(), Request::DryRun)?,
+        Command::ReopenLogs(process) => client::change(&process.into(), Request::ReopenLogs)?,
+        Command::Upgrade(process) => client::change(&process.into(), Request::Upgrade)?,
+        Command::Drain { target, wait } => drain::drain(target, &wait)?,
+        Command::Resume(target) => drain::resume(target)?,
+        Command::Weight {
+            pool,
+            backend,
+            weight: Weight(weight),
+            process,
+        } => client::change(
+            &process.into(),
+            Request::Weight {
+                pool,
+                backend,
+                weight,
+            },
+        )?,
         Command::Doctor => doctor::report(),
         Command::Cleanup {
             instance,

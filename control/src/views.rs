@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use ringway_config::schema::{self, Name};
 use ringway_lb::{ListenerState, PoolState, Status};
 
+use crate::choices::PoolChoices;
 use crate::health::Health;
 
 pub(crate) type SharedViews = Arc<Mutex<Views>>;
@@ -34,6 +35,8 @@ pub(crate) struct PoolView {
     pub(crate) backends: Vec<BackendView>,
     /// The names whose last look-up failed, each with the reason.
     pub(crate) unresolved: Vec<(String, String)>,
+    /// This is `None` for the usual pool, about which nothing has been decided.
+    pub(crate) choices: Option<Box<PoolChoices>>,
 }
 
 pub(crate) struct BackendView {
@@ -41,8 +44,11 @@ pub(crate) struct BackendView {
     pub(crate) health: Option<Arc<Health>>,
     /// Whether the backend is healthy. `None` until the first probe has ended.
     pub(crate) up: Option<bool>,
-    /// The configured weight, even while the workers are given 0.
+    /// The weight in force, even while the workers are given 0.
     pub(crate) weight: u32,
+    pub(crate) configured_weight: u32,
+    /// The label of the entry in `backends` that it comes from.
+    pub(crate) entry_label: String,
     pub(crate) drained: bool,
 }
 

@@ -16,7 +16,7 @@
 //! 2. `io`, `proxy_header`, `loop_detect`, `tls_client`: the engines, and small building blocks.
 //! 3. `listen`, `record`: listening sockets, and the handover's wire format.
 //! 4. `balance`, `tls`, `snapshot`: what the control plane configures.
-//! 5. `report`, `handover`, `offload`: what the workers give back, and give to the kernel.
+//! 5. `report`, `usage`, `handover`, `offload`: what the workers give back, and give to the kernel.
 //! 6. `context`: what a worker hands to its sessions, and what the workers share.
 //! 7. `tcp`, `udp`, `direct`: forwarding.
 //! 8. `worker`, `plane`: the event loop, and the threads that run it.
@@ -48,11 +48,12 @@ mod time;
 pub mod tls;
 mod tls_client;
 mod udp;
+mod usage;
 mod worker;
 
 pub use addr::{Host, ListenAddress, Protocol};
 pub use balance::{
-    Affinity, Backend, Balance, MAGLEV_SEED, MAGLEV_SLOTS, Member, OnAllDown, OnLoss,
+    Affinity, Backend, Backups, Balance, MAGLEV_SEED, MAGLEV_SLOTS, Member, OnAllDown, OnLoss,
     PassiveHealth, Pool, PoolSettings, PoolState, RemovedBackends, Status, UdpOnRemoval,
 };
 pub use cow_table::{Key, Table};
@@ -60,9 +61,11 @@ pub use io::process::trim_heap;
 pub use io::uring::UringUnavailable;
 pub use listen::{BindError, ListenSocket, SmallBuffers};
 pub use plane::{DataPlane, Engine, EngineChoice, StartError};
-pub use report::{CloseReason, Observer, Phase, Session, WorkerEvent};
+pub use report::{CloseReason, Killed, Observer, Phase, Session, WorkerEvent};
 pub use side::Side;
 pub use snapshot::{
-    DatagramHeader, Destinations, Listener, ListenerState, Networks, Port, Snapshot, SourceOverride,
+    DatagramHeader, Destinations, Listener, ListenerState, Networks, OnLimit, Port, Rate,
+    RateLimits, ReplyPorts, Snapshot, SourceOverride,
 };
 pub use time::Time;
+pub use usage::{Activity, Usage};

@@ -142,6 +142,9 @@ pub struct FlowRecord {
     /// The flow's place in the offload table, once it has been offered.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) offload_index: Option<u32>,
+    /// Where requests go, if the flow's socket is connected to the backend's host and not to a port.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) backend_port: Option<u16>,
 }
 
 /// What a pool has learnt from its traffic. Backends are identified by their address.
@@ -169,6 +172,18 @@ pub struct AffinityEntry {
     pub backend: SocketAddr,
     pub left_us: u64,
 }
+
+/// The recent admissions that count against a listener's rate limits.
+#[derive(Debug, Deserialize, Serialize)]
+pub struct RatesRecord {
+    pub(crate) all: WindowRecord,
+    /// The clients, least recently seen first. A key is an IPv6 /64, or an IPv4 address below a
+    /// first byte of 0xff.
+    pub(crate) clients: Vec<(u64, WindowRecord)>,
+}
+
+/// Numbers of admissions, oldest first, each with the age of the last of them.
+pub(crate) type WindowRecord = Vec<(u32, u64)>;
 
 impl EndRecord {
     pub(crate) const OPEN: Self = Self {

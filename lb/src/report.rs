@@ -44,6 +44,16 @@ pub enum WorkerEvent {
     Exhausted(Resource),
 }
 
+/// Selects sessions. It runs on the workers.
+pub(crate) type Filter = Arc<dyn Fn(&Session) -> bool + Send + Sync>;
+
+/// How many sessions have been ended on request.
+#[derive(Clone, Copy, Default)]
+pub struct Killed {
+    pub connections: usize,
+    pub flows: usize,
+}
+
 /// A TCP connection or a UDP flow.
 pub struct Session {
     pub protocol: Protocol,
@@ -82,7 +92,7 @@ pub enum Phase {
 pub enum CloseReason {
     /// TCP: an orderly close, begun by this side.
     Closed(Side),
-    /// TCP: the connection failed. [`TcpError::side`] says which peer caused it.
+    /// The connection failed, or the flow was killed. [`TcpError::side`] says which peer caused it.
     Failed(TcpError),
     /// UDP: quiet for `udp_idle_timeout`.
     Expired,

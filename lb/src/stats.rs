@@ -54,6 +54,9 @@ labels! {
         Denied = "denied",
         ListenerLimit = "listener_limit",
         ClientLimit = "client_limit",
+        TotalLimit = "total_limit",
+        RateLimit = "rate_limit",
+        ClientRateLimit = "client_rate_limit",
         ProxyMissing = "proxy_missing",
         ProxyMalformed = "proxy_malformed",
         ProxyTooLong = "proxy_too_long",
@@ -69,6 +72,7 @@ labels! {
         TlsClientCertificate = "tls_client_certificate",
         NoBackend = "no_backend",
         QueueTimeout = "queue_timeout",
+        QueueFull = "queue_full",
         /// The backend's address is the one that the client came in on.
         Loop = "loop",
         OutOfResources = "out_of_resources",
@@ -89,6 +93,8 @@ labels! {
         HalfCloseTimeout = "half_close_timeout",
         BackendRemoved = "backend_removed",
         BackendDown = "backend_down",
+        /// An operator has ended it.
+        Killed = "killed",
         Shutdown = "shutdown",
     }
 }
@@ -97,6 +103,8 @@ labels! {
     /// Why a datagram was not forwarded.
     DropReason {
         Denied = "denied",
+        RateLimit = "rate_limit",
+        ClientRateLimit = "client_rate_limit",
         ProxyMissing = "proxy_missing",
         ProxyMalformed = "proxy_malformed",
         ProxyTooLong = "proxy_too_long",
@@ -119,7 +127,7 @@ labels! {
         Unavailable = "unavailable",
         Mode = "mode",
         Tls = "tls",
-        /// Each datagram has a PROXY header, or must be counted.
+        /// Each datagram has a PROXY header, must be counted, or may come from another port.
         PerDatagram = "per_datagram",
         Family = "family",
         /// The programs do not see a leg's packets as its socket does, or not on one device.

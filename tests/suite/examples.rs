@@ -257,3 +257,19 @@ fn quic_keeps_a_client_on_its_server_until_its_session_ends(lab: &Lab) {
     assert_eq!(client.ask(front(443)), chosen);
     assert_ne!(Udp::client(FRONT.ip()).ask(front(443)), chosen);
 }
+
+#[apply(both_engines)]
+fn ssh_turns_a_guesser_away_and_keeps_a_person_on_one_bastion(lab: &Lab) {
+    let bastion = |number| Server::named_at(&format!("SSH-2.0-{number}"), server(number, 22));
+    let _bastions = servers(lab).enter(|| [61, 62].map(bastion));
+    let ringway = example(lab, "ssh.toml").start();
+    ringway.expect_count_up(2);
+    assert_eq!(
+        tally(greetings(front(2222), 10)).split_once('=').unwrap().1,
+        "10"
+    );
+    Conn::expect_turned_away(None, front(2222));
+    ringway.expect_errors("client_rate_limit", 1);
+    let person = Conn::open_from(ip("127.0.0.2"), front(2222));
+    assert!(person.read_line().starts_with("SSH-2.0-"));
+}

@@ -29,6 +29,7 @@ mod udp {
     mod datagrams;
     mod flows;
     mod paths;
+    mod reply_ports;
 }
 
 mod proxy_protocol {
@@ -53,16 +54,24 @@ mod pools {
     mod limits;
     mod names;
     mod passive;
+    mod rates;
     mod reloads;
     mod removed;
     mod resolver;
+    mod sticky;
+    mod unix;
+    mod waiting;
 }
 
 mod admin {
     mod access_log;
     mod commands;
+    mod dry_run;
+    mod incidents;
     mod pressure;
     mod reload;
+    mod restarts;
+    mod rotation;
     mod status_page;
     mod under_load;
     mod watching;

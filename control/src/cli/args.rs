@@ -1,10 +1,13 @@
 //! The command line. The flags of settings, listeners and pools come from their keys.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::builder::ValueHint;
 use clap::error::{ContextKind, ContextValue};
-use clap::{Arg, ArgAction, ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{
+    Arg, ArgAction, ArgGroup, ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand,
+};
 use ringway_config::keys::{Data, Error, Key, Origin, Section, Table, Value, parse_argument};
 use ringway_config::load::kube_proxy::{ALIASES, UNUSED_FLAGS, UNUSED_SWITCHES};
 use ringway_config::load::{Document, Overrides, Sources};
@@ -12,7 +15,7 @@ use ringway_config::schema::{Listener, Pool, Settings};
 use ringway_config::text::suggest;
 use ringway_host::Instance;
 
-use crate::protocol::admin::ConnectionsQuery;
+use crate::protocol::admin::{ConnectionsQuery, Filter, TopQuery, duration};
 
 const RUN_NOTES: &str = "\
 A flag beats a variable, which beats the file, which beats the default. Each flag has a variable
@@ -136,14 +139,57 @@ pub(crate) enum Command {
         #[command(flatten)]
         process: Process,
     },
+    /// Show its busiest clients and backends, live; outside a terminal, once
+    Top {
+        /// Print one measurement as JSON
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        query: TopQuery,
+        #[command(flatten)]
+        process: Process,
+    },
+    /// Reset the connections and end the UDP flows that match every filter; give at least one
+    #[command(group(ArgGroup::new("filters").args(["listener", "pool", "backend", "client"]).required(true).multiple(true)))]
+    Kill {
+        #[command(flatten)]
+        filter: Filter,
+        #[command(flatten)]
+        process: Process,
+    },
     /// Have it read its file again, and wait for the result
-    Reload(Process),
+    Reload {
+        /// Only say what would change, and which connections would be cut
+        #[arg(long)]
+        dry_run: bool,
+        #[command(flatten)]
+        process: Process,
+    },
+    /// Have it open its log file again, after rotation; SIGUSR1 does the same
+    ReopenLogs(Process),
     /// Have it start its binary anew with --takeover, and wait for the result
     Upgrade(Process),
     /// Send no new clients to a backend; with no backend named, fail /healthz and serve on
-    Drain(DrainArgs),
+    Drain {
+        #[command(flatten)]
+        target: DrainArgs,
+        #[command(flatten)]
+        wait: WaitArgs,
+    },
     /// Undo a drain
     Resume(DrainArgs),
+    /// Give a backend another weight, until it is reset
+    Weight {
+        /// The pool; that of a listener with `to` bears the listener's name
+        pool: String,
+        /// The backend's name or address
+        backend: String,
+        /// 0 to 65535, or `reset` for the configured weight
+        #[arg(value_name = "N|reset", value_parser = weight, allow_negative_numbers = true)]
+        weight: Weight,
+        #[command(flatten)]
+        process: Process,
+    },
     /// Look for what on this host would get in the way, and say how to fix it; changes nothing
     Doctor,
     /// Remove the nftables tables, routing rules, routes, devices and BPF programs that a killed Ringway left
@@ -238,6 +284,29 @@ pub(crate) struct DrainArgs {
     pub(crate) backend: Option<String>,
     #[command(flatten)]
     pub(crate) process: Process,
+}
+
+#[derive(Args)]
+pub(crate) struct WaitArgs {
+    /// Show progress, and return once the backend has no connection or flow
+    #[arg(long, requires = "backend")]
+    pub(crate) wait: bool,
+    /// Fail if the backend is not empty after this long
+    #[arg(long, value_name = "DURATION", requires = "wait", value_parser = duration(Duration::ZERO, Duration::MAX))]
+    pub(crate) timeout: Option<Duration>,
+    /// At the timeout, reset what is left in place of failing
+    #[arg(long, requires = "timeout")]
+    pub(crate) close: bool,
+}
+
+/// A weight, or `None` for the configured one.
+#[derive(Clone)]
+pub(crate) struct Weight(pub(crate) Option<u16>);
+
+fn weight(text: &str) -> Result<Weight, &'static str> {
+    let number = (!text.eq_ignore_ascii_case("reset")).then(|| text.parse());
+    let weight = number.transpose().map(Weight);
+    weight.or(Err("write a whole number from 0 to 65535, or `reset`"))
 }
 
 /// The keys of `S` that were given as flags or variables.

@@ -11,7 +11,6 @@ use ringway_config::load::Sources;
 use ringway_config::text::printable;
 use serde::de::DeserializeOwned;
 
-use super::args::DrainArgs;
 use super::table::{Table, duration, size};
 use crate::error::CommandError;
 use crate::log::print_warning;
@@ -82,36 +81,28 @@ pub(crate) fn connections(
     }
     if truncated && workers_stalled == 0 {
         print_warning(
-            "there are more; raise --limit, or narrow by --listener, --backend or --client",
+            "there are more; raise --limit, or narrow by --listener, --pool, --backend or --client",
         );
     }
     Ok(table.render())
 }
 
-pub(crate) fn reload(sources: &Sources) -> Result<String, CommandError> {
-    change(sources, Request::Reload)
+pub(crate) fn change(sources: &Sources, request: Request) -> Result<String, CommandError> {
+    command(sources, &AdminRequest::Change(request))
 }
 
-pub(crate) fn upgrade(sources: &Sources) -> Result<String, CommandError> {
-    change(sources, Request::Upgrade)
-}
-
-pub(crate) fn drain(args: DrainArgs, drained: bool) -> Result<String, CommandError> {
-    let backend = args.pool.zip(args.backend);
-    change(&args.process.into(), Request::Drain { backend, drained })
-}
-
-fn change(sources: &Sources, request: Request) -> Result<String, CommandError> {
-    let answer = call(sources, &AdminRequest::Change(request))?;
-    let CommandResult { message, warnings } = parse(&answer)?;
-    for warning in &warnings {
+/// Sends a request that is answered with a [`CommandResult`].
+pub(crate) fn command(sources: &Sources, request: &AdminRequest) -> Result<String, CommandError> {
+    let result: CommandResult = parse(&call(sources, request)?)?;
+    for warning in &result.warnings {
         print_warning(warning);
     }
-    Ok(format!("{}\n", printable(&message)))
+    let lines = std::iter::once(&result.message).chain(&result.details);
+    Ok(lines.map(|line| format!("{}\n", printable(line))).collect())
 }
 
 /// Sends `request` over the admin socket. Returns the JSON that follows the status line.
-fn call(sources: &Sources, request: &AdminRequest) -> Result<String, CommandError> {
+pub(super) fn call(sources: &Sources, request: &AdminRequest) -> Result<String, CommandError> {
     let off = || {
         CommandError::Usage(
             "admin_socket is off; name the process's socket with --admin-socket".into(),
@@ -145,7 +136,7 @@ fn exchange(path: &Path, request: &AdminRequest) -> io::Result<String> {
     io::read_to_string(stream.take(MAX_ANSWER_BYTES))
 }
 
-fn parse<T: DeserializeOwned>(json: &str) -> Result<T, CommandError> {
+pub(super) fn parse<T: DeserializeOwned>(json: &str) -> Result<T, CommandError> {
     serde_json::from_str(json).map_err(|error| {
         CommandError::Runtime(format!("the answer is cut short or not ringway's: {error}"))
     })
@@ -235,8 +226,8 @@ fn backends(status: &Status) -> String {
             table.row([
                 &pool.name,
                 &name(backend),
-                &state(backend),
-                &backend.weight,
+                &state(backend, pool.active_backend.as_ref() == Some(&backend.name)),
+                &weight(backend),
                 &backend.connections_active,
                 &backend.connections_total,
                 &causes(backend.errors.iter()),
@@ -274,14 +265,22 @@ fn name(backend: &status::Backend) -> String {
     }
 }
 
-fn state(backend: &status::Backend) -> String {
+fn weight(backend: &status::Backend) -> String {
+    match backend.configured_weight.filter(|&it| it != backend.weight) {
+        Some(configured) => format!("{} (configured {configured})", backend.weight),
+        None => backend.weight.to_string(),
+    }
+}
+
+fn state(backend: &status::Backend, is_active: bool) -> String {
     let drained = if backend.drained && backend.state != "draining" {
         ", drained"
     } else {
         ""
     };
     let backup = if backend.backup { ", backup" } else { "" };
-    format!("{}{drained}{backup}", backend.state)
+    let active = if is_active { ", active" } else { "" };
+    format!("{}{drained}{backup}{active}", backend.state)
 }
 
 fn causes<'a>(counts: impl Iterator<Item = (&'a String, &'a u64)>) -> String {

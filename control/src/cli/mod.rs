@@ -5,5 +5,7 @@ pub(crate) mod cleanup;
 pub(crate) mod client;
 pub(crate) mod demo;
 pub(crate) mod doctor;
+pub(crate) mod drain;
 pub(crate) mod man;
 mod table;
+pub(crate) mod top;

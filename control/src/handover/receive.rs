@@ -204,6 +204,13 @@ impl Receiver {
                     }
                     self.acknowledge()?;
                 }
+                SenderMsg::Rates { listener, rates } => {
+                    let view = parts.views.lock().listeners.get(&*listener).cloned();
+                    if let Some(view) = view {
+                        view.state.import_rates(&rates, Time::now());
+                    }
+                    self.acknowledge()?;
+                }
                 SenderMsg::Ports {
                     addresses,
                     connections,

@@ -222,6 +222,9 @@ impl Sender {
         self.send_balancer_state()?;
         self.send_flows(FlowSelection::Any)?;
         self.send_balancer_state()?;
+        if self.revision >= 3 {
+            self.send_rates()?;
+        }
         if self.revision >= 1 {
             for addresses in ports.chunks(PORTS_PER_BATCH) {
                 self.send_ports(addresses)?;
@@ -332,6 +335,17 @@ impl Sender {
             balancer_state.omit_known(self.sent_affinity.entry(name.clone()).or_default());
         }
         self.exchange(&SenderMsg::BalancerState(pools), &[])
+    }
+
+    fn send_rates(&mut self) -> io::Result<()> {
+        let listeners = self.parts.views.lock().list().0;
+        for state in listeners.iter().map(|view| &view.state) {
+            if let Some(rates) = state.export_rates(Time::now()) {
+                let listener = state.name.clone();
+                self.exchange(&SenderMsg::Rates { listener, rates }, &[])?;
+            }
+        }
+        Ok(())
     }
 
     fn update_ledger(&mut self) -> io::Result<()> {

@@ -39,7 +39,7 @@ impl Record {
         if let Some((pool, backend, address)) = &session.backend {
             line.text("pool", &pool.name);
             line.text("backend", &backend.name);
-            line.text("backend_address", &address.to_string());
+            line.text("backend_address", &backend.describe(address));
         }
         line.bare("bytes_to_backend", session.bytes[Direction::ToBackend]);
         line.bare("bytes_to_client", session.bytes[Direction::ToClient]);

@@ -6,8 +6,10 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
-use ringway_lb::handover::{Address, BackendRecord, BalancerState, Record};
+use ringway_lb::handover::{Address, BackendRecord, BalancerState, RatesRecord, Record};
 use serde::{Deserialize, Serialize};
+
+use crate::choices::PoolChoices;
 
 pub(crate) const VERSION: u32 = 1;
 /// The revision of [`VERSION`]. It rises with each addition that an earlier release could not read.
@@ -15,7 +17,8 @@ pub(crate) const VERSION: u32 = 1;
 ///
 /// 1. [`SenderMsg::Ports`], [`ReceiverMsg::Unserved`], ledgers, and records of forwarded requests.
 /// 2. [`Header::offload_table`], and sessions that the kernel carries.
-pub(crate) const REVISION: u32 = 2;
+/// 3. [`SenderMsg::Rates`].
+pub(crate) const REVISION: u32 = 3;
 
 /// The successor's request to take over, sent on the admin socket.
 #[derive(Deserialize, Serialize)]
@@ -48,6 +51,11 @@ pub(crate) enum SenderMsg<R = Record> {
     /// The state of each pool's balancer, by the pool's name.
     #[serde(rename = "habits")]
     BalancerState(BTreeMap<String, BalancerState>),
+    /// What counts against one listener's rate limits.
+    Rates {
+        listener: String,
+        rates: RatesRecord,
+    },
     /// The predecessor has stopped reading these ports, and has sent all their flows. `connections`
     /// is as in `Commit`.
     Ports {
@@ -167,6 +175,9 @@ pub(crate) struct ControlState {
 
 #[derive(Deserialize, Serialize)]
 pub(crate) struct SavedPool {
+    /// A predecessor without this has the drains in the next two fields alone.
+    #[serde(default)]
+    pub(crate) choices: Option<PoolChoices>,
     pub(crate) drained_entries: Vec<String>,
     pub(crate) drained_addresses: Vec<(String, SocketAddr)>,
     pub(crate) backends: BTreeMap<SocketAddr, Vec<SavedBackend>>,
@@ -208,4 +219,34 @@ pub(crate) struct Session<R> {
     pub(crate) record: R,
     /// How many bytes are still to be written to the client, and to the backend.
     pub(crate) unsent: [usize; 2],
+}
+
+impl SavedPool {
+    pub(crate) fn new(
+        choices: PoolChoices,
+        backends: BTreeMap<SocketAddr, Vec<SavedBackend>>,
+    ) -> Self {
+        let addresses = choices.drained.addresses().filter(|&(.., drained)| drained);
+        Self {
+            drained_entries: choices.drained.entries().map(str::to_owned).collect(),
+            drained_addresses: addresses
+                .map(|(entry, address, _)| (entry.to_owned(), address))
+                .collect(),
+            choices: Some(choices),
+            backends,
+        }
+    }
+
+    pub(crate) fn choices(&self) -> PoolChoices {
+        self.choices.clone().unwrap_or_else(|| {
+            let mut choices = PoolChoices::default();
+            for entry in &self.drained_entries {
+                choices.drained.set_entry(entry, true);
+            }
+            for (entry, address) in &self.drained_addresses {
+                choices.drained.set_address(entry, *address, true);
+            }
+            choices
+        })
+    }
 }

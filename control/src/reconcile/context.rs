@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::dns_watches::DnsWatches;
 use super::event::Event;
+use crate::choices::PoolChoices;
 use crate::health::Checker;
 use crate::modes::Modes;
 use crate::protocol::handover::SavedPool;
@@ -20,6 +21,8 @@ pub(super) struct PoolContext {
     pub(super) dns: DnsWatches,
     /// The old process's health and drains, kept until the takeover is complete.
     pub(super) inherited_pools: BTreeMap<String, SavedPool>,
+    /// The choices that the state file had, each until its pool is made.
+    pub(super) stored_choices: BTreeMap<String, PoolChoices>,
     pub(super) events: mpsc::UnboundedSender<Event>,
 }
 

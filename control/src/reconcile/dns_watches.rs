@@ -169,7 +169,7 @@ impl DnsWatches {
 
 fn query_for(target: &Target) -> Option<Query> {
     match target {
-        Target::Ip(..) => None,
+        Target::Ip(_) | Target::Unix(_) => None,
         Target::Name(name, _) => Some(Query::Host(name.as_str().into())),
         Target::Srv(name) => Some(Query::Srv(name.as_str().into())),
     }

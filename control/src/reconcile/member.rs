@@ -1,4 +1,4 @@
-//! One backend of a pool, with its health check and its drain.
+//! One backend of a pool, with its health check and what an operator has set for it.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -10,6 +10,7 @@ use tracing::{debug, info, warn};
 use super::context::PoolContext;
 use super::event::Event;
 use super::resolve::ResolvedBackend;
+use crate::choices::PoolChoices;
 use crate::health::{Health, Subscription};
 use crate::protocol::handover::SavedBackend;
 use crate::views::BackendView;
@@ -22,6 +23,9 @@ pub(super) struct Member {
     /// The health that was last read. `None` until the first probe has ended.
     pub(super) up: Option<bool>,
     pub(super) drained: bool,
+    /// The weight that `ringway weight` has set.
+    weight_override: Option<u16>,
+    configured_weight: u32,
     check: Option<ActiveCheck>,
     /// The last failure that the old process saw, until `configure` passes it to the check.
     inherited_failure: Option<(SystemTime, String)>,
@@ -34,14 +38,16 @@ struct ActiveCheck {
 
 impl Member {
     /// Makes a member that is down until [`Self::configure`] and a probe say otherwise.
-    pub(super) fn new(backend: Arc<Backend>, entry_label: String, drained: bool) -> Self {
+    pub(super) fn new(backend: Arc<Backend>, entry_label: String) -> Self {
         let mut serving = ringway_lb::Member::new(backend);
         serving.status = Status::Down;
         Self {
             serving,
             entry_label,
             up: None,
-            drained,
+            drained: false,
+            weight_override: None,
+            configured_weight: 0,
             check: None,
             inherited_failure: None,
         }
@@ -70,7 +76,8 @@ impl Member {
         spec: &schema::Pool,
         context: &mut PoolContext,
     ) {
-        self.serving.weight = resolved.weight;
+        self.configured_weight = resolved.weight;
+        self.update_weight();
         self.serving.backup = resolved.backup;
         self.serving.host = resolved.host.clone();
         self.serving.max_connections = resolved.entry.max_connections;
@@ -93,6 +100,29 @@ impl Member {
                 Some(ActiveCheck { health, watch })
             }
         };
+    }
+
+    /// Takes its drain and its weight from the pool's choices.
+    pub(super) fn follow(&mut self, choices: &PoolChoices) {
+        let address = self.serving.backend.address;
+        self.drained = choices.drained.get(&self.entry_label, address);
+        self.weight_override = choices.weights.get(&self.entry_label, address);
+        self.update_weight();
+    }
+
+    /// Puts its drain and its weight into the pool's choices, which lack them after a renaming.
+    pub(super) fn record(&self, choices: &mut PoolChoices) {
+        let (entry, address) = (&self.entry_label, self.serving.backend.address);
+        choices.drained.set_address(entry, address, self.drained);
+        choices
+            .weights
+            .set_address(entry, address, self.weight_override);
+    }
+
+    fn update_weight(&mut self) {
+        self.serving.weight = self
+            .weight_override
+            .map_or(self.configured_weight, u32::from);
     }
 
     pub(super) fn renamed(mut self, resolved: &ResolvedBackend<'_>, workers: usize) -> Self {
@@ -138,6 +168,8 @@ impl Member {
             health,
             up: self.up,
             weight: self.serving.weight,
+            configured_weight: self.configured_weight,
+            entry_label: self.entry_label.clone(),
             drained: self.drained,
         }
     }

@@ -39,15 +39,16 @@ pub(crate) use self::descriptors::descriptor_warning;
 use self::dns_watches::DnsWatches;
 pub(crate) use self::event::Event;
 pub(crate) use self::handover::HandoverPayload;
-use self::pool::{DrainError, LivePool};
+pub(crate) use self::pool::Override;
+use self::pool::{LivePool, SelectError};
 use self::ports::Ports;
 pub(crate) use self::ports::{ListenerBindError, PreparedSockets};
 use self::tproxy::TproxySockets;
 use crate::fds::InheritedFds;
 use crate::health::Checker;
 use crate::modes::{Modes, direct};
-use crate::state_file::StoredAffinity;
-use crate::views::{ListenerView, SharedViews};
+use crate::state_file::{Stored, StoredAffinity};
+use crate::views::{ListenerView, PoolView, SharedViews};
 
 /// How long a change may wait for new backends' first look-ups and probes.
 pub(crate) const WARM_UP_TIMEOUT: Duration = Duration::from_secs(1);
@@ -82,7 +83,7 @@ pub(crate) struct Reconciler {
     linger_ends: Option<Instant>,
     context: PoolContext,
     /// Each pool gets its part of this before the workers get the pool.
-    pub(crate) stored_affinity: Option<StoredAffinity>,
+    stored_affinity: Option<StoredAffinity>,
     /// Where to name the pools that change by themselves. See [`Self::watch_pools`].
     pool_watcher: Option<mpsc::UnboundedSender<Name>>,
 }
@@ -113,6 +114,7 @@ impl Reconciler {
             checker: Checker::new(probes.clone(), process::descriptor_limit()),
             dns: DnsWatches::new(probes, events.clone()),
             inherited_pools: BTreeMap::new(),
+            stored_choices: BTreeMap::new(),
             events,
         };
         let reconciler = Self {
@@ -146,11 +148,22 @@ impl Reconciler {
         Some(self.snapshot.pools.get(self.pools.get(name)?.key)?)
     }
 
-    /// Returns a channel that names each pool that a health check or a drain has changed.
+    /// Returns a channel that names each pool that a health check or an operator has changed.
     pub(crate) fn watch_pools(&mut self) -> mpsc::UnboundedReceiver<Name> {
         let (sender, receiver) = mpsc::unbounded_channel();
         self.pool_watcher = Some(sender);
         receiver
+    }
+
+    /// Sets what the state file has for the pools that are yet to be made.
+    pub(crate) fn restore(&mut self, stored: Stored) {
+        self.stored_affinity = stored.affinity;
+        self.context.stored_choices = stored.choices;
+    }
+
+    /// Sets `total_max_connections`, from the next commit on.
+    pub(crate) fn limit_connections(&mut self, limit: Option<u32>) {
+        self.snapshot.max_connections = limit;
     }
 
     /// Whether there is an access log.
@@ -301,7 +314,9 @@ impl Reconciler {
     /// Takes note of an event; [`Self::publish`] puts it into effect.
     pub(crate) fn handle(&mut self, event: Event) {
         match event {
-            Event::HealthChanged(pool) | Event::Timer(Some(pool)) => self.mark_stale(pool),
+            Event::HealthChanged(pool) | Event::Failover(pool) | Event::Timer(Some(pool)) => {
+                self.mark_stale(pool)
+            }
             Event::Timer(None) => {
                 let now = Instant::now();
                 if self.linger_ends.take_if(|ends| *ends <= now).is_some() {
@@ -334,7 +349,12 @@ impl Reconciler {
         for name in mem::take(&mut self.stale) {
             let pool = self.pools.get_mut(&name);
             let view = pool.map(|pool| Arc::new(pool.build(&mut self.snapshot, &self.context)));
-            if let (Some(stored), Some(view)) = (&mut self.stored_affinity, &view) {
+            let lacks_backends = |view: &PoolView| {
+                view.serving.is_starting() && self.pools[&name].is_resolving(&self.context)
+            };
+            if let (Some(stored), Some(view)) = (&mut self.stored_affinity, &view)
+                && !lacks_backends(view)
+            {
                 stored.restore(&view.serving);
             }
             views.push((name, view));
@@ -362,19 +382,19 @@ impl Reconciler {
         self.warm_up.is_none() && !self.ports.has_lingering() && self.plane.is_settled()
     }
 
-    /// Drains or resumes the backends that `backend` selects, and returns their names.
-    pub(crate) fn drain(
+    /// Sets a drain or a weight for the backends that `backend` selects, and returns their names.
+    pub(crate) fn set_backends(
         &mut self,
         pool: &str,
         backend: &str,
-        drained: bool,
-    ) -> Result<Vec<String>, DrainError> {
+        value: Override,
+    ) -> Result<Vec<String>, SelectError> {
         let Some(live) = self.pools.get_mut(pool) else {
             let hint = suggest(pool, self.desired.pools.keys().map(|name| &**name));
             let pool = pool.into();
-            return Err(DrainError::NoPool { pool, hint });
+            return Err(SelectError::NoPool { pool, hint });
         };
-        let names = live.drain(backend, drained)?;
+        let names = live.set(backend, value)?;
         self.mark_stale(pool.into());
         self.publish();
         Ok(names)

@@ -1,38 +1,29 @@
 //! One pool's backends over time: their counters, health and drains outlive every change.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+mod choices;
+
+use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringway_config::schema::{self, Name, matches_selector};
-use ringway_config::text::{quote, split_port, suggest};
+use ringway_config::schema::{self, Name};
 use ringway_lb::{Backend, Key, Pool, PoolState, Snapshot, Status, Time};
 use tokio::time::Instant;
 use tracing::{info, warn};
 
+pub(crate) use self::choices::{Override, SelectError};
 use super::context::PoolContext;
+use super::event::Event;
 use super::member::Member;
 use super::resolve::{self, ResolvedBackend};
+use crate::choices::PoolChoices;
 use crate::protocol::handover::SavedPool;
 use crate::views::PoolView;
 
 /// In a pool with no backend in use yet, how long those that have passed their first probe wait for
 /// the others. Otherwise the quickest would get the first clients, even if it is only a backup.
 const FIRST_ROUND_TIMEOUT: Duration = Duration::from_secs(1);
-
-/// Why a drain or a resume selected nothing.
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum DrainError {
-    #[error("there is no pool {}; {hint}", quote(.pool))]
-    NoPool { pool: Name, hint: String },
-    #[error("pool {} has no backend {}; {hint}", quote(.pool), quote(.backend))]
-    NoBackend {
-        pool: Name,
-        backend: String,
-        hint: String,
-    },
-}
 
 /// A configured pool, with what has been learnt of its backends.
 pub(super) struct LivePool {
@@ -41,10 +32,10 @@ pub(super) struct LivePool {
     spec: Arc<schema::Pool>,
     state: Arc<PoolState>,
     members: Vec<Member>,
-    /// Labels of drained entries, so that the new addresses of a drained name are drained too.
-    drained_entries: HashSet<String>,
-    /// Addresses that were drained one by one. Each stays drained if it leaves DNS and comes back.
-    drained_addresses: HashSet<(String, SocketAddr)>,
+    choices: PoolChoices,
+    /// Whether `choices` has an active backend from an earlier process, which is not yet known to be
+    /// up or down.
+    awaits_active_backend: bool,
     /// When [`FIRST_ROUND_TIMEOUT`] expires, while it runs.
     first_round_ends: Option<Instant>,
     /// Counts the changes of `spec`.
@@ -63,22 +54,24 @@ impl LivePool {
         context: &mut PoolContext,
     ) -> Self {
         let empty = Pool::new(state.clone(), spec.settings(true), Vec::new());
+        let inherited = context.inherited_pools.get(&**name).map(SavedPool::choices);
+        let choices = inherited.or_else(|| context.stored_choices.remove(&**name));
+        let choices = choices.unwrap_or_default();
+        let (events, pool_name) = (context.events.clone(), name.clone());
+        let notify = move || drop(events.send(Event::Failover(pool_name.clone())));
+        state.on_failover.get_or_init(|| Box::new(notify));
         let mut pool = Self {
             key: snapshot.pools.insert(empty),
             name: name.clone(),
             spec: spec.clone(),
             state,
             members: Vec::new(),
-            drained_entries: HashSet::new(),
-            drained_addresses: HashSet::new(),
+            awaits_active_backend: choices.active_backend.is_some(),
+            choices,
             first_round_ends: None,
             revision: 0,
             was_serving: None,
         };
-        if let Some(saved) = context.inherited_pools.get(&**name) {
-            pool.drained_entries = saved.drained_entries.iter().cloned().collect();
-            pool.drained_addresses = saved.drained_addresses.iter().cloned().collect();
-        }
         pool.change(spec, context);
         pool
     }
@@ -89,11 +82,7 @@ impl LivePool {
             let address = member.serving.backend.address;
             backends.entry(address).or_default().push(member.save());
         }
-        SavedPool {
-            drained_entries: self.drained_entries.iter().cloned().collect(),
-            drained_addresses: self.drained_addresses.iter().cloned().collect(),
-            backends,
-        }
+        SavedPool::new(self.choices.clone(), backends)
     }
 
     pub(super) fn change(&mut self, spec: Arc<schema::Pool>, context: &mut PoolContext) {
@@ -101,9 +90,9 @@ impl LivePool {
         for backend in &spec.backends {
             context.dns.follow(&backend.address, &self.name);
         }
-        let stays = |label: &String| spec.backends.iter().any(|entry| entry.label() == *label);
-        self.drained_entries.retain(stays);
-        self.drained_addresses.retain(|(label, _)| stays(label));
+        let stays = |label: &str| spec.backends.iter().any(|entry| entry.label() == label);
+        self.choices.drained.retain_entries(stays);
+        self.choices.weights.retain_entries(stays);
         self.spec = spec;
         self.revision += 1;
         self.find_members(context);
@@ -143,63 +132,12 @@ impl LivePool {
             let known = known.or_else(renamed);
             let mut member = known.unwrap_or_else(|| self.new_member(resolved, context));
             member.configure(resolved, &self.name, &self.spec, context);
+            member.record(&mut self.choices);
             self.members.push(member);
         }
         for member in unclaimed.into_values().flatten() {
             self.state.removed.insert(member.serving.backend);
         }
-    }
-
-    /// Drains or resumes backends, and returns their names.
-    ///
-    /// `selector` is a backend's name or address, or a DNS name for all its addresses.
-    pub(super) fn drain(
-        &mut self,
-        selector: &str,
-        drained: bool,
-    ) -> Result<Vec<String>, DrainError> {
-        let is_selected = |entry: &&schema::Backend| {
-            let address = entry.address.to_string();
-            entry.label() == selector || address == selector || split_port(&address).0 == selector
-        };
-        let selected = self.spec.backends.iter().filter(is_selected);
-        let entries: HashSet<_> = selected.map(schema::Backend::label).collect();
-        let mut names = Vec::new();
-        for member in &mut self.members {
-            let backend = &member.serving.backend;
-            let by_entry = entries.contains(&member.entry_label);
-            if by_entry || matches_selector(&backend.name, backend.address, selector) {
-                if drained && !by_entry {
-                    self.drained_addresses
-                        .insert((member.entry_label.clone(), backend.address));
-                }
-                member.drained = drained;
-                names.push(backend.name.clone());
-            }
-        }
-        let remembered = self.drained_addresses.len();
-        self.drained_addresses.retain(|(entry, address)| {
-            drained
-                || !(entries.contains(entry)
-                    || matches_selector(&format!("{entry}/{address}"), *address, selector))
-        });
-        if names.is_empty() && entries.is_empty() && self.drained_addresses.len() == remembered {
-            let known = self.members.iter().map(|it| &*it.serving.backend.name);
-            return Err(DrainError::NoBackend {
-                pool: self.name.clone(),
-                backend: selector.to_owned(),
-                hint: suggest(selector, known),
-            });
-        }
-        if names.is_empty() {
-            names.push(selector.to_owned());
-        }
-        if drained {
-            self.drained_entries.extend(entries);
-        } else {
-            self.drained_entries.retain(|it| !entries.contains(it));
-        }
-        Ok(names)
     }
 
     /// Turns each member's health and drain into its status. Returns whether some member still
@@ -218,7 +156,9 @@ impl LivePool {
             let end = *self.first_round_ends.insert(now + FIRST_ROUND_TIMEOUT);
             context.wake_at(end, Some(self.name.clone()));
         }
-        let is_held = self.first_round_ends.is_some_and(|end| now < end);
+        self.restore_active_backend(context);
+        let is_held =
+            self.awaits_active_backend || self.first_round_ends.is_some_and(|end| now < end);
         for member in &mut self.members {
             let status = match member.up {
                 Some(true) if member.drained || is_held => Status::Draining,
@@ -238,16 +178,17 @@ impl LivePool {
 
     /// Puts the pool as it now stands into the snapshot, and returns its view.
     pub(super) fn build(&mut self, snapshot: &mut Snapshot, context: &PoolContext) -> PoolView {
-        let mut starting = self.update_statuses(context);
         let mut unresolved = Vec::new();
         for entry in &self.spec.backends {
-            if let Some(watch) = context.dns.get(&entry.address) {
-                starting |= watch.is_pending();
-                if let Some(error) = &watch.error {
-                    unresolved.push((entry.address.to_string(), error.clone()));
-                }
+            if let Some(error) = context
+                .dns
+                .get(&entry.address)
+                .and_then(|it| it.error.as_ref())
+            {
+                unresolved.push((entry.address.to_string(), error.clone()));
             }
         }
+        let starting = self.update_statuses(context) || self.is_resolving(context);
         let members = self.members.iter().map(|member| {
             // Weight 0 keeps even `on_all_down = "try"` away from a drained backend.
             let is_barred = member.drained && member.serving.status == Status::Down;
@@ -261,12 +202,21 @@ impl LivePool {
         let serving = Arc::new(pool.with_revision(self.revision));
         snapshot.pools.replace(self.key, serving.clone());
         self.log_availability(starting);
+        self.note_active_backend(&serving);
         PoolView {
             spec: self.spec.clone(),
             serving,
             backends: self.members.iter().map(Member::view).collect(),
             unresolved,
+            choices: (self.choices != PoolChoices::default()).then(|| self.choices.clone().into()),
         }
+    }
+
+    /// Whether a first look-up is still running, so that some backends are not yet known.
+    pub(super) fn is_resolving(&self, context: &PoolContext) -> bool {
+        let entries = self.spec.backends.iter();
+        let mut watches = entries.filter_map(|entry| context.dns.get(&entry.address));
+        watches.any(|watch| watch.is_pending())
     }
 
     /// Logs when the pool loses its last backend, and when it has one again.
@@ -294,12 +244,13 @@ impl LivePool {
         let backend = match self.state.removed.take(label, *address) {
             Some(returning) if returning.name == *label => returning,
             Some(returning) => returning.renamed(label, context.workers),
-            None => Backend::new(label, *address, context.workers),
+            None => {
+                let path = resolved.entry.address.socket_path().cloned();
+                Backend::with_socket_path(label, *address, path, context.workers)
+            }
         };
-        let entry = resolved.entry.label();
-        let drained = self.drained_entries.contains(&entry)
-            || self.drained_addresses.contains(&(entry.clone(), *address));
-        let mut member = Member::new(backend, entry, drained);
+        let mut member = Member::new(backend, resolved.entry.label());
+        member.follow(&self.choices);
         if let Some(pool) = context.inherited_pools.get(&*self.name)
             && let Some(all) = pool.backends.get(address)
             && let Some(saved) = all.iter().find(|one| one.name == *label).or(all.first())

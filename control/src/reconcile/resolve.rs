@@ -30,7 +30,7 @@ pub(super) fn backends<'a>(pool: &'a Pool, dns: &DnsWatches) -> Vec<ResolvedBack
     for entry in &pool.backends {
         let label = entry.label();
         let Backend { weight, backup, .. } = *entry;
-        if let Some(address) = entry.address.socket_address() {
+        if let Some(address) = entry.address.fixed_address() {
             all.push(ResolvedBackend {
                 entry,
                 label,

@@ -13,6 +13,7 @@ use ringway_lb::{
 };
 use tokio::runtime::Runtime;
 
+use super::Override;
 use super::{Event, Reconciler};
 use crate::dns::{Outcome, Query, Record};
 use crate::modes::Modes;
@@ -242,7 +243,9 @@ fn best_effort_skips_only_the_address_that_fails() {
 fn a_renamed_backend_keeps_its_connection_count_and_its_drain() {
     let mut lb = Fixture::serving(&web_named("old"));
     let old = lb.backend();
-    lb.reconciler.drain("web", "old", true).unwrap();
+    lb.reconciler
+        .set_backends("web", "old", Override::Drained(true))
+        .unwrap();
 
     lb.apply(&web_named("new"));
 
@@ -268,13 +271,18 @@ fn a_backend_that_returns_is_the_same_one() {
 #[test]
 fn a_drain_outlives_a_change_until_it_is_resumed() {
     let mut lb = Fixture::serving(&web(&["127.0.0.1:81"]));
-    let names = lb.reconciler.drain("web", "127.0.0.1:81", true).unwrap();
+    let names = lb
+        .reconciler
+        .set_backends("web", "127.0.0.1:81", Override::Drained(true))
+        .unwrap();
     assert_eq!(names, ["127.0.0.1:81"]);
 
     lb.apply(&web(&["127.0.0.1:81", "127.0.0.1:82"]));
     assert_eq!(lb.members(), ["127.0.0.1:81 draining", "127.0.0.1:82 up"]);
 
-    lb.reconciler.drain("web", "127.0.0.1:81", false).unwrap();
+    lb.reconciler
+        .set_backends("web", "127.0.0.1:81", Override::Drained(false))
+        .unwrap();
     assert_eq!(lb.members(), ["127.0.0.1:81 up", "127.0.0.1:82 up"]);
 }
 
@@ -283,7 +291,7 @@ fn a_drain_of_nothing_names_what_is_missing() {
     let mut lb = Fixture::serving(&web_named("blue"));
     let mut error = |pool, backend| {
         lb.reconciler
-            .drain(pool, backend, true)
+            .set_backends(pool, backend, Override::Drained(true))
             .unwrap_err()
             .to_string()
     };
@@ -325,7 +333,9 @@ fn members_follow_dns_answers_and_outlive_a_failed_lookup() {
 fn a_drained_name_drains_its_new_addresses() {
     let mut lb = Fixture::serving(&web(&["localhost:81"]));
     lb.resolve(answer(&["127.0.0.1"]));
-    lb.reconciler.drain("web", DNS_NAME, true).unwrap();
+    lb.reconciler
+        .set_backends("web", DNS_NAME, Override::Drained(true))
+        .unwrap();
 
     lb.resolve(answer(&["127.0.0.2"]));
 
@@ -343,7 +353,9 @@ fn health_drains_and_dns_answers_survive_a_handover() {
         backend.health.as_ref().unwrap().state().up = Some(up);
     }
     old.reconciler.handle(Event::HealthChanged("web".into()));
-    old.reconciler.drain("web", "127.0.0.2:81", true).unwrap();
+    old.reconciler
+        .set_backends("web", "127.0.0.2:81", Override::Drained(true))
+        .unwrap();
     let expected = [
         "127.0.0.1:81 up",
         "127.0.0.2:81 draining",

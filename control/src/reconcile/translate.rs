@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ringway_config::schema::{self, Mode, OffloadMode};
 use ringway_lb::tls::{Routes, Termination};
-use ringway_lb::{Key, Listener, ListenerState, Pool, SourceOverride};
+use ringway_lb::{Key, Listener, ListenerState, Pool, RateLimits, SourceOverride};
 
 /// Builds a listener's rules. `key_of` finds a pool in the snapshot by its name.
 pub(super) fn rules(
@@ -29,6 +29,11 @@ pub(super) fn rules(
         deny: spec.deny.iter().copied().collect(),
         max_connections: spec.max_connections,
         max_connections_per_client: spec.max_connections_per_client,
+        on_limit: spec.on_limit,
+        rate_limits: RateLimits {
+            all: spec.rate_limit,
+            per_client: spec.rate_limit_per_client,
+        },
         idle_timeout: spec.idle_timeout,
         keepalive: spec.keepalive,
         handshake_timeout: spec.handshake_timeout,
@@ -37,6 +42,7 @@ pub(super) fn rules(
         udp_max_flows: NonZeroU32::new(spec.udp_max_flows).unwrap_or(NonZeroU32::MIN),
         udp_replies: spec.udp_replies,
         udp_requests: spec.udp_requests.and_then(NonZeroU32::new),
+        udp_reply_ports: spec.udp_reply_ports,
         offload_max_rtt: (spec.offload == OffloadMode::Auto).then_some(spec.offload_max_rtt),
     };
     let overrides = spec.source_overrides.iter().map(|rule| SourceOverride {

@@ -96,6 +96,9 @@ pub(crate) struct Traffic {
 pub(crate) struct Pool {
     pub(crate) name: String,
     pub(crate) balance: String,
+    /// The name of the backend to which `first` sends new clients.
+    #[serde(default)]
+    pub(crate) active_backend: Option<String>,
     pub(crate) health: Option<String>,
     pub(crate) connections_queued: usize,
     pub(crate) backends_available: usize,
@@ -110,6 +113,9 @@ pub(crate) struct Backend {
     pub(crate) state: String,
     pub(crate) drained: bool,
     pub(crate) weight: u32,
+    /// The weight that it would have without `ringway weight`.
+    #[serde(default)]
+    pub(crate) configured_weight: Option<u32>,
     pub(crate) backup: bool,
     pub(crate) max_connections: Option<u32>,
     pub(crate) connections_active: u64,
@@ -334,6 +340,10 @@ fn pool(view: &PoolView) -> Pool {
     Pool {
         name: state.name.clone(),
         balance: view.spec.balance.word().to_owned(),
+        active_backend: view
+            .serving
+            .active_backend(Time::now())
+            .map(|it| it.name.clone()),
         health: check.map(|check| check.kind.word().to_owned()),
         connections_queued: state.queued(),
         backends_available: view.available(),
@@ -358,10 +368,11 @@ fn backend(backend: &ringway_lb::Backend, membership: Option<(&Member, &BackendV
     let stats = &backend.stats;
     Backend {
         name: backend.name.clone(),
-        address: Target::from(backend.address).to_string(),
+        address: backend.describe(Target::from(backend.address)),
         state: state.to_owned(),
         drained,
         weight: view.map_or(0, |view| view.weight),
+        configured_weight: view.map(|view| view.configured_weight),
         backup: member.is_some_and(|member| member.backup),
         max_connections: member.and_then(|member| member.max_connections),
         connections_active: stats.active.get().into(),

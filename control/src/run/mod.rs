@@ -1,7 +1,10 @@
 //! Runs the process on the main thread: start or take over, serve, reload, drain or hand over,
 //! exit.
 
+mod backends;
 mod cert_reload;
+mod changes;
+mod cuts;
 mod drain;
 mod handover;
 mod notify;
@@ -29,7 +32,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use tracing::{info, warn};
 
 use self::reload::Reloader;
-use self::signals::ShutdownSignals;
+use self::signals::{ReloadSignals, ShutdownSignals};
 use crate::error::CommandError;
 use crate::handover::{Handover, Receiver};
 use crate::http;
@@ -37,6 +40,7 @@ use crate::reconcile::{Event, ListenerBindError, Reconciler};
 use crate::roles::edge::EdgeRole;
 use crate::roles::node::NodeRole;
 use crate::state::ProcessState;
+use crate::state_file::Stored;
 use crate::{admin, task};
 
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -60,7 +64,7 @@ async fn serve(
     takeover: bool,
     ready: impl FnOnce(&[SocketAddr]),
 ) -> Result<(), CommandError> {
-    let hangups = signals::hangups().map_err(cannot_start)?;
+    let signals = ReloadSignals::listen().map_err(cannot_start)?;
     let document = sources.read()?;
     let config = sources.load(&document)?;
     let predecessor = if takeover {
@@ -75,7 +79,7 @@ async fn serve(
         }
     })?;
     process.predecessor.replace(predecessor);
-    let reloader = Reloader::new(&process, sources, &config, document, hangups);
+    let reloader = Reloader::new(&process, sources, &config, document, signals);
 
     let lifetime = async {
         let result = process
@@ -157,7 +161,13 @@ impl Process {
             &state.state_file,
         )
         .await?;
-        reconciler.borrow_mut().stored_affinity = state.state_file.take_affinity();
+        let has_role = config.settings.kubernetes.is_some();
+        if !has_role {
+            state.state_file.open_without_role();
+        }
+        reconciler
+            .borrow_mut()
+            .restore(state.state_file.take_stored());
         let http = http::Context {
             runtime: task::runtime_thread("http").map_err(cannot_start)?,
             process: state.clone(),
@@ -165,10 +175,13 @@ impl Process {
             inherited_fds: self.handover.inherited_fds.clone(),
         };
         let pages = self.start(config, &http, messages).await?;
+        if !has_role {
+            state.state_file.start_writing().await;
+        }
         let on_first_sync = async || {
             self.wait_until(|| state.plane.is_settled()).await;
             self.claim_host();
-            reconciler.borrow_mut().stored_affinity = None;
+            reconciler.borrow_mut().restore(Stored::default());
             state.state_file.start_writing().await;
         };
         let services = async {
@@ -207,12 +220,16 @@ impl Process {
         let mut batch = Vec::new();
         while events.recv_many(&mut batch, usize::MAX).await > 0 {
             let began = Instant::now();
+            let has_failover = batch.iter().any(|it| matches!(it, Event::Failover(_)));
             {
                 let mut reconciler = self.reconciler.borrow_mut();
                 for event in std::mem::take(&mut batch) {
                     reconciler.handle(event);
                 }
                 reconciler.publish();
+            }
+            if has_failover {
+                self.state.state_file.save_soon();
             }
             // The pause gathers a storm of events into batches, and limits their cost to a third of
             // a core.

@@ -8,23 +8,25 @@ use std::time::Duration;
 use ringway_config::keys::{self, Error};
 use ringway_config::load::{Config, Sources};
 use ringway_config::schema::{Change, Listen, Listener, Settings};
+use ringway_config::text::counted;
 use ringway_host::blocking::BlockingPool;
 use ringway_host::files;
 use ringway_lb::Protocol;
-use rustix::process::{Pid, kill_process};
-use tokio::signal::unix::Signal;
+use rustix::process::{Pid, Signal, kill_process};
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 use tracing::{error, info, warn};
 
+use super::cuts::Cuts;
 use super::drain::stopping;
+use super::signals::ReloadSignals;
 use super::staging::Staging;
-use super::{Process, bind_error, log_warnings, notify, upgrade};
+use super::{Process, bind_error, changes, log_warnings, notify, upgrade};
 use crate::admin::ControlMsg;
 use crate::error::CommandError;
 use crate::log;
 use crate::protocol::admin::{CommandResult, Request};
-use crate::reconcile::PreparedSockets;
+use crate::reconcile::{Override, PreparedSockets};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// The timeout for loading the whole configuration. It covers the files that a library reads by
@@ -39,7 +41,7 @@ type FileContents = keys::Result<Vec<u8>>;
 pub(super) struct Reloader<'a> {
     process: &'a Process,
     sources: Arc<Sources>,
-    hangups: Signal,
+    signals: ReloadSignals,
     at_start: Settings,
     may_be_empty: bool,
     /// A digest of the file at the last reload, whether that was applied or refused.
@@ -52,19 +54,19 @@ impl<'a> Reloader<'a> {
         sources: Sources,
         config: &Config,
         document: Vec<u8>,
-        hangups: Signal,
+        signals: ReloadSignals,
     ) -> Self {
         Self {
             process,
             sources: Arc::new(sources),
-            hangups,
+            signals,
             at_start: config.settings.clone(),
             may_be_empty: config.file_is_empty,
             tried: digest(&Ok(document)),
         }
     }
 
-    /// Serves SIGHUP, the admin socket's commands and `watch_config`. Returns once another process
+    /// Serves SIGHUP, SIGUSR1, the admin socket's commands and `watch_config`. Returns once another process
     /// has taken over.
     pub(super) async fn serve(&mut self, mut messages: mpsc::Receiver<ControlMsg>) {
         // A changed file is reloaded only after two more polls find it the same, so that a
@@ -76,12 +78,15 @@ impl<'a> Reloader<'a> {
             let is_watching =
                 self.process.settings.borrow().watch_config && self.sources.path().is_some();
             tokio::select! {
-                _ = self.hangups.recv() => {
+                _ = self.signals.reload.recv() => {
                     let _ = self.reload(self.read().await).await;
+                }
+                _ = self.signals.reopen_logs.recv() => {
+                    let _ = self.reopen_logs().await;
                 }
                 Some(message) = messages.recv() => {
                     if self.handle_message(message, &mut messages).await {
-                        return self.pass_on_hangup().await;
+                        return self.pass_on_signals().await;
                     }
                 }
                 () = &mut poll, if is_watching => {
@@ -101,14 +106,20 @@ impl<'a> Reloader<'a> {
         }
     }
 
-    /// Forwards a SIGHUP that arrived during the handover to the successor, which may have read the
-    /// file before it was edited.
-    async fn pass_on_hangup(&mut self) {
-        if let Some(pid) = self.process.successor_pid.get()
-            && let Some(pid) = Pid::from_raw(pid as i32)
-            && timeout(Duration::ZERO, self.hangups.recv()).await.is_ok()
-        {
-            let _ = kill_process(pid, rustix::process::Signal::HUP);
+    /// Forwards the signals that arrived during the handover to the successor, which may have opened
+    /// its files before they changed.
+    async fn pass_on_signals(&mut self) {
+        let ReloadSignals {
+            reload,
+            reopen_logs,
+        } = &mut self.signals;
+        for (stream, signal) in [(reload, Signal::HUP), (reopen_logs, Signal::USR1)] {
+            if let Some(pid) = self.process.successor_pid.get()
+                && let Some(pid) = Pid::from_raw(pid as i32)
+                && timeout(Duration::ZERO, stream.recv()).await.is_ok()
+            {
+                let _ = kill_process(pid, signal);
+            }
         }
     }
 
@@ -128,7 +139,23 @@ impl<'a> Reloader<'a> {
         let result = match request {
             Request::Reload => self.reload(self.read().await).await,
             Request::Upgrade => self.upgrade(messages).await,
-            Request::Drain { backend, drained } => self.process.drain(backend, drained).await,
+            Request::DryRun => self.dry_run().await,
+            Request::ReopenLogs => self.reopen_logs().await,
+            Request::Drain { backend, drained } => match backend {
+                Some((pool, backend)) => {
+                    let value = Override::Drained(drained);
+                    self.process.set_backends(&pool, &backend, value).await
+                }
+                None => self.process.drain(drained),
+            },
+            Request::Weight {
+                pool,
+                backend,
+                weight,
+            } => {
+                let value = Override::Weight(weight);
+                self.process.set_backends(&pool, &backend, value).await
+            }
         };
         let has_handed_over = is_upgrade && result.is_ok();
         let _ = reply.send(result);
@@ -199,7 +226,8 @@ impl<'a> Reloader<'a> {
             Ok(warnings) => warnings,
             Err(error) => {
                 error!("reload refused, and the old configuration serves on: {error}");
-                self.reopen_access_log().await;
+                // Log rotation must not depend on a good file.
+                let _ = self.reopen_logs().await;
                 let mut reloads = state.reloads.lock();
                 reloads.refused += 1;
                 reloads.error = Some(error.to_string());
@@ -225,7 +253,10 @@ impl<'a> Reloader<'a> {
             Some(path) => format!("reloaded {}", path.display()),
             None => "reloaded; the process was started without a file".to_owned(),
         };
-        Ok(CommandResult { message, warnings })
+        Ok(CommandResult {
+            warnings,
+            ..CommandResult::new(message)
+        })
     }
 
     /// Applies all of the file or nothing. Returns the warnings.
@@ -236,21 +267,7 @@ impl<'a> Reloader<'a> {
             settings,
             ..
         } = self.process;
-        let config = self
-            .with_sources(|sources| sources.load(&contents?))
-            .await?;
-        if state.lifecycle.now().is_stopping {
-            return Err(stopping());
-        }
-        if config.file_is_empty && !self.may_be_empty {
-            return Err(Error::new(&self.sources.origin(), "the file is empty").into());
-        }
-        if config.settings.kubernetes != self.at_start.kubernetes {
-            return Err(config
-                .explicit
-                .error("kubernetes", "this change needs a restart")
-                .into());
-        }
+        let config = self.load(contents).await?;
         if Staging::check(state, &config)? {
             self.try_new_ports(&config)?;
         }
@@ -265,20 +282,73 @@ impl<'a> Reloader<'a> {
 
         log::configure(config.settings.log_format, config.settings.log_level);
         let report_sessions = staging.commit(state);
+        log_changes(&self.describe(&config, &change));
         let mut reconciler = reconciler.borrow_mut();
         reconciler.resolve_again();
+        reconciler.limit_connections(config.settings.total_max_connections);
         let notes = reconciler.commit(change, bound, report_sessions);
-        let restart_needed = self.at_start.needing_restart(&config.settings);
-        let unapplied = restart_needed
-            .iter()
-            .map(|key| config.explicit.error(key, "this change needs a restart"));
-        let warnings = unapplied
-            .chain(config.warnings.iter().cloned())
-            .map(|warning| warning.to_string());
-        let warnings = warnings.chain(notes).collect();
-        state.reloads.lock().restart_needed = restart_needed;
+        let warnings = self.warnings(&config).chain(notes).collect();
+        state.reloads.lock().restart_needed = self.at_start.needing_restart(&config.settings);
         settings.replace(config.settings);
         Ok(warnings)
+    }
+
+    /// Says what a reload would change and cut. It makes the checks that need no change to the host.
+    async fn dry_run(&self) -> Result<CommandResult, CommandError> {
+        let state = self.process.state.clone();
+        let config = self.load(self.read().await).await?;
+        Staging::check(&state, &config)?;
+        self.try_new_ports(&config)?;
+        let change = self.change_to(&config);
+        let mut details = self.describe(&config, &change);
+        let message = match details.len() {
+            0 => "a reload would change nothing".to_owned(),
+            count => format!("a reload would make {}:", counted(count, "change")),
+        };
+        let cuts = Cuts::new(&state.views.lock().pools, &change, &config.desired);
+        let cuts = LOADS.run(move || cuts.describe(&state)).await;
+        details.extend(cuts.map_err(|error| CommandError::Runtime(error.to_string()))?);
+        let warnings = self.warnings(&config).collect();
+        drop((config, change));
+        ringway_lb::trim_heap();
+        Ok(CommandResult {
+            message,
+            details,
+            warnings,
+        })
+    }
+
+    /// Loads the file, and refuses one that no reload can apply.
+    async fn load(&self, contents: FileContents) -> Result<Config, CommandError> {
+        let config = self
+            .with_sources(|sources| sources.load(&contents?))
+            .await?;
+        if self.process.state.lifecycle.now().is_stopping {
+            return Err(stopping());
+        }
+        if config.file_is_empty && !self.may_be_empty {
+            return Err(Error::new(&self.sources.origin(), "the file is empty").into());
+        }
+        if config.settings.kubernetes != self.at_start.kubernetes {
+            return Err(config
+                .explicit
+                .error("kubernetes", "this change needs a restart")
+                .into());
+        }
+        Ok(config)
+    }
+
+    fn describe(&self, config: &Config, change: &Change) -> Vec<String> {
+        let settings = [&*self.process.settings.borrow(), &config.settings];
+        changes::describe(settings, self.process.reconciler.borrow().desired(), change)
+    }
+
+    fn warnings(&self, config: &Config) -> impl Iterator<Item = String> {
+        let restart_needed = self.at_start.needing_restart(&config.settings).into_iter();
+        let unapplied =
+            restart_needed.map(|key| config.explicit.error(key, "this change needs a restart"));
+        let warnings = unapplied.chain(config.warnings.iter().cloned());
+        warnings.map(|warning| warning.to_string())
     }
 
     /// Does the steps of a reload that can fail. It binds last, because a new socket that overlaps
@@ -331,18 +401,31 @@ impl<'a> Reloader<'a> {
         }
     }
 
-    /// Reopens the access log after a refused reload, so that log rotation does not depend on a
-    /// good file.
-    async fn reopen_access_log(&self) {
+    /// Opens the access log again under its path, as log rotation needs.
+    async fn reopen_logs(&self) -> Result<CommandResult, CommandError> {
         let Some(destination) = self.process.settings.borrow().access_log.clone() else {
-            return;
+            return Ok(CommandResult::new("there is no access log to reopen"));
         };
-        match log::LogFile::open(&destination).await {
-            Ok(file) => self.process.state.access_log.write_to(Some(file)),
-            Err(error) => {
-                warn!("cannot reopen {destination}, so the access log stays where it was: {error}")
-            }
-        }
+        let file = log::LogFile::open(&destination).await.map_err(|error| {
+            let cause = format!(
+                "cannot reopen {destination}, so the access log stays where it was: {error}"
+            );
+            warn!("{cause}");
+            CommandError::Runtime(cause)
+        })?;
+        self.process.state.access_log.write_to(Some(file));
+        info!("reopened {destination}");
+        Ok(CommandResult::new(format!("reopened {destination}")))
+    }
+}
+
+fn log_changes(lines: &[String]) {
+    const MAX_LINES: usize = 50;
+    for line in lines.iter().take(MAX_LINES) {
+        info!("reload: {line}");
+    }
+    if let more @ 1.. = lines.len().saturating_sub(MAX_LINES) {
+        info!("reload: {more} more changes");
     }
 }
 

@@ -99,7 +99,7 @@ impl Process {
         if !state.plane.stop(Duration::from_secs(2)) {
             warn!("a worker did not stop");
         }
-        state.state_file.save().await;
+        let _ = state.state_file.save().await;
         // The host state goes last, because the resets that end the last connections still need it,
         // and the state file has the kernel path's affinity from it.
         self.withdraw_host_state().await;

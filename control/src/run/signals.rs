@@ -4,19 +4,32 @@ use std::io;
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-/// Starts listening for SIGHUP. It also catches the signals that log rotation tools and
-/// `RLIMIT_FSIZE` send, which by default would end the process.
-pub(super) fn hangups() -> io::Result<Signal> {
-    for harmless in [libc::SIGUSR1, libc::SIGUSR2, libc::SIGALRM, libc::SIGXFSZ] {
-        // The handler stays when the stream is dropped.
-        drop(signal(SignalKind::from_raw(harmless))?);
-    }
-    signal(SignalKind::hangup())
+/// The signals that have the process open its files again.
+pub(super) struct ReloadSignals {
+    /// SIGHUP.
+    pub(super) reload: Signal,
+    /// SIGUSR1.
+    pub(super) reopen_logs: Signal,
 }
 
 pub(super) struct ShutdownSignals {
     terminate: Signal,
     interrupt: Signal,
+}
+
+impl ReloadSignals {
+    /// Starts listening. It also catches the signals that other tools and `RLIMIT_FSIZE` send, which
+    /// by default would end the process.
+    pub(super) fn listen() -> io::Result<Self> {
+        for harmless in [libc::SIGUSR2, libc::SIGALRM, libc::SIGXFSZ] {
+            // The handler stays when the stream is dropped.
+            drop(signal(SignalKind::from_raw(harmless))?);
+        }
+        Ok(Self {
+            reload: signal(SignalKind::hangup())?,
+            reopen_logs: signal(SignalKind::user_defined1())?,
+        })
+    }
 }
 
 impl ShutdownSignals {

@@ -160,6 +160,8 @@ impl Process {
         let servers = http::Servers::bind(&config, inherited_fds)?;
         let admin = admin::Server::bind(&config, inherited_fds)?;
 
+        let limit = config.settings.total_max_connections;
+        self.reconciler.borrow_mut().limit_connections(limit);
         let notes = self
             .reconciler
             .borrow_mut()

@@ -73,12 +73,11 @@ pub(super) async fn run(
         new.may_serve = false;
         let _ = timeout(EXIT_TIMEOUT, new.child.wait()).await;
     }
-    result.map(|()| CommandResult {
-        message: format!(
+    result.map(|()| {
+        CommandResult::new(format!(
             "upgraded to ringway {release:.40}, pid {pid}, with {transferred}{}",
             process.staying_behind()
-        ),
-        warnings: Vec::new(),
+        ))
     })
 }
 

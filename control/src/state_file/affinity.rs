@@ -47,7 +47,7 @@ pub(crate) struct StoredAffinity {
 impl AffinitySection {
     /// Lists the pools with affinity, once their tables are up to date.
     fn pools(&self) -> Vec<Arc<Pool>> {
-        let has_affinity = |view: &&Arc<PoolView>| view.spec.affinity.is_some();
+        let has_affinity = |view: &&Arc<PoolView>| view.spec.sticky.is_some();
         let views = Vec::from_iter(
             self.views
                 .lock()

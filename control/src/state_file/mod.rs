@@ -7,8 +7,10 @@ mod affinity;
 mod disk;
 mod format;
 mod owner;
+mod pools;
 mod writer;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -28,7 +30,9 @@ use self::affinity::AffinitySection;
 pub(crate) use self::affinity::StoredAffinity;
 use self::format::{Section, Unusable};
 pub(crate) use self::owner::Owner;
-use self::writer::Writer;
+use self::pools::PoolsSection;
+use self::writer::{Request, Writer};
+use crate::choices::PoolChoices;
 use crate::lifecycle::{Lifecycle, Phase};
 use crate::views::SharedViews;
 
@@ -41,11 +45,18 @@ pub(crate) struct StateFile {
     path: Option<PathBuf>,
     lifecycle: Lifecycle,
     affinity_section: Arc<AffinitySection>,
-    affinity: Mutex<Option<StoredAffinity>>,
+    stored: Mutex<Stored>,
     /// The writer, from when the file is opened until its thread starts.
     writer: Mutex<Option<Writer>>,
-    requests: OnceLock<mpsc::Sender<oneshot::Sender<()>>>,
+    requests: OnceLock<mpsc::Sender<Request>>,
     write_errors: Arc<AtomicU64>,
+}
+
+/// What an earlier process has stored for the pools.
+#[derive(Default)]
+pub(crate) struct Stored {
+    pub(crate) affinity: Option<StoredAffinity>,
+    pub(crate) choices: BTreeMap<String, PoolChoices>,
 }
 
 /// What a role watches, and whether an earlier process has left some of it.
@@ -66,48 +77,33 @@ impl StateFile {
             path,
             lifecycle,
             affinity_section: Arc::new(AffinitySection { views, table }),
-            affinity: Mutex::default(),
+            stored: Mutex::default(),
             writer: Mutex::default(),
             requests: OnceLock::new(),
             write_errors: Arc::default(),
         }
     }
 
-    /// Reads the file for a Kubernetes role, unless the setting is off. Nothing is written until
-    /// [`start_writing`](Self::start_writing).
+    /// Reads the file for a process without a role, unless the setting is off. Nothing is written
+    /// until [`start_writing`](Self::start_writing).
+    pub(crate) fn open_without_role(&self) {
+        let owner = Owner::without_role();
+        self.read(&owner);
+        self.prepare_writer(owner, None);
+    }
+
+    /// Does the same for a Kubernetes role.
     pub(crate) fn open(&self, owner: Owner) -> Option<OpenedCluster> {
-        let path = self.path.clone()?;
-        // A successor does not read the file, which may lag behind what its predecessor serves.
-        let is_successor = self.lifecycle.now().phase == Phase::TakingOver;
-        let read = || {
-            let bytes = disk::read(&path)?;
-            let sections = format::read(&bytes, &owner)?;
-            let cluster: Option<StoredCluster> = sections.get(CLUSTER)?;
-            Ok((cluster, sections.get(affinity::NAME)?))
-        };
-        let (cluster, affinity) = match (!is_successor).then(read) {
-            Some(Ok(sections)) => sections,
-            Some(Err(Unusable::Absent)) | None => (None, None),
-            Some(Err(cause)) => {
-                warn!(path = %path.display(), %cause, "ignoring the state file");
-                (None, None)
-            }
-        };
-        *self.affinity.lock() = affinity.map(StoredAffinity::new);
+        self.path.as_ref()?;
+        let cluster = self.read(&owner);
         let has_earlier = cluster.is_some();
         let store = Arc::new(Store::new(cluster));
-        *self.writer.lock() = Some(Writer {
-            path,
-            owner,
-            sections: vec![store.clone(), self.affinity_section.clone()],
-            lifecycle: self.lifecycle.clone(),
-            errors: self.write_errors.clone(),
-        });
+        self.prepare_writer(owner, Some(store.clone()));
         Some(OpenedCluster { store, has_earlier })
     }
 
-    pub(crate) fn take_affinity(&self) -> Option<StoredAffinity> {
-        self.affinity.lock().take()
+    pub(crate) fn take_stored(&self) -> Stored {
+        std::mem::take(&mut self.stored.lock())
     }
 
     /// Writes the file now, and from then on after each change. Call it at the first sync, so that
@@ -125,22 +121,80 @@ impl StateFile {
                 warn!(%cause, "the state file is not kept: cannot start its thread");
             }
         }
-        self.save().await;
+        let _ = self.save().await;
     }
 
-    /// Waits until every change so far is on the disk, or has failed to get there.
-    pub(crate) async fn save(&self) {
+    /// Waits until every change so far is on the disk, if there is a file. An error has been logged.
+    pub(crate) async fn save(&self) -> Result<(), String> {
         let (reply, done) = oneshot::channel();
-        let is_asked = self.requests.get().is_some_and(|it| it.send(reply).is_ok());
-        if is_asked && timeout(SAVE_TIMEOUT, done).await.is_err() {
-            warn!(
+        if !self.request(reply) {
+            let cause = || "it is first written once the API server has answered".to_owned();
+            return self.path.as_ref().map_or(Ok(()), |_| Err(cause()));
+        }
+        let Ok(result) = timeout(SAVE_TIMEOUT, done).await else {
+            let cause = format!(
                 "the state file is not written after {SAVE_TIMEOUT:?}; its disk is slow or hangs"
             );
-        }
+            warn!("{cause}");
+            return Err(cause);
+        };
+        result.unwrap_or(Ok(()))
+    }
+
+    /// Has the file written at once, and not at the next poll.
+    pub(crate) fn save_soon(&self) {
+        self.request(oneshot::channel().0);
     }
 
     pub(crate) fn write_errors(&self) -> u64 {
         self.write_errors.load(Relaxed)
+    }
+
+    pub(crate) fn is_on(&self) -> bool {
+        self.path.is_some()
+    }
+
+    fn request(&self, reply: Request) -> bool {
+        self.requests.get().is_some_and(|it| it.send(reply).is_ok())
+    }
+
+    /// Keeps what the file has for the pools, and returns what it has for a role.
+    fn read(&self, owner: &Owner) -> Option<StoredCluster> {
+        // A successor does not read the file, which may lag behind what its predecessor serves.
+        let is_successor = self.lifecycle.now().phase == Phase::TakingOver;
+        let path = self.path.as_ref().filter(|_| !is_successor)?;
+        let read = || {
+            let bytes = disk::read(path)?;
+            let sections = format::read(&bytes, owner)?;
+            let cluster = sections.get(CLUSTER)?;
+            *self.stored.lock() = Stored {
+                affinity: sections.get(affinity::NAME)?.map(StoredAffinity::new),
+                choices: sections.get(pools::NAME)?.unwrap_or_default(),
+            };
+            Ok(cluster)
+        };
+        read().unwrap_or_else(|cause| {
+            if !matches!(cause, Unusable::Absent) {
+                warn!(path = %path.display(), %cause, "ignoring the state file");
+            }
+            None
+        })
+    }
+
+    fn prepare_writer(&self, owner: Owner, cluster: Option<Arc<dyn Section>>) {
+        let pools = PoolsSection(self.affinity_section.views.clone());
+        let mut sections = Vec::from_iter(cluster);
+        sections.extend([
+            self.affinity_section.clone(),
+            Arc::new(pools) as Arc<dyn Section>,
+        ]);
+        *self.writer.lock() = self.path.clone().map(|path| Writer {
+            path,
+            owner,
+            sections,
+            lifecycle: self.lifecycle.clone(),
+            errors: self.write_errors.clone(),
+        });
     }
 }
 

@@ -17,6 +17,11 @@ pub(crate) struct Owner {
 }
 
 impl Owner {
+    /// The owner of a process without a role. It names no host, since a container's name changes.
+    pub(super) fn without_role() -> Self {
+        Self::default()
+    }
+
     pub(crate) fn of_role(settings: &Settings, api: &Api) -> Self {
         let role = match settings.kubernetes {
             Some(KubernetesRole::Node) => "node",

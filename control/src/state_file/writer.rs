@@ -24,6 +24,9 @@ const MIN_REST: Duration = Duration::from_millis(500);
 const MAX_REST: Duration = Duration::from_secs(5);
 const RETRY_DELAY: Duration = Duration::from_secs(2);
 
+/// Asks for a write. It is answered with the cause of a failure.
+pub(super) type Request = oneshot::Sender<Result<(), String>>;
+
 pub(super) struct Writer {
     pub(super) path: PathBuf,
     pub(super) owner: Owner,
@@ -34,20 +37,20 @@ pub(super) struct Writer {
 
 impl Writer {
     /// Runs until `requests` is closed. A request ends the rest, and is answered after a write.
-    pub(super) fn run(self, requests: &Receiver<oneshot::Sender<()>>) {
+    pub(super) fn run(self, requests: &Receiver<Request>) {
         let path = self.path.display();
         let mut written = Vec::new();
         let mut last_error = None;
         let mut rest = POLL_INTERVAL;
         loop {
-            let request = match requests.recv_timeout(rest) {
+            let waiting = match requests.recv_timeout(rest) {
                 Err(RecvTimeoutError::Disconnected) => return,
-                request => request.ok(),
+                first => Vec::from_iter(first.into_iter().chain(requests.try_iter())),
             };
             let began = Instant::now();
             let revisions = Vec::from_iter(self.sections.iter().map(|it| it.revision()));
             rest = (REST_PER_POLL * began.elapsed()).clamp(POLL_INTERVAL, MAX_REST);
-            if self.is_ours() && (request.is_some() || revisions != written) {
+            if self.is_ours() && (!waiting.is_empty() || revisions != written) {
                 let fill = |file: &File| format::write(file, &self.owner, &self.sections);
                 match disk::replace(&self.path, fill, || self.is_ours()) {
                     Ok(None) => {}
@@ -70,7 +73,10 @@ impl Writer {
                     }
                 }
             }
-            let _ = request.map(|reply| reply.send(()));
+            for reply in waiting {
+                let explain = |cause| Err(format!("cannot write the state file {path}: {cause}"));
+                let _ = reply.send(last_error.as_ref().map_or(Ok(()), explain));
+            }
         }
     }
 

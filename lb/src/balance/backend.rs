@@ -1,6 +1,8 @@
 //! One backend: its address, counters and passive health.
 
-use std::net::SocketAddr;
+use std::net::{Ipv6Addr, SocketAddr};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
@@ -16,6 +18,8 @@ pub struct Backend {
     pub name: String,
     /// The address to dial. Port 0 stands for the port that the client used.
     pub address: SocketAddr,
+    /// The Unix socket to dial instead. `address` then only [identifies](Self::address_of) it.
+    socket_path: Option<Arc<Path>>,
     pub stats: BackendStats,
     pub(crate) id: BackendId,
     /// The connections that older processes still serve. They count towards the load and the limit.
@@ -33,10 +37,20 @@ pub(crate) struct BackendId(pub(super) u64);
 // In the methods below, `port` is the listening port that the client connected to.
 impl Backend {
     pub fn new(name: impl Into<String>, address: SocketAddr, workers: usize) -> Arc<Self> {
+        Self::with_socket_path(name, address, None, workers)
+    }
+
+    pub fn with_socket_path(
+        name: impl Into<String>,
+        address: SocketAddr,
+        socket_path: Option<Arc<Path>>,
+        workers: usize,
+    ) -> Arc<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         Arc::new(Self {
             name: name.into(),
             address,
+            socket_path,
             stats: BackendStats::new(workers),
             id: BackendId(NEXT_ID.fetch_add(1, Relaxed)),
             elsewhere: Arc::default(),
@@ -51,6 +65,7 @@ impl Backend {
         Arc::new(Self {
             name: name.into(),
             address: self.address,
+            socket_path: self.socket_path.clone(),
             stats: BackendStats {
                 active: self.stats.active.clone(),
                 ..BackendStats::new(workers)
@@ -60,6 +75,33 @@ impl Backend {
             is_removed: self.is_removed.clone(),
             passive: self.passive.clone(),
         })
+    }
+
+    /// Returns the address by which hashes, handovers and the state file know a Unix socket. It is a
+    /// hash of the path within the discard prefix (RFC 6666), so no real backend has it.
+    pub fn address_of(socket_path: &Path) -> SocketAddr {
+        let bytes = socket_path.as_os_str().as_bytes();
+        let reversed = Vec::from_iter(bytes.iter().rev().copied());
+        let [high, low] = [bytes, &reversed].map(|it| u128::from(crc32c::crc32c(it)));
+        (Ipv6Addr::from_bits(0x100 << 112 | high << 32 | low), 1).into()
+    }
+
+    pub fn socket_path(&self) -> Option<&Path> {
+        self.socket_path.as_deref()
+    }
+
+    /// Writes a [`target`](Self::target) of this backend as operators know it.
+    pub fn describe(&self, target: impl ToString) -> String {
+        match self.socket_path() {
+            Some(path) => format!("unix:{}", path.display()),
+            None => target.to_string(),
+        }
+    }
+
+    /// The sessions that count against the backend's limit, those of older processes included.
+    pub fn load(&self) -> u32 {
+        let elsewhere = self.elsewhere.load(Relaxed);
+        self.stats.active.get().saturating_add(elsewhere)
     }
 
     /// Whether the whole backend is ejected, for either protocol. A backend that is dialled on

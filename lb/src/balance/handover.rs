@@ -4,17 +4,16 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Backend, BackendId, Pool};
+use super::{Backend, Pool};
 use crate::addr::Protocol;
 use crate::record::{AffinityEntry, BalancerState, Ejection};
 use crate::time::Time;
 
 impl Pool {
     pub fn export_state(&self, now: Time) -> BalancerState {
-        let address_of = |id| Some(self.member(id)?.backend.address);
         let mut state = BalancerState {
             turn: self.state.turn.load(Relaxed),
-            active_backend: address_of(BackendId(self.state.current.load(Relaxed))),
+            active_backend: self.stays_on().map(|backend| backend.address),
             ejections: Vec::new(),
             affinity: self.export_affinity(now),
         };
@@ -53,7 +52,7 @@ impl Pool {
         let backends = self.backends_by_address();
         self.state.turn.store(state.turn, Relaxed);
         if let Some(active) = state.active_backend.and_then(|it| backends.get(&it)) {
-            self.state.current.store(active.id.0, Relaxed);
+            self.state.stay_on(active);
         }
         let ejections = state.ejections.iter();
         for ejection in ejections.filter(|_| self.settings.passive_health.is_some()) {

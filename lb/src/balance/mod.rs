@@ -23,7 +23,8 @@ pub(crate) use self::passive::Step;
 pub(crate) use self::permit::{BackendPermit, Ticket};
 pub(crate) use self::pick::{PickError, Request};
 pub use self::pool::{
-    Balance, Member, OnAllDown, OnLoss, Pool, PoolSettings, PoolState, Status, UdpOnRemoval,
+    Backups, Balance, Member, OnAllDown, OnLoss, Pool, PoolSettings, PoolState, Status,
+    UdpOnRemoval,
 };
 pub(crate) use self::queue::Waiter;
 pub use self::removed::RemovedBackends;

@@ -69,9 +69,10 @@ impl Drop for BackendPermit {
 }
 
 impl Ticket {
-    pub(crate) fn take(pool: Arc<PoolState>, waiter: Waiter) -> Self {
-        let number = pool.queue.push(waiter);
-        Self { pool, number }
+    /// Joins the queue, unless `limit` clients wait already.
+    pub(crate) fn take(pool: Arc<PoolState>, waiter: Waiter, limit: Option<u32>) -> Option<Self> {
+        let number = pool.queue.push(waiter, limit)?;
+        Some(Self { pool, number })
     }
 }
 

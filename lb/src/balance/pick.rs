@@ -120,8 +120,7 @@ impl<'a> Search<'a> {
 
     fn least_loaded(&self) -> Option<BackendPermit> {
         let load = |member: &Member| {
-            let elsewhere = member.backend.elsewhere.load(Relaxed);
-            let active = f64::from(member.backend.stats.active.get()) + f64::from(elsewhere);
+            let active = f64::from(member.backend.load());
             (active + 1.0) / (f64::from(member.weight) * self.ramp(member))
         };
         // Rotate the starting point. Otherwise an idle pool would always choose its first backend.
@@ -155,7 +154,7 @@ impl<'a> Search<'a> {
             Some(_) => return None,
             None => self.eligible().next()?,
         };
-        current.store(member.backend.id.0, Relaxed);
+        self.pool.state.stay_on(&member.backend);
         self.permit(member)
     }
 

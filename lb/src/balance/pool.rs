@@ -22,7 +22,8 @@ pub struct Pool {
     pub(crate) state: Arc<PoolState>,
     pub(crate) settings: PoolSettings,
     pub(super) members: Vec<Member>,
-    /// The primaries that may take new clients, then the backups; an empty tier is left out.
+    /// The primaries that may take new clients, then the backups, together or one by one. An empty
+    /// tier is left out.
     pub(super) tiers: Vec<Tier>,
     /// Indices into `members`, in the order of their backends' ids.
     by_id: Vec<u32>,
@@ -41,6 +42,8 @@ pub struct PoolState {
     pub(super) turn: AtomicU64,
     /// The id of the backend that `first` without failback stays on.
     pub(super) current: AtomicU64,
+    /// This is called on any thread when `current` has changed, so it must not block.
+    pub on_failover: OnceLock<Box<dyn Fn() + Send + Sync>>,
     source_turn: AtomicUsize,
     pub(super) affinity: OnceLock<Box<Affinity>>,
     /// The latest Maglev tables of the primaries and of the backups, which a rebuilt pool reuses.
@@ -50,6 +53,7 @@ pub struct PoolState {
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub struct PoolSettings {
     pub balance: Balance,
+    pub backups: Backups,
     /// The affinity timeout. A client address keeps its backend, while that takes new clients,
     /// until the address has opened no session for this long.
     pub affinity: Option<Duration>,
@@ -57,6 +61,7 @@ pub struct PoolSettings {
     pub retries: u32,
     pub slow_start: Duration,
     pub queue_timeout: Duration,
+    pub max_queue: Option<u32>,
     pub on_backend_removed: OnLoss,
     pub on_backend_down: OnLoss,
     pub udp_on_backend_removed: UdpOnRemoval,
@@ -113,6 +118,13 @@ pub enum Balance {
     },
 }
 
+/// Which backups take clients once no primary can.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Backups {
+    All,
+    First,
+}
+
 /// What happens to the TCP connections of a backend that is removed or goes down.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum OnLoss {
@@ -154,23 +166,33 @@ impl Pool {
         let wanted = if trying_all { Status::Down } else { Status::Up };
 
         let indices = || 0..members.len() as u32;
-        let tiers = [false, true].into_iter().filter_map(|backup| {
-            let candidates = indices().filter(|&index| {
+        let [primaries, mut backups] = [false, true].map(|backup| {
+            Vec::from_iter(indices().filter(|&index| {
                 let member = &members[index as usize];
                 member.backup == backup && in_state(member, wanted)
-            });
-            Tier::new(&state, settings.balance, &members, candidates.collect())
+            }))
         });
-        let tiers: Vec<Tier> = tiers.collect();
+        let later_backups = match settings.backups {
+            Backups::All => Vec::new(),
+            Backups::First => backups.split_off(backups.len().min(1)),
+        };
+        let balanced = |candidates| Tier::new(&state, settings.balance, &members, candidates);
+        let alone = |index| Tier {
+            candidates: vec![index],
+            method: Method::InOrder,
+        };
+        let tiers = [primaries, backups].into_iter().filter_map(balanced);
+        let tiers = Vec::from_iter(tiers.chain(later_backups.into_iter().map(alone)));
         // Fail over now, without waiting for a client. Otherwise an idle node would return to the
         // old backend when it recovers.
         let is_undecided = trying_all || settings.starting && state.current.load(Relaxed) == 0;
         if settings.balance == (Balance::First { failback: false }) && !is_undecided {
             let candidates = tiers.iter().flat_map(|tier| &tier.candidates);
-            let id_of = |&index: &u32| members[index as usize].backend.id.0;
-            let ids: Vec<u64> = candidates.map(id_of).collect();
-            if !ids.is_empty() && !ids.contains(&state.current.load(Relaxed)) {
-                state.current.store(ids[0], Relaxed);
+            let mut backends = candidates.map(|&index| &members[index as usize].backend);
+            let first = backends.clone().next();
+            let current = state.current.load(Relaxed);
+            if let Some(first) = first.filter(|_| backends.all(|it| it.id.0 != current)) {
+                state.stay_on(first);
             }
         }
         let mut by_id: Vec<u32> = indices().collect();
@@ -207,6 +229,23 @@ impl Pool {
     pub fn candidates(&self) -> impl Iterator<Item = &Member> {
         let indices = self.tiers.iter().take(1).flat_map(|tier| &tier.candidates);
         indices.map(|&index| &self.members[index as usize])
+    }
+
+    /// Returns the backend that `first` without failback stays on.
+    pub fn stays_on(&self) -> Option<&Backend> {
+        let member = self.member(BackendId(self.state.current.load(Relaxed)))?;
+        (self.settings.balance == Balance::First { failback: false }).then_some(&*member.backend)
+    }
+
+    /// Returns the backend to which `first` sends new clients while it has room.
+    pub fn active_backend(&self, now: Time) -> Option<&Backend> {
+        let Balance::First { .. } = self.settings.balance else {
+            return None;
+        };
+        let indices = self.tiers.iter().flat_map(|tier| &tier.candidates);
+        let backends = indices.map(|&index| &*self.members[index as usize].backend);
+        let current = self.stays_on().map(|backend| backend.id);
+        backends.min_by_key(|backend| (backend.is_ejected(now), Some(backend.id) != current))
     }
 
     /// Lists the members on which UDP flows may stay.
@@ -281,6 +320,15 @@ impl PoolState {
         })
     }
 
+    /// Makes `backend` the one that `first` without failback stays on.
+    pub fn stay_on(&self, backend: &Backend) {
+        if self.current.swap(backend.id.0, Relaxed) != backend.id.0
+            && let Some(notify) = self.on_failover.get()
+        {
+            notify();
+        }
+    }
+
     /// Returns the affinity table, which is made when the first client needs it.
     pub fn affinity(&self) -> Option<&Affinity> {
         self.affinity.get().map(|table| &**table)
@@ -296,11 +344,13 @@ impl Default for PoolSettings {
     fn default() -> Self {
         Self {
             balance: Balance::RoundRobin,
+            backups: Backups::All,
             affinity: None,
             connect_timeout: Duration::from_secs(2),
             retries: 2,
             slow_start: Duration::ZERO,
             queue_timeout: Duration::from_secs(5),
+            max_queue: None,
             on_backend_removed: OnLoss::Drain,
             on_backend_down: OnLoss::Drain,
             udp_on_backend_removed: UdpOnRemoval::Move,

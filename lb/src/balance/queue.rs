@@ -33,13 +33,16 @@ impl Queue {
         self.waiters.lock().len()
     }
 
-    /// Appends a waiter, and returns the number to remove it by.
-    pub(super) fn push(&self, waiter: Waiter) -> u64 {
+    /// Appends a waiter, unless there are `limit` already. Returns the number to remove it by.
+    pub(super) fn push(&self, waiter: Waiter, limit: Option<u32>) -> Option<u64> {
         let mut waiters = self.waiters.lock();
+        if limit.is_some_and(|limit| waiters.len() >= limit as usize) {
+            return None;
+        }
         let number = waiters.last_key_value().map_or(0, |(last, _)| last + 1);
         waiters.insert(number, waiter);
         self.occupied.store(true, SeqCst);
-        number
+        Some(number)
     }
 
     pub(super) fn remove(&self, number: u64) {

@@ -13,6 +13,8 @@ const FLOW_CEILING_LIFE: Duration = Duration::from_secs(10);
 pub(crate) struct Budget {
     pub(crate) connections: Gauge,
     pub(crate) flows: Gauge,
+    /// The connections that count against the process's limit. A refused one does not.
+    pub(super) admitted: Gauge,
     /// Connections in the other process of a handover. Either process may end up with all of them,
     /// so they count against the descriptors of both.
     pub(crate) connections_elsewhere: AtomicUsize,

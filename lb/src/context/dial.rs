@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
+use std::path::Path;
 
 use ringway_offload::Mirror;
 
@@ -10,7 +11,7 @@ use crate::addr::Protocol;
 use crate::balance::{BackendPermit, Pool};
 use crate::io::{Errno, Fd, Io, Source, Syscalls};
 use crate::loop_detect::{LocalSocket, MAX_HOPS};
-use crate::snapshot::Listener;
+use crate::snapshot::{Listener, ReplyPorts};
 use crate::stats::{BackendError, Resource};
 
 /// Why a backend could not be reached.
@@ -36,7 +37,15 @@ impl<I: Io> Context<I> {
         mirror: Option<&Mirror>,
     ) -> Result<OwnedFd, DialError> {
         let protocol = arrival.protocol;
+        if let Some(path) = permit.backend.socket_path() {
+            return self.dial_unix(path);
+        }
         let target = permit.backend.target(arrival.to_port);
+        let mut peer = target;
+        if protocol == Protocol::Udp && listener.udp_reply_ports == ReplyPorts::Any {
+            // Linux gives a socket that is connected to port 0 the datagrams of all the host's ports.
+            peer.set_port(0);
+        }
         let is_masqueraded = || listener.masquerade_backends.contains(target.ip());
         // Do not dial from the backend's own address: its replies would never leave its host.
         let is_usable = |&client: &IpAddr| client != target.ip() && !is_masqueraded();
@@ -49,7 +58,7 @@ impl<I: Io> Context<I> {
                 mark: permit.mark,
                 mirror,
             };
-            self.dial_from(protocol, from, client.port(), target)
+            self.dial_from(protocol, from, client.port(), peer)
         };
         let as_client = transparent_source.map(|client| SocketAddr::new(client, 0));
         let mut sources = pool.sources_for(target).filter(|_| !transparent);
@@ -69,6 +78,24 @@ impl<I: Io> Context<I> {
             return Err(DialError::Backend(cause));
         }
         Ok(socket)
+    }
+
+    fn dial_unix(&mut self, path: &Path) -> Result<OwnedFd, DialError> {
+        self.io
+            .syscalls()
+            .dial_unix(path)
+            .map_err(|error| match error {
+                // The server's backlog is full. The dialer tries again, as TCP would repeat its SYN.
+                Errno::AGAIN => NO_PORTS,
+                Errno::NOENT => DialError::Backend(BackendError::Refused),
+                error => {
+                    let error = error.into();
+                    if let DialError::Exhausted(resource) = error {
+                        self.exhausted(resource);
+                    }
+                    error
+                }
+            })
     }
 
     fn dial_from(

@@ -13,8 +13,10 @@ use crate::addr::Protocol;
 use crate::handover::{Batch, FlowSelection, Incoming, Limit};
 use crate::io::Fd;
 use crate::listen::ListenSocket;
-use crate::report::Session;
+use crate::report::{Filter, Killed, Session};
 use crate::stats::WorkerStats;
+use crate::time::Time;
+use crate::usage::Usage;
 
 /// Commands that can be done without are dropped while this many are pending, so that a stuck
 /// worker's mailbox is bounded.
@@ -40,9 +42,18 @@ pub(crate) enum Command {
     /// flows, so it evicts none itself.
     ShedFlows,
     List {
-        filter: Arc<dyn Fn(&Session) -> bool + Send + Sync>,
+        filter: Filter,
         limit: usize,
         reply: mpsc::Sender<Vec<Session>>,
+    },
+    Kill {
+        filter: Filter,
+        reply: mpsc::Sender<Killed>,
+    },
+    Measure {
+        filter: Filter,
+        until: Time,
+        reply: mpsc::Sender<Usage>,
     },
     /// Stop reading this protocol's ports. `reply` is dropped once they have nothing in flight.
     Hold {
@@ -88,9 +99,11 @@ impl Mailbox {
                 pending.any(|c| matches!(c, Command::WakeWaiter(s) if *s == slot))
             }
             Command::ShedFlows => pending.any(|c| matches!(c, Command::ShedFlows)),
-            Command::List { .. } | Command::CountLimits(_) | Command::WakeOffloaded(_) => {
-                commands.len() >= MAX_PENDING_COMMANDS
-            }
+            Command::List { .. }
+            | Command::Kill { .. }
+            | Command::Measure { .. }
+            | Command::CountLimits(_)
+            | Command::WakeOffloaded(_) => commands.len() >= MAX_PENDING_COMMANDS,
             _ => false,
         };
         if !needless {

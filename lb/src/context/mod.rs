@@ -1,6 +1,7 @@
 //! What a worker hands to its ports, connections and flows with each event, and the state that the
 //! workers share.
 
+mod admission;
 mod budget;
 mod dial;
 mod distribute;
@@ -41,6 +42,7 @@ use crate::snapshot::Snapshot;
 use crate::stats::{BackendError, Resource, WorkerStats};
 use crate::time::Time;
 use crate::tls::Scratch;
+use crate::usage::Meter;
 
 /// How long to wait before asking again for a resource that ran out, or repeating a cancel.
 pub(crate) const RETRY_DELAY: Duration = Duration::from_millis(50);
@@ -63,6 +65,8 @@ pub(crate) struct Context<I> {
     pub(crate) parked: VecDeque<Token>,
     /// This worker's connections that wait in a pool's queue, and should try for a backend again.
     pub(crate) woken_waiters: Vec<u32>,
+    /// The measurements that are running. The control plane bounds their number.
+    pub(crate) meters: Vec<Meter>,
     port_shortages: PortShortages,
     source_ports: SourcePorts,
 }
@@ -84,6 +88,7 @@ impl<I: Io> Context<I> {
             reply_times: ReplyTimes::default(),
             parked: VecDeque::new(),
             woken_waiters: Vec::new(),
+            meters: Vec::new(),
             port_shortages: PortShortages::default(),
             source_ports: SourcePorts::default(),
         }
@@ -177,8 +182,14 @@ impl<I: Io> Context<I> {
         reason: CloseReason,
         session: impl FnOnce(&mut Self) -> Session,
     ) {
+        if !self.snapshot.report_sessions && self.meters.is_empty() {
+            return;
+        }
+        let session = session(self);
+        for meter in &mut self.meters {
+            meter.count(&session, false, self.now);
+        }
         if self.snapshot.report_sessions {
-            let session = session(self);
             self.shared.observer.session_ended(session, reason);
         }
     }

@@ -13,7 +13,9 @@ use std::time::Duration;
 pub use self::limit::Limit;
 use crate::balance::{Backend, BackendPermit, PoolState};
 use crate::io::Fd;
-pub use crate::record::{Address, AffinityEntry, BackendRecord, BalancerState, Kind, Record};
+pub use crate::record::{
+    Address, AffinityEntry, BackendRecord, BalancerState, Kind, RatesRecord, Record,
+};
 use crate::snapshot::{Admission, ListenerState};
 
 /// The most sockets in one [`Batch`]. Linux passes 253 in a message.

@@ -5,10 +5,13 @@ use std::io::Read;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
 use std::time::Duration;
 
 use libc::c_int;
-use rustix::net::{self, SendFlags, Shutdown, SocketFlags, sockopt};
+use rustix::net::{
+    self, AddressFamily, SendFlags, Shutdown, SocketAddrUnix, SocketFlags, SocketType, sockopt,
+};
 use rustix::pipe::{self, PipeFlags, SpliceFlags};
 use rustix::time::{ClockId, clock_gettime};
 use socket2::{SockRef, Socket, TcpKeepalive};
@@ -70,6 +73,13 @@ impl Syscalls for Kernel {
         }
     }
 
+    fn dial_unix(&mut self, path: &Path) -> Result<OwnedFd> {
+        let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+        let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+        net::connect(&socket, &SocketAddrUnix::new(path)?)?;
+        Ok(socket)
+    }
+
     fn accept_now(&mut self, listener: Fd) -> Result<(OwnedFd, SocketAddr)> {
         let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
         let (socket, peer) = net::acceptfrom_with(listener, flags)?;
@@ -109,6 +119,10 @@ impl Syscalls for Kernel {
     fn send_queue(&mut self, fd: Fd) -> SendQueueInfo {
         const TCP_CLOSE: u8 = 7;
         let info = tcp_info(fd);
+        // Every TCP socket has a state.
+        if info.tcpi_state == 0 {
+            return SendQueueInfo::DELIVERED;
+        }
         // A retransmission that finds no route does not count as sent, and nor does a FIN. They
         // show as a silence that outlasts the retransmission timer, which may fire an eighth late.
         let is_unanswered = info.tcpi_last_data_sent < info.tcpi_last_ack_recv
@@ -248,7 +262,8 @@ impl Syscalls for Kernel {
         if !with_reset {
             return self.send_fin(fd);
         }
-        let _ = net::connect_unspec(fd);
+        // A Unix socket has no reset.
+        let _ = net::connect_unspec(fd).or_else(|_| net::shutdown(fd, Shutdown::Both));
     }
 
     fn release_port(&mut self, fd: Fd) {

@@ -17,6 +17,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::ops::Range;
 use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
+use std::path::Path;
 use std::time::Duration;
 
 use ringway_offload::Mirror;
@@ -119,6 +120,8 @@ pub(crate) trait Io {
 pub(crate) trait Syscalls {
     /// Opens a socket and begins to connect it.
     fn dial(&mut self, protocol: Protocol, from: Source<'_>, to: SocketAddr) -> Result<OwnedFd>;
+    /// Connects to a Unix stream socket, which succeeds or fails at once.
+    fn dial_unix(&mut self, path: &Path) -> Result<OwnedFd>;
     fn accept_now(&mut self, listener: Fd) -> Result<(OwnedFd, SocketAddr)>;
     /// How many clients wait to be accepted.
     fn accept_queue_len(&mut self, listener: Fd) -> usize;
@@ -321,7 +324,7 @@ impl Outgoing<'_> {
     }
 }
 
-/// How far the kernel has got with what we wrote to a TCP socket.
+/// How far the kernel has got with what we wrote to a stream socket.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct SendQueueInfo {
     /// Whether sent bytes are unacknowledged on a connection that is still alive.
@@ -333,6 +336,17 @@ pub(crate) struct SendQueueInfo {
     pub(crate) awaits_answer: bool,
     /// How long the peer has been silent, if it has ignored several attempts to reach it.
     pub(crate) unanswered_for: Duration,
+}
+
+impl SendQueueInfo {
+    /// The state of a Unix socket, whose peer has each byte as soon as it is written.
+    const DELIVERED: Self = Self {
+        pending: false,
+        since_last_sent: Duration::MAX,
+        since_last_ack: Duration::ZERO,
+        awaits_answer: false,
+        unanswered_for: Duration::ZERO,
+    };
 }
 
 /// The timing of TCP keepalive probes, in the whole seconds that the kernel takes.

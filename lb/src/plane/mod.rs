@@ -16,13 +16,15 @@ use crate::io::epoll::Epoll;
 use crate::io::uring::{Uring, UringUnavailable};
 use crate::io::{Io, process};
 use crate::offload::Owner;
-use crate::report::{Observer, Session};
+use crate::report::{Killed, Observer, Session};
 use crate::snapshot::Snapshot;
 use crate::stats::WorkerStats;
+use crate::time::Time;
+use crate::usage::Usage;
 use crate::worker::Worker;
 
-/// The running data plane. Only [`list_sessions`](Self::list_sessions), [`stop`](Self::stop) and
-/// the steps of a handover block.
+/// The running data plane. Only the methods that take a timeout, and the steps of a handover,
+/// block.
 pub struct DataPlane {
     shared: Arc<Shared>,
     threads: Vec<JoinHandle<()>>,
@@ -172,12 +174,49 @@ impl DataPlane {
             limit,
             reply,
         });
-        let deadline = Instant::now() + timeout;
-        let next = || replies.recv_timeout(deadline.saturating_duration_since(Instant::now()));
-        let batches = Vec::from_iter(std::iter::repeat_with(next).map_while(Result::ok));
-        let missing = self.shared.mailboxes.len() - batches.len();
+        let (batches, missing) = self.gather(&replies, timeout);
         let sessions = Session::oldest(batches.into_iter().flatten(), limit);
         (sessions, missing)
+    }
+
+    /// Resets the connections and ends the flows that pass `filter`. Returns how many there were,
+    /// and the number of workers that did not answer within `timeout`.
+    pub fn kill_sessions(
+        &self,
+        filter: impl Fn(&Session) -> bool + Send + Sync + 'static,
+        timeout: Duration,
+    ) -> (Killed, usize) {
+        let filter = Arc::new(filter);
+        let replies = self.ask_all(|reply| Command::Kill {
+            filter: filter.clone(),
+            reply,
+        });
+        let (counts, missing) = self.gather(&replies, timeout);
+        let killed = Killed {
+            connections: counts.iter().map(|it| it.connections).sum(),
+            flows: counts.iter().map(|it| it.flows).sum(),
+        };
+        (killed, missing)
+    }
+
+    /// Watches the sessions that pass `filter` for `span`. Returns what they did, and the number of
+    /// workers that did not answer within `timeout` after that.
+    pub fn measure(
+        &self,
+        filter: impl Fn(&Session) -> bool + Send + Sync + 'static,
+        span: Duration,
+        timeout: Duration,
+    ) -> (Usage, usize) {
+        let filter = Arc::new(filter);
+        let until = Time::now() + span;
+        let replies = self.ask_all(|reply| Command::Measure {
+            filter: filter.clone(),
+            until,
+            reply,
+        });
+        let (parts, missing) = self.gather(&replies, span + timeout);
+        let usage = parts.into_iter().reduce(Usage::merged);
+        (usage.unwrap_or_default(), missing)
     }
 
     /// Resets the connections that are left, and waits until the workers have ended. Returns false
@@ -192,6 +231,15 @@ impl DataPlane {
             thread::sleep(Duration::from_millis(1));
         }
         true
+    }
+
+    /// Returns the workers' replies, and the number of workers that gave none within `timeout`.
+    fn gather<T>(&self, replies: &mpsc::Receiver<T>, timeout: Duration) -> (Vec<T>, usize) {
+        let deadline = Instant::now() + timeout;
+        let next = || replies.recv_timeout(deadline.saturating_duration_since(Instant::now()));
+        let all = Vec::from_iter(std::iter::repeat_with(next).map_while(Result::ok));
+        let missing = self.shared.mailboxes.len() - all.len();
+        (all, missing)
     }
 
     fn start_on(

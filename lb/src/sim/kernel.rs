@@ -247,6 +247,10 @@ impl Kernel {
 }
 
 impl Syscalls for SimSyscalls {
+    fn dial_unix(&mut self, _path: &std::path::Path) -> Result<OwnedFd> {
+        unreachable!("no scenario has a Unix socket")
+    }
+
     fn dial(&mut self, protocol: Protocol, _from: Source<'_>, to: SocketAddr) -> Result<OwnedFd> {
         let kernel = &mut *self.0.borrow_mut();
         if kernel.inject("out of descriptors") {

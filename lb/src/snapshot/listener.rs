@@ -2,18 +2,22 @@
 
 use std::net::IpAddr;
 use std::num::NonZeroU32;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use dashmap::DashMap;
+use parking_lot::Mutex;
 
 use super::Networks;
+use super::rate::{Exceeded, RateLimits, Rates};
 use crate::balance::Pool;
 use crate::cow_table::Key;
 use crate::proxy_header::Version;
+use crate::record::RatesRecord;
 use crate::stats::{ListenerStats, ListenerTraffic, TcpError};
+use crate::time::Time;
 use crate::tls::{Routes, Termination, TlsInfo};
 
 /// What to do with the clients of one or more ports. A live TCP connection keeps the rules that it
@@ -45,6 +49,8 @@ pub struct Listener {
     pub max_connections: Option<u32>,
     /// The limit on TCP connections from one address. Only those accepted while it is set count.
     pub max_connections_per_client: Option<u32>,
+    pub on_limit: OnLimit,
+    pub rate_limits: RateLimits,
     pub idle_timeout: Option<Duration>,
     /// The idle time before the first TCP keepalive probe.
     pub keepalive: Option<Duration>,
@@ -54,6 +60,7 @@ pub struct Listener {
     pub udp_max_flows: NonZeroU32,
     pub udp_replies: Option<u32>,
     pub udp_requests: Option<NonZeroU32>,
+    pub udp_reply_ports: ReplyPorts,
     /// This is set if the kernel may carry sessions. A TCP connection's two round-trip times must
     /// then add up to less.
     pub offload_max_rtt: Option<Duration>,
@@ -74,6 +81,22 @@ pub enum DatagramHeader {
     First,
 }
 
+/// What happens to a client beyond the listener's or the process's limit on connections.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum OnLimit {
+    Reject,
+    /// The client is not accepted until there is room.
+    Wait,
+}
+
+/// The ports of a backend from which its UDP replies may come.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum ReplyPorts {
+    Same,
+    /// Requests then go to the port of the last reply.
+    Any,
+}
+
 /// The part of a listener that outlives a change: its name and counts.
 pub struct ListenerState {
     pub name: String,
@@ -82,6 +105,8 @@ pub struct ListenerState {
     pub(crate) elsewhere: AtomicU32,
     /// The connections of each client address, including those that older processes serve.
     pub(crate) per_client: DashMap<IpAddr, u32>,
+    /// This is made when a rate limit first needs it.
+    rates: OnceLock<Box<Mutex<Rates>>>,
 }
 
 /// Counts a connection against its listener's limits, until it is dropped.
@@ -111,6 +136,8 @@ impl Listener {
             deny: Networks::default(),
             max_connections: None,
             max_connections_per_client: None,
+            on_limit: OnLimit::Reject,
+            rate_limits: RateLimits::default(),
             idle_timeout: None,
             keepalive: Some(Duration::from_secs(60)),
             handshake_timeout: Duration::from_secs(5),
@@ -119,6 +146,7 @@ impl Listener {
             udp_max_flows: const { NonZeroU32::new(65_536).unwrap() },
             udp_replies: None,
             udp_requests: None,
+            udp_reply_ports: ReplyPorts::Same,
             offload_max_rtt: None,
         }
     }
@@ -158,14 +186,17 @@ impl Listener {
     }
 
     /// Counts a new connection, whose client may not be known yet.
-    pub(crate) fn admit(&self, admission: &mut Admission) -> Result<(), TcpError> {
+    pub(crate) fn admit(&self) -> Result<Admission, TcpError> {
         let active = &self.state.stats.connections_active;
         let own_limit = |limit: u32| limit.saturating_sub(self.state.elsewhere.load(Relaxed));
         if !active.raise_below(self.max_connections.map(own_limit)) {
             return Err(TcpError::ListenerLimit);
         }
-        admission.is_counted = true;
-        Ok(())
+        Ok(Admission {
+            state: self.state.clone(),
+            is_counted: true,
+            client: None,
+        })
     }
 
     /// Counts a connection that another process admitted, whatever the limits are now.
@@ -181,15 +212,36 @@ impl Listener {
         }
     }
 
-    /// Applies the rules that depend on who the client is.
+    /// Applies the rules that depend on who the client is. The rate limits come last, so that only
+    /// a client that is let in counts against them.
     pub(crate) fn admit_client(
         &self,
         admission: &mut Admission,
         client: IpAddr,
+        now: Time,
     ) -> Result<(), TcpError> {
         if !self.permits(client) {
             return Err(TcpError::Denied);
         }
+        self.count_for_client(admission, client)?;
+        self.admit_at_rate(client, now)
+            .map_err(|limit| match limit {
+                Exceeded::All => TcpError::RateLimit,
+                Exceeded::PerClient => TcpError::ClientRateLimit,
+            })
+    }
+
+    /// Counts a new connection or flow against the rate limits.
+    pub(crate) fn admit_at_rate(&self, client: IpAddr, now: Time) -> Result<(), Exceeded> {
+        let limits = self.rate_limits;
+        if limits.all.is_none() && limits.per_client.is_none() {
+            return Ok(());
+        }
+        let rates = self.state.rates.get_or_init(Box::default);
+        rates.lock().admit(limits, client, now)
+    }
+
+    fn count_for_client(&self, admission: &mut Admission, client: IpAddr) -> Result<(), TcpError> {
         let Some(limit) = self.max_connections_per_client else {
             return Ok(());
         };
@@ -215,7 +267,23 @@ impl ListenerState {
             elsewhere: AtomicU32::new(0),
             // The default of four shards per core is too heavy for thousands of listeners.
             per_client: DashMap::with_shard_amount(4),
+            rates: OnceLock::new(),
         })
+    }
+
+    /// How many clients the rate limit remembers.
+    pub fn rate_limited_clients(&self) -> usize {
+        self.rates.get().map_or(0, |rates| rates.lock().clients())
+    }
+
+    /// Returns the recent admissions, if a rate limit has counted any.
+    pub fn export_rates(&self, now: Time) -> Option<RatesRecord> {
+        Some(self.rates.get()?.lock().export(now))
+    }
+
+    pub fn import_rates(&self, record: &RatesRecord, now: Time) {
+        let imported = Rates::import(record, now);
+        *self.rates.get_or_init(Box::default).lock() = imported;
     }
 }
 

@@ -3,14 +3,19 @@
 mod destinations;
 mod listener;
 mod networks;
+mod rate;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 pub use self::destinations::Destinations;
 pub(crate) use self::listener::Admission;
-pub use self::listener::{DatagramHeader, Listener, ListenerState, SourceOverride};
+pub use self::listener::{
+    DatagramHeader, Listener, ListenerState, OnLimit, ReplyPorts, SourceOverride,
+};
 pub use self::networks::Networks;
+pub(crate) use self::rate::Exceeded;
+pub use self::rate::{Rate, RateLimits};
 use crate::balance::Pool;
 use crate::cow_table::Table;
 use crate::listen::ListenSocket;
@@ -26,6 +31,8 @@ pub struct Snapshot {
     pub pools: Table<Pool>,
     /// Whether finished sessions go to [`Observer::session_ended`](crate::Observer).
     pub report_sessions: bool,
+    /// The limit on the TCP connections of all listeners together.
+    pub max_connections: Option<u32>,
 }
 
 /// One bound address and the listener that it belongs to.

@@ -1,5 +1,6 @@
 //! The life of one TCP connection, from accept to close.
 
+mod admission;
 mod handover;
 mod offload;
 mod passive;
@@ -22,7 +23,7 @@ use crate::addr::Protocol;
 use crate::balance::{BackendId, BackendPermit};
 use crate::context::{Context, PortShard, RETRY_DELAY, TimerHandle, TimerKey};
 use crate::io::{Event, Fd, Io, Op, Syscalls, Token};
-use crate::proxy_header::{self, Addresses, Invalid, Tlvs};
+use crate::proxy_header::{self, Addresses, Tlvs};
 use crate::record::ProxyInfo;
 use crate::report::{CloseReason, Phase, Session};
 use crate::side::Side;
@@ -77,6 +78,7 @@ impl Connection {
         shard: &PortShard,
         socket: OwnedFd,
         peer: SocketAddr,
+        reserved: Option<Admission>,
     ) -> Self {
         let fd = Fd::of(&socket);
         let mut local = shard.port.socket.address().local();
@@ -101,7 +103,7 @@ impl Connection {
             keepalive: Keepalive::new(cx.now),
             removed_backend: None,
             opened: cx.now,
-            admission: Admission::new(listener.state.clone()),
+            admission: reserved.unwrap_or_else(|| Admission::new(listener.state.clone())),
             dialer,
             permit: None,
             unanswered: None,
@@ -112,7 +114,7 @@ impl Connection {
             offload: Offload::for_client_of(&listener),
             listener,
         };
-        if let Err(fault) = connection.admit() {
+        if let Err(fault) = connection.admit(cx) {
             connection.abort(fault);
         }
         connection
@@ -172,9 +174,13 @@ impl Connection {
         self.relay.unpark(side);
     }
 
+    pub(super) fn is_closing(&self) -> bool {
+        matches!(self.stage, Stage::Closing(_))
+    }
+
     /// Resets both sides, unless the connection is ending already.
     pub(super) fn abort(&mut self, fault: TcpError) {
-        if !matches!(self.stage, Stage::Closing(_)) {
+        if !self.is_closing() {
             self.stage = Stage::Closing(CloseReason::Failed(fault));
         }
     }
@@ -211,6 +217,7 @@ impl Connection {
         cx.report(reason, |cx| self.session(cx));
         // Release the limits before the peers see the close, so that a client can reconnect at
         // once.
+        cx.uncount(&self.admission);
         drop(self.admission);
         if let Some(permit) = self.permit {
             cx.release(permit);
@@ -311,30 +318,6 @@ impl Connection {
         self.with_offload(cx.now, session)
     }
 
-    fn admit(&mut self) -> Result<(), TcpError> {
-        let owes_header = self.listener.accept_proxy_from.contains(self.peer.ip());
-        // A denied client must not count against the limit, even for a moment.
-        if !owes_header && !self.listener.permits(self.peer.ip()) {
-            return Err(TcpError::Denied);
-        }
-        self.listener.admit(&mut self.admission)?;
-        if owes_header {
-            return Ok(());
-        }
-        self.admit_client()
-    }
-
-    fn admit_client(&mut self) -> Result<(), TcpError> {
-        let client = self.client().ip();
-        self.listener.admit_client(&mut self.admission, client)?;
-        self.stage = if self.listener.reads_hello() {
-            Stage::ClientTls
-        } else {
-            Stage::Dialing
-        };
-        Ok(())
-    }
-
     fn step<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) -> Result<(), CloseReason> {
         if self.stage == Stage::ProxyHeader {
             self.read_header(cx)?;
@@ -370,47 +353,6 @@ impl Connection {
             cx.wake_waiter(&permit.pool);
         }
         Ok(())
-    }
-
-    fn read_header<I: Io>(&mut self, cx: &mut Context<I>) -> Result<(), CloseReason> {
-        let mut outcome = Ok(None);
-        self.relay.consume_early_bytes(cx, |bytes| {
-            let (len, decoded) = match proxy_header::decode(bytes) {
-                Ok(Some(header)) => {
-                    let tlvs = Tlvs::copy_of(header.tlvs);
-                    let addresses = header.addresses;
-                    (header.len, Ok(Some(ProxyInfo { addresses, tlvs })))
-                }
-                other => (0, other.map(|_| None)),
-            };
-            outcome = decoded;
-            if let Some(offload) = &mut self.offload {
-                offload.removed = len as u32;
-            }
-            len
-        });
-        let has_ended = self.relay.has_ended(Side::Client);
-        let fault = match outcome {
-            Ok(Some(proxied)) => {
-                self.proxied = Some(Box::new(proxied));
-                return self.admit_client().map_err(CloseReason::Failed);
-            }
-            // A client that closes without a byte is a port scan or a health check, and not an
-            // error.
-            Ok(None) if has_ended && !self.relay.has_unsent(Side::Backend) => {
-                return Err(CloseReason::Closed(Side::Client));
-            }
-            Ok(None) if has_ended => TcpError::ProxyMalformed,
-            Ok(None) if cx.now >= self.opened + self.listener.handshake_timeout => {
-                TcpError::ProxyTimeout
-            }
-            Ok(None) => return Ok(()),
-            Err(Invalid::Missing) => TcpError::ProxyMissing,
-            Err(Invalid::Malformed) => TcpError::ProxyMalformed,
-            Err(Invalid::TooLong) => TcpError::ProxyTooLong,
-            Err(Invalid::Checksum) => TcpError::ProxyChecksum,
-        };
-        Err(CloseReason::Failed(fault))
     }
 
     /// Advances TLS with the client. Returns whether more bytes are needed from it.

@@ -214,6 +214,8 @@ impl Dialer {
         else {
             unreachable!("no connect was in flight");
         };
+        // A Unix socket was connected from the start, so a hang-up is left for the relay to read.
+        let failed = failed && attempt.permit.backend.socket_path().is_none();
         let take_error = || cx.io.syscalls().take_error(Fd::of(&attempt.socket));
         let error = failed.then(take_error).and_then(Result::err);
         let cause = match (error, abort) {
@@ -334,7 +336,11 @@ impl Dialer {
                 }
             }
             _ => {
-                let ticket = Ticket::take(self.pool.state.clone(), self.waiter(cx));
+                // A pool that is starting is not overloaded.
+                let limit = self.pool.settings.max_queue;
+                let limit = limit.filter(|_| !self.pool.is_starting());
+                let ticket = Ticket::take(self.pool.state.clone(), self.waiter(cx), limit);
+                let ticket = ticket.ok_or(TcpError::QueueFull)?;
                 let since = cx.now;
                 self.enter(cx, State::Queued { ticket, since });
                 // Wake the first waiter, in case a backend fell below its limit just before we

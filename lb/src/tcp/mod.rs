@@ -29,8 +29,8 @@ use self::handover::PendingDetach;
 use crate::balance::{BackendId, OnLoss, Pool, Status};
 use crate::context::{Context, PortShard, handshake_queue};
 use crate::io::{Event, Io, Syscalls, Token};
-use crate::report::Session;
-use crate::snapshot::Snapshot;
+use crate::report::{Filter, Session};
+use crate::snapshot::{Admission, Snapshot};
 use crate::stats::TcpError;
 
 #[derive(Default)]
@@ -44,17 +44,20 @@ pub(crate) struct Connections {
 }
 
 impl Connections {
+    /// Serves a client that has been accepted. `reserved` is its room under the limits, if that was
+    /// taken before the accept.
     pub(crate) fn open<I: Io>(
         &mut self,
         cx: &mut Context<I>,
         shard: &PortShard,
         socket: OwnedFd,
         peer: SocketAddr,
+        reserved: Option<Admission>,
     ) {
         cx.shared.budget.connections.raise();
         cx.stats().connections.add(1);
         let slot = self.slots.vacant_key() as u32;
-        let connection = Connection::new(cx, slot, shard, socket, peer);
+        let connection = Connection::new(cx, slot, shard, socket, peer, reserved);
         self.slots.insert(connection);
         self.touch(slot);
     }
@@ -123,6 +126,20 @@ impl Connections {
             connection.abort(fault);
             true
         });
+    }
+
+    /// Resets the connections that pass `filter`, and returns their number.
+    pub(crate) fn kill<I: Io>(&mut self, cx: &mut Context<I>, filter: &Filter) -> usize {
+        let mut count = 0;
+        self.for_each(|connection| {
+            let is_chosen = !connection.is_closing() && filter(&connection.session(cx));
+            if is_chosen {
+                connection.abort(TcpError::Killed);
+                count += 1;
+            }
+            is_chosen
+        });
+        count
     }
 
     pub(crate) fn sessions<I: Io>(&self, cx: &mut Context<I>) -> impl Iterator<Item = Session> {

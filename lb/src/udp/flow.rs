@@ -14,7 +14,7 @@ use crate::context::{Context, DialError, PortShard, TimerHandle};
 use crate::io::{Errno, Fd, Io, Op, Syscalls, Transmit, is_transient};
 use crate::proxy_header::{self, Addresses, Tlvs, Version};
 use crate::report::{Phase, Session};
-use crate::snapshot::{DatagramHeader, Listener, Port};
+use crate::snapshot::{DatagramHeader, Listener, Port, ReplyPorts};
 use crate::stats::{Direction, DropReason, ListenerTraffic, Traffic};
 use crate::time::Time;
 
@@ -53,6 +53,9 @@ pub(super) struct Flow {
     /// successor, when the `DetachedSession` owns it.
     pub(super) fd: Fd,
     pub(super) permit: BackendPermit,
+    /// Where requests go, if replies may come from any port. The socket is then connected to the
+    /// backend's host alone.
+    pub(super) backend_port: Option<u16>,
     pub(super) pending: [DatagramList; Direction::COUNT],
     /// The result of a request that was in this turn's batch. A send takes the socket's error, so a
     /// failed one cannot simply be repeated.
@@ -144,8 +147,11 @@ impl Flow {
         fd: Fd,
         permit: BackendPermit,
     ) -> Self {
+        let takes_any_port = path.listener.udp_reply_ports == ReplyPorts::Any;
+        let target = permit.backend.target(path.key.local.port());
         let mut flow = Self {
             fd,
+            backend_port: takes_any_port.then_some(target.port()),
             pending: Default::default(),
             batched_request: None,
             touched: false,
@@ -201,6 +207,18 @@ impl Flow {
             let port = self.path.key.local.port();
             cx.record_failure(pool, &self.permit, port, Step::Answer, cause);
         }
+    }
+
+    /// Sends requests to the backend's own port again, after the port of its last reply has closed.
+    /// Returns false if they went there already.
+    pub(super) fn forget_reply_port(&mut self) -> bool {
+        let own = self
+            .permit
+            .backend
+            .target(self.path.key.local.port())
+            .port();
+        let port = self.backend_port.as_mut();
+        port.is_some_and(|port| std::mem::replace(port, own) != own)
     }
 
     /// Replaces the header's TLVs. Flush the requests first, since they would get the new header.
@@ -289,7 +307,11 @@ impl Flow {
         match direction {
             Direction::ToBackend => Route {
                 fd: self.fd,
-                to: None,
+                to: self.backend_port.map(|port| {
+                    let mut to = self.permit.backend.address;
+                    to.set_port(port);
+                    to
+                }),
                 from: None,
             },
             Direction::ToClient => Route {
@@ -413,7 +435,10 @@ impl Flow {
             from,
         };
         let result = syscalls.send_datagrams(fd, &transmit);
-        if result != Err(Errno::AGAIN) || to.is_none() || now < self.congested_until {
+        if result != Err(Errno::AGAIN)
+            || direction == Direction::ToBackend
+            || now < self.congested_until
+        {
             return result;
         }
         // All clients of a listener share its send buffer. Datagrams to a few that have left the

@@ -195,6 +195,7 @@ impl Flows {
             flow.permit.release();
         }
         flow.gro_enabled = state.gro_enabled;
+        flow.backend_port = state.backend_port;
         flow.bytes = record.bytes;
         flow.requests = state.requests;
         flow.replies_owed = state.replies_owed;
@@ -258,6 +259,7 @@ impl Flows {
             replies_owed: flow.replies_owed,
             is_unplaced: self.handover.rehashing.is_unplaced(&flow.path.key),
             offload_index: flow.detach_offload(cx.now),
+            backend_port: flow.backend_port,
         };
         let binding = Binding::of(&flow.path.listener.state, Some(&flow.permit));
         // Removing the flow released its permit, so take another to keep it counted in transit.
@@ -293,6 +295,7 @@ impl Flow {
             replies_owed: 0,
             is_unplaced: true,
             offload_index: None,
+            backend_port: None,
         };
         let binding = Binding::of(&self.path.listener.state, Some(&self.permit));
         record_of(self, &binding, None, Kind::Flow(state), now)

@@ -13,9 +13,9 @@ use crate::balance::{BackendId, BackendPermit, Pool, Request, Step};
 use crate::context::{Command, Context, DialError, PortShard, RETRY_DELAY, TimerKey};
 use crate::io::{Errno, Fd, Io, Op, Syscalls, Token};
 use crate::loop_detect::LocalSocket;
-use crate::report::CloseReason;
+use crate::report::{CloseReason, Filter};
 use crate::snapshot::Listener;
-use crate::stats::{BackendError, Direction, DropReason, Resource};
+use crate::stats::{BackendError, Direction, DropReason, Resource, TcpError};
 
 /// How many flows one new client may evict in search of a port or a descriptor.
 const MAX_EVICTIONS: usize = 4;
@@ -65,6 +65,16 @@ impl Flows {
         }
     }
 
+    /// Ends the flows that pass `filter`, and returns their number.
+    pub(crate) fn kill<I: Io>(&mut self, cx: &mut Context<I>, filter: &Filter) -> usize {
+        let mut slots = self.live_slots();
+        slots.retain(|&slot| filter(&self.table.flow(slot).session(cx.now)));
+        for &slot in &slots {
+            self.end(cx, slot, CloseReason::Failed(TcpError::Killed));
+        }
+        slots.len()
+    }
+
     /// Evicts this worker's flows while a limit is exceeded and the worker has more than its share.
     pub(crate) fn shed<I: Io>(&mut self, cx: &mut Context<I>) {
         for id in self.table.listeners().collect::<Vec<_>>() {
@@ -111,6 +121,9 @@ impl Flows {
         tried: &mut Vec<BackendId>,
     ) -> Option<u32> {
         let flow = self.table.flow(slot);
+        if error == Errno::CONNREFUSED && flow.forget_reply_port() {
+            return Some(slot);
+        }
         flow.record_failure(cx, error);
         // Send the PROXY header again if the flow stays, since a restarted backend knows nothing of
         // it.

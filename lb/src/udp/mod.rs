@@ -18,6 +18,7 @@ mod table;
 mod turn_buffer;
 
 use std::mem;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use foldhash::HashSet;
@@ -36,7 +37,7 @@ use crate::context::{Context, PortShard, TimerKey};
 use crate::io::{Datagrams, Errno, Io, Op, Syscalls, Token, is_transient};
 use crate::proxy_header::{self, Decoded, Invalid, Tlvs, Version};
 use crate::report::{CloseReason, Session};
-use crate::snapshot::Listener;
+use crate::snapshot::{Exceeded, Listener};
 use crate::stats::{Direction, DropReason};
 use crate::time::Time;
 
@@ -114,6 +115,9 @@ impl Flows {
                 if mem::take(&mut flow.awaits_reply) {
                     cx.reply_times.add(cx.now.since(flow.last_active));
                 }
+                if let Some(port) = &mut flow.backend_port {
+                    *port = datagrams.meta.from.port();
+                }
                 for payload in self.turn_buffer.hold(datagrams).1 {
                     self.turn_buffer
                         .push(&mut flow.pending[Direction::ToClient], payload);
@@ -152,7 +156,8 @@ impl Flows {
         let Some(flow) = self.table.get(slot).filter(may_start) else {
             return;
         };
-        let op = if flow.gro_enabled {
+        // Only a receive for GRO reports the sender's port.
+        let op = if flow.gro_enabled || flow.backend_port.is_some() {
             cx.io.syscalls().enable_gro(flow.fd);
             Op::GroReplies
         } else {
@@ -246,10 +251,15 @@ impl Flows {
         }
         let mut slot = match found.filter(|&slot| self.keep(cx, slot, shard, listener)) {
             Some(slot) => slot,
-            None if !listener.permits(key.addresses().source.ip()) => {
-                return Err(DropReason::Denied);
+            None => {
+                admit(
+                    listener,
+                    key.addresses().source.ip(),
+                    found.is_none(),
+                    cx.now,
+                )?;
+                self.begin(cx, ReturnPath::at(shard, key))?
             }
-            None => self.begin(cx, ReturnPath::at(shard, key))?,
         };
         if let Some(tlvs) = new_tlvs {
             slot = self.send_requests(cx, slot);
@@ -348,6 +358,22 @@ impl Flows {
             self.touched.push(slot);
         }
     }
+}
+
+/// Lets a client begin a flow. One whose flow only moves is not new to the rate limits.
+fn admit(listener: &Listener, client: IpAddr, is_new: bool, now: Time) -> Result<(), DropReason> {
+    if !listener.permits(client) {
+        return Err(DropReason::Denied);
+    }
+    if !is_new {
+        return Ok(());
+    }
+    listener
+        .admit_at_rate(client, now)
+        .map_err(|limit| match limit {
+            Exceeded::All => DropReason::RateLimit,
+            Exceeded::PerClient => DropReason::ClientRateLimit,
+        })
 }
 
 fn decode_header(datagram: &[u8]) -> Result<Decoded<'_>, DropReason> {

@@ -17,11 +17,12 @@ use self::ports::Ports;
 use crate::context::{Command, Context, Endpoints, Shared, TimerKey};
 use crate::handover::Incoming;
 use crate::io::{Completion, Event, Io, Op, Syscalls, Token, process};
-use crate::report::{CloseReason, Session};
+use crate::report::{CloseReason, Killed, Session};
 use crate::stats::{Resource, TcpError};
 use crate::tcp::Connections;
 use crate::time::Time;
 use crate::udp::{Flows, PortView};
+use crate::usage::Meter;
 
 const TICK: Duration = Duration::from_secs(1);
 
@@ -102,6 +103,7 @@ impl<I: Io> Worker<I> {
         }
         self.peak_sessions = self.peak_sessions.max(self.sessions());
         self.advance();
+        self.finish_meters();
         if now >= self.next_tick {
             self.tick();
         }
@@ -121,7 +123,9 @@ impl<I: Io> Worker<I> {
             return self.cx.now;
         }
         let next_timer = self.cx.timers.next().max(self.timers_held_until);
-        next_timer
+        let meters = self.cx.meters.iter();
+        meters
+            .fold(next_timer, |next, meter| next.min(meter.ends))
             .min(self.next_tick)
             .min(self.flows.deadline())
             .min(self.ports.deadline())
@@ -188,7 +192,11 @@ impl<I: Io> Worker<I> {
         if self.stopping {
             self.connections.abort_all(TcpError::Shutdown);
         }
+        let open = self.connections.len();
         self.connections.advance(cx);
+        if self.connections.len() < open {
+            self.ports.retry_full();
+        }
 
         if self.unsettled && !self.ports.has_retiring() {
             self.unsettled = false;
@@ -231,11 +239,23 @@ impl<I: Io> Worker<I> {
                 limit,
                 reply,
             } => {
-                let now = cx.now;
-                let all = self.connections.sessions(cx);
-                let all = all.chain(self.flows.sessions(now));
-                let matching = all.filter(|session| filter(session));
+                let matching = self.open_sessions().filter(|session| filter(session));
                 let _ = reply.send(Session::oldest(matching, limit));
+            }
+            Command::Kill { filter, reply } => {
+                let _ = reply.send(Killed {
+                    connections: self.connections.kill(cx, &filter),
+                    flows: self.flows.kill(cx, &filter),
+                });
+            }
+            Command::Measure {
+                filter,
+                until,
+                reply,
+            } => {
+                let span = [cx.now, until];
+                let meter = Meter::start(self.open_sessions(), span, filter, reply);
+                self.cx.meters.push(meter);
             }
             Command::Hold { protocol, reply } => self.ports.hold(protocol, reply),
             Command::HoldSockets {
@@ -263,6 +283,19 @@ impl<I: Io> Worker<I> {
                 self.ports.retire_all(&cx.snapshot);
                 self.flows.end_all(cx, CloseReason::Stopped);
             }
+        }
+    }
+
+    fn open_sessions(&mut self) -> impl Iterator<Item = Session> {
+        let flows = self.flows.sessions(self.cx.now);
+        self.connections.sessions(&mut self.cx).chain(flows)
+    }
+
+    fn finish_meters(&mut self) {
+        let now = self.cx.now;
+        while let Some(due) = self.cx.meters.iter().position(|it| now >= it.ends) {
+            let meter = self.cx.meters.swap_remove(due);
+            meter.finish(self.open_sessions(), now);
         }
     }
 

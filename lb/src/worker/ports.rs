@@ -59,7 +59,7 @@ struct Acceptor {
     in_flight: bool,
     /// Whether a poll for readability is in flight, which replaces accepts during throttling.
     is_watched: bool,
-    /// A client is waiting, and the socket is queued for its turn while accepts are throttled.
+    /// A client is waiting, and the socket is queued for its turn or for room under a limit.
     is_readable: bool,
     /// Whether reading has stopped, so that another process can read the socket.
     is_held: bool,
@@ -122,7 +122,7 @@ impl Ports {
     }
 
     pub(super) fn has_work(&self) -> bool {
-        !self.touched.is_empty()
+        !self.touched.is_empty() || self.throttle.has_room_again
     }
 
     pub(super) fn handle_accepted<I: Io>(
@@ -137,7 +137,7 @@ impl Ports {
         match result {
             Ok((socket, peer)) => {
                 acceptor.accepted_this_turn = true;
-                connections.open(cx, &acceptor.shard, socket, peer);
+                connections.open(cx, &acceptor.shard, socket, peer, None);
             }
             Err(error) => acceptor.handle_accept_error(cx, token.slot, error),
         }
@@ -201,7 +201,8 @@ impl Ports {
             acceptor.touched = false;
             if !acceptor.is_retired() && acceptor.is_held {
                 acceptor.quiesce(cx, slot);
-            } else if acceptor.is_accepting() && self.throttle.is_on {
+            } else if acceptor.is_accepting() && (self.throttle.is_on || acceptor.waits_for_room())
+            {
                 acceptor.watch(cx, slot);
             } else if !acceptor.is_retired() {
                 acceptor.listen(cx, slot, connections);
@@ -381,7 +382,7 @@ impl Acceptor {
         // The engine's accept counts towards both limits.
         for _ in 0..share.min(allowed.min(MAX_ACCEPTS_PER_TURN) - 1) {
             match cx.io.syscalls().accept_now(self.shard.fd) {
-                Ok((socket, peer)) => connections.open(cx, &self.shard, socket, peer),
+                Ok((socket, peer)) => connections.open(cx, &self.shard, socket, peer, None),
                 Err(error) => return self.handle_accept_error(cx, slot, error),
             }
         }
@@ -407,7 +408,7 @@ impl Acceptor {
     fn drain_accept_queue<I: Io>(&self, cx: &mut Context<I>, connections: &mut Connections) {
         for _ in 0..MAX_LAST_ACCEPTS {
             match cx.io.syscalls().accept_now(self.shard.fd) {
-                Ok((socket, peer)) => connections.open(cx, &self.shard, socket, peer),
+                Ok((socket, peer)) => connections.open(cx, &self.shard, socket, peer, None),
                 Err(Errno::CONNABORTED) => {}
                 Err(_) => break,
             }

@@ -305,3 +305,36 @@ fn end_with_reset(sender: Conn, receiver: &Conn, [script, _]: [Vec<usize>; 2]) {
         sender.reset();
     });
 }
+
+#[apply(both_engines)]
+fn kill_and_top_reach_offloaded_sessions(lab: &Lab) {
+    let network = Network::on_veth(lab);
+    let ringway = lab.start(network.config(""));
+    let pair = network.offloaded(&ringway, 0);
+    let _flow = UdpPair::offloaded(&network, &ringway, 1);
+    let top = thread::scope(|scope| {
+        let top = scope.spawn(|| {
+            lab.ringway("top --json --interval 500ms")
+                .finish()
+                .success()
+        });
+        while !top.is_finished() {
+            pair.round_trip();
+        }
+        serde_json::from_str::<Value>(&top.join().unwrap()).unwrap()
+    });
+    assert!(
+        top["clients"][0]["bytes_to_backend"].as_u64() > Some(0),
+        "{top}"
+    );
+
+    let killed = ringway
+        .admin(&format!("kill --client {}", network.client_ip(0)))
+        .success();
+    assert_eq!(killed, "killed 1 connection and 0 UDP flows\n");
+    pair.client.expect_reset();
+    pair.server.expect_reset();
+    let killed = ringway.admin("kill --client ::/0").success();
+    assert_eq!(killed, "killed 0 connections and 1 UDP flow\n");
+    ringway.expect_metric(ACTIVE, 0);
+}

@@ -10,7 +10,7 @@ use ringway_tests::*;
 use super::balancing::METHODS;
 
 /// Makes four workers find `count` clients at once, and returns those that are served.
-fn served_of_a_burst(ringway: &Ringway, from: &str, count: usize) -> Vec<Conn> {
+pub(super) fn served_of_a_burst(ringway: &Ringway, from: &str, count: usize) -> Vec<Conn> {
     let mut clients: Vec<_> = ringway.while_stopped(|| {
         (0..count)
             .map(|_| Conn::open_from(ip(from), FRONT))

@@ -153,8 +153,11 @@ pub fn of_pool(pool: &Pool, table: &Table, warn: &mut dyn FnMut(Error)) {
         ));
     }
     for source in pool.source_addresses() {
-        let differs =
-            |target: &Target| matches!(*target, Target::Ip(address) if !source.can_reach(address));
+        let differs = |target: &Target| match *target {
+            Target::Ip(address) => !source.can_reach(address),
+            Target::Unix(_) => true,
+            Target::Name(..) | Target::Srv(_) => false,
+        };
         if backends().all(|backend| differs(&backend.address)) {
             let zone = if source.has_zone() { " and zone" } else { "" };
             let cause = format!("{source} has no effect: no backend is of its family{zone}");

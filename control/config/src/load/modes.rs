@@ -1,6 +1,6 @@
 //! Checks that a listener's other keys, and its pool, suit its forwarding mode.
 
-use ringway_lb::Balance;
+use ringway_lb::{Balance, Protocol};
 
 use crate::keys::{Result, Section, Table, Tag};
 use crate::schema::{Backend, Listen, Listener, Mode, Pool, Target};
@@ -22,6 +22,7 @@ pub(super) fn check_listener(listener: &Listener, table: &Table) -> Result<()> {
 }
 
 pub(super) fn check_pool(pool: &mut Pool, table: &Table, users: &[&Listener]) -> Result<()> {
+    check_unix_sockets(pool, table, users)?;
     for user in users.iter().filter(|user| user.mode == Mode::Transparent) {
         check_families(pool, table, user)?;
     }
@@ -38,6 +39,28 @@ pub(super) fn check_pool(pool: &mut Pool, table: &Table, users: &[&Listener]) ->
         )),
         _ => check_direct(pool, table, users),
     }
+}
+
+/// Refuses a Unix socket where packets need an IP address, or TLS needs a name.
+fn check_unix_sockets(pool: &Pool, table: &Table, users: &[&Listener]) -> Result<()> {
+    let mut targets = pool.backends.iter().map(|backend| &backend.address);
+    let Some(socket) = targets.find(|target| target.socket_path().is_some()) else {
+        return Ok(());
+    };
+    let cause = if users.iter().any(|user| user.serves(Protocol::Udp)) {
+        "takes no datagrams; give the udp:// addresses a listener and a pool of their own"
+    } else if users.iter().any(|user| user.mode != Mode::Proxy) {
+        "needs mode = \"proxy\"; tell it the client's address with `send_proxy`"
+    } else if pool
+        .tls
+        .as_ref()
+        .is_some_and(|tls| tls.verify && tls.server_name.get().is_none())
+    {
+        "has no name to look for in its certificate; set `server_name` in `tls`"
+    } else {
+        return Ok(());
+    };
+    Err(table.error("backends", format!("{socket} {cause}")))
 }
 
 /// Refuses a transparent listener that has no backend of its own address family.

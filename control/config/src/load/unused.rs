@@ -6,8 +6,8 @@ use super::merge::Layers;
 use super::service_defaults::THE_PROXY;
 use crate::keys::{Error, Section, Table};
 use crate::schema::{
-    AnnounceMethod, Desired, Encapsulation, KubernetesRole, Listener, Mode, OffloadMode, Pool,
-    Settings,
+    AnnounceMethod, Backend, Desired, Encapsulation, KubernetesRole, Listener, Mode, OffloadMode,
+    Pool, Settings, Target,
 };
 
 pub(super) fn settings(
@@ -49,9 +49,9 @@ pub(super) fn settings(
             "--kubernetes node",
         ),
         (
-            &["state_file"],
-            settings.kubernetes.is_some() || settings.state_file.is_none(),
-            "--kubernetes",
+            &["total_max_connections"],
+            settings.kubernetes.is_some() || listeners().any(|it| has_connections(it)),
+            "a tcp:// listener that is proxied",
         ),
         (
             &["address_pool", "claim_classless"],
@@ -79,8 +79,8 @@ pub(super) fn settings(
         ),
         (
             &["instance"],
-            changes_host,
-            "`notrack`, `announce`, `offload` or a `mode` other than \"proxy\"",
+            changes_host || settings.state_file.is_some(),
+            "`notrack`, `announce`, `offload`, `state_file` or a `mode` other than \"proxy\"",
         ),
         (
             &["after_takeover"],
@@ -104,10 +104,15 @@ pub(super) fn settings(
     report::<Settings>(&ineffective, explicit, warn);
 }
 
+fn has_connections(listener: &Listener) -> bool {
+    listener.serves(Protocol::Tcp) && listener.mode != Mode::DirectReturn
+}
+
 pub(super) fn listener(
     listener: &Listener,
     table: &Table,
     layers: &Layers,
+    settings: &Settings,
     warn: &mut dyn FnMut(Error),
 ) {
     let mut ineffective = Vec::new();
@@ -122,6 +127,9 @@ pub(super) fn listener(
     if listener.accept_proxy_from.is_empty() && listener.sni.0.is_empty() && listener.tls.is_empty()
     {
         ineffective.push(("handshake_timeout", "`accept_proxy_from`, `sni` or `tls`"));
+    }
+    if listener.max_connections.is_none() && settings.total_max_connections.is_none() {
+        ineffective.push(("on_limit", "`max_connections` or `total_max_connections`"));
     }
     if listener.offload == OffloadMode::Off {
         ineffective.push(("offload_max_rtt", "offload = \"auto\""));
@@ -164,7 +172,12 @@ pub(super) fn pool(
     ineffective.extend(pool.ineffective_keys());
     let mut backends = pool.backends.iter();
     if backends.all(|backend| backend.max_connections.is_none()) {
-        ineffective.push(("queue_timeout", "`max_connections` on a backend"));
+        let keys = ["queue_timeout", "max_queue"];
+        ineffective.extend(keys.map(|key| (key, "`max_connections` on a backend")));
+    }
+    let may_be_backup = |it: &Backend| it.backup || matches!(it.address, Target::Srv(_));
+    if !pool.backends.iter().any(may_be_backup) {
+        ineffective.push(("backups", "a backend with `backup = true`"));
     }
     if !settings.notrack {
         ineffective.push(("conntrack", "`notrack`"));

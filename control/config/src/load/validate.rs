@@ -21,7 +21,9 @@ pub(super) fn build(
     let mut desired = Desired::default();
     for (name, table) in &layers.listeners {
         let place = |error: Error| error.within(name).within("listener");
-        let listener = listener(table, layers, &mut |warning| warnings.push(place(warning)));
+        let listener = listener(table, layers, settings, &mut |warning| {
+            warnings.push(place(warning))
+        });
         let listener = Arc::new(listener.map_err(place)?);
         desired.listeners.insert(name.as_str().into(), listener);
     }
@@ -52,7 +54,12 @@ pub(super) fn build(
     Ok(desired)
 }
 
-fn listener(table: &Table, layers: &Layers, warn: &mut dyn FnMut(Error)) -> Result<Listener> {
+fn listener(
+    table: &Table,
+    layers: &Layers,
+    settings: &Settings,
+    warn: &mut dyn FnMut(Error),
+) -> Result<Listener> {
     let listener = Listener::parse(without_own_zone(table).as_ref().unwrap_or(table))?;
     if listener.listen.is_empty() {
         return Err(table.error("listen", "names no address; write one such as tcp://:80"));
@@ -74,7 +81,7 @@ fn listener(table: &Table, layers: &Layers, warn: &mut dyn FnMut(Error)) -> Resu
         let cause = "is for UDP, and there is only TCP here; use `send_proxy`";
         return Err(table.error("send_proxy_udp", cause));
     }
-    unused::listener(&listener, table, layers, warn);
+    unused::listener(&listener, table, layers, settings, warn);
     lint::of_listener(&listener, table, warn);
     Ok(listener)
 }

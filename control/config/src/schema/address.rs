@@ -3,6 +3,8 @@
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
+use std::path::Path;
+use std::sync::Arc;
 
 use ringway_lb::{Host, ListenAddress, Protocol};
 
@@ -94,11 +96,25 @@ pub enum Target {
     Ip(SocketAddr),
     Name(String, Option<u16>),
     Srv(String),
+    Unix(Arc<Path>),
 }
 
 impl Target {
     pub fn parse(value: &Value) -> Result<Self> {
         let text = value.text()?;
+        if let Some((scheme, path)) = text.split_at_checked("unix:".len())
+            && scheme.eq_ignore_ascii_case("unix:")
+            && port_number(path).is_none()
+        {
+            return socket_path(value, path).map(Self::Unix);
+        }
+        if let Some(path) = text
+            .strip_prefix("unix@")
+            .or(text.starts_with('/').then_some(text))
+        {
+            let hint = quote(&format!("unix:{path}"));
+            return Err(value.invalid(format_args!("is HAProxy's form; write {hint}")));
+        }
         // This error does not quote the text, since errors are logged and shown on the status page.
         if text.contains('@') {
             return Err(value.error("an address takes no user or password; write HOST:PORT"));
@@ -139,12 +155,25 @@ impl Target {
         }
     }
 
-    /// Returns the address, or `None` for a DNS name. Port 0 stands for the port that the client
-    /// used.
+    /// Returns the address, or `None` for a DNS name or a Unix socket. Port 0 stands for the port
+    /// that the client used.
     pub fn socket_address(&self) -> Option<SocketAddr> {
         match *self {
             Self::Ip(address) => Some(address),
-            Self::Name(..) | Self::Srv(_) => None,
+            Self::Name(..) | Self::Srv(_) | Self::Unix(_) => None,
+        }
+    }
+
+    /// Returns the address by which the data plane knows the backend, or `None` for a DNS name.
+    pub fn fixed_address(&self) -> Option<SocketAddr> {
+        let of_path = |path: &Arc<Path>| ringway_lb::Backend::address_of(path);
+        self.socket_address().or(self.socket_path().map(of_path))
+    }
+
+    pub fn socket_path(&self) -> Option<&Arc<Path>> {
+        match self {
+            Self::Unix(path) => Some(path),
+            Self::Ip(_) | Self::Name(..) | Self::Srv(_) => None,
         }
     }
 
@@ -153,7 +182,7 @@ impl Target {
         match *self {
             Self::Ip(address) => Some(address.port()).filter(|&port| port != 0),
             Self::Name(_, port) => port,
-            Self::Srv(_) => None,
+            Self::Srv(_) | Self::Unix(_) => None,
         }
     }
 
@@ -162,7 +191,7 @@ impl Target {
     }
 
     pub(crate) fn lacks_port(&self) -> bool {
-        self.port().is_none() && !matches!(self, Self::Srv(_))
+        self.port().is_none() && !matches!(self, Self::Srv(_) | Self::Unix(_))
     }
 }
 
@@ -183,6 +212,7 @@ impl fmt::Display for Target {
             Self::Name(name, None) => write!(f, "{name}"),
             Self::Name(name, Some(port)) => write!(f, "{name}:{port}"),
             Self::Srv(name) => write!(f, "srv://{name}"),
+            Self::Unix(path) => write!(f, "unix:{}", path.display()),
         }
     }
 }
@@ -190,7 +220,11 @@ impl fmt::Display for Target {
 /// Whether an operator's `selector` matches this backend's label, its address, or the DNS name that
 /// resolved to it. The selector may omit the port.
 pub fn matches_selector(label: &str, address: SocketAddr, selector: &str) -> bool {
-    let found_by = label.rsplit_once('/').map(|(entry, _)| entry);
+    // The label of a Unix socket has slashes too.
+    let parts = label
+        .rsplit_once('/')
+        .filter(|_| !label.starts_with("unix:/"));
+    let found_by = parts.map(|(entry, _)| entry);
     let is_its_address = || {
         let (host, port) = split_port(selector);
         port.is_none_or(|port| port_number(port) == Some(address.port()))
@@ -241,6 +275,20 @@ fn missing_port(text: &str, address: &str) -> String {
 fn port(value: &Value, text: &str) -> Result<u16> {
     let port = port_number(text.trim()).filter(|&port| port != 0);
     port.ok_or_else(|| value.invalid("needs a port from 1 to 65535"))
+}
+
+fn socket_path(value: &Value, path: &str) -> Result<Arc<Path>> {
+    const MAX_BYTES: usize = 107;
+    // `unix:///run/a.sock` is a common spelling too.
+    let path = path.strip_prefix("//").unwrap_or(path);
+    if !path.starts_with('/') || path.contains('\0') {
+        return Err(value.invalid("needs an absolute path, as in unix:/run/db.sock"));
+    }
+    if path.len() > MAX_BYTES {
+        let cause = format!("has a socket path of over {MAX_BYTES} bytes; shorten it");
+        return Err(value.invalid(cause));
+    }
+    Ok(Path::new(path).into())
 }
 
 fn dns_name(text: &str) -> Option<String> {
@@ -308,6 +356,8 @@ mod tests {
             ("[fd00::1]:80", "[fd00::1]:80"),
             ("DB.Internal.:5432", "db.internal.:5432"),
             ("SRV://_a._tcp.b", "srv://_a._tcp.b"),
+            ("unix:///run/a@b.sock", "unix:/run/a@b.sock"),
+            ("unix:80", "unix:80"),
         ] {
             assert_eq!(Target::parse(&value(text)).unwrap().to_string(), shown);
         }
@@ -318,6 +368,8 @@ mod tests {
             "a b:80",
             "tcp://a:80",
             "srv://a:1",
+            "unix:a.sock",
+            "/run/a.sock",
             "80",
         ] {
             assert!(Target::parse(&value(text)).is_err(), "{text}");

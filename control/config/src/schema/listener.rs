@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 use ringway_lb::proxy_header::Version;
-use ringway_lb::{DatagramHeader, Networks, Protocol};
+use ringway_lb::{DatagramHeader, Networks, OnLimit, Protocol, Rate, ReplyPorts};
 
+use super::rate::rate;
 use super::{AnnounceMethod, Certificate, Listen, Name, Sni};
 use crate::keys::parse::{
     self, Auto, keyword, keywords, limit, networks, number, or_auto, or_off, timeout,
@@ -44,8 +45,15 @@ keys! {
         deny("CIDR...") [Direct, Service]: Vec<IpNet> = "none" => networks,
         /// The most TCP connections at once
         max_connections("N") [Tcp, Service]: Option<u32> = "none" => or_off(limit),
+        /// What happens to a client beyond max_connections or total_max_connections: reject, or wait
+        /// in the backlog
+        on_limit("ACTION") [Tcp]: OnLimit = "reject" => keyword,
         /// The most TCP connections at once from one address
         max_connections_per_client("N") [Tcp, Service]: Option<u32> = "none" => or_off(limit),
+        /// The most new connections and UDP flows in any span of time, such as 500/s or 10/3s
+        rate_limit("RATE") [Service]: Option<Rate> = "none" => or_off(rate),
+        /// The same for each IPv4 address and each IPv6 /64
+        rate_limit_per_client("RATE") [Service]: Option<Rate> = "none" => or_off(rate),
         /// Ends a TCP connection that has carried nothing for this long
         idle_timeout("DURATION") [Tcp, Service]: Option<Duration> = "off" => or_off(timeout),
         /// The quiet time before TCP keepalive probes start, or off
@@ -62,6 +70,8 @@ keys! {
         udp_replies("N") [Udp, Service]: Option<u32> = "none" => or_off(number(0, 1_000_000)),
         /// Chooses a backend anew after this many requests
         udp_requests("N") [Udp, Service]: Option<u32> = "none" => or_off(limit),
+        /// The ports of a backend that may reply: same, or any as TFTP needs
+        udp_reply_ports("WHICH") [Udp]: ReplyPorts = "same" => keyword,
         /// With auto, the kernel carries lasting flows between nearby peers, past this host's firewall
         offload("WHEN"): OffloadMode = "off" => keyword,
         /// Offloads a TCP connection only if its two round-trip times add up to less than this
@@ -116,6 +126,8 @@ keywords!(Mode {
     "transparent" => Mode::Transparent,
     "direct_return" => Mode::DirectReturn,
 });
+keywords!(OnLimit { "reject" => OnLimit::Reject, "wait" => OnLimit::Wait });
+keywords!(ReplyPorts { "same" => ReplyPorts::Same, "any" => ReplyPorts::Any });
 keywords!(Version { "v1" => Version::V1, "v2" => Version::V2 });
 keywords!(DatagramHeader { "every" => DatagramHeader::Every, "first" => DatagramHeader::First });
 

@@ -9,6 +9,7 @@ mod cluster;
 mod keywords;
 mod listener;
 mod pool;
+mod rate;
 pub(crate) mod settings;
 mod tls;
 

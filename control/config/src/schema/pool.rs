@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ringway_lb::proxy_header::Version;
-use ringway_lb::{Balance, OnAllDown, OnLoss, PassiveHealth, PoolSettings, UdpOnRemoval};
+use ringway_lb::{Backups, Balance, OnAllDown, OnLoss, PassiveHealth, PoolSettings, UdpOnRemoval};
 
 use super::{BackendTls, Check, Target};
 use crate::keys::parse::{
@@ -15,7 +15,7 @@ use crate::keys::parse::{
 use crate::keys::section::keys;
 use crate::keys::show::Show;
 use crate::keys::{Error, Result, ScopedIp, Section, Value};
-use crate::text::quote;
+use crate::text::{quote, split_port};
 
 keys! {
     struct Pool {
@@ -25,6 +25,10 @@ keys! {
         balance("METHOD") [Direct, Service]: Balance = "round_robin" => keyword,
         /// With `first`: go back to an earlier backend once it is up again
         failback("BOOL") [Service]: bool = "true" => parse::boolean,
+        /// How long a client's address keeps its backend after its last new connection or flow, or off
+        sticky("DURATION"): Option<Duration> = "off" => or_off(timeout),
+        /// Which backups take clients once no other backend is up: all, or the first that is up
+        backups("WHICH") [Direct]: Backups = "all" => keyword,
         /// How long a backend has to accept a connection
         connect_timeout("DURATION") [Tcp, Service]: Duration = "2s" => timeout,
         /// How many other backends are tried after a failure to connect
@@ -33,6 +37,8 @@ keys! {
         slow_start("DURATION") [Service]: Duration = "0s" => duration,
         /// How long a client waits while every backend is at its limit
         queue_timeout("DURATION") [Tcp, Service]: Duration = "5s" => duration,
+        /// How many clients may wait while every backend is at its limit
+        max_queue("N") [Tcp]: Option<u32> = "none" => or_off(number(0, 1_000_000_000)),
         /// What happens to the connections of a removed backend: drain or close
         on_backend_removed("ACTION") [Tcp, Service]: OnLoss = "drain" => keyword,
         /// What happens to the connections of a backend that fails its check: drain or close
@@ -59,8 +65,6 @@ keys! {
         conntrack [Direct]: bool = "false" => parse::boolean,
     }
     derived {
-        /// How long a client address keeps its backend after its last new connection or flow.
-        affinity: Option<Duration>,
         /// Whether its sockets bear our `SO_MARK` even without `notrack`, for a Kubernetes role's
         /// own rules.
         untracked: bool,
@@ -71,7 +75,7 @@ keys! {
 
 keys! {
     struct Backend {
-        /// An address, a DNS name or an SRV name.
+        /// An address, a DNS name, an SRV name or a Unix socket.
         address: Target => Target::parse,
         /// What logs, metrics and commands call it.
         name: Auto<String> = "auto" => or_auto(parse::name),
@@ -110,6 +114,7 @@ keywords!(Balance {
     "client_ip" => Balance::ClientIp,
     "first" => FIRST,
 });
+keywords!(Backups { "all" => Backups::All, "first" => Backups::First });
 keywords!(OnLoss { "drain" => OnLoss::Drain, "close" => OnLoss::Close });
 keywords!(UdpOnRemoval { "move" => UdpOnRemoval::Move, "drain" => UdpOnRemoval::Drain });
 keywords!(OnAllDown { "reject" => OnAllDown::Reject, "try" => OnAllDown::Try });
@@ -152,11 +157,13 @@ impl Pool {
                 },
                 balance => balance,
             },
-            affinity: self.affinity,
+            backups: self.backups,
+            affinity: self.sticky,
             connect_timeout: self.connect_timeout,
             retries: self.retries,
             slow_start: self.slow_start,
             queue_timeout: self.queue_timeout,
+            max_queue: self.max_queue,
             on_backend_removed: self.on_backend_removed,
             on_backend_down: self.on_backend_down,
             udp_on_backend_removed: self.udp_on_backend_removed,
@@ -201,6 +208,13 @@ impl Backend {
             health_port: None,
             max_connections: None,
         }
+    }
+
+    /// Whether an operator's `selector` is this entry's name or address, with or without its port.
+    pub fn is_named(&self, selector: &str) -> bool {
+        let address = self.address.to_string();
+        let host = self.address.port().map(|_| split_port(&address).0);
+        self.label() == selector || address == selector || host == Some(selector)
     }
 
     /// Returns the backend's name, or else its address. A label is unique within its pool.

@@ -30,9 +30,11 @@ keys! {
         /// The socket for the commands that talk to the process and for takeovers, or off; auto is
         /// admin.sock in $RUNTIME_DIRECTORY, else in /run/ringway (root) or $XDG_RUNTIME_DIR/ringway
         admin_socket("PATH") [Restart]: Option<PathBuf> = "auto" => or_off(admin_socket),
-        /// Where a Kubernetes role keeps what it last heard, to serve after a restart, or off; auto
-        /// is a file in $STATE_DIRECTORY if that is set
+        /// Where drains, weights, stickiness and what a Kubernetes role last heard outlive a restart,
+        /// or off; auto is a file in $STATE_DIRECTORY if that is set
         state_file("PATH") [Restart]: Option<PathBuf> = "auto" => state_file,
+        /// The most TCP connections at once, over all listeners
+        total_max_connections("N"): Option<u32> = "none" => or_off(parse::limit),
         /// After SIGTERM, how long to keep accepting while /healthz fails
         drain_delay("DURATION"): Duration = "0s" => duration,
         /// After that, how long to wait for connections to end
@@ -135,7 +137,14 @@ impl Settings {
     /// Lists the settings that are on, and that only the proxy path of the node role can honour.
     /// A reload may change whether there is an access log.
     pub fn needing_proxy(&self, has_access_log: bool) -> impl Iterator<Item = &'static str> {
-        let keys = [("access_log", has_access_log), ("notrack", self.notrack)];
+        let keys = [
+            ("access_log", has_access_log),
+            ("notrack", self.notrack),
+            (
+                "total_max_connections",
+                self.total_max_connections.is_some(),
+            ),
+        ];
         keys.into_iter()
             .filter_map(|(key, is_on)| is_on.then_some(key))
     }

@@ -81,7 +81,7 @@ impl Planner<'_> {
         slices: &[Slice],
     ) -> Pool {
         let mut pool = Pool {
-            affinity: service.affinity,
+            sticky: service.affinity,
             ..rules.pool.clone()
         };
         let Some(node_port) = port.node_port else {

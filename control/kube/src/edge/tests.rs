@@ -144,7 +144,7 @@ fn each_vip_reaches_the_nodes_of_its_family_with_the_services_affinity() {
         backends(&plan.resources, "/ipv6"),
         ["[2001:db8::1]:30080*1"]
     );
-    assert!(pool(&plan.resources, "/ipv6").affinity.is_some());
+    assert!(pool(&plan.resources, "/ipv6").sticky.is_some());
 }
 
 #[test]

@@ -399,7 +399,7 @@ impl ServicePort<'_> {
         let pools = &mut plan.resources.pools;
         pools.entry(name.clone()).or_insert_with(|| Pool {
             backends: self.endpoints.backends(scope),
-            affinity: self.service.affinity,
+            sticky: self.service.affinity,
             in_kernel: plan.path == Path::Kernel,
             // On the kernel path, probes are tracked like the traffic, or a firewall would drop them.
             untracked: self.has_workers && self.node.privileges.has_rules(),

@@ -259,7 +259,7 @@ fn each_family_has_its_own_listeners_and_pool() {
 fn client_ip_affinity_lasts_three_hours_unless_configured() {
     let seconds = |spec| {
         let plan = plan(json!({"spec": spec}), &two_pods());
-        pool(&plan.resources, "").affinity.map(|it| it.as_secs())
+        pool(&plan.resources, "").sticky.map(|it| it.as_secs())
     };
     assert_eq!(seconds(json!({})), None);
     assert_eq!(

@@ -62,6 +62,12 @@ pub(super) fn write(out: &mut Families<'_>, listeners: &[Arc<ListenerView>]) -> 
             family.add(&[listener, ("direction", direction.label())], count)?;
         }
     }
+    let help = "Clients that rate_limit_per_client remembers";
+    let mut family = out.family("rate_limit_clients", help)?;
+    for (view, listener, _) in each().filter(|(view, ..)| view.spec.rate_limit_per_client.is_some())
+    {
+        family.add(&[listener], view.state.rate_limited_clients() as u64)?;
+    }
     write_offload(out, listeners)?;
     let help = "TCP connections that did not end in an orderly close";
     let mut family = out.family("connection_errors_total", help)?;

@@ -37,9 +37,11 @@ impl Collector for Scrape {
         process::write(&mut out, &self.0)?;
         if let Some(cluster) = &self.0.cluster {
             process::write_kubernetes(&mut out, &cluster.read())?;
-            process::write_state_file(&mut out, &self.0)?;
-            pools::write_affinity(&mut out, &pools)?;
         }
+        if self.0.cluster.is_some() || self.0.state_file.is_on() {
+            process::write_state_file(&mut out, &self.0)?;
+        }
+        pools::write_affinity(&mut out, &pools)?;
         process::write_announcements(&mut out, &self.0)?;
         listeners::write(&mut out, &listeners)?;
         tls::write(&mut out, &listeners, &pools)?;

@@ -26,7 +26,19 @@ pub(super) fn write(out: &mut Families<'_>, pools: &[Arc<PoolView>]) -> fmt::Res
         pool.serving.state().queued()
     })?;
     let help = "DNS names whose last look-up failed";
-    metric("pool_names_unresolved", help, |pool| pool.unresolved.len())
+    metric("pool_names_unresolved", help, |pool| pool.unresolved.len())?;
+
+    let help = "1 for the backend to which `first` sends new clients";
+    let mut family = out.family("pool_active_backend", help)?;
+    for pool in pools.iter().map(|pool| &pool.serving) {
+        if let Some(backend) = pool.active_backend(Time::now()) {
+            family.add(
+                &[("pool", &pool.state().name), ("backend", &backend.name)],
+                1,
+            )?;
+        }
+    }
+    Ok(())
 }
 
 pub(super) fn write_affinity(out: &mut Families<'_>, pools: &[Arc<PoolView>]) -> fmt::Result {
@@ -65,6 +77,8 @@ pub(super) fn write_backends(out: &mut Families<'_>, pools: &[Arc<PoolView>]) ->
     metric("backend_up", help, |_, view| (view.up == Some(true)).into())?;
     let help = "1 after `ringway drain`";
     metric("backend_draining", help, |_, view| view.drained.into())?;
+    let help = "Its weight, as configured or as set by `ringway weight`";
+    metric("backend_weight", help, |_, view| view.weight.into())?;
     let help = "1 while passive health keeps it out";
     metric("backend_ejected", help, |b, _| {
         b.is_ejected(Time::now()).into()

@@ -86,6 +86,7 @@ impl Connection {
         let [(client, to_client), (backend, to_backend)] =
             Side::BOTH.map(|side| self.relay.pack(cx, side, self.keepalive.is_enabled(side)));
         let sockets = Side::BOTH.map(|side| self.relay.take_socket(side));
+        cx.uncount(&self.admission);
         let offload = self.offload.take().map(|offload| offload.pack());
         let record = Record {
             shard: shard.map(|address| ShardRecord {
@@ -208,7 +209,7 @@ impl Connection {
             keepalive: Keepalive::resumed(cx.now, enabled),
             removed_backend: None,
             opened: cx.now.minus_micros(record.age_us),
-            admission: listener.readmit(state.counts_for_client.then_some(client.ip())),
+            admission: cx.readmit(&listener, state.counts_for_client.then_some(client.ip())),
             listener,
             dialer,
             permit,

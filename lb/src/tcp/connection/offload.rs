@@ -220,6 +220,9 @@ impl Connection {
         let (Some(offload), Some(permit)) = (&self.offload, &self.permit) else {
             unreachable!("the connection is established, and has earned an offer");
         };
+        if permit.backend.socket_path().is_some() {
+            return Err(NotOffloaded::Family);
+        }
         let [client, backend] = self.relay.sockets();
         let mut endpoints = |fd, remote| {
             let local = cx.io.syscalls().local_address(fd);

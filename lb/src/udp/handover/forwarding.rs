@@ -50,10 +50,11 @@ impl Flows {
     }
 
     /// Whether two processes can serve the flow at once. They cannot if its requests or replies are
-    /// limited, since neither could count them all.
+    /// limited, since neither could count them all, or if a reply says where requests go.
     pub(super) fn can_forward(flow: &Flow) -> bool {
         let listener = &flow.path.listener;
-        flow.current && listener.udp_replies.is_none() && listener.udp_requests.is_none()
+        let is_counted = listener.udp_replies.is_some() || listener.udp_requests.is_some();
+        flow.current && !is_counted && flow.backend_port.is_none()
     }
 
     pub(super) fn start_forwarding<I: Io>(

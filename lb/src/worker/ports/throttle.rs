@@ -1,8 +1,8 @@
-//! Throttling accepts near the descriptor budget.
+//! Throttling accepts near the descriptor budget, and for listeners whose clients wait at a limit.
 //!
-//! An accept in flight would take a client even after the budget has run out. So the ports are
-//! polled for readability instead, and the readable ones accept in turn while descriptors remain.
-//! An idle port costs nothing.
+//! An accept in flight would take a client even when there is no room for it. So the ports are
+//! polled for readability instead, and the readable ones accept in turn while there is room. An
+//! idle port costs nothing.
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,10 +11,11 @@ use std::time::Duration;
 use super::{Acceptor, Ports};
 use crate::context::{Context, TimerHandle, TimerKey};
 use crate::io::{Errno, Io, Op, Syscalls, Token};
+use crate::snapshot::OnLimit;
 use crate::stats::Resource;
 use crate::tcp::Connections;
 
-/// How often the budget is read again while nothing else happens.
+/// How often the budget and the limits are read again, since other workers free room too.
 const INTERVAL: Duration = Duration::from_millis(10);
 const ACCEPTS_PER_TURN: usize = 64;
 /// The lane that marks an [`Op::Readable`] as a listening socket's. Connections use lanes 0 and 1,
@@ -27,6 +28,10 @@ pub(super) struct AcceptThrottle {
     timer: TimerHandle,
     /// The ports that have clients waiting.
     readable: VecDeque<u32>,
+    /// The ports whose waiting clients would exceed a limit on connections.
+    full: Vec<u32>,
+    /// Whether a connection has ended since those ports were last tried.
+    pub(super) has_room_again: bool,
 }
 
 impl Ports {
@@ -40,14 +45,24 @@ impl Ports {
         acceptor.is_watched = false;
         // epoll must register the socket anew for an accept.
         cx.io.forget(acceptor.shard.fd);
-        if is_throttling && !std::mem::replace(&mut acceptor.is_readable, true) {
+        let must_queue = is_throttling || acceptor.waits_for_room();
+        if must_queue && !std::mem::replace(&mut acceptor.is_readable, true) {
             self.throttle.readable.push_back(slot);
         }
+    }
+
+    /// Has the next turn accept the clients that wait for room under a limit.
+    pub(in crate::worker) fn retry_full(&mut self) {
+        self.throttle.has_room_again = !self.throttle.full.is_empty();
     }
 
     pub(in crate::worker) fn handle_throttle_timeout<I: Io>(&mut self, cx: &mut Context<I>) {
         cx.timers
             .clear(TimerKey::Throttle, &mut self.throttle.timer);
+        self.retry_full();
+        if !self.throttle.is_on {
+            return;
+        }
         if self.must_throttle(cx) {
             if cx.shared.budget.room_for_connections() == 0 {
                 cx.exhausted(Resource::Descriptors);
@@ -69,14 +84,18 @@ impl Ports {
         cx: &mut Context<I>,
         connections: &mut Connections,
     ) {
-        if !self.throttle.is_on {
-            let is_accepting = |&slot: &u32| self.slots[slot as usize].is_accepting();
-            if !self.touched.iter().any(is_accepting) || !self.must_throttle(cx) {
-                return;
-            }
+        let is_accepting = |&slot: &u32| self.slots[slot as usize].is_accepting();
+        if !self.throttle.is_on && self.touched.iter().any(is_accepting) && self.must_throttle(cx) {
             self.throttle.is_on = true;
             cx.shared.budget.has_throttled.store(true, Relaxed);
             self.touch_all();
+        }
+        let throttle = &mut self.throttle;
+        if std::mem::take(&mut throttle.has_room_again) {
+            throttle.readable.extend(throttle.full.drain(..));
+        }
+        if !throttle.is_on && throttle.readable.is_empty() {
+            return;
         }
         for _ in 0..ACCEPTS_PER_TURN {
             let has_room = cx.shared.budget.room_for_connections() > 0;
@@ -105,12 +124,23 @@ impl Ports {
             acceptor.is_readable = false;
             return;
         }
+        let listener = &acceptor.shard.port.listener;
+        let Ok(reserved) = acceptor
+            .waits_for_room()
+            .then(|| cx.admit(listener))
+            .transpose()
+        else {
+            return self.throttle.full.push(slot);
+        };
         match cx.io.syscalls().accept_now(acceptor.shard.fd) {
             Ok((socket, peer)) => {
-                connections.open(cx, &acceptor.shard, socket, peer);
+                connections.open(cx, &acceptor.shard, socket, peer, reserved);
                 self.throttle.readable.push_back(slot);
             }
             Err(error) => {
+                if let Some(unused) = reserved {
+                    cx.uncount(&unused);
+                }
                 acceptor.is_readable = false;
                 acceptor.handle_accept_error(cx, slot, error);
             }
@@ -124,6 +154,11 @@ impl Ports {
 }
 
 impl Acceptor {
+    /// Whether a client is accepted only once there is room for it under the limits.
+    pub(super) fn waits_for_room(&self) -> bool {
+        self.shard.port.listener.on_limit == OnLimit::Wait
+    }
+
     /// Replaces the accept in flight with a poll for readability.
     pub(super) fn watch<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) {
         let must_wait = self.is_watched || self.is_readable || (self.paused && !self.in_flight);
