@@ -152,6 +152,15 @@ impl Metric {
 }
 
 impl Workload {
+    /// How many times better `proxy` did than `other`, in each round.
+    pub(crate) fn ratios(&self, proxy: &Score, other: &Score) -> Vec<f64> {
+        let value = |round| self.metric.of(round, &self.traffic);
+        let pairs = proxy.rounds.iter().zip(&other.rounds);
+        pairs
+            .map(|(own, base)| self.metric.advantage(value(own), value(base)))
+            .collect()
+    }
+
     /// The median of a proxy's ratios to the baseline, in work per second of every core's time.
     pub(crate) fn machine_ratio(&self, proxy: &Score) -> Option<f64> {
         let baseline = self.proxies.iter().find(|it| it.name == self.baseline)?;

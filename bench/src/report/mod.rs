@@ -6,6 +6,7 @@ mod html;
 mod plot;
 mod table;
 mod text;
+mod verdict;
 
 use std::fs;
 use std::io::{self, Write};

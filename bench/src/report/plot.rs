@@ -1,4 +1,4 @@
-//! The plots, as SVG.
+//! The summary plot as an SVG file, and the scale and colours that it shares with the page.
 
 use anyhow::{Result, bail};
 use plotters::coord::Shift;
@@ -16,46 +16,38 @@ pub(super) fn summary(document: &Document) -> Result<String> {
     let palette = Palette::new(comparison);
     let height = |workload| ROW * non_baseline(workload).count().max(2) as i32 + 16;
     let bottom = TOP + comparison.workloads.iter().map(height).sum::<i32>();
-    let proxies = comparison.workloads.iter().flat_map(non_baseline);
-    let ratios = proxies.map(|proxy| proxy.ratio);
-    let (low, high) = ratios.fold((0.8, 1.25), |(low, high), ratio| {
-        (ratio.q1.min(low), ratio.q3.max(high))
-    });
-    let low = low.max(0.25) / 1.05;
-    let high = high.min(16.0) * 1.05;
-    let x = |ratio: f64| {
-        let share = (ratio.clamp(low, high) / low).ln() / (high / low).ln();
-        470 + (share * f64::from(WIDTH - 470 - 70)) as i32
-    };
+    let scale = Scale::new(comparison);
+    let x = |ratio: f64| 470 + (scale.share(ratio) * f64::from(WIDTH - 470 - 70)) as i32;
 
     draw(bottom + 32, |canvas| {
         let title = "Ratio to each workload's baseline; further right is better";
         canvas.text(title, (8, 14), 16, INK, HPos::Left)?;
         let legend = "Dots are medians of the rounds; bars span the middle half.";
         canvas.text(legend, (8, 36), 13, FAINT, HPos::Left)?;
-        for ratio in [
-            0.25, 0.5, 0.75, 1.0, 1.25, 1.5, 2.0, 3.0, 4.0, 6.0, 8.0, 16.0,
-        ] {
-            let crowded = [0.75, 1.25].contains(&ratio) && high / low > 8.0;
-            if (low..=high).contains(&ratio) && !crowded {
-                let colour = if ratio == 1.0 { FAINT } else { GRID };
-                canvas.line((x(ratio), TOP), (x(ratio), bottom), colour, 1)?;
-                let label = format!("{ratio}×");
-                canvas.text(&label, (x(ratio), bottom + 14), 12, FAINT, HPos::Center)?;
-            }
+        for ratio in scale.ticks() {
+            let colour = if ratio == 1.0 { FAINT } else { GRID };
+            canvas.line((x(ratio), TOP), (x(ratio), bottom), colour, 1)?;
+            let label = format!("{ratio}×");
+            canvas.text(&label, (x(ratio), bottom + 14), 12, FAINT, HPos::Center)?;
         }
         let mut top = TOP;
         for workload in &comparison.workloads {
             canvas.line((8, top), (WIDTH - 8, top), GRID, 1)?;
             let metric = workload.metric.describe(workload.traffic.kind);
             let against = format!("{metric}, against {}", workload.baseline);
-            canvas.text(&workload.title, (8, top + 17), 14, INK, HPos::Left)?;
-            canvas.text(&against, (8, top + 35), 12, FAINT, HPos::Left)?;
+            canvas.text(
+                &shorten(&workload.title, 46),
+                (8, top + 17),
+                14,
+                INK,
+                HPos::Left,
+            )?;
+            canvas.text(&shorten(&against, 56), (8, top + 35), 12, FAINT, HPos::Left)?;
             for (row, proxy) in (0..).zip(non_baseline(workload)) {
                 let y = top + 17 + row * ROW;
-                let colour = palette.colour(proxy);
+                let colour = COLOURS[palette.index(proxy)][0];
                 let ratio = proxy.ratio;
-                canvas.text(&proxy.name, (460, y), 12, colour, HPos::Right)?;
+                canvas.text(&shorten(&proxy.name, 18), (460, y), 12, colour, HPos::Right)?;
                 canvas.line((x(ratio.q1), y), (x(ratio.q3), y), colour, 2)?;
                 canvas.dot((x(ratio.median), y), 4, colour.filled())?;
                 let label = format!("{:.2}×", ratio.median);
@@ -67,48 +59,41 @@ pub(super) fn summary(document: &Document) -> Result<String> {
     })
 }
 
-/// One workload's metric: a bar for each proxy's median, and a dot for each of its rounds.
-pub(super) fn rounds(workload: &Workload, palette: &Palette<'_>) -> Result<String> {
-    const LEFT: i32 = 170;
-    const BAR: i32 = 24;
-    let metric = workload.metric;
-    let kind = workload.traffic.kind;
-    // An outlier must not flatten the bars, so it is drawn at the edge.
-    let reach = |proxy: &Score| proxy.value.max.min(2.0 * proxy.value.median);
-    let reaches = workload.proxies.iter().map(reach);
-    let most = reaches.fold(f64::MIN_POSITIVE, f64::max);
-    let x =
-        |value: f64| LEFT + ((value / most).clamp(0.0, 1.0) * f64::from(WIDTH - LEFT - 100)) as i32;
-    let bottom = BAR * workload.proxies.len() as i32;
+/// The logarithmic scale of the ratios.
+pub(super) struct Scale {
+    low: f64,
+    high: f64,
+}
 
-    draw(bottom + 26, |canvas| {
-        for (row, proxy) in (0..).zip(&workload.proxies) {
-            let y = BAR / 2 + row * BAR;
-            let colour = palette.colour(proxy);
-            let median = proxy.value.median;
-            canvas.text(&proxy.name, (LEFT - 10, y), 13, colour, HPos::Right)?;
-            let bar = [(LEFT, y - 8), (x(median), y + 8)];
-            let bar = Rectangle::new(bar, colour.mix(0.25).filled());
-            canvas.0.draw(&bar)?;
-            for round in &proxy.rounds {
-                let value = metric.of(round, &workload.traffic);
-                canvas.dot((x(value), y), 3, colour.mix(0.6).filled())?;
-            }
-            let label = metric.format(median, kind);
-            canvas.text(&label, (WIDTH - 8, y), 13, colour, HPos::Right)?;
+impl Scale {
+    pub(super) fn new(comparison: &Comparison) -> Self {
+        let proxies = comparison.workloads.iter().flat_map(non_baseline);
+        let (low, high) = proxies.fold((0.8, 1.25), |(low, high), proxy| {
+            (proxy.ratio.q1.min(low), proxy.ratio.q3.max(high))
+        });
+        Self {
+            low: low.max(0.25) / 1.05,
+            high: high.min(16.0) * 1.05,
         }
-        canvas.line((LEFT, 0), (LEFT, bottom), FAINT, 1)?;
-        let better = if metric.advantage(2.0, 1.0) > 1.0 {
-            "more"
+    }
+
+    /// Returns how far along the scale a ratio lies, from 0 to 1. An outlier lies at the edge.
+    pub(super) fn share(&self, ratio: f64) -> f64 {
+        (ratio.clamp(self.low, self.high) / self.low).ln() / (self.high / self.low).ln()
+    }
+
+    /// Lists the ratios to label, far enough apart for a narrow screen.
+    pub(super) fn ticks(&self) -> impl Iterator<Item = f64> {
+        let ticks: &[f64] = if self.high / self.low > 4.0 {
+            &[0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0]
         } else {
-            "less"
+            &[0.35, 0.5, 0.8, 1.0, 1.25, 2.0, 3.0]
         };
-        let caption = format!(
-            "{}, from zero; {better} is better; a dot for each round",
-            metric.describe(kind)
-        );
-        canvas.text(&caption, (LEFT, bottom + 13), 12, FAINT, HPos::Left)
-    })
+        ticks
+            .iter()
+            .copied()
+            .filter(|it| (self.low..=self.high).contains(it))
+    }
 }
 
 /// Gives a proxy the same colour in every plot.
@@ -125,31 +110,66 @@ impl<'a> Palette<'a> {
         Self(names)
     }
 
-    fn colour(&self, proxy: &Score) -> RGBColor {
-        const COLOURS: [RGBColor; 6] = [
-            RGBColor(0, 90, 181),
-            RGBColor(0, 140, 140),
-            RGBColor(200, 85, 0),
-            RGBColor(130, 70, 170),
-            RGBColor(180, 40, 100),
-            RGBColor(100, 110, 20),
-        ];
+    /// Returns the number of the proxy's colour.
+    pub(super) fn index(&self, proxy: &Score) -> usize {
         let index = self.0.iter().position(|name| *name == proxy.name);
-        COLOURS[index.unwrap_or(0) % COLOURS.len()]
+        index.unwrap_or(0) % COLOURS.len()
     }
 }
 
+/// The colours of the proxies, on a light background and on a dark one.
+pub(super) const COLOURS: [[RGBColor; 2]; 6] = [
+    [RGBColor(0, 90, 181), RGBColor(107, 170, 255)],
+    [RGBColor(0, 120, 120), RGBColor(70, 200, 200)],
+    [RGBColor(185, 75, 0), RGBColor(255, 160, 90)],
+    [RGBColor(130, 70, 170), RGBColor(195, 155, 240)],
+    [RGBColor(180, 40, 100), RGBColor(250, 135, 180)],
+    [RGBColor(100, 110, 20), RGBColor(185, 200, 90)],
+];
 const WIDTH: i32 = 940;
 const ROW: i32 = 18;
 const INK: RGBColor = RGBColor(31, 35, 40);
 const FAINT: RGBColor = RGBColor(89, 99, 110);
 const GRID: RGBColor = RGBColor(225, 229, 234);
 
-fn non_baseline(workload: &Workload) -> impl Iterator<Item = &Score> {
+pub(super) fn non_baseline(workload: &Workload) -> impl Iterator<Item = &Score> {
     workload
         .proxies
         .iter()
         .filter(|proxy| proxy.name != workload.baseline)
+}
+
+/// Cuts the middle out of a long label, since the names of variants differ at their ends.
+fn shorten(text: &str, max_chars: usize) -> String {
+    let chars = Vec::from_iter(text.chars());
+    if chars.len() <= max_chars {
+        return text.to_owned();
+    }
+    let (start, end) = (
+        &chars[..max_chars / 2],
+        &chars[chars.len() - (max_chars - 1) / 2..],
+    );
+    String::from_iter(start.iter().chain(&['…']).chain(end))
+}
+
+pub(super) fn hex(RGBColor(red, green, blue): RGBColor) -> String {
+    format!("#{red:02X}{green:02X}{blue:02X}")
+}
+
+/// Returns a style sheet that swaps each colour for its dark counterpart.
+fn dark_mode() -> String {
+    let neutral = [
+        [WHITE, RGBColor(13, 17, 23)],
+        [INK, RGBColor(230, 237, 243)],
+        [FAINT, RGBColor(152, 161, 171)],
+        [GRID, RGBColor(48, 54, 61)],
+    ];
+    let rules = neutral.into_iter().chain(COLOURS).map(|pair| {
+        let [light, dark] = pair.map(hex);
+        format!("[fill='{light}'] {{ fill: {dark} }} [stroke='{light}'] {{ stroke: {dark} }}\n")
+    });
+    let rules = String::from_iter(rules);
+    format!("<style>@media (prefers-color-scheme: dark) {{\n{rules}}}</style>\n")
 }
 
 fn draw(height: i32, paint: impl FnOnce(&Canvas<'_>) -> Result<()>) -> Result<String> {
@@ -161,7 +181,7 @@ fn draw(height: i32, paint: impl FnOnce(&Canvas<'_>) -> Result<()>) -> Result<St
         paint(&canvas)?;
         canvas.0.present()?;
     }
-    Ok(svg)
+    Ok(svg.replace("</svg>", &(dark_mode() + "</svg>")))
 }
 
 struct Canvas<'a>(DrawingArea<SVGBackend<'a>, Shift>);

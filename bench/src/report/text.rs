@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::format::{Body, Comparison, Datagrams, Document, Errors, Footprint, Kind, Load, Soak};
-use super::table;
+use super::{table, verdict};
 use crate::units;
 
 pub(super) fn render(document: &Document) -> String {
@@ -115,6 +115,10 @@ fn comparison(document: &Document, comparison: &Comparison) -> Vec<String> {
         lines.push(format!("{}: {}", workload.name, workload.title));
         lines.push(format!("  ratio: {}", table::caption(workload)));
         lines.extend(align(&table::rows(workload)));
+        let remarks = verdict::winner(workload)
+            .into_iter()
+            .chain(verdict::absences(comparison, workload));
+        lines.extend(remarks.map(|remark| format!("  {remark}")));
         for proxy in workload.proxies.iter().filter(|it| !it.settings.is_empty()) {
             lines.push(format!("  {}: {}", proxy.name, proxy.settings.join("; ")));
         }
@@ -122,9 +126,7 @@ fn comparison(document: &Document, comparison: &Comparison) -> Vec<String> {
             lines.push(format!("  warning: {warning}"));
         }
     }
-    if !comparison.warnings.is_empty() {
-        lines.push(String::new());
-    }
+    lines.extend([String::new(), verdict::BUSY.to_owned()]);
     for warning in &comparison.warnings {
         lines.push(format!("warning: {warning}"));
     }
