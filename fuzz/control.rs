@@ -60,11 +60,11 @@ fn config(data: &[u8]) {
         document: Document::File("/nonexistent/ringway.toml".into()),
         ..Sources::default()
     };
-    let messages = match sources.explain(data) {
-        Ok((config, _)) => config.warnings,
-        Err(error) => vec![error],
+    let messages = match sources.explain(&data.into()) {
+        Ok((config, _)) => config.warnings.iter().map(ToString::to_string).collect(),
+        Err(error) => error.lines(),
     };
-    for message in messages.iter().map(ToString::to_string) {
+    for message in messages {
         assert!(!message.contains(char::is_control), "{message:?}");
     }
 }

@@ -7,14 +7,14 @@ pub(crate) enum CommandError {
     #[error("{0}")]
     #[serde(rename = "running")]
     Runtime(String),
-    /// Bad usage or configuration.
+    /// Bad usage or configuration. Each mistake has a line.
     #[error("{0}")]
     Usage(String),
 }
 
 impl From<ringway_config::keys::Error> for CommandError {
     fn from(error: ringway_config::keys::Error) -> Self {
-        Self::Usage(error.to_string())
+        Self::Usage(error.lines().join("\n"))
     }
 }
 

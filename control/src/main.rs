@@ -42,9 +42,12 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 fn main() -> ExitCode {
     let result = execute(Cli::read().command);
-    if let Err(failure) = &result {
-        log::fatal(&failure.to_string());
+    match &result {
+        Ok(()) => {}
+        Err(CommandError::Runtime(cause)) => log::fatal(&[cause]),
+        Err(CommandError::Usage(mistakes)) => log::fatal(&Vec::from_iter(mistakes.lines())),
     }
+    health::kill_commands();
     log::flush();
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -6,9 +6,9 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use ringway_config::schema::{self, Name};
-use ringway_lb::{ListenerState, PoolState, Status};
+use ringway_lb::{ListenerState, PoolState, Status, Time};
 
-use crate::health::Health;
+use crate::health::{Health, SharedAgentState};
 
 pub(crate) type SharedViews = Arc<Mutex<Views>>;
 
@@ -39,6 +39,8 @@ pub(crate) struct PoolView {
 pub(crate) struct BackendView {
     /// The results of the active check, if there is one.
     pub(crate) health: Option<Arc<Health>>,
+    pub(crate) agent: Option<SharedAgentState>,
+    pub(crate) down_since: Option<Time>,
     /// Whether the backend is healthy. `None` until the first probe has ended.
     pub(crate) up: Option<bool>,
     /// The configured weight, even while the workers are given 0.
@@ -71,7 +73,7 @@ impl PoolView {
 
     /// How many backends can be given a new client.
     pub(crate) fn available(&self) -> usize {
-        let now = ringway_lb::Time::now();
+        let now = Time::now();
         self.serving
             .members()
             .iter()

@@ -1,11 +1,12 @@
 //! Real servers, each run in the foreground from the test's folder.
 
 use std::fs;
+use std::io::{BufRead, BufReader, Write};
 use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use crate::lab::find_program;
-use crate::{Conn, Lab, Process, TIMEOUT, UdpServer, eventually, skip};
+use crate::{Conn, Lab, Process, Server, TIMEOUT, UdpServer, eventually, skip};
 
 /// Runs HAProxy in TCP mode with these sections, and waits for it on `addr`.
 pub fn haproxy(lab: &Lab, addr: SocketAddr, sections: &str) -> Process {
@@ -255,6 +256,84 @@ pub fn postgres_program(name: &str) -> PathBuf {
     newest.unwrap_or_else(|| find_program(name.as_ref()))
 }
 
+/// Runs MariaDB on `addr`, after the statements of `sql`.
+pub fn mariadb(lab: &Lab, addr: SocketAddr, sql: &str) -> Process {
+    let (ip, port) = (addr.ip(), addr.port());
+    let folder = lab.path(&format!("mariadb-{ip}-{port}"));
+    let options = format!(
+        "--no-defaults --datadir={} --skip-innodb --default-storage-engine=Aria --aria-sync-log-dir=never",
+        folder.display()
+    );
+    let mut install = lab.command("mariadb-install-db");
+    install.args(options.split(' '));
+    install.args(["--force", "--skip-test-db", "--skip-name-resolve"]);
+    lab.spawn(&mut install).finish_within(3 * TIMEOUT).success();
+    let init = lab.write(
+        &format!("mariadb-{ip}-{port}.sql"),
+        sql.replace("; ", ";\n") + "\n",
+    );
+    let mut command = lab.command("mariadbd");
+    command
+        .args(options.split(' '))
+        .args(["--user=root", "--socket=socket"]);
+    command.args([format!("--bind-address={ip}"), format!("--port={port}")]);
+    let server = lab.spawn(command.arg(format!("--init-file={}", init.display())));
+    server.expect_log(&["ready for connections"]);
+    server
+}
+
+/// Runs rsyslog on the Unix socket `log.sock` and on `addr`. It writes each message to `syslog.txt`
+/// as `FACILITY.SEVERITY PROGRAM TEXT`.
+pub fn rsyslog(lab: &Lab, addr: SocketAddr) -> Process {
+    let (socket, file) = (lab.path("log.sock"), lab.path("syslog.txt"));
+    let (ip, port) = (addr.ip(), addr.port());
+    let config = format!(
+        r#"module(load="imudp") input(type="imudp" address="{ip}" port="{port}")
+        module(load="imuxsock" SysSock.Use="off") input(type="imuxsock" socket={socket:?})
+        template(name="line" type="string" string="%syslogfacility-text%.%syslogseverity-text% %programname% %msg%\n")
+        action(type="omfile" file={file:?} template="line")"#
+    );
+    let mut command = lab.command("rsyslogd");
+    command.args(["-n", "-iNONE", "-f"]);
+    let _ = fs::remove_file(&socket);
+    let server = lab.spawn(command.arg(lab.write("rsyslog.conf", config)));
+    eventually("rsyslog listens", || socket.exists());
+    server
+}
+
+/// Runs a stand-in for a mail server, which gives this greeting and accepts the hellos in `verbs`.
+pub fn mail_server(addr: SocketAddr, greeting: &'static str, verbs: &'static [&str]) -> Server {
+    Server::serve(addr, move |stream| {
+        let mut lines = BufReader::new(stream.io()).lines();
+        let mut reply = greeting;
+        loop {
+            stream.io().write_all(format!("{reply}\r\n").as_bytes())?;
+            reply = match lines.next().transpose()? {
+                Some(line) if verbs.iter().any(|verb| line.starts_with(verb)) => {
+                    "250-mail.test\r\n250 8BITMIME"
+                }
+                Some(line) if line != "QUIT" => "502 not here",
+                _ => return Ok(()),
+            };
+        }
+    })
+}
+
+pub(crate) const CHROMIUM_OPTIONS: [&str; 11] = [
+    "--headless",
+    "--disable-gpu",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-dev-shm-usage",
+    "--user-data-dir=chromium",
+    "--window-size=1280,900",
+    "--enable-logging=stderr",
+    // A test is root in its namespaces, and Chromium's sandbox does not start as root.
+    "--no-sandbox",
+];
+
 /// Loads a page in headless Chromium, and returns its document once its scripts have run.
 /// It leaves a picture in the folder `LAB_SCREENSHOTS`, if that is set.
 pub fn chromium(lab: &Lab, url: &str, picture: &str) -> String {
@@ -266,25 +345,8 @@ pub fn chromium_with(lab: &Lab, options: &[&str], url: &str, picture: &str) -> S
     lab.host();
     let mut command = lab.command("chromium");
     command
-        .args([
-            "--headless",
-            "--disable-gpu",
-            "--no-first-run",
-            "--disable-background-networking",
-        ])
-        .args([
-            "--disable-component-update",
-            "--disable-sync",
-            "--disable-dev-shm-usage",
-        ])
-        .args([
-            "--user-data-dir=chromium",
-            "--window-size=1280,900",
-            "--virtual-time-budget=4000",
-        ])
-        .args(["--enable-logging=stderr", "--dump-dom"])
-        // A test is root in its namespaces, and Chromium's sandbox does not start as root.
-        .arg("--no-sandbox")
+        .args(CHROMIUM_OPTIONS)
+        .args(["--virtual-time-budget=4000", "--dump-dom"])
         .args(options);
     if let Some(folder) = std::env::var_os("LAB_SCREENSHOTS") {
         fs::create_dir_all(&folder).unwrap();

@@ -5,7 +5,9 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use ringway_tests::http::Endpoint;
-use ringway_tests::peers::{Reply, certificate, dns_server, dnsmasq, nginx_http, redis};
+use ringway_tests::peers::{
+    Reply, certificate, dns_server, dnsmasq, haproxy, mail_server, mariadb, nginx_http, redis,
+};
 use ringway_tests::*;
 
 fn folder() -> PathBuf {
@@ -161,6 +163,84 @@ fn redis_follows_a_real_failover(lab: &Lab) {
     assert_eq!(ask(&session(front(6379)), "INCR visits"), ":3");
 }
 
+#[apply(one_engine)]
+fn mysql_moves_to_the_next_node_and_stays_there(lab: &Lab) {
+    // The servers look their clients up, and have no resolver to ask.
+    lab.write("nsswitch.conf", "passwd: files\nhosts: files\n");
+    lab.mount("--bind nsswitch.conf /etc/nsswitch.conf");
+    let start = |number| {
+        let sql = format!(
+            "SET GLOBAL server_id = {number}; CREATE USER ringway_check; CREATE USER app; GRANT ALL ON *.* TO app;"
+        );
+        mariadb(lab, server(number, 3306), &sql)
+    };
+    let _servers = servers(lab).enter(|| [81, 82].map(start));
+    let ringway = example(lab, "mysql.toml").start();
+    let ask = |at: SocketAddr, sql: &str| {
+        let mut command = lab.command("mariadb");
+        command.args([
+            "--no-defaults",
+            "-u",
+            "app",
+            "-N",
+            "-h",
+            &at.ip().to_string(),
+            "-e",
+            sql,
+        ]);
+        lab.spawn(&mut command).finish().success()
+    };
+    ringway.expect_count_up(2);
+    let first = ask(front(3306), "SELECT @@server_id");
+    let in_use = server(first.trim().parse().unwrap(), 3306);
+
+    ask(in_use, "ALTER USER ringway_check ACCOUNT LOCK");
+    ringway.expect_down(in_use);
+    let second = ask(front(3306), "SELECT @@server_id");
+    assert_ne!(second, first);
+    ask(in_use, "ALTER USER ringway_check ACCOUNT UNLOCK");
+    ringway.expect_up(in_use);
+    assert_eq!(ask(front(3306), "SELECT @@server_id"), second);
+}
+
+#[apply(one_engine)]
+fn mail_avoids_a_server_that_turns_clients_away(lab: &Lab) {
+    certificate(lab, "DNS:mail.test");
+    lab.write("both.pem", lab.read("cert.pem") + &lab.read("key.pem"));
+    // HAProxy takes off the PROXY header and TLS, as the mail servers would.
+    let host = |number, [smtp, imap]: [&'static str; 2]| {
+        let at = |port| server(number, port);
+        let sections = format!(
+            "listen smtp\n bind {} accept-proxy\n bind {} accept-proxy\n server it {}\n\
+             listen imap\n bind {} accept-proxy ssl crt both.pem\n server it {}",
+            at(25),
+            at(587),
+            at(2525),
+            at(993),
+            at(143)
+        );
+        let servers = (
+            mail_server(at(2525), smtp, &["EHLO"]),
+            Server::named_at(imap, at(143)),
+        );
+        (servers, haproxy(lab, server(number, 993), &sections))
+    };
+    let hosts = servers(lab);
+    let _hosts = hosts.enter(|| {
+        [
+            host(91, ["421 busy", "* BYE"]),
+            host(92, ["220 ready", "* OK ready\r\na OK"]),
+        ]
+    });
+    let ringway = example(lab, "mail.toml").start();
+    for port in [25, 587] {
+        ringway.expect_down(server(91, port));
+        assert_eq!(tally(greetings(front(port), 4)), "220 ready=4");
+    }
+    ringway.expect_up(server(92, 993));
+    assert_eq!(ringway.metric("ringway_backend_up"), 3);
+}
+
 #[apply(both_engines)]
 fn dns_answers_over_udp_and_tcp_with_one_resolver_down(lab: &Lab) {
     let servers = servers(lab);
@@ -189,7 +269,7 @@ fn dns_takes_down_a_resolver_that_answers_with_an_error(lab: &Lab) {
         let ringway = example(lab, "dns.toml").start();
         ringway.expect_up(working);
         ringway.expect_down(broken);
-        ringway.expect_log(&[&broken.to_string(), "the reply starts"]);
+        ringway.expect_log(&[&broken.to_string(), "the DNS answer is"]);
     }
 }
 

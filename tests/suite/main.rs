@@ -39,6 +39,7 @@ mod proxy_protocol {
 
 mod tls {
     mod backends;
+    mod ciphers;
     mod files;
     mod peers;
     mod routing;
@@ -47,6 +48,7 @@ mod tls {
 }
 
 mod pools {
+    mod agents;
     mod balancing;
     mod checks;
     mod failures;
@@ -64,6 +66,7 @@ mod admin {
     mod pressure;
     mod reload;
     mod status_page;
+    mod syslog;
     mod under_load;
     mod watching;
 }
@@ -90,7 +93,10 @@ mod config {
     mod commands;
     mod file;
     mod hints;
+    mod include;
+    mod inheritance;
     mod precedence;
+    mod secrets;
     mod warnings;
     mod zones;
 }

@@ -8,8 +8,17 @@ use std::time::Duration;
 
 use encoding_rs::{UTF_8, UTF_16BE, UTF_16LE};
 use ipnet::{IpNet, Ipv4Net};
+use memchr::memmem;
 
 const MAX_FILE_MIB: u64 = 16;
+
+/// What is printed in place of a secret.
+pub const HIDDEN: &str = "(hidden)";
+/// A run of this many bytes that is also in a secret is hidden, even if it is only part of a word.
+const SECRET_RUN: usize = 8;
+/// A secret's word of at least this length is hidden even inside a longer word. Hiding shorter ones
+/// there would leave little of a text.
+const MIN_EMBEDDED_WORD: usize = 4;
 
 /// Reads a whole file, up to a bound in size and time.
 pub(crate) fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
@@ -56,6 +65,54 @@ pub(crate) fn quote_unknown(text: &str) -> String {
     match text.chars().find(|c| !c.is_ascii()).map(u32::from) {
         Some(code) => format!("{} (U+{code:04X} is not ASCII)", quote(text)),
         None => quote(text),
+    }
+}
+
+/// Returns the first `max_bytes` of `text`, with [`HIDDEN`] for whatever may have come from one of
+/// `secrets`.
+pub fn without_secrets<'a>(
+    text: &[u8],
+    max_bytes: usize,
+    secrets: impl Iterator<Item = &'a [u8]>,
+) -> Vec<u8> {
+    // Search beyond the end, to find a secret that begins just before it.
+    let head = &text[..text.len().min(max_bytes.saturating_add(SECRET_RUN))];
+    let mut hidden = vec![false; head.len()];
+    for secret in secrets {
+        mark_secret(head, secret, &mut hidden);
+    }
+    let mut shown = Vec::new();
+    for (at, &byte) in text.iter().enumerate().take(max_bytes) {
+        if !hidden[at] {
+            shown.push(byte);
+        } else if at == 0 || !hidden[at - 1] {
+            shown.extend(HIDDEN.bytes());
+        }
+    }
+    shown
+}
+
+/// Marks in `hidden` the bytes of `head` that may have come from `secret`.
+fn mark_secret(head: &[u8], secret: &[u8], hidden: &mut [bool]) {
+    for (at, run) in head.windows(SECRET_RUN).enumerate() {
+        if memmem::find(secret, run).is_some() {
+            hidden[at..at + SECRET_RUN].fill(true);
+        }
+    }
+    let is_separator = |byte: &u8| byte.is_ascii_control() || b" \"'".contains(byte);
+    let is_punctuation = |byte: &u8| byte.is_ascii() && !byte.is_ascii_alphanumeric();
+    let words = secret
+        .split(is_separator)
+        .chain(secret.split(is_punctuation));
+    for word in words.filter(|word| (1..SECRET_RUN).contains(&word.len())) {
+        for start in memmem::find_iter(head, word) {
+            let end = start + word.len();
+            let stands_alone = head[..start].last().is_none_or(is_punctuation)
+                && head.get(end).is_none_or(is_punctuation);
+            if stands_alone || word.len() >= MIN_EMBEDDED_WORD {
+                hidden[start..end].fill(true);
+            }
+        }
     }
 }
 

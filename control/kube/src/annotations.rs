@@ -324,6 +324,17 @@ mod tests {
             ("source-address", "10.0.0.1", "cannot be set on a Service"),
             ("shards", "1024", "cannot be set on a Service"),
             ("health", "{ kind = 'https', CA = 'x' }", "names a file"),
+            (
+                "health",
+                "{ kind = 'command', command = 'true' }",
+                "only be set in a configuration file",
+            ),
+            (
+                "health",
+                "{ address = '192.0.2.1' }",
+                "only be set in a configuration file",
+            ),
+            ("agent", "9999", "cannot be set on a Service"),
             ("health", "{ kind = ", "not a TOML table"),
             ("udp-replies.http", "1", "for UDP ports"),
             ("connect-timeout.quic", "1s", "for TCP ports"),

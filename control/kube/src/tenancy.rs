@@ -65,23 +65,27 @@ pub(crate) fn check_size(key: &str, len: usize, ports: usize) -> Result<(), Stri
     Ok(())
 }
 
-/// Raises a period in `value` to [`MIN_PERIOD`], and returns a message if it did. `pool` is the
+/// Raises each period in `value` to [`MIN_PERIOD`], and returns a message if it did. `pool` is the
 /// result of parsing `value`.
 pub(crate) fn raise_period(key: &str, pool: &Pool, value: &mut Value) -> Option<String> {
-    let (field, period) = match key {
-        "health" => ("interval", pool.health.as_ref()?.interval),
-        "passive_health" => ("duration", pool.passive_health.as_ref()?.duration),
+    let periods: &[_] = match (key, &pool.health, &pool.passive_health) {
+        ("health", Some(check), _) => &[
+            ("interval", Some(check.interval)),
+            ("interval_changing", check.interval_changing.0),
+            ("interval_down", check.interval_down.0),
+        ],
+        ("passive_health", _, Some(passive)) => &[("duration", Some(passive.duration))],
         _ => return None,
     };
     let Data::Table(table) = &mut value.data else {
         return None;
     };
-    (period < MIN_PERIOD).then(|| {
-        let least = format_duration(MIN_PERIOD);
+    let least = format_duration(MIN_PERIOD);
+    let raise = |&(field, period): &(&str, Option<Duration>)| {
+        let period = format_duration(period.filter(|&period| period < MIN_PERIOD)?);
         table.set(field, Value::new(&least, table.origin.clone()));
-        format!(
-            "its `{field}` of {} is raised to {least}, the least for a Service",
-            format_duration(period)
-        )
-    })
+        Some(format!("its `{field}` of {period} is raised to {least}"))
+    };
+    let changes = Vec::from_iter(periods.iter().filter_map(raise));
+    (!changes.is_empty()).then(|| format!("{}, the least for a Service", changes.join(", and ")))
 }

@@ -231,7 +231,6 @@ fn backends(status: &Status) -> String {
     ]);
     for pool in &status.pools {
         for backend in &pool.backends {
-            let failure = backend.last_failure.as_ref();
             table.row([
                 &pool.name,
                 &name(backend),
@@ -240,13 +239,7 @@ fn backends(status: &Status) -> String {
                 &backend.connections_active,
                 &backend.connections_total,
                 &causes(backend.errors.iter()),
-                &failure.map_or("-".into(), |last| {
-                    format!(
-                        "{} ({} ago)",
-                        last.reason,
-                        duration(last.age_seconds as f64)
-                    )
-                }),
+                &failures(backend),
             ]);
         }
         for (name, reason) in &pool.unresolved {
@@ -281,7 +274,34 @@ fn state(backend: &status::Backend) -> String {
         ""
     };
     let backup = if backend.backup { ", backup" } else { "" };
-    format!("{}{drained}{backup}", backend.state)
+    let since = backend
+        .down_seconds
+        .map(|it| format!(" for {}", duration(it as f64)));
+    let agent = backend.agent.as_ref().filter(|it| it.weight_percent != 100);
+    let share = agent.map(|it| format!(", at {}%", it.weight_percent));
+    let (since, share) = (since.unwrap_or_default(), share.unwrap_or_default());
+    format!("{}{since}{drained}{backup}{share}", backend.state)
+}
+
+fn failures(backend: &status::Backend) -> String {
+    let ago = |what: &str, seconds: u64| format!("{what} ({} ago)", duration(seconds as f64));
+    let (agent, failing) = (backend.agent.as_ref(), backend.failing.as_ref());
+    let all = [
+        agent.and_then(|agent| agent.down.clone()),
+        backend
+            .last_failure
+            .as_ref()
+            .map(|it| ago(&it.reason, it.age_seconds)),
+        failing.map(|it| {
+            ago(
+                &format!("clients failed in a row: {}", it.clients),
+                it.age_seconds,
+            )
+        }),
+        agent.and_then(|agent| Some(format!("agent: {}", agent.error.as_ref()?))),
+    ];
+    let all = Vec::from_iter(all.into_iter().flatten()).join("; ");
+    if all.is_empty() { "-".to_owned() } else { all }
 }
 
 fn causes<'a>(counts: impl Iterator<Item = (&'a String, &'a u64)>) -> String {

@@ -14,9 +14,10 @@ use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep_until};
 use tracing::warn;
 
+use super::agent::{AgentQuestion, SharedAgentState};
 use super::io::ProbeError;
 use super::queue::{PoolQueue, Queue};
-use super::{Health, Probe, ProbeState};
+use super::{Health, Probe, ProbeState, command};
 use crate::task::Task;
 
 /// The delay before we retry a first probe that this host lacked the resources for. It doubles each
@@ -31,6 +32,8 @@ pub(crate) struct Checker {
     queue: Arc<Queue>,
     /// The check and the queue of the pool that last started a probe.
     last_pool: (Weak<Check>, Weak<PoolQueue>),
+    /// The queue of all agents, which take their turns as one pool does.
+    agents: Arc<PoolQueue>,
     /// Each task holds a clone, so the reference count also counts the tasks.
     shortage_log: Arc<ShortageLog>,
     /// The running probes, by their hash.
@@ -64,9 +67,11 @@ struct Subscriber {
 
 impl Checker {
     pub(crate) fn new(runtime: Handle, descriptor_limit: usize) -> Self {
+        let queue = Arc::new(Queue::new((descriptor_limit / 4).clamp(4, 4096)));
         Self {
             runtime,
-            queue: Arc::new(Queue::new((descriptor_limit / 4).clamp(4, 4096))),
+            agents: Arc::new(PoolQueue::new(queue.clone())),
+            queue,
             last_pool: Default::default(),
             shortage_log: Arc::default(),
             running: HashMap::new(),
@@ -76,7 +81,7 @@ impl Checker {
 
     /// About how many sockets probes hold at once. It is more only if many backends are timing out.
     pub(crate) fn descriptors(&self) -> usize {
-        let tasks = Arc::strong_count(&self.shortage_log) - 1;
+        let tasks = Arc::strong_count(&self.shortage_log) + Arc::strong_count(&self.agents) - 2;
         tasks.min(self.queue.max_in_flight / 4)
     }
 
@@ -103,6 +108,35 @@ impl Checker {
         let subscribers = Mutex::new(BTreeMap::from([(id, subscriber)]));
         let running = self.start(hash, Arc::new(SharedProbe { probe, subscribers }));
         Subscription { running, id }
+    }
+
+    /// Keeps `state` up to date. It calls `changed` after the first question, and whenever the
+    /// advice changes or the agent starts or stops answering.
+    pub(crate) fn follow_agent(
+        &self,
+        question: AgentQuestion,
+        state: SharedAgentState,
+        changed: impl Fn() + Send + Sync + 'static,
+    ) -> Task {
+        let queue = self.agents.clone();
+        Task::spawn_on(&self.runtime, async move {
+            let mut is_new = !state.lock().was_asked();
+            let mut gap = first_gap(question.agent.interval);
+            Box::pin(queue.wait_to_start(is_new)).await;
+            let mut due = Instant::now();
+            loop {
+                let permit = Box::pin(queue.permit(is_new)).await;
+                let advice = state.lock().advice.clone();
+                let answer = Box::pin(question.ask(advice)).await;
+                drop(permit);
+                if state.lock().record(answer) | std::mem::take(&mut is_new) {
+                    changed();
+                }
+                due = Instant::now().max(due + gap);
+                gap = question.agent.interval;
+                sleep_until(due).await;
+            }
+        })
     }
 
     fn start(&mut self, hash: u64, shared: Arc<SharedProbe>) -> Arc<ProbeTask> {
@@ -177,18 +211,19 @@ impl SharedProbe {
     }
 
     async fn run(self: Arc<Self>, queue: Arc<PoolQueue>, shortage_log: Arc<ShortageLog>) {
-        let interval = self.probe.check.interval;
-        let mut gap = first_gap(interval);
+        let mut is_first = true;
         let mut retry_delay = MIN_RETRY_DELAY;
         // These futures are boxed, so that a sleeping task needs no memory for them or their
         // buffers.
         Box::pin(queue.wait_to_start(self.lacks_verdict())).await;
         let mut due = Instant::now();
         loop {
+            let turn = Box::pin(command::turn(&self.probe.check)).await;
             let permit = Box::pin(queue.permit(self.lacks_verdict())).await;
             let result = Box::pin(self.probe.run()).await;
-            drop(permit);
+            drop((permit, turn));
             self.report(&result);
+            let interval = self.interval();
             if let Err(failure @ ProbeError::Shortage(..)) = &result {
                 shortage_log.warn(&self.probe, failure);
             }
@@ -196,8 +231,13 @@ impl SharedProbe {
                 due = Instant::now() + retry_delay.min(interval);
                 retry_delay = MAX_RETRY_DELAY.min(2 * retry_delay);
             } else {
+                let gap = if is_first {
+                    first_gap(interval)
+                } else {
+                    interval
+                };
                 due = Instant::now().max(due + gap);
-                gap = interval;
+                is_first = false;
             }
             sleep_until(due).await;
         }
@@ -225,6 +265,16 @@ impl SharedProbe {
         }
     }
 
+    /// Returns the shortest interval that the state of a subscriber calls for.
+    fn interval(&self) -> Duration {
+        let check = &self.probe.check;
+        let subscribers = self.subscribers.lock();
+        let intervals = subscribers
+            .values()
+            .map(|it| it.health.state().interval(check));
+        intervals.min().unwrap_or(check.interval)
+    }
+
     fn lacks_verdict(&self) -> bool {
         let subscribers = self.subscribers.lock();
         let mut subscribers = subscribers.values();
@@ -241,7 +291,7 @@ impl ShortageLog {
         let mut last = self.0.lock();
         if last.is_none_or(|last| last.elapsed() >= SHORTAGE_WARNING_INTERVAL) {
             *last = Some(Instant::now());
-            warn!(address = %probe.address, %reason, "probe skipped; the backend keeps its state");
+            warn!(address = %probe.endpoint.address, %reason, "probe skipped; the backend keeps its state");
         }
     }
 }
@@ -268,11 +318,13 @@ mod tests {
             check.host.0 = Some(format!("site{}.test", number % 2000));
             let probe = Probe {
                 check: Arc::new(check),
-                address: ([127, 0, 0, 1], 80).into(),
+                endpoint: crate::health::Endpoint {
+                    address: ([127, 0, 0, 1], 80).into(),
+                    source: None,
+                    mark: 0,
+                    header: None,
+                },
                 name: None,
-                source: None,
-                mark: 0,
-                header: None,
                 tls: None,
                 server_name: None,
             };

@@ -116,14 +116,19 @@ fn evaluate(check: &Check, mut answer: &[u8], ended: bool) -> Option<Result<(), 
         Some(length) if length <= answer.len() => (answer[..length].to_vec(), true),
         _ => (answer.to_vec(), false),
     };
-    match end_of(check.expect.as_bytes(), &body) {
-        Some(_) => Some(Ok(())),
-        None if is_full => fail_with(
+    // An expression with `$` may match the start of a body, and not the whole of it.
+    let may_grow = !(whole || ended || is_full);
+    if check.is_met_by(&body) && !(may_grow && check.expect_regex.is_some()) {
+        Some(Ok(()))
+    } else if may_grow {
+        None
+    } else if is_full {
+        fail_with(
             "the first 64 KiB of the answer lack the expected text",
             &body,
-        ),
-        None if whole || ended => fail_with(&missing_text(body.len(), "the expected text"), &body),
-        None => None,
+        )
+    } else {
+        fail_with(&missing_text(body.len(), "the expected text"), &body)
     }
 }
 

@@ -6,7 +6,8 @@ use std::time::Duration;
 use ringway_config::schema::Check;
 use ringway_lb::tls::explain;
 use rustix::io::Errno;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, Interest};
+use tokio::net::UdpSocket;
 use tokio::time::timeout;
 
 use super::excerpt::excerpt;
@@ -58,6 +59,86 @@ impl ProbeError {
     }
 }
 
+/// A stream to a server, read by lines or by lengths. It reads [`MAX_ANSWER_BYTES`] at most in all.
+pub(super) struct Dialogue<'a, S> {
+    pub(super) check: &'a Check,
+    stream: &'a mut S,
+    received: Vec<u8>,
+    /// How much of `received` has been returned.
+    taken: usize,
+}
+
+/// The bound on the stream of a [`Dialogue`].
+pub(super) trait Stream: AsyncRead + AsyncWrite + Unpin {}
+
+impl<S: AsyncRead + AsyncWrite + Unpin> Stream for S {}
+
+impl<'a, S: Stream> Dialogue<'a, S> {
+    pub(super) fn new(check: &'a Check, stream: &'a mut S) -> Self {
+        Self {
+            check,
+            stream,
+            received: Vec::new(),
+            taken: 0,
+        }
+    }
+
+    pub(super) async fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.stream.write_all(bytes).await?;
+        self.stream.flush().await
+    }
+
+    /// Reads a line, and returns it without its end.
+    pub(super) async fn line(&mut self) -> Result<Vec<u8>, ProbeError> {
+        loop {
+            if let Some(len) = end_of(b"\n", self.unread()) {
+                return Ok(self.take(len).await?.trim_ascii_end().to_vec());
+            }
+            self.fill().await?;
+        }
+    }
+
+    /// Waits for `N` bytes, and leaves them unread.
+    pub(super) async fn peek<const N: usize>(&mut self) -> Result<[u8; N], ProbeError> {
+        loop {
+            if let Some(bytes) = self.unread().first_chunk() {
+                return Ok(*bytes);
+            }
+            self.fill().await?;
+        }
+    }
+
+    pub(super) async fn take(&mut self, len: usize) -> Result<Vec<u8>, ProbeError> {
+        while self.unread().len() < len {
+            self.fill().await?;
+        }
+        let bytes = self.unread()[..len].to_vec();
+        self.taken += len;
+        Ok(bytes)
+    }
+
+    pub(super) fn unread(&self) -> &[u8] {
+        &self.received[self.taken..]
+    }
+
+    /// Makes a failure that quotes the start of `reply`.
+    pub(super) fn failure(&self, reason: impl Into<String>, reply: &[u8]) -> ProbeError {
+        ProbeError::Backend(reason.into()).with_reply(self.check, reply)
+    }
+
+    async fn fill(&mut self) -> Result<(), ProbeError> {
+        if read_more(self.stream, &mut self.received).await? {
+            return Ok(());
+        }
+        let reason = match self.received.len() {
+            0 => "closed without an answer",
+            MAX_ANSWER_BYTES.. => "the answer is over 64 KiB",
+            _ => "closed before its answer was complete",
+        };
+        Err(self.failure(reason, self.unread()))
+    }
+}
+
 /// Describes a reply of `len` bytes that lacks the expected text, as opposed to no reply at all.
 pub(super) fn missing_text(len: usize, awaited: &str) -> String {
     format!("got {len} bytes without {awaited}")
@@ -92,4 +173,22 @@ pub(super) async fn close_gracefully(stream: &mut (impl AsyncRead + AsyncWrite +
         io::Result::Ok(())
     };
     let _ = timeout(Duration::from_millis(20), finish).await;
+}
+
+/// Waits for a datagram, or for an ICMP error on the socket.
+pub(super) async fn receive(socket: &UdpSocket) -> Result<Vec<u8>, ProbeError> {
+    loop {
+        socket.ready(Interest::READABLE | Interest::ERROR).await?;
+        if let Some(error) = socket.take_error()? {
+            return Err(error.into());
+        }
+        let mut datagram = Vec::with_capacity(MAX_ANSWER_BYTES);
+        match socket.try_recv_buf(&mut datagram) {
+            Ok(_) => return Ok(datagram),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                tokio::task::yield_now().await
+            }
+            Err(error) => return Err(error.into()),
+        }
+    }
 }

@@ -1,19 +1,31 @@
 //! Active health checks: one task for each different probe, on a thread that forwards nothing.
 
+mod agent;
 mod checker;
+mod command;
+mod dns;
+mod endpoint;
 mod excerpt;
 mod http;
 mod io;
+mod mysql;
+mod postgresql;
 mod probe;
 mod queue;
+mod redis;
+mod smtp;
 mod sys;
 mod tls;
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use parking_lot::{Mutex, MutexGuard};
+use ringway_config::schema::Check;
 
+pub(crate) use self::agent::{AgentQuestion, AgentState, SharedAgentState};
 pub(crate) use self::checker::{Checker, Subscription};
+pub(crate) use self::command::kill_commands;
+pub(crate) use self::endpoint::Endpoint;
 pub(crate) use self::probe::Probe;
 
 /// What the probes of one backend have found. It outlives a change of the check's settings.
@@ -46,6 +58,16 @@ impl Health {
 }
 
 impl ProbeState {
+    /// Returns the time to the next probe.
+    fn interval(&self, check: &Check) -> Duration {
+        let special = match self.up {
+            _ if self.streak > 0 => check.interval_changing.value(),
+            Some(false) => check.interval_down.value(),
+            _ => None,
+        };
+        special.unwrap_or(check.interval)
+    }
+
     /// Counts a probe's result. Returns whether the verdict changed.
     fn record(&mut self, result: Result<(), String>, rise: u32, fall: u32) -> bool {
         let passed = result.is_ok();

@@ -1,39 +1,28 @@
-//! Makes one probe of one backend, over TCP, TLS, HTTP or UDP.
+//! Makes one probe of one backend, of whichever kind.
 
 use std::hash::{Hash, Hasher};
-use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ringway_config::certs::{Client, Loaded};
-use ringway_config::schema::{Check, Kind};
-use ringway_lb::Protocol;
-use ringway_lb::proxy_header::{Addresses, Tlvs, Version, encode, encode_local};
-use rustix::io::Errno;
-use socket2::{Domain, Socket, Type};
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, Interest};
-use tokio::net::{TcpSocket, TcpStream, UdpSocket};
+use ringway_config::keys::parse::Keyword;
+use ringway_config::schema::{Check, Kind, Step};
+use ringway_lb::proxy_header::encode_local;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::io::{MAX_ANSWER_BYTES, ProbeError, close_gracefully, missing_text, read_more};
-use super::{http, sys, tls};
-use crate::dns::has_route;
+use super::endpoint::Endpoint;
+use super::io::{Dialogue, ProbeError, close_gracefully, missing_text, read_more, receive};
+use super::{command, dns, http, mysql, postgresql, redis, smtp, tls};
 
 /// Everything that determines how one backend is probed.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Probe {
     pub(crate) check: Arc<Check>,
-    pub(crate) address: SocketAddr,
-    /// The DNS name that led to `address`.
+    pub(crate) endpoint: Endpoint,
+    /// The DNS name that led to the backend.
     pub(crate) name: Option<Arc<str>>,
-    /// The source address to bind, with port 0.
-    pub(crate) source: Option<SocketAddr>,
-    /// The `SO_MARK` that client traffic uses, so that probes bypass conntrack too. Otherwise a
-    /// full table would fail probes to a working backend.
-    pub(crate) mark: u32,
-    /// The version of the PROXY header to send first.
-    pub(crate) header: Option<Version>,
     pub(crate) tls: Option<Loaded<Client>>,
     /// The pool's TLS server name, for a probe that uses the pool's TLS settings.
     pub(crate) server_name: Option<String>,
@@ -43,12 +32,19 @@ pub(crate) struct Probe {
 impl Hash for Probe {
     fn hash<H: Hasher>(&self, state: &mut H) {
         let check = &*self.check;
-        (self.address, self.source, self.mark).hash(state);
+        (
+            self.endpoint.address,
+            self.endpoint.source,
+            self.endpoint.mark,
+        )
+            .hash(state);
         (&self.name, &self.server_name).hash(state);
         (check.kind, check.interval, check.timeout).hash(state);
         (check.rise, check.fall).hash(state);
         (&check.method, &check.path, &check.host.0, &check.status).hash(state);
         (&check.expect, &check.steps, &check.ca).hash(state);
+        (&check.expect_regex, &check.query, &check.command).hash(state);
+        (&check.user, &check.database).hash(state);
         self.tls.as_deref().map(std::ptr::from_ref).hash(state);
     }
 }
@@ -59,10 +55,21 @@ impl Probe {
             at: Instant::now() + self.check.timeout,
             timeout: self.check.timeout,
         };
-        if self.check.kind == Kind::Udp {
-            return self.over_udp(deadline).await;
+        match self.check.kind {
+            Kind::Udp => return self.over_udp(deadline).await,
+            Kind::Dns => {
+                let query = dns::query(&self.check, &self.endpoint);
+                return deadline.limit("the DNS answer", query).await;
+            }
+            Kind::Command => {
+                let run = command::run(&self.check, self.endpoint.address);
+                return deadline.limit("the command", run).await;
+            }
+            _ => {}
         }
-        let mut stream = deadline.limit("the connection", self.connect()).await?;
+        let mut stream = deadline
+            .limit("the connection", self.endpoint.connect())
+            .await?;
         let host = self.host();
         let Some(client) = &self.tls else {
             return self.exchange(deadline, &host, &mut stream).await;
@@ -79,7 +86,7 @@ impl Probe {
 
     fn awaits_reply(&self) -> bool {
         let mut steps = self.check.steps.iter();
-        self.check.kind != Kind::Tcp || steps.any(|step| !step.expect.is_empty())
+        self.check.kind != Kind::Tcp || steps.any(Step::expects_reply)
     }
 
     async fn exchange(
@@ -88,8 +95,10 @@ impl Probe {
         host: &str,
         stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
     ) -> Result<(), ProbeError> {
-        if self.check.kind != Kind::Tcp {
-            return self.over_http(deadline, host, stream).await;
+        match self.check.kind {
+            Kind::Tcp => {}
+            Kind::Http | Kind::Https => return self.over_http(deadline, host, stream).await,
+            _ => return self.converse(deadline, stream).await,
         }
         self.over_tcp(deadline, stream).await?;
         if !self.check.steps.is_empty() || self.tls.is_some() {
@@ -103,60 +112,42 @@ impl Probe {
         let configured = self.check.host.0.as_ref().or(self.server_name.as_ref());
         match (configured, &self.name) {
             (Some(host), _) => host.clone(),
-            (None, Some(name)) => format!("{}:{}", name.trim_end_matches('.'), self.address.port()),
+            (None, Some(name)) => format!(
+                "{}:{}",
+                name.trim_end_matches('.'),
+                self.endpoint.address.port()
+            ),
             // The zone is left out, since it means nothing to the backend.
-            (None, None) => SocketAddr::new(self.address.ip(), self.address.port()).to_string(),
-        }
-    }
-
-    fn socket(&self, kind: Type) -> io::Result<Socket> {
-        let socket = Socket::new(Domain::for_address(self.address), kind.nonblocking(), None)?;
-        if self.mark != 0 {
-            socket.set_mark(self.mark)?;
-        }
-        if let Some(source) = self.source {
-            sys::defer_port_choice(&socket)?;
-            socket.bind(&source.into())?;
-        }
-        Ok(socket)
-    }
-
-    /// Connects, and sends the PROXY header if there is one.
-    async fn connect(&self) -> Result<TcpStream, ProbeError> {
-        let socket = TcpSocket::from_std_stream(self.socket(Type::STREAM)?.into());
-        let mut stream = socket.connect(self.address).await.map_err(|error| {
-            // `EADDRNOTAVAIL` means either that no port is left, or that this host has no address
-            // to send from.
-            if error.kind() == io::ErrorKind::AddrNotAvailable
-                && (self.source.is_some() || has_route(self.address))
-            {
-                return ProbeError::Shortage("ports", error);
+            (None, None) => {
+                SocketAddr::new(self.endpoint.address.ip(), self.endpoint.address.port())
+                    .to_string()
             }
-            error.into()
-        })?;
-        stream.set_nodelay(true)?;
-        let addresses = Addresses {
-            source: stream.local_addr()?,
-            destination: self.address,
-        };
-        self.reject_self_connection(addresses.source)?;
-        let header = match self.header {
-            None => return Ok(stream),
-            Some(Version::V2) => encode_local(Version::V2),
-            // PROXY protocol v1 has no LOCAL command, and not every server accepts UNKNOWN.
-            Some(Version::V1) => encode(Version::V1, Protocol::Tcp, addresses, &Tlvs::default()),
-        };
-        stream.write_all(&header).await?;
-        Ok(stream)
+        }
     }
 
-    /// Fails if the socket is connected to itself. That happens now and then in probing a closed
-    /// local port in the ephemeral range.
-    fn reject_self_connection(&self, source: SocketAddr) -> io::Result<()> {
-        if source == self.address {
-            return Err(Errno::CONNREFUSED.into());
-        }
-        Ok(())
+    /// Speaks the protocol of a database or a mail server.
+    async fn converse(
+        &self,
+        deadline: Deadline,
+        stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
+    ) -> Result<(), ProbeError> {
+        let mut dialogue = Dialogue::new(&self.check, stream);
+        let exchange = async {
+            match self.check.kind {
+                Kind::Mysql => mysql::log_in(&mut dialogue).await,
+                Kind::Postgresql => postgresql::start_up(&mut dialogue).await,
+                Kind::Redis => redis::ask(&mut dialogue).await,
+                Kind::Smtp => smtp::greet(&mut dialogue).await,
+                kind => unreachable!("{kind:?} has no dialogue"),
+            }
+        };
+        let result = deadline.run(exchange).await.unwrap_or_else(|| {
+            let awaited = format!("an answer in the {} protocol", self.check.kind.word());
+            let failure = deadline.timed_out_waiting_for(&awaited);
+            Err(failure.with_reply(&self.check, dialogue.unread()))
+        });
+        close_gracefully(stream).await;
+        result
     }
 
     async fn over_http(
@@ -216,10 +207,8 @@ impl Probe {
     }
 
     async fn over_udp(&self, deadline: Deadline) -> Result<(), ProbeError> {
-        let socket = UdpSocket::from_std(self.socket(Type::DGRAM)?.into())?;
-        socket.connect(self.address).await?;
-        self.reject_self_connection(socket.local_addr()?)?;
-        let header = &self.header.map(encode_local).unwrap_or_default()[..];
+        let socket = self.endpoint.connect_udp().await?;
+        let header = &self.endpoint.header.map(encode_local).unwrap_or_default()[..];
         if self.check.steps.is_empty() {
             socket.send(header).await?;
         }
@@ -227,7 +216,7 @@ impl Probe {
             if !step.send.is_empty() {
                 socket.send(&[header, &step.send].concat()).await?;
             }
-            if step.expect.is_empty() {
+            if !step.expects_reply() {
                 continue;
             }
             let awaited = format!("the text that step {number} expects");
@@ -238,7 +227,7 @@ impl Probe {
             }
         }
         let last_step = self.check.steps.last();
-        if last_step.is_some_and(|step| !step.expect.is_empty()) {
+        if last_step.is_some_and(Step::expects_reply) {
             return Ok(());
         }
         // The check expects no reply, so only an ICMP error can fail the probe.
@@ -280,23 +269,5 @@ impl Deadline {
 
     fn timed_out_with(self, reason: &str) -> ProbeError {
         ProbeError::Backend(format!("{reason}, and timed out after {:?}", self.timeout))
-    }
-}
-
-/// Waits for a datagram, or for an ICMP error on the socket.
-async fn receive(socket: &UdpSocket) -> Result<Vec<u8>, ProbeError> {
-    loop {
-        socket.ready(Interest::READABLE | Interest::ERROR).await?;
-        if let Some(error) = socket.take_error()? {
-            return Err(error.into());
-        }
-        let mut datagram = Vec::with_capacity(MAX_ANSWER_BYTES);
-        match socket.try_recv_buf(&mut datagram) {
-            Ok(_) => return Ok(datagram),
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                tokio::task::yield_now().await
-            }
-            Err(error) => return Err(error.into()),
-        }
     }
 }

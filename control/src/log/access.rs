@@ -6,11 +6,10 @@ use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
-use ringway_host::blocking::BlockingPool;
 use ringway_lb::{CloseReason, Session};
-use tracing::warn;
+use tracing::{Level, warn};
 
-use super::destination::LogFile;
+use super::destination::{LogFile, close};
 use super::output::{Lost, Output};
 use super::queue::Queue;
 use super::record::Record;
@@ -24,9 +23,6 @@ const MAX_BATCH_BYTES: usize = 256 << 10;
 const WRITE_TIMEOUT: Duration = Duration::from_secs(1);
 /// The most writer threads at once. Only one is current; the others hang on replaced files.
 const MAX_WRITERS: usize = 8;
-
-/// The threads that close replaced files, since `close` can block on a network mount.
-static CLOSES: BlockingPool = BlockingPool::new("log-close", 2);
 
 #[derive(Default)]
 pub(crate) struct AccessLog {
@@ -59,9 +55,7 @@ impl AccessLog {
     pub(crate) fn write_to(self: &Arc<Self>, file: Option<LogFile>) {
         let output = file.map(|file| Arc::new(file.output));
         let old = std::mem::replace(&mut self.state.lock().output, output);
-        if old.is_some() {
-            tokio::spawn(CLOSES.run(move || drop(old)));
-        }
+        close(old);
         self.ensure_writer();
     }
 
@@ -163,7 +157,7 @@ impl AccessLog {
                 break;
             };
             self.set_writing(generation, Some((output.clone(), Instant::now())));
-            let rest = output.write(lines, || self.state.lock().is_current(&output));
+            let rest = output.write(lines, Level::INFO, || self.state.lock().is_current(&output));
             self.set_writing(generation, None);
             lines = rest?;
         }

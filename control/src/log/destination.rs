@@ -1,7 +1,8 @@
-//! Where the access log goes, and how that is opened.
+//! Opens and closes the destination of a log.
 
 use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::{fs, io};
 
 use ringway_config::schema::LogDestination;
@@ -12,10 +13,12 @@ use rustix::io::Errno;
 
 use super::output::Output;
 use super::sys;
+use super::syslog::SyslogSender;
 
 const MAX_SYMLINKS: usize = 8;
 
 static OPENS: BlockingPool = BlockingPool::new("log-open", 2);
+static CLOSES: BlockingPool = BlockingPool::new("log-close", 2);
 
 /// An open [`LogDestination`].
 pub(crate) struct LogFile {
@@ -28,6 +31,15 @@ impl LogFile {
     pub(crate) async fn open(destination: &LogDestination) -> io::Result<Self> {
         match destination {
             LogDestination::Stdout => Ok(Self::new(io::stdout().as_fd().try_clone_to_owned()?)),
+            LogDestination::Stderr => Ok(Self::new(io::stderr().as_fd().try_clone_to_owned()?)),
+            LogDestination::Syslog(syslog) => {
+                let syslog = syslog.clone();
+                let open = move || SyslogSender::open(&syslog);
+                Ok(Self {
+                    output: Output::Syslog(OPENS.run_within(files::TIMEOUT, open).await??),
+                    created: None,
+                })
+            }
             LogDestination::File(path) => {
                 let path = path.clone();
                 OPENS.run(move || files::access(&path, open)).await?
@@ -51,6 +63,13 @@ impl LogFile {
             output: Output::new(file),
             created: None,
         }
+    }
+}
+
+/// Closes a replaced output on another thread, since `close` can block on a network mount.
+pub(super) fn close(output: Option<Arc<Output>>) {
+    if output.is_some() {
+        tokio::spawn(CLOSES.run(move || drop(output)));
     }
 }
 

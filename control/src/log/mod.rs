@@ -1,4 +1,4 @@
-//! The process log on stderr, and the access log. Writing to either never waits for a file.
+//! The process log and the access log. Writing to either never waits for a file.
 
 mod access;
 mod destination;
@@ -8,6 +8,7 @@ mod queue;
 mod record;
 mod sink;
 mod sys;
+mod syslog;
 
 use std::io::{self, Write};
 use std::os::fd::AsFd;
@@ -16,7 +17,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use parking_lot::RwLock;
-use ringway_config::schema::LogFormat;
+use ringway_config::schema::{LogDestination, LogFormat};
 use ringway_config::text::printable;
 use tracing::{Event, Level, Metadata, Subscriber, span};
 
@@ -29,11 +30,29 @@ static SINK: OnceLock<Arc<Sink>> = OnceLock::new();
 static LEVEL: RwLock<Level> = RwLock::new(Level::INFO);
 static FORMAT: RwLock<LogFormat> = RwLock::new(LogFormat::Text);
 
-/// Sends `tracing` events to stderr from now on.
-pub(crate) fn start() -> io::Result<()> {
-    let sink = sink::start(io::stderr().as_fd().try_clone_to_owned()?)?;
+/// Logs `tracing` events from now on. Unless they are for stderr, they wait for [`write_to`].
+pub(crate) fn start(destination: &LogDestination) -> io::Result<()> {
+    let sink = Sink::start(io::stderr().as_fd().try_clone_to_owned()?)?;
+    if *destination == LogDestination::Stderr {
+        sink.switch(None);
+    }
     let sink = SINK.get_or_init(|| sink).clone();
     tracing::subscriber::set_global_default(Logger(sink)).map_err(io::Error::other)
+}
+
+/// Switches the process log to `file`, or with `None` to stderr.
+pub(crate) fn write_to(file: Option<LogFile>) {
+    if let Some(sink) = SINK.get() {
+        destination::close(sink.switch(file.map(|file| file.output)));
+    }
+}
+
+/// Opens the process log again, after it has been rotated. On an error it stays where it was.
+pub(crate) async fn reopen(destination: &LogDestination) -> io::Result<()> {
+    if *destination != LogDestination::Stderr {
+        write_to(Some(LogFile::open(destination).await?));
+    }
+    Ok(())
 }
 
 pub(crate) fn configure(format: LogFormat, level: Level) {
@@ -42,12 +61,19 @@ pub(crate) fn configure(format: LogFormat, level: Level) {
     tracing::callsite::rebuild_interest_cache();
 }
 
-/// Reports why the process ends: in the log if it has started, otherwise straight to stderr.
-pub(crate) fn fatal(message: &str) {
-    if SINK.get().is_some() {
-        tracing::error!("{message}");
-    } else {
-        let _ = writeln!(io::stderr(), "error: {}", printable(message));
+/// Reports why the process ends: in the log if it has started, and in any case on stderr.
+pub(crate) fn fatal(causes: &[&str]) {
+    let Some(sink) = SINK.get() else {
+        for cause in causes {
+            let _ = writeln!(io::stderr(), "error: {}", printable(cause));
+        }
+        return;
+    };
+    let log = || causes.iter().for_each(|cause| tracing::error!("{cause}"));
+    log();
+    flush();
+    if sink.switch(None).is_some() {
+        log();
     }
 }
 
@@ -59,12 +85,14 @@ pub(crate) fn print_warning(message: &str) {
 /// Gives queued lines a moment to get out before the process ends.
 pub(crate) fn flush() {
     if let Some(sink) = SINK.get() {
-        sink.flush(Duration::from_millis(500));
+        sink.stop_waiting();
+        sink.queue.flush(Duration::from_millis(500));
     }
 }
 
 pub(crate) fn lines_dropped() -> u64 {
-    SINK.get().map_or(0, |sink| sink.dropped.load(Relaxed))
+    SINK.get()
+        .map_or(0, |sink| sink.queue.dropped.load(Relaxed))
 }
 
 /// Formats `time` as RFC 3339 in UTC, to the millisecond.
@@ -89,7 +117,9 @@ impl Subscriber for Logger {
         line.level(*event.metadata().level());
         event.record(&mut line);
         line.finish();
-        self.0.push(text.len(), text);
+        self.0
+            .queue
+            .push(text.len(), (*event.metadata().level(), text));
     }
 
     fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {

@@ -1,5 +1,6 @@
-//! Writes whole lines to a file, a pipe or a socket that may be full, blocked or gone.
+//! Writes whole lines to a file, a pipe, a socket or a syslog daemon that may be full, blocked or gone.
 
+use std::io::ErrorKind::{Interrupted, WouldBlock};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,6 +13,9 @@ use rustix::event::PollFlags;
 use rustix::fs::{FileType, SeekFrom, fstat, ftruncate, seek};
 use rustix::io::{Errno, ioctl_fionread};
 use rustix::pipe::{PIPE_BUF, fcntl_getpipe_size};
+use tracing::Level;
+
+use super::syslog::SyslogSender;
 
 /// How often a writer that waits for room asks whether it should go on.
 const RECHECK_INTERVAL: Duration = Duration::from_millis(100);
@@ -19,7 +23,12 @@ const RECHECK_INTERVAL: Duration = Duration::from_millis(100);
 /// page is free, so it cannot wait for more.
 const PIPE_POLL_INTERVAL: Duration = Duration::from_millis(2);
 
-pub(super) struct Output {
+pub(super) enum Output {
+    Stream(Stream),
+    Syslog(SyslogSender),
+}
+
+pub(super) struct Stream {
     file: OwnedFd,
     kind: FileType,
     /// Whether a failed write has left a partial line in the output that could not be removed.
@@ -34,6 +43,40 @@ pub(super) struct Lost {
 
 impl Output {
     pub(super) fn new(file: OwnedFd) -> Self {
+        Self::Stream(Stream::new(file))
+    }
+
+    /// Writes `lines`, waiting for room as long as `is_wanted`. Returns the lines that it had not
+    /// begun when it gave up. Only syslog has a use for their `level`.
+    pub(super) fn write<'a>(
+        &self,
+        mut lines: &'a [u8],
+        level: Level,
+        is_wanted: impl Fn() -> bool,
+    ) -> Result<&'a [u8], Lost> {
+        let sender = match self {
+            Self::Stream(stream) => return stream.write(lines, is_wanted),
+            Self::Syslog(sender) => sender,
+        };
+        while !lines.is_empty() {
+            let (line, rest) =
+                lines.split_at(memchr(b'\n', lines).map_or(lines.len(), |at| at + 1));
+            match sender.send(level, line) {
+                Ok(()) => lines = rest,
+                Err(cause) if !matches!(cause.kind(), WouldBlock | Interrupted) => {
+                    let lines = memchr_iter(b'\n', lines).count() as u64;
+                    return Err(Lost { lines, cause });
+                }
+                Err(_) if is_wanted() => {}
+                Err(_) => break,
+            }
+        }
+        Ok(lines)
+    }
+}
+
+impl Stream {
+    fn new(file: OwnedFd) -> Self {
         let kind = fstat(&file).map(|stat| FileType::from_raw_mode(stat.st_mode));
         Self {
             kind: kind.unwrap_or(FileType::Unknown),
@@ -42,9 +85,7 @@ impl Output {
         }
     }
 
-    /// Writes `lines`, waiting for room as long as `is_wanted`. Returns the lines that it had not
-    /// begun when it gave up.
-    pub(super) fn write<'a>(
+    fn write<'a>(
         &self,
         mut lines: &'a [u8],
         is_wanted: impl Fn() -> bool,

@@ -182,6 +182,23 @@ pub(crate) struct SavedBackend {
     pub(crate) ramp_us: Option<u64>,
     /// The age and the reason of its last failed probe.
     pub(crate) last_failure: Option<(u64, String)>,
+    /// How long it has been down.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) down_us: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) agent: Option<Advice>,
+}
+
+/// What a backend's agent has said. Each part holds until a later answer changes it.
+#[derive(Clone, Default, Deserialize, PartialEq, Serialize)]
+pub(crate) struct Advice {
+    /// The share of its weight that the backend has.
+    pub(crate) percent: Option<u32>,
+    /// The limit in place of its `max_connections`. 0 is no limit.
+    pub(crate) max_connections: Option<u32>,
+    pub(crate) drained: bool,
+    /// Why the backend is down.
+    pub(crate) down: Option<String>,
 }
 
 /// The last good answer for a DNS name.

@@ -24,6 +24,12 @@ pub(super) struct PoolContext {
 }
 
 impl PoolContext {
+    /// Returns a function that sends [`Event::HealthChanged`] for `pool`.
+    pub(super) fn on_health_change(&self, pool: &Name) -> impl Fn() + Send + Sync + use<> {
+        let (events, pool) = (self.events.clone(), pool.clone());
+        move || drop(events.send(Event::HealthChanged(pool.clone())))
+    }
+
     /// Sends [`Event::Timer`] at `time`.
     pub(super) fn wake_at(&self, time: Instant, pool: Option<Name>) {
         let events = self.events.clone();

@@ -7,11 +7,11 @@ use ringway_config::schema::{self, Name};
 use ringway_lb::{Backend, Status, Time};
 use tracing::{debug, info, warn};
 
+use super::agent::MemberAgent;
 use super::context::PoolContext;
-use super::event::Event;
 use super::resolve::ResolvedBackend;
 use crate::health::{Health, Subscription};
-use crate::protocol::handover::SavedBackend;
+use crate::protocol::handover::{Advice, SavedBackend};
 use crate::views::BackendView;
 
 pub(super) struct Member {
@@ -25,6 +25,10 @@ pub(super) struct Member {
     check: Option<ActiveCheck>,
     /// The last failure that the old process saw, until `configure` passes it to the check.
     inherited_failure: Option<(SystemTime, String)>,
+    agent: Option<MemberAgent>,
+    /// What the agent told the old process, until `configure` passes it on.
+    inherited_advice: Option<Advice>,
+    down_since: Option<Time>,
 }
 
 struct ActiveCheck {
@@ -44,6 +48,9 @@ impl Member {
             drained,
             check: None,
             inherited_failure: None,
+            agent: None,
+            inherited_advice: None,
+            down_since: None,
         }
     }
 
@@ -55,6 +62,10 @@ impl Member {
         let ramp = saved.ramp_us.map(Duration::from_micros);
         self.serving.up_since = ramp.map(|ramp| Time::now().before(ramp));
         self.up = saved.up;
+        self.down_since = saved
+            .down_us
+            .map(|us| Time::now().before(Duration::from_micros(us)));
+        self.inherited_advice = saved.agent.clone();
         self.drained = saved.drained;
         self.inherited_failure = saved.last_failure.clone().and_then(|(age, reason)| {
             let at = SystemTime::now().checked_sub(Duration::from_micros(age))?;
@@ -86,13 +97,32 @@ impl Member {
                     Arc::new(health)
                 };
                 let health = old.map_or_else(fresh, |old| old.health);
-                let events = context.events.clone();
-                let pool = pool.clone();
-                let changed = move || drop(events.send(Event::HealthChanged(pool.clone())));
+                let changed = context.on_health_change(pool);
                 let watch = context.checker.watch(probe, health.clone(), changed);
                 Some(ActiveCheck { health, watch })
             }
         };
+        let (old, inherited) = (self.agent.take(), self.inherited_advice.take());
+        let question = resolved.agent_question(spec, self.serving.mark);
+        self.agent = question.map(|it| MemberAgent::start(it, old, inherited, pool, context));
+    }
+
+    /// Whether an operator or the agent has drained the member.
+    pub(super) fn is_drained(&self) -> bool {
+        self.drained || self.agent.as_ref().is_some_and(|it| it.advice.drained)
+    }
+
+    /// Returns the member as the workers should have it.
+    pub(super) fn for_workers(&self) -> ringway_lb::Member {
+        let mut member = self.serving.clone();
+        if let Some(agent) = &self.agent {
+            agent.adjust(&mut member);
+        }
+        // Weight 0 keeps even `on_all_down = "try"` away from a drained backend.
+        if self.is_drained() && member.status == Status::Down {
+            member.weight = 0;
+        }
+        member
     }
 
     pub(super) fn renamed(mut self, resolved: &ResolvedBackend<'_>, workers: usize) -> Self {
@@ -101,21 +131,31 @@ impl Member {
         self
     }
 
-    /// Updates `up` from the check, and logs a change. A member without a check is up.
+    /// Updates `up` from the check and the agent, and logs a change. A member with neither is up.
     pub(super) fn read_health(&mut self, pool: &str) {
-        let Some(check) = &self.check else {
-            self.up = Some(true);
-            return;
-        };
-        let state = check.health.state();
         let backend = self.serving.backend.name.as_str();
-        match (self.up, state.up, &state.last_failure) {
-            (old, new, _) if old == new => {}
-            (_, Some(false), Some((_, reason))) => warn!(pool, backend, reason, "backend is down"),
-            (Some(false), ..) => info!(pool, backend, "backend is up"),
-            _ => debug!(pool, backend, "backend passed its first check"),
+        let state = self.check.as_ref().map(|check| check.health.state());
+        let mut up = state.as_ref().map_or(Some(true), |state| state.up);
+        let mut reason = state
+            .as_ref()
+            .and_then(|it| Some(&it.last_failure.as_ref()?.1));
+        if let Some(agent) = &mut self.agent {
+            agent.read(pool, backend);
+            if agent.advice.down.is_some() {
+                (up, reason) = (Some(false), agent.advice.down.as_ref());
+            } else if self.up.is_none() && !agent.was_asked {
+                up = None;
+            }
         }
-        self.up = state.up;
+        match (self.up, up) {
+            (old, new) if old == new => {}
+            (_, Some(false)) => warn!(pool, backend, reason, "backend is down"),
+            (Some(false), _) => info!(pool, backend, "backend is up"),
+            _ if state.is_some() => debug!(pool, backend, "backend passed its first check"),
+            _ => {}
+        }
+        self.up = up;
+        self.down_since = (up == Some(false)).then(|| self.down_since.unwrap_or_else(Time::now));
     }
 
     pub(super) fn save(&self) -> SavedBackend {
@@ -129,6 +169,10 @@ impl Member {
             drained: self.drained,
             ramp_us: up_since.map(|since| micros(Time::now().since(since))),
             last_failure: failure.map(|(at, reason)| (at.elapsed().map_or(0, micros), reason)),
+            down_us: self
+                .down_since
+                .map(|since| micros(Time::now().since(since))),
+            agent: self.agent.as_ref().map(|agent| agent.advice.clone()),
         }
     }
 
@@ -136,6 +180,8 @@ impl Member {
         let health = self.check.as_ref().map(|check| check.health.clone());
         BackendView {
             health,
+            agent: self.agent.as_ref().map(|agent| agent.state.clone()),
+            down_since: self.down_since,
             up: self.up,
             weight: self.serving.weight,
             drained: self.drained,

@@ -2,6 +2,7 @@
 //!
 //! Each step touches only the listeners and pools that changed.
 
+mod agent;
 mod context;
 mod descriptors;
 mod dns_watches;

@@ -221,7 +221,7 @@ impl LivePool {
         let is_held = self.first_round_ends.is_some_and(|end| now < end);
         for member in &mut self.members {
             let status = match member.up {
-                Some(true) if member.drained || is_held => Status::Draining,
+                Some(true) if member.is_drained() || is_held => Status::Draining,
                 Some(true) => Status::Up,
                 // A backend that returns keeps its connections until a probe has failed.
                 None => Status::Draining,
@@ -248,14 +248,7 @@ impl LivePool {
                 }
             }
         }
-        let members = self.members.iter().map(|member| {
-            // Weight 0 keeps even `on_all_down = "try"` away from a drained backend.
-            let is_barred = member.drained && member.serving.status == Status::Down;
-            ringway_lb::Member {
-                weight: if is_barred { 0 } else { member.serving.weight },
-                ..member.serving.clone()
-            }
-        });
+        let members = self.members.iter().map(Member::for_workers);
         let settings = self.spec.settings(starting);
         let pool = Pool::new(self.state.clone(), settings, members.collect());
         let serving = Arc::new(pool.with_revision(self.revision));
@@ -271,7 +264,8 @@ impl LivePool {
 
     /// Logs when the pool loses its last backend, and when it has one again.
     fn log_availability(&mut self, starting: bool) {
-        let takes_clients = |it: &Member| it.serving.status == Status::Up && it.serving.weight > 0;
+        let takes_clients =
+            |it: &Member| it.serving.status == Status::Up && it.for_workers().weight > 0;
         let is_serving = self.members.iter().any(takes_clients);
         let pool = &*self.name;
         match (self.was_serving, is_serving) {

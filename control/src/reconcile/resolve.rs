@@ -4,11 +4,13 @@ use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use ringway_config::keys::ScopedIp;
 use ringway_config::schema::{Backend, Kind, Pool, Target};
+use ringway_lb::Protocol;
 
 use super::dns_watches::DnsWatches;
 use crate::dns::Record;
-use crate::health::Probe;
+use crate::health::{AgentQuestion, Endpoint, Probe};
 
 /// One address that the pool should have.
 pub(super) struct ResolvedBackend<'a> {
@@ -74,24 +76,46 @@ impl ResolvedBackend<'_> {
         let own_port = Some(self.address.port())
             .filter(|&port| port != 0)
             .or(check.traffic_port);
-        let port = self.entry.health_port.or(check.port.0).or(own_port)?;
-        let inherited = check.traffic_header.filter(|_| Some(port) == own_port);
-        let pool_tls = pool.tls.as_ref().filter(|_| match check.kind {
-            Kind::Tcp | Kind::Http => Some(port) == own_port,
-            Kind::Https => !check.has_own_trust(),
-            Kind::Udp => false,
+        let port = self.entry.health_port.or(check.port.0).or(own_port);
+        // A command may have no use for a port.
+        let port = port.or((check.kind == Kind::Command).then_some(0))?;
+        let ip = self.entry.health_address.or(check.address.0);
+        let endpoint = self.endpoint(pool, ip, port, mark);
+        // Only the backend's own port is known to expect what the pool's traffic has.
+        let is_own = Some(port) == own_port && endpoint.address.ip() == self.address.ip();
+        let inherited = check.traffic_header.filter(|_| is_own);
+        let pool_tls = pool.tls.as_ref().filter(|_| {
+            if check.asks_for_tls() {
+                return !check.has_own_trust();
+            }
+            is_own && check.tls.0.is_none() && check.kind.protocol() == Some(Protocol::Tcp)
         });
-        let mut address = self.address;
-        address.set_port(port);
         Some(Probe {
-            address,
+            endpoint: Endpoint {
+                header: check.send_proxy.0.unwrap_or(inherited),
+                ..endpoint
+            },
             name: self.host.clone(),
-            source: pool.source_for(address).map(Into::into),
-            mark,
-            header: check.send_proxy.0.unwrap_or(inherited),
             tls: pool_tls.map_or(&check.trust, |tls| &tls.loaded).clone(),
             server_name: pool_tls.and_then(|tls| tls.server_name.0.clone()),
             check,
         })
+    }
+
+    /// Returns the question for this backend's agent, if the pool has one.
+    pub(super) fn agent_question(&self, pool: &Pool, mark: u32) -> Option<AgentQuestion> {
+        let agent = pool.agent.clone()?;
+        let endpoint = self.endpoint(pool, agent.address.0, agent.port, mark);
+        Some(AgentQuestion { agent, endpoint })
+    }
+
+    fn endpoint(&self, pool: &Pool, ip: Option<ScopedIp>, port: u16, mark: u32) -> Endpoint {
+        let address = ip.unwrap_or(self.address.into()).with_port(port);
+        Endpoint {
+            address,
+            source: pool.source_for(address).map(Into::into),
+            mark,
+            header: None,
+        }
     }
 }

@@ -130,7 +130,7 @@ impl Drop for Fixture {
 }
 
 fn load(toml: &str) -> Config {
-    Sources::default().load(toml.as_bytes()).unwrap()
+    Sources::default().load(&toml.as_bytes().into()).unwrap()
 }
 
 /// A listener and a pool of one name.

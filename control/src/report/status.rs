@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 
 use ringway_config::keys::parse::Keyword;
-use ringway_config::schema::Target;
+use ringway_config::schema::{Listen, Target};
 use ringway_lb::stats::{BackendError, Direction, DropReason, ListenerStats, TcpError};
 use ringway_lb::{Member, Time};
 use serde::{Deserialize, Serialize, Serializer};
@@ -75,6 +75,8 @@ pub(crate) struct Listener {
     pub(crate) pool: Option<String>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) sni: BTreeMap<String, String>,
+    #[serde(default)]
+    pub(crate) max_connections: Option<u32>,
     #[serde(flatten)]
     pub(crate) traffic: Traffic,
     pub(crate) connection_errors: ByCause,
@@ -97,6 +99,9 @@ pub(crate) struct Pool {
     pub(crate) name: String,
     pub(crate) balance: String,
     pub(crate) health: Option<String>,
+    /// How many listeners have the pool. Its backends count the traffic of them all.
+    #[serde(default)]
+    pub(crate) listeners: usize,
     pub(crate) connections_queued: usize,
     pub(crate) backends_available: usize,
     pub(crate) unresolved: BTreeMap<String, String>,
@@ -118,6 +123,31 @@ pub(crate) struct Backend {
     pub(crate) bytes_to_client: u64,
     pub(crate) errors: ByCause,
     pub(crate) last_failure: Option<LastFailure>,
+    #[serde(default)]
+    pub(crate) down_seconds: Option<u64>,
+    #[serde(default)]
+    pub(crate) failing: Option<Failing>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) agent: Option<Agent>,
+}
+
+/// The clients that a backend has failed since it last served one.
+#[derive(Deserialize, Serialize)]
+pub(crate) struct Failing {
+    pub(crate) clients: u32,
+    /// The time since the last of them.
+    pub(crate) age_seconds: u64,
+}
+
+/// What a backend's agent has said.
+#[derive(Deserialize, Serialize)]
+pub(crate) struct Agent {
+    pub(crate) weight_percent: u32,
+    pub(crate) drained: bool,
+    /// Why the agent has the backend down.
+    pub(crate) down: Option<String>,
+    /// Why the last question got no answer.
+    pub(crate) error: Option<String>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -130,14 +160,14 @@ pub(crate) struct LastFailure {
 /// Counts by cause, without the causes that have not occurred.
 pub(crate) type ByCause = BTreeMap<String, u64>;
 
-/// Which listeners to list. Unless that is all of them, only their pools are listed.
+/// Which listeners to list. Unless that is all of them, only their pools are listed, and on the
+/// first page the matching pools that no listener has.
 #[derive(Default, PartialEq)]
 pub(crate) struct Selection {
     /// Lower-case text to look for in the names and addresses of a listener, its pools and their
     /// backends.
     pub(crate) text: String,
-    /// Lists only the listeners with a backend that is not available, or a name that does not
-    /// resolve.
+    /// Lists only the listeners that are full, or whose pool has a problem.
     pub(crate) problems: bool,
     pub(crate) offset: usize,
     pub(crate) limit: Option<usize>,
@@ -155,7 +185,11 @@ pub(crate) fn write(
         .as_ref()
         .is_some_and(|it| it.read().paths.is_some());
     let totals = totals(&listeners, &pools);
-    let listeners_matched = selection.narrow(&mut listeners, &mut pools);
+    let mut users = HashMap::<String, usize>::new();
+    for pool in listeners.iter().flat_map(|view| view.spec.pools()) {
+        *users.entry(pool.to_owned()).or_default() += 1;
+    }
+    let listeners_matched = selection.narrow(&mut listeners, &mut pools, &users);
     let reloads = process.reloads.lock().clone();
     let config_path = process.config_path.as_ref();
     let now = process.lifecycle.now();
@@ -204,7 +238,12 @@ pub(crate) fn write(
                 listener
             },
         ),
-        pools: Lazy(pools, pool),
+        pools: Lazy(pools, |view: &PoolView| {
+            pool(
+                view,
+                users.get(&view.serving.state().name).copied().unwrap_or(0),
+            )
+        }),
     };
     serde_json::to_writer(out, &status)
 }
@@ -216,6 +255,7 @@ impl Selection {
         &self,
         listeners: &mut Vec<Arc<ListenerView>>,
         pools: &mut Vec<Arc<PoolView>>,
+        users: &HashMap<String, usize>,
     ) -> usize {
         if *self == Self::default() {
             return listeners.len();
@@ -228,32 +268,85 @@ impl Selection {
             has_text(&pool.serving.state().name)
                 || backends.any(|b| has_text(&b.name) || has_text(&b.address))
         };
-        let has_problem = |pool: &PoolView| {
-            pool.available() < pool.backends.len().max(1) || !pool.unresolved.is_empty()
-        };
-        let candidates = pools
-            .iter()
-            .filter(|pool| !self.problems || has_problem(pool));
-        let found: HashMap<&str, bool> = candidates
-            .map(|pool| (pool.serving.state().name.as_str(), is_found(pool)))
-            .collect();
+        // For each pool: whether it has the text, and whether it has a problem.
+        let facts = pools.iter().map(|pool| {
+            let facts = (is_found(pool), self.problems && has_problem(pool));
+            (pool.serving.state().name.clone(), facts)
+        });
+        let facts: HashMap<String, (bool, bool)> = facts.collect();
         listeners.retain(|view| {
+            let pools = || view.spec.pools().filter_map(|pool| facts.get(pool));
             let is_found = || {
-                has_text(&view.state.name) || view.spec.listen.iter().any(|listen| has_text(listen))
+                pools().any(|&(is_found, _)| is_found)
+                    || has_text(&view.state.name)
+                    || view
+                        .spec
+                        .listen
+                        .iter()
+                        .any(|it| has_text(it) || self.names_port_of(it))
+                    || view
+                        .spec
+                        .sni
+                        .0
+                        .keys()
+                        .any(|it| has_text(it) || self.is_under(it))
             };
-            let mut in_pools = view.spec.pools().filter_map(|pool| found.get(pool));
-            in_pools.any(|&in_pool| in_pool || is_found())
+            let has_problem = || is_full(view) || pools().any(|&(_, has_problem)| has_problem);
+            (!self.problems || has_problem()) && is_found()
         });
         let matched = listeners.len();
+        let limit = self.limit.unwrap_or(usize::MAX);
         listeners.drain(..self.offset.min(matched));
-        listeners.truncate(self.limit.unwrap_or(usize::MAX));
-        let used: HashSet<&str> = listeners
-            .iter()
-            .flat_map(|view| view.spec.pools())
-            .collect();
-        pools.retain(|pool| used.contains(&*pool.serving.state().name));
+        listeners.truncate(limit);
+        let listed = HashSet::<&str>::from_iter(listeners.iter().flat_map(|it| it.spec.pools()));
+        let mut room = if self.offset == 0 { limit } else { 0 };
+        pools.retain(|pool| {
+            let name = &pool.serving.state().name;
+            let (is_found, has_problem) = facts[name];
+            let is_extra =
+                room > 0 && is_found && has_problem == self.problems && !users.contains_key(name);
+            room -= usize::from(is_extra);
+            is_extra || listed.contains(&**name)
+        });
         matched
     }
+
+    /// Whether the text is a port within the range of `listen`, alone or after that address.
+    fn names_port_of(&self, listen: &Listen) -> bool {
+        let (before, port) = self.text.rsplit_once(':').unwrap_or(("", &self.text));
+        port.parse().is_ok_and(|port| listen.ports.contains(&port))
+            && listen.to_string().contains(before)
+    }
+
+    /// Whether the text is a server name that `wildcard` matches.
+    fn is_under(&self, wildcard: &str) -> bool {
+        wildcard
+            .strip_prefix('*')
+            .is_some_and(|end| self.text.ends_with(end))
+    }
+}
+
+/// Whether a listener is at its `max_connections`.
+fn is_full(view: &ListenerView) -> bool {
+    let active = view.state.stats.connections_active.get();
+    view.spec
+        .max_connections
+        .is_some_and(|limit| active >= limit)
+}
+
+/// Whether a pool has no backend for clients, a name that does not resolve, clients in its queue, or
+/// a backend that is out of use or failing. A weight of 0 is a choice, and no problem.
+fn has_problem(pool: &PoolView) -> bool {
+    let now = Time::now();
+    let is_unwell = |member: &Member| {
+        member.status != ringway_lb::Status::Up
+            || member.backend.is_ejected(now)
+            || member.backend.failing().is_some()
+    };
+    pool.available() == 0
+        || !pool.unresolved.is_empty()
+        || pool.serving.state().queued() > 0
+        || pool.serving.members().iter().any(is_unwell)
 }
 
 impl Traffic {
@@ -304,6 +397,7 @@ fn listener(view: &ListenerView) -> Listener {
         path: None,
         pool: view.spec.fallback().map(str::to_owned),
         sni: view.spec.sni.0.clone(),
+        max_connections: view.spec.max_connections,
         traffic,
         connection_errors: by_cause(errors),
         datagrams_dropped: by_cause(drops),
@@ -323,7 +417,7 @@ fn service_listener(view: &ListenerView) -> Listener {
     }
 }
 
-fn pool(view: &PoolView) -> Pool {
+fn pool(view: &PoolView, listeners: usize) -> Pool {
     let state = view.serving.state();
     let check = view.spec.health.as_ref();
     let members = view
@@ -335,6 +429,7 @@ fn pool(view: &PoolView) -> Pool {
         name: state.name.clone(),
         balance: view.spec.balance.word().to_owned(),
         health: check.map(|check| check.kind.word().to_owned()),
+        listeners,
         connections_queued: state.queued(),
         backends_available: view.available(),
         unresolved: view.unresolved.iter().cloned().collect(),
@@ -346,11 +441,21 @@ fn pool(view: &PoolView) -> Pool {
 fn backend(backend: &ringway_lb::Backend, membership: Option<(&Member, &BackendView)>) -> Backend {
     let (member, view) = membership.unzip();
     let drained = view.is_some_and(|view| view.drained);
+    let agent = view.and_then(|view| view.agent.as_ref()).map(|agent| {
+        let state = agent.lock();
+        Agent {
+            weight_percent: state.advice.percent.unwrap_or(100),
+            drained: state.advice.drained,
+            down: state.advice.down.clone(),
+            error: state.error.clone(),
+        }
+    });
+    let seconds_since = |time| Time::now().since(time).as_secs();
     let state = match view {
         None => "removed",
         Some(view) if view.up.is_none() => "checking",
         Some(view) if view.up == Some(false) => "down",
-        Some(_) if drained => "draining",
+        Some(_) if drained || agent.as_ref().is_some_and(|agent| agent.drained) => "draining",
         Some(_) if backend.is_ejected(Time::now()) => "ejected",
         Some(_) => "up",
     };
@@ -374,6 +479,12 @@ fn backend(backend: &ringway_lb::Backend, membership: Option<(&Member, &BackendV
             age_seconds: time.elapsed().unwrap_or_default().as_secs(),
             reason,
         }),
+        down_seconds: view.and_then(|view| view.down_since).map(seconds_since),
+        failing: backend.failing().map(|(clients, last)| Failing {
+            clients,
+            age_seconds: seconds_since(last),
+        }),
+        agent,
     }
 }
 
@@ -386,9 +497,9 @@ fn by_cause(counts: impl IntoIterator<Item = (&'static str, u64)>) -> ByCause {
 }
 
 /// A list whose items are made as they are written.
-struct Lazy<View, Item>(Vec<Arc<View>>, fn(&View) -> Item);
+struct Lazy<View, Make>(Vec<Arc<View>>, Make);
 
-impl<View, Item: Serialize> Serialize for Lazy<View, Item> {
+impl<View, Item: Serialize, Make: Fn(&View) -> Item> Serialize for Lazy<View, Make> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_seq(self.0.iter().map(|view| self.1(view)))
     }

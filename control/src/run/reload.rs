@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ringway_config::keys::{self, Error};
-use ringway_config::load::{Config, Sources};
+use ringway_config::load::{Config, Files, Sources};
 use ringway_config::schema::{Change, Listen, Listener, Settings};
 use ringway_host::blocking::BlockingPool;
 use ringway_host::files;
@@ -33,8 +33,8 @@ const LOAD_TIMEOUT: Duration = Duration::from_secs(120);
 
 static LOADS: BlockingPool = BlockingPool::new("config", 4);
 
-/// The file's bytes, or the error from reading it.
-type FileContents = keys::Result<Vec<u8>>;
+/// The files' bytes, or the error from reading the main one.
+type FileContents = keys::Result<Files>;
 
 pub(super) struct Reloader<'a> {
     process: &'a Process,
@@ -51,7 +51,7 @@ impl<'a> Reloader<'a> {
         process: &'a Process,
         sources: Sources,
         config: &Config,
-        document: Vec<u8>,
+        document: Files,
         hangups: Signal,
     ) -> Self {
         Self {
@@ -199,7 +199,7 @@ impl<'a> Reloader<'a> {
             Ok(warnings) => warnings,
             Err(error) => {
                 error!("reload refused, and the old configuration serves on: {error}");
-                self.reopen_access_log().await;
+                self.reopen_logs().await;
                 let mut reloads = state.reloads.lock();
                 reloads.refused += 1;
                 reloads.error = Some(error.to_string());
@@ -331,9 +331,13 @@ impl<'a> Reloader<'a> {
         }
     }
 
-    /// Reopens the access log after a refused reload, so that log rotation does not depend on a
+    /// Reopens the logs after a refused reload, so that log rotation does not depend on a
     /// good file.
-    async fn reopen_access_log(&self) {
+    async fn reopen_logs(&self) {
+        let log_to = self.process.settings.borrow().log_to.clone();
+        if let Err(error) = log::reopen(&log_to).await {
+            warn!("cannot reopen {log_to}, so the log stays where it was: {error}");
+        }
         let Some(destination) = self.process.settings.borrow().access_log.clone() else {
             return;
         };

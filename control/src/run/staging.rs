@@ -1,17 +1,20 @@
-//! Sets up the access log, the host state and the announcer for a configuration, so that a refused
+//! Sets up the logs, the host state and the announcer for a configuration, so that a refused
 //! reload can undo them.
 
 use ringway_config::load::Config;
+use ringway_config::schema::LogDestination;
 
 use crate::error::CommandError;
 use crate::lifecycle::Phase;
-use crate::log::LogFile;
+use crate::log::{self, LogFile};
 use crate::modes::Preparation;
 use crate::state::ProcessState;
 
 /// The steps that have been done. The caller must commit them or roll them back.
 #[derive(Default)]
 pub(super) struct Staging {
+    /// `None` stands for stderr.
+    process_log: Option<LogFile>,
     access_log: Option<LogFile>,
     modes: Preparation,
     started_announcer: bool,
@@ -35,12 +38,17 @@ impl Staging {
         config: &Config,
         may_start_announcer: bool,
     ) -> Result<(), CommandError> {
-        if let Some(destination) = &config.settings.access_log {
-            let explain = |error| {
+        let open = async |key, destination: &LogDestination| {
+            LogFile::open(destination).await.map_err(|error| {
                 let cause = format!("cannot open {destination}: {error}");
-                config.explicit.error("access_log", cause)
-            };
-            self.access_log = Some(LogFile::open(destination).await.map_err(explain)?);
+                config.explicit.error(key, cause)
+            })
+        };
+        if config.settings.log_to != LogDestination::Stderr {
+            self.process_log = Some(open("log_to", &config.settings.log_to).await?);
+        }
+        if let Some(destination) = &config.settings.access_log {
+            self.access_log = Some(open("access_log", destination).await?);
         }
         let modes = &state.modes;
         modes
@@ -59,6 +67,7 @@ impl Staging {
     /// Puts the steps into effect. Returns whether there is an access log.
     pub(super) fn commit(self, state: &ProcessState) -> bool {
         let has_access_log = self.access_log.is_some();
+        log::write_to(self.process_log);
         state.access_log.write_to(self.access_log);
         state.modes.commit(self.modes);
         has_access_log
@@ -72,7 +81,7 @@ impl Staging {
             running.set_wanted(wanted);
         }
         state.modes.roll_back(self.modes).await;
-        if let Some(file) = self.access_log {
+        for file in self.access_log.into_iter().chain(self.process_log) {
             file.discard().await;
         }
     }

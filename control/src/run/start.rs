@@ -55,7 +55,7 @@ impl Process {
         // which is slow once threads share it: the kernel then waits for an RCU grace period.
         let plane = DataPlane::start(workers, settings.io, Arc::new(reporter));
         log::configure(settings.log_format, settings.log_level);
-        log::start().map_err(cannot_start)?;
+        log::start(&settings.log_to).map_err(cannot_start)?;
         let plane = plane.map_err(|error| CommandError::Runtime(error.to_string()))?;
         if let Some(refusal) = plane.uring_unavailable() {
             warn!("using epoll, because io_uring is not available: {refusal}");

@@ -150,6 +150,6 @@ async fn check_error() -> Option<String> {
         .await
         .ok()?
         .ok()?;
-    let (_, cause) = said.split_once("error: ")?;
-    Some(cause.lines().next()?.to_owned())
+    let causes = Vec::from_iter(said.lines().filter_map(|line| line.strip_prefix("error: ")));
+    (!causes.is_empty()).then(|| causes.join("\n"))
 }

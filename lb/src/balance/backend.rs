@@ -69,6 +69,13 @@ impl Backend {
         records.any(|(_, until)| now < until)
     }
 
+    /// If the backend has failed its last client, returns how many it has failed in a row, and when
+    /// it last did.
+    pub fn failing(&self) -> Option<(u32, Time)> {
+        let failures = self.passive.iter().filter_map(Failures::lately);
+        failures.max_by_key(|&(_, last)| last)
+    }
+
     /// Returns the address to dial for a client that came in on `port`.
     pub fn target(&self, port: u16) -> SocketAddr {
         let mut target = self.address;

@@ -33,6 +33,7 @@ pub(super) struct Failures {
     first: PortFailures,
     /// The records of further ports, indexed by port modulo the length, so that no lock is needed.
     others: OnceLock<Box<[PortFailures]>>,
+    last_failure: AtomicU64,
 }
 
 #[derive(Default)]
@@ -60,6 +61,14 @@ impl Failures {
         is_only.then(|| (self.first.in_a_row(), self.first.until()))
     }
 
+    /// Returns the count of consecutive failures and the time of the last one, if the last client
+    /// has failed.
+    pub(super) fn lately(&self) -> Option<(u32, Time)> {
+        let (in_a_row, _) = self.of_only_port()?;
+        let last = self.last_failure.load(Relaxed);
+        (in_a_row > 0 && last > 0).then_some((in_a_row, Time(last)))
+    }
+
     /// Restores what [`of_only_port`](Self::of_only_port) returned in another process.
     pub(super) fn restore(&self, in_a_row: u32, ejected_until: Time) {
         self.first.counts[Step::Connect as usize].store(in_a_row, Relaxed);
@@ -83,6 +92,7 @@ impl Failures {
             record.reuse_for(port);
         }
         record.counts[step as usize].fetch_add(1, Relaxed);
+        self.last_failure.store(now.0, Relaxed);
         let Some(passive) = passive.filter(|passive| record.in_a_row() >= passive.fall) else {
             return false;
         };

@@ -44,7 +44,7 @@ pub struct Identity {
     pub names: Vec<String>,
     pub key: Arc<CertifiedKey>,
     pub validity: RangeInclusive<SystemTime>,
-    /// A digest of the rules for client certificates. Identities that differ in it are not
+    /// A digest of the rules for client certificates, versions and ciphers. Identities that differ in it are not
     /// interchangeable.
     pub client_rule: u64,
     pub config: Arc<ServerConfig>,

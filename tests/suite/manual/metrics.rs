@@ -125,6 +125,7 @@ fn scrape_of_a_file(lab: &Lab) -> String {
             .named("secure")
             .on("192.0.2.1:443")
             .listener(&secure)
+            .pool("agent = 9")
             .checked("kind = 'tcp'"),
         Service::tcp([unused()]).named("dead").on("127.0.0.3:18000"),
         Service::tcp(["192.0.2.3"])

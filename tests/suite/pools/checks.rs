@@ -1,5 +1,8 @@
 //! What each kind of probe sends, and what passes.
 
+mod commands;
+mod options;
+mod protocols;
 mod verdicts;
 
 use std::io::{Read, Write};

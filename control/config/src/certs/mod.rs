@@ -16,7 +16,7 @@ use rustls::server::{
     NoServerSessionStorage, ProducesTickets, ServerSessionMemoryCache, StoresServerSessions,
 };
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
-use rustls::{ClientConfig, ServerConfig};
+use rustls::{CipherSuite, ClientConfig, ServerConfig};
 
 pub use self::cache::Loaded;
 use self::cache::{Cache, digest};
@@ -54,16 +54,19 @@ pub struct ClientRule<'a> {
 }
 
 impl Server {
+    /// `suites` limits and orders the cipher suites, and with them the versions of TLS.
     pub fn load(
         pair: Pair<'_>,
         clients: Option<ClientRule<'_>>,
         alpn: &[String],
+        suites: Option<&[CipherSuite]>,
     ) -> Result<Loaded<Self>, Error> {
         static CACHE: Cache<Server> = Cache::new();
         let pair = PairFiles::read(pair)?;
         let read = |rule: ClientRule<'_>| Ok((File::read("client_ca", rule.ca)?, rule.is_required));
         let clients = clients.map(read).transpose()?;
-        CACHE.get_or_make(&(&pair, &clients, alpn), || {
+        let rules = digest(&(&clients, numbers(suites)));
+        CACHE.get_or_make(&(&pair, rules, alpn), || {
             let certified = pair.parse()?;
             let verifier = clients
                 .as_ref()
@@ -74,8 +77,9 @@ impl Server {
                 &certified.key,
                 verifier.as_ref().map(ClientVerifier::for_invalid_names),
                 alpn,
+                suites,
             );
-            let mut config = server_config(&PROVIDER, &certified.key, verifier, alpn);
+            let mut config = server_config(&PROVIDER, &certified.key, verifier, alpn, suites);
             enable_resumption(&mut config)?;
             let Validity { begins, ends, .. } = certified.validity;
             Ok(Self {
@@ -83,7 +87,7 @@ impl Server {
                     names: certified.names,
                     key: certified.key,
                     validity: begins.into()..=ends.into(),
-                    client_rule: digest(&clients),
+                    client_rule: rules,
                     config: Arc::new(config),
                     config_for_invalid_names: Arc::new(config_for_invalid_names),
                 }),
@@ -98,15 +102,16 @@ impl Client {
         verify: bool,
         ca: Option<&Path>,
         pair: Option<Pair<'_>>,
+        suites: Option<&[CipherSuite]>,
     ) -> Result<Loaded<Self>, Error> {
         static CACHE: Cache<Client> = Cache::new();
         let trust = Trust::read(verify, ca)?;
         let pair = pair.map(PairFiles::read).transpose()?;
-        CACHE.get_or_make(&(&trust, &pair), || {
+        CACHE.get_or_make(&(&trust, &pair, numbers(suites)), || {
             let verifier = Arc::new(Verifier::of(&trust)?);
-            let builder = ClientConfig::builder_with_provider(PROVIDER.clone())
+            let builder = ClientConfig::builder_with_provider(limited(&PROVIDER, suites))
                 .with_safe_default_protocol_versions()
-                .expect("the default provider has the default versions")
+                .expect("there is always a suite of TLS 1.3")
                 .dangerous()
                 .with_custom_certificate_verifier(verifier.clone());
             let certified = pair.as_ref().map(PairFiles::parse).transpose()?;
@@ -132,10 +137,11 @@ fn server_config(
     key: &Arc<CertifiedKey>,
     clients: Option<ClientVerifier>,
     alpn: &[String],
+    suites: Option<&[CipherSuite]>,
 ) -> ServerConfig {
-    let builder = ServerConfig::builder_with_provider(provider.clone())
+    let builder = ServerConfig::builder_with_provider(limited(provider, suites))
         .with_safe_default_protocol_versions()
-        .expect("the default provider has the default versions");
+        .expect("there is always a suite of TLS 1.3");
     let builder = match clients {
         None => builder.with_no_client_auth(),
         Some(verifier) => builder.with_client_cert_verifier(Arc::new(verifier)),
@@ -143,7 +149,25 @@ fn server_config(
     let mut config = builder.with_cert_resolver(Arc::new(SingleCertAndKey::from(key.clone())));
     config.alpn_protocols = alpn.iter().map(|name| name.clone().into()).collect();
     config.session_storage = Arc::new(NoServerSessionStorage {});
+    config.ignore_client_order = suites.is_some();
     config
+}
+
+/// Returns `provider` with only these suites. rustls speaks no version for which it has no suite.
+fn limited(provider: &Arc<CryptoProvider>, suites: Option<&[CipherSuite]>) -> Arc<CryptoProvider> {
+    let Some(suites) = suites else {
+        return provider.clone();
+    };
+    let find = |&id| provider.cipher_suites.iter().find(|it| it.suite() == id);
+    Arc::new(CryptoProvider {
+        cipher_suites: suites.iter().filter_map(find).copied().collect(),
+        ..CryptoProvider::clone(provider)
+    })
+}
+
+/// Returns the suites in a form that can be hashed.
+fn numbers(suites: Option<&[CipherSuite]>) -> Vec<u16> {
+    suites.into_iter().flatten().map(|&it| it.into()).collect()
 }
 
 /// Enables session resumption. Each configuration has its own session cache and ticket key, so a

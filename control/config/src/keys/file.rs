@@ -8,12 +8,13 @@ use toml::de::{DeTable, DeValue};
 
 use super::error::{Error, Origin, Result};
 use super::expand::{Environment, expand};
+use super::secret::Secret;
 use super::value::{Data, Table, Value};
 use super::{nesting, syntax};
-use crate::text::decode;
+use crate::text::{decode, quote};
 
 /// Reads a file's bytes into a table, with variables expanded.
-pub(crate) fn parse(path: &Path, bytes: &[u8], env: Environment<'_>) -> Result<Table> {
+pub(crate) fn parse(path: &Path, bytes: &[u8], env: &Environment) -> Result<Table> {
     let text = decode(bytes);
     let path: Arc<Path> = path.into();
     let line_ends: Vec<usize> = text.match_indices('\n').map(|(at, _)| at).collect();
@@ -28,13 +29,25 @@ pub(crate) fn parse(path: &Path, bytes: &[u8], env: Environment<'_>) -> Result<T
     };
     nesting::check_document(&text).map_err(|error| refuse(error.offset, error.to_string()))?;
     let root = DeTable::parse(&text).map_err(|error| {
-        let start = error.span().unwrap_or_default().start;
-        refuse(start, syntax::cause(&text, &error))
+        let span = error.span().unwrap_or_default();
+        let cause = match text.get(span.clone()) {
+            Some(key) if error.message() == "duplicate key" => {
+                let first = syntax::first_definition(&text, span.clone());
+                let also = first.map(|offset| format!(", also at {}", locate(offset)));
+                format!(
+                    "duplicate key {}{}; keep one",
+                    quote(key),
+                    also.unwrap_or_default()
+                )
+            }
+            _ => syntax::cause(&text, &error),
+        };
+        refuse(span.start, cause)
     })?;
     let reader = Reader {
         source: &text,
         locate: &locate,
-        env: Some(env),
+        env: Some((env, path.parent().unwrap_or(&path))),
     };
     Ok(reader.table(root.into_inner(), at_line(0)))
 }
@@ -66,7 +79,8 @@ pub fn parse_argument(text: &str, origin: Origin) -> Value {
 struct Reader<'a> {
     source: &'a str,
     locate: &'a dyn Fn(usize) -> Origin,
-    env: Option<Environment<'a>>,
+    /// What references are looked up in, and the file's folder. A flag has no references.
+    env: Option<(&'a Environment, &'a Path)>,
 }
 
 impl Reader<'_> {
@@ -89,8 +103,9 @@ impl Reader<'_> {
             && ["\\r", "\\n", "\\t", "\\0", "\\x", "\\u"]
                 .iter()
                 .any(|escape| written.contains(escape));
+        let mut secrets = Vec::new();
         let data = match value.into_inner() {
-            DeValue::String(text) => self.string(key, &text),
+            DeValue::String(text) => self.string(key, &text, &mut secrets),
             DeValue::Integer(number) => {
                 let parsed = i128::from_str_radix(number.as_str(), number.radix());
                 Data::Text(parsed.map_or_else(|_| number.to_string(), |n| n.to_string()))
@@ -106,23 +121,33 @@ impl Reader<'_> {
             ),
             DeValue::Table(table) => Data::Table(self.table(table, origin.clone())),
         };
+        match &data {
+            Data::List(items) => secrets.extend(items.iter().flat_map(|it| it.secrets.clone())),
+            Data::Table(table) => {
+                secrets.extend(table.entries.iter().flat_map(|(_, it)| it.secrets.clone()));
+            }
+            Data::Text(_) | Data::Broken(_) => {}
+        }
         Value {
-            data,
-            origin,
             has_literal_escape,
+            secrets,
+            ..Value::of(data, origin)
         }
     }
 
-    fn string(&self, key: &str, text: &str) -> Data {
+    fn string(&self, key: &str, text: &str, secrets: &mut Vec<Secret>) -> Data {
         if text.contains(char::REPLACEMENT_CHARACTER) {
             return Data::Broken("this text is not UTF-8; save the file as UTF-8".to_owned());
         }
-        let Some(env) = self.env else {
+        let Some((env, folder)) = self.env else {
             return Data::Text(text.to_owned());
         };
-        let is_payload = ["send", "expect"]
+        let is_payload = ["send", "expect", "expect_regex", "password", "command"]
             .iter()
             .any(|name| name.eq_ignore_ascii_case(key));
-        expand(text, !is_payload, env).map_or_else(Data::Broken, Data::Text)
+        expand(text, !is_payload, folder, env).map_or_else(Data::Broken, |(text, inserted)| {
+            *secrets = inserted;
+            Data::Text(text)
+        })
     }
 }

@@ -7,6 +7,7 @@ use ipnet::IpNet;
 
 use super::error::{Error, Origin, Result};
 use super::scoped_ip::ScopedIp;
+use super::secret::Secret;
 use super::show::{Show, string};
 use super::value::Value;
 use crate::text::{bare_ip, cidr, quote, suggest};
@@ -217,6 +218,15 @@ pub fn name(value: &Value) -> Result<String> {
             "{} is not a name of 1 to {MAX_BYTES} bytes",
             quote(name)
         ))),
+    }
+}
+
+/// Parses text that is kept as it is, with its spaces, and never printed.
+pub fn secret(value: &Value) -> Result<Secret> {
+    const MAX_KIB: usize = 16;
+    match value.exact_text()? {
+        text if text.len() <= MAX_KIB << 10 => Ok(Secret::new(text)),
+        _ => Err(value.error(format!("is over the limit of {MAX_KIB} KiB"))),
     }
 }
 

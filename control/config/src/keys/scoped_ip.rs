@@ -68,7 +68,7 @@ impl ScopedIp {
         }
     }
 
-    pub(crate) fn with_port(self, port: u16) -> SocketAddr {
+    pub fn with_port(self, port: u16) -> SocketAddr {
         match self.ip {
             IpAddr::V4(ip) => (ip, port).into(),
             IpAddr::V6(ip) => SocketAddrV6::new(ip, port, 0, self.scope_id).into(),

@@ -5,11 +5,12 @@ use std::fmt::Write;
 
 use ringway_lb::Protocol;
 
-use super::error::{Origin, Result};
+use super::error::{Mistakes, Origin, Result};
 use super::file::parse_argument;
 use super::parse::mention_off;
+use super::show;
 use super::value::{Table, Value};
-use crate::text::{quote, quote_unknown, suggest};
+use crate::text::{HIDDEN, quote, quote_unknown, suggest};
 
 /// Declares a table of keys as a struct. Each field reads
 ///
@@ -43,7 +44,7 @@ macro_rules! keys {
         // The block keeps these imports out of the caller's module.
         const _: () = {
             use $crate::keys::section::{read, refuse_unknown};
-            use $crate::keys::{Key, Result, Section, Table, show::Show};
+            use $crate::keys::{Key, Mistakes, Result, Section, Table, show::Show};
 
             impl Section for $section {
                 const KEYS: &[Key] = &[$(Key {
@@ -55,10 +56,17 @@ macro_rules! keys {
                 }),+];
 
                 fn parse(table: &Table) -> Result<Self> {
-                    refuse_unknown(table, &[$(stringify!($key)),+])?;
-                    Ok(Self {
-                        $($key: read(table, stringify!($key), keys!(@option $($default)?), $parse)?,)+
-                        $($($derived: Default::default(),)+)?
+                    let mut mistakes = Mistakes::default();
+                    mistakes.note(refuse_unknown(table, &[$(stringify!($key)),+]));
+                    let values = ($(
+                        mistakes.note(read(table, stringify!($key), keys!(@option $($default)?), $parse)),
+                    )+);
+                    mistakes.or(match values {
+                        ($(Some($key),)+) => Some(Self {
+                            $($key,)+
+                            $($($derived: Default::default(),)+)?
+                        }),
+                        _ => None,
                     })
                 }
 
@@ -122,6 +130,12 @@ pub trait Section: Sized {
         for (name, value) in self.show_keys() {
             if !omit.contains(&name) {
                 let origin = table.get(name).map_or(&Origin::Default, |it| &it.origin);
+                let is_secret = table.get(name).is_some_and(Value::would_show_secret);
+                let value = if is_secret {
+                    show::string(HIDDEN)
+                } else {
+                    value
+                };
                 let line = format!("{name} = {value}");
                 let _ = writeln!(out, "{line:<47} # {}", origin.describe());
             }
@@ -166,19 +180,25 @@ impl Key {
     }
 }
 
-/// Refuses an entry of `table` that is not among `keys`, or that is there in two spellings.
+/// Refuses the entries of `table` that are not among `keys`, or that are there twice.
 pub(crate) fn refuse_unknown(table: &Table, keys: &[&str]) -> Result<()> {
-    let mut seen = vec![false; keys.len()];
+    let mut mistakes = Mistakes::default();
+    let mut seen = vec![None; keys.len()];
     for (name, value) in &table.entries {
+        if mistakes.is_full() {
+            break;
+        }
         let Some(index) = keys.iter().position(|key| key.eq_ignore_ascii_case(name)) else {
             let hint = suggest(name, keys.iter().copied());
-            return Err(value.error(format!("unknown key {}; {hint}", quote_unknown(name))));
+            mistakes.add(value.error(format!("unknown key {}; {hint}", quote_unknown(name))));
+            continue;
         };
-        if std::mem::replace(&mut seen[index], true) {
-            return Err(value.error(format!("duplicate key {}; keep one", quote(name))));
+        if let Some(first) = seen[index].replace(&value.origin) {
+            let name = quote(name);
+            mistakes.add(value.error(format!("duplicate key {name}, also at {first}; keep one")));
         }
     }
-    Ok(())
+    mistakes.finish()
 }
 
 /// Parses the key `name` of `table`, or its default if it is absent.
@@ -190,6 +210,7 @@ pub(crate) fn read<T>(
 ) -> Result<T> {
     let parsed = match (table.get(name), default) {
         (Some(value), _) => parse(value).map_err(|error| {
+            let error = error.hiding(&value.secrets);
             let is_off_by_default = matches!(default, Some("off" | "none"));
             if is_off_by_default && parse(&Value::new("off", Origin::Default)).is_ok() {
                 return mention_off(value, error);

@@ -8,7 +8,8 @@ use std::time::Duration;
 use ipnet::IpNet;
 
 use super::scoped_ip::ScopedIp;
-use crate::text::{format_duration, is_terminal_control};
+use super::secret::Secret;
+use crate::text::{HIDDEN, format_duration, is_terminal_control};
 
 /// A value that can be written as TOML.
 pub trait Show {
@@ -48,6 +49,16 @@ show_as!(string: String, ScopedIp, IpNet);
 impl Show for () {
     fn show(&self) -> String {
         String::new()
+    }
+}
+
+impl Show for Secret {
+    fn show(&self) -> String {
+        string(if self.expose().is_empty() {
+            "off"
+        } else {
+            HIDDEN
+        })
     }
 }
 

@@ -1,6 +1,8 @@
 //! Explains TOML syntax errors by their likely cause. No message quotes a value.
 
-use crate::text::quote;
+use std::ops::Range;
+
+use toml::de::{DeTable, DeValue};
 
 const QUOTES: &str =
     "text needs quotes, as in \"10s\" or \"10.0.0.1:80\", and `true` and `false` are lower case";
@@ -9,9 +11,6 @@ const QUOTES: &str =
 pub(super) fn cause(text: &str, error: &toml::de::Error) -> String {
     let message = error.message();
     let span = error.span().unwrap_or_default();
-    if let ("duplicate key", Some(key)) = (message, text.get(span.clone())) {
-        return format!("duplicate key {}; keep one", quote(key));
-    }
     if text.contains('\0') || text.starts_with("{\\rtf") {
         return "this is not plain text; save it as text in UTF-8".to_owned();
     }
@@ -22,6 +21,28 @@ pub(super) fn cause(text: &str, error: &toml::de::Error) -> String {
     let cause =
         confusable_char(line).unwrap_or_else(|| syntax_hint(line.trim(), message).to_owned());
     format!("not valid TOML at column {column}: {cause}")
+}
+
+/// Finds the offset at which the key at `duplicate` was first defined, which the parser does not
+/// tell. It parses the text again with that key renamed, and looks beside the new name.
+pub(super) fn first_definition(text: &str, duplicate: Range<usize>) -> Option<usize> {
+    const STAND_IN: &str = "the-duplicate-key";
+    fn search(value: &DeValue<'_>, name: &str) -> Option<usize> {
+        let table = match value {
+            DeValue::Table(table) => table,
+            DeValue::Array(items) => return items.iter().find_map(|it| search(it.get_ref(), name)),
+            _ => return None,
+        };
+        let key = |name: &str| table.keys().find(|key| key.get_ref() == name);
+        match key(STAND_IN) {
+            Some(_) => Some(key(name)?.span().start),
+            None => table.values().find_map(|it| search(it.get_ref(), name)),
+        }
+    }
+    let name = text.get(duplicate.clone())?.trim_matches(['"', '\'']);
+    let renamed = [&text[..duplicate.start], STAND_IN, &text[duplicate.end..]].concat();
+    let (root, _) = DeTable::parse_recoverable(&renamed);
+    search(&DeValue::Table(root.into_inner()), name)
 }
 
 /// Recognises another proxy's configuration by a line that opens one of its sections. Only lines

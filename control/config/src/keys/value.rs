@@ -1,6 +1,7 @@
 //! Untyped values. The file, variables and flags are all read into these before they are parsed.
 
-use super::error::{Error, Origin, Result};
+use super::error::{Error, Mistakes, Origin, Result};
+use super::secret::Secret;
 use crate::text::{quote, quote_unknown};
 
 /// An untyped value, with the place where it was written.
@@ -11,6 +12,10 @@ pub struct Value {
     /// Whether the value is a single-quoted TOML string with a sequence such as `\n`. TOML does not
     /// treat that as an escape, which may surprise the author.
     pub has_literal_escape: bool,
+    /// Whether a listener or pool has the value from `[defaults]`.
+    pub is_inherited: bool,
+    /// What `${file:PATH}` has put into this value, or into one within it.
+    pub secrets: Vec<Secret>,
 }
 
 #[derive(Clone, Debug)]
@@ -35,6 +40,8 @@ impl Value {
             data,
             origin,
             has_literal_escape: false,
+            is_inherited: false,
+            secrets: Vec::new(),
         }
     }
 
@@ -74,14 +81,18 @@ impl Value {
             _ => std::slice::from_ref(self),
         };
         let mut parsed = Vec::with_capacity(items.len());
+        let mut mistakes = Mistakes::default();
         for item in items {
             let Data::Text(text) = &item.data else {
-                parsed.push(parse(item)?);
+                parsed.extend(mistakes.note(parse(item)));
                 continue;
             };
             for part in text.split(',').filter(|part| !part.trim().is_empty()) {
+                if mistakes.is_full() {
+                    break;
+                }
                 let read = |text: &str| parse(&Self::new(text, item.origin.clone()));
-                parsed.push(read(part).map_err(|error| {
+                parsed.extend(mistakes.note(read(part).map_err(|error| {
                     let mut words = part
                         .split_whitespace()
                         .flat_map(|it| it.split_terminator(';'));
@@ -90,10 +101,21 @@ impl Value {
                     } else {
                         error
                     }
-                })?);
+                })));
             }
         }
-        Ok(parsed)
+        mistakes.or(Some(parsed))
+    }
+
+    /// Whether printing the parsed value could show a secret. The keys in `NEVER_PRINTED` cannot.
+    pub(crate) fn would_show_secret(&self) -> bool {
+        const NEVER_PRINTED: [&str; 4] = ["steps", "password", "command", "send"];
+        let is_printed = |key: &str| !NEVER_PRINTED.iter().any(|it| it.eq_ignore_ascii_case(key));
+        let Data::Table(table) = &self.data else {
+            return !self.secrets.is_empty();
+        };
+        let mut entries = table.entries.iter();
+        entries.any(|(key, value)| is_printed(key) && value.would_show_secret())
     }
 
     pub fn error(&self, cause: impl Into<String>) -> Error {
@@ -158,6 +180,8 @@ impl Table {
     }
 
     pub fn error(&self, key: &str, cause: impl Into<String>) -> Error {
-        Error::new(self.origin_of(key), cause).within(key)
+        let secrets = self.get(key).map_or(&[][..], |value| &value.secrets);
+        let error = Error::new(self.origin_of(key), cause);
+        error.hiding(secrets).within(key)
     }
 }

@@ -20,7 +20,11 @@ pub(crate) fn of_settings(table: &Table, warn: &mut dyn FnMut(Error)) {
     for (key, hint) in [
         (
             "access_log",
-            "write stdout, which systemd passes to the journal and syslog, or off",
+            "write stdout, syslog:///dev/log, syslog://HOST:PORT or off",
+        ),
+        (
+            "log_to",
+            "write stderr, syslog:///dev/log or syslog://HOST:PORT",
         ),
         ("admin_socket", "write auto or off"),
     ] {
@@ -49,10 +53,11 @@ fn is_no_path(text: &str) -> bool {
     let starts = [
         "syslog:", "unix:", "udp:", "tcp:", "file:", "stdout ", "|", "@", "~",
     ];
-    WORDS.split(' ').any(|word| word == text)
+    let is_named = WORDS.split(' ').any(|word| word == text)
         || is_facility
         || has_port && !text.contains('/')
-        || starts.iter().any(|start| text.starts_with(start))
+        || starts.iter().any(|start| text.starts_with(start));
+    is_named && !text.starts_with("syslog://")
 }
 
 pub(crate) fn of_listener(listener: &Listener, table: &Table, warn: &mut dyn FnMut(Error)) {
@@ -127,10 +132,18 @@ pub fn literal_escape(check: &Value) -> Option<String> {
 }
 
 pub fn of_pool(pool: &Pool, table: &Table, warn: &mut dyn FnMut(Error)) {
-    if let Some(cause) = table.get("health").and_then(literal_escape) {
-        warn(table.error("health", cause));
+    for key in ["health", "agent"] {
+        if let Some(cause) = table.get(key).and_then(literal_escape) {
+            warn(table.error(key, cause));
+        }
     }
     let backends = || pool.backends.iter();
+    if pool.health.is_none() && backends().any(|backend| backend.health_address.is_some()) {
+        warn(table.error(
+            "backends",
+            "`health_address` has no effect without `health`",
+        ));
+    }
     if pool.health.is_none() && backends().any(|backend| backend.health_port.is_some()) {
         warn(table.error("backends", "`health_port` has no effect without `health`"));
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::keys::{Origin, Section, Table, Tag, Value};
-use crate::schema::{Backend, BackendTls, Certificate, Check, Listener, Pool, Settings};
+use crate::schema::{Agent, Backend, BackendTls, Certificate, Check, Listener, Pool, Settings};
 
 const CONFIGURATION: &str = include_str!("../../../../docs/configuration.md");
 const TLS: &str = include_str!("../../../../docs/tls.md");
@@ -15,6 +15,7 @@ fn each_table_has_its_keys_with_their_defaults_and_keywords() {
     compare::<Pool>(CONFIGURATION, "Pools", &[("backends", "a:1")]);
     compare::<Backend>(CONFIGURATION, "Backends", &[("address", "a:1")]);
     compare::<Check>(CONFIGURATION, "Health checks", &[]);
+    compare::<Agent>(CONFIGURATION, "Agents", &[("port", "1")]);
     compare::<Certificate>(TLS, "Terminate", &[("cert", "a.pem")]);
     compare::<BackendTls>(TLS, "Encrypt to the backends", &[]);
 }

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::keys::{Data, Error, Origin, Result, Section, Table, Value, parse};
+use super::defaults::{self, Defaults};
+use crate::keys::{Data, Error, Mistakes, Origin, Result, Section, Table, Value, parse};
 use crate::schema::{Listener, Pool, Settings};
 use crate::text::{quote, quote_unknown, suggest};
 
@@ -26,16 +27,32 @@ pub(super) struct Layers {
     pub settings: Table,
     pub listeners: Tables,
     pub pools: Tables,
+    pub listener_defaults: Defaults<Listener>,
+    pub pool_defaults: Defaults<Pool>,
+    /// Whether every file and table could be read. If not, a pool that is missing may be in one of
+    /// the others.
+    pub is_whole: bool,
 }
 
 type Tables = BTreeMap<String, Table>;
 
 impl Layers {
-    pub(super) fn new(mut file: Table, overrides: &Overrides) -> Result<Self> {
-        let mut listeners = named_tables(&mut file, "listener")?;
-        let pools = named_tables(&mut file, "pool")?;
-        refuse_misplaced(&file, &listeners, &pools)?;
-        if let Some(default) = file.get("announce") {
+    /// Merges what it can, and adds the rest to `mistakes`.
+    pub(super) fn new(
+        mut file: Table,
+        mut is_whole: bool,
+        overrides: &Overrides,
+        mistakes: &mut Mistakes,
+    ) -> Self {
+        let has_defaults = file.get("defaults").map(|value| value.origin.clone());
+        let (listener_defaults, pool_defaults) = defaults::take(&mut file, mistakes);
+        let mut listeners = named_tables(&mut file, "listener", &mut is_whole, mistakes);
+        let mut pools = named_tables(&mut file, "pool", &mut is_whole, mistakes);
+        is_whole &= !file.entries.iter().any(|(_, it)| it.table().is_ok());
+        take_misplaced(&mut file, &mut listeners, &mut pools, mistakes);
+        if let Some(default) = file.get("announce")
+            && listener_defaults.get("announce").is_none()
+        {
             for listener in listeners.values_mut() {
                 if !listener.has("announce") {
                     listener.set("announce", default.clone());
@@ -47,13 +64,38 @@ impl Layers {
             settings: file,
             listeners,
             pools,
+            listener_defaults,
+            pool_defaults,
+            is_whole,
         };
+        if let Err(error) = layers.apply_overrides(overrides, has_defaults, mistakes) {
+            mistakes.add(error);
+            layers.listeners.clear();
+            layers.pools.clear();
+        }
+        for listener in layers.listeners.values_mut() {
+            layers.listener_defaults.apply(listener);
+        }
+        layers
+    }
 
-        let settings = &layers.settings;
+    /// Applies the listener and pool flags. An error leaves no listener or pool worth checking.
+    fn apply_overrides(
+        &mut self,
+        overrides: &Overrides,
+        defaults_origin: Option<Origin>,
+        mistakes: &mut Mistakes,
+    ) -> Result<()> {
+        let settings = &self.settings;
         let role = settings.get("kubernetes");
         if role.is_some_and(|role| !role.is(parse::OFF)) {
-            if layers.listeners.is_empty() && layers.pools.is_empty() {
-                return Ok(layers);
+            if let Some(origin) = defaults_origin {
+                let cause =
+                    "is for a file's listeners and pools; give Services their defaults as flags";
+                return Err(Error::new(&origin, cause).within("defaults"));
+            }
+            if self.listeners.is_empty() && self.pools.is_empty() {
+                return Ok(());
             }
             let cause = "takes its listeners from the cluster; serve those of this file from a second Ringway";
             return Err(settings.error("kubernetes", cause));
@@ -66,18 +108,18 @@ impl Layers {
         if let Some(value) = overrides.settings.get("announce") {
             for_listeners.set("announce", value.clone());
         }
-        let own_listener = layers.override_listeners(&for_listeners)?;
-        if layers.listeners.is_empty() {
-            let cause = match layers.settings.origin {
+        let own_listener = self.override_listeners(&for_listeners)?;
+        if self.listeners.is_empty() && self.is_whole {
+            let cause = match self.settings.origin {
                 Origin::Default => "nothing to serve; give --listen and --to, or --config",
                 _ => {
                     "the file is empty or has no listener; add a [listener.NAME] with `listen` and `to`"
                 }
             };
-            return Err(Error::new(&layers.settings.origin, cause));
+            return Err(Error::new(&self.settings.origin, cause));
         }
-        layers.create_inline_pools()?;
-        for (name, pool) in &mut layers.pools {
+        self.create_inline_pools(mistakes);
+        for (name, pool) in &mut self.pools {
             if own_listener && name != FLAGS_LISTENER {
                 continue;
             }
@@ -90,12 +132,12 @@ impl Layers {
                 pool.set("send_proxy", value.clone());
             }
         }
-        Ok(layers)
+        Ok(())
     }
 
     /// Fails if there is no pool called `name`. The error points at the listener's `key`.
     pub(super) fn require_pool(&self, name: &str, listener: &Table, key: &str) -> Result<()> {
-        if self.pools.contains_key(name) {
+        if self.pools.contains_key(name) || !self.is_whole {
             return Ok(());
         }
         let hint = suggest(name, self.pools.keys().map(String::as_str));
@@ -137,27 +179,34 @@ impl Layers {
     }
 
     /// Turns each listener's `to` into a pool that bears the listener's name.
-    fn create_inline_pools(&mut self) -> Result<()> {
+    fn create_inline_pools(&mut self, mistakes: &mut Mistakes) {
         for (name, listener) in &mut self.listeners {
             let Some(to) = listener.get("to").cloned() else {
                 continue;
             };
-            let refuse =
-                |cause: &str| Err(listener.error("to", cause).within(name).within("listener"));
-            if listener.has("pool") {
-                return refuse("cannot stand beside `pool`; keep one");
-            }
-            if self.pools.contains_key(name) {
-                return refuse(
-                    "makes a pool of the listener's name, which is taken; rename one, or use `pool`",
-                );
+            let conflict = if listener.has("pool") {
+                Some("cannot stand beside `pool`; keep one".to_owned())
+            } else {
+                self.pools.get(name).map(|pool| {
+                    format!(
+                        "makes a pool of the listener's name, which is taken at {}; rename one, or use `pool`",
+                        pool.origin
+                    )
+                })
+            };
+            if let Some(cause) = conflict {
+                mistakes.add(listener.error("to", cause).within(name).within("listener"));
+                listener.take("to");
+                if !listener.has("pool") {
+                    listener.set("pool", Value::new(name, to.origin));
+                }
+                continue;
             }
             let origin = to.origin.clone();
             listener.set("pool", Value::new(name, origin.clone()));
             let entries = vec![("backends".into(), to)];
             self.pools.insert(name.clone(), Table { entries, origin });
         }
-        Ok(())
     }
 }
 
@@ -167,31 +216,48 @@ fn overlay(table: &mut Table, overrides: &Table) {
     }
 }
 
-/// Takes the `[kind.NAME]` tables out of the file.
-fn named_tables(file: &mut Table, kind: &str) -> Result<Tables> {
+/// Takes the `[kind.NAME]` tables out of the file. Clears `is_whole` if one cannot be read.
+fn named_tables(
+    file: &mut Table,
+    kind: &str,
+    is_whole: &mut bool,
+    mistakes: &mut Mistakes,
+) -> Tables {
     let unnamed = format!("each {kind} needs a name and a table of its own, as in [{kind}.web]");
+    let read = |name: String, value: Value| {
+        let name = parse::name(&Value::new(name, value.origin.clone()))?;
+        let Data::Table(table) = value.data else {
+            return Err(value.error(&unnamed));
+        };
+        if let Some((dotted, inner)) = rest_of_dotted_name(&table) {
+            let whole = quote(&format!("{name}{dotted}"));
+            let cause = format!("a name with a dot needs quotes, as in [{kind}.{whole}]");
+            return Err(Error::new(&inner.origin, cause));
+        }
+        Ok((name, table))
+    };
     let mut tables = Tables::new();
     for group in file.take(kind) {
         let Data::Table(group) = group.data else {
-            return Err(group.error(unnamed));
+            mistakes.add(group.error(&unnamed));
+            *is_whole = false;
+            continue;
         };
         for (name, value) in group.entries {
-            let name = parse::name(&Value::new(name, value.origin.clone()))?;
-            let Data::Table(table) = value.data else {
-                return Err(value.error(unnamed));
+            let Some((name, table)) = mistakes.note(read(name, value)) else {
+                *is_whole = false;
+                continue;
             };
-            if let Some((dotted, inner)) = rest_of_dotted_name(&table) {
-                let whole = quote(&format!("{name}{dotted}"));
-                let cause = format!("a name with a dot needs quotes, as in [{kind}.{whole}]");
-                return Err(Error::new(&inner.origin, cause));
-            }
-            if tables.insert(name.clone(), table).is_some() {
-                let cause = format!("duplicate {kind} {}; rename one", quote(&name));
-                return Err(Error::new(&value.origin, cause));
+            if let Some(first) = tables.get(&name) {
+                let (name, first) = (quote(&name), &first.origin);
+                let cause = format!("duplicate {kind} {name}, also at {first}; rename one");
+                mistakes.add(Error::new(&table.origin, cause));
+            } else {
+                tables.insert(name, table);
             }
         }
     }
-    Ok(tables)
+    tables
 }
 
 /// Finds a listener or pool whose name has an unquoted dot. TOML reads `[listener.a.b]` as a table
@@ -215,11 +281,16 @@ fn rest_of_dotted_name(table: &Table) -> Option<(String, &Table)> {
     })
 }
 
-/// Refuses a known key in the wrong table, and says where it belongs instead of guessing at a
-/// spelling.
-fn refuse_misplaced(settings: &Table, listeners: &Tables, pools: &Tables) -> Result<()> {
+/// Takes out each known key that is in the wrong table, and says where it belongs instead of
+/// guessing at a spelling. Takes the unknown keys out of the settings too.
+fn take_misplaced(
+    settings: &mut Table,
+    listeners: &mut Tables,
+    pools: &mut Tables,
+    mistakes: &mut Mistakes,
+) {
     let home_of = |key: &str| {
-        if Settings::has_key(key) {
+        if Settings::has_key(key) || key.eq_ignore_ascii_case("include") {
             Some("at the top of the file, before the first [table]")
         } else if Listener::has_key(key) {
             Some("in a [listener.NAME] table")
@@ -229,25 +300,37 @@ fn refuse_misplaced(settings: &Table, listeners: &Tables, pools: &Tables) -> Res
             None
         }
     };
-    let check = |table: &Table, is_own: fn(&str) -> bool| {
-        let mut foreign_keys = table.entries.iter().filter(|(key, _)| !is_own(key));
-        let misplaced = foreign_keys
-            .find_map(|(key, _)| Some(table.error(key, format!("belongs {}", home_of(key)?))));
-        misplaced.map_or(Ok(()), Err)
+    let mut take = |table: &mut Table, is_own: fn(&str) -> bool, path: &[&str]| {
+        table.entries.retain(|(key, value)| {
+            let Some(home) = Some(key)
+                .filter(|key| !is_own(key))
+                .and_then(|key| home_of(key))
+            else {
+                return true;
+            };
+            let error = value.error(format!("belongs {home}")).within(key);
+            mistakes.add(path.iter().rfold(error, |error, part| error.within(part)));
+            false
+        });
     };
-    check(settings, Settings::has_key)?;
-    let mut entries = settings.entries.iter();
-    if let Some((key, value)) = entries.find(|(key, _)| !Settings::has_key(key)) {
-        let known = Settings::KEYS.iter().map(|key| key.name);
-        let hint = suggest(key, known.chain(["listener", "pool"]));
-        return Err(value.error(format!("unknown key {}; {hint}", quote_unknown(key))));
-    }
+    take(settings, Settings::has_key, &[]);
     for (name, listener) in listeners {
-        check(listener, Listener::has_key)
-            .map_err(|error| error.within(name).within("listener"))?;
+        take(listener, Listener::has_key, &["listener", name]);
     }
     for (name, pool) in pools {
-        check(pool, Pool::has_key).map_err(|error| error.within(name).within("pool"))?;
+        take(pool, Pool::has_key, &["pool", name]);
     }
-    Ok(())
+    for (key, value) in settings
+        .entries
+        .extract_if(.., |(key, _)| !Settings::has_key(key))
+    {
+        if !mistakes.is_full() {
+            let known = Settings::KEYS.iter().map(|key| key.name);
+            let hint = suggest(
+                &key,
+                known.chain(["listener", "pool", "defaults", "include"]),
+            );
+            mistakes.add(value.error(format!("unknown key {}; {hint}", quote_unknown(&key))));
+        }
+    }
 }

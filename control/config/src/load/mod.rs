@@ -3,7 +3,9 @@
 //! All three are first read into untyped [`Value`]s that record their origin. These are merged key
 //! by key, and only the value with the highest precedence is parsed.
 
+mod defaults;
 mod explain;
+mod include;
 pub mod kube_proxy;
 pub mod lint;
 mod loops;
@@ -24,10 +26,12 @@ mod validate;
 use std::collections::HashMap;
 use std::path::PathBuf;
 
+pub use self::include::Files;
 use self::merge::Layers;
 pub use self::merge::Overrides;
 use self::service_defaults::Defaults;
-use crate::keys::{Error, Origin, Result, Section, Table, file};
+use crate::keys::expand::Environment;
+use crate::keys::{Error, Mistakes, Origin, Result, Section, Table, file};
 use crate::schema::{Desired, Name, Settings};
 use crate::text::read_bounded;
 
@@ -73,26 +77,30 @@ impl Sources {
         }
     }
 
-    /// Reads the bytes of the document, for [`load`](Self::load).
-    pub fn read(&self) -> Result<Vec<u8>> {
+    /// Reads the document and the files that it includes, for [`load`](Self::load).
+    pub fn read(&self) -> Result<Files> {
         match &self.document {
-            Document::None => Ok(Vec::new()),
-            Document::BuiltIn(text) => Ok(text.clone().into()),
-            Document::File(path) => read_bounded(path).map_err(|error| {
-                Error::new(&self.origin(), format!("cannot read the file: {error}"))
-            }),
+            Document::None => Ok(Files::default()),
+            Document::BuiltIn(text) => Ok(text.as_bytes().into()),
+            Document::File(path) => match read_bounded(path) {
+                Ok(main) => Ok(Files::follow(path, main)),
+                Err(error) => Err(Error::new(
+                    &self.origin(),
+                    format!("cannot read the file: {error}"),
+                )),
+            },
         }
     }
 
-    /// Lays the overrides over `document`, and validates the result.
-    pub fn load(&self, document: &[u8]) -> Result<Config> {
-        self.build(document, None)
+    /// Lays the overrides over `files`, and validates the result.
+    pub fn load(&self, files: &Files) -> Result<Config> {
+        self.build(files, None)
     }
 
     /// Loads as [`load`](Self::load) does, and also lists each effective value with its origin.
-    pub fn explain(&self, document: &[u8]) -> Result<(Config, String)> {
+    pub fn explain(&self, files: &Files) -> Result<(Config, String)> {
         let mut report = String::new();
-        Ok((self.build(document, Some(&mut report))?, report))
+        Ok((self.build(files, Some(&mut report))?, report))
     }
 
     /// Finds the admin socket for a command. It parses no other key, so that a mistake elsewhere in
@@ -101,7 +109,12 @@ impl Sources {
         let mut explicit = Table::default();
         let file = match self.overrides.settings.get("admin_socket") {
             Some(_) => Table::default(),
-            None => self.parse(&self.read()?)?.0,
+            None => {
+                let (files, env) = (self.read()?, Environment::new());
+                let mut table = self.parse(&files.main, &env)?.0;
+                let _ = files.join(&mut table, &env);
+                table
+            }
         };
         for key in ["admin_socket", "kubernetes"] {
             if let Some(value) = self.overrides.settings.get(key).or(file.get(key)) {
@@ -119,9 +132,13 @@ impl Sources {
         })
     }
 
-    fn parse(&self, document: &[u8]) -> Result<(Table, Option<kube_proxy::ProxyConfig>)> {
+    fn parse(
+        &self,
+        document: &[u8],
+        env: &Environment,
+    ) -> Result<(Table, Option<kube_proxy::ProxyConfig>)> {
         let path = self.path().map_or("(built in)".as_ref(), PathBuf::as_path);
-        let (mut table, config) = match file::parse(path, document, &|name| std::env::var(name)) {
+        let (mut table, config) = match file::parse(path, document, env) {
             Err(_) if kube_proxy::is_proxy_config(document) => {
                 let config = kube_proxy::read(path, document)?;
                 (config.settings.clone(), Some(config))
@@ -132,19 +149,30 @@ impl Sources {
         Ok((table, config))
     }
 
-    fn build(&self, document: &[u8], report: Option<&mut String>) -> Result<Config> {
+    fn build(&self, files: &Files, report: Option<&mut String>) -> Result<Config> {
         crate::certs::forget_system_trust();
-        let (file, kube_proxy) = self.parse(document)?;
+        let env = Environment::new();
+        let mut mistakes = Mistakes::default();
+        let (mut file, kube_proxy) = self.parse(&files.main, &env)?;
+        let is_whole = mistakes.note(files.join(&mut file, &env)).is_some();
         let file_is_empty = file.entries.is_empty() && kube_proxy.is_none();
         kube_proxy::refuse_unless_replacing(&file, &self.overrides, kube_proxy.is_some())?;
-        let layers = Layers::new(file, &self.overrides)?;
+        let mut layers = Layers::new(file, is_whole, &self.overrides, &mut mistakes);
         let mut warnings = Vec::new();
-        let settings = roles::settings(&layers.settings)?;
+        let settings = mistakes.note(roles::settings(&layers.settings));
         let mut startup_warnings =
             kube_proxy::startup_warnings(&layers.settings, &self.overrides, kube_proxy.as_ref());
         startup_warnings.extend(self.overrides.repeated_flags.iter().cloned());
         lint::of_settings(&layers.settings, &mut |warning| warnings.push(warning));
-        let desired = validate::build(&layers, &settings, &mut warnings)?;
+        // If the settings have a mistake, their defaults do to find those of the listeners.
+        let assumed = settings
+            .clone()
+            .map_or_else(|| Settings::parse(&Table::default()), Ok)?;
+        let desired = mistakes.note(validate::build(&mut layers, &assumed, &mut warnings));
+        if let Some(settings) = settings.as_ref().filter(|_| report.is_some()) {
+            mistakes.note(preflight::check_logs(settings, &layers.settings));
+        }
+        let (settings, desired) = mistakes.or(settings.zip(desired))?;
         let service_defaults = settings.kubernetes.map(|_| Defaults::new(&self.overrides));
         let service_defaults = service_defaults.transpose()?;
         if let Some(defaults) = &service_defaults {

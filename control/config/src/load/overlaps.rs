@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use ringway_lb::{Host, ListenAddress};
 
 use super::merge::Layers;
-use crate::keys::Result;
+use crate::keys::{Mistakes, Result};
 use crate::schema::{Desired, Name};
 use crate::text::quote;
 
@@ -16,6 +16,7 @@ pub(super) type Owners<'a> = HashMap<ListenAddress, &'a Name>;
 
 pub(super) fn assign<'a>(desired: &'a Desired, layers: &Layers) -> Result<Owners<'a>> {
     let mut owners = Owners::new();
+    let mut mistakes = Mistakes::default();
     for (name, listener) in &desired.listeners {
         let refuse = |cause| {
             layers.listeners[&**name]
@@ -47,12 +48,13 @@ pub(super) fn assign<'a>(desired: &'a Desired, layers: &Layers) -> Result<Owners
             {
                 let origin = layers.listeners[&***owner].origin_of("listen");
                 let owner = quote(owner);
-                return Err(refuse(format!(
+                mistakes.add(refuse(format!(
                     "{address} is taken by listener {owner} ({origin}); change one"
                 )));
+                break;
             }
             owners.insert(address, name);
         }
     }
-    Ok(owners)
+    mistakes.or(Some(owners))
 }

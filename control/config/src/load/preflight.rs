@@ -7,14 +7,13 @@ use ringway_host::process::LocalAddresses;
 use ringway_lb::{Host, Protocol};
 
 use super::Config;
-use crate::keys::{Error, Result};
-use crate::schema::{Bind, Hosts, Listen, LogDestination};
+use crate::keys::{Error, Mistakes, Result, Table};
+use crate::schema::{Bind, Hosts, Listen, LogDestination, Settings};
 use crate::text::quote;
 
 impl Config {
-    /// Checks the access log's folder and the HTTP servers' addresses. Returns the warnings.
+    /// Checks the HTTP servers' addresses. Returns the warnings.
     pub fn preflight(&self) -> Result<Vec<Error>> {
-        self.check_access_log()?;
         let mut warnings = Vec::new();
         for (key, binds) in [
             ("healthz_bind_address", &self.settings.healthz_bind_address),
@@ -37,24 +36,6 @@ impl Config {
         let cause = "is off, and --takeover needs it; name the running process's socket";
         let socket = self.settings.admin_socket.as_deref();
         socket.ok_or_else(|| self.explicit.error("admin_socket", cause))
-    }
-
-    fn check_access_log(&self) -> Result<()> {
-        let Some(LogDestination::File(path)) = &self.settings.access_log else {
-            return Ok(());
-        };
-        // A permission error is ignored, since `ringway run` may be started by another user.
-        let is_missing = |folder: &&Path| match folder.metadata() {
-            Ok(found) => !found.is_dir(),
-            Err(error) => error.kind() != std::io::ErrorKind::PermissionDenied,
-        };
-        let folder = path.parent().filter(|folder| *folder != Path::new(""));
-        let cause = match folder.filter(is_missing) {
-            Some(folder) => format!("there is no folder {}; create it", folder.display()),
-            None if path.is_dir() => format!("{} is a folder; name a file in it", path.display()),
-            None => return Ok(()),
-        };
-        Err(self.explicit.error("access_log", cause))
     }
 
     /// Describes the listener that has `bind`'s address, if there is one.
@@ -82,4 +63,27 @@ impl Config {
             quote(name)
         ))
     }
+}
+
+/// Checks that each log file has a folder to be created in.
+pub(super) fn check_logs(settings: &Settings, explicit: &Table) -> Result<()> {
+    // A permission error is ignored, since `ringway run` may be started by another user.
+    let is_missing = |folder: &&Path| match folder.metadata() {
+        Ok(found) => !found.is_dir(),
+        Err(error) => error.kind() != std::io::ErrorKind::PermissionDenied,
+    };
+    let mut mistakes = Mistakes::default();
+    for (key, destination) in settings.logs() {
+        let LogDestination::File(path) = destination else {
+            continue;
+        };
+        let folder = path.parent().filter(|folder| *folder != Path::new(""));
+        let cause = match folder.filter(is_missing) {
+            Some(folder) => format!("there is no folder {}; create it", folder.display()),
+            None if path.is_dir() => format!("{} is a folder; name a file in it", path.display()),
+            None => continue,
+        };
+        mistakes.add(explicit.error(key, cause));
+    }
+    mistakes.finish()
 }

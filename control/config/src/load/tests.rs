@@ -31,7 +31,7 @@ fn load(document: impl AsRef<[u8]>, flags: &[(&str, &str)]) -> Result<(Config, S
         overrides,
         document: Document::File("etc/r.toml".into()),
     }
-    .explain(document.as_ref())
+    .explain(&document.as_ref().into())
 }
 
 fn refusal(document: &str) -> String {
@@ -41,14 +41,14 @@ fn refusal(document: &str) -> String {
 #[test]
 fn a_flag_beats_the_file_key_by_key() {
     let file =
-        format!("drain_delay = '1s'\ndrain_timeout = '${{NOT_SET}}'\naccess_log = 'a.log'\n{WEB}");
+        format!("drain_delay = '1s'\ndrain_timeout = '${{NOT_SET}}'\noffload_pins = 'pins'\n{WEB}");
     let (config, report) = load(file, &[("drain_timeout", "3s")]).unwrap();
     assert_eq!(config.settings.drain_delay, Duration::from_secs(1));
     assert_eq!(config.settings.drain_timeout, Duration::from_secs(3));
     for (value, origin) in [
         ("drain_delay = \"1s\"", "# file etc/r.toml:1"),
         ("drain_timeout = \"3s\"", "# flag --drain_timeout"),
-        ("access_log = \"etc/a.log\"", "# file etc/r.toml:3"),
+        ("offload_pins = \"etc/pins\"", "# file etc/r.toml:3"),
         ("io = \"auto\"", "# default"),
     ] {
         assert!(

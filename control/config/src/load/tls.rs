@@ -2,22 +2,17 @@
 
 use ringway_lb::Protocol;
 
-use super::merge::Layers;
 use crate::certs::NO_SYSTEM_TRUST;
 use crate::keys::{Error, Result, Table};
-use crate::schema::{Check, Credentials, Kind, Listener, Pool};
+use crate::schema::{Check, Credentials, Listener, Pool};
 
 const NO_TCP: &str = "is for TCP, and there is only UDP here";
 
 pub(super) fn check_listener(
     listener: &Listener,
     table: &Table,
-    layers: &Layers,
     warn: &mut dyn FnMut(Error),
 ) -> Result<()> {
-    for pool in listener.sni.0.values() {
-        layers.require_pool(pool, table, "sni")?;
-    }
     let has_udp = listener.serves(Protocol::Udp);
     for (key, is_set) in [
         ("sni", !listener.sni.0.is_empty()),
@@ -36,7 +31,7 @@ pub(super) fn check_listener(
     if has_udp && listener.fallback().is_none() {
         return Err(table.error("sni", "cannot route UDP; add a `pool` for it"));
     }
-    warn_of_dates(&listener.tls, table, warn);
+    warn_of(&listener.tls, table, warn);
     Ok(())
 }
 
@@ -52,16 +47,17 @@ pub(super) fn check_pool(
         }
         warn(table.error("tls", "applies to TCP only; datagrams are not encrypted"));
     }
-    let lacks_trust = |check: &Check| check.kind == Kind::Https && check.trust.is_none();
+    let lacks_trust = |check: &Check| check.asks_for_tls() && check.trust.is_none();
     if pool.tls.is_none() && pool.health.as_deref().is_some_and(lacks_trust) {
         return Err(table.error("health", format!("ca: {NO_SYSTEM_TRUST}")));
     }
-    warn_of_dates(pool.tls.as_slice(), table, warn);
+    warn_of(pool.tls.as_slice(), table, warn);
     Ok(())
 }
 
-fn warn_of_dates(all: &[impl Credentials], table: &Table, warn: &mut dyn FnMut(Error)) {
-    for warning in all.iter().filter_map(|one| one.validity()?.warning()) {
+fn warn_of(all: &[impl Credentials], table: &Table, warn: &mut dyn FnMut(Error)) {
+    let dates = all.iter().filter_map(|one| one.validity()?.warning());
+    for warning in dates.chain(all.iter().filter_map(|one| one.ciphers().warning())) {
         warn(table.error("tls", warning));
     }
 }

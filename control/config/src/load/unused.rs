@@ -133,7 +133,7 @@ pub(super) fn listener(
     // The flag `--send-proxy` sets both the listener's key and the pool's. Equal origins are
     // therefore not an override.
     let overrides_header = |pool: &str| {
-        let own = layers.pools[pool].get("send_proxy");
+        let own = layers.pools.get(pool).and_then(|it| it.get("send_proxy"));
         own.is_some_and(|own| !own.is(&["auto"]) && own.origin != *table.origin_of("send_proxy"))
     };
     if listener.send_proxy.is_some() && listener.pools().all(overrides_header) {
@@ -163,22 +163,26 @@ pub(super) fn pool(
     }
     ineffective.extend(pool.ineffective_keys());
     let mut backends = pool.backends.iter();
-    if backends.all(|backend| backend.max_connections.is_none()) {
+    if pool.agent.is_none() && backends.all(|backend| backend.max_connections.is_none()) {
         ineffective.push(("queue_timeout", "`max_connections` on a backend"));
     }
     if !settings.notrack {
         ineffective.push(("conntrack", "`notrack`"));
     }
-    if pool.health.is_none() && users.iter().any(|user| user.mode == Mode::DirectReturn) {
+    if pool.health.is_none()
+        && pool.agent.is_none()
+        && users.iter().any(|user| user.mode == Mode::DirectReturn)
+    {
         ineffective.push(("source_address", "`health`, in `direct_return`"));
     }
     report::<Pool>(&ineffective, table, warn);
 }
 
-/// Warns once of each key that is set in `table` and listed in `ineffective`. That list pairs a key
+/// Warns once of each key that `table` sets itself and that is listed in `ineffective`. That list pairs a key
 /// with what it needs to have an effect.
 fn report<S: Section>(ineffective: &[(&str, &str)], table: &Table, warn: &mut dyn FnMut(Error)) {
-    for key in S::KEYS.iter().filter(|key| table.has(key.name)) {
+    let is_own = |name| table.get(name).is_some_and(|value| !value.is_inherited);
+    for key in S::KEYS.iter().filter(|key| is_own(key.name)) {
         if let Some((_, lacks)) = ineffective.iter().find(|(name, _)| *name == key.name) {
             warn(table.error(key.name, format!("has no effect without {lacks}")));
         }

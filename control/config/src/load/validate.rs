@@ -1,37 +1,58 @@
 //! Parses listeners and pools, and checks the rules that span several keys.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use ringway_lb::{Host, Protocol};
 
+use super::defaults::common_port;
 use super::merge::Layers;
 use super::{lint, loops, modes, overlaps, tls, unused};
 use crate::keys::parse::OFF;
-use crate::keys::{Data, Error, Result, ScopedIp, Section, Table, Value};
+use crate::keys::{Data, Error, Mistakes, Result, ScopedIp, Section, Table, Value};
 use crate::schema::{AnnounceMethod, Desired, Listen, Listener, Pool, Settings};
 
 const NO_TCP: &str = "is for TCP, and there is only UDP here; use `send_proxy_udp` on the listener";
 
+/// Gives each pool its defaults, which depend on its listeners, and parses everything.
 pub(super) fn build(
-    layers: &Layers,
+    layers: &mut Layers,
     settings: &Settings,
     warnings: &mut Vec<Error>,
 ) -> Result<Desired> {
     let mut desired = Desired::default();
+    let mut mistakes = Mistakes::default();
+    // The pools that have a listener with a mistake, so that not all of their users are known.
+    let mut in_doubt = HashSet::new();
     for (name, table) in &layers.listeners {
+        if mistakes.is_full() {
+            break;
+        }
         let place = |error: Error| error.within(name).within("listener");
+        for (key, pool) in named_pools(table) {
+            mistakes.note(layers.require_pool(pool, table, key).map_err(place));
+        }
         let listener = listener(table, layers, &mut |warning| warnings.push(place(warning)));
-        let listener = Arc::new(listener.map_err(place)?);
-        desired.listeners.insert(name.as_str().into(), listener);
-    }
-    let mut users: HashMap<&str, Vec<&Listener>> = HashMap::new();
-    for listener in desired.listeners.values() {
-        for pool in listener.pools() {
-            users.entry(pool).or_default().push(listener);
+        match mistakes.note(listener.map_err(place)) {
+            Some(listener) => drop(
+                desired
+                    .listeners
+                    .insert(name.as_str().into(), listener.into()),
+            ),
+            None => in_doubt.extend(named_pools(table).map(|(_, pool)| pool)),
         }
     }
-    for (name, table) in &layers.pools {
+    let mut users: HashMap<&str, Vec<(&Listener, &Table)>> = HashMap::new();
+    for (name, listener) in &desired.listeners {
+        for pool in listener.pools() {
+            let user = (&**listener, &layers.listeners[&**name]);
+            users.entry(pool).or_default().push(user);
+        }
+    }
+    for (name, table) in &mut layers.pools {
+        if mistakes.is_full() {
+            break;
+        }
         let namesake = layers.listeners.get(name);
         let is_from_to = namesake.is_some_and(|listener| listener.has("to"));
         let place = |error: Error| {
@@ -41,15 +62,40 @@ pub(super) fn build(
             let error = error.renamed("backends", "to");
             error.within(name).within("listener")
         };
+        if in_doubt.contains(name.as_str()) {
+            mistakes.note(Pool::parse(table).map_err(place));
+            continue;
+        }
         let users = users.remove(name.as_str()).unwrap_or_default();
+        layers.pool_defaults.apply(table, &users);
+        let users = Vec::from_iter(users.iter().map(|&(listener, _)| listener));
         let pool = pool(table, &users, settings, &mut |warning| {
             warnings.push(place(warning))
         });
-        let pool = Arc::new(pool.map_err(place)?);
-        desired.pools.insert(name.as_str().into(), pool);
+        if let Some(pool) = mistakes.note(pool.map_err(place)) {
+            desired.pools.insert(name.as_str().into(), pool.into());
+        }
     }
-    loops::check(&desired, &overlaps::assign(&desired, layers)?, layers)?;
+    warnings.extend(layers.listener_defaults.unused());
+    warnings.extend(layers.pool_defaults.unused());
+    let owners = mistakes.note(overlaps::assign(&desired, layers));
+    let owners = mistakes.or(owners)?;
+    // Without all files, a listener may lack its pool.
+    if layers.is_whole {
+        loops::check(&desired, &owners, layers)?;
+    }
     Ok(desired)
+}
+
+/// Lists the pools that a listener names, each with its key. It works whatever else is wrong.
+fn named_pools(listener: &Table) -> impl Iterator<Item = (&'static str, &str)> {
+    let routes = listener.get("sni").and_then(|sni| sni.table().ok());
+    let routes = routes.into_iter().flat_map(|routes| &routes.entries);
+    let fallback = listener.get("pool").map(|pool| ("pool", pool));
+    let all = fallback
+        .into_iter()
+        .chain(routes.map(|(_, pool)| ("sni", pool)));
+    all.filter_map(|(key, pool)| Some((key, pool.text().ok()?)))
 }
 
 fn listener(table: &Table, layers: &Layers, warn: &mut dyn FnMut(Error)) -> Result<Listener> {
@@ -62,10 +108,7 @@ fn listener(table: &Table, layers: &Layers, warn: &mut dyn FnMut(Error)) -> Resu
         let cause = "has no destination; add `to`, `pool` or `sni`";
         return Err(Error::new(&table.origin, cause));
     }
-    if table.has("pool") {
-        layers.require_pool(&listener.pool, table, "pool")?;
-    }
-    tls::check_listener(&listener, table, layers, warn)?;
+    tls::check_listener(&listener, table, warn)?;
     check_announce(&listener).map_err(|cause| table.error("announce", cause))?;
     if listener.send_proxy.is_some() && !listener.serves(Protocol::Tcp) {
         return Err(table.error("send_proxy", NO_TCP));
@@ -170,12 +213,8 @@ fn complete_check(pool: &mut Pool, table: &Table, users: &[&Listener]) -> Result
     let tcp = users.iter().find_map(|user| user.send_proxy);
     let udp = users.iter().find_map(|user| user.send_proxy_udp);
     check.set_traffic_header(pool.send_proxy.value().unwrap_or(tcp), udp);
-    let addresses = users.iter().flat_map(|user| &user.listen);
-    let mut ports = addresses.flat_map(|listen| listen.ports.clone());
-    check.traffic_port = ports
-        .next()
-        .filter(|&first| ports.all(|port| port == first));
-    let has_port = check.port.value().or(check.traffic_port).is_some();
+    check.traffic_port = common_port(users.iter().copied());
+    let has_port = check.names_port() || check.traffic_port.is_some();
     for backend in &pool.backends {
         if !has_port && backend.address.lacks_port() && backend.health_port.is_none() {
             let cause = format!("has no port to probe on {}; set `port`", backend.address);

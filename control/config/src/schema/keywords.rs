@@ -1,8 +1,5 @@
 //! The settings whose value is one word of a few.
 
-use std::fmt;
-use std::path::PathBuf;
-
 use tracing::Level;
 
 use crate::keys::parse::keywords;
@@ -54,19 +51,3 @@ keywords!(Level {
     "debug" => Level::DEBUG,
     "trace" => Level::TRACE,
 });
-
-/// Where the access log goes.
-#[derive(Clone, Debug, PartialEq)]
-pub enum LogDestination {
-    Stdout,
-    File(PathBuf),
-}
-
-impl fmt::Display for LogDestination {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Stdout => f.write_str("stdout"),
-            Self::File(path) => write!(f, "{}", path.display()),
-        }
-    }
-}

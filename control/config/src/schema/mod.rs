@@ -3,13 +3,17 @@
 
 mod address;
 mod address_pool;
+mod agent;
 pub(crate) mod bind;
 mod check;
+mod ciphers;
 mod cluster;
 mod keywords;
 mod listener;
+mod log;
 mod pool;
 pub(crate) mod settings;
+mod step;
 mod tls;
 
 use std::collections::BTreeMap;
@@ -17,12 +21,15 @@ use std::sync::Arc;
 
 pub use self::address::{Listen, Target, matches_selector};
 pub use self::address_pool::AddressPool;
+pub use self::agent::Agent;
 pub use self::bind::{Bind, Hosts};
-pub use self::check::{Check, Kind};
-pub use self::keywords::{AnnounceMethod, KubernetesRole, LogDestination, LogFormat, ServicePath};
+pub use self::check::{Check, Kind, RedisRole};
+pub use self::keywords::{AnnounceMethod, KubernetesRole, LogFormat, ServicePath};
 pub use self::listener::{Listener, Mode, OffloadMode, SourceOverride};
+pub use self::log::{LogDestination, Syslog, SyslogServer};
 pub use self::pool::{Backend, Encapsulation, Pool};
 pub use self::settings::{AfterTakeover, Settings};
+pub use self::step::{Pattern, Step};
 pub use self::tls::{BackendTls, Certificate, Credentials, Sni};
 
 /// The name of a listener or a pool.

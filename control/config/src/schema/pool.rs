@@ -8,7 +8,7 @@ use std::time::Duration;
 use ringway_lb::proxy_header::Version;
 use ringway_lb::{Balance, OnAllDown, OnLoss, PassiveHealth, PoolSettings, UdpOnRemoval};
 
-use super::{BackendTls, Check, Target};
+use super::{Agent, BackendTls, Check, Target};
 use crate::keys::parse::{
     self, Auto, duration, keyword, keywords, limit, number, or_auto, or_off, timeout,
 };
@@ -44,9 +44,11 @@ keys! {
         /// Ejects a backend that fails clients: off, or a table
         passive_health("TABLE") [Service]: Option<Passive> = "{ fall = 3, duration = \"10s\" }" =>
             or_off(|value| Passive::parse(value.table()?)),
-        /// The active check: off, tcp, http, https, udp, or a table such as
+        /// The active check: off, tcp, http, https, udp, mysql, postgresql, redis, smtp, dns, or a table such as
         /// '{ kind = "http", path = "/healthz" }'
         health("CHECK") [Direct, Service]: Option<Arc<Check>> = "off" => or_off(|value| Check::read(value).map(Arc::new)),
+        /// The agent that reports each backend's state and weight: off, a port, or a table
+        agent [Direct]: Option<Arc<Agent>> = "off" => or_off(|value| Agent::read(value).map(Arc::new)),
         /// The PROXY header for TCP backends, whatever the listener says
         send_proxy: Auto<Option<Version>> = "auto" => or_auto(or_off(keyword)),
         /// Encrypts TCP to the backends: off, true, or a table
@@ -79,6 +81,8 @@ keys! {
         weight: u32 = "1" => number(0, 65_535),
         /// Used only while no other backend is up.
         backup: bool = "false" => parse::boolean,
+        /// The address to probe, whatever the pool's check says.
+        health_address: Option<ScopedIp> = "none" => or_off(parse::ip),
         /// The port to probe, whatever the pool's check says.
         health_port: Option<u16> = "none" => or_off(parse::port),
         /// The most TCP connections and UDP flows at once.
@@ -126,7 +130,7 @@ impl Pool {
         } else {
             ineffective.push(("slow_start", "a `balance` other than \"first\""));
         }
-        if self.health.is_none() {
+        if self.health.is_none() && self.agent.is_none() {
             ineffective.extend([("on_backend_down", "`health`"), ("on_all_down", "`health`")]);
         }
         ineffective
@@ -198,6 +202,7 @@ impl Backend {
             address,
             weight: 1,
             backup: false,
+            health_address: None,
             health_port: None,
             max_connections: None,
         }

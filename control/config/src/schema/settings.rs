@@ -45,8 +45,10 @@ keys! {
         log_format("FORMAT"): LogFormat = "text" => keyword,
         /// The least that is logged: error, warn, info, debug or trace
         log_level("LEVEL"): Level = "info" => keyword,
-        /// Where each finished connection is recorded: off, stdout (or -), or a path (reopened on SIGHUP)
-        access_log("PATH"): Option<LogDestination> = "off" => or_off(destination),
+        /// Where the process log goes: stderr, stdout, a path, syslog:///dev/log or syslog://HOST:PORT
+        log_to("PLACE"): LogDestination = "stderr" => LogDestination::of_process_log,
+        /// Where each finished connection is recorded: off, stdout (or -), a path, or syslog as for --log-to
+        access_log("PATH"): Option<LogDestination> = "off" => or_off(LogDestination::of_access_log),
         /// The role in a Kubernetes cluster: off, node to serve Services on this host, or edge to be
         /// the load balancer for Services of class ringway/edge
         kubernetes("ROLE"): Option<KubernetesRole> = "off" => or_off(keyword),
@@ -127,6 +129,12 @@ impl Show for Marks {
 }
 
 impl Settings {
+    /// Lists the logs that are on, each with its key.
+    pub fn logs(&self) -> impl Iterator<Item = (&'static str, &LogDestination)> {
+        let access_log = self.access_log.iter().map(|log| ("access_log", log));
+        [("log_to", &self.log_to)].into_iter().chain(access_log)
+    }
+
     /// Whether this is a node that carries every Service by DNAT.
     pub(crate) fn never_proxies(&self) -> bool {
         self.kubernetes == Some(KubernetesRole::Node) && self.service_path == ServicePath::Kernel
@@ -216,14 +224,4 @@ fn mark_bits(value: &Value) -> Result<Marks> {
     };
     let marks = bits.ok().and_then(Marks::new);
     marks.ok_or_else(|| value.invalid("is not a 32-bit mask with three bits set, such as 0x70"))
-}
-
-fn destination(value: &Value) -> Result<LogDestination> {
-    if value.is(&["stdout", "-"]) {
-        return Ok(LogDestination::Stdout);
-    }
-    if value.is(&["true", "on", "yes", "stderr"]) {
-        return Err(value.invalid("is no destination; write stdout or a path"));
-    }
-    parse::path(value).map(LogDestination::File)
 }

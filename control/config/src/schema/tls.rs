@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use ringway_lb::tls::BackendTlsConfig;
 use rustls::pki_types::ServerName;
 
+use super::ciphers::{Ciphers, MinVersion};
 use crate::certs::{self, Client, ClientRule, Loaded, Pair, Server, Validity};
 use crate::keys::parse::{self, Auto, OFF, keyword, keywords, or_auto, or_off};
 use crate::keys::section::keys;
@@ -25,6 +26,10 @@ keys! {
         client_auth: ClientAuth = "required" => keyword,
         /// The application protocols on offer, the preferred one first.
         alpn: Vec<String> = "none" => alpn,
+        /// The oldest version of TLS that is spoken.
+        min_version: MinVersion = "1.2" => MinVersion::read,
+        /// The cipher suites on offer, the preferred one first.
+        ciphers: Ciphers = "auto" => Ciphers::read,
     }
     derived {
         loaded: Option<Loaded<Server>>,
@@ -43,6 +48,10 @@ keys! {
         cert: Option<PathBuf> = "none" => or_off(parse::path),
         /// Its key, unless that is in the same file.
         key: Auto<PathBuf> = "auto" => or_auto(parse::path),
+        /// The oldest version of TLS that is spoken.
+        min_version: MinVersion = "1.2" => MinVersion::read,
+        /// The cipher suites on offer, the preferred one first.
+        ciphers: Ciphers = "auto" => Ciphers::read,
     }
     derived {
         loaded: Option<Loaded<Client>>,
@@ -70,6 +79,8 @@ pub trait Credentials: Clone + PartialEq {
 
     /// Returns the validity of the certificate that we present.
     fn validity(&self) -> Option<&Validity>;
+
+    fn ciphers(&self) -> &Ciphers;
 }
 
 impl Certificate {
@@ -84,6 +95,7 @@ impl Certificate {
             if certificate.client_ca.is_none() && table.has("client_auth") {
                 return Err(table.error("client_auth", "needs `client_ca`"));
             }
+            check_ciphers(&certificate.ciphers, certificate.min_version, table)?;
             loaded(certificate, table)
         })?;
         if all.is_empty() {
@@ -111,12 +123,17 @@ impl Credentials for Certificate {
             .client_ca
             .as_deref()
             .map(|ca| ClientRule { ca, is_required });
-        self.loaded = Some(Server::load(pair, clients, &self.alpn)?);
+        let suites = self.ciphers.offered(self.min_version);
+        self.loaded = Some(Server::load(pair, clients, &self.alpn, suites.as_deref())?);
         Ok(())
     }
 
     fn validity(&self) -> Option<&Validity> {
         Some(&self.loaded.as_ref()?.validity)
+    }
+
+    fn ciphers(&self) -> &Ciphers {
+        &self.ciphers
     }
 }
 
@@ -136,6 +153,7 @@ impl BackendTls {
         if tls.cert.is_none() && tls.key.get().is_some() {
             return Err(table.error("key", "needs `cert`"));
         }
+        check_ciphers(&tls.ciphers, tls.min_version, table)?;
         loaded(tls, table)
     }
 
@@ -159,12 +177,22 @@ impl Credentials for BackendTls {
     fn load(&mut self) -> Result<(), certs::Error> {
         let key = self.key.path();
         let pair = self.cert.as_deref().map(|cert| Pair { cert, key });
-        self.loaded = Some(Client::load(self.verify, self.ca.as_deref(), pair)?);
+        let suites = self.ciphers.offered(self.min_version);
+        self.loaded = Some(Client::load(
+            self.verify,
+            self.ca.as_deref(),
+            pair,
+            suites.as_deref(),
+        )?);
         Ok(())
     }
 
     fn validity(&self) -> Option<&Validity> {
         self.loaded.as_ref()?.validity.as_ref()
+    }
+
+    fn ciphers(&self) -> &Ciphers {
+        &self.ciphers
     }
 }
 
@@ -226,6 +254,15 @@ impl Show for BackendTls {
     fn show(&self) -> String {
         self.show_inline(&[])
     }
+}
+
+fn check_ciphers(ciphers: &Ciphers, min_version: MinVersion, table: &Table) -> Result<()> {
+    if ciphers.are_all_below(min_version) {
+        let cause =
+            "names only suites of TLS 1.2, which `min_version` rules out; remove one of them";
+        return Err(table.error("ciphers", cause));
+    }
+    Ok(())
 }
 
 fn loaded<T: Credentials>(mut credentials: T, table: &Table) -> Result<T> {

@@ -9,6 +9,7 @@ use ringway_lb::stats::{BackendError, Direction, Histogram};
 use ringway_lb::{Affinity, Backend, Time};
 
 use super::family::{Families, pairs};
+use crate::health::AgentState;
 use crate::views::{BackendView, PoolView};
 
 pub(super) fn write(out: &mut Families<'_>, pools: &[Arc<PoolView>]) -> fmt::Result {
@@ -61,7 +62,7 @@ pub(super) fn write_backends(out: &mut Families<'_>, pools: &[Arc<PoolView>]) ->
         let mut family = out.family(name, help)?;
         each().try_for_each(|(labels, backend, view)| family.add(&labels, read(backend, view)))
     };
-    let help = "1 if it passes its active check, or has none";
+    let help = "1 unless its active check or its agent has it down";
     metric("backend_up", help, |_, view| (view.up == Some(true)).into())?;
     let help = "1 after `ringway drain`";
     metric("backend_draining", help, |_, view| view.drained.into())?;
@@ -103,6 +104,27 @@ pub(super) fn write_backends(out: &mut Families<'_>, pools: &[Arc<PoolView>]) ->
             family.add(&[pool, name, ("result", "pass")], state.passed)?;
             family.add(&[pool, name, ("result", "fail")], state.failed)?;
         }
+    }
+    let agents = || each().filter_map(|(labels, _, view)| Some((labels, view.agent.as_ref()?)));
+    let help = "Questions to the agent, by result";
+    let mut family = out.family("backend_agent_questions_total", help)?;
+    for ([pool, name], agent) in agents() {
+        let counts = |it: &AgentState| [("answered", it.answered), ("failed", it.failed)];
+        let counts = counts(&agent.lock());
+        for (result, count) in counts {
+            family.add(&[pool, name, ("result", result)], count)?;
+        }
+    }
+    let help = "The share of its weight that its agent gives it, or 0 while the agent drains it";
+    let mut family = out.family("backend_agent_weight_percent", help)?;
+    for (labels, agent) in agents() {
+        let advice = agent.lock().advice.clone();
+        let percent = if advice.drained {
+            0
+        } else {
+            advice.percent.unwrap_or(100)
+        };
+        family.add(&labels, percent.into())?;
     }
     let help = "Time taken to connect to a backend";
     let mut family =
