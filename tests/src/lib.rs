@@ -3,6 +3,7 @@
 //! A test is a function of a [`Lab`], marked `#[apply(both_engines)]` or `#[apply(one_engine)]`.
 //! Whatever is named `expect_*` waits for its condition, and panics if that does not come.
 
+pub mod browser;
 pub mod handover;
 mod harness;
 pub mod header;

@@ -20,6 +20,7 @@ const PAGE: &str = concat!(
     "<style>\n",
     include_str!("page/style.css"),
     "</style>\n<script type=\"module\">\n",
+    include_str!("page/dom.js"),
     include_str!("page/script.js"),
     "</script>\n"
 );

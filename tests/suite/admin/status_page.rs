@@ -1,5 +1,7 @@
 //! The page at `/`, in a real browser.
 
+mod using;
+
 use ringway_tests::http::Endpoint;
 use ringway_tests::peers::chromium;
 use ringway_tests::*;

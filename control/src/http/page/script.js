@@ -1,20 +1,22 @@
 // @ts-check
-// Polls status.json for one page of listeners. Every name reaches the document as a text node.
+// Polls status.json for one page of listeners. It runs in one module with dom.js.
 
 /**
  * @typedef {Record<string, number>} ByCause
  * @typedef {{bytes_to_backend: number, bytes_to_client: number, connections_active: number,
  *   connections_total: number, udp_flows_active?: number, udp_flows_total?: number}} Counts
  * @typedef {Counts & {name: string, address: string, state: string, weight: number, backup: boolean,
- *   drained: boolean, errors: ByCause, last_failure: ?{reason: string, age_seconds: number}}} Backend
- * @typedef {{name: string, balance: string, health: ?string, connections_queued: number,
+ *   drained: boolean, errors: ByCause, last_failure: ?{reason: string, age_seconds: number},
+ *   down_seconds: ?number, failing: ?{clients: number, age_seconds: number},
+ *   agent?: {weight_percent: number, down: ?string, error: ?string}}} Backend
+ * @typedef {{name: string, balance: string, health: ?string, listeners: number, connections_queued: number,
  *   backends_available: number, unresolved: Record<string, string>, backends: Backend[]}} Pool
  * @typedef {Counts & {name: string, listen: string[], path?: string, pool: ?string, sni?: Record<string, string>,
- *   connection_errors: ByCause, datagrams_dropped: ByCause}} Listener
+ *   max_connections: ?number, connection_errors: ByCause, datagrams_dropped: ByCause}} Listener
  * @typedef {Counts & {listeners: number, backends: number, backends_available: number,
  *   connection_errors: number, datagrams_dropped: number}} Totals
  * @typedef {{version: string, state: string, uptime_seconds: number, engine: string, workers: number,
- *   engine_fallback_reason: ?string, config: {last_reload_error: ?string, restart_needed: string[]},
+ *   engine_fallback_reason: ?string, config: {reloads_applied: number, last_reload_error: ?string, restart_needed: string[]},
  *   kubernetes: ?{from_state_file: boolean, last_updated: ?string},
  *   totals: Totals, listeners_matched: number, listeners: Listener[], pools: Pool[]}} Status
  * @typedef {{time: number, count: number, points: number[]}} Series
@@ -25,8 +27,10 @@ const FOLDED_BACKENDS = 8;
 const POLL_MS = 1000;
 const MAX_POINTS = 120;
 /** The CSS class of each state. Any other state is "bad". @type {Record<string, string>} */
-const TONES = { serving: "good", up: "good", draining: "warn", stopping: "warn", ejected: "warn", checking: "quiet",
-  removed: "quiet" };
+const TONES = { serving: "good", up: "good", draining: "warn", stopping: "warn", ejected: "warn", failing: "warn",
+  checking: "quiet", removed: "quiet" };
+/** The states of a backend, with the one that most needs attention first. */
+const URGENCY = ["down", "ejected", "failing", "checking", "draining", "removed", "up"];
 
 const byId = (/** @type {string} */ id) => /** @type {HTMLInputElement} */ (document.getElementById(id));
 /** The pools whose backends are all shown. @type {Set<string>} */
@@ -41,6 +45,12 @@ let offset = 0;
 /** Numbers the polls, so that an answer that was overtaken is ignored. */
 let latestPoll = 0;
 let timer = 0;
+/** The last answer. @type {Status | undefined} */
+let shown;
+/** When the first of the present run of polls failed. @type {Date | undefined} */
+let lostAt;
+/** Whether a listener may have left the totals since the last answer, with its counts. */
+let totalsHaveJumped = false;
 
 /** Fetches and shows the status, and schedules the next poll. */
 async function poll() {
@@ -54,24 +64,31 @@ async function poll() {
   });
   /** @type {?Status} */
   const status = await fetch(`status.json?${query}`, { signal: AbortSignal.timeout(5000) })
-    .then((response) => response.json())
+    .then((response) => (response.ok ? response.json() : null))
+    // A gateway may answer with JSON of its own.
+    .then((answer) => (answer?.totals && answer.listeners ? answer : null))
     .catch(() => null);
   if (thisPoll !== latestPoll) return;
   timer = setTimeout(poll, POLL_MS);
+  lostAt = status ? undefined : (lostAt ?? new Date());
   document.body.classList.toggle("stale", !status);
+  const since = lostAt?.toLocaleTimeString();
+  const notice = `Ringway has been unreachable since ${since}.${shown ? " These are its last figures." : ""}`;
+  update(byId("contact"), ...(status ? [] : [element("p", "notice bad", notice)]));
   if (!status) {
-    byId("state").replaceChildren(pill("unreachable"));
-    byId("notices").replaceChildren(element("p", "notice bad", "Ringway does not answer. These are its last figures."));
+    update(byId("state"), pill("unreachable"));
   } else if (offset > 0 && status.listeners.length === 0) {
-    turnTo(0);
+    turnTo(0, "replaceState");
   } else {
     show(status);
   }
 }
 
-/** Records the figures of `status`, and redraws the page. @param {Status} status */
+/** Records the figures of `status`, and updates the page. @param {Status} status */
 function show(status) {
   const { totals, config, listeners_matched: matched } = status;
+  totalsHaveJumped = !!shown && (totals.listeners < shown.totals.listeners || config.reloads_applied !== shown.config.reloads_applied);
+  shown = status;
   earlier = series;
   series = new Map();
   now = status.uptime_seconds;
@@ -82,34 +99,38 @@ function show(status) {
       status.kubernetes?.from_state_file ? status.kubernetes.last_updated : null],
     ["quiet", "Using epoll, because io_uring is not available", status.engine_fallback_reason],
   ].filter(([, , detail]) => detail);
-  const errors = rate("errors", totals.connection_errors + totals.datagrams_dropped);
+  const errors = rate("errors", totals.connection_errors + totals.datagrams_dropped, totalsHaveJumped);
   const overview = [
-    tile("New connections and flows", "blue", rate("begun", begun(totals)), (value) => `${short(value)}/s`),
+    tile("New connections and flows", "blue", rate("begun", begun(totals), totalsHaveJumped), (value) => `${short(value)}/s`),
     tile("Open now", "violet", level("open", active(totals)), short),
-    tile("Throughput", "good", rate("bytes", bytes(totals)), bitRate),
+    tile("Throughput", "good", rate("bytes", bytes(totals), totalsHaveJumped), bitRate),
     tile("Errors and drops", errors.some(Boolean) ? "bad" : "quiet", errors, (value) => `${short(value)}/s`),
   ];
   const pools = new Map(status.pools.map((pool) => [pool.name, pool]));
-  const cards = status.listeners.map((listener) => {
-    const names = new Set([...(listener.pool ? [listener.pool] : []), ...Object.values(listener.sni ?? {})]);
-    return card(listener, [...names].flatMap((name) => pools.get(name) ?? []));
-  });
+  const listed = new Set(status.listeners.flatMap(poolsOf));
+  const cards = [
+    ...status.listeners.map((listener) => card(listener, poolsOf(listener).flatMap((name) => pools.get(name) ?? []))),
+    ...status.pools.filter((pool) => !listed.has(pool.name)).map(poolCard),
+  ];
 
-  // Redrawing would clear the selection of someone who is copying an address.
-  if (document.activeElement !== byId("match") && getSelection()?.type === "Range") return;
-  const focused = document.activeElement?.id;
-  byId("state").replaceChildren(pill(status.state));
-  byId("about").textContent =
+  update(byId("state"), pill(status.state));
+  update(byId("about"), new Text(
     `v${status.version} · ${status.engine} · ${counted(status.workers, "worker")} · up ${duration(now)} · ` +
-    `${totals.backends_available.toLocaleString("en")} of ${counted(totals.backends, "backend")} available`;
-  byId("notices").replaceChildren(...notices.map(([tone, what, detail]) => element("p", `notice ${tone}`, `${what}: ${detail}`)));
-  byId("overview").replaceChildren(...overview);
-  byId("listeners").replaceChildren(...(cards.length ? cards : [element("p", "quiet", "No listener matches.")]));
-  const isPaged = matched > PAGE_SIZE;
-  byId("count").textContent = (isPaged ? `${offset + 1}–${offset + cards.length} of ` : "") + counted(matched, "listener");
-  Object.assign(byId("previous"), { hidden: !isPaged, disabled: offset === 0 });
-  Object.assign(byId("next"), { hidden: !isPaged, disabled: offset + PAGE_SIZE >= matched });
-  if (focused) document.getElementById(focused)?.focus({ preventScroll: true });
+    `${totals.backends_available.toLocaleString("en")} of ${counted(totals.backends, "backend")} available`));
+  update(byId("notices"), ...notices.map(([tone, what, detail]) => element("p", `notice ${tone}`, `${what}: ${detail}`)));
+  update(byId("overview"), ...overview);
+  update(byId("listeners"), ...(cards.length ? cards : [element("p", "quiet", "No listener matches.")]));
+  for (const place of document.querySelectorAll(".paging")) update(place, ...paging(status.listeners.length, matched));
+}
+
+/** Builds the count of listeners, and the buttons for the other pages. @param {number} listed @param {number} matched */
+function paging(listed, matched) {
+  if (matched <= PAGE_SIZE && offset === 0) return [element("span", "quiet", counted(matched, "listener"))];
+  const button = (/** @type {string} */ label, /** @type {number} */ to, /** @type {boolean} */ isUseful) =>
+    having(element("button", "", label), { type: "button", "data-offset": `${to}`, ...(isUseful ? {} : { disabled: "" }) });
+  return [element("span", "quiet", `${offset + 1}–${offset + listed} of ${counted(matched, "listener")}`),
+    button("Previous", Math.max(0, offset - PAGE_SIZE), offset > 0),
+    button("Next", offset + PAGE_SIZE, offset + PAGE_SIZE < matched)];
 }
 
 /**
@@ -127,9 +148,11 @@ function card(listener, pools) {
     element("div", "measure", element("b", "", value), element("span", "quiet", label));
   const arrivals = rate(`begun ${listener.name}`, begun(listener));
   const throughput = rate(`bytes ${listener.name}`, bytes(listener));
-  const [first, ...others] = pools.map((pool) => section(listener, pool));
+  const [first, ...others] = pools.map((pool) => section(pool, listener));
+  const isFull = listener.connections_active >= (listener.max_connections ?? Infinity);
   const head = element("div", "head",
     element("div", "", element("h2", "", listener.name), element("code", "", listener.listen.join("  ")),
+      isFull ? element("span", "pill bad", `full: max_connections is ${listener.max_connections}`) : "",
       listener.path ? element("div", "quiet", `${listener.path} path`) : "", first?.about ?? ""),
     measure(short(active(listener)), "open"),
     measure(latest(arrivals, short), "new/s"),
@@ -137,76 +160,88 @@ function card(listener, pools) {
     chart(throughput, "good"));
 
   const errors = [causes(listener.connection_errors, "Connection errors: "), causes(listener.datagrams_dropped, "Datagrams dropped: ")];
-  return element("article", "card", head, ...(first?.body ?? []),
+  return keyed(`listener ${listener.name}`, element("article", "card", head, ...(first?.body ?? []),
     ...others.flatMap(({ about, body }) => [element("div", "foot", about), ...body]),
-    ...errors.filter(Boolean).map((text) => element("div", "foot quiet", text)));
+    ...errors.filter(Boolean).map((text) => element("div", "foot quiet", text))));
 }
 
-/** Builds the part of a listener's card that shows one of its pools. @param {Listener} listener @param {Pool} pool */
-function section(listener, pool) {
-  const check = pool.health ? `${pool.health} check` : "no active check";
-  const all = pool.backends.filter((backend) => backend.state !== "removed").length;
-  const tone = pool.backends_available === 0 ? "bad" : pool.backends_available < all ? "warn" : "good";
-  const names = Object.entries(listener.sni ?? {}).filter(([, to]) => to === pool.name).map(([name]) => name);
-  if (listener.sni && listener.pool === pool.name) names.push("other names");
-  const purpose = names.length ? ` for ${names.join(", ")}` : "";
-  const about = element("div", "quiet", `pool ${pool.name}${purpose} · ${pool.balance} · ${check} · `);
-  about.append(element("span", tone, `${pool.backends_available} of ${all} available`));
-  if (pool.connections_queued) about.append(element("span", "warn", ` · ${pool.connections_queued} queued`));
+/** Builds the card of a pool that no listener has. @param {Pool} pool */
+function poolCard(pool) {
+  const { about, body } = section(pool);
+  const head = element("div", "head", element("div", "", element("h2", "", pool.name), element("code", "", "no listener"), about));
+  return keyed(`pool ${pool.name}`, element("article", "card", head, ...body));
+}
 
-  const isFolded = pool.backends.length > FOLDED_BACKENDS && !unfolded.has(pool.name);
-  const unhealthyFirst = () => [...pool.backends].sort((a, b) => Number(a.state === "up") - Number(b.state === "up"));
-  const shown = isFolded ? unhealthyFirst().slice(0, FOLDED_BACKENDS) : pool.backends;
+/** Builds the part of a card that shows one pool. @param {Pool} pool @param {Listener} [listener] */
+function section(pool, listener) {
+  const check = pool.health ? `${pool.health} check` : "no active check";
+  const members = pool.backends.filter((backend) => backend.state !== "removed");
+  const tone = pool.backends_available === 0 ? "bad" : members.some((backend) => stateOf(backend) !== "up") ? "warn" : "good";
+  const names = Object.entries(listener?.sni ?? {}).filter(([, to]) => to === pool.name).map(([name]) => name);
+  if (listener?.sni && listener.pool === pool.name) names.push("other names");
+  const purpose = names.length ? ` for ${names.join(", ")}` : "";
+  const about = keyed(pool.name, element("div", "quiet", `pool ${pool.name}${purpose} · ${pool.balance} · ${check} · `,
+    element("span", tone, `${pool.backends_available} of ${members.length} available`),
+    pool.connections_queued ? element("span", "warn", ` · ${pool.connections_queued} queued`) : "",
+    pool.listeners > 1 ? ` · shared: its rows count the traffic of ${pool.listeners} listeners` : ""));
+
+  const isLong = pool.backends.length > FOLDED_BACKENDS;
+  const isFolded = isLong && !unfolded.has(pool.name);
   const headings = ["Backend", "State", "Weight", "Open", "New/s", "Throughput", "", "Last failure"];
   const table = element("table", "",
     element("tr", "", ...headings.map((heading) => element("th", "", heading))),
-    ...shown.map((backend) => row(pool, backend)));
+    ...(isFolded ? mostTelling(pool.backends) : pool.backends).map((backend) => row(pool, backend)));
+  const fold = element("button", "", isFolded ? `Show all ${pool.backends.length} backends` : "Show fewer");
 
-  const body = [element("div", "rows", table),
-    ...(pool.backends.length > FOLDED_BACKENDS ? [element("div", "foot", foldButton(listener, pool, isFolded))] : []),
+  const body = [keyed(`rows ${pool.name}`, element("div", "rows", table)),
+    ...(isLong ? [keyed(`fold ${pool.name}`, element("div", "foot", having(fold, { "data-fold": pool.name })))] : []),
     ...Object.entries(pool.unresolved).map(([name, why]) => element("div", "foot bad", `${name} does not resolve: ${why}`))];
   return { about, body };
 }
 
+/** Chooses the rows of a folded pool: those searched for, then the worst. They keep their order. @param {Backend[]} backends */
+function mostTelling(backends) {
+  const text = byId("match").value.trim().toLowerCase();
+  const isFound = (/** @type {Backend} */ { name, address }) => !!text && `${name}\n${address}`.toLowerCase().includes(text);
+  const rank = (/** @type {Backend} */ backend) => (isFound(backend) ? 0 : URGENCY.length) + URGENCY.indexOf(stateOf(backend));
+  const chosen = new Set([...backends].sort((a, b) => rank(a) - rank(b)).slice(0, FOLDED_BACKENDS));
+  return backends.filter((backend) => chosen.has(backend));
+}
+
 /** Builds a backend's table row. @param {Pool} pool @param {Backend} backend */
 function row(pool, backend) {
-  const key = JSON.stringify([pool.name, backend.name]);
+  const key = JSON.stringify([pool.name, backend.name, backend.address]);
   const throughput = rate(`backend bytes ${key}`, bytes(backend));
   const marks = [!backend.name.endsWith(backend.address) && backend.address, backend.backup && "backup",
     backend.drained && backend.state !== "draining" && "drained"];
-  const failure = backend.last_failure;
-  const failures = [failure && `${failure.reason}, ${duration(failure.age_seconds)} ago`, causes(backend.errors, "")];
-  const cells = [
-    element("span", "", `${backend.name} `, element("code", "", marks.filter(Boolean).join(" · "))),
-    pill(backend.state),
-    `${backend.weight}`,
-    short(active(backend)),
-    latest(rate(`backend begun ${key}`, begun(backend)), short),
-    latest(throughput, bitRate),
-    chart(throughput, "blue"),
-    element("span", ["down", "ejected"].includes(backend.state) ? "bad" : "quiet", failures.filter(Boolean).join(" · ") || "–"),
-  ];
-  return element("tr", "", ...cells.map((cell) => element("td", "", cell)));
+  const { last_failure: failure, failing, agent, down_seconds: downFor } = backend;
+  const failures = [downFor != null && `down for ${duration(downFor)}`, agent?.down,
+    failure && (backend.state === "down" && !agent?.down ? failure.reason : `${failure.reason}, ${duration(failure.age_seconds)} ago`),
+    failing && `failed its last ${failing.clients > 1 ? counted(failing.clients, "client") : "client"}, ${duration(failing.age_seconds)} ago`,
+    agent?.error && `agent: ${agent.error}`, causes(backend.errors, "")];
+  const state = stateOf(backend);
+  const share = agent && agent.weight_percent !== 100 ? ` × ${agent.weight_percent}%` : "";
+  const figure = (/** @type {string} */ label, /** @type {string} */ value) => having(element("td", "", value), { "data-label": label });
+  return keyed(key, element("tr", "",
+    element("td", "", `${backend.name} `, element("code", "", marks.filter(Boolean).join(" · "))),
+    element("td", "", pill(state)),
+    figure("weight", `${backend.weight}${share}`),
+    figure("open", short(active(backend))),
+    figure("new/s", latest(rate(`backend begun ${key}`, begun(backend)), short)),
+    figure("", latest(throughput, bitRate)),
+    element("td", "", chart(throughput, "blue")),
+    element("td", ["down", "ejected", "failing"].includes(state) ? "bad" : "quiet", failures.filter(Boolean).join(" · "))));
 }
 
 /**
- * Builds the button that shows or hides the rest of a long pool.
- * @param {Listener} listener @param {Pool} pool @param {boolean} isFolded
+ * Records a counter, and returns the history of its growth per second. A counter that has fallen or
+ * jumped gives no point, since its growth is not known.
+ * @param {string} key @param {number} count
  */
-function foldButton(listener, pool, isFolded) {
-  const button = element("button", "", isFolded ? `Show all ${pool.backends.length} backends` : "Show fewer");
-  button.id = `fold ${JSON.stringify([listener.name, pool.name])}`;
-  button.onclick = () => {
-    if (!unfolded.delete(pool.name)) unfolded.add(pool.name);
-    poll();
-  };
-  return button;
-}
-
-/** Records a counter, and returns the history of its growth per second. @param {string} key @param {number} count */
-function rate(key, count) {
-  // A counter falls when a listener is removed.
-  return track(key, count, (last) => (last ? [Math.max(0, count - last.count) / (now - last.time)] : []));
+function rate(key, count, hasJumped = false) {
+  const last = earlier.get(key);
+  if (last && now >= last.time && (hasJumped || count < last.count)) series.set(key, { ...last, time: now, count });
+  return track(key, count, (last) => (last ? [(count - last.count) / (now - last.time)] : []));
 }
 
 /** Records a gauge, and returns its history. @param {string} key @param {number} value */
@@ -232,11 +267,8 @@ function track(key, count, sample) {
 
 /** Draws a sparkline, with the newest point on the right. @param {number[]} points @param {string} tone */
 function chart(points, tone) {
-  const shape = (/** @type {string} */ tag, /** @type {Record<string, string>} */ attributes) => {
-    const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
-    for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-    return node;
-  };
+  const shape = (/** @type {string} */ tag, /** @type {Record<string, string>} */ attributes) =>
+    having(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes);
   const svg = shape("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none", class: tone, "aria-hidden": "true" });
   if (points.length < 2) return svg;
   const step = 100 / Math.max(points.length - 1, 20);
@@ -247,18 +279,9 @@ function chart(points, tone) {
   return svg;
 }
 
-/**
- * Builds an element. A string among the children becomes a text node.
- * @param {string} tag @param {string} className @param {(Node | string)[]} children
- */
-function element(tag, className, ...children) {
-  const node = document.createElement(tag);
-  if (className) node.className = className;
-  node.append(...children);
-  return node;
-}
-
 const pill = (/** @type {string} */ state) => element("span", `pill ${TONES[state] ?? "bad"}`, state);
+const stateOf = (/** @type {Backend} */ backend) => (backend.state === "up" && backend.failing ? "failing" : backend.state);
+const poolsOf = (/** @type {Listener} */ { pool, sni }) => [...new Set([...(pool ? [pool] : []), ...Object.values(sni ?? {})])];
 const begun = (/** @type {Counts} */ counts) => counts.connections_total + (counts.udp_flows_total ?? 0);
 const active = (/** @type {Counts} */ counts) => counts.connections_active + (counts.udp_flows_active ?? 0);
 const bytes = (/** @type {Counts} */ counts) => counts.bytes_to_backend + counts.bytes_to_client;
@@ -291,14 +314,41 @@ function duration(seconds) {
   return `${Math.floor(seconds / size)} ${unit}`;
 }
 
-/** Shows the page that starts at the listener with this index. @param {number} first */
-function turnTo(first) {
+/**
+ * Shows the page that starts at the listener with this index, and puts the view in the address.
+ * @param {number} first @param {"pushState" | "replaceState"} record
+ */
+function turnTo(first, record) {
   offset = first;
+  const view = { match: byId("match").value, problems: byId("problems").checked ? "true" : "", offset: first ? `${first}` : "" };
+  const address = new URL(location.href);
+  address.search = `${new URLSearchParams(Object.entries(view).filter(([, value]) => value))}`;
+  history[record](null, "", address);
+  poll();
+}
+
+/** Shows the view that the address names. */
+function followAddress() {
+  const view = new URLSearchParams(location.search);
+  byId("match").value = view.get("match") ?? "";
+  byId("problems").checked = view.get("problems") === "true";
+  offset = Number(view.get("offset")?.match(/^\d{1,9}$/)?.[0] ?? 0);
   poll();
 }
 
 byId("toolbar").onsubmit = (event) => event.preventDefault();
-byId("toolbar").oninput = () => turnTo(0);
-byId("previous").onclick = () => turnTo(Math.max(0, offset - PAGE_SIZE));
-byId("next").onclick = () => turnTo(offset + PAGE_SIZE);
-poll();
+byId("match").oninput = () => turnTo(0, "replaceState");
+byId("problems").oninput = () => turnTo(0, "pushState");
+document.onclick = ({ target }) => {
+  if (!(target instanceof HTMLButtonElement)) return;
+  const { fold, offset: first } = target.dataset;
+  if (first) {
+    if (target.closest("footer")) byId("toolbar").scrollIntoView();
+    turnTo(Number(first), "pushState");
+  } else if (fold) {
+    if (!unfolded.delete(fold)) unfolded.add(fold);
+    if (shown) show(shown);
+  }
+};
+onpopstate = followAddress;
+followAddress();
