@@ -40,6 +40,7 @@ mod proxy_protocol {
 
 mod tls {
     mod backends;
+    mod ciphers;
     mod files;
     mod peers;
     mod routing;
@@ -48,6 +49,7 @@ mod tls {
 }
 
 mod pools {
+    mod agents;
     mod balancing;
     mod checks;
     mod failures;
@@ -73,6 +75,7 @@ mod admin {
     mod restarts;
     mod rotation;
     mod status_page;
+    mod syslog;
     mod under_load;
     mod watching;
 }
@@ -99,7 +102,10 @@ mod config {
     mod commands;
     mod file;
     mod hints;
+    mod include;
+    mod inheritance;
     mod precedence;
+    mod secrets;
     mod warnings;
     mod zones;
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ringway_config::keys::{self, Error};
-use ringway_config::load::{Config, Sources};
+use ringway_config::load::{Config, Files, Sources};
 use ringway_config::schema::{Change, Listen, Listener, Settings};
 use ringway_config::text::counted;
 use ringway_host::blocking::BlockingPool;
@@ -35,8 +35,8 @@ const LOAD_TIMEOUT: Duration = Duration::from_secs(120);
 
 static LOADS: BlockingPool = BlockingPool::new("config", 4);
 
-/// The file's bytes, or the error from reading it.
-type FileContents = keys::Result<Vec<u8>>;
+/// The files' bytes, or the error from reading the main one.
+type FileContents = keys::Result<Files>;
 
 pub(super) struct Reloader<'a> {
     process: &'a Process,
@@ -53,7 +53,7 @@ impl<'a> Reloader<'a> {
         process: &'a Process,
         sources: Sources,
         config: &Config,
-        document: Vec<u8>,
+        document: Files,
         signals: ReloadSignals,
     ) -> Self {
         Self {
@@ -401,21 +401,26 @@ impl<'a> Reloader<'a> {
         }
     }
 
-    /// Opens the access log again under its path, as log rotation needs.
+    /// Opens both logs again under their paths, as log rotation needs.
     async fn reopen_logs(&self) -> Result<CommandResult, CommandError> {
-        let Some(destination) = self.process.settings.borrow().access_log.clone() else {
-            return Ok(CommandResult::new("there is no access log to reopen"));
-        };
-        let file = log::LogFile::open(&destination).await.map_err(|error| {
-            let cause = format!(
-                "cannot reopen {destination}, so the access log stays where it was: {error}"
-            );
-            warn!("{cause}");
-            CommandError::Runtime(cause)
-        })?;
-        self.process.state.access_log.write_to(Some(file));
-        info!("reopened {destination}");
-        Ok(CommandResult::new(format!("reopened {destination}")))
+        let Settings { log_to, access_log, .. } = self.process.settings.borrow().clone();
+        let mut failures = Vec::new();
+        if let Err(error) = log::reopen(&log_to).await {
+            failures.push(format!("cannot reopen {log_to}, so the log stays where it was: {error}"));
+        }
+        if let Some(destination) = access_log {
+            match log::LogFile::open(&destination).await {
+                Ok(file) => self.process.state.access_log.write_to(Some(file)),
+                Err(error) => failures.push(format!("cannot reopen {destination}, so the access log stays where it was: {error}")),
+            }
+        }
+        if failures.is_empty() {
+            info!("reopened the logs");
+            return Ok(CommandResult::new("reopened the logs"));
+        }
+        let cause = failures.join("; ");
+        warn!("{cause}");
+        Err(CommandError::Runtime(cause))
     }
 }
 
