@@ -165,7 +165,7 @@ pub(crate) enum Command {
         #[command(flatten)]
         process: Process,
     },
-    /// Have it open its log file again, after rotation; SIGUSR1 does the same
+    /// Have it open its log files again, after rotation; SIGUSR1 does the same
     ReopenLogs(Process),
     /// Have it start its binary anew with --takeover, and wait for the result
     Upgrade(Process),

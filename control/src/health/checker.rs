@@ -319,6 +319,7 @@ mod tests {
             let probe = Probe {
                 check: Arc::new(check),
                 endpoint: crate::health::Endpoint {
+                    socket_path: None,
                     address: ([127, 0, 0, 1], 80).into(),
                     source: None,
                     mark: 0,

@@ -1,6 +1,5 @@
 //! Runs the program of a `command` check.
 
-use std::net::SocketAddr;
 use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;
 use std::{env, io};
@@ -14,6 +13,7 @@ use tokio::net::unix::pipe::Receiver;
 use tokio::process::{Child, Command};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
+use super::endpoint::Endpoint;
 use super::io::{MAX_ANSWER_BYTES, ProbeError};
 
 static TURNS: Semaphore = Semaphore::const_new(32);
@@ -37,10 +37,10 @@ pub(crate) fn kill_commands() {
 }
 
 /// Runs the program to its end. Dropping the future kills it, and whatever it has started.
-pub(super) async fn run(check: &Check, address: SocketAddr) -> Result<(), ProbeError> {
+pub(super) async fn run(check: &Check, endpoint: &Endpoint) -> Result<(), ProbeError> {
     let (reader, writer) = io::pipe()?;
     let mut reader = Receiver::from_owned_fd(reader.into())?;
-    let mut child = spawn(check, address, writer)?;
+    let mut child = spawn(check, endpoint, writer)?;
     let group = child
         .id()
         .and_then(|id| Pid::from_raw(id as i32))
@@ -73,16 +73,17 @@ pub(super) async fn run(check: &Check, address: SocketAddr) -> Result<(), ProbeE
     Err(ProbeError::Backend(reason).with_reply(check, &output))
 }
 
-fn spawn(check: &Check, address: SocketAddr, output: io::PipeWriter) -> Result<Child, ProbeError> {
+fn spawn(check: &Check, endpoint: &Endpoint, output: io::PipeWriter) -> Result<Child, ProbeError> {
     if TURNS.is_closed() {
         return Err(ProbeError::Local(io::Error::other("the process is ending")));
     }
-    let (ip, port) = (
-        ScopedIp::from(address).to_string(),
-        address.port().to_string(),
-    );
+    let address = match &endpoint.socket_path {
+        Some(path) => path.display().to_string(),
+        None => ScopedIp::from(endpoint.address).to_string(),
+    };
+    let port = endpoint.address.port().to_string();
     let words = check.command.iter().map(|word| word.expose());
-    let mut words = words.map(|word| word.replace("{address}", &ip).replace("{port}", &port));
+    let mut words = words.map(|word| word.replace("{address}", &address).replace("{port}", &port));
     let mut command = Command::new(words.next().unwrap_or_default());
     // After `env_clear`, the standard library would fork the whole process to search `PATH`.
     for (name, _) in env::vars_os().filter(|(name, _)| name != "PATH") {
@@ -90,7 +91,7 @@ fn spawn(check: &Check, address: SocketAddr, output: io::PipeWriter) -> Result<C
     }
     command
         .args(words)
-        .env("RINGWAY_BACKEND_ADDRESS", &ip)
+        .env("RINGWAY_BACKEND_ADDRESS", &address)
         .env("RINGWAY_BACKEND_PORT", &port)
         .stdin(Stdio::null())
         .stdout(output.try_clone()?)

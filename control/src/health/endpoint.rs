@@ -2,15 +2,17 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
 
 use ringway_lb::Protocol;
 use ringway_lb::proxy_header::{Addresses, Tlvs, Version, encode, encode_local};
 use rustix::io::Errno;
 use socket2::{Domain, Socket, Type};
 use tokio::io::AsyncWriteExt;
-use tokio::net::{TcpSocket, TcpStream, UdpSocket};
+use tokio::net::{TcpSocket, UdpSocket, UnixStream};
 
-use super::io::ProbeError;
+use super::io::{Connection, ProbeError};
 use super::sys;
 use crate::dns::has_route;
 
@@ -18,6 +20,8 @@ use crate::dns::has_route;
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Endpoint {
     pub(crate) address: SocketAddr,
+    /// The Unix socket to connect to, in place of `address`.
+    pub(crate) socket_path: Option<Arc<Path>>,
     /// The source address to bind, with port 0.
     pub(crate) source: Option<SocketAddr>,
     /// The `SO_MARK` that client traffic uses, so that probes bypass conntrack too. Otherwise a
@@ -29,7 +33,10 @@ pub(crate) struct Endpoint {
 
 impl Endpoint {
     /// Connects, and sends the PROXY header if there is one.
-    pub(super) async fn connect(&self) -> Result<TcpStream, ProbeError> {
+    pub(super) async fn connect(&self) -> Result<Connection, ProbeError> {
+        if let Some(path) = &self.socket_path {
+            return self.connect_unix(path).await;
+        }
         let socket = TcpSocket::from_std_stream(self.socket(Type::STREAM)?.into());
         let mut stream = socket.connect(self.address).await.map_err(|error| {
             // `EADDRNOTAVAIL` means either that no port is left, or that this host has no address
@@ -48,13 +55,31 @@ impl Endpoint {
         };
         self.reject_self_connection(addresses.source)?;
         let header = match self.header {
-            None => return Ok(stream),
+            None => return Ok(Box::new(stream)),
             Some(Version::V2) => encode_local(Version::V2),
             // PROXY protocol v1 has no LOCAL command, and not every server accepts UNKNOWN.
             Some(Version::V1) => encode(Version::V1, Protocol::Tcp, addresses, &Tlvs::default()),
         };
         stream.write_all(&header).await?;
-        Ok(stream)
+        Ok(Box::new(stream))
+    }
+
+    async fn connect_unix(&self, path: &Path) -> Result<Connection, ProbeError> {
+        let mut stream = UnixStream::connect(path)
+            .await
+            .map_err(|error| match error.kind() {
+                io::ErrorKind::WouldBlock => {
+                    ProbeError::Backend("the socket's backlog is full".to_owned())
+                }
+                io::ErrorKind::NotFound => {
+                    ProbeError::Backend("the socket does not exist".to_owned())
+                }
+                _ => error.into(),
+            })?;
+        stream
+            .write_all(&self.header.map(encode_local).unwrap_or_default())
+            .await?;
+        Ok(Box::new(stream))
     }
 
     /// Makes a connected UDP socket. The caller puts the PROXY header in each datagram.

@@ -73,6 +73,9 @@ pub(super) trait Stream: AsyncRead + AsyncWrite + Unpin {}
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Stream for S {}
 
+/// A TCP connection or a Unix one.
+pub(super) type Connection = Box<dyn Stream + Send>;
+
 impl<'a, S: Stream> Dialogue<'a, S> {
     pub(super) fn new(check: &'a Check, stream: &'a mut S) -> Self {
         Self {

@@ -38,7 +38,7 @@ impl Hash for Probe {
             self.endpoint.mark,
         )
             .hash(state);
-        (&self.name, &self.server_name).hash(state);
+        (&self.name, &self.server_name, &self.endpoint.socket_path).hash(state);
         (check.kind, check.interval, check.timeout).hash(state);
         (check.rise, check.fall).hash(state);
         (&check.method, &check.path, &check.host.0, &check.status).hash(state);
@@ -62,7 +62,7 @@ impl Probe {
                 return deadline.limit("the DNS answer", query).await;
             }
             Kind::Command => {
-                let run = command::run(&self.check, self.endpoint.address);
+                let run = command::run(&self.check, &self.endpoint);
                 return deadline.limit("the command", run).await;
             }
             _ => {}
@@ -112,6 +112,7 @@ impl Probe {
         let configured = self.check.host.0.as_ref().or(self.server_name.as_ref());
         match (configured, &self.name) {
             (Some(host), _) => host.clone(),
+            _ if self.endpoint.socket_path.is_some() => "localhost".to_owned(),
             (None, Some(name)) => format!(
                 "{}:{}",
                 name.trim_end_matches('.'),

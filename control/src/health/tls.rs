@@ -16,18 +16,17 @@ use rustls::pki_types::ServerName;
 use rustls::sign::CertifiedKey;
 use rustls::{ClientConfig, ProtocolVersion, SignatureScheme};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf};
-use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use super::io::ProbeError;
+use super::io::{Connection, ProbeError};
 
 /// How long we wait for a sign that the server has accepted our certificate, before we close.
 const ACCEPTANCE_TIMEOUT: Duration = Duration::from_millis(200);
 
 pub(super) struct Session {
-    pub(super) stream: TlsStream<TcpStream>,
+    pub(super) stream: TlsStream<Connection>,
     was_asked_for_certificate: bool,
 }
 
@@ -35,7 +34,7 @@ pub(super) struct Session {
 pub(super) async fn connect(
     client: &Client,
     host: &str,
-    stream: TcpStream,
+    stream: Connection,
 ) -> Result<Session, ProbeError> {
     let name = split_port(host).0.trim_matches(['[', ']']).to_owned();
     let name = ServerName::try_from(name);

@@ -1,7 +1,7 @@
 //! Works out which addresses a pool's backends stand for, and how each is probed.
 
 use std::collections::HashSet;
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use ringway_config::keys::ScopedIp;
@@ -73,16 +73,21 @@ impl ResolvedBackend<'_> {
     /// Returns the probe for this backend, or `None` without a check or a port to check.
     pub(super) fn probe(&self, pool: &Pool, mark: u32) -> Option<Probe> {
         let check = pool.health.clone()?;
-        let own_port = Some(self.address.port())
-            .filter(|&port| port != 0)
-            .or(check.traffic_port);
+        let socket_path = self.entry.address.socket_path();
+        let own_port = match socket_path {
+            Some(_) => Some(0),
+            None => Some(self.address.port())
+                .filter(|&port| port != 0)
+                .or(check.traffic_port),
+        };
         let port = self.entry.health_port.or(check.port.0).or(own_port);
         // A command may have no use for a port.
         let port = port.or((check.kind == Kind::Command).then_some(0))?;
         let ip = self.entry.health_address.or(check.address.0);
         let endpoint = self.endpoint(pool, ip, port, mark);
         // Only the backend's own port is known to expect what the pool's traffic has.
-        let is_own = Some(port) == own_port && endpoint.address.ip() == self.address.ip();
+        let is_own = endpoint.socket_path.is_some()
+            || Some(port) == own_port && endpoint.address.ip() == self.address.ip();
         let inherited = check.traffic_header.filter(|_| is_own);
         let pool_tls = pool.tls.as_ref().filter(|_| {
             if check.asks_for_tls() {
@@ -109,10 +114,16 @@ impl ResolvedBackend<'_> {
         Some(AgentQuestion { agent, endpoint })
     }
 
+    /// Another port of a backend on a Unix socket is one of this host's. Port 0 is the socket.
     fn endpoint(&self, pool: &Pool, ip: Option<ScopedIp>, port: u16, mark: u32) -> Endpoint {
-        let address = ip.unwrap_or(self.address.into()).with_port(port);
+        let socket_path = self.entry.address.socket_path();
+        let own_ip = socket_path.map_or(self.address.into(), |_| {
+            IpAddr::V4(Ipv4Addr::LOCALHOST).into()
+        });
+        let address = ip.unwrap_or(own_ip).with_port(port);
         Endpoint {
             address,
+            socket_path: socket_path.filter(|_| port == 0).cloned(),
             source: pool.source_for(address).map(Into::into),
             mark,
             header: None,

@@ -85,7 +85,7 @@ fn added(key: &str, value: &impl Show) -> String {
     }
 }
 
-/// Describes the keys that differ. A difference may not show in the values, as a secret's does not.
+/// Describes the keys that differ. A table is not shown, since a check may hold a secret.
 fn keys<S: Section>(old: &S, new: &S, is_left_out: impl Fn(&'static str) -> bool) -> Vec<String> {
     if !S::KEYS
         .iter()
@@ -96,7 +96,8 @@ fn keys<S: Section>(old: &S, new: &S, is_left_out: impl Fn(&'static str) -> bool
     let pairs = old.show_keys().into_iter().zip(new.show_keys());
     let changed = pairs.filter(|((key, _), _)| old.differs_in(new, key) && !is_left_out(key));
     let describe = |((key, before), (_, after)): ((&str, String), (&str, String))| {
-        if before == after || before.len().max(after.len()) > MAX_VALUE_LEN {
+        let is_plain = |value: &str| value.len() <= MAX_VALUE_LEN && !value.contains('{');
+        if before == after || !is_plain(&before) || !is_plain(&after) {
             format!("{key} changed")
         } else {
             format!("{key} changed from {before} to {after}")

@@ -403,15 +403,21 @@ impl<'a> Reloader<'a> {
 
     /// Opens both logs again under their paths, as log rotation needs.
     async fn reopen_logs(&self) -> Result<CommandResult, CommandError> {
-        let Settings { log_to, access_log, .. } = self.process.settings.borrow().clone();
+        let Settings {
+            log_to, access_log, ..
+        } = self.process.settings.borrow().clone();
         let mut failures = Vec::new();
         if let Err(error) = log::reopen(&log_to).await {
-            failures.push(format!("cannot reopen {log_to}, so the log stays where it was: {error}"));
+            failures.push(format!(
+                "cannot reopen {log_to}, so the log stays where it was: {error}"
+            ));
         }
         if let Some(destination) = access_log {
             match log::LogFile::open(&destination).await {
                 Ok(file) => self.process.state.access_log.write_to(Some(file)),
-                Err(error) => failures.push(format!("cannot reopen {destination}, so the access log stays where it was: {error}")),
+                Err(error) => failures.push(format!(
+                    "cannot reopen {destination}, so the access log stays where it was: {error}"
+                )),
             }
         }
         if failures.is_empty() {

@@ -66,8 +66,8 @@ fn a_successor_goes_on_writing(lab: &Lab) {
 fn a_master_that_comes_back_empty_gets_no_client_after_a_restart(lab: &Lab) {
     let [first, second] = [unused(), unused()];
     let [mut old_master, _new_master] = [first, second].map(|at| redis(lab, at, ""));
-    let steps = r#"steps = [{ send = "INFO replication\r\n", expect = "role:master" }]"#;
-    let config = with_state_file(&Service::tcp([first, second]).pool(FIRST).checked(steps));
+    let check = "kind = 'redis', role = 'master'";
+    let config = with_state_file(&Service::tcp([first, second]).pool(FIRST).checked(check));
     let count = || {
         let session = Conn::open(FRONT);
         session.send("INCR visits\r\n");

@@ -48,7 +48,10 @@ fn logrotate_runs_the_file_of_the_package(lab: &Lab) {
     expect_lines(lab, "logs/access.log", 1);
     let rules = include_str!("../../../deploy/logrotate/ringway")
         .replace("/var/log/ringway", lab.path("logs").to_str().unwrap())
-        .replace("/run/ringway/admin.sock", lab.path("admin.sock").to_str().unwrap())
+        .replace(
+            "/run/ringway/admin.sock",
+            lab.path("admin.sock").to_str().unwrap(),
+        )
         .replace("su ringway ringway", "su root root")
         .replace(
             "ringway reopen-logs",

@@ -94,6 +94,21 @@ fn a_missing_socket_counts_as_refused(lab: &Lab) {
 }
 
 #[apply(one_engine)]
+fn a_real_redis_is_checked_through_its_socket(lab: &Lab) {
+    let path = lab.path("redis.sock");
+    let backend = format!("unix:{}", path.display());
+    let ringway = lab.start(Service::tcp([&backend]).checked("kind = 'redis', role = 'master'"));
+    ringway.expect_log(&["backend is down", "the socket does not exist"]);
+    let mut redis = peers::redis(lab, unused(), &format!("--unixsocket {}", path.display()));
+    ringway.expect_up(&backend);
+    let client = Conn::open(FRONT);
+    client.send("PING\r\n");
+    assert_eq!(client.read_line(), "+PONG");
+    redis.kill();
+    ringway.expect_down(&backend);
+}
+
+#[apply(one_engine)]
 fn what_cannot_work_is_refused(lab: &Lab) {
     let socket = ["unix:/run/a.sock"];
     for (service, cause) in [

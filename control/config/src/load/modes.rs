@@ -3,7 +3,7 @@
 use ringway_lb::{Balance, Protocol};
 
 use crate::keys::{Result, Section, Table, Tag};
-use crate::schema::{Backend, Listen, Listener, Mode, Pool, Target};
+use crate::schema::{Backend, Check, Listen, Listener, Mode, Pool, Target};
 
 const NEEDS_STATE: &str =
     "needs connections, and `direct_return` only passes packets on; remove it";
@@ -47,6 +47,11 @@ fn check_unix_sockets(pool: &Pool, table: &Table, users: &[&Listener]) -> Result
     let Some(socket) = targets.find(|target| target.socket_path().is_some()) else {
         return Ok(());
     };
+    let needs_port = |check: &Check| {
+        let is_by_ip =
+            check.kind.protocol() == Some(Protocol::Udp) || check.address.get().is_some();
+        is_by_ip && !check.names_port()
+    };
     let cause = if users.iter().any(|user| user.serves(Protocol::Udp)) {
         "takes no datagrams; give the udp:// addresses a listener and a pool of their own"
     } else if users.iter().any(|user| user.mode != Mode::Proxy) {
@@ -57,6 +62,8 @@ fn check_unix_sockets(pool: &Pool, table: &Table, users: &[&Listener]) -> Result
         .is_some_and(|tls| tls.verify && tls.server_name.get().is_none())
     {
         "has no name to look for in its certificate; set `server_name` in `tls`"
+    } else if pool.health.as_deref().is_some_and(needs_port) {
+        "has no port for this check; set `port` in `health`"
     } else {
         return Ok(());
     };

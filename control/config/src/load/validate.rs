@@ -32,7 +32,9 @@ pub(super) fn build(
         for (key, pool) in named_pools(table) {
             mistakes.note(layers.require_pool(pool, table, key).map_err(place));
         }
-        let listener = listener(table, layers, settings, &mut |warning| warnings.push(place(warning)));
+        let listener = listener(table, layers, settings, &mut |warning| {
+            warnings.push(place(warning))
+        });
         match mistakes.note(listener.map_err(place)) {
             Some(listener) => drop(
                 desired

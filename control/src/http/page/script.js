@@ -9,8 +9,8 @@
  *   drained: boolean, errors: ByCause, last_failure: ?{reason: string, age_seconds: number},
  *   down_seconds: ?number, failing: ?{clients: number, age_seconds: number},
  *   agent?: {weight_percent: number, down: ?string, error: ?string}}} Backend
- * @typedef {{name: string, balance: string, health: ?string, listeners: number, connections_queued: number,
- *   backends_available: number, unresolved: Record<string, string>, backends: Backend[]}} Pool
+ * @typedef {{name: string, balance: string, active_backend: ?string, health: ?string, listeners: number,
+ *   connections_queued: number, backends_available: number, unresolved: Record<string, string>, backends: Backend[]}} Pool
  * @typedef {Counts & {name: string, listen: string[], path?: string, pool: ?string, sni?: Record<string, string>,
  *   max_connections: ?number, connection_errors: ByCause, datagrams_dropped: ByCause}} Listener
  * @typedef {Counts & {listeners: number, backends: number, backends_available: number,
@@ -213,6 +213,7 @@ function row(pool, backend) {
   const key = JSON.stringify([pool.name, backend.name, backend.address]);
   const throughput = rate(`backend bytes ${key}`, bytes(backend));
   const marks = [!backend.name.endsWith(backend.address) && backend.address, backend.backup && "backup",
+    backend.name === pool.active_backend && "active",
     backend.drained && backend.state !== "draining" && "drained"];
   const { last_failure: failure, failing, agent, down_seconds: downFor } = backend;
   const failures = [downFor != null && `down for ${duration(downFor)}`, agent?.down,
