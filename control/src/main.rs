@@ -35,7 +35,7 @@ use clap::CommandFactory;
 use ringway_config::load::Sources;
 
 use crate::cli::args::{Cli, Command, RunArgs};
-use crate::cli::{cleanup, client, demo, doctor, man};
+use crate::cli::{cleanup, client, demo, doctor, import, man};
 use crate::error::CommandError;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -71,6 +71,7 @@ fn execute(command: Command) -> Result<(), CommandError> {
         Command::Upgrade(process) => client::upgrade(&process.into())?,
         Command::Drain(args) => client::drain(args, true)?,
         Command::Resume(args) => client::drain(args, false)?,
+        Command::Import(source) => return import::run(source, print),
         Command::Doctor => doctor::report(),
         Command::Cleanup {
             instance,
@@ -83,6 +84,10 @@ fn execute(command: Command) -> Result<(), CommandError> {
             String::from_utf8_lossy(&script).into_owned()
         }
     };
+    print(&output)
+}
+
+fn print(output: &str) -> Result<(), CommandError> {
     match io::stdout().write_all(output.as_bytes()) {
         // A reader such as `head` has seen enough.
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),

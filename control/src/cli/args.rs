@@ -144,6 +144,9 @@ pub(crate) enum Command {
     Drain(DrainArgs),
     /// Undo a drain
     Resume(DrainArgs),
+    /// Translate another program's configuration: TOML to stdout, and what differs to stderr
+    #[command(subcommand)]
+    Import(super::import::Source),
     /// Look for what on this host would get in the way, and say how to fix it; changes nothing
     Doctor,
     /// Remove the nftables tables, routing rules, routes, devices and BPF programs that a killed Ringway left

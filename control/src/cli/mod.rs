@@ -5,5 +5,6 @@ pub(crate) mod cleanup;
 pub(crate) mod client;
 pub(crate) mod demo;
 pub(crate) mod doctor;
+pub(crate) mod import;
 pub(crate) mod man;
 mod table;

@@ -48,9 +48,14 @@ pub(super) fn other_proxy(text: &str) -> Option<String> {
             _ => None,
         }
     })?;
+    let way_out = match program {
+        "HAProxy" => "run `ringway import haproxy` on it",
+        "nginx" => "run `ringway import nginx` on it",
+        _ => "write `key = value` lines under [listener.NAME]",
+    };
     Some(format!(
-        "this looks like a configuration of {program}, which Ringway does not read; write \
-         `key = value` lines under [listener.NAME], as docs/migrating.md shows"
+        "this looks like a configuration of {program}, which Ringway does not read; {way_out}, as \
+         docs/migrating.md shows"
     ))
 }
 
