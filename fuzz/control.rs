@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use ringway_config::keys::{Origin, Value, parse};
 use ringway_config::load::{Document, Sources};
 use ringway_config::schema::{Listen, Target};
+use ringway_import::fuzz as import;
 use ringway_lb::fuzz as lb;
 
 use crate::handover::SessionResolver;
@@ -19,6 +20,9 @@ const TARGETS: &[(&str, fn(&[u8]))] = &[
     ("address", address),
     ("config", config),
     ("handover", handover),
+    ("haproxy", import::haproxy),
+    ("nginx", import::nginx),
+    ("metallb", import::metallb),
 ];
 
 /// A panic cannot leave this function, so it aborts, and libFuzzer keeps the input.
