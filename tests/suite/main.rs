@@ -7,6 +7,7 @@ mod deploy;
 mod edge;
 mod examples;
 mod footprint;
+mod import;
 mod kubernetes;
 mod limits;
 mod manual;
