@@ -116,6 +116,10 @@ impl<T: Clone + PartialEq> Routes<T> {
                 None => return Err(pattern.clone()),
             }
         }
+        // If the name decides nothing, there is no need to wait for a hello.
+        if by_name.iter().all(|(_, to)| Some(to) == fallback.as_ref()) {
+            by_name.clear();
+        }
         Ok(Self { by_name, fallback })
     }
 
