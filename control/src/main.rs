@@ -36,7 +36,7 @@ use clap::CommandFactory;
 use ringway_config::load::Sources;
 
 use crate::cli::args::{Cli, Command, RunArgs, Weight};
-use crate::cli::{cleanup, client, demo, doctor, drain, man, top};
+use crate::cli::{cleanup, client, demo, doctor, drain, import, man, top};
 use crate::error::CommandError;
 use crate::protocol::admin::{AdminRequest, Request};
 
@@ -102,6 +102,7 @@ fn execute(command: Command) -> Result<(), CommandError> {
                 weight,
             },
         )?,
+        Command::Import(source) => return import::run(source, print),
         Command::Doctor => doctor::report(),
         Command::Cleanup {
             instance,
@@ -114,6 +115,10 @@ fn execute(command: Command) -> Result<(), CommandError> {
             String::from_utf8_lossy(&script).into_owned()
         }
     };
+    print(&output)
+}
+
+fn print(output: &str) -> Result<(), CommandError> {
     match io::stdout().write_all(output.as_bytes()) {
         // A reader such as `head` has seen enough.
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),

@@ -6,6 +6,7 @@ pub(crate) mod client;
 pub(crate) mod demo;
 pub(crate) mod doctor;
 pub(crate) mod drain;
+pub(crate) mod import;
 pub(crate) mod man;
 mod table;
 pub(crate) mod top;
