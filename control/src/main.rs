@@ -41,6 +41,9 @@ use crate::error::CommandError;
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 fn main() -> ExitCode {
+    if let Some(code) = announce::watchdog::run_if_called() {
+        return code;
+    }
     let result = execute(Cli::read().command);
     if let Err(failure) = &result {
         log::fatal(&failure.to_string());

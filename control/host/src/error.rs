@@ -43,7 +43,7 @@ pub enum Error {
          `announce_interface`"
     )]
     NoLink(IpAddr),
-    #[error("{0} is this host's own address; take it out of `address_pool`")]
+    #[error("{0} is this host's own address; announce another, or take it off the host")]
     OwnAddress(IpAddr),
     #[error("cannot {0}: {1}")]
     System(String, Arc<io::Error>),

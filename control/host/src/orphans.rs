@@ -74,6 +74,17 @@ impl TaggedObjects {
         Ok(())
     }
 
+    /// Removes an instance's routes from one routing table.
+    pub fn remove_routes(instance: &Instance, table: u32) -> Result<(), Error> {
+        let rtnetlink = Rtnetlink::open()?;
+        for route in rtnetlink.our_routes()? {
+            if route.key.table == table && route.key.metric == instance.metric() {
+                rtnetlink.remove(route)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Narrows the listing to one instance's objects, and the shared rules.
     pub fn keep_only(&mut self, instance: &Instance) {
         self.tables.retain(|(owner, ..)| owner == instance);

@@ -139,7 +139,7 @@ pub enum IpVersion {
     V6,
 }
 
-#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct Mac(pub [u8; 6]);
 
 /// The name of a network device, which is safe to put between quotes.

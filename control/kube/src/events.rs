@@ -18,7 +18,7 @@ use crate::client::{Api, ApiError};
 use crate::digest::digest;
 use crate::objects::{Id, Service};
 use crate::sync_status::SyncStatus;
-use crate::warning::Warning;
+use crate::warning::{EventReason, Warning};
 
 /// The API server drops an Event after an hour, so an active warning is sent again this often.
 const RENEW_INTERVAL: Duration = Duration::from_mins(10);
@@ -96,7 +96,7 @@ impl Recorder {
         let mut last_refusal = String::new();
         loop {
             for (id, uid, warning) in self.due() {
-                match create(&api, &host, &id, &uid, &warning).await {
+                match create(&api, &host, &id, &uid, &warning, None).await {
                     Ok(()) => {}
                     Err(error) if error.is(StatusCode::CONFLICT) => {}
                     // A retry would not help here, for example if RBAC forbids the request.
@@ -145,24 +145,29 @@ impl Recorder {
     }
 }
 
-async fn create(
+/// Creates an Event. One that reports a change, and not a state, has the `version` of the Service
+/// that was changed, so that it is recorded each time.
+pub(crate) async fn create(
     api: &Api,
     host: &str,
     service: &Id,
     uid: &str,
     Warning { reason, message }: &Warning,
+    version: Option<&str>,
 ) -> Result<(), ApiError> {
     let (namespace, name) = service.parts();
+    let is_normal = *reason == EventReason::AddressAssigned;
     let reason = format!("{reason:?}");
+    let subject = format!("{uid}{}", version.unwrap_or_default());
     let now = format!("{:.0}", jiff::Timestamp::now());
     let event = json!({
         "apiVersion": "v1",
         "kind": "Event",
-        "metadata": {"name": format!("{name}.{:016x}", digest([uid, &reason, message]))},
+        "metadata": {"name": format!("{name}.{:016x}", digest([&subject, &reason, message]))},
         "involvedObject": {
             "apiVersion": "v1", "kind": "Service", "namespace": namespace, "name": name, "uid": uid,
         },
-        "type": "Warning",
+        "type": if is_normal { "Normal" } else { "Warning" },
         "reason": reason,
         "message": message,
         "source": {"component": "ringway", "host": host},

@@ -20,6 +20,8 @@ pub mod translate;
 pub mod warning;
 pub mod watch;
 
+pub use self::tenancy::NODE_HEALTH_PORT;
+
 #[cfg(test)]
 mod tests {
     pub(crate) mod fixtures;

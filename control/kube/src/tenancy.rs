@@ -10,7 +10,7 @@ use ringway_config::text::format_duration;
 use crate::objects::{Port, Service, Slice};
 
 /// The port on which kube-proxy, or Ringway in its place, says whether a node should get traffic.
-pub(crate) const NODE_HEALTH_PORT: u16 = 10256;
+pub const NODE_HEALTH_PORT: u16 = 10256;
 
 /// The least time between two probes, and between two ejections, each of which is logged.
 const MIN_PERIOD: Duration = Duration::from_secs(1);

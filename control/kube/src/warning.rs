@@ -14,20 +14,26 @@ pub struct Warning {
 /// of it, so a variant must not be renamed.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub(crate) enum EventReason {
+    AddressAssigned,
+    AddressChanged,
     AddressNotServed,
     AddressPoolExhausted,
     AddressUnavailable,
+    AffinityLimited,
     AnnotationLimited,
     BlockedByFirewall,
+    ClientAddressHidden,
     DoubtfulAnnotation,
     EndpointLoop,
     InvalidAnnotation,
     InvalidSourceRange,
     NetworkPolicyNotEnforced,
+    NoHealthyBackend,
     PortUnavailable,
     ProxyProtocolSkipped,
     ProxyProtocolUnusable,
     ProxyRequired,
+    SourceRangeLimited,
     UnsupportedProtocol,
 }
 

@@ -3,13 +3,18 @@
 //! A claim is a gratuitous ARP request, or an unsolicited Neighbor Advertisement with the Override
 //! flag. A release is an ARP probe, or an advertisement without that flag, so a release changes no
 //! host's neighbour cache.
+//!
+//! Six bytes that other hosts ignore carry the sender's preference and instance: ARP's target
+//! hardware address, or an experimental NDP option. The first release sends and reads neither.
 
 use std::io::{self, Read};
 use std::net::{IpAddr, Ipv6Addr, SocketAddrV6};
 
+use ringway_config::schema::Preference;
 use ringway_host::{IpVersion, Mac};
 use socket2::{Domain, Protocol, SockAddr, Socket, Type};
 
+use super::election::{Kind, Peer};
 use super::sys;
 
 /// The header of an ARP request: Ethernet, IPv4, their address lengths, and the operation.
@@ -18,6 +23,11 @@ const ADVERTISEMENT: u8 = 136;
 const OVERRIDE: u8 = 0x20;
 /// The option that carries the target's MAC address, and its length in units of 8 bytes.
 const TARGET_OPTION: [u8; 2] = [2, 1];
+/// The first option for experiments of RFC 4727, and its length.
+const TAG_OPTION: [u8; 2] = [253, 1];
+/// The first byte of a tag, which makes it a locally administered MAC address.
+const TAG_MARK: u8 = 0x52;
+const PREFERENCES: [Preference; 3] = [Preference::Low, Preference::Normal, Preference::High];
 const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
 
 const BUFFER_BYTES: usize = 4 << 20;
@@ -29,13 +39,8 @@ const MAX_READS: usize = 8192;
 pub(super) struct Message {
     pub(super) kind: Kind,
     pub(super) ip: IpAddr,
-    pub(super) from: Mac,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Kind {
-    Claim,
-    Release,
+    pub(super) from: Peer,
+    pub(super) preference: Preference,
 }
 
 /// An ARP socket or an ICMPv6 socket on one device.
@@ -50,7 +55,7 @@ impl ArpNdpSocket {
         let (socket, broadcast) = match version {
             IpVersion::V4 => (
                 Socket::new(Domain::PACKET, Type::DGRAM, None)?,
-                sys::arp_broadcast(device),
+                sys::broadcast(device, libc::ETH_P_ARP as u16),
             ),
             IpVersion::V6 => {
                 let socket = Socket::new(Domain::IPV6, Type::RAW, Some(Protocol::ICMPV6))?;
@@ -90,17 +95,28 @@ impl ArpNdpSocket {
 impl Message {
     fn encode(self) -> Vec<u8> {
         let is_claim = self.kind == Kind::Claim;
-        let mac = &self.from.0;
+        let mac = &self.from.mac.0;
+        let rank = PREFERENCES.iter().position(|&it| it == self.preference);
+        let [a, b, c, d] = self.from.instance.unwrap_or_default().to_be_bytes();
+        let tag = [TAG_MARK, rank.unwrap_or_default() as u8, a, b, c, d];
         match self.ip {
             IpAddr::V4(ip) => {
                 let sender = if is_claim { ip.octets() } else { [0; 4] };
-                [&ARP_REQUEST[..], mac, &sender, &[0; 6], &ip.octets()].concat()
+                [&ARP_REQUEST[..], mac, &sender, &tag, &ip.octets()].concat()
             }
             IpAddr::V6(ip) => {
                 // The kernel fills in the checksum.
                 let flags = if is_claim { OVERRIDE } else { 0 };
                 let head = [ADVERTISEMENT, 0, 0, 0, flags, 0, 0, 0];
-                [&head[..], &ip.octets(), &TARGET_OPTION, mac].concat()
+                [
+                    &head[..],
+                    &ip.octets(),
+                    &TARGET_OPTION,
+                    mac,
+                    &TAG_OPTION,
+                    &tag,
+                ]
+                .concat()
             }
         }
     }
@@ -109,7 +125,7 @@ impl Message {
         fn at<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
             bytes.get(offset..)?.first_chunk().copied()
         }
-        let (kind, ip, mac) = match version {
+        let (kind, ip, mac, tag) = match version {
             IpVersion::V4 => {
                 let target: [u8; 4] = at(bytes.strip_prefix(&ARP_REQUEST)?, 16)?;
                 let kind = match at(bytes, 14)? {
@@ -117,7 +133,7 @@ impl Message {
                     sender if sender == target => Kind::Claim,
                     _ => return None,
                 };
-                (kind, target.into(), at(bytes, 8)?)
+                (kind, target.into(), at(bytes, 8)?, at(bytes, 18))
             }
             IpVersion::V6 => {
                 let [icmp_type, _, _, _, flags] = at(bytes, 0)?;
@@ -128,11 +144,24 @@ impl Message {
                     0 => Kind::Release,
                     _ => Kind::Claim,
                 };
-                (kind, at::<16>(bytes, 8)?.into(), at(bytes, 26)?)
+                let tag = at(bytes, 34).filter(|_| at(bytes, 32) == Some(TAG_OPTION));
+                (kind, at::<16>(bytes, 8)?.into(), at(bytes, 26)?, tag)
             }
         };
-        let from = Mac(mac);
-        Some(Self { kind, ip, from })
+        let (preference, instance) = match tag {
+            Some([TAG_MARK, rank, a, b, c, d]) => (
+                PREFERENCES.get(usize::from(rank)).copied(),
+                Some(u32::from_be_bytes([a, b, c, d])),
+            ),
+            _ => (None, None),
+        };
+        let mac = Mac(mac);
+        Some(Self {
+            kind,
+            ip,
+            from: Peer { mac, instance },
+            preference: preference.unwrap_or_default(),
+        })
     }
 }
 
@@ -145,12 +174,28 @@ mod tests {
         for ip in ["192.0.2.7", "2001:db8::7"] {
             for kind in [Kind::Claim, Kind::Release] {
                 let ip = ip.parse().unwrap();
-                let from = Mac([2, 3, 4, 5, 6, 7]);
-                let message = Message { kind, ip, from };
+                let from = Peer {
+                    mac: Mac([2, 3, 4, 5, 6, 7]),
+                    instance: Some(9),
+                };
+                let message = Message {
+                    kind,
+                    ip,
+                    from,
+                    preference: Preference::High,
+                };
                 let version = IpVersion::of(ip);
                 let bytes = message.encode();
                 assert_eq!(Message::decode(version, &bytes), Some(message));
-                assert!((0..bytes.len()).all(|n| Message::decode(version, &bytes[..n]).is_none()));
+                // An advertisement without its tag is that of the first release.
+                for len in 0..bytes.len() {
+                    let sender = Message::decode(version, &bytes[..len]).map(|it| it.from);
+                    let untagged = Peer {
+                        instance: None,
+                        ..from
+                    };
+                    assert_eq!(sender, (len >= 32).then_some(untagged));
+                }
             }
         }
     }

@@ -6,18 +6,31 @@ use std::collections::btree_map::Entry;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use ringway_host::{Address, Capability, Error, IpVersion, Link, Mac, Rtnetlink};
+use ringway_config::schema::Preference;
+use ringway_host::{
+    Address, Capability, Device, Error, HostState, IpVersion, Link, Mac, Rtnetlink,
+};
 
 use super::VipStatuses;
 use super::arp_ndp::{ArpNdpSocket, Message};
-use super::election::{Election, LIFETIME, ServeState};
+use super::election::{Election, LIFETIME, Peer, ServeState};
+use super::handoff::{Handoff, Handoffs};
+use super::heartbeat::Heartbeats;
 
 const SCAN_INTERVAL: Duration = Duration::from_secs(1);
+/// How often the other balancers' messages are read.
+const READ_INTERVAL: Duration = Duration::from_millis(50);
+/// The device on which kube-proxy's IPVS mode keeps the address of every Service.
+const IPVS_DEVICE: &str = "kube-ipvs0";
 
 pub(super) struct L2Announcer {
     rtnetlink: Rtnetlink,
     /// The value of `announce_interface`.
     configured_name: Option<String>,
+    /// The hash of our instance's name.
+    instance: u32,
+    /// Whether this process has taken over from one that still runs.
+    is_successor: bool,
     links: Vec<Link>,
     /// The host's own addresses.
     subnets: Vec<Address>,
@@ -26,6 +39,8 @@ pub(super) struct L2Announcer {
     is_first_scan: bool,
     next_scan: Instant,
     sockets: BTreeMap<(u32, IpVersion), ArpNdpSocket>,
+    heartbeats: Heartbeats,
+    handoffs: Handoffs,
     vips: BTreeMap<IpAddr, Vip>,
 }
 
@@ -43,7 +58,11 @@ struct Interface {
 }
 
 impl L2Announcer {
-    pub(super) fn open(configured_name: Option<String>) -> Result<Self, Error> {
+    pub(super) fn open(
+        configured_name: Option<String>,
+        host_state: &HostState,
+        is_successor: bool,
+    ) -> Result<Self, Error> {
         Capability::NetAdmin.require()?;
         Capability::NetRaw.require()?;
         let rtnetlink = Rtnetlink::open()?;
@@ -56,12 +75,17 @@ impl L2Announcer {
         Ok(Self {
             rtnetlink,
             configured_name,
+            instance: host_state.instance().metric(),
+            handoffs: Handoffs::new(host_state.feature("handoff")),
+            is_successor,
             links,
             subnets: Vec::new(),
             inherited_addresses: Vec::new(),
             is_first_scan: true,
             next_scan: Instant::now(),
             sockets: BTreeMap::new(),
+            heartbeats: Heartbeats::start()
+                .map_err(|error| Error::system("start a thread", error))?,
             vips: BTreeMap::new(),
         })
     }
@@ -70,18 +94,22 @@ impl L2Announcer {
         self.vips.get(&ip).is_some_and(Vip::is_held)
     }
 
+    /// Returns the time until the next update is due.
+    pub(super) fn pause(&self) -> Duration {
+        let now = Instant::now();
+        let first = self.deadlines().filter(|&deadline| deadline > now).min();
+        first.map_or(READ_INTERVAL, |first| READ_INTERVAL.min(first - now))
+    }
+
     /// Reads the other balancers' messages, and advances each election. A failure with one VIP does
     /// not hold up the others.
     pub(super) fn update(&mut self, statuses: &VipStatuses) -> Result<(), Error> {
-        let mut result = self.scan();
-        let now = Instant::now();
-        for (&(device, _), socket) in &self.sockets {
-            for Message { kind, ip, from } in socket.receive() {
-                let vip = self.vips.get_mut(&ip);
-                if let Some(vip) = vip.filter(|vip| vip.interface.device == device) {
-                    vip.election.handle_message(kind, from, now);
-                }
-            }
+        let mut now = self.receive();
+        let mut result = Ok(());
+        // Silence may mean that our own device has lost its carrier, so look before taking over.
+        if now >= self.next_scan || self.deadlines().any(|deadline| deadline <= now) {
+            result = self.scan();
+            now = self.receive();
         }
 
         let mut old = std::mem::take(&mut self.vips);
@@ -90,10 +118,10 @@ impl L2Announcer {
             let polled = self.interface(ip).and_then(|interface| {
                 let mut vip = match old.entry(ip) {
                     Entry::Occupied(known) if known.get().interface == interface => known.remove(),
-                    _ => Vip::new(ip, interface, &inherited, now),
+                    _ => Vip::new(ip, interface, &inherited, self.is_successor, now),
                 };
                 let serve_state = if status.is_due(vip.is_held()) {
-                    ServeState::Serve
+                    ServeState::Serve(self.preference(ip, &vip, status.preference, now))
                 } else if status.has_clients {
                     ServeState::Finish
                 } else {
@@ -108,7 +136,78 @@ impl L2Announcer {
         for (ip, mut vip) in old {
             result = result.and(self.poll_vip(ip, &mut vip, ServeState::None, now));
         }
+        let is_needed = |ip| {
+            let election = self.vips.get(&ip).map(|vip| &vip.election);
+            let is_high = statuses
+                .get(&ip)
+                .is_some_and(|it| it.preference == Preference::High);
+            election.is_some_and(|it| it.is_held() || is_high && it.displaceable_holder().is_some())
+        };
+        self.handoffs.update(is_needed, now);
         result
+    }
+
+    /// Returns our preference in an election. It displaces no holder until the handoff is ready.
+    fn preference(&mut self, ip: IpAddr, vip: &Vip, own: Preference, now: Instant) -> Preference {
+        let Some(old_holder) = vip
+            .election
+            .displaceable_holder()
+            .filter(|_| own == Preference::High)
+        else {
+            return own;
+        };
+        let link = self
+            .links
+            .iter()
+            .find(|it| it.index == vip.interface.device);
+        let is_ready = link
+            .and_then(|it| Device::new(&it.name))
+            .is_none_or(|device| {
+                let own = vip.interface.mac;
+                self.handoffs.prepare(
+                    ip,
+                    Handoff {
+                        device,
+                        own,
+                        old_holder,
+                    },
+                    now,
+                )
+            });
+        if is_ready { own } else { Preference::Normal }
+    }
+
+    fn deadlines(&self) -> impl Iterator<Item = Instant> {
+        self.vips.values().filter_map(|vip| vip.election.deadline())
+    }
+
+    /// Gives the elections all that had arrived by the time that it returns.
+    fn receive(&mut self) -> Instant {
+        let now = Instant::now();
+        for (&(device, _), socket) in &self.sockets {
+            for Message {
+                kind,
+                ip,
+                from,
+                preference,
+            } in socket.receive()
+            {
+                let vip = self.vips.get_mut(&ip);
+                if let Some(vip) = vip.filter(|vip| vip.interface.device == device) {
+                    vip.election.handle_message(kind, from, preference, now);
+                }
+            }
+        }
+        self.heartbeats.receive(now);
+        for Vip {
+            interface,
+            election,
+            ..
+        } in self.vips.values_mut()
+        {
+            election.handle_heartbeats(|peer| self.heartbeats.last_heard(interface.device, peer));
+        }
+        now
     }
 
     /// Advances one election, adds or removes the address to match, and sends the message that is
@@ -120,27 +219,40 @@ impl L2Announcer {
         serve_state: ServeState,
         now: Instant,
     ) -> Result<(), Error> {
-        let Interface { device, mac: from } = vip.interface;
+        let Interface { device, mac } = vip.interface;
+        let from = Peer {
+            mac,
+            instance: Some(self.instance),
+        };
+        let deaf = |error| Error::system(format!("listen for claims to {ip}"), error);
+        self.heartbeats.open(device).map_err(deaf)?;
         let version = IpVersion::of(ip);
         let socket = match self.sockets.entry((device, version)) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(free) => free.insert(
-                ArpNdpSocket::open(device, version)
-                    .map_err(|error| Error::system(format!("listen for claims to {ip}"), error))?,
-            ),
+            Entry::Vacant(free) => free.insert(ArpNdpSocket::open(device, version).map_err(deaf)?),
         };
         let kind = vip.election.poll(serve_state, now);
         if kind.is_some() && vip.election.needs_address() {
             let held = self.rtnetlink.add_address(device, ip, Some(LIFETIME));
             vip.is_present = held.is_ok();
             held?;
+            self.heartbeats.send_on(device, from, now);
         } else if !vip.election.needs_address() && std::mem::take(&mut vip.is_present) {
             self.rtnetlink.remove_address(device, ip)?;
         }
         let Some(kind) = kind else {
             return Ok(());
         };
-        let sent = socket.send(Message { kind, ip, from });
+        let preference = match serve_state {
+            ServeState::Serve(preference) => preference,
+            _ => Preference::Low,
+        };
+        let sent = socket.send(Message {
+            kind,
+            ip,
+            from,
+            preference,
+        });
         sent.map_err(|error| Error::system(format!("tell the link about {ip}"), error))
     }
 
@@ -164,14 +276,14 @@ impl L2Announcer {
         interface.ok_or(Error::NoLink(ip))
     }
 
-    /// Reads the host's devices and addresses, if that is due.
+    /// Reads the host's devices and addresses.
     fn scan(&mut self) -> Result<(), Error> {
-        if Instant::now() < self.next_scan {
-            return Ok(());
-        }
         self.next_scan = Instant::now() + SCAN_INTERVAL;
         let mut links = self.rtnetlink.links()?;
-        let all = self.rtnetlink.addresses()?;
+        let mut all = self.rtnetlink.addresses()?;
+        if let Some(ipvs) = links.iter().find(|link| link.name == IPVS_DEVICE) {
+            all.retain(|found| found.device != ipvs.index);
+        }
         let is_held = |found: &Address| found.lifetime <= LIFETIME && found.is_host_address();
         let (held, subnets): (Vec<_>, Vec<_>) = all.into_iter().partition(is_held);
         if std::mem::take(&mut self.is_first_scan) {
@@ -181,8 +293,9 @@ impl L2Announcer {
             self.configured_name.as_ref() == Some(&link.name)
                 || subnets.iter().any(|own| own.device == link.index)
         });
-        self.sockets
-            .retain(|&(device, _), _| links.iter().any(|link| link.index == device));
+        let is_kept = |device| links.iter().any(|link| link.index == device);
+        self.sockets.retain(|&(device, _), _| is_kept(device));
+        self.heartbeats.retain_devices(is_kept);
         self.links = links;
         self.subnets = subnets;
         Ok(())
@@ -190,13 +303,21 @@ impl L2Announcer {
 }
 
 impl Vip {
-    fn new(ip: IpAddr, interface: Interface, inherited: &[Address], now: Instant) -> Self {
+    fn new(
+        ip: IpAddr,
+        interface: Interface,
+        inherited: &[Address],
+        is_successor: bool,
+        now: Instant,
+    ) -> Self {
         let is_this_vip =
             |left: &Address| left.device == interface.device && left.network.addr() == ip;
         let is_present = inherited.iter().any(is_this_vip);
         let mut election = Election::new(ip, interface.mac, now);
-        if is_present {
+        if is_present && is_successor {
             election.inherit(now);
+        } else if is_present {
+            election.resume(now);
         }
         Self {
             interface,

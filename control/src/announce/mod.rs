@@ -2,13 +2,19 @@
 //!
 //! One thread compares the listeners and their pools with what is announced, by one of two
 //! mechanisms. `route` publishes routes for a BGP daemon. `l2` shares VIPs with the other balancers
-//! on a link: `arp_ndp` carries their claims, and `election` decides who holds each.
+//! on a link: `arp_ndp` carries their claims, `heartbeat` shows that they run, and `election`
+//! decides who holds each. A `handoff` keeps connections open when that changes.
+//! The `guard` closes the host's other ports on a VIP before it is announced.
 
 mod arp_ndp;
 mod election;
+mod guard;
+mod handoff;
+mod heartbeat;
 mod l2;
 mod route;
 mod sys;
+pub(crate) mod watchdog;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -22,11 +28,13 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use ringway_config::load::Config;
-use ringway_config::schema::{AnnounceMethod, Mode, Settings};
+use ringway_config::schema::{AnnounceMethod, Mode, Preference, Settings};
+use ringway_host::blocking::BlockingPool;
 use ringway_host::{Error, HostState};
-use ringway_lb::{Member, Status};
+use ringway_lb::{ListenAddress, Member, Status};
 use tracing::{info, warn};
 
+use self::guard::{Guard, Layout};
 use self::l2::L2Announcer;
 use self::route::RouteAnnouncer;
 use crate::error::CommandError;
@@ -37,23 +45,39 @@ use crate::views::{PoolView, SharedViews, Views};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
+static CHECKS: BlockingPool = BlockingPool::new("guard", 2);
+
 /// The handle to the `announce` thread, which starts when a configuration first asks for it.
 pub(crate) struct Announcer {
     views: SharedViews,
     lifecycle: Lifecycle,
     host_state: HostState,
     inherited_fds: Arc<InheritedFds>,
-    /// The thread, which ends when the sender is dropped.
-    running: Mutex<Option<(mpsc::Sender<()>, JoinHandle<()>)>>,
+    running: Mutex<Option<Running>>,
+    /// `None` while nothing is filtered.
+    guard: Mutex<Option<Guard>>,
+    /// What the guard's rules will depend on.
+    layout: Mutex<Layout>,
     has_begun: AtomicBool,
     announced: Mutex<BTreeMap<IpAddr, bool>>,
     device: Mutex<Weak<OwnedFd>>,
+}
+
+struct Running {
+    method: AnnounceMethod,
+    /// A message has the thread update at once. It ends when this is dropped.
+    wake: mpsc::SyncSender<()>,
+    thread: JoinHandle<()>,
 }
 
 /// The state of the listeners on a VIP.
 #[derive(Clone, Copy)]
 struct VipStatus {
     health: VipHealth,
+    /// The lowest of its listeners' preferences.
+    preference: Preference,
+    /// Whether the guard has its rules in place, or will have none.
+    is_guarded: bool,
     /// Whether the VIP's clients connect to local sockets, so that the host must have the address.
     is_local: bool,
     /// Whether the workers have connections or flows open on the VIP.
@@ -82,6 +106,7 @@ impl Announcer {
         views: SharedViews,
         lifecycle: Lifecycle,
         host_state: HostState,
+        settings: &Settings,
         inherited_fds: Arc<InheritedFds>,
     ) -> Self {
         Self {
@@ -90,20 +115,51 @@ impl Announcer {
             host_state,
             inherited_fds,
             running: Mutex::default(),
+            guard: Mutex::default(),
+            layout: Mutex::new(Layout {
+                marks: settings.mark_bits,
+                route_table: settings.route_table,
+                tproxy_sockets: Vec::new(),
+                overrides_dnat: false,
+            }),
             has_begun: AtomicBool::default(),
             announced: Mutex::default(),
             device: Mutex::default(),
         }
     }
 
-    /// Returns the method that `config` asks for, unless the thread runs already.
-    pub(crate) fn method_to_start(&self, config: &Config) -> Option<AnnounceMethod> {
+    /// Returns the method that `config` asks for, unless the thread runs already. Fails if that runs
+    /// with the other method.
+    pub(crate) fn method_to_start(
+        &self,
+        config: &Config,
+    ) -> Result<Option<AnnounceMethod>, CommandError> {
         let mut listeners = config.desired.listeners.values();
-        let method = match config.settings.kubernetes {
-            Some(_) => config.settings.announce,
-            None => listeners.find_map(|listener| listener.announce),
+        let of_file = listeners.find_map(|listener| listener.announce);
+        let Some(running) = &*self.running.lock() else {
+            return Ok(config
+                .settings
+                .kubernetes
+                .and(config.settings.announce)
+                .or(of_file));
         };
-        method.filter(|_| self.running.lock().is_none())
+        if of_file.is_some_and(|method| method != running.method) {
+            let cause = "a change between l2 and route needs a restart";
+            return Err(config.explicit.error("announce", cause).into());
+        }
+        Ok(None)
+    }
+
+    /// Has the guard bring the clients of captured listeners to these TPROXY sockets. Fails if the
+    /// host cannot do that. Call it before [`start`](Self::start).
+    pub(crate) async fn capture_to(&self, tproxy_sockets: Vec<ListenAddress>) -> Result<(), Error> {
+        let layout = Layout {
+            tproxy_sockets,
+            ..self.layout.lock().clone()
+        };
+        let checked = run_check(move || layout.check().map(|()| layout)).await?;
+        *self.layout.lock() = checked;
+        Ok(())
     }
 
     /// Opens the mechanism and starts the thread. [`stop`](Self::stop) undoes that.
@@ -114,7 +170,9 @@ impl Announcer {
     ) -> Result<(), CommandError> {
         let mechanism = match method {
             AnnounceMethod::L2 => {
-                L2Announcer::open(settings.announce_interface.0.clone()).map(Mechanism::L2)
+                let interface = settings.announce_interface.0.clone();
+                let is_successor = self.lifecycle.now().phase == Phase::TakingOver;
+                L2Announcer::open(interface, &self.host_state, is_successor).map(Mechanism::L2)
             }
             AnnounceMethod::Route => {
                 let inherited = self.inherited_fds.take(FdKind::AnnouncedRoutes);
@@ -126,20 +184,38 @@ impl Announcer {
         };
         let refuse = |error: Error| CommandError::Runtime(format!("announce: {error}"));
         let mechanism = mechanism.map_err(refuse)?;
+        if settings.guards_addresses() {
+            let feature = self.host_state.feature("guard");
+            let layout = self.layout.lock().clone();
+            let guard = run_check(move || Guard::open(feature, layout)).await;
+            *self.guard.lock() = guard.inspect_err(guard::warn_of_exposure).ok();
+        }
         let announcer = self.clone();
-        let (running, stopped) = mpsc::channel();
+        let (wake, woken) = mpsc::sync_channel(1);
         let thread = thread::Builder::new()
             .name("announce".into())
-            .spawn(move || announce(&announcer, mechanism, &stopped))
+            .spawn(move || announce(&announcer, mechanism, &woken))
             .map_err(|error| refuse(Error::system("start a thread", error)))?;
-        *self.running.lock() = Some((running, thread));
+        *self.running.lock() = Some(Running {
+            method,
+            wake,
+            thread,
+        });
         Ok(())
     }
 
     /// Lets the thread start announcing. Call it once all listeners exist. Until then, what the old
-    /// process announced is left alone.
+    /// process announced is left alone. It declares the guard, so call it before the host's sweep.
     pub(crate) fn begin(&self) {
+        self.update_guard();
         self.has_begun.store(true, Relaxed);
+    }
+
+    /// Has the thread act on a change of the listeners now, and not at its next turn.
+    pub(crate) fn wake(&self) {
+        if let Some(running) = &*self.running.lock() {
+            let _ = running.wake.try_send(());
+        }
     }
 
     /// Records the VIPs that the old process announces. They count as announced until our first
@@ -155,8 +231,8 @@ impl Announcer {
 
     /// Ends the thread and waits for it. It withdraws every VIP, unless another process serves.
     pub(crate) fn stop(&self) {
-        if let Some((running, thread)) = self.running.lock().take() {
-            drop(running);
+        if let Some(Running { wake, thread, .. }) = self.running.lock().take() {
+            drop(wake);
             let _ = thread.join();
         }
     }
@@ -165,10 +241,35 @@ impl Announcer {
     pub(crate) fn addresses(&self) -> BTreeMap<IpAddr, bool> {
         self.announced.lock().clone()
     }
+
+    fn update_guard(&self) {
+        if let Some(guard) = &mut *self.guard.lock() {
+            let listeners = guard::listeners(&self.views.lock());
+            guard.update(listeners);
+        }
+    }
+
+    fn vip_statuses(&self) -> VipStatuses {
+        let mut statuses = vip_statuses(&self.views.lock(), self.lifecycle.now());
+        if let Some(guard) = &*self.guard.lock() {
+            for (&ip, status) in statuses.iter_mut().filter(|(_, it)| it.is_local) {
+                status.is_guarded = guard.is_settled(ip);
+            }
+        }
+        statuses
+    }
+}
+
+/// Runs `nft` on another thread, because it can hang.
+async fn run_check<T: Send + 'static>(
+    check: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    let result = CHECKS.run(check).await;
+    result.map_err(|error| Error::system("run nft", error.into()))?
 }
 
 /// The body of the `announce` thread.
-fn announce(announcer: &Announcer, mut mechanism: Mechanism, stopped: &mpsc::Receiver<()>) {
+fn announce(announcer: &Announcer, mut mechanism: Mechanism, woken: &mpsc::Receiver<()>) {
     let is_serving = || announcer.lifecycle.now().phase.accepts();
 
     let mut last_failure = None;
@@ -177,7 +278,7 @@ fn announce(announcer: &Announcer, mut mechanism: Mechanism, stopped: &mpsc::Rec
         if let Mechanism::Route(routes) = &mechanism {
             *announcer.device.lock() = routes.device();
         }
-        if stopped.recv_timeout(POLL_INTERVAL) != Err(RecvTimeoutError::Timeout) {
+        if woken.recv_timeout(mechanism.pause()) == Err(RecvTimeoutError::Disconnected) {
             break;
         }
         has_served |= is_serving();
@@ -187,8 +288,10 @@ fn announce(announcer: &Announcer, mut mechanism: Mechanism, stopped: &mpsc::Rec
         if !announcer.has_begun.load(Relaxed) || !has_served || has_retired {
             continue;
         }
-        let statuses = vip_statuses(&announcer.views.lock(), announcer.lifecycle.now());
+        let statuses = announcer.vip_statuses();
         let result = mechanism.update(&statuses);
+        // This comes second, so that an address has left the host before its rules do.
+        announcer.update_guard();
         let failure = result.err().map(|error| error.to_string());
         if let Some(cause) = failure.as_ref().filter(|_| failure != last_failure) {
             warn!(cause, "cannot announce an address; trying on");
@@ -214,6 +317,9 @@ fn announce(announcer: &Announcer, mut mechanism: Mechanism, stopped: &mpsc::Rec
     }
     if is_serving() {
         let _ = mechanism.update(&VipStatuses::new());
+        if let Some(mut guard) = announcer.guard.lock().take() {
+            guard.update(Vec::new());
+        }
     }
 }
 
@@ -239,19 +345,21 @@ fn vip_statuses(views: &Views, stage: Stage) -> VipStatuses {
             VipHealth::Unhealthy("a worker is stalled")
         } else {
             let best = listener.pools().map(of_pool).max();
-            best.unwrap_or(VipHealth::Undecided)
+            let least = listener.awaits_probes.then_some(VipHealth::Undecided);
+            best.max(least).unwrap_or(VipHealth::Undecided)
         };
         let status = VipStatus {
             health,
+            preference: listener.preference,
+            is_guarded: true,
             is_local: listener.mode != Mode::DirectReturn,
             has_clients: is_live && (is_used || is_handing_over),
         };
-        for listen in &listener.listen {
-            if let Some(ip) = listen.host.ip() {
-                let known = statuses.entry(ip).or_insert(status);
-                known.health = known.health.max(status.health);
-                known.has_clients |= status.has_clients;
-            }
+        for ip in guard::addresses(listener) {
+            let known = statuses.entry(ip).or_insert(status);
+            known.health = known.health.max(status.health);
+            known.preference = known.preference.min(status.preference);
+            known.has_clients |= status.has_clients;
         }
     }
     statuses
@@ -273,7 +381,9 @@ fn pool_health(pool: &PoolView) -> VipHealth {
 impl VipStatus {
     /// Whether the VIP should be announced now.
     fn is_due(self, is_announced: bool) -> bool {
-        self.health == VipHealth::Healthy || self.health == VipHealth::Undecided && is_announced
+        let may_begin = self.health == VipHealth::Healthy && self.is_guarded;
+        let may_go_on = self.health >= VipHealth::Undecided && is_announced;
+        (may_begin || may_go_on) && self.preference != Preference::Withheld
     }
 }
 
@@ -282,6 +392,14 @@ impl Mechanism {
         match self {
             Self::L2(l2) => l2.update(statuses),
             Self::Route(routes) => routes.update(statuses),
+        }
+    }
+
+    /// Returns the time until the next update is due.
+    fn pause(&self) -> Duration {
+        match self {
+            Self::L2(l2) => l2.pause(),
+            Self::Route(_) => POLL_INTERVAL,
         }
     }
 

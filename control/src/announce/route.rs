@@ -2,7 +2,8 @@
 //! use.
 //!
 //! The routes lead to a TUN device that carries no traffic. The kernel removes it with its routes
-//! and addresses when the process ends, however that happens.
+//! and addresses when the process ends, however that happens. While the process is stopped, the
+//! `watchdog` removes the routes.
 
 use std::collections::BTreeSet;
 use std::io::ErrorKind;
@@ -12,20 +13,23 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use ringway_host::HostState;
-use ringway_host::{Capability, Device, Error, Feature, Route, Rtnetlink};
+use ringway_host::{Capability, Device, Error, Feature, Instance, Route, Rtnetlink};
 use ringway_lb::direct::open_queue;
 
 use super::VipStatuses;
+use super::watchdog::Watchdog;
 
 /// How long to wait for the device of a killed process to go.
 const DEVICE_TIMEOUT: Duration = Duration::from_secs(2);
 /// How soon the device and its addresses are put back if someone has removed them.
 const REPAIR_INTERVAL: Duration = Duration::from_secs(2);
+const SPAWN_INTERVAL: Duration = Duration::from_secs(10);
 const MTU: u32 = 1500;
 
 pub(super) struct RouteAnnouncer {
     rtnetlink: Rtnetlink,
     feature: Feature,
+    instance: Instance,
     table: u32,
     device: Device,
     index: u32,
@@ -35,6 +39,9 @@ pub(super) struct RouteAnnouncer {
     addresses: BTreeSet<IpAddr>,
     published: BTreeSet<IpAddr>,
     next_repair: Instant,
+    /// It starts with the first route, so that a successor which hangs withdraws nothing.
+    watchdog: Option<Watchdog>,
+    next_spawn: Instant,
 }
 
 impl RouteAnnouncer {
@@ -68,6 +75,9 @@ impl RouteAnnouncer {
         let mut routes = Self {
             rtnetlink,
             feature: host_state.feature("announce"),
+            instance: instance.clone(),
+            watchdog: None,
+            next_spawn: Instant::now(),
             table,
             device,
             index,
@@ -95,7 +105,10 @@ impl RouteAnnouncer {
     /// before its route.
     pub(super) fn update(&mut self, statuses: &VipStatuses) -> Result<(), Error> {
         let mut result = self.repair();
-        for (&ip, _) in statuses.iter().filter(|(_, status)| status.is_local) {
+        for (&ip, _) in statuses
+            .iter()
+            .filter(|(_, it)| it.is_local && it.is_guarded)
+        {
             if !self.addresses.contains(&ip) {
                 let added = self.rtnetlink.add_address(self.index, ip, None);
                 if added.is_ok() {
@@ -117,7 +130,18 @@ impl RouteAnnouncer {
         for ip in self.addresses.extract_if(.., is_unwanted) {
             result = result.and(self.rtnetlink.remove_address(self.index, ip));
         }
-        result
+        result.and(self.feed_watchdog())
+    }
+
+    /// Shows the watchdog that we run, and replaces one that has ended.
+    fn feed_watchdog(&mut self) -> Result<(), Error> {
+        self.watchdog.take_if(|watchdog| !watchdog.feed());
+        let is_needed = self.watchdog.is_none() && !self.published.is_empty();
+        if is_needed && Instant::now() >= self.next_spawn {
+            self.next_spawn = Instant::now() + SPAWN_INTERVAL;
+            self.watchdog = Some(Watchdog::spawn(&self.instance, self.table)?);
+        }
+        Ok(())
     }
 
     fn publish(&mut self, addresses: BTreeSet<IpAddr>) {

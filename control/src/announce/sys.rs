@@ -3,14 +3,14 @@
 
 use socket2::{SockAddr, SockAddrStorage};
 
-/// Returns the address at which a packet socket broadcasts ARP on a device, and binds to receive
-/// it.
-pub(super) fn arp_broadcast(device: u32) -> SockAddr {
+/// Returns the address at which a packet socket broadcasts frames of one EtherType on a device, and
+/// binds to receive them.
+pub(super) fn broadcast(device: u32, ether_type: u16) -> SockAddr {
     let mut storage = SockAddrStorage::zeroed();
     // SAFETY: `sockaddr_ll` is one of the kernel's socket addresses, and valid when zeroed.
     let address = unsafe { storage.view_as::<libc::sockaddr_ll>() };
     address.sll_family = libc::AF_PACKET as _;
-    address.sll_protocol = (libc::ETH_P_ARP as u16).to_be();
+    address.sll_protocol = ether_type.to_be();
     address.sll_ifindex = device as _;
     address.sll_halen = 6;
     address.sll_addr[..6].fill(0xff);

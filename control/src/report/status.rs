@@ -153,7 +153,7 @@ pub(crate) fn write(
     let has_paths = process
         .cluster
         .as_ref()
-        .is_some_and(|it| it.read().paths.is_some());
+        .is_some_and(|it| it.read().paths.is_some() || it.read().is_leader.is_some());
     let totals = totals(&listeners, &pools);
     let listeners_matched = selection.narrow(&mut listeners, &mut pools);
     let reloads = process.reloads.lock().clone();
@@ -310,7 +310,7 @@ fn listener(view: &ListenerView) -> Listener {
     }
 }
 
-/// Describes a listener of the node role.
+/// Describes a listener of a Kubernetes role.
 fn service_listener(view: &ListenerView) -> Listener {
     let path = if view.spec.in_kernel {
         "kernel"

@@ -150,13 +150,7 @@ impl Process {
             &state.state_file,
         )
         .await?;
-        let edge = EdgeRole::start(
-            &config,
-            state.lifecycle.clone(),
-            sync_status,
-            &state.state_file,
-        )
-        .await?;
+        let edge = EdgeRole::start(&config, reconciler, state, sync_status).await?;
         reconciler.borrow_mut().stored_affinity = state.state_file.take_affinity();
         let http = http::Context {
             runtime: task::runtime_thread("http").map_err(cannot_start)?,
@@ -174,7 +168,7 @@ impl Process {
         let services = async {
             match (node, edge) {
                 (Some(node), _) => node.serve(reconciler, http, on_first_sync).await,
-                (_, Some(edge)) => edge.serve(reconciler, on_first_sync).await,
+                (_, Some(edge)) => edge.serve(reconciler, &self.settings, on_first_sync).await,
                 (None, None) => std::future::pending().await,
             }
         };

@@ -24,7 +24,7 @@ impl Staging {
     /// state or start the announcer.
     pub(super) fn check(state: &ProcessState, config: &Config) -> Result<bool, CommandError> {
         let is_new = state.modes.check(config)?;
-        Ok(is_new || state.announcer.method_to_start(config).is_some())
+        Ok(state.announcer.method_to_start(config)?.is_some() || is_new)
     }
 
     /// Does the steps. After an error, `self` still holds those that were done.
@@ -46,7 +46,7 @@ impl Staging {
         modes
             .prepare(config, inherited_fds, &mut self.modes)
             .await?;
-        if may_start_announcer && let Some(method) = state.announcer.method_to_start(config) {
+        if may_start_announcer && let Some(method) = state.announcer.method_to_start(config)? {
             state.announcer.start(&config.settings, method).await?;
             self.started_announcer = true;
         }

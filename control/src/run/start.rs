@@ -72,6 +72,7 @@ impl Process {
             views.clone(),
             lifecycle.clone(),
             modes.host_state.clone(),
+            settings,
             inherited_fds.clone(),
         ));
         let probes = task::runtime_thread("probes").map_err(cannot_start)?;
@@ -194,8 +195,8 @@ impl Process {
     /// Removes what an earlier process has left on the host, and starts to announce. Call it once
     /// every listener is known.
     pub(super) fn claim_host(&self) {
-        self.state.modes.host_state.sweep();
         self.state.announcer.begin();
+        self.state.modes.host_state.sweep();
     }
 
     /// Waits until the cluster's Services are served. It returns at once outside a Kubernetes role.

@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 
 use crate::keys::{Origin, Section, Table, Tag, Value};
-use crate::schema::{Backend, BackendTls, Certificate, Check, Listener, Pool, Settings};
+use crate::schema::{
+    AddressPool, Backend, BackendTls, Certificate, Check, Listener, Pool, Settings,
+};
 
 const CONFIGURATION: &str = include_str!("../../../../docs/configuration.md");
 const TLS: &str = include_str!("../../../../docs/tls.md");
@@ -11,6 +13,8 @@ const TLS: &str = include_str!("../../../../docs/tls.md");
 #[test]
 fn each_table_has_its_keys_with_their_defaults_and_keywords() {
     compare::<Settings>(CONFIGURATION, "Settings", &[]);
+    let addresses = [("addresses", "192.0.2.1")];
+    compare::<AddressPool>(CONFIGURATION, "Address pools", &addresses);
     compare::<Listener>(CONFIGURATION, "Listeners", &[("listen", ":1")]);
     compare::<Pool>(CONFIGURATION, "Pools", &[("backends", "a:1")]);
     compare::<Backend>(CONFIGURATION, "Backends", &[("address", "a:1")]);

@@ -37,13 +37,25 @@ fn edge(mut settings: Settings, explicit: &Table) -> Result<Settings> {
     if settings.replace_kube_proxy {
         return Err(explicit.error("replace_kube_proxy", "needs --kubernetes node"));
     }
-    if settings.address_pool.is_empty() {
+    if let Some(addresses) = explicit.get("address_pool")
+        && !settings.address_pool.is_empty()
+    {
+        settings.address_pools.add_default(addresses)?;
+    }
+    let pools = || settings.address_pools.iter();
+    if pools().next().is_none() {
         let cause = "edge needs addresses to give out, such as --address-pool 192.0.2.16/28";
         return Err(explicit.error("kubernetes", cause));
     }
-    if settings.announce.is_some() && settings.address_pool.has_loopback() {
+    if settings.announce.is_some() && pools().any(|(_, pool)| pool.addresses.has_loopback()) {
+        let is_default = settings.address_pool.has_loopback();
+        let key = if is_default {
+            "address_pool"
+        } else {
+            "address_pools"
+        };
         let cause = "has loopback addresses, which cannot be announced; choose others";
-        return Err(explicit.error("address_pool", cause));
+        return Err(explicit.error(key, cause));
     }
     // The edge role has its own name, ports and socket, so that both roles fit on one host.
     let or = |key, default| value_or(explicit, key, default);

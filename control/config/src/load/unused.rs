@@ -24,12 +24,15 @@ pub(super) fn settings(
     let is_direct = has_mode(Mode::DirectReturn);
     let mut pools = desired.pools.values();
     let has_vxlan = is_direct && pools.any(|pool| pool.encapsulation == Encapsulation::Vxlan);
-    let has_routes = settings.announce == Some(AnnounceMethod::Route)
-        || listeners().any(|listener| listener.announce == Some(AnnounceMethod::Route));
+    let announces = |method| {
+        settings.announce == Some(method) || listeners().any(|it| it.announce == Some(method))
+    };
+    let has_routes = announces(AnnounceMethod::Route);
+    let has_l2 = announces(AnnounceMethod::L2);
+    let is_edge = settings.kubernetes == Some(KubernetesRole::Edge);
     let has_marks = is_transparent || settings.notrack;
     let has_offload = listeners().any(|listener| listener.offload == OffloadMode::Auto);
-    let changes_host =
-        has_offload || has_marks || is_direct || has_routes || settings.announce.is_some();
+    let changes_host = has_offload || has_marks || is_direct || has_routes || has_l2;
 
     // Each row has some keys, whether they are read, and what would read them.
     let rows: [(&[&str], bool, &str); _] = [
@@ -54,20 +57,27 @@ pub(super) fn settings(
             "--kubernetes",
         ),
         (
-            &["address_pool", "claim_classless"],
-            settings.kubernetes == Some(KubernetesRole::Edge),
+            &[
+                "address_pool",
+                "address_pools",
+                "claim_classless",
+                "edge_path",
+                "load_balancer_class",
+            ],
+            is_edge,
             "--kubernetes edge",
         ),
-        (
-            &["announce_interface"],
-            settings.announce == Some(AnnounceMethod::L2),
-            "announce = \"l2\"",
-        ),
+        (&["announce_interface"], has_l2, "announce = \"l2\""),
+        (&["announce_guard"], has_l2 || has_routes, "`announce`"),
         (&["announce_table"], has_routes, "announce = \"route\""),
-        (&["route_table"], is_transparent, "mode = \"transparent\""),
+        (
+            &["route_table"],
+            is_transparent || is_edge && (has_l2 || has_routes),
+            "mode = \"transparent\"",
+        ),
         (
             &["mark_bits"],
-            has_marks,
+            has_marks || is_edge && (has_l2 || has_routes),
             "mode = \"transparent\" or `notrack`",
         ),
         (&["offload_max_flows"], has_offload, "offload = \"auto\""),
@@ -79,7 +89,7 @@ pub(super) fn settings(
         ),
         (
             &["instance"],
-            changes_host,
+            changes_host || is_edge,
             "`notrack`, `announce`, `offload` or a `mode` other than \"proxy\"",
         ),
         (

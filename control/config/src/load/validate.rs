@@ -9,7 +9,7 @@ use super::merge::Layers;
 use super::{lint, loops, modes, overlaps, tls, unused};
 use crate::keys::parse::OFF;
 use crate::keys::{Data, Error, Result, ScopedIp, Section, Table, Value};
-use crate::schema::{AnnounceMethod, Desired, Listen, Listener, Pool, Settings};
+use crate::schema::{AnnounceMethod, Desired, Listen, Listener, Mode, Pool, Settings};
 
 const NO_TCP: &str = "is for TCP, and there is only UDP here; use `send_proxy_udp` on the listener";
 
@@ -48,6 +48,7 @@ pub(super) fn build(
         let pool = Arc::new(pool.map_err(place)?);
         desired.pools.insert(name.as_str().into(), pool);
     }
+    check_one_method(&desired, layers)?;
     loops::check(&desired, &overlaps::assign(&desired, layers)?, layers)?;
     Ok(desired)
 }
@@ -116,14 +117,28 @@ fn without_own_zone(table: &Table) -> Option<Table> {
 fn check_announce(listener: &Listener) -> Result<(), String> {
     let unroutable = listener.listen.iter().find(|listen| !listen.is_routable());
     match (listener.announce, unroutable) {
-        (Some(AnnounceMethod::L2), _) => {
-            Err("l2 needs --kubernetes edge; without it, use keepalived or \"route\"".to_owned())
-        }
-        (Some(AnnounceMethod::Route), Some(listen)) => Err(format!(
+        (Some(AnnounceMethod::L2), _) if listener.mode == Mode::DirectReturn => Err(
+            "l2 puts the address on this host, which `direct_return` must not have; use \"route\""
+                .to_owned(),
+        ),
+        (Some(_), Some(listen)) => Err(format!(
             "{listen} has no address to publish; listen on one such as 192.0.2.10"
         )),
         _ => Ok(()),
     }
+}
+
+/// Refuses a file that announces by both methods.
+fn check_one_method(desired: &Desired, layers: &Layers) -> Result<()> {
+    let listeners = desired.listeners.iter();
+    let mut methods = listeners.filter_map(|(name, it)| Some((name, it.announce?)));
+    let first = methods.next().map(|(_, method)| method);
+    let Some((name, _)) = methods.find(|&(_, method)| Some(method) != first) else {
+        return Ok(());
+    };
+    let cause = "differs from another listener's; announce all by l2, or all by route";
+    let error = layers.listeners[&**name].error("announce", cause);
+    Err(error.within(name).within("listener"))
 }
 
 fn pool(

@@ -16,6 +16,28 @@ pub enum AnnounceMethod {
 
 keywords!(AnnounceMethod { "l2" => AnnounceMethod::L2, "route" => AnnounceMethod::Route });
 
+/// How well this balancer suits a VIP, ordered from worst to best.
+#[derive(Clone, Copy, Debug, Default, Eq, Ord, PartialEq, PartialOrd)]
+pub enum Preference {
+    /// It leaves the VIP to the others.
+    Withheld,
+    /// It announces the VIP only for want of a better balancer.
+    Low,
+    #[default]
+    Normal,
+    /// It takes the VIP from a balancer whose preference is low.
+    High,
+}
+
+/// Whether the edge role may leave a Service to the nodes' Service proxy.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum EdgePath {
+    Auto,
+    Proxy,
+}
+
+keywords!(EdgePath { "auto" => EdgePath::Auto, "proxy" => EdgePath::Proxy });
+
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum KubernetesRole {
     Node,

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use ringway_lb::proxy_header::Version;
 use ringway_lb::{DatagramHeader, Networks, Protocol};
 
-use super::{AnnounceMethod, Certificate, Listen, Name, Sni};
+use super::{AnnounceMethod, Certificate, Listen, Name, Preference, Sni};
 use crate::keys::parse::{
     self, Auto, keyword, keywords, limit, networks, number, or_auto, or_off, timeout,
 };
@@ -66,7 +66,7 @@ keys! {
         offload("WHEN"): OffloadMode = "off" => keyword,
         /// Offloads a TCP connection only if its two round-trip times add up to less than this
         offload_max_rtt("DURATION") [Tcp]: Duration = "1ms" => parse::between(Duration::from_micros(1), Duration::MAX),
-        /// With route, its addresses are published for a BGP daemon while they can be served
+        /// Draws clients to its addresses while they can be served: l2, or route for a BGP daemon
         announce [Direct]: Option<AnnounceMethod> = "off" => or_off(keyword),
         /// Sockets for each address; auto is one, or one for each worker on a single UDP port
         shards("N"): Auto<u32> = "auto" => or_auto(number(1, 1024)),
@@ -77,6 +77,10 @@ keys! {
         captured: bool,
         /// Whether nftables carries the listener's traffic by DNAT, so that no worker sees it.
         in_kernel: bool,
+        /// How well this balancer suits its announced addresses.
+        preference: Preference,
+        /// Whether its backends have just changed, so that their probes may be out of date.
+        awaits_probes: bool,
         /// Its SCTP addresses, which only DNAT can carry.
         sctp: Vec<SocketAddr>,
         /// The backends that see our address (SNAT) even in transparent mode.

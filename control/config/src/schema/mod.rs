@@ -7,6 +7,7 @@ pub(crate) mod bind;
 mod check;
 mod cluster;
 mod keywords;
+mod label_selector;
 mod listener;
 mod pool;
 pub(crate) mod settings;
@@ -16,10 +17,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use self::address::{Listen, Target, matches_selector};
-pub use self::address_pool::AddressPool;
+pub use self::address_pool::{AddressPool, AddressPools, AddressRanges};
 pub use self::bind::{Bind, Hosts};
 pub use self::check::{Check, Kind};
-pub use self::keywords::{AnnounceMethod, KubernetesRole, LogDestination, LogFormat, ServicePath};
+pub use self::keywords::{
+    AnnounceMethod, EdgePath, KubernetesRole, LogDestination, LogFormat, Preference, ServicePath,
+};
 pub use self::listener::{Listener, Mode, OffloadMode, SourceOverride};
 pub use self::pool::{Backend, Encapsulation, Pool};
 pub use self::settings::{AfterTakeover, Settings};

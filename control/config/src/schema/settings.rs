@@ -11,8 +11,11 @@ use tracing::Level;
 
 use super::bind::{Bind, binds};
 use super::cluster::{self, NodePortAddresses};
-use super::{AddressPool, AnnounceMethod, KubernetesRole, LogDestination, LogFormat, ServicePath};
-use crate::keys::parse::{self, Auto, duration, keyword, keywords, or_off, or_unset};
+use super::{
+    AddressPools, AddressRanges, AnnounceMethod, EdgePath, KubernetesRole, LogDestination,
+    LogFormat, ServicePath,
+};
+use crate::keys::parse::{self, Auto, duration, keyword, keywords, or_auto, or_off, or_unset};
 use crate::keys::section::keys;
 use crate::keys::show::{Show, show_as, string};
 use crate::keys::{Key, Result, Section, Tag, Value};
@@ -69,11 +72,20 @@ keys! {
         /// Have pods see the node's address on ClusterIPs too
         masquerade_all("BOOL") [Restart]: bool = "false" => parse::boolean,
         /// The addresses that the edge role gives to Services: CIDRs, or ranges written FIRST-LAST
-        address_pool("RANGE...") [Restart]: AddressPool = "none" => AddressPool::parse,
+        address_pool("RANGE..."): AddressRanges = "none" => AddressRanges::parse,
+        /// The named pools. Once loaded, they include `address_pool` as the pool default
+        address_pools: AddressPools = "none" => AddressPools::parse,
+        /// The loadBalancerClass of the Services that the edge role takes
+        load_balancer_class("CLASS") [Restart]: String = "ringway/edge" => parse::name,
+        /// With auto, an edge on the cluster's nodes leaves Services to their Service proxy where it
+        /// can, so that pods see the client; with proxy, it proxies them all
+        edge_path("WAY") [Restart]: EdgePath = "auto" => keyword,
         /// Have the edge role also take the LoadBalancer Services that name no class
         claim_classless("BOOL") [Restart]: bool = "false" => parse::boolean,
-        /// How clients are drawn to our addresses: off, route for a BGP daemon, or in the edge role l2
+        /// How clients are drawn to our addresses: off, l2 on one link, or route for a BGP daemon
         announce("METHOD"): Option<AnnounceMethod> = "off" => or_off(keyword),
+        /// Let only its listeners' ports be reached on an announced address; auto is true in the edge role
+        announce_guard("BOOL") [Restart]: Auto<bool> = "auto" => or_auto(parse::boolean),
         /// With l2, the device that holds the addresses; auto is the one on each address's subnet
         announce_interface("DEVICE") [Restart]: Auto<String> = "auto" => or_unset(parse::name),
         /// With route, the routing table that the BGP daemon reads
@@ -132,7 +144,13 @@ impl Settings {
         self.kubernetes == Some(KubernetesRole::Node) && self.service_path == ServicePath::Kernel
     }
 
-    /// Lists the settings that are on, and that only the proxy path of the node role can honour.
+    /// Whether announced addresses are filtered down to the ports of their listeners.
+    pub fn guards_addresses(&self) -> bool {
+        let is_edge = self.kubernetes == Some(KubernetesRole::Edge);
+        self.announce_guard.0.unwrap_or(is_edge)
+    }
+
+    /// Lists the settings that are on, and that a Kubernetes role can honour only by proxying.
     /// A reload may change whether there is an access log.
     pub fn needing_proxy(&self, has_access_log: bool) -> impl Iterator<Item = &'static str> {
         let keys = [("access_log", has_access_log), ("notrack", self.notrack)];

@@ -8,5 +8,5 @@ mod script;
 pub use self::program::{find, run};
 pub(crate) use self::query::tables;
 pub use self::query::{Count, chains, counters, expiring_addresses, socket_counters};
-pub use self::script::refill;
 pub(crate) use self::script::{MARKER_CHAIN, Script};
+pub use self::script::{check, refill};

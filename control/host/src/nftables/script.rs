@@ -23,6 +23,12 @@ pub fn refill(table: &str, set: &NftExpr, elements: &[NftExpr]) -> Result<(), Er
     Script(script).apply()
 }
 
+/// Has the kernel judge a ruleset's tables, without adding them.
+pub fn check(ruleset: &Ruleset) -> Result<(), Error> {
+    let Script(script) = Script::between("ringway_check", None, ruleset);
+    program::run("nft", &["--check", "-f", "-"], &script).map(drop)
+}
+
 /// The commands of one transaction.
 #[derive(Default)]
 pub(crate) struct Script(String);

@@ -1,31 +1,34 @@
 //! Decides which VIPs each of our Services should have, without I/O.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::net::IpAddr;
 
-use ringway_config::load::service_defaults::Defaults;
-use ringway_config::schema::AddressPool;
-use ringway_config::text::{bare_ip, quote};
+use ringway_config::schema::{AddressPool, AddressPools};
+use ringway_config::text::quote;
 
 use super::objects::LbService;
-use crate::objects::Id;
+use super::path::Policy;
 use crate::warning::{EventReason, Warning};
 
 /// The VIPs that a leader, present or past, may be about to write to a Service's status, by
 /// [`reservation_key`].
 pub(super) type Reservations = BTreeMap<String, BTreeSet<IpAddr>>;
 
-pub struct Allocator {
-    pub pool: AddressPool,
-    pub claim_classless: bool,
-    pub defaults: Defaults,
+pub(super) struct Allocator<'a> {
+    pub(super) policy: &'a Policy,
+    /// The name that tells this edge from another in the cluster.
+    pub(super) edge: &'a str,
+    /// These are never newly given out.
+    pub(super) node_addresses: &'a HashSet<IpAddr>,
 }
 
 /// The addresses that one Service should have.
 pub(super) struct Allocation<'a> {
     pub(super) lb_service: &'a LbService,
-    /// The VIPs, in the order of the Service's families.
-    pub(super) addresses: Vec<IpAddr>,
+    /// The VIPs, or `None` if the status is another load balancer's to write.
+    pub(super) addresses: Option<Vec<IpAddr>>,
+    /// Each address of the status that it loses, with the cause.
+    pub(super) losses: Vec<String>,
     pub(super) warnings: Vec<Warning>,
 }
 
@@ -35,234 +38,352 @@ pub(super) fn reservation_key(lb_service: &LbService) -> String {
     format!("{}@{}", lb_service.service.uid, lb_service.fields.version)
 }
 
-impl Allocator {
-    /// Allocates for our Services, oldest first. `lb_services` must hold every Service of the
-    /// cluster. An address in `node_addresses` is never newly given out.
+impl Allocator<'_> {
+    /// Allocates for the Services of our class. `lb_services` must hold every Service of the cluster.
     pub(super) fn allocate<'a>(
         &self,
         lb_services: &'a [LbService],
         reservations: &Reservations,
-        node_addresses: &HashSet<IpAddr>,
     ) -> Vec<Allocation<'a>> {
-        let is_ours = |lb_service: &&LbService| lb_service.fields.is_ours(self.claim_classless);
-        let mut ours: Vec<&LbService> = lb_services.iter().filter(is_ours).collect();
+        let settings = &self.policy.settings;
+        let of_class = lb_services.iter().filter(|it| it.fields.is_ours(settings));
+        let (mut ours, foreign): (Vec<_>, Vec<_>) = of_class.partition(|it| self.manages(it));
         ours.sort_by_key(|lb_service| (lb_service.service.created, &lb_service.service.id));
 
-        // An address that is being given up stays taken until a later list shows it free.
-        let mut owners: HashMap<IpAddr, &Id> = HashMap::new();
-        let statuses = ours
-            .iter()
-            .copied()
-            .chain(lb_services)
-            .flat_map(|lb_service| {
-                lb_service
-                    .fields
-                    .addresses
-                    .iter()
-                    .map(move |ip| (ip, lb_service))
-            });
-        let others = lb_services.iter().flat_map(|lb_service| {
-            let reserved = reservations
-                .get(&reservation_key(lb_service))
-                .into_iter()
-                .flatten();
-            reserved
-                .chain(&lb_service.service.external_ips)
-                .map(move |ip| (ip, lb_service))
-        });
-        for (&ip, lb_service) in statuses.chain(others) {
-            owners.entry(ip).or_insert(&lb_service.service.id);
-        }
-
-        let requests = ours
-            .iter()
-            .filter_map(|lb_service| bare_ip(lb_service.fields.request.as_ref()?));
+        let requests = ours.iter().flat_map(|it| &it.fields.request.addresses);
         let mut usage = PoolUsage {
-            pool: &self.pool,
-            owners,
-            node_addresses,
-            requested: requests.collect(),
+            allocator: self,
+            pools: &settings.address_pools,
+            users: BTreeMap::new(),
+            requested: requests.flatten().copied().collect(),
         };
-        ours.into_iter()
-            .map(|lb_service| usage.allocate(lb_service, &self.defaults))
-            .collect()
+        let mut all = Vec::from_iter(ours.into_iter().map(|it| usage.keep(it)));
+        // An address that is being given up stays taken until a later list shows it free.
+        for lb_service in lb_services {
+            let reserved = reservations.get(&reservation_key(lb_service));
+            let others = reserved.into_iter().flatten();
+            let others = others.chain(&lb_service.service.external_ips);
+            for &ip in lb_service.fields.addresses.iter().chain(others) {
+                usage.add(ip, lb_service);
+            }
+        }
+        // Requests for an address come first, then those for a pool, then the free choices.
+        let mut order = Vec::from_iter(&mut all);
+        order.sort_by_key(|allocation| {
+            let request = &allocation.lb_service.fields.request;
+            let is_pinned = request.addresses.as_ref().is_ok_and(|it| !it.is_empty());
+            (!is_pinned, request.pool.is_none())
+        });
+        for allocation in order {
+            usage.complete(allocation);
+        }
+        all.extend(foreign.into_iter().map(|it| self.leave_alone(it)));
+        all
+    }
+
+    /// Whether the status is ours to write: its addresses are from our pools, or we gave them.
+    fn manages(&self, LbService { fields, .. }: &LbService) -> bool {
+        let pools = &self.policy.settings.address_pools;
+        fields.addresses.iter().all(|&ip| pools.contains(ip)) || fields.is_claimed_by(self.edge)
+    }
+
+    fn leave_alone<'a>(&self, lb_service: &'a LbService) -> Allocation<'a> {
+        let pools = &self.policy.settings.address_pools;
+        let fields = &lb_service.fields;
+        let warning = |ip| {
+            let message = format!(
+                "{ip} is in no address pool of the edge {}, which leaves it alone; add it to a \
+                 pool, or empty the Service's status to get another",
+                self.edge
+            );
+            Warning::new(EventReason::AddressNotServed, message)
+        };
+        // Another edge's Service needs no warning.
+        let unserved = fields.addresses.iter().filter(|_| fields.claim().is_none());
+        let unserved = unserved.filter(|&&ip| !pools.contains(ip));
+        Allocation {
+            lb_service,
+            addresses: None,
+            losses: Vec::new(),
+            warnings: unserved.map(warning).collect(),
+        }
     }
 }
 
-/// Which addresses of the pool are in use, during one allocation.
+/// Which addresses are in use, during one allocation.
 struct PoolUsage<'a, 'b> {
-    pool: &'b AddressPool,
-    owners: HashMap<IpAddr, &'a Id>,
-    node_addresses: &'b HashSet<IpAddr>,
+    allocator: &'b Allocator<'b>,
+    pools: &'b AddressPools,
+    users: BTreeMap<IpAddr, Vec<&'a LbService>>,
     requested: HashSet<IpAddr>,
 }
 
-impl<'a> PoolUsage<'a, '_> {
-    /// Allocates for one Service. A misconfigured Service gets no first address, but keeps an
-    /// address that it already has.
-    fn allocate(&mut self, lb_service: &'a LbService, defaults: &Defaults) -> Allocation<'a> {
-        let LbService { service, fields } = lb_service;
-        let is_kept = |ip: &IpAddr| self.pool.contains(*ip) && self.owners[ip] == &service.id;
-        let kept: Vec<IpAddr> = fields.addresses.iter().copied().filter(is_kept).collect();
-        let mut warnings = Vec::new();
-        if kept.is_empty() {
-            warnings.extend(lb_service.allocation_blocker(defaults));
-        }
-        let request = self.request(lb_service, &kept).unwrap_or_else(|warning| {
-            warnings.push(warning);
-            None
-        });
+type NamedPool<'a> = (&'a str, &'a AddressPool);
 
-        let may_grow = warnings.is_empty();
-        let mut addresses = Vec::new();
-        for is_ipv6 in service.cluster_ips.iter().map(IpAddr::is_ipv6) {
-            let mut known = request.iter().filter(|_| may_grow).chain(&kept).copied();
-            let found = match known.find(|ip| ip.is_ipv6() == is_ipv6) {
-                Some(ip) => Ok(ip),
-                None if may_grow => self.first_free(&service.id, is_ipv6),
-                None => continue,
+impl<'a, 'b> PoolUsage<'a, 'b> {
+    /// Starts an allocation with the addresses of the status that the Service may go on using.
+    fn keep(&mut self, lb_service: &'a LbService) -> Allocation<'a> {
+        let mut kept: Vec<IpAddr> = Vec::new();
+        let mut losses = Vec::new();
+        for &ip in &lb_service.fields.addresses {
+            let cause = if !self.pools.contains(ip) {
+                Some("is no longer in an address pool".to_owned())
+            } else if !has_family(&lb_service.service.cluster_ips, ip) || has_family(&kept, ip) {
+                Some("is one more than the Service has families for".to_owned())
+            } else {
+                self.conflict(ip, lb_service)
             };
-            match found {
-                Ok(ip) => {
-                    self.owners.insert(ip, &service.id);
-                    addresses.push(ip);
+            match cause {
+                Some(cause) => losses.push(format!("{ip} {cause}")),
+                None => {
+                    self.add(ip, lb_service);
+                    kept.push(ip);
                 }
-                Err(warning) => warnings.push(warning),
             }
         }
         Allocation {
             lb_service,
-            addresses,
-            warnings,
+            addresses: Some(kept),
+            losses,
+            warnings: Vec::new(),
         }
     }
 
-    /// Validates the Service's `loadBalancerIP`.
-    fn request(&self, lb_service: &LbService, kept: &[IpAddr]) -> Result<Option<IpAddr>, Warning> {
-        let Some(text) = &lb_service.fields.request else {
-            return Ok(None);
-        };
-        let refuse = |cause: &str| {
-            let message = format!(
-                "loadBalancerIP {} {cause}; ask for another, or remove it",
-                quote(text)
-            );
-            Err(Warning::new(EventReason::AddressUnavailable, message))
-        };
-        let Some(ip) = bare_ip(text) else {
-            return refuse("is not an IP address");
-        };
-        let service = &lb_service.service;
-        let has_family = |own: &IpAddr| own.is_ipv6() == ip.is_ipv6();
-        match self.owners.get(&ip) {
-            _ if !self.pool.contains(ip) => refuse("is outside the address pool"),
-            _ if !service.cluster_ips.iter().any(has_family) => {
-                refuse("is of a family that the Service does not have")
+    /// Gives a Service the addresses that it lacks or asks for. If that cannot be done, it keeps
+    /// those that it has.
+    fn complete(&mut self, allocation: &mut Allocation<'a>) {
+        let lb_service = allocation.lb_service;
+        let kept = allocation.addresses.get_or_insert_default();
+        let mut chosen = match self.requests(lb_service, kept) {
+            Ok((pinned, pool)) => {
+                self.choose(lb_service, pinned, pool, kept, &mut allocation.warnings)
             }
-            Some(&owner) if *owner != service.id => {
-                refuse(&format!("belongs to the Service {owner}"))
+            Err(warning) => return allocation.warnings.push(warning),
+        };
+        for &ip in &*kept {
+            if !has_family(&chosen, ip) {
+                chosen.push(ip);
+            } else if !chosen.contains(&ip) {
+                let cause = "is not what the Service asks for, or its pool is kept for others";
+                allocation.losses.push(format!("{ip} {cause}"));
             }
-            _ if self.node_addresses.contains(&ip) && !kept.contains(&ip) => {
-                refuse("belongs to a Node")
-            }
-            _ => Ok(Some(ip)),
+        }
+        for &ip in &chosen {
+            self.add(ip, lb_service);
+        }
+        // The status keeps its order, which need not be that of the Service's families.
+        if chosen.iter().any(|ip| !kept.contains(ip)) {
+            let families = &lb_service.service.cluster_ips;
+            chosen.sort_by_key(|ip| families.iter().position(|it| it.is_ipv6() == ip.is_ipv6()));
+            *kept = chosen;
         }
     }
 
-    fn first_free(&self, service: &Id, is_ipv6: bool) -> Result<IpAddr, Warning> {
-        let is_free = |ip: &IpAddr| {
-            self.owners.get(ip).is_none_or(|&owner| owner == service)
-                && !self.requested.contains(ip)
-                && !self.node_addresses.contains(ip)
+    /// Validates the addresses and the pool that the Service asks for.
+    fn requests(
+        &self,
+        lb_service: &LbService,
+        kept: &[IpAddr],
+    ) -> Result<(Vec<IpAddr>, Option<NamedPool<'b>>), Warning> {
+        let policy = self.allocator.policy;
+        if kept.is_empty()
+            && !policy.leaves_to_nodes(&lb_service.service, &lb_service.fields)
+            && let Some(blocker) = lb_service.allocation_blocker(&policy.defaults)
+        {
+            return Err(blocker);
+        }
+        let request = &lb_service.fields.request;
+        let refuse = |source: &str, cause: &str| {
+            let message = format!("{source} {cause}; ask for another, or remove it");
+            Warning::new(EventReason::AddressUnavailable, message)
         };
-        self.pool.addresses(is_ipv6).find(is_free).ok_or_else(|| {
-            let family = if is_ipv6 { "IPv6" } else { "IPv4" };
-            let message = match self.pool.addresses(is_ipv6).next() {
-                Some(_) => format!("the address pool is full: it has no free {family} address; free one, or widen --address-pool"),
-                None => format!("the address pool has no {family} address; add some to --address-pool"),
+        let find_pool = |(source, name): &(String, String)| {
+            let cause = match self.pools.iter().find(|(known, _)| known == name) {
+                Some(found) if admits(found.1, lb_service) => return Ok(found),
+                Some(_) => "is kept for other namespaces or labels",
+                None => "names no address pool",
             };
-            Warning::new(EventReason::AddressPoolExhausted, message)
-        })
+            Err(refuse(source, &format!("{} {cause}", quote(name))))
+        };
+        let pool = request.pool.as_ref().map(find_pool).transpose()?;
+        let source = &request.addresses_source;
+        let pinned = request
+            .addresses
+            .clone()
+            .map_err(|it| refuse(source, &it))?;
+        for &ip in &pinned {
+            if let Some(cause) = self.obstacle(ip, lb_service, pool, kept.contains(&ip)) {
+                return Err(refuse(source, &format!("\"{ip}\" {cause}")));
+            }
+        }
+        Ok((pinned, pool))
+    }
+
+    /// Says why a Service cannot be pinned to an address, if it cannot.
+    fn obstacle(
+        &self,
+        ip: IpAddr,
+        lb_service: &LbService,
+        asked: Option<NamedPool<'_>>,
+        has_it: bool,
+    ) -> Option<String> {
+        let found = self.pools.pool_of(ip);
+        let Some((name, pool)) = found.filter(|(_, it)| has_it || it.addresses.offers(ip)) else {
+            return Some("is outside the address pools".to_owned());
+        };
+        if !has_family(&lb_service.service.cluster_ips, ip) {
+            Some("is of a family that the Service does not have".to_owned())
+        } else if let Some((asked, _)) = asked.filter(|&(asked, _)| asked != name) {
+            Some(format!(
+                "is not in the pool {}, which it also asks for",
+                quote(asked)
+            ))
+        } else if !admits(pool, lb_service) {
+            let name = quote(name);
+            Some(format!(
+                "is in the pool {name}, which is kept for other namespaces or labels"
+            ))
+        } else if has_it {
+            None
+        } else if self.allocator.node_addresses.contains(&ip) {
+            Some("belongs to a Node".to_owned())
+        } else {
+            self.conflict(ip, lb_service)
+        }
+    }
+
+    /// Chooses an address of each family: the pinned one, a kept one that still suits, or a new one.
+    fn choose(
+        &self,
+        lb_service: &LbService,
+        mut chosen: Vec<IpAddr>,
+        asked: Option<NamedPool<'b>>,
+        kept: &[IpAddr],
+        warnings: &mut Vec<Warning>,
+    ) -> Vec<IpAddr> {
+        for &ip in kept {
+            if !has_family(&chosen, ip) && self.obstacle(ip, lb_service, asked, true).is_none() {
+                chosen.push(ip);
+            }
+        }
+        let families = lb_service.service.cluster_ips.iter().copied();
+        let missing = families.filter(|&it| !has_family(&chosen, it));
+        let missing = Vec::from_iter(missing.map(|it| it.is_ipv6()));
+        for &is_ipv6 in &missing {
+            let mut pools = asked.map_or_else(|| self.automatic_pools(lb_service), |it| vec![it]);
+            let is_optional = lb_service.fields.request.prefers_dual_stack;
+            // Both addresses come from one pool where they can, as MetalLB insists.
+            match chosen.first().and_then(|&ip| self.pools.pool_of(ip)) {
+                Some(own) if is_optional => pools = vec![own],
+                Some(own) => pools.insert(0, own),
+                None => pools.sort_by_cached_key(|pool| {
+                    let lacks =
+                        |&is_ipv6: &bool| self.find(lb_service, &[*pool], is_ipv6).is_none();
+                    missing.len() > 1 && missing.iter().any(lacks)
+                }),
+            }
+            let offers = |pool: &NamedPool<'_>| pool.1.addresses.usable(is_ipv6).next().is_some();
+            match self.find(lb_service, &pools, is_ipv6) {
+                Some(ip) => chosen.push(ip),
+                None if pools.iter().any(offers) => warnings.push(exhausted(is_ipv6, true)),
+                None if is_optional && (!chosen.is_empty() || missing.last() != Some(&is_ipv6)) => {
+                }
+                None => warnings.push(exhausted(is_ipv6, false)),
+            }
+        }
+        chosen
+    }
+
+    /// Lists the pools that serve a Service unasked. Those with a priority come first, and then
+    /// those that are kept for some Services.
+    fn automatic_pools(&self, lb_service: &LbService) -> Vec<NamedPool<'b>> {
+        let suits = |(_, pool): &NamedPool<'_>| pool.auto_assign && admits(pool, lb_service);
+        let mut pools = Vec::from_iter(self.pools.iter().filter(suits));
+        pools.sort_by_key(|(_, pool)| {
+            (
+                pool.priority.is_none(),
+                pool.priority,
+                !pool.is_restricted(),
+            )
+        });
+        pools
+    }
+
+    /// Finds an address that the Service can share, or else the first free one.
+    fn find(
+        &self,
+        lb_service: &LbService,
+        pools: &[NamedPool<'_>],
+        is_ipv6: bool,
+    ) -> Option<IpAddr> {
+        let is_open = |ip: &IpAddr| {
+            self.conflict(*ip, lb_service).is_none() && !self.allocator.node_addresses.contains(ip)
+        };
+        let is_offered = |&ip: &IpAddr| {
+            ip.is_ipv6() == is_ipv6 && pools.iter().any(|(_, pool)| pool.addresses.offers(ip))
+        };
+        let may_share = lb_service.fields.request.sharing_key.is_some();
+        let used = self.users.keys().copied().take_while(|_| may_share);
+        let all = pools.iter().flat_map(|it| it.1.addresses.usable(is_ipv6));
+        let unrequested = all.filter(|ip| !self.requested.contains(ip));
+        used.filter(is_offered).chain(unrequested).find(is_open)
+    }
+
+    /// Says why a Service cannot join the users of an address, if it cannot.
+    fn conflict(&self, ip: IpAddr, LbService { service, fields }: &LbService) -> Option<String> {
+        let users = self.users.get(&ip)?.iter();
+        users
+            .filter(|it| it.service.id != service.id)
+            .find_map(|user| {
+                let (ours, theirs) = (&fields.request, &user.fields.request);
+                let clash = service.ports.iter().find(|port| {
+                    let mut others = user.service.ports.iter();
+                    others.any(|it| (it.protocol, it.number) == (port.protocol, port.number))
+                });
+                let is_peer = user.fields.is_ours(&self.allocator.policy.settings);
+                let detail = if ours.sharing_key.is_none() || !is_peer {
+                    String::new()
+                } else if ours.sharing_key != theirs.sharing_key {
+                    ", which lacks the same allow-shared-ip".to_owned()
+                } else if ours.local_selector != theirs.local_selector {
+                    ", and with externalTrafficPolicy: Local both need that and one selector"
+                        .to_owned()
+                } else {
+                    format!(", which has {} too", clash?)
+                };
+                Some(format!(
+                    "belongs to the Service {}{detail}",
+                    user.service.id
+                ))
+            })
+    }
+
+    fn add(&mut self, ip: IpAddr, lb_service: &'a LbService) {
+        let users = self.users.entry(ip).or_default();
+        if !users.iter().any(|user| std::ptr::eq(*user, lb_service)) {
+            users.push(lb_service);
+        }
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use serde_json::{from_value, json};
+fn admits(pool: &AddressPool, LbService { service, fields }: &LbService) -> bool {
+    pool.admits(service.id.parts().0, &fields.request.labels)
+}
 
-    use super::*;
-    use ringway_config::keys::{Origin, Value};
-    use ringway_config::load::Overrides;
+fn has_family(addresses: &[IpAddr], ip: IpAddr) -> bool {
+    addresses.iter().any(|it| it.is_ipv6() == ip.is_ipv6())
+}
 
-    /// Services as `(name, request, address)`, where a number is the last byte and 0 is none.
-    fn allocate(services: &[(&str, u8, u8)], reserved: &[(&str, u8)]) -> Vec<String> {
-        let ip = |last: u8| (last > 0).then(|| IpAddr::from([192, 0, 2, last]));
-        let lb_service = |&(name, request, address): &(&str, u8, u8)| {
-            let object = json!({
-                "metadata": {"name": name, "uid": name, "resourceVersion": "7"},
-                "spec": {
-                    "type": "LoadBalancer", "clusterIPs": ["10.96.0.9"], "ports": [{"port": 80}],
-                    "loadBalancerIP": ip(request),
-                },
-                "status": {"loadBalancer": {"ingress": Vec::from_iter(ip(address).map(|ip| json!({"ip": ip})))}},
-            });
-            from_value(object).unwrap()
-        };
-        let lb_services: Vec<LbService> = services.iter().map(lb_service).collect();
-        let reservations = reserved
-            .iter()
-            .map(|&(key, last)| (key.to_owned(), ip(last).into_iter().collect()));
-        let allocator = Allocator {
-            pool: AddressPool::parse(&Value::new("192.0.2.1-192.0.2.3", Origin::Default)).unwrap(),
-            claim_classless: true,
-            defaults: Defaults::new(&Overrides::default()).unwrap(),
-        };
-        let describe = |allocation: &Allocation<'_>| {
-            let addresses = allocation
-                .addresses
-                .iter()
-                .map(|ip| ip.to_string().replace("192.0.2.", ""));
-            let reasons = allocation
-                .warnings
-                .iter()
-                .map(|warning| format!("{:?}", warning.reason));
-            addresses.chain(reasons).collect::<Vec<_>>().join(" ")
-        };
-        let allocations =
-            allocator.allocate(&lb_services, &reservations.collect(), &HashSet::new());
-        allocations.iter().map(describe).collect()
-    }
-
-    #[test]
-    fn statuses_and_requests_come_before_older_services() {
-        let services = [("a", 0, 0), ("b", 0, 0), ("c", 0, 1), ("d", 2, 0)];
-        assert_eq!(
-            allocate(&services, &[]),
-            ["3", "AddressPoolExhausted", "1", "2"]
-        );
-    }
-
-    #[test]
-    fn another_writers_reservation_holds_until_its_service_changes() {
-        let services = [("a", 0, 0), ("b", 0, 0)];
-        assert_eq!(allocate(&services, &[("b@7", 1)]), ["2", "1"]);
-        assert_eq!(allocate(&services, &[("b@6", 1)]), ["1", "2"]);
-    }
-
-    #[test]
-    fn a_bad_request_costs_no_address_and_a_left_one_is_not_reused_at_once() {
-        let services = [("a", 9, 1), ("b", 3, 2), ("c", 2, 0)];
-        assert_eq!(
-            allocate(&services, &[]),
-            ["1 AddressUnavailable", "3", "AddressUnavailable"]
-        );
-    }
-
-    #[test]
-    fn a_copied_or_foreign_address_is_replaced() {
-        assert_eq!(
-            allocate(&[("a", 0, 1), ("b", 0, 1), ("c", 0, 9)], &[]),
-            ["1", "2", "3"]
-        );
-    }
+fn exhausted(is_ipv6: bool, is_full: bool) -> Warning {
+    let family = if is_ipv6 { "IPv6" } else { "IPv4" };
+    let message = if is_full {
+        format!(
+            "each address pool that it may use is full: none has a free {family} address; free one, or widen a pool"
+        )
+    } else {
+        format!(
+            "no address pool that it may use has an {family} address; add some to --address-pool or to a named pool"
+        )
+    };
+    Warning::new(EventReason::AddressPoolExhausted, message)
 }

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use ringway_config::schema::Settings;
+
 use super::objects::{EdgeNode, LbFields, LbService};
 use crate::catalog::Catalog;
 use crate::objects::{Id, Service, Slice};
@@ -20,6 +22,8 @@ pub struct ClusterCache {
     pub lb_fields: HashMap<Id, LbFields>,
     /// The Nodes by name, or `None` until their list has arrived.
     pub nodes: Option<BTreeMap<String, EdgeNode>>,
+    /// Whether `nodes` has changed since the role last looked.
+    pub has_new_nodes: bool,
     /// Whether a change may have affected the allocation of addresses.
     pub needs_writer: bool,
     /// The Services, ours or not, that have or want an address.
@@ -27,25 +31,25 @@ pub struct ClusterCache {
 }
 
 impl ClusterCache {
-    pub fn apply(&mut self, news: WatchEvent, claim_classless: bool) {
+    pub fn apply(&mut self, news: WatchEvent, settings: &Settings) {
         match news {
-            WatchEvent::Services(update) => self.update_services(*update, claim_classless),
+            WatchEvent::Services(update) => self.update_services(*update, settings),
             WatchEvent::Slices(update) => self.catalog.update_slices(update),
             WatchEvent::Nodes(update) => self.update_nodes(update),
         }
     }
 
-    fn update_services(&mut self, update: Update<LbService>, claim_classless: bool) {
+    fn update_services(&mut self, update: Update<LbService>, settings: &Settings) {
         let update = match update {
             Update::Listed(lb_services) => {
                 self.lb_fields.clear();
                 self.address_users.clear();
                 self.needs_writer = true;
                 self.catalog.touch_all();
-                let note = |lb_service| self.note(lb_service, claim_classless);
+                let note = |lb_service| self.note(lb_service, settings);
                 Update::Listed(lb_services.into_iter().map(note).collect())
             }
-            Update::Changed(lb_service) => Update::Changed(self.note(lb_service, claim_classless)),
+            Update::Changed(lb_service) => Update::Changed(self.note(lb_service, settings)),
             Update::Deleted(LbService { service, .. }) => {
                 self.forget(&service.id);
                 Update::Deleted(service)
@@ -56,14 +60,14 @@ impl ClusterCache {
     }
 
     /// Stores a Service's load balancer fields, and returns the rest for the catalog.
-    fn note(&mut self, lb_service: LbService, claim_classless: bool) -> Service {
+    fn note(&mut self, lb_service: LbService, settings: &Settings) -> Service {
         let id = &lb_service.service.id;
         self.forget(id);
         if lb_service.concerns_addresses() {
             self.address_users.insert(id.clone());
             self.needs_writer = true;
         }
-        if lb_service.fields.is_ours(claim_classless) {
+        if lb_service.fields.is_ours(settings) {
             self.catalog.touch([id]);
             self.lb_fields.insert(id.clone(), lb_service.fields);
         }
@@ -90,6 +94,7 @@ impl ClusterCache {
             Update::Deleted(edge_node) => known.remove(&edge_node.node.name).is_some(),
         };
         if differs {
+            self.has_new_nodes = true;
             self.catalog.touch_all();
             self.needs_writer = true;
         }

@@ -4,17 +4,20 @@ use std::net::IpAddr;
 
 use ringway_config::load::service_defaults::Defaults;
 use ringway_config::schema::KubernetesRole::Edge;
+use ringway_config::schema::Settings;
 use ringway_config::text::bare_ip;
 use ringway_lb::Protocol;
 use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
+use super::request::Request;
 use crate::annotations::{OPENSTACK_PROXY, annotate};
 use crate::objects::{EDGE_CONDITION, Id, Kind, Node, Reduced, Service};
 use crate::warning::{EventReason, Warning};
 
-const CLASS: &str = "ringway/edge";
+/// The words before and after the edge's name, in the message of [`EDGE_CONDITION`].
+const CLAIM_WORDS: [&str; 2] = ["The edge ", " has given this Service its address"];
 const EXCLUSION_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 const RANGES_ANNOTATION: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 const SEND_PROXY: &str = "ringway/send-proxy";
@@ -34,8 +37,9 @@ pub struct LbFields {
     pub(super) version: String,
     /// `loadBalancerClass`: `None` unless the type is LoadBalancer, and empty if no class is named.
     class: Option<String>,
-    /// `loadBalancerIP`, as written.
-    pub(super) request: Option<String>,
+    pub(super) request: Request,
+    /// Whether its source ranges come from an annotation, which Service proxies do not read.
+    pub(super) has_annotated_ranges: bool,
     /// The VIPs in the status.
     pub addresses: Vec<IpAddr>,
     pub(super) status: Value,
@@ -78,10 +82,23 @@ impl Kind for EdgeNode {
 }
 
 impl LbFields {
-    pub(super) fn is_ours(&self, claim_classless: bool) -> bool {
-        self.class
-            .as_deref()
-            .is_some_and(|class| class == CLASS || class.is_empty() && claim_classless)
+    pub(super) fn is_ours(&self, settings: &Settings) -> bool {
+        self.class.as_ref().is_some_and(|class| {
+            *class == settings.load_balancer_class || class.is_empty() && settings.claim_classless
+        })
+    }
+
+    /// Whether the edge of this name gave the Service its addresses. The first release names no
+    /// edge, and allows only one in a cluster.
+    pub(super) fn is_claimed_by(&self, edge: &str) -> bool {
+        self.claim().is_some() && self.claimant().is_none_or(|name| name == edge)
+    }
+
+    /// Returns the name of the edge in the [`claim`](Self::claim).
+    pub(super) fn claimant(&self) -> Option<&str> {
+        let [before, after] = CLAIM_WORDS;
+        let message = self.claim()?["message"].as_str()?;
+        message.strip_prefix(before)?.strip_suffix(after)
     }
 
     pub(super) fn conditions(&self) -> impl Iterator<Item = &Value> {
@@ -122,6 +139,10 @@ impl LbService {
     }
 }
 
+pub(super) fn claim_message(edge: &str) -> String {
+    CLAIM_WORDS.join(edge)
+}
+
 impl TryFrom<Value> for LbService {
     type Error = serde_json::Error;
 
@@ -136,7 +157,8 @@ impl TryFrom<Value> for LbService {
         let text = |value: &Value| value.as_str().unwrap_or_default().trim().to_owned();
 
         let ranges = text(&metadata["annotations"][RANGES_ANNOTATION]);
-        if service.source_ranges.is_empty() && !ranges.is_empty() {
+        let has_annotated_ranges = service.source_ranges.is_empty() && !ranges.is_empty();
+        if has_annotated_ranges {
             service.source_ranges = ranges
                 .split(',')
                 .map(|range| range.trim().to_owned())
@@ -158,7 +180,8 @@ impl TryFrom<Value> for LbService {
         let fields = LbFields {
             version: text(&metadata["resourceVersion"]),
             class: (spec["type"] == "LoadBalancer").then(|| text(&spec["loadBalancerClass"])),
-            request: Some(text(&spec["loadBalancerIP"])).filter(|ip| !ip.is_empty()),
+            request: Request::read(metadata, spec),
+            has_annotated_ranges,
             addresses: ingress
                 .into_iter()
                 .flatten()

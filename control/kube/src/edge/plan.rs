@@ -1,23 +1,26 @@
 //! The edge role's planner: translates one Service into listeners and pools, without I/O.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, LazyLock};
 
+use ipnet::IpNet;
 use ringway_config::keys::parse::Auto;
 use ringway_config::keys::{Section, Table};
-use ringway_config::load::service_defaults::{Defaults, Rules};
+use ringway_config::load::service_defaults::Rules;
 use ringway_config::schema::KubernetesRole::Edge;
-use ringway_config::schema::{Backend, Check, Kind, Listener, Pool, Settings, Target};
-use ringway_host::IpVersion;
+use ringway_config::schema::{AnnounceMethod, Backend, Check, Kind, Listener, Name, Pool, Target};
+use ringway_host::{IpVersion, Transport};
+use ringway_lb::{OnAllDown, Protocol};
 
-use super::objects::EdgeNode;
+use super::objects::{EdgeNode, LbFields};
+use super::path::{Fit, Path, PathState, Policy};
 use crate::annotations::annotate;
 use crate::endpoints::{Endpoints, Locality, Scope};
-use crate::objects::{Node, Port, Service, Slice};
+use crate::objects::{Endpoint, Node, Port, Service, Slice};
 use crate::tenancy::NODE_HEALTH_PORT;
 use crate::translate::{self, Resources, restrict, source_ranges};
-use crate::warning::Warning;
+use crate::warning::{EventReason, Warning};
 
 /// The health check of Nodes, for a Service that has no `health` annotation.
 static NODE_CHECK: LazyLock<Check> = LazyLock::new(|| Check {
@@ -28,42 +31,174 @@ static NODE_CHECK: LazyLock<Check> = LazyLock::new(|| Check {
     ..Check::parse(&Table::default()).expect("every key of a check has a default")
 });
 
+/// An address, a protocol and a port of a Service.
+pub type Socket = (Transport, SocketAddr);
+
 #[derive(Default)]
 pub struct Plan {
     pub resources: Resources,
     pub warnings: Vec<Warning>,
+    /// The ports that are captured by TPROXY.
+    pub captured: Vec<Socket>,
+    /// The pools whose probes count now, each with the warning for when no backend passes.
+    pub probed: Vec<(Name, Warning)>,
 }
 
 pub struct Planner<'a> {
-    pub settings: &'a Settings,
-    pub defaults: &'a Defaults,
+    pub policy: &'a Policy,
     pub nodes: &'a BTreeMap<String, EdgeNode>,
+    /// The Nodes that are known to have a replica.
+    pub replicas: &'a BTreeSet<String>,
+    /// The protocols that TPROXY can bring to us.
+    pub capturable: &'a [Protocol],
+    /// Whether this node's Service proxy has its health port on loopback alone, as in k3s.
+    pub has_loopback_health_port: bool,
+}
+
+/// A Service, with what this replica knows of it.
+#[derive(Clone, Copy)]
+pub struct Subject<'a> {
+    pub service: &'a Service,
+    pub fields: &'a LbFields,
+    pub slices: &'a [Slice],
+}
+
+/// How this replica serves a Service now.
+pub struct Placement<'a> {
+    /// The VIPs, at most one of each family.
+    pub addresses: &'a [IpAddr],
+    pub path: &'a PathState,
+    /// The ports that must be captured: those that another program has bound, and those that have
+    /// been captured before. The host's rules lag, so a change back would reset some clients.
+    pub captured: &'a HashSet<Socket>,
+    /// Whether this replica announces one of the addresses, and has done so for a while.
+    pub is_announced: bool,
+}
+
+impl Subject<'_> {
+    pub fn sockets(&self, ip: IpAddr) -> impl Iterator<Item = Socket> {
+        let ports = self.service.ports.iter();
+        ports.map(move |port| (port.transport(), (ip, port.number).into()))
+    }
+
+    /// Whether the status tells the nodes' Service proxies to serve its addresses.
+    fn is_vip_mode(&self) -> bool {
+        !self.service.load_balancer_ips.is_empty()
+    }
 }
 
 impl Planner<'_> {
-    /// Plans a Service on its VIPs. `addresses` has at most one of each family.
-    pub fn plan(&self, service: &Service, slices: &[Slice], addresses: &[IpAddr]) -> Plan {
+    /// Returns an address of the Node that this replica runs on.
+    pub fn own_address(&self) -> Option<IpAddr> {
+        let own = self.nodes.get(self.policy.own_node.as_ref()?)?;
+        own.node.primary_addresses.first().copied()
+    }
+
+    /// Judges how this replica should carry a Service.
+    pub fn fit(&self, subject: Subject<'_>) -> Fit {
+        let Subject {
+            service,
+            fields,
+            slices,
+        } = subject;
+        let nodes_with = |test: fn(&Endpoint) -> bool| -> BTreeSet<String> {
+            let slices = slices.iter().filter(|_| service.external_is_local);
+            let endpoints = slices
+                .flat_map(|slice| &slice.endpoints)
+                .filter(|it| test(it));
+            endpoints
+                .filter_map(|it| Some(it.node.as_deref()?.to_owned()))
+                .collect()
+        };
+        let ready_nodes = nodes_with(|endpoint| endpoint.ready);
+        let serving_nodes = nodes_with(|endpoint| endpoint.ready || endpoint.serving);
+        let best = if ready_nodes.is_empty() {
+            &serving_nodes
+        } else {
+            &ready_nodes
+        };
+        let fits = |name: &String| {
+            let is_usable = self.nodes.get(name).is_some_and(|node| !node.is_excluded);
+            is_usable && (best.is_empty() || best.contains(name))
+        };
+        let own = self.policy.own_node.as_ref();
+        let mut protocols = service.ports.iter().filter_map(|port| port.protocol);
+        let can_capture = protocols.all(|protocol| self.capturable.contains(&protocol));
+        // On L2 the election prefers a fitting replica. A router would use all that announce.
+        let is_by_route = self.policy.settings.announce == Some(AnnounceMethod::Route);
+        let wanted = if !subject.is_vip_mode() || !self.policy.leaves_to_nodes(service, fields) {
+            Path::Proxy
+        } else if own.is_some_and(fits) {
+            Path::Node
+        } else if !can_capture || is_by_route && self.replicas.iter().any(fits) {
+            Path::Standby
+        } else {
+            Path::Fallback
+        };
+        Fit {
+            wanted,
+            is_served_here: !service.external_is_local
+                || own.is_some_and(|it| serving_nodes.contains(it)),
+            can_capture,
+            ready_nodes,
+        }
+    }
+
+    pub fn plan(&self, subject: Subject<'_>, placement: &Placement<'_>) -> Plan {
         let mut plan = Plan::default();
-        if addresses.is_empty() {
+        if placement.addresses.is_empty() {
             return plan;
         }
-        let rules = annotate(self.defaults, service, slices, Edge, &mut plan.warnings);
+        let Subject {
+            service,
+            fields,
+            slices,
+        } = subject;
+        let path = placement.path.current();
+        let rules = annotate(
+            &self.policy.defaults,
+            service,
+            slices,
+            Edge,
+            &mut plan.warnings,
+        );
         let ranges = source_ranges(service, &mut plan.warnings);
+        // A Service that is on its way to the nodes, or that another replica has, loses nothing here.
+        let is_proxied = match path {
+            Path::Proxy => !self.policy.leaves_to_nodes(service, fields),
+            Path::Fallback => placement.is_announced && !placement.path.awaits_probes(),
+            Path::Node | Path::Standby => false,
+        };
+        if is_proxied {
+            let losses = self.losses(service, &rules, ranges.as_deref(), path);
+            plan.warnings.extend(losses);
+        }
         for (port, rules) in service.ports.iter().zip(&rules) {
-            let Some(protocol) = translate::protocol(port, &mut plan.warnings) else {
+            if is_proxied {
+                translate::protocol(port, &mut plan.warnings);
+            }
+            if port.protocol.is_none() && path != Path::Node {
                 continue;
-            };
-            for &ip in addresses {
+            }
+            for &ip in placement.addresses {
                 let version = IpVersion::of(ip);
                 let name = translate::name(service, port, "", version);
-                let mut listener = Listener {
-                    listen: vec![translate::listen(protocol, (ip, port.number).into())],
-                    pool: name.to_string(),
-                    announce: self.settings.announce,
-                    ..rules.listener.clone()
-                };
+                let mut listener = self.listener(subject, placement, port, ip, rules);
+                listener.pool = name.to_string();
                 restrict(&mut listener, ranges.as_deref());
-                let pool = self.pool(service, port, version, rules, slices);
+                let mut pool = self.pool(subject, port, version, rules, path);
+                if listener.awaits_probes {
+                    // The EndpointSlices are ahead of the probes, so a node with a ready pod is tried.
+                    pool.on_all_down = OnAllDown::Try;
+                } else if let Some(check) = &pool.health
+                    && (is_proxied || path == Path::Fallback)
+                {
+                    plan.probed.push((name.clone(), self.all_down(port, check)));
+                }
+                if listener.captured {
+                    plan.captured
+                        .push((port.transport(), (ip, port.number).into()));
+                }
                 plan.resources.pools.insert(name.clone(), pool);
                 plan.resources.listeners.insert(name, listener);
             }
@@ -71,23 +206,62 @@ impl Planner<'_> {
         plan
     }
 
-    /// Builds a port's pool: of the Nodes if it has a NodePort, and otherwise of its pods.
+    fn listener(
+        &self,
+        subject: Subject<'_>,
+        Placement { path, captured, .. }: &Placement<'_>,
+        port: &Port,
+        ip: IpAddr,
+        rules: &Rules,
+    ) -> Listener {
+        let address = SocketAddr::new(ip, port.number);
+        let in_kernel = path.current() == Path::Node;
+        // A Service proxy drops the clients of a Local Service that has no pod here, before they
+        // reach a bound socket.
+        let would_be_dropped = self.policy.own_node.is_some()
+            && subject.is_vip_mode()
+            && subject.service.external_is_local
+            && !path.awaits_node();
+        // On the node's path the workers keep the listener, since they get its clients until the
+        // host has the new rules.
+        let needs_capture = path.current() != Path::Proxy
+            || would_be_dropped
+            || captured.contains(&(port.transport(), address));
+        let is_probed_by_default = port.node_port.is_some() && rules.pool.health.is_none();
+        Listener {
+            listen: Vec::from_iter(port.protocol.map(|it| translate::listen(it, address))),
+            sctp: Vec::from_iter(port.protocol.is_none().then_some(address)),
+            announce: self.policy.settings.announce,
+            preference: path.preference(),
+            awaits_probes: !in_kernel && is_probed_by_default && path.awaits_probes(),
+            captured: needs_capture
+                && port
+                    .protocol
+                    .is_some_and(|it| self.capturable.contains(&it)),
+            in_kernel,
+            ..rules.listener.clone()
+        }
+    }
+
+    /// Builds a port's pool: of the Nodes if we proxy to its NodePort, and otherwise of its pods.
     fn pool(
         &self,
-        service: &Service,
+        Subject {
+            service, slices, ..
+        }: Subject<'_>,
         port: &Port,
         version: IpVersion,
         rules: &Rules,
-        slices: &[Slice],
+        path: Path,
     ) -> Pool {
         let mut pool = Pool {
             affinity: service.affinity,
             ..rules.pool.clone()
         };
-        let Some(node_port) = port.node_port else {
-            // An endpoint in the address pool would loop back to us.
+        let Some(node_port) = port.node_port.filter(|_| path != Path::Node) else {
+            // An endpoint in an address pool would loop back to us.
             let leads_back = |backend: &Backend| match backend.address {
-                Target::Ip(address) => self.settings.address_pool.contains(address.ip()),
+                Target::Ip(address) => self.policy.settings.address_pools.contains(address.ip()),
                 _ => false,
             };
             let endpoints = Endpoints::of(port, version, slices, Locality::default());
@@ -107,7 +281,16 @@ impl Planner<'_> {
                 1
             }
         };
-        let usable = self.nodes.values().filter(|node| !node.is_excluded);
+        // Where no Node can be probed, our own is the one that is known to run.
+        let cannot_probe =
+            self.has_loopback_health_port && !service.external_is_local && pool.health.is_none();
+        let usable = self
+            .nodes
+            .values()
+            .filter(|it| match &self.policy.own_node {
+                Some(own) if cannot_probe => it.node.name == *own,
+                _ => !it.is_excluded,
+            });
         let backends = usable.filter_map(|EdgeNode { node, .. }| {
             let mut ips = node.primary_addresses.iter().copied();
             let ip = ips.find(|&ip| IpVersion::of(ip) == version)?;
@@ -118,13 +301,81 @@ impl Planner<'_> {
             })
         });
         pool.backends = backends.collect();
-        pool.health.get_or_insert_with(|| {
-            Arc::new(Check {
+        if pool.health.is_none() && !cannot_probe {
+            pool.health = Some(Arc::new(Check {
                 port: Auto(Some(service.health_check_port.unwrap_or(NODE_HEALTH_PORT))),
                 ..NODE_CHECK.clone()
-            })
-        });
+            }));
+        }
         pool
+    }
+
+    /// Warns of what the Service asks for, and cannot have through a proxy.
+    fn losses(
+        &self,
+        service: &Service,
+        rules: &[Rules],
+        ranges: Option<&[IpNet]>,
+        path: Path,
+    ) -> Vec<Warning> {
+        let cause = match path {
+            Path::Fallback => "no replica of the edge runs on a node that fits the Service",
+            _ if self.policy.own_node.is_none() => "the edge runs outside the cluster",
+            _ => "an annotation or a setting needs the edge's proxy",
+        };
+        let mut warnings = Vec::new();
+        let mut warn = |reason, loss: &str, advice: &str| {
+            warnings.push(Warning::new(
+                reason,
+                format!("{loss}, since {cause}; {advice}"),
+            ));
+        };
+        let has_header = |Rules { listener, .. }: &Rules| {
+            listener.send_proxy.is_some() || listener.send_proxy_udp.is_some()
+        };
+        if service.external_is_local && !rules.iter().any(has_header) {
+            warn(
+                EventReason::ClientAddressHidden,
+                "pods see the edge's address and not the client's, in spite of externalTrafficPolicy: Local",
+                "ringway/send-proxy passes it in a PROXY header",
+            );
+        }
+        if service.affinity.is_some() && service.ports.iter().any(|it| it.node_port.is_some()) {
+            warn(
+                EventReason::AffinityLimited,
+                "sessionAffinity keeps a client on one node, but each node sees only the edge and sends all its clients to one pod",
+                "without NodePorts (allocateLoadBalancerNodePorts: false) the edge chooses the pod",
+            );
+        }
+        let mut pods = self.nodes.values().flat_map(|it| &it.node.pod_networks);
+        let names_pods = |pods: &IpNet| {
+            let mut ranges = ranges
+                .into_iter()
+                .flatten()
+                .filter(|it| it.prefix_len() > 0);
+            ranges.any(|range| range.contains(pods) || pods.contains(range))
+        };
+        if path == Path::Proxy && pods.any(names_pods) {
+            warn(
+                EventReason::SourceRangeLimited,
+                "loadBalancerSourceRanges names the pod network, but a pod whose node masquerades it arrives with that node's address",
+                "add the nodes' addresses, or have pods use the ClusterIP",
+            );
+        }
+        warnings
+    }
+
+    fn all_down(&self, port: &Port, check: &Check) -> Warning {
+        let advice = match check.port.0 {
+            Some(NODE_HEALTH_PORT) => {
+                "the nodes' Service proxy must answer on port 10256 of their addresses, or \
+                 ringway/health must name another check"
+            }
+            _ => "see that it has a ready pod, and `ringway status` for each backend's failure",
+        };
+        let host = &self.policy.settings.node_name;
+        let message = format!("on {host}, no backend of {port} passes its probe; {advice}");
+        Warning::new(EventReason::NoHealthyBackend, message)
     }
 }
 

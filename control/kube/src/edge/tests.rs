@@ -1,22 +1,37 @@
 //! Tests of the edge role's planner, on objects written as JSON.
 
+use std::collections::HashSet;
 use std::net::IpAddr;
+use std::time::Instant;
 
+use ringway_config::load::Sources;
 use ringway_config::schema::Kind;
+use ringway_lb::Protocol;
 use ringway_lb::proxy_header::Version;
 use serde_json::{Value, from_value, json};
 
 use super::objects::{EdgeNode, LbService};
-use super::plan::{Plan, Planner};
+use super::path::{Path, PathState, Policy};
+use super::plan::{Placement, Plan, Planner, Subject};
 use crate::annotations::OPENSTACK_PROXY;
 use crate::tests::fixtures::*;
 use crate::warning::EventReason;
 
 const VIP: &str = "203.0.113.1";
 
+/// Returns the policy of an edge outside the cluster that has this file.
+pub(super) fn policy(file: &str) -> Policy {
+    let file = format!("kubernetes = 'edge'\n{file}");
+    Policy {
+        settings: Sources::default().load(file.as_bytes()).unwrap().settings,
+        defaults: defaults(),
+        own_node: None,
+    }
+}
+
 /// Plans for a cluster in which `a` is dual stack, `b` has only IPv4, `c` is being deleted and `d`
-/// is excluded from load balancers.
-fn plan_on(vips: &[&str], patch: Value, endpoints: &[Value]) -> Plan {
+/// is excluded from load balancers. `a` and `b` have replicas.
+fn plan_by(policy: &Policy, vips: &[&str], patch: Value, endpoints: &[Value]) -> (Path, Plan) {
     let node = |name: &str, ips: &[&str], metadata: Value| {
         let address = |ip| json!({"type": "InternalIP", "address": ip});
         let object = json!({
@@ -37,12 +52,36 @@ fn plan_on(vips: &[&str], patch: Value, endpoints: &[Value]) -> Plan {
         node("d", &["192.0.2.4"], json!({"labels": excluded})),
     ];
     let planner = Planner {
-        settings: &settings(&[("address_pool", "203.0.113.0/24")]),
-        defaults: &defaults(),
+        policy,
         nodes: &nodes.into(),
+        replicas: &["a", "b"].map(String::from).into(),
+        capturable: &[Protocol::Tcp],
+        has_loopback_health_port: false,
     };
-    let vips: Vec<IpAddr> = vips.iter().map(|ip| ip.parse().unwrap()).collect();
-    planner.plan(&load_balancer(patch).service, &[slice(endpoints)], &vips)
+    let LbService { service, fields } = &load_balancer(patch);
+    let slices = &[slice(endpoints)];
+    let subject = Subject {
+        service,
+        fields,
+        slices,
+    };
+    let placement = Placement {
+        addresses: &Vec::from_iter(vips.iter().map(|ip| ip.parse::<IpAddr>().unwrap())),
+        path: &PathState::new(planner.fit(subject), Instant::now()),
+        captured: &HashSet::new(),
+        is_announced: true,
+    };
+    (placement.path.current(), planner.plan(subject, &placement))
+}
+
+fn plan_on(vips: &[&str], patch: Value, endpoints: &[Value]) -> Plan {
+    plan_by(
+        &policy("address_pool = '203.0.113.0/24'"),
+        vips,
+        patch,
+        endpoints,
+    )
+    .1
 }
 
 fn plan(patch: Value, endpoints: &[Value]) -> Plan {
@@ -206,4 +245,67 @@ fn an_unusable_service_gets_no_first_address() {
     );
     assert_eq!(blocker("UDP", json!({})), None);
     assert_eq!(blocker("TCP", send_proxy()), None);
+}
+
+#[test]
+fn a_service_is_left_to_a_fitting_node_unless_something_needs_the_proxy() {
+    let path = |file: &str, node: &str, patch, endpoints: &[Value]| {
+        let policy = Policy {
+            own_node: Some(node.to_owned()),
+            ..policy(&format!("address_pool = '203.0.113.0/24'\n{file}"))
+        };
+        let status = json!({"status": {"loadBalancer": {"ingress": [{"ip": VIP}]}}});
+        plan_by(&policy, &[VIP], merge(status, patch), endpoints).0
+    };
+    let [l2, route] = ["announce = 'l2'", "announce = 'route'"];
+    assert_eq!(path(l2, "a", json!({}), &[]), Path::Node);
+    assert_eq!(path(l2, "d", json!({}), &[]), Path::Fallback);
+    for key in ["edge_path = 'proxy'", "access_log = '-'", "notrack = true"] {
+        assert_eq!(
+            path(&format!("{l2}\n{key}"), "a", json!({}), &[]),
+            Path::Proxy
+        );
+    }
+    assert_eq!(path("", "a", json!({}), &[]), Path::Proxy);
+    for (name, value) in [
+        ("ringway/send-proxy", "v2"),
+        ("ringway/deny", "10.0.0.0/8"),
+        (
+            "service.beta.kubernetes.io/load-balancer-source-ranges",
+            "10.0.0.0/8",
+        ),
+    ] {
+        assert_eq!(path(l2, "a", annotated(name, value), &[]), Path::Proxy);
+    }
+
+    let local = || json!({"spec": {"externalTrafficPolicy": "Local"}});
+    let old = || terminating("10.1.0.5", "a");
+    for (file, endpoints, expected) in [
+        (l2, vec![ready("10.1.0.5", "a")], Path::Node),
+        (l2, vec![old()], Path::Node),
+        (l2, vec![old(), ready("10.2.0.5", "b")], Path::Fallback),
+        (route, vec![old(), ready("10.2.0.5", "b")], Path::Standby),
+        (route, vec![ready("10.3.0.5", "c")], Path::Fallback),
+    ] {
+        assert_eq!(
+            path(file, "a", local(), &endpoints),
+            expected,
+            "{endpoints:?}"
+        );
+    }
+}
+
+#[test]
+fn what_a_proxy_cannot_give_is_reported() {
+    let spec = json!({"spec": {"externalTrafficPolicy": "Local", "sessionAffinity": "ClientIP"}});
+    assert_eq!(
+        reasons(&plan(spec.clone(), &[]).warnings),
+        [
+            EventReason::ClientAddressHidden,
+            EventReason::AffinityLimited
+        ]
+    );
+    let to_pods = merge(spec, json!({"spec": {"ports": [{"port": 80}]}}));
+    let plan = plan(merge(to_pods, annotated("ringway/send-proxy", "v2")), &[]);
+    assert_eq!(plan.warnings, []);
 }

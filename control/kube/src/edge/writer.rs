@@ -2,13 +2,13 @@
 //!
 //! Each round starts from a fresh list, since a watch may lag behind what has been written.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use hyper::{Method, StatusCode};
-use ringway_lb::{Host, ListenAddress, Protocol};
+use ringway_lb::ListenAddress;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
@@ -17,19 +17,31 @@ use tracing::{info, warn};
 use super::allocate::{Allocator, Reservations, reservation_key};
 use super::lease::Lease;
 use super::objects::LbService;
+use super::path::Policy;
+use super::status::StatusBuilder;
 use crate::client::{Api, ApiError};
-use crate::events::Recorder;
-use crate::objects::{EDGE_CONDITION, Id, Port};
+use crate::events::{self, Recorder};
+use crate::objects::Id;
 use crate::sync_status::SyncStatus;
+use crate::warning::{EventReason, Warning};
 use crate::watch::list;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a start waits to learn of the other replicas.
+const FIRST_READ_TIMEOUT: Duration = Duration::from_secs(3);
+/// A replica of the first release announces a Local Service from a node without a pod, where the
+/// node path would drop its clients. So a Service that such a replica has claimed stays proxied for
+/// this long after our start, while the others are upgraded.
+const ROLLOUT_TIME: Duration = Duration::from_mins(10);
 /// This keeps the reservations well under the size limit of the Lease's annotations.
 const MAX_WRITES_PER_ROUND: usize = 200;
 
 /// What the forwarding side of this replica tells the status writer.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct WriterInput {
+    pub policy: Arc<Policy>,
+    /// Whether this replica would announce a Service that its node fits, if it is listed in the Lease.
+    pub is_serving: bool,
     /// The Nodes' addresses.
     pub node_addresses: HashSet<IpAddr>,
     /// The addresses that this replica has failed to bind.
@@ -39,12 +51,42 @@ pub struct WriterInput {
 pub struct Writer {
     pub api: Api,
     pub lease: Lease,
-    pub allocator: Allocator,
+    /// Where to report the Nodes that have a replica, if the replicas list themselves.
+    pub replicas: Option<watch::Sender<Option<BTreeSet<String>>>>,
     pub recorder: Recorder,
     pub sync_status: Arc<SyncStatus>,
 }
 
+/// A status that must change.
+struct Write<'a> {
+    lb_service: &'a LbService,
+    addresses: Vec<IpAddr>,
+    /// Each address that the Service loses, with the cause.
+    losses: Vec<String>,
+    status: Value,
+}
+
+impl Write<'_> {
+    /// Whether it only moves a Local Service of the first release to the node path.
+    fn needs_upgraded_replicas(&self) -> bool {
+        let LbService { service, fields } = self.lb_service;
+        fields.claim().is_some()
+            && fields.claimant().is_none()
+            && service.external_is_local
+            && self.addresses == fields.addresses
+            && self.status["loadBalancer"]["ingress"][0]["ipMode"] == "VIP"
+    }
+}
+
 impl Writer {
+    /// Reports the other replicas for the first time, without writing anything.
+    pub async fn read_replicas(&mut self) {
+        if let Some(replicas) = &self.replicas {
+            let _ = timeout(FIRST_READ_TIMEOUT, self.lease.read()).await;
+            replicas.send_replace(Some(self.lease.live_replicas()));
+        }
+    }
+
     /// Runs until the sender of `inputs` is dropped. That channel also signals whenever a Service
     /// may need a new status.
     pub async fn run(mut self, mut inputs: watch::Receiver<WriterInput>) {
@@ -52,15 +94,21 @@ impl Writer {
         // listed the cluster.
         let _ = inputs.changed().await;
         let mut is_due = true;
+        let mut rollout_ends = Some(Instant::now() + ROLLOUT_TIME);
         let mut warned = HashSet::new();
         let mut last_error = None;
         loop {
             let began = Instant::now();
+            is_due |= rollout_ends.take_if(|ends| *ends <= began).is_some();
             let mut result = self.lease.acquire_or_renew().await;
+            if result.is_ok() {
+                let input = inputs.borrow().clone();
+                result = self.list_replica(&input).await;
+            }
             if self.lease.is_held() && is_due {
                 let input = inputs.borrow_and_update().clone();
                 result = self
-                    .round(&input, &mut warned)
+                    .round(&input, rollout_ends.is_some(), &mut warned)
                     .await
                     .map(|is_done| is_due = !is_done);
             }
@@ -87,6 +135,16 @@ impl Writer {
         }
     }
 
+    /// Keeps this replica's entry in the Lease, and reports those of the others.
+    async fn list_replica(&mut self, input: &WriterInput) -> Result<(), ApiError> {
+        let (Some(replicas), Some(node)) = (&self.replicas, &input.policy.own_node) else {
+            return Ok(());
+        };
+        let live = Some(self.lease.live_replicas());
+        replicas.send_if_modified(|known| std::mem::replace(known, live) != *known);
+        self.lease.list_replica(node, input.is_serving).await
+    }
+
     fn update_leader_status(&self, warned: &mut HashSet<Id>) {
         let is_held = self.lease.is_held();
         let was_held = self.sync_status.lock().is_leader.replace(is_held) == Some(true);
@@ -106,6 +164,7 @@ impl Writer {
     async fn round(
         &mut self,
         input: &WriterInput,
+        is_rolling_out: bool,
         warned: &mut HashSet<Id>,
     ) -> Result<bool, ApiError> {
         let lb_services: Vec<LbService> = list(&self.api).await?;
@@ -114,12 +173,18 @@ impl Writer {
         reservations.retain(|key, _| versions.contains(key));
 
         let mut writes = self.decide(&lb_services, &reservations, input, warned);
+        writes.retain(|write| !(is_rolling_out && write.needs_upgraded_replicas()));
         let is_all = writes.len() <= MAX_WRITES_PER_ROUND;
         writes.truncate(MAX_WRITES_PER_ROUND);
         if writes.is_empty() {
             return Ok(true);
         }
-        for (lb_service, addresses, _) in &writes {
+        for Write {
+            lb_service,
+            addresses,
+            ..
+        } in &writes
+        {
             let key = reservation_key(lb_service);
             reservations.entry(key).or_default().extend(addresses);
         }
@@ -127,12 +192,21 @@ impl Writer {
 
         // A Service whose status is refused must not hold up the others.
         let mut result = Ok(is_all);
-        for (lb_service, addresses, status) in writes {
+        for write in writes {
             if !self.lease.is_held() {
                 return Ok(false);
             }
-            match self.write(lb_service, status).await {
-                Ok(()) => info!(service = %lb_service.service.id, ?addresses, "status written"),
+            match self.write(&write, &input.policy.settings.node_name).await {
+                Ok(()) => {
+                    let Write {
+                        lb_service,
+                        addresses,
+                        losses,
+                        ..
+                    } = write;
+                    let losses = (!losses.is_empty()).then(|| losses.join("; "));
+                    info!(service = %lb_service.service.id, ?addresses, losses, "status written");
+                }
                 // The Service has changed or is gone. The watch will report that, which starts
                 // another round.
                 Err(error) if error.is(StatusCode::CONFLICT) || error.is(StatusCode::NOT_FOUND) => {
@@ -150,118 +224,113 @@ impl Writer {
         &self,
         lb_services: &'a [LbService],
         reservations: &Reservations,
-        WriterInput {
-            node_addresses,
-            unbound,
-        }: &WriterInput,
+        input: &WriterInput,
         warned: &mut HashSet<Id>,
-    ) -> Vec<(&'a LbService, Vec<IpAddr>, Value)> {
+    ) -> Vec<Write<'a>> {
+        let policy = &*input.policy;
+        let edge = &format!("{}/{}", self.api.namespace, policy.settings.instance);
+        let allocator = Allocator {
+            policy,
+            edge,
+            node_addresses: &input.node_addresses,
+        };
+        let builder = StatusBuilder {
+            edge,
+            unbound: &input.unbound,
+        };
         let mut writes = Vec::new();
         let mut formerly_warned = std::mem::take(warned);
-        for allocation in self
-            .allocator
-            .allocate(lb_services, reservations, node_addresses)
-        {
-            let service = &allocation.lb_service.service;
+        for allocation in allocator.allocate(lb_services, reservations) {
+            let lb_service @ LbService { service, fields } = allocation.lb_service;
             if !allocation.warnings.is_empty() {
                 formerly_warned.remove(&service.id);
                 warned.insert(service.id.clone());
                 self.recorder.set(service, allocation.warnings);
             }
-            let status = status(allocation.lb_service, &allocation.addresses, unbound);
-            let current = &allocation.lb_service.fields.status;
-            if status["loadBalancer"]["ingress"] != current["loadBalancer"]["ingress"]
-                || status["conditions"] != current["conditions"]
+            let Some(addresses) = allocation.addresses else {
+                continue;
+            };
+            let is_proxied = !policy.leaves_to_nodes(service, fields);
+            let status = builder.build(lb_service, &addresses, is_proxied);
+            if status["loadBalancer"]["ingress"] != fields.status["loadBalancer"]["ingress"]
+                || status["conditions"] != fields.status["conditions"]
             {
-                writes.push((allocation.lb_service, allocation.addresses, status));
+                let losses = allocation.losses;
+                writes.push(Write {
+                    lb_service,
+                    addresses,
+                    losses,
+                    status,
+                });
             }
         }
         for id in &formerly_warned {
             self.recorder.forget(id);
         }
 
-        let allocator = &self.allocator;
         let has_left = |LbService { fields, .. }: &&LbService| {
-            fields.claim().is_some() && !fields.is_ours(allocator.claim_classless)
+            fields.is_claimed_by(edge) && !fields.is_ours(&policy.settings)
         };
         for lb_service in lb_services.iter().filter(has_left) {
-            let mut status = status(lb_service, &[], unbound);
-            if !lb_service
-                .fields
-                .addresses
+            let mut status = builder.build(lb_service, &[], true);
+            let mut lost = &lb_service.fields.addresses[..];
+            if !lost
                 .iter()
-                .all(|&ip| allocator.pool.contains(ip))
+                .all(|&ip| policy.settings.address_pools.contains(ip))
             {
-                // An address is not from our pool, so another load balancer has taken over the
+                // An address is not from our pools, so another load balancer has taken over the
                 // Service. The empty patch leaves its addresses in place.
                 status["loadBalancer"] = json!({});
+                lost = &[];
             }
-            writes.push((lb_service, Vec::new(), status));
+            let loss = |ip| format!("{ip} is from an edge that no longer takes its class");
+            writes.push(Write {
+                lb_service,
+                addresses: Vec::new(),
+                losses: lost.iter().map(loss).collect(),
+                status,
+            });
         }
         writes
     }
 
-    async fn write(&self, lb_service: &LbService, status: Value) -> Result<(), ApiError> {
-        let (namespace, name) = lb_service.service.id.parts();
+    /// Writes a status. The Event of a lost address comes first, so that no crash can leave it out.
+    async fn write(&self, write: &Write<'_>, host: &str) -> Result<(), ApiError> {
+        let LbService { service, fields } = write.lb_service;
+        let record = async |reason, message| {
+            let event = Warning::new(reason, message);
+            let version = Some(&*fields.version);
+            match events::create(&self.api, host, &service.id, &service.uid, &event, version).await
+            {
+                // The Event exists, or we may not create it.
+                Err(ApiError::Refused {
+                    code: 400..=428, ..
+                }) => Ok(()),
+                result => result,
+            }
+        };
+        let addresses = Vec::from_iter(write.addresses.iter().map(IpAddr::to_string));
+        let outcome = match addresses.join(" and ") {
+            none if none.is_empty() => "the Service now has no address".to_owned(),
+            some => format!("the Service now has {some}"),
+        };
+        if !write.losses.is_empty() {
+            let message = format!("{}; {outcome}", write.losses.join("; "));
+            record(EventReason::AddressChanged, message).await?;
+        }
+        let (namespace, name) = service.id.parts();
         let path = format!("/api/v1/namespaces/{namespace}/services/{name}/status");
         let patch =
-            json!({"metadata": {"resourceVersion": lb_service.fields.version}, "status": status});
-        self.api.send(Method::PATCH, &path, &patch).await.map(drop)
-    }
-}
-
-/// Builds a Service's status as a merge patch, in which null removes a field.
-fn status(
-    LbService { service, fields }: &LbService,
-    addresses: &[IpAddr],
-    unbound: &HashSet<ListenAddress>,
-) -> Value {
-    let ingress = addresses.iter().map(|&ip| {
-        // With the default `ipMode: VIP`, each node would serve the address itself, and traffic
-        // from pods would bypass the edge.
-        let mut ingress = json!({"ip": ip, "ipMode": "Proxy"});
-        let status = |port| port_status(ip, port, unbound);
-        let ports: Vec<Value> = service.ports.iter().map(status).collect();
-        if ports.iter().any(|port| port.get("error").is_some()) {
-            ingress["ports"] = ports.into();
+            json!({"metadata": {"resourceVersion": fields.version}, "status": write.status});
+        self.api.send(Method::PATCH, &path, &patch).await?;
+        if write.losses.is_empty()
+            && write
+                .addresses
+                .iter()
+                .any(|ip| !fields.addresses.contains(ip))
+        {
+            record(EventReason::AddressAssigned, outcome).await?;
         }
-        ingress
-    });
-
-    let is_claimed = !addresses.is_empty();
-    let is_kept =
-        |found: &&Value| found["type"] != EDGE_CONDITION || is_claimed && found["status"] == "True";
-    let mut conditions: Vec<Value> = fields.conditions().filter(is_kept).cloned().collect();
-    let is_claim = |found: &Value| found["type"] == EDGE_CONDITION;
-    if is_claimed && !conditions.iter().any(is_claim) {
-        conditions.push(json!({
-            "type": EDGE_CONDITION,
-            "status": "True",
-            "reason": "AddressAssigned",
-            "message": "The edge role serves this Service and applies its annotations",
-            "lastTransitionTime": format!("{:.0}", jiff::Timestamp::now()),
-        }));
+        Ok(())
     }
-    let or_null = |list: Vec<Value>| (!list.is_empty()).then_some(list);
-    json!({"loadBalancer": {"ingress": or_null(ingress.collect())}, "conditions": or_null(conditions)})
-}
-
-fn port_status(ip: IpAddr, port: &Port, unbound: &HashSet<ListenAddress>) -> Value {
-    let Some(protocol) = port.protocol else {
-        return json!({"port": port.number, "protocol": "SCTP", "error": "ringway/UnsupportedProtocol"});
-    };
-    let name = match protocol {
-        Protocol::Tcp => "TCP",
-        Protocol::Udp => "UDP",
-    };
-    let mut status = json!({"port": port.number, "protocol": name});
-    let address = ListenAddress {
-        protocol,
-        host: Host::Ip(ip),
-        port: port.number,
-    };
-    if unbound.contains(&address) {
-        status["error"] = "ringway/PortUnavailable".into();
-    }
-    status
 }
