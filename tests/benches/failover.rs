@@ -31,7 +31,7 @@ fn by_bgp(lab: &Lab) {
 }
 
 #[apply(one_engine)]
-fn on_l2(lab: &Lab) {
+fn on_l2_with_kubernetes(lab: &Lab) {
     let site = Site::build(lab);
     let api = site.start_cluster();
     let mut edges = [0, 1].map(|n| site.start_edge(n, ON_THE_LINK));
@@ -46,24 +46,39 @@ fn on_l2(lab: &Lab) {
         edges[holder] = site.start_edge(holder, ON_THE_LINK);
         time
     });
-    report(lab, times.collect(), secs(10));
+    report(lab, times.collect(), secs(1));
+}
+
+#[apply(one_engine)]
+fn on_l2_with_a_file(lab: &Lab) {
+    let site = Site::build(lab);
+    report(lab, outages_of_pair(&site, "l2/ringway.toml"), secs(1));
 }
 
 #[apply(one_engine)]
 fn by_keepalived(lab: &Lab) {
     let site = Site::build(lab);
-    let file = site.deploy("keepalived/ringway.toml");
+    let _keepalived = site.start_keepalived();
+    report(
+        lab,
+        outages_of_pair(&site, "keepalived/ringway.toml"),
+        secs(10),
+    );
+}
+
+/// Runs a file of deploy/ on both balancers, and kills the holder in each round.
+fn outages_of_pair(site: &Site<'_>, path: &str) -> Vec<Duration> {
+    let file = site.deploy(path);
     let start = |index| site.start_balancer(index, &format!("--config {file}"));
     let mut balancers = [0, 1].map(start);
-    let _keepalived = site.start_keepalived();
     let times = (0..ROUNDS).map(|round| {
         await_standby(round);
         let holder = site.expect_one_holder(PAIR_FRONT);
-        let time = outage(&site, PAIR_FRONT, &balancers[holder]);
+        let time = outage(site, PAIR_FRONT, &balancers[holder]);
         balancers[holder] = start(holder);
         time
     });
-    report(lab, times.collect(), secs(10));
+    times.collect()
 }
 
 /// Waits until a new balancer has learnt who holds the VIP, and keepalived has seen it. The wait

@@ -24,7 +24,7 @@ pub const BY_ROUTE: &str = "--announce route --address-pool 203.0.113.0/24,2001:
 /// How long a VIP stays on the link if it is not renewed, with the kernel's rounding.
 pub const ADDRESS_LIFETIME: Duration = secs(4);
 
-/// The VIP of deploy/keepalived.
+/// The VIP of deploy/l2 and of deploy/keepalived.
 pub const PAIR_FRONT: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(192, 0, 2, 100)), 80);
 
 /// Returns the VIPs of deploy/bird.

@@ -33,6 +33,9 @@ fn bird_exports_an_address_while_it_can_be_served(lab: &Lab) {
     b.while_thread_stopped(WORKER, || expect_only(0));
     site.expect_paths(fronts, &[0, 1]);
 
+    b.while_stopped(|| expect_only(0));
+    site.expect_paths(fronts, &[0, 1]);
+
     a.kill();
     expect_only(1);
     let _a = start(0);
@@ -122,6 +125,44 @@ fn services_are_announced_on_the_link_and_by_route(lab: &Lab) {
     drop(conn);
     edges[1 - holder].finish().success();
     assert_eq!(site.holders(ip), [0; 0]);
+}
+
+#[apply(one_engine)]
+fn a_pair_with_a_file_fails_over_by_itself(lab: &Lab) {
+    let site = Site::build(lab);
+    let front = PAIR_FRONT;
+    let file = site.deploy("l2/ringway.toml");
+    let start = |index| site.start_balancer(index, &format!("--config {file}"));
+    let mut balancers = [0, 1].map(start);
+    let first = site.expect_one_holder(front);
+    let second = 1 - first;
+
+    // The other has the address before the dead holder's has expired.
+    balancers[first].kill();
+    eventually_eq("the holders", || site.holders(front.ip()), [0, 1]);
+    // A process that restarts does not take back the address that it finds on its device.
+    balancers[first] = start(first);
+    site.expect_holder(front, second);
+    throughout(secs(1), || assert_eq!(site.holders(front.ip()), [second]));
+
+    // Nor does one that was paused.
+    balancers[second].while_stopped(|| {
+        eventually("the other takes over", || {
+            site.holders(front.ip()).contains(&first)
+        });
+    });
+    site.expect_holder(front, first);
+
+    // A holder without heartbeats, as in the first release, has 3.5 s between its claims.
+    site.balancers[first].host.nft(
+        "table netdev test { chain egress { type filter hook egress device eth0 priority 0; \
+           ether type 0x88b5 drop; }; }",
+    );
+    balancers[second].kill();
+    balancers[second] = start(second);
+    throughout(secs(4), || assert_eq!(site.holders(front.ip()), [first]));
+    site.admin(first, "drain");
+    site.expect_holder(front, second);
 }
 
 #[apply(one_engine)]

@@ -29,8 +29,12 @@ fn each_mistake_names_its_cause(lab: &Lab) {
     check("--kubernetes edge", &["--address-pool"]);
     check("--kubernetes node --announce route", &["--kubernetes edge"]);
     check(
-        "--listen 192.0.2.1:80 --to 192.0.2.2 --announce l2",
-        &["keepalived"],
+        "--listen 192.0.2.1:80 --to 192.0.2.2 --announce l2 --mode direct_return",
+        &["direct_return", "route"],
+    );
+    check(
+        "--listen :80 --to 192.0.2.2 --announce l2",
+        &["no address to publish"],
     );
     check(
         "--listen :80 --to 192.0.2.2 --announce route",
@@ -66,6 +70,9 @@ fn a_reload_begins_and_ends_an_announcement(lab: &Lab) {
     };
     ringway.reload(file("route"));
     eventually("the route is there", is_published);
+    ringway
+        .try_reload(file("l2"))
+        .failure(2, &["needs a restart"]);
     ringway.reload(file("off"));
     eventually("the route is gone", || !is_published());
 }
