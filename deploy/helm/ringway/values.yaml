@@ -61,16 +61,51 @@ node:
   podAnnotations: {}
   podLabels: {}
 
-# Gives addresses to LoadBalancer Services of class ringway/edge, and serves them. It runs on each
+# Gives addresses to LoadBalancer Services, and draws their traffic to the cluster. It runs on each
 # node that nodeSelector matches. The keys that it shares with the node role mean the same.
 edge:
   enabled: false
   # The addresses to give out: CIDRs, or ranges written FIRST-LAST.
   addressPool: []
-  # How the addresses are announced: l2, route (for a BGP daemon on the node), or off.
+  # More pools, by name. All keys but addresses may be left out:
+  #   public:
+  #     addresses: [203.0.113.10-203.0.113.20]
+  #     autoAssign: false
+  #     namespaces: [shop]
+  #     serviceSelector: ["tier=front,track!=canary"]
+  #     priority: 1
+  addressPools: {}
+  # auto leaves Services to the node's Service proxy where it can, so that pods see the client.
+  # proxy proxies them all.
+  edgePath: auto
+  # How the addresses are announced: l2, route (by BGP), or off.
   announce: "off"
   # With l2, the device that holds them. Empty for the one on each address's subnet.
   announceInterface: ""
+  # With route and some peers, the chart runs BIRD beside each replica. Without peers, run a BGP
+  # daemon of your own.
+  bgp:
+    # The replicas' AS number.
+    localASN: 0
+    # The routers. Each gets the addresses of its own family. Only address and asn are needed:
+    #   - { address: 192.0.2.1, asn: 64512, port: 179, password: secret, multihop: true }
+    peers: []
+    # How long a router goes on sending to a node that has lost power.
+    holdTimeSeconds: 9
+    # BFD notices that after three intervals. The routers must have it on too.
+    bfd: false
+    bfdIntervalMilliseconds: 300
+    # Change it if another BGP daemon listens on the nodes.
+    localPort: 179
+    # A network with an IPv4 address of each node, which becomes its router ID. Empty for the lowest
+    # address that is not the same on all nodes.
+    routerIdFrom: ""
+    # An image with BIRD 2 on its PATH. Empty for Ringway's, which has it if the host that built it did.
+    image: ""
+    resources:
+      requests: { cpu: 10m, memory: 16Mi }
+  # The class of the Services to take.
+  loadBalancerClass: ringway/edge
   # Also take the LoadBalancer Services that name no class.
   claimClassless: false
   # The health and metrics ports. 0 means 7257 and 7250.

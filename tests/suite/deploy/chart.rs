@@ -14,7 +14,8 @@ pub(super) fn helm(lab: &Lab, arguments: &str, values: &Value) -> Outcome {
         .finish_within(secs(90))
 }
 
-/// Returns three sets of values, which together change every value from its default.
+/// Returns three sets of values, which together change every value from its default but the named
+/// pools and BGP. `cluster` runs those.
 pub(super) fn variants() -> [Value; 3] {
     let common = json!({
         "drainDelaySeconds": 5,
@@ -57,6 +58,8 @@ pub(super) fn variants() -> [Value; 3] {
                 "announce": "l2",
                 "announceInterface": "eth1",
                 "claimClassless": true,
+                "edgePath": "proxy",
+                "loadBalancerClass": "example.com/balancer",
                 "healthzPort": 8003,
                 "metricsPort": 8004,
             })),
@@ -87,6 +90,7 @@ fn values_that_cannot_work_are_refused_by_name(lab: &Lab) {
         kube::merge(&mut edge, patch);
         json!({"edge": edge})
     };
+    let peer = json!({"address": "192.0.2.1", "asn": 64512});
     let node = |node| json!({"node": node});
     let mut replacing_without_the_role = edge(json!({}));
     replacing_without_the_role["node"] = json!({"enabled": false, "replaceKubeProxy": true});
@@ -135,6 +139,26 @@ fn values_that_cannot_work_are_refused_by_name(lab: &Lab) {
             "addressPool",
         ),
         (edge(json!({"announce": "bgp"})), "announce"),
+        (
+            edge(json!({"addressPools": {"a": {"autoAssign": false}}})),
+            "addresses",
+        ),
+        (
+            edge(json!({"addressPools": {"default": {"addresses": ["192.0.2.1"]}}})),
+            "are the same pool",
+        ),
+        (
+            edge(json!({"bgp": {"localASN": 1, "peers": [peer]}})),
+            "edge.bgp.peers needs edge.announce: route",
+        ),
+        (
+            edge(json!({"announce": "route", "bgp": {"peers": [peer]}})),
+            "needs edge.bgp.localASN",
+        ),
+        (
+            edge(json!({"bgp": {"bfd": true}})),
+            "without edge.bgp.peers",
+        ),
         (
             edge(json!({"announceInterface": "eth0"})),
             "edge.announceInterface",

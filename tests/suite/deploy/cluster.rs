@@ -78,11 +78,72 @@ fn the_chart_installs_serves_and_rolls_out(lab: &Lab) {
         let stored = lab.read(&format!("host/var/lib/ringway-{role}/state.json"));
         assert!(stored.contains("LoadBalancer"), "{role}: {stored}");
     }
-    values["edge"]["announce"] = json!("route");
-    let _edge = kubelet.run(&install(lab, api, &values)[0]);
-    eventually("the edge has announced its addresses by route", || {
-        net.node.ip("route show table all").contains("table 213")
+    named_pools_are_announced_by_bgp(lab, api, net, &kubelet, values);
+}
+
+/// The client is the router here.
+fn named_pools_are_announced_by_bgp(
+    lab: &Lab,
+    api: &ControlPlane<'_>,
+    net: &Network<'_>,
+    kubelet: &Kubelet<'_>,
+    mut values: Value,
+) {
+    let routers = [ip("10.0.1.2"), ip("fd00:1::2")];
+    let pool = json!({
+        "addresses": ["203.0.113.1", "2001:db8:1::1"],
+        "autoAssign": true,
+        "namespaces": ["default"],
+        "serviceSelector": ["tier in (front)"],
+        "priority": 1,
     });
+    let peers = routers.map(|address| json!({"address": address, "asn": 4_200_000_000_u32}));
+    let bgp = json!({"localASN": 64513, "peers": peers, "bfd": true});
+    let edge = json!({"announce": "route", "addressPools": {"example.com": pool}, "bgp": bgp});
+    merge(&mut values["edge"], edge);
+    let daemon_sets = install(lab, api, &values);
+    let _pods = [0, 1].map(|index| kubelet.run(&daemon_sets[index]));
+
+    let mut config = "router id 10.0.1.2; protocol device { } protocol bfd { }".to_owned();
+    for (node, family) in net.node_ips.iter().zip(["ipv4", "ipv6"]) {
+        config += &format!(
+            "protocol kernel {{ {family} {{ export all; }}; }}
+             protocol bgp {{ local as 4200000000; neighbor {node} as 64513; bfd on; passive on;
+                             {family} {{ import all; export none; }}; }}"
+        );
+    }
+    lab.write("router.conf", config);
+    let arguments = ["-f", "-c", "router.conf", "-s", "router.bird"];
+    let _router = net
+        .client
+        .enter(|| lab.spawn(lab.command("bird").args(arguments)));
+    let spec = json!({"type": "LoadBalancer", "loadBalancerClass": "ringway/edge"});
+    let service = KubeService::create(
+        api,
+        json!({"metadata": {"labels": {"tier": "front"}}, "spec": spec}),
+    );
+    service.set_endpoints(&[net.routed.a.ready()]);
+    for (vip, node) in ["203.0.113.1", "2001:db8:1::1"]
+        .into_iter()
+        .zip(net.node_ips)
+    {
+        eventually(&format!("the router has {vip}"), || {
+            net.client
+                .ip("route show table all")
+                .contains(&format!("{vip} via {node}"))
+        });
+        open(&net.client, SocketAddr::new(ip(vip), 80)).ping();
+    }
+    eventually_eq(
+        "the BFD sessions",
+        || {
+            lab.run("birdcl", "-s router.bird show bfd sessions")
+                .success()
+                .matches(" Up ")
+                .count()
+        },
+        2,
+    );
 }
 
 /// Installs the chart, and returns the DaemonSets as stored, the edge's first.

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
 
 use ringway_tests::kube::{ControlPlane, NODE};
 use ringway_tests::*;
@@ -41,32 +42,34 @@ impl<'a> Kubelet<'a> {
         let container = &spec["containers"][0];
         assert_eq!(spec["hostNetwork"], true);
         let namespace = text(&daemon_set["metadata"]["namespace"]);
-        let account = self.write_account(namespace, text(&spec["serviceAccountName"]));
 
         let mut command = self.lab.command("bwrap");
-        let options = format!(
-            "--unshare-pid --as-pid-1 --die-with-parent --bind image / --proc /proc --dev /dev \
-             --ro-bind {account} {ACCOUNT} --seccomp 0 --cap-drop ALL"
-        );
+        let options = "--unshare-pid --as-pid-1 --die-with-parent --bind image / --proc /proc \
+                       --dev /dev --cap-drop ALL";
         command.args(options.split_whitespace());
+        if let Some(name) = spec["serviceAccountName"].as_str() {
+            command.args(["--ro-bind", &self.write_account(namespace, name), ACCOUNT]);
+        }
+        // Our profile is for Ringway, which is the image's entry point.
+        let program = match container["command"][0].as_str() {
+            Some(program) => format!("/usr/sbin/{program}"),
+            None => {
+                command.args(["--seccomp", "0"]);
+                "/usr/bin/ringway".to_owned()
+            }
+        };
         for capability in items(&container["securityContext"]["capabilities"]["add"]) {
             command.args(["--cap-add", &format!("CAP_{}", text(capability))]);
         }
         for mount in items(&container["volumeMounts"]) {
             let volume = items(&spec["volumes"]).find(|volume| volume["name"] == mount["name"]);
-            let host_path = &volume.unwrap()["hostPath"];
-            let mut path = text(&host_path["path"]).into();
-            if host_path["type"] == "DirectoryOrCreate" {
-                path = self.lab.path(&format!("host{}", text(&host_path["path"])));
-                fs::create_dir_all(&path).unwrap();
-            }
             command
                 .arg("--dev-bind")
-                .arg(path)
+                .arg(self.provide(namespace, volume.unwrap()))
                 .arg(text(&mount["mountPath"]));
         }
         command
-            .args(["--remount-ro", "/", "/usr/bin/ringway"])
+            .args(["--remount-ro", "/", &program])
             .args(arguments(container, self.host_ips))
             .envs(variables(container, self.host_ips))
             .env("KUBERNETES_SERVICE_HOST", self.api.address.to_string())
@@ -80,9 +83,48 @@ impl<'a> Kubelet<'a> {
         };
         eventually("the pod is ready", || {
             assert!(pod.process.is_running(), "the pod ended at start");
-            pod.passes("readinessProbe")
+            container["readinessProbe"].is_null() || pod.passes("readinessProbe")
         });
         pod
+    }
+
+    /// Makes a volume, and returns its path on the host.
+    fn provide(&self, namespace: &str, volume: &Value) -> PathBuf {
+        let host_path = &volume["hostPath"];
+        if host_path["type"] == "CharDevice" {
+            return text(&host_path["path"]).into();
+        }
+        let source = volume["configMap"]["name"]
+            .as_str()
+            .map(|name| ("configmap", name));
+        let source = source.or(volume["secret"]["secretName"]
+            .as_str()
+            .map(|name| ("secret", name)));
+        let folder = match host_path["path"].as_str() {
+            Some(path) => format!("host{path}"),
+            None => format!(
+                "volumes/{}",
+                source.map_or(text(&volume["name"]), |(_, name)| name)
+            ),
+        };
+        fs::create_dir_all(self.lab.path(&folder)).unwrap();
+        if let Some((kind, name)) = source {
+            let object = self
+                .api
+                .get(&format!("/api/v1/namespaces/{namespace}/{kind}s/{name}"));
+            for (file, contents) in object["data"].as_object().unwrap() {
+                let path = format!("{folder}/{file}");
+                self.lab.write(&path, text(contents));
+                if kind == "secret" {
+                    let decoded = self
+                        .lab
+                        .run("base64", &format!("--decode {path}"))
+                        .success();
+                    self.lab.write(&path, decoded);
+                }
+            }
+        }
+        self.lab.path(&folder)
     }
 
     /// Writes a service account's files, and returns their folder.
@@ -143,7 +185,8 @@ fn variables(container: &Value, [first, second]: [IpAddr; 2]) -> BTreeMap<&str, 
         "status.hostIPs" => format!("{first},{second}"),
         field => panic!("the downward API's {field} is not known here"),
     };
-    items(&container["env"])
+    let variables = container["env"].as_array().into_iter().flatten();
+    variables
         .map(|variable| (text(&variable["name"]), value(variable)))
         .collect()
 }

@@ -51,12 +51,23 @@ capabilities:
   - NET_ADMIN
   {{- end }}
   - NET_BIND_SERVICE
-  {{- if eq $announce "l2" }}
+  {{- if ne $announce "off" }}
   - NET_RAW
   {{- end }}
 flags:
   - --kubernetes=edge
-  - {{ printf "--address-pool=%s" (join "," .addressPool) | quote }}
+  {{- with .addressPool }}
+  - {{ printf "--address-pool=%s" (join "," .) | quote }}
+  {{- end }}
+  {{- if .addressPools }}
+  - --config=/etc/ringway/ringway.toml
+  {{- end }}
+  {{- with without (list .edgePath) "auto" | compact | first }}
+  - --edge-path={{ . }}
+  {{- end }}
+  {{- with without (list .loadBalancerClass) "ringway/edge" | compact | first }}
+  - {{ printf "--load-balancer-class=%s" . | quote }}
+  {{- end }}
   - --announce={{ $announce }}
   {{- with .announceInterface }}
   - {{ printf "--announce-interface=%s" . | quote }}
@@ -64,6 +75,10 @@ flags:
   {{- if .claimClassless }}
   - --claim-classless
   {{- end }}
+{{- end -}}
+
+{{- define "ringway.image" -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- end -}}
 
 {{/* A loopback address that follows from this text, and is never in 127.0.0.0/16. */}}

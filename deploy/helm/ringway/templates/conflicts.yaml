@@ -27,8 +27,29 @@
 {{- end -}}
 
 {{- if .edge.enabled -}}
-  {{- if not .edge.addressPool -}}
-    {{- fail "edge.enabled needs edge.addressPool, the addresses to give out, such as [192.0.2.16/28]" -}}
+  {{- if not (or .edge.addressPool .edge.addressPools) -}}
+    {{- fail "edge.enabled needs edge.addressPool or edge.addressPools, the addresses to give out, such as [192.0.2.16/28]" -}}
+  {{- end -}}
+  {{- if and .edge.addressPool (hasKey (.edge.addressPools | default dict) "default") -}}
+    {{- fail "edge.addressPool and edge.addressPools.default are the same pool; keep one" -}}
+  {{- end -}}
+  {{- $bgp := .edge.bgp | default dict -}}
+  {{- if and $bgp.peers (ne (toString .edge.announce) "route") -}}
+    {{- fail "edge.bgp.peers needs edge.announce: route" -}}
+  {{- end -}}
+  {{- if and $bgp.peers (not $bgp.localASN) -}}
+    {{- fail "edge.bgp.peers needs edge.bgp.localASN, the replicas' own AS number" -}}
+  {{- end -}}
+  {{- if and (or $bgp.localASN $bgp.bfd) (not $bgp.peers) -}}
+    {{- fail "edge.bgp has no effect without edge.bgp.peers" -}}
+  {{- end -}}
+  {{- range .edge.extraArgs -}}
+    {{- if and $.Values.edge.addressPools (regexMatch "^--config(=|$)" .) -}}
+      {{- fail "edge.extraArgs: --config is the chart's to set with edge.addressPools; remove it" -}}
+    {{- end -}}
+    {{- if and $bgp.peers (hasPrefix "--announce-table" .) -}}
+      {{- fail "edge.extraArgs: the chart's BIRD reads table 213; remove --announce-table" -}}
+    {{- end -}}
   {{- end -}}
   {{- if and .edge.announceInterface (ne (toString .edge.announce) "l2") -}}
     {{- fail "edge.announceInterface needs edge.announce: l2" -}}
@@ -67,9 +88,11 @@
   "cluster-cidr" "node.clusterCIDRs"
   "drain-delay" "ROLE.drainDelaySeconds"
   "drain-timeout" "ROLE.drainTimeoutSeconds"
+  "edge-path" "edge.edgePath"
   "healthz-bind-address" "ROLE.healthzPort"
   "io" "io"
   "kubernetes" "ROLE.enabled"
+  "load-balancer-class" "edge.loadBalancerClass"
   "log-format" "logFormat"
   "log-level" "logLevel"
   "master" "apiServer"

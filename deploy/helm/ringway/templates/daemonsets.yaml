@@ -53,7 +53,7 @@ spec:
       containers:
         # The container declares no ports: they would keep the new pod off the old one's node.
         - name: ringway
-          image: {{ printf "%s:%s" $.Values.image.repository ($.Values.image.tag | default $.Chart.AppVersion) | quote }}
+          image: {{ include "ringway.image" $ | quote }}
           imagePullPolicy: {{ $.Values.image.pullPolicy }}
           args:
             - run
@@ -110,6 +110,9 @@ spec:
           volumeMounts:
             - { name: admin-socket, mountPath: /run/ringway }
             - { name: state, mountPath: /var/lib/ringway }
+            {{- if $values.addressPools }}
+            - { name: config, mountPath: /etc/ringway, readOnly: true }
+            {{- end }}
             {{- if $role.needsTun }}
             - { name: tun, mountPath: /dev/net/tun }
             {{- end }}
@@ -119,6 +122,10 @@ spec:
         # The state outlives the pod and a reboot, so the node can serve while the API server is away.
         - name: state
           hostPath: { path: /var/lib/{{ $role.name }}, type: DirectoryOrCreate }
+        {{- if $values.addressPools }}
+        - name: config
+          configMap: { name: {{ $role.name }} }
+        {{- end }}
         {{- if $role.needsTun }}
         - name: tun
           hostPath: { path: /dev/net/tun, type: CharDevice }
