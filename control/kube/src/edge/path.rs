@@ -62,6 +62,8 @@ pub struct PathState {
     ready_nodes: BTreeSet<String>,
     /// Until when the probes of the nodes may be out of date.
     probes_due: Option<Instant>,
+    /// Whether there were ready pods before that time began, and so clients to keep serving.
+    has_moved: bool,
 }
 
 impl Policy {
@@ -104,6 +106,7 @@ impl PathState {
             current: fit.wanted,
             next: None,
             probes_due: (!fit.ready_nodes.is_empty()).then_some(now + PROBE_TIME),
+            has_moved: false,
             ready_nodes: fit.ready_nodes,
         }
     }
@@ -135,6 +138,7 @@ impl PathState {
         self.probes_due.take_if(|due| *due <= now);
         if fit.ready_nodes != self.ready_nodes {
             self.probes_due = (!fit.ready_nodes.is_empty()).then_some(now + PROBE_TIME);
+            self.has_moved = had_pods;
             self.ready_nodes = fit.ready_nodes;
         }
         let is_unfit = matches!(fit.wanted, Path::Fallback | Path::Standby);
@@ -172,6 +176,11 @@ impl PathState {
 
     pub(super) fn awaits_probes(&self) -> bool {
         self.probes_due.is_some()
+    }
+
+    /// Whether the pods have just changed nodes, so that the probes must not turn clients away.
+    pub(super) fn is_moving(&self) -> bool {
+        self.has_moved && self.awaits_probes()
     }
 }
 

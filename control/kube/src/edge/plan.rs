@@ -192,6 +192,7 @@ impl Planner<'_> {
                     pool.on_all_down = OnAllDown::Try;
                 } else if let Some(check) = &pool.health
                     && (is_proxied || path == Path::Fallback)
+                    && !placement.path.awaits_probes()
                 {
                     plan.probed.push((name.clone(), self.all_down(port, check)));
                 }
@@ -233,7 +234,7 @@ impl Planner<'_> {
             sctp: Vec::from_iter(port.protocol.is_none().then_some(address)),
             announce: self.policy.settings.announce,
             preference: path.preference(),
-            awaits_probes: !in_kernel && is_probed_by_default && path.awaits_probes(),
+            awaits_probes: !in_kernel && is_probed_by_default && path.is_moving(),
             captured: needs_capture
                 && port
                     .protocol
