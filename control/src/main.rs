@@ -43,6 +43,9 @@ use crate::protocol::admin::{AdminRequest, Request};
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 fn main() -> ExitCode {
+    if let Some(code) = announce::watchdog::run_if_called() {
+        return code;
+    }
     let result = execute(Cli::read().command);
     match &result {
         Ok(()) => {}

@@ -189,7 +189,7 @@ pub(crate) fn write(
     let has_paths = process
         .cluster
         .as_ref()
-        .is_some_and(|it| it.read().paths.is_some());
+        .is_some_and(|it| it.read().paths.is_some() || it.read().is_leader.is_some());
     let totals = totals(&listeners, &pools);
     let mut users = HashMap::<String, usize>::new();
     for pool in listeners.iter().flat_map(|view| view.spec.pools()) {
@@ -410,7 +410,7 @@ fn listener(view: &ListenerView) -> Listener {
     }
 }
 
-/// Describes a listener of the node role.
+/// Describes a listener of a Kubernetes role.
 fn service_listener(view: &ListenerView) -> Listener {
     let path = if view.spec.in_kernel {
         "kernel"

@@ -154,13 +154,7 @@ impl Process {
             &state.state_file,
         )
         .await?;
-        let edge = EdgeRole::start(
-            &config,
-            state.lifecycle.clone(),
-            sync_status,
-            &state.state_file,
-        )
-        .await?;
+        let edge = EdgeRole::start(&config, reconciler, state, sync_status).await?;
         let has_role = config.settings.kubernetes.is_some();
         if !has_role {
             state.state_file.open_without_role();
@@ -187,7 +181,7 @@ impl Process {
         let services = async {
             match (node, edge) {
                 (Some(node), _) => node.serve(reconciler, http, on_first_sync).await,
-                (_, Some(edge)) => edge.serve(reconciler, on_first_sync).await,
+                (_, Some(edge)) => edge.serve(reconciler, &self.settings, on_first_sync).await,
                 (None, None) => std::future::pending().await,
             }
         };

@@ -9,6 +9,7 @@ mod check;
 mod ciphers;
 mod cluster;
 mod keywords;
+mod label_selector;
 mod listener;
 mod log;
 mod pool;
@@ -21,11 +22,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use self::address::{Listen, Target, matches_selector};
-pub use self::address_pool::AddressPool;
+pub use self::address_pool::{AddressPool, AddressPools, AddressRanges};
 pub use self::agent::Agent;
 pub use self::bind::{Bind, Hosts};
 pub use self::check::{Check, Kind, RedisRole};
-pub use self::keywords::{AnnounceMethod, KubernetesRole, LogFormat, ServicePath};
+pub use self::keywords::{
+    AnnounceMethod, EdgePath, KubernetesRole, LogFormat, Preference, ServicePath,
+};
 pub use self::listener::{Listener, Mode, OffloadMode, SourceOverride};
 pub use self::log::{LogDestination, Syslog, SyslogServer};
 pub use self::pool::{Backend, Encapsulation, Pool};
