@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use ringway_config::keys::{self, Origin, Result};
-use ringway_config::schema::AddressPool;
+use ringway_config::schema::AddressRanges;
 use ringway_config::text::{bare_ip, cidr, quote};
 
 use super::object::Object;
@@ -60,7 +60,7 @@ fn ranges(item: &Directive, avoids_ends: bool, taken: &mut Vec<Range>) -> Vec<St
     };
     let is_usable = |&(first, last): &Range| {
         let written = keys::Value::new(format!("{first}-{last}"), Origin::Default);
-        !first.is_loopback() && AddressPool::parse(&written).is_ok()
+        !first.is_loopback() && AddressRanges::parse(&written).is_ok()
     };
     let Some((first, last)) = range.filter(is_usable) else {
         item.left_out(format!(

@@ -23,7 +23,10 @@ const VIP: &str = "203.0.113.1";
 pub(super) fn policy(file: &str) -> Policy {
     let file = format!("kubernetes = 'edge'\n{file}");
     Policy {
-        settings: Sources::default().load(file.as_bytes()).unwrap().settings,
+        settings: Sources::default()
+            .load(&file.as_bytes().into())
+            .unwrap()
+            .settings,
         defaults: defaults(),
         own_node: None,
     }
