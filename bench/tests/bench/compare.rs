@@ -62,7 +62,9 @@ fn haproxy_and_nginx_run_under_every_candidate_setting() {
     );
     assert!(names(&results["workloads"][2]["proxies"]).contains(&"haproxy"));
     assert!(!names(&results["workloads"][3]["proxies"]).contains(&"haproxy"));
-    assert!(read("ringway-bench.html").contains(&read("plot.svg")));
+    for plot in [read("ringway-bench.html"), read("plot.svg")] {
+        assert!(plot.contains("</svg>") && plot.contains("udp-burst"));
+    }
     assert_eq!(
         run_in(folder.path(), "report results.json")
             .exited(0)

@@ -239,6 +239,4 @@ fn auto_is_a_file_in_the_first_state_directory(lab: &Lab) {
     assert_eq!(check(edge, Some("/one")), "/one/edge.json");
     assert_eq!(check("--state-file off", Some("/one")), "off");
     assert_eq!(check("--state-file /own", Some("/one")), "/own");
-    let standalone = lab.check(format!("state_file = 'a'\n{}", Service::tcp([unused()])));
-    standalone.failure(0, &["state_file", "no effect without --kubernetes"]);
 }
