@@ -34,6 +34,7 @@ mod io;
 mod listen;
 mod loop_detect;
 pub mod offload;
+pub mod opening;
 mod plane;
 pub mod proxy_header;
 mod record;

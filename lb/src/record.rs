@@ -10,6 +10,7 @@ use std::net::{IpAddr, SocketAddr};
 use serde::{Deserialize, Serialize};
 
 use crate::addr::{Host, ListenAddress, Protocol};
+use crate::opening::Opening;
 use crate::proxy_header::{Addresses, Tlvs};
 use crate::side::Side;
 
@@ -87,6 +88,8 @@ pub struct ConnectionRecord {
     pub(crate) discarded_bytes: bool,
     #[serde(rename = "was_greeted")]
     pub(crate) hello_read: bool,
+    #[serde(default, skip_serializing_if = "Opening::is_usual")]
+    pub(crate) opening: Opening,
     pub(crate) server_name: Option<Box<str>>,
     pub(crate) counts_for_client: bool,
     /// This and the next two fields are the timeouts that the connection was accepted under.

@@ -13,6 +13,8 @@ pub struct BackendTlsConfig {
     pub configs: Arc<dyn ClientConfigs>,
     /// The name to expect. With `None` it is each backend's own DNS name, or else its address.
     pub server_name: Option<ServerName<'static>>,
+    /// Whether PostgreSQL's SSLRequest comes before the handshake.
+    pub starttls: bool,
 }
 
 /// Gives each handshake with a backend its configuration, which holds the sessions to resume.
@@ -31,7 +33,9 @@ impl BackendTlsConfig {
 
 impl PartialEq for BackendTlsConfig {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.configs, &other.configs) && self.server_name == other.server_name
+        Arc::ptr_eq(&self.configs, &other.configs)
+            && self.server_name == other.server_name
+            && self.starttls == other.starttls
     }
 }
 

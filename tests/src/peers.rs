@@ -213,8 +213,23 @@ pub fn redis(lab: &Lab, addr: SocketAddr, options: &str) -> Process {
 
 /// Runs PostgreSQL on `addr`, trusting every client. It refuses to run as root, so it runs as nobody.
 pub fn postgres(lab: &Lab, addr: SocketAddr) -> Process {
-    lab.write("postgres/hba", "host all all all trust");
-    lab.run("chown", "nobody postgres").success();
+    postgres_in(lab, "postgres", addr, "")
+}
+
+/// Runs PostgreSQL with the certificate `STEM.pem`. A test may run several.
+pub fn postgres_with_tls(lab: &Lab, addr: SocketAddr, stem: &str) -> Process {
+    lab.needs_root();
+    let folder = format!("postgres-{}", addr.port());
+    let both = lab.read(&format!("{stem}.pem")) + &lab.read(&format!("{stem}.key"));
+    lab.write(&format!("{folder}/tls"), both);
+    lab.run("chmod", &format!("600 {folder}/tls")).success();
+    let options = "-c ssl=on -c ssl_cert_file=../tls -c ssl_key_file=../tls";
+    postgres_in(lab, &folder, addr, options)
+}
+
+fn postgres_in(lab: &Lab, folder: &str, addr: SocketAddr, own_options: &str) -> Process {
+    let hba = lab.write(&format!("{folder}/hba"), "host all all all trust");
+    lab.run("chown", &format!("-R nobody {folder}")).success();
     lab.run("chmod", "a+x .").success();
     let start = |program, arguments: &str| {
         let mut command = lab.command("setpriv");
@@ -227,19 +242,19 @@ pub fn postgres(lab: &Lab, addr: SocketAddr) -> Process {
         lab.spawn(
             command
                 .arg(postgres_program(program))
-                .args(arguments.split(' ')),
+                .args(arguments.split_whitespace()),
         )
     };
-    let mut initdb = start("initdb", "-D postgres/data -U postgres --no-sync");
+    let mut initdb = start("initdb", &format!("-D {folder}/data -U postgres --no-sync"));
     initdb.finish_within(3 * TIMEOUT).success();
-    let (ip, port, hba) = (addr.ip(), addr.port(), lab.path("postgres/hba"));
+    let (ip, port) = (addr.ip(), addr.port());
     let options = format!(
         "-c hba_file={} -c unix_socket_directories= -c shared_memory_type=mmap -c dynamic_shared_memory_type=mmap",
         hba.display()
     );
     let server = start(
         "postgres",
-        &format!("-D postgres/data -h {ip} -p {port} {options}"),
+        &format!("-D {folder}/data -h {ip} -p {port} {options} {own_options}"),
     );
     server.expect_log(&["ready to accept connections"]);
     server
@@ -280,6 +295,30 @@ pub fn mariadb(lab: &Lab, addr: SocketAddr, sql: &str) -> Process {
     let server = lab.spawn(command.arg(format!("--init-file={}", init.display())));
     server.expect_log(&["ready for connections"]);
     server
+}
+
+/// Runs OpenSSH on `addr`. It admits root with the key `ssh-key`, and `known_hosts` has its own.
+pub fn sshd(lab: &Lab, addr: SocketAddr) -> Process {
+    lab.needs_root();
+    let mut keygen = lab.command("ssh-keygen");
+    keygen.args(["-t", "ed25519", "-N", "", "-f", "ssh-key"]);
+    lab.spawn(&mut keygen).finish().success();
+    lab.write("known_hosts", format!("* {}", lab.read("ssh-key.pub")));
+    // It needs a folder under /run, and an account that is not locked.
+    lab.mount("-t tmpfs -o mode=755 none /run");
+    lab.run("mkdir", "-m 755 /run/sshd").success();
+    lab.write("shadow", "root:*:::::::\n");
+    lab.mount("--bind shadow /etc/shadow");
+    let key = lab.path("ssh-key");
+    let config = format!(
+        "ListenAddress {addr}\nHostKey {key}\nAuthorizedKeysFile {key}.pub\nStrictModes no\nPidFile none",
+        key = key.display()
+    );
+    let mut command = lab.command("sshd");
+    command
+        .args(["-D", "-e", "-f"])
+        .arg(lab.write("sshd_config", config));
+    listening(lab.spawn(&mut command), addr)
 }
 
 /// Runs rsyslog on the Unix socket `log.sock` and on `addr`. It writes each message to `syslog.txt`

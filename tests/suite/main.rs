@@ -43,8 +43,10 @@ mod tls {
     mod backends;
     mod ciphers;
     mod files;
+    mod first_bytes;
     mod peers;
     mod routing;
+    mod starttls;
     mod terminating;
     mod trust;
 }

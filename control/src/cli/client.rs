@@ -191,6 +191,9 @@ fn listeners(status: &Status) -> String {
     ]);
     for listener in &status.listeners {
         let pools = listener.pool.iter().chain(listener.sni.values());
+        let pools = pools
+            .chain(listener.first_bytes.values())
+            .chain(&listener.on_silence);
         let pools: BTreeSet<&str> = pools.map(String::as_str).collect();
         let traffic = &listener.traffic;
         let errors = listener.connection_errors.iter();

@@ -327,6 +327,7 @@ mod tests {
                 },
                 name: None,
                 tls: None,
+                starttls: false,
                 server_name: None,
             };
             checker.watch(probe, Arc::new(Health::starting_at(None)), || {})

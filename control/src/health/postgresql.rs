@@ -1,5 +1,7 @@
 //! Starts a session with a PostgreSQL server, as far as that goes without a password.
 
+use ringway_lb::opening::{ACCEPTED, DECLINED, SSL_REQUEST};
+
 use super::io::{Dialogue, ProbeError, Stream};
 
 /// The user that a probe names if the check has none. Most servers have it, and so log no error.
@@ -11,6 +13,19 @@ const TERMINATE: &[u8] = b"X\0\0\0\x04";
 /// The starts of the SQLSTATEs that refuse a login and say nothing against the server: invalid
 /// authorization, an unknown database, a missing privilege, and the one that PgBouncer gives.
 const REFUSED_LOGIN: [&str; 4] = ["28", "3D000", "42501", "08P01"];
+
+/// Asks for TLS. After it, the handshake can begin.
+pub(super) async fn request_tls(mut server: Dialogue<'_, impl Stream>) -> Result<(), ProbeError> {
+    server.send(&SSL_REQUEST).await?;
+    server.peek::<1>().await?;
+    match server.unread() {
+        [ACCEPTED] => Ok(()),
+        [DECLINED] => Err(ProbeError::Backend(
+            "TLS: the server has `ssl = off`".into(),
+        )),
+        other => Err(server.failure("the answer is not PostgreSQL's", other)),
+    }
+}
 
 pub(super) async fn start_up(server: &mut Dialogue<'_, impl Stream>) -> Result<(), ProbeError> {
     let check = server.check;

@@ -26,6 +26,8 @@ pub(crate) struct Probe {
     pub(crate) tls: Option<Loaded<Client>>,
     /// The pool's TLS server name, for a probe that uses the pool's TLS settings.
     pub(crate) server_name: Option<String>,
+    /// Whether PostgreSQL's SSLRequest comes before the TLS handshake.
+    pub(crate) starttls: bool,
 }
 
 /// Leaves out the check's `traffic_*` fields, so that probes that can be shared hash alike.
@@ -74,6 +76,12 @@ impl Probe {
         let Some(client) = &self.tls else {
             return self.exchange(deadline, &host, &mut stream).await;
         };
+        if self.starttls {
+            let request = postgresql::request_tls(Dialogue::new(&self.check, &mut stream));
+            deadline
+                .limit("the answer to the SSLRequest", request)
+                .await?;
+        }
         let handshake = tls::connect(client, &host, stream);
         let mut session = deadline.limit("the TLS handshake", handshake).await?;
         if !self.awaits_reply() && session.may_yet_be_refused() {

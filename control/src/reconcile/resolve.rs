@@ -103,6 +103,11 @@ impl ResolvedBackend<'_> {
             name: self.host.clone(),
             tls: pool_tls.map_or(&check.trust, |tls| &tls.loaded).clone(),
             server_name: pool_tls.and_then(|tls| tls.server_name.0.clone()),
+            starttls: match check.kind {
+                Kind::Postgresql => pool_tls.is_none_or(|tls| tls.starttls),
+                Kind::Tcp => is_own && pool_tls.is_some_and(|tls| tls.starttls),
+                _ => false,
+            },
             check,
         })
     }

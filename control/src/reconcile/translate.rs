@@ -4,6 +4,7 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use ringway_config::schema::{self, Mode, OffloadMode};
+use ringway_lb::opening::CANCEL_REQUEST;
 use ringway_lb::tls::{Routes, Termination};
 use ringway_lb::{Key, Listener, ListenerState, Pool, RateLimits, SourceOverride};
 
@@ -61,13 +62,28 @@ pub(super) fn rules(
 }
 
 fn routes(spec: &schema::Listener, key_of: impl Fn(&str) -> Key<Pool>) -> Option<Routes> {
-    let sni = &spec.sni.0;
-    (!sni.is_empty()).then(|| Routes {
-        names: sni
-            .iter()
-            .map(|(name, pool)| (&**name, key_of(pool)))
-            .collect(),
-        fallback: spec.fallback().map(&key_of),
+    if !spec.has_routes() && !spec.starts_tls() {
+        return None;
+    }
+    let names = spec
+        .sni
+        .0
+        .iter()
+        .map(|(name, pool)| (&**name, key_of(pool)));
+    let first_bytes = spec.first_bytes.0.iter();
+    let first_bytes = first_bytes.map(|(bytes, pool)| (bytes.as_bytes().into(), key_of(pool)));
+    let fallback = spec.fallback().map(&key_of);
+    // Clients cancel a query without TLS, and PostgreSQL allows that whatever its rules are. Such a
+    // request must not pass a listener that asks for certificates.
+    let is_guarded = spec.tls.iter().any(|it| it.client_ca.is_some());
+    let cancel = fallback.filter(|_| spec.starts_tls() && !is_guarded);
+    let cancel = cancel.map(|pool| (CANCEL_REQUEST.into(), pool));
+    Some(Routes {
+        names: names.collect(),
+        fallback,
+        first_bytes: first_bytes.chain(cancel).collect(),
+        on_silence: spec.on_silence.as_deref().map(&key_of),
+        starttls: spec.starts_tls(),
     })
 }
 

@@ -71,10 +71,14 @@ pub(crate) struct Listener {
     /// Only in the node role: `proxy` or `kernel`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) path: Option<String>,
-    /// The default pool. `None` if the listener routes by `sni` and has no fall-back.
+    /// The default pool. `None` if the listener has routes and no fall-back.
     pub(crate) pool: Option<String>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) sni: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) first_bytes: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) on_silence: Option<String>,
     #[serde(default)]
     pub(crate) max_connections: Option<u32>,
     #[serde(flatten)]
@@ -403,6 +407,8 @@ fn listener(view: &ListenerView) -> Listener {
         path: None,
         pool: view.spec.fallback().map(str::to_owned),
         sni: view.spec.sni.0.clone(),
+        first_bytes: view.spec.first_bytes.0.clone(),
+        on_silence: view.spec.on_silence.clone(),
         max_connections: view.spec.max_connections,
         traffic,
         connection_errors: by_cause(errors),

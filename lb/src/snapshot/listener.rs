@@ -14,6 +14,7 @@ use super::Networks;
 use super::rate::{Exceeded, RateLimits, Rates};
 use crate::balance::Pool;
 use crate::cow_table::Key;
+use crate::opening::Opening;
 use crate::proxy_header::Version;
 use crate::record::RatesRecord;
 use crate::stats::{ListenerStats, ListenerTraffic, TcpError};
@@ -178,7 +179,14 @@ impl Listener {
     /// `None` if these rules have no route for the client, or differ on whether TLS is terminated.
     pub(crate) fn pool_for(&self, greeted: Option<&TlsInfo>) -> Option<Key<Pool>> {
         let is_terminated = greeted.is_some_and(|info| info.negotiated.is_some());
-        match &self.sni {
+        let routes = self.sni.as_deref();
+        match greeted.map(|info| &info.opening) {
+            Some(Opening::FirstBytes(bytes)) => return routes?.for_first_bytes(bytes),
+            Some(Opening::Silence) => return routes?.on_silence,
+            Some(Opening::SslRequest) if !routes?.starttls => return None,
+            Some(Opening::SslRequest | Opening::Usual) | None => {}
+        }
+        match routes {
             _ if is_terminated != self.tls.is_some() => None,
             Some(routes) => routes.get(greeted?.server_name.as_deref()),
             None => Some(self.pool),

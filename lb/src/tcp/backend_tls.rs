@@ -1,4 +1,4 @@
-//! A TLS handshake with a backend.
+//! A TLS handshake with a backend, PostgreSQL's SSLRequest, or the one after the other.
 //!
 //! It has the socket to itself until it has succeeded. So the client's bytes stay where they are,
 //! and after a failure they can go to another backend.
@@ -6,6 +6,7 @@
 use crate::context::Context;
 use crate::context::handshake_queue::{Progress, QueueEntry};
 use crate::io::{Errno, Event, Fd, Io, Op, Syscalls, Token, is_transient};
+use crate::opening::{ACCEPTED, DECLINED, SSL_REQUEST};
 use crate::side::Side;
 use crate::tls::{self, Codec, Decrypted};
 
@@ -13,7 +14,10 @@ pub(super) struct BackendTls {
     slot: u32,
     /// The backend's socket. The dialer's attempt owns it, and outlives the handshake.
     fd: Fd,
-    pub(super) codec: Box<Codec>,
+    /// Whether the answer to an SSLRequest is still to come.
+    awaits_answer: bool,
+    /// This is `None` if the handshake is the client's own.
+    pub(super) codec: Option<Box<Codec>>,
     pub(super) queue_entry: QueueEntry,
     has_begun: bool,
     received: Vec<u8>,
@@ -34,14 +38,29 @@ pub(super) enum HandshakeError {
     Tls(#[from] tls::Error),
     #[error("it closed the connection during the handshake; does it speak TLS?")]
     Closed,
+    #[error("it declined the SSLRequest; set `ssl = on` in its postgresql.conf")]
+    Declined,
+    #[error("its answer to the SSLRequest is not PostgreSQL's; is `starttls` meant for it?")]
+    NotPostgresql,
 }
 
 impl BackendTls {
-    /// Prepares a handshake. The PROXY `header` is sent ahead of the hello.
-    pub(super) fn new(slot: u32, fd: Fd, codec: Box<Codec>, header: Vec<u8>) -> Self {
+    /// Prepares a handshake. The PROXY `header` is sent first, and then with `starttls` an
+    /// SSLRequest.
+    pub(super) fn new(
+        slot: u32,
+        fd: Fd,
+        mut header: Vec<u8>,
+        starttls: bool,
+        codec: Option<Box<Codec>>,
+    ) -> Self {
+        if starttls {
+            header.extend(SSL_REQUEST);
+        }
         Self {
             slot,
             fd,
+            awaits_answer: starttls,
             codec,
             queue_entry: QueueEntry::default(),
             has_begun: false,
@@ -79,30 +98,38 @@ impl BackendTls {
     /// what is in flight.
     pub(super) fn advance<I: Io>(&mut self, cx: &mut Context<I>) -> Result<bool, HandshakeError> {
         let is_first = !std::mem::replace(&mut self.has_begun, true);
-        if is_first {
-            self.codec.open(&mut [], &mut self.decrypted)?;
-        } else if !self.received.is_empty() {
-            let queue = &mut cx.handshake_queue;
-            if !queue.take_turn(self.slot, &mut self.queue_entry, Progress::Begun) {
-                return Ok(false);
-            }
-            let mut received = std::mem::take(&mut self.received);
-            let result = self.codec.open(&mut received, &mut self.decrypted);
-            if !self.codec.is_handshaking() {
-                self.late_error = result.err();
+        let is_answered = self.awaits_answer && self.read_answer()?;
+        let mut peer_has_closed = false;
+        if !self.awaits_answer {
+            let Some(codec) = &mut self.codec else {
                 return Ok(true);
+            };
+            if is_first || is_answered {
+                codec.open(&mut [], &mut self.decrypted)?;
+            } else if !self.received.is_empty() {
+                let queue = &mut cx.handshake_queue;
+                if !queue.take_turn(self.slot, &mut self.queue_entry, Progress::Begun) {
+                    return Ok(false);
+                }
+                let mut received = std::mem::take(&mut self.received);
+                let result = codec.open(&mut received, &mut self.decrypted);
+                if !codec.is_handshaking() {
+                    self.late_error = result.err();
+                    return Ok(true);
+                }
+                if let Err(error) = result {
+                    // Send the alert that says why.
+                    self.write(cx);
+                    return Err(error.into());
+                }
             }
-            if let Err(error) = result {
-                // Send the alert that says why.
-                self.write(cx);
-                return Err(error.into());
-            }
+            peer_has_closed = codec.peer_has_closed();
         }
         self.write(cx);
         if is_first {
             cx.io.syscalls().quickack(self.fd);
         }
-        if self.has_ended || self.codec.peer_has_closed() {
+        if self.has_ended || peer_has_closed {
             return Err(HandshakeError::Closed);
         }
         if !self.decrypted.reply.is_empty() && !std::mem::replace(&mut self.is_watching, true) {
@@ -123,6 +150,19 @@ impl BackendTls {
             cx.io.cancel(self.token(Op::Writable), self.fd);
         }
         !self.is_receiving && !self.is_watching
+    }
+
+    /// Returns true if the backend has just accepted the SSLRequest. Nothing may follow its answer,
+    /// since anyone on the path could have put it there.
+    fn read_answer(&mut self) -> Result<bool, HandshakeError> {
+        match std::mem::take(&mut self.received)[..] {
+            [] => return Ok(false),
+            [ACCEPTED] if self.has_ended => return Err(HandshakeError::Closed),
+            [ACCEPTED] if self.decrypted.reply.is_empty() => self.awaits_answer = false,
+            [DECLINED] => return Err(HandshakeError::Declined),
+            _ => return Err(HandshakeError::NotPostgresql),
+        }
+        Ok(true)
     }
 
     fn write<I: Io>(&mut self, cx: &mut Context<I>) {

@@ -1,5 +1,5 @@
-//! TLS with a client, up to where a backend can be chosen: its hello, and if we terminate, the
-//! whole handshake.
+//! TLS with a client, up to where a backend can be chosen: its first bytes, its hello, and if we
+//! terminate, the whole handshake.
 //!
 //! Until then the relay gathers what the client sends as early bytes, untouched.
 
@@ -7,11 +7,12 @@ use super::relay::Relay;
 use crate::context::Context;
 use crate::context::handshake_queue::{Progress, QueueEntry};
 use crate::io::Io;
+use crate::opening::{ACCEPTED, DECLINED, GSSENC_REQUEST, Opening, SSL_REQUEST};
 use crate::report::CloseReason;
 use crate::side::Side;
 use crate::snapshot::Listener;
 use crate::stats::{Handshake, TcpError};
-use crate::tls::{self, Codec, Decrypted, Hello, HelloReader, Invalid, TlsInfo};
+use crate::tls::{self, Codec, Decrypted, Hello, HelloReader, Invalid, Start, TlsInfo};
 
 /// A fatal `unrecognized_name` alert.
 const UNKNOWN_NAME: [u8; 7] = [21, 3, 3, 0, 2, 2, 112];
@@ -20,10 +21,15 @@ const UNKNOWN_NAME: [u8; 7] = [21, 3, 3, 0, 2, 2, 112];
 pub(super) struct ClientTls {
     pub(super) info: TlsInfo,
     pub(super) queue_entry: QueueEntry,
+    /// Whether we have declined GSSAPI, in an exchange that the backend does not see.
+    pub(super) has_declined_gssapi: bool,
     state: State,
 }
 
+#[derive(Default)]
 enum State {
+    #[default]
+    Opening,
     Hello(HelloReader),
     Handshake(Box<Codec>, Progress),
     Done,
@@ -31,34 +37,85 @@ enum State {
 
 impl ClientTls {
     /// Makes the finished state, for a client whose hello another process has read.
-    pub(super) fn done(server_name: Option<Box<str>>) -> Self {
+    pub(super) fn done(opening: Opening, server_name: Option<Box<str>>) -> Self {
         Self {
             info: TlsInfo {
+                opening,
                 server_name,
                 ..TlsInfo::default()
             },
-            queue_entry: QueueEntry::default(),
             state: State::Done,
+            ..Self::default()
         }
     }
 
     /// Reads the hello and advances the handshake. Returns true once a backend can be chosen.
+    /// With `is_late`, the client's time is up.
     pub(super) fn advance<I: Io>(
         &mut self,
         cx: &mut Context<I>,
         relay: &mut Relay,
         listener: &Listener,
+        is_late: bool,
     ) -> Result<bool, CloseReason> {
         let has_sent = relay.has_unsent(Side::Backend);
-        if matches!(self.state, State::Hello(_)) && !has_sent && relay.has_ended(Side::Client) {
+        let is_early = matches!(self.state, State::Opening | State::Hello(_));
+        if is_early && !has_sent && relay.has_ended(Side::Client) {
             // A client that closes without a byte is a port scan or a health check, and not an
             // error.
             return Err(CloseReason::Closed(Side::Client));
         }
-        self.read_hello(cx, relay, listener)
+        self.read_opening(cx, relay, listener, is_late)
+            .and_then(|()| self.read_hello(cx, relay, listener))
             .and_then(|()| self.advance_handshake(cx, relay, listener))
             .map_err(CloseReason::Failed)?;
         Ok(matches!(self.state, State::Done))
+    }
+
+    /// Reads what comes ahead of a hello or in place of one, and answers PostgreSQL's requests.
+    fn read_opening<I: Io>(
+        &mut self,
+        cx: &mut Context<I>,
+        relay: &mut Relay,
+        listener: &Listener,
+        is_late: bool,
+    ) -> Result<(), TcpError> {
+        let is_final = is_late || relay.has_ended(Side::Client);
+        while matches!(self.state, State::Opening) {
+            let mut start = Start::Known(Opening::Usual);
+            if let Some(routes) = &listener.sni {
+                relay.consume_early_bytes(cx, |bytes| {
+                    start = routes.recognise(bytes, is_final);
+                    match start {
+                        Start::Known(Opening::SslRequest) => SSL_REQUEST.len(),
+                        Start::GssEncRequest => GSSENC_REQUEST.len(),
+                        Start::Known(_) | Start::Incomplete => 0,
+                    }
+                });
+            }
+            match start {
+                Start::Incomplete => break,
+                Start::GssEncRequest if self.has_declined_gssapi => {
+                    return Err(TcpError::TlsMissing);
+                }
+                Start::GssEncRequest => {
+                    self.has_declined_gssapi = true;
+                    relay.send_records(cx, Side::Client, &[DECLINED]);
+                }
+                Start::Known(Opening::Silence) if self.has_declined_gssapi => break,
+                Start::Known(opening) => {
+                    if opening == Opening::SslRequest {
+                        relay.send_records(cx, Side::Client, &[ACCEPTED]);
+                    }
+                    self.state = match opening {
+                        Opening::Usual | Opening::SslRequest => State::Hello(Default::default()),
+                        Opening::FirstBytes(_) | Opening::Silence => State::Done,
+                    };
+                    self.info.opening = opening;
+                }
+            }
+        }
+        Ok(())
     }
 
     fn read_hello<I: Io>(
@@ -77,10 +134,11 @@ impl ClientTls {
         });
         let routes = listener.sni.as_ref();
         let takes = |name| routes.is_none_or(|routes| routes.get(name).is_some());
+        let may_be_plain = listener.tls.is_none() && self.info.opening.is_usual();
         let hello = match outcome {
             Ok(Some(hello)) => hello,
             Ok(None) if !relay.has_ended(Side::Client) => return Ok(()),
-            Err(Invalid::NotTls) if listener.tls.is_none() && takes(None) => Hello::default(),
+            Err(Invalid::NotTls) if may_be_plain && takes(None) => Hello::default(),
             Err(Invalid::NotTls) => return Err(TcpError::TlsMissing),
             Ok(None) | Err(Invalid::Malformed) => return Err(TcpError::TlsMalformed),
             Err(Invalid::TooLong) => return Err(TcpError::TlsTooLong),
@@ -150,11 +208,5 @@ impl ClientTls {
         } else {
             TcpError::TlsHandshake
         }
-    }
-}
-
-impl Default for State {
-    fn default() -> Self {
-        Self::Hello(HelloReader::default())
     }
 }

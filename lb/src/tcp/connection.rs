@@ -28,7 +28,7 @@ use crate::record::ProxyInfo;
 use crate::report::{CloseReason, Phase, Session};
 use crate::side::Side;
 use crate::snapshot::{Admission, Listener};
-use crate::stats::{Direction, TcpError};
+use crate::stats::{Direction, NotOffloaded, TcpError};
 use crate::time::Time;
 use crate::tls::TlsInfo;
 
@@ -358,13 +358,18 @@ impl Connection {
     /// Advances TLS with the client. Returns whether more bytes are needed from it.
     fn advance_client_tls<I: Io>(&mut self, cx: &mut Context<I>) -> Result<bool, CloseReason> {
         let client_tls = self.client_tls.get_or_insert_default();
-        if !client_tls.advance(cx, &mut self.relay, &self.listener)? {
-            if cx.now >= self.opened + self.listener.handshake_timeout {
+        let is_late = cx.now >= self.opened + self.listener.handshake_timeout;
+        if !client_tls.advance(cx, &mut self.relay, &self.listener, is_late)? {
+            if is_late {
                 return Err(CloseReason::Failed(TcpError::TlsTimeout));
             }
             return Ok(!client_tls.queue_entry.is_waiting);
         }
         let pool = self.listener.pool_for(Some(&client_tls.info));
+        // The programs cannot shift the stream towards the client by the byte of our answer.
+        if client_tls.has_declined_gssapi && self.offload.is_some() {
+            self.stay_in_relay(NotOffloaded::Tls);
+        }
         let (Some(dialer), Some(pool)) = (&mut self.dialer, pool) else {
             return Err(CloseReason::Failed(TcpError::NoBackend));
         };
@@ -417,9 +422,11 @@ impl Connection {
             let tlvs = own.as_ref().unwrap_or(tlvs);
             proxy_header::encode(version, Protocol::Tcp, self.addresses(&mut cx.io), tlvs)
         });
+        if let Some(offload) = &mut self.offload {
+            offload.added = header.as_ref().map_or(0, Vec::len) as u32;
+        }
         let dialer = self.dialer.insert(dialer);
-        let alpn = tls_info.and_then(TlsInfo::alpn);
-        if let Some(attempt) = dialer.start_tls(cx, attempt, &mut header, alpn) {
+        if let Some(attempt) = dialer.start_tls(cx, attempt, &mut header, tls_info) {
             self.attach(cx, attempt, header);
             if let Some(error) = error {
                 self.relay.handle_error(Side::Backend, error);
@@ -429,9 +436,6 @@ impl Connection {
 
     fn attach<I: Io>(&mut self, cx: &mut Context<I>, attempt: Attempt, header: Option<Vec<u8>>) {
         let traffic = attempt.permit.backend.stats.traffic.of(cx.worker).clone();
-        if let (Some(offload), Some(header)) = (&mut self.offload, &header) {
-            offload.added = header.len() as u32;
-        }
         self.relay
             .attach_backend(cx, attempt.socket, traffic, header);
         self.permit = Some(attempt.permit);

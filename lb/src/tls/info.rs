@@ -3,6 +3,7 @@
 use rustls::{CipherSuite, CommonState, HandshakeKind, ProtocolVersion};
 
 use super::x509::Certificate;
+use crate::opening::Opening;
 use crate::proxy_header::Tlvs;
 
 const ALPN: u8 = 0x01;
@@ -18,6 +19,7 @@ const CERTIFICATE_IN_SESSION: u8 = 4;
 
 #[derive(Clone, Debug, Default)]
 pub struct TlsInfo {
+    pub opening: Opening,
     /// The name that the client asked for.
     pub server_name: Option<Box<str>>,
     /// The session's parameters, once we have finished a handshake with the client.

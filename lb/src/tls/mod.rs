@@ -7,6 +7,7 @@ mod hello;
 mod info;
 pub mod invalid_name;
 mod names;
+mod routes;
 pub mod x509;
 
 use std::ops::RangeInclusive;
@@ -21,16 +22,9 @@ pub(crate) use self::codec::{Codec, Decrypted, Error, Scratch};
 pub(crate) use self::hello::{Hello, HelloReader, Invalid};
 pub use self::info::{Negotiated, TlsInfo};
 pub use self::names::Names;
-use crate::balance::Pool;
-use crate::cow_table::Key;
+pub use self::routes::Routes;
+pub(crate) use self::routes::Start;
 pub use crate::tls_client::{BackendTlsConfig, ClientConfigs};
-
-/// The pool for each server name.
-pub struct Routes {
-    pub names: Names<Key<Pool>>,
-    /// The pool for other names, for a hello without a name, and for clients that do not speak TLS.
-    pub fallback: Option<Key<Pool>>,
-}
 
 /// The certificates that a listener terminates TLS with.
 pub struct Termination {
@@ -50,13 +44,6 @@ pub struct Identity {
     pub config: Arc<ServerConfig>,
     /// `config` with the provider of [`invalid_name`], and without resumption.
     pub config_for_invalid_names: Arc<ServerConfig>,
-}
-
-impl Routes {
-    pub(crate) fn get(&self, name: Option<&str>) -> Option<Key<Pool>> {
-        let named = name.and_then(|name| self.names.get(name));
-        named.copied().or(self.fallback)
-    }
 }
 
 impl Termination {

@@ -12,11 +12,11 @@ fn tcp() -> Service {
 
 #[apply(one_engine)]
 fn a_repeated_flag_keeps_its_last_value_and_draws_a_warning(lab: &Lab) {
-    lab.write("a.toml", tcp().named("first").to_string());
+    lab.write("a.toml", tcp().named("former").to_string());
     lab.write("b.toml", tcp().named("second").to_string());
     let check = |arguments: &str| lab.ringway(&format!("check {arguments}")).finish();
     let both = check("-c a.toml --config b.toml");
-    assert!(both.stdout.contains("second") && !both.stdout.contains("first"));
+    assert!(both.stdout.contains("second") && !both.stdout.contains("former"));
     both.failure(0, &["--config: is given 2 times", "join them"]);
     check("-c a.toml --balance maglev --balance first").failure(0, &["--balance", "keep one"]);
     check("-c a.toml --notrack --notrack=false").failure(0, &["--notrack", "keep one"]);

@@ -92,6 +92,22 @@ fn proxy_headers_and_server_names_shift_no_byte(lab: &Lab) {
     pair.chat_until_offloaded(&ringway);
     pair.exchange(100 * KIB);
     pair.part();
+
+    let keys = "sni = { 'db.example' = 'ipv4' }\nstarttls = 'postgresql'\nsend_proxy = 'v1'";
+    ringway.reload(network.config(keys));
+    let ssl_request = b"\0\0\0\x08\x04\xd2\x16\x2f";
+    let client = network.client.enter(|| Conn::open(network.front(0)));
+    client.send(ssl_request);
+    client.expect("S");
+    client.send(&hello);
+    let header = header::v1(client.local(), client.peer());
+    let pair = network.accept(0, client);
+    pair.server.expect([&header[..], ssl_request].concat());
+    pair.server.send("S");
+    pair.server.expect(&hello);
+    pair.chat_until_offloaded(&ringway);
+    pair.exchange(100 * KIB);
+    pair.part();
     ringway.expect_clean_ends();
     network.expect_sound_packets();
 }

@@ -12,7 +12,15 @@ use crate::keys::{Data, Error, Key, Mistakes, Origin, Section, Table, Tag, Value
 use crate::schema::{Backend, Check, Listen, Listener, Mode, Pool};
 
 /// The keys that say where traffic comes from and goes to, which cannot be shared.
-const OWN_KEYS: [&str; 5] = ["listen", "to", "pool", "sni", "backends"];
+const OWN_KEYS: [&str; 7] = [
+    "listen",
+    "to",
+    "pool",
+    "sni",
+    "first_bytes",
+    "on_silence",
+    "backends",
+];
 
 /// The valid defaults for one kind of section.
 pub(super) struct Defaults<S> {

@@ -57,10 +57,10 @@ pub(super) fn check(desired: &Desired, owners: &Owners<'_>, layers: &Layers) -> 
     };
     let name = owners[&cycle[0]];
     let listener = &desired.listeners[name];
-    let origin = if listener.sni.0.is_empty() {
+    let origin = if !listener.has_routes() {
         layers.pools[&listener.pool].origin_of("backends")
     } else {
-        layers.listeners[&**name].origin_of("sni")
+        layers.listeners[&**name].origin_of(super::tls::routing_key(listener))
     };
     let hops: Vec<String> = cycle
         .iter()

@@ -264,11 +264,11 @@ fn named_tables(
 /// `b` within listener `a`. Such a table is recognised by a key that every listener or pool must
 /// have.
 fn rest_of_dotted_name(table: &Table) -> Option<(String, &Table)> {
-    // The keys of `sni` are server names, and may be anything.
+    // The keys of `sni` and `first_bytes` may be anything.
     let mut entries = table
         .entries
         .iter()
-        .filter(|(key, _)| !key.eq_ignore_ascii_case("sni"));
+        .filter(|(key, _)| !matches!(&*key.to_ascii_lowercase(), "sni" | "first_bytes"));
     entries.find_map(|(key, value)| {
         let Data::Table(inner) = &value.data else {
             return None;

@@ -1,4 +1,4 @@
-//! The rules that tie `sni` and `tls` to other keys.
+//! The rules that tie `sni`, `tls` and `starttls` to other keys.
 
 use ringway_lb::Protocol;
 
@@ -29,10 +29,56 @@ pub(super) fn check_listener(
         }
     }
     if has_udp && listener.fallback().is_none() {
-        return Err(table.error("sni", "cannot route UDP; add a `pool` for it"));
+        return Err(table.error(
+            routing_key(listener),
+            "cannot route UDP; add a `pool` for it",
+        ));
+    }
+    if !listener.tls.is_empty() && listener.fallback().is_none() && listener.sni.0.is_empty() {
+        return Err(table.error(
+            "tls",
+            "has no pool for its clients; add `to`, `pool` or `sni`",
+        ));
     }
     warn_of(&listener.tls, table, warn);
     Ok(())
+}
+
+/// Returns a key by which a listener with routes has them.
+pub(super) fn routing_key(listener: &Listener) -> &'static str {
+    if !listener.sni.0.is_empty() {
+        "sni"
+    } else if !listener.first_bytes.0.is_empty() {
+        "first_bytes"
+    } else {
+        "on_silence"
+    }
+}
+
+/// Makes a pool's TLS begin with an SSLRequest if its clients' does.
+pub(super) fn with_starttls(
+    mut pool: Pool,
+    name: &str,
+    table: &Table,
+    users: &[&Listener],
+) -> Result<Pool> {
+    let Some(tls) = &mut pool.tls else {
+        return Ok(pool);
+    };
+    let starts_tls = |user: &&Listener| {
+        user.starts_tls() && (user.pool == name || user.sni.0.values().any(|pool| pool == name))
+    };
+    tls.starttls = users.iter().any(starts_tls);
+    if tls.starttls && !users.iter().all(starts_tls) {
+        let cause = "is used by listeners with `starttls` and without; give them a pool each";
+        return Err(table.error("tls", cause));
+    }
+    if tls.starttls && users.iter().any(|user| user.tls.is_empty()) {
+        let cause = "would wrap the TLS that a `starttls` listener passes on; remove it, or give \
+                     the listener `tls` too";
+        return Err(table.error("tls", cause));
+    }
+    Ok(pool)
 }
 
 pub(super) fn check_pool(

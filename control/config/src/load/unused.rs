@@ -134,9 +134,11 @@ pub(super) fn listener(
             ineffective.extend(Listener::keys_of(protocol).iter().map(|&key| (key, lacks)));
         }
     }
-    if listener.accept_proxy_from.is_empty() && listener.sni.0.is_empty() && listener.tls.is_empty()
-    {
+    if listener.accept_proxy_from.is_empty() && !listener.has_routes() && listener.tls.is_empty() {
         ineffective.push(("handshake_timeout", "`accept_proxy_from`, `sni` or `tls`"));
+    }
+    if listener.starttls.is_some() && !listener.starts_tls() {
+        ineffective.push(("starttls", "`sni` or `tls`"));
     }
     if listener.max_connections.is_none() && settings.total_max_connections.is_none() {
         ineffective.push(("on_limit", "`max_connections` or `total_max_connections`"));
@@ -145,7 +147,10 @@ pub(super) fn listener(
         ineffective.push(("offload_max_rtt", "offload = \"auto\""));
     } else if listener.mode == Mode::Transparent {
         ineffective.push(("offload", "mode = \"proxy\""));
-    } else if !listener.tls.is_empty() && !listener.serves(Protocol::Udp) {
+    } else if !listener.tls.is_empty()
+        && !listener.serves(Protocol::Udp)
+        && listener.pools_without_tls().next().is_none()
+    {
         ineffective.push(("offload", "a listener that does not terminate TLS"));
     }
     // The flag `--send-proxy` sets both the listener's key and the pool's. Equal origins are

@@ -74,6 +74,7 @@ pub(super) fn build(
         let pool = pool(table, &users, settings, &mut |warning| {
             warnings.push(place(warning))
         });
+        let pool = pool.and_then(|pool| tls::with_starttls(pool, name, table, &users));
         if let Some(pool) = mistakes.note(pool.map_err(place)) {
             desired.pools.insert(name.as_str().into(), pool.into());
         }
@@ -92,12 +93,15 @@ pub(super) fn build(
 
 /// Lists the pools that a listener names, each with its key. It works whatever else is wrong.
 fn named_pools(listener: &Table) -> impl Iterator<Item = (&'static str, &str)> {
-    let routes = listener.get("sni").and_then(|sni| sni.table().ok());
-    let routes = routes.into_iter().flat_map(|routes| &routes.entries);
-    let fallback = listener.get("pool").map(|pool| ("pool", pool));
-    let all = fallback
-        .into_iter()
-        .chain(routes.map(|(_, pool)| ("sni", pool)));
+    let single = ["pool", "on_silence"].into_iter();
+    let single = single.filter_map(|key| Some((key, listener.get(key)?)));
+    let single = single.filter(|(key, pool)| *key == "pool" || !pool.is(OFF));
+    let routes = ["sni", "first_bytes"].into_iter().flat_map(|key| {
+        let routes = listener.get(key).and_then(|routes| routes.table().ok());
+        let routes = routes.into_iter().flat_map(|routes| &routes.entries);
+        routes.map(move |(_, pool)| (key, pool))
+    });
+    let all = single.chain(routes);
     all.filter_map(|(key, pool)| Some((key, pool.text().ok()?)))
 }
 
@@ -112,7 +116,7 @@ fn listener(
         return Err(table.error("listen", "names no address; write one such as tcp://:80"));
     }
     modes::check_listener(&listener, table)?;
-    if !table.has("pool") && listener.sni.0.is_empty() {
+    if !table.has("pool") && !listener.has_routes() {
         let cause = "has no destination; add `to`, `pool` or `sni`";
         return Err(Error::new(&table.origin, cause));
     }

@@ -159,7 +159,7 @@ const KEYS_OF_KINDS: [(&[&str], &[Kind]); 13] = {
             &["send_proxy"],
             &[Tcp, Http, Https, Udp, Mysql, Postgresql, Redis, Smtp, Dns],
         ),
-        (&["tls"], &[Tcp, Redis, Smtp]),
+        (&["tls"], &[Tcp, Postgresql, Redis, Smtp]),
         (&["method", "path", "status", "host"], &[Http, Https]),
         (&["verify", "ca"], &[Https]),
         (&["expect", "expect_regex"], &[Http, Https, Dns, Command]),

@@ -10,7 +10,7 @@ use ringway_lb::proxy_header::Version;
 use ringway_lb::{DatagramHeader, Networks, OnLimit, Protocol, Rate, ReplyPorts};
 
 use super::rate::rate;
-use super::{AnnounceMethod, Certificate, Listen, Name, Preference, Sni};
+use super::{AnnounceMethod, Certificate, FirstBytes, Listen, Name, Preference, Sni, StartTls};
 use crate::keys::parse::{
     self, Auto, keyword, keywords, limit, networks, number, or_auto, or_off, timeout,
 };
@@ -29,6 +29,12 @@ keys! {
         pool [Direct]: String = "" => |value: &Value| value.text().map(str::to_owned),
         /// The pool for each TLS server name; `pool` then takes the other names
         sni: Sni = "off" => Sni::read,
+        /// The pool for each way to begin without TLS
+        first_bytes [Tcp]: FirstBytes = "off" => FirstBytes::read,
+        /// The pool for clients that send nothing until handshake_timeout
+        on_silence [Tcp]: Option<String> = "off" => or_off(|value: &Value| value.text().map(str::to_owned)),
+        /// The protocol in which clients ask for TLS first: off or postgresql
+        starttls("PROTOCOL") [Tcp]: Option<StartTls> = "off" => or_off(keyword),
         /// Terminates TLS: off, or a table such as '{ cert = "chain.pem", key = "key.pem" }'
         tls("TABLE"): Vec<Certificate> = "off" => Certificate::read_all,
         /// How traffic is carried: proxy, transparent (from the client's address) or direct_return
@@ -145,16 +151,32 @@ impl Listener {
         }
     }
 
-    /// Returns the name of the default pool. Only a listener with `sni` may have none.
+    /// Returns the name of the default pool. Only a listener with routes may have none.
     pub fn fallback(&self) -> Option<&str> {
         Some(&*self.pool).filter(|pool| !pool.is_empty())
     }
 
     /// Lists each of its pools once, the fall-back first. There is at least one.
     pub fn pools(&self) -> impl Iterator<Item = &str> {
-        let named = self.sni.0.values().filter(|pool| **pool != self.pool);
+        let named = self.sni.0.values().chain(self.pools_without_tls());
+        let named = named.filter(|pool| **pool != self.pool);
         let named: BTreeSet<&str> = named.map(String::as_str).collect();
         self.fallback().into_iter().chain(named)
+    }
+
+    /// Lists the pools of `first_bytes` and `on_silence`.
+    pub fn pools_without_tls(&self) -> impl Iterator<Item = &String> {
+        self.first_bytes.0.values().chain(&self.on_silence)
+    }
+
+    /// Whether what a client says first may choose its pool.
+    pub fn has_routes(&self) -> bool {
+        !self.sni.0.is_empty() || self.pools_without_tls().next().is_some()
+    }
+
+    /// Whether it answers a request for TLS. That needs a use for the hello.
+    pub fn starts_tls(&self) -> bool {
+        self.starttls.is_some() && !(self.sni.0.is_empty() && self.tls.is_empty())
     }
 
     pub fn serves(&self, protocol: Protocol) -> bool {

@@ -8,6 +8,7 @@ pub(crate) mod bind;
 mod check;
 mod ciphers;
 mod cluster;
+mod first_bytes;
 mod keywords;
 mod label_selector;
 mod listener;
@@ -26,6 +27,7 @@ pub use self::address_pool::{AddressPool, AddressPools, AddressRanges};
 pub use self::agent::Agent;
 pub use self::bind::{Bind, Hosts};
 pub use self::check::{Check, Kind, RedisRole};
+pub use self::first_bytes::{FirstBytes, StartTls};
 pub use self::keywords::{
     AnnounceMethod, EdgePath, KubernetesRole, LogFormat, Preference, ServicePath,
 };

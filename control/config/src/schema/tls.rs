@@ -55,6 +55,8 @@ keys! {
     }
     derived {
         loaded: Option<Loaded<Client>>,
+        /// Whether its listeners have `starttls`, so that an SSLRequest comes before the handshake.
+        starttls: bool,
     }
 }
 
@@ -164,6 +166,7 @@ impl BackendTls {
         BackendTlsConfig {
             configs: client.for_traffic.clone(),
             server_name: name.and_then(|name| name.try_into().ok()),
+            starttls: self.starttls,
         }
     }
 }
@@ -235,13 +238,17 @@ impl Sni {
 
 impl Show for Sni {
     fn show(&self) -> String {
-        if self.0.is_empty() {
-            return show::string("off");
-        }
-        let route = |(name, pool): (&String, &String)| format!("{} = {}", name.show(), pool.show());
-        let routes = Vec::from_iter(self.0.iter().map(route));
-        format!("{{ {} }}", routes.join(", "))
+        show_routes(&self.0)
     }
+}
+
+pub(super) fn show_routes(routes: &BTreeMap<String, String>) -> String {
+    if routes.is_empty() {
+        return show::string("off");
+    }
+    let route = |(key, pool): (&String, &String)| format!("{} = {}", key.show(), pool.show());
+    let routes = Vec::from_iter(routes.iter().map(route));
+    format!("{{ {} }}", routes.join(", "))
 }
 
 impl Show for Certificate {

@@ -12,6 +12,7 @@
  * @typedef {{name: string, balance: string, active_backend: ?string, health: ?string, listeners: number,
  *   connections_queued: number, backends_available: number, unresolved: Record<string, string>, backends: Backend[]}} Pool
  * @typedef {Counts & {name: string, listen: string[], path?: string, pool: ?string, sni?: Record<string, string>,
+ *   first_bytes?: Record<string, string>, on_silence?: string,
  *   max_connections: ?number, connection_errors: ByCause, datagrams_dropped: ByCause}} Listener
  * @typedef {Counts & {listeners: number, backends: number, backends_available: number,
  *   connection_errors: number, datagrams_dropped: number}} Totals
@@ -179,6 +180,9 @@ function section(pool, listener) {
   const tone = pool.backends_available === 0 ? "bad" : members.some((backend) => stateOf(backend) !== "up") ? "warn" : "good";
   const names = Object.entries(listener?.sni ?? {}).filter(([, to]) => to === pool.name).map(([name]) => name);
   if (listener?.sni && listener.pool === pool.name) names.push("other names");
+  const starts = Object.entries(listener?.first_bytes ?? {}).filter(([, to]) => to === pool.name);
+  names.push(...starts.map(([bytes]) => (bytes ? `${JSON.stringify(bytes)}…` : "clients without TLS")));
+  if (listener?.on_silence === pool.name) names.push("silent clients");
   const purpose = names.length ? ` for ${names.join(", ")}` : "";
   const about = keyed(pool.name, element("div", "quiet", `pool ${pool.name}${purpose} · ${pool.balance} · ${check} · `,
     element("span", tone, `${pool.backends_available} of ${members.length} available`),
@@ -282,7 +286,8 @@ function chart(points, tone) {
 
 const pill = (/** @type {string} */ state) => element("span", `pill ${TONES[state] ?? "bad"}`, state);
 const stateOf = (/** @type {Backend} */ backend) => (backend.state === "up" && backend.failing ? "failing" : backend.state);
-const poolsOf = (/** @type {Listener} */ { pool, sni }) => [...new Set([...(pool ? [pool] : []), ...Object.values(sni ?? {})])];
+const poolsOf = (/** @type {Listener} */ { pool, sni, first_bytes, on_silence }) =>
+  [...new Set([pool ?? [], Object.values(sni ?? {}), Object.values(first_bytes ?? {}), on_silence ?? []].flat())];
 const begun = (/** @type {Counts} */ counts) => counts.connections_total + (counts.udp_flows_total ?? 0);
 const active = (/** @type {Counts} */ counts) => counts.connections_active + (counts.udp_flows_active ?? 0);
 const bytes = (/** @type {Counts} */ counts) => counts.bytes_to_backend + counts.bytes_to_client;

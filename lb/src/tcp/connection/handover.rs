@@ -124,6 +124,9 @@ impl Connection {
             fault: self.relay.fault.map(|fault| fault.label().to_owned()),
             discarded_bytes: self.relay.discarded_bytes,
             hello_read: client_tls.is_some(),
+            opening: client_tls
+                .map(|tls| tls.info.opening.clone())
+                .unwrap_or_default(),
             server_name: client_tls.and_then(|tls| tls.info.server_name.clone()),
             counts_for_client: self.admission.client.is_some(),
             idle_timeout_us: rules.idle_timeout.map(micros),
@@ -191,7 +194,7 @@ impl Connection {
             BackendPermit::resumed(pool, backend, Protocol::Tcp)
         });
 
-        let done = || Box::new(ClientTls::done(state.server_name));
+        let done = || Box::new(ClientTls::done(state.opening, state.server_name));
         let client_tls = state.hello_read.then(done);
         let dialer = shard.and_then(|shard| {
             let key = listener.pool_for(client_tls.as_ref().map(|client_tls| &client_tls.info))?;

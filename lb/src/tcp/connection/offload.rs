@@ -210,7 +210,7 @@ impl Connection {
     }
 
     fn offer<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) -> Result<(), NotOffloaded> {
-        if self.listener.tls.is_some() || !self.relay.can_detach() {
+        if !self.relay.can_detach() {
             return Err(NotOffloaded::Tls);
         }
         if self.listener.transparent {
@@ -248,7 +248,7 @@ impl Connection {
         Ok(())
     }
 
-    fn stay_in_relay(&mut self, cause: NotOffloaded) {
+    pub(super) fn stay_in_relay(&mut self, cause: NotOffloaded) {
         self.listener.state.stats.not_offloaded[cause].add(1);
         self.offload = None;
     }

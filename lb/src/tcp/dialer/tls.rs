@@ -5,9 +5,10 @@ use std::mem;
 use super::{Abort, Attempt, Dialer, State};
 use crate::context::Context;
 use crate::io::{Event, Fd, Io, Syscalls};
+use crate::opening::Opening;
 use crate::stats::BackendError;
 use crate::tcp::backend_tls::BackendTls;
-use crate::tls::Codec;
+use crate::tls::{Codec, TlsInfo};
 
 pub(super) struct Handshake {
     pub(super) attempt: Attempt,
@@ -17,33 +18,39 @@ pub(super) struct Handshake {
 }
 
 impl Dialer {
-    /// Begins the handshake, or returns the attempt if the pool has no TLS. The handshake takes
-    /// `header`, and offers the backend the application protocol that the client is about to speak.
+    /// Begins the handshake, or returns the attempt if it needs none. The handshake takes `header`,
+    /// and offers the backend the application protocol that the `client` is about to speak.
     pub(in crate::tcp) fn start_tls<I: Io>(
         &mut self,
         cx: &mut Context<I>,
         attempt: Attempt,
         header: &mut Option<Vec<u8>>,
-        alpn: Option<&[u8]>,
+        client: Option<&TlsInfo>,
     ) -> Option<Attempt> {
-        let Some(config) = &self.pool.settings.tls else {
-            return Some(attempt);
-        };
-        let backend = &attempt.permit.backend;
-        let member = self.pool.member(backend.id);
-        let host = member.and_then(|member| member.host.as_deref());
-        let name = config.name_of(host, backend.address.ip());
-        match Codec::client(config, name, alpn) {
-            Ok(codec) => {
-                let header = header.take().unwrap_or_default();
-                self.state = State::BackendTls(Box::new(Handshake {
-                    tls: BackendTls::new(self.slot, Fd::of(&attempt.socket), codec, header),
-                    attempt,
-                    abort: None,
-                }));
+        // A client whose hello is passed on needs the backend to expect one.
+        let is_passed_on =
+            |info: &TlsInfo| info.opening == Opening::SslRequest && info.negotiated.is_none();
+        let (codec, starttls) = match &self.pool.settings.tls {
+            None if client.is_some_and(is_passed_on) => (None, true),
+            None => return Some(attempt),
+            Some(config) => {
+                let backend = &attempt.permit.backend;
+                let member = self.pool.member(backend.id);
+                let host = member.and_then(|member| member.host.as_deref());
+                let name = config.name_of(host, backend.address.ip());
+                let Ok(codec) = Codec::client(config, name, client.and_then(TlsInfo::alpn)) else {
+                    self.close_attempt(cx, attempt, None);
+                    return None;
+                };
+                (Some(codec), config.starttls)
             }
-            Err(_) => self.close_attempt(cx, attempt, None),
-        }
+        };
+        let (fd, header) = (Fd::of(&attempt.socket), header.take().unwrap_or_default());
+        self.state = State::BackendTls(Box::new(Handshake {
+            tls: BackendTls::new(self.slot, fd, header, starttls, codec),
+            attempt,
+            abort: None,
+        }));
         None
     }
 

@@ -61,7 +61,6 @@ impl Relay {
         done: BackendTls,
     ) {
         let backend = self.end_mut(Side::Backend);
-        let early = backend.unsent.take_bytes(cx);
         backend.delays_acks = false;
         if done.is_receiving {
             backend.reading = Reading::Receiving;
@@ -69,10 +68,14 @@ impl Relay {
         if done.is_watching {
             backend.writing = Writing::Watching;
         }
+        let Some(codec) = done.codec else {
+            return;
+        };
+        let early = backend.unsent.take_bytes(cx);
         // Our last flight and the client's first bytes leave together.
         backend.unsent = done.decrypted.reply.into();
         let result = done.late_error.map_or(Ok(()), Err);
-        self.start_tls(cx, Side::Backend, done.codec, &done.decrypted.plain, result);
+        self.start_tls(cx, Side::Backend, codec, &done.decrypted.plain, result);
         self.send_payload(cx, Side::Backend, &early);
         if let Some(error) = done.socket_error {
             self.handle_error(Side::Backend, error);
