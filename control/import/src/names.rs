@@ -83,10 +83,13 @@ fn is_server_name(name: &str) -> bool {
     name.len() <= 253 && name.split('.').all(is_label) && !last.bytes().all(|b| b.is_ascii_digit())
 }
 
-/// Where each name goes. `None` is a refusal.
+/// Where each client goes. `None` is a refusal.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Routes<T> {
     pub(crate) by_name: Vec<(Pattern, T)>,
+    /// The entries of `first_bytes`.
+    pub(crate) by_bytes: Vec<(String, T)>,
+    pub(crate) on_silence: Option<T>,
     pub(crate) fallback: Option<T>,
 }
 
@@ -94,6 +97,8 @@ impl<T: Clone + PartialEq> Routes<T> {
     pub(crate) fn to(fallback: Option<T>) -> Self {
         Self {
             by_name: Vec::new(),
+            by_bytes: Vec::new(),
+            on_silence: None,
             fallback,
         }
     }
@@ -120,7 +125,28 @@ impl<T: Clone + PartialEq> Routes<T> {
         if by_name.iter().all(|(_, to)| Some(to) == fallback.as_ref()) {
             by_name.clear();
         }
-        Ok(Self { by_name, fallback })
+        Ok(Self {
+            by_name,
+            ..Self::to(fallback)
+        })
+    }
+
+    /// Adds the outcome for clients that begin with `bytes` and not with TLS. Call it for shorter
+    /// bytes first. It returns false if they must be refused while a shorter entry or the fall-back
+    /// would serve them.
+    pub(crate) fn add_first_bytes(&mut self, bytes: &str, outcome: Option<T>) -> bool {
+        let shorter = self.by_bytes.iter().rfind(|(it, _)| bytes.starts_with(it));
+        let otherwise = shorter.map(|(_, to)| to).or(self.fallback.as_ref());
+        if outcome.as_ref() == otherwise {
+            return true;
+        }
+        let entry = outcome.map(|to| self.by_bytes.push((bytes.to_owned(), to)));
+        entry.is_some()
+    }
+
+    /// Whether Ringway waits for what a client says first.
+    pub(crate) fn waits(&self) -> bool {
+        !self.by_name.is_empty() || !self.by_bytes.is_empty() || self.on_silence.is_some()
     }
 
     /// Says where Ringway sends `name`.
@@ -131,13 +157,20 @@ impl<T: Clone + PartialEq> Routes<T> {
     }
 
     pub(crate) fn destinations(&self) -> impl Iterator<Item = &T> {
-        self.by_name.iter().map(|(_, to)| to).chain(&self.fallback)
+        let by_name = self.by_name.iter().map(|(_, to)| to);
+        let by_bytes = self.by_bytes.iter().map(|(_, to)| to);
+        by_name
+            .chain(by_bytes)
+            .chain(&self.on_silence)
+            .chain(&self.fallback)
     }
 
     pub(crate) fn map<U>(&self, mut convert: impl FnMut(&T) -> U) -> Routes<U> {
-        let entry = |(name, to): &(Pattern, T)| (name.clone(), convert(to));
+        let (by_name, by_bytes) = (self.by_name.iter(), self.by_bytes.iter());
         Routes {
-            by_name: self.by_name.iter().map(entry).collect(),
+            by_name: by_name.map(|(it, to)| (it.clone(), convert(to))).collect(),
+            by_bytes: by_bytes.map(|(it, to)| (it.clone(), convert(to))).collect(),
+            on_silence: self.on_silence.as_ref().map(&mut convert),
             fallback: self.fallback.as_ref().map(convert),
         }
     }

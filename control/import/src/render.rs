@@ -102,6 +102,17 @@ fn listeners_and_pools(plan: &Plan) -> Vec<Table> {
         let sni = by_name.map(|(name, pool)| (name.as_str().into(), Value::text(&names[*pool])));
         let sni = Vec::from_iter(sni);
         keys.set_some("sni", (!sni.is_empty()).then_some(Value::Table(sni)));
+        let by_bytes = listener.routes.by_bytes.iter();
+        let by_bytes = by_bytes.map(|(bytes, pool)| (bytes.clone(), Value::text(&names[*pool])));
+        let by_bytes = Vec::from_iter(by_bytes);
+        keys.set_some(
+            "first_bytes",
+            (!by_bytes.is_empty()).then_some(Value::Table(by_bytes)),
+        );
+        keys.set_some(
+            "on_silence",
+            listener.routes.on_silence.map(|pool| &*names[pool]),
+        );
         match listener.routes.fallback {
             Some(pool) if is_inline(pool) => {
                 keys.set("to", Value::List(plan.pools[pool].backends.clone()));

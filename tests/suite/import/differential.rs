@@ -134,6 +134,34 @@ fn server_names_reach_the_same_backends(lab: &Lab) {
 }
 
 #[apply(one_engine)]
+fn a_shared_port_sorts_its_clients_alike(lab: &Lab) {
+    let [web, ssh, rest] = ["web", "ssh", "rest"].map(Server::named);
+    let haproxy = format!(
+        "frontend f\n bind {FRONT}\n tcp-request inspect-delay 1s\n\
+         tcp-request content accept if {{ req.len gt 0 }}\n\
+         use_backend web if {{ req.ssl_hello_type 1 }}\n\
+         use_backend ssh if {{ payload(0,7) -m bin 5353482d322e30 }} || {{ req.len 0 }}\n\
+         default_backend rest\n\
+         backend web\n server s {web}\nbackend ssh\n server s {ssh}\nbackend rest\n server s {rest}"
+    );
+    let nginx = format!(
+        "map $ssl_preread_protocol $to {{ '' {ssh}; default {web}; }}
+         server {{ listen {FRONT}; ssl_preread on; preread_timeout 1s; proxy_pass $to; }}"
+    );
+    for (format, config, other, silent) in [
+        ("haproxy", haproxy, "rest", "ssh"),
+        ("nginx", nginx, "ssh", REFUSED),
+    ] {
+        with_both(lab, format, &config, || {
+            assert_eq!(answer_from("0.1", &hello("a.test")), "web");
+            assert_eq!(answer_from("0.1", b"SSH-2.0-client\r\n"), "ssh");
+            assert_eq!(answer_from("0.1", b"GET / HTTP/1.0\r\n"), other);
+            assert_eq!(answer_from("0.1", b""), silent);
+        });
+    }
+}
+
+#[apply(one_engine)]
 fn backends_get_the_same_proxy_header(lab: &Lab) {
     let echo = line_echo();
     let haproxy = format!(

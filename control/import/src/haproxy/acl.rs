@@ -1,10 +1,12 @@
-//! HAProxy's conditions, as far as they depend on a client's address, port, TLS name or counters.
+//! HAProxy's conditions, as far as they depend on a client's address, port, first bytes, TLS name or
+//! counters.
 
 use std::collections::HashMap;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::rc::Rc;
 
 use ipnet::IpNet;
+use ringway_config::schema::FirstBytes;
 use ringway_config::text::quote;
 
 use super::proxy::{Config, Proxy};
@@ -39,6 +41,10 @@ pub(super) enum Subject {
     Port(Vec<(u32, u32)>),
     /// The client opens with a ClientHello that HAProxy passes on.
     IsHello,
+    /// The client's stream begins with one of these, none of which is the start of TLS.
+    FirstBytes(Vec<String>),
+    /// Whether the client has sent anything.
+    HasSent(bool),
     /// HAProxy terminates TLS.
     IsTerminated,
     Name(NameTest),
@@ -112,6 +118,17 @@ impl<'a> Condition<'a> {
             any = any.union(&all);
         }
         negated_if(self.is_negated, any)
+    }
+}
+
+impl Subject {
+    /// Whether it tests the bytes that HAProxy passes on.
+    pub(super) fn reads_stream(&self) -> bool {
+        match self {
+            Self::IsHello | Self::FirstBytes(_) | Self::HasSent(_) => true,
+            Self::Name(names) => !names.is_terminated,
+            _ => false,
+        }
     }
 }
 
@@ -285,6 +302,14 @@ impl<'a, 'r, 'h> Acls<'a, 'r, 'h> {
                 let is_terminated = criterion == "ssl_fc_sni";
                 Some(Subject::Name(names(line, is_terminated, method, &values)?))
             }
+            ("req.len" | "req_len", "" | "int") => match integers(&values).as_deref() {
+                Some([(0, 0)]) => Some(Subject::HasSent(false)),
+                Some([(1, u32::MAX)]) => Some(Subject::HasSent(true)),
+                _ => None,
+            },
+            (_, "bin" | "str" | "beg") if !ignores_case => {
+                first_bytes(criterion, method, &values).map(Subject::FirstBytes)
+            }
             (_, "" | "int") => counter(criterion, &values).map(Subject::Counter),
             _ => None,
         };
@@ -366,6 +391,23 @@ fn names(
         })?);
     }
     Ok(test)
+}
+
+/// Reads a test of `req.payload(0,N)`, if `first_bytes` can say the same.
+fn first_bytes(criterion: &str, method: &str, values: &[String]) -> Option<Vec<String>> {
+    let fetch = criterion.strip_prefix("req.").unwrap_or(criterion);
+    let len = fetch.strip_prefix("payload(0,")?.strip_suffix(')')?;
+    let len: usize = len.parse().ok()?;
+    let entry = |value: &String| {
+        let bytes = match method {
+            "bin" => String::from_utf8(hex::decode(value).ok()?).ok()?,
+            _ => value.clone(),
+        };
+        // A length of 0 fetches all that has come.
+        let fits = bytes.len() == len || method == "beg" && (len == 0 || len > bytes.len());
+        (fits && !bytes.is_empty() && FirstBytes::problem_with(&bytes).is_none()).then_some(bytes)
+    };
+    values.iter().map(entry).collect()
 }
 
 /// Reads comparisons such as `gt 10`, `80` or `1024:2048` as inclusive ranges.

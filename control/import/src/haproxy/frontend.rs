@@ -132,8 +132,7 @@ pub(super) fn import<'a>(
                 pool
             });
             keys.extend(own_keys.clone());
-            let has_sni = !routes.by_name.is_empty();
-            let shared = shared_keys(config, proxy, &served_by, has_sni, &mut keys);
+            let shared = shared_keys(config, proxy, &served_by, routes.waits(), &mut keys);
             let refused = refused.or(shared.err());
             let is_alike = |it: &&mut Listener| {
                 it.routes == routes && it.keys == keys && it.refused == refused
@@ -300,7 +299,7 @@ fn shared_keys(
     config: &Config<'_>,
     proxy: &Proxy<'_>,
     backends: &[Backend],
-    has_sni: bool,
+    waits: bool,
     keys: &mut Keys,
 ) -> Result<(), Refused> {
     let limit = proxy.last("maxconn").filter(|it| it.arg(0) != "0");
@@ -345,14 +344,14 @@ fn shared_keys(
     let inspecting = inspecting.map(|it| &config.proxies[it]).chain([proxy]);
     let delays = Vec::from_iter(inspecting.flat_map(|it| it.all("tcp-request inspect-delay")));
     // A listener that terminates TLS has the name from its own handshake.
-    let has_sni = has_sni && !keys.has("tls");
-    if has_sni && delays.is_empty() {
+    let waits = waits && !keys.has("tls");
+    if waits && delays.is_empty() {
         let how = "Ringway waits 5 s for the hello, and HAProxy without `inspect-delay` not at all";
         proxy.section.approximated(how);
     }
     for line in &delays {
-        if has_sni {
-            line.approximated("a client that sends nothing in this time is refused");
+        if waits {
+            line.approximated("a client whose hello is unfinished after this time is refused");
         } else {
             line.not_needed("no imported rule waits for a client's first bytes");
         }
@@ -362,7 +361,7 @@ fn shared_keys(
         .and_then(|it| words::time(it, it.args.first()));
     let handshake = keys.has("tls").then(|| proxy.timeout("timeout client-hs"));
     let handshake = handshake.flatten().map(|(time, _)| time);
-    let handshake = handshake.or(delay.filter(|_| has_sni));
+    let handshake = handshake.or(delay.filter(|_| waits));
     keys.set_some(
         "handshake_timeout",
         handshake.filter(|it| it.as_millis() != 5000),

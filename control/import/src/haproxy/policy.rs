@@ -1,11 +1,11 @@
 //! Works out what a frontend's rules do to every kind of client, and says that in Ringway's keys.
 //!
-//! Ringway admits clients by their address, and then routes them by their TLS name. So the rules are
-//! run once for each kind of hello, on sets of addresses. They can be expressed if every hello that
+//! Ringway admits clients by their address, and then routes them by what they say first. So the rules
+//! are run once for each kind of hello, on sets of addresses. They can be expressed if every hello that
 //! is served at all is served to the same addresses, and always by one backend.
 
 use std::cell::Cell;
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use ringway_config::text::quote;
 
@@ -40,7 +40,9 @@ pub(super) struct Entrance {
 
 #[derive(Clone, Copy)]
 enum Hello<'a> {
-    NotTls,
+    Silent,
+    /// The client begins with these bytes, and with no longer ones that a rule tests for.
+    NotTls(&'a str),
     Nameless,
     Named(&'a str),
 }
@@ -142,13 +144,10 @@ impl<'a, 'c> Policy<'a, 'c> {
             self.only_destination(served, &mut admitted)
         };
         let fallback = outcome(Hello::Named(ANY_LABEL))?;
-        // On a `bind` with `ssl`, every client that the rules see has spoken TLS.
-        if outcome(Hello::Nameless)? != fallback
-            || !entrance.terminates_tls && outcome(Hello::NotTls)? != fallback
-        {
+        if outcome(Hello::Nameless)? != fallback {
             return Err(self.blame(
                 |subject| matches!(subject, Subject::IsHello | Subject::Name(_)),
-                "Ringway has one fall-back for other names, no name and other protocols",
+                "Ringway has one fall-back for other names and for no name",
             ));
         }
         let names = || {
@@ -163,12 +162,16 @@ impl<'a, 'c> Policy<'a, 'c> {
         for pattern in patterns.filter(|pattern| seen.insert(*pattern)) {
             outcomes.push((pattern.clone(), outcome(Hello::Named(&pattern.sample()))?));
         }
-        let routes = Routes::new(outcomes, fallback).map_err(|pattern| {
+        let mut routes = Routes::new(outcomes, fallback).map_err(|pattern| {
             self.blame(
                 |it| matches!(it, Subject::Name(names) if names.patterns.contains(&pattern)),
                 &format!("`sni` cannot refuse {} and serve others", pattern.as_str()),
             )
         })?;
+        // On a `bind` with `ssl`, every client that the rules see has spoken TLS.
+        if !entrance.terminates_tls {
+            self.route_without_tls(&mut routes, &mut outcome)?;
+        }
         for (line, names) in names() {
             for name in names.loose.iter().map(|loose| loose.sample()) {
                 let (theirs, ours) = (outcome(Hello::Named(&name))?, routes.route(&name));
@@ -198,9 +201,45 @@ impl<'a, 'c> Policy<'a, 'c> {
         admitted.admit(&written, &mut keys);
         let samples = Vec::from_iter(routes.by_name.iter().map(|(it, _)| it.sample()));
         let hellos = samples.iter().map(|name| Hello::Named(name));
-        let hellos = hellos.chain([Hello::NotTls, Hello::Nameless]);
+        let starts = routes.by_bytes.iter().map(|(it, _)| Hello::NotTls(it));
+        let hellos = hellos
+            .chain(starts)
+            .chain([Hello::NotTls(""), Hello::Nameless]);
+        let hellos = hellos.chain(routes.on_silence.as_ref().map(|_| Hello::Silent));
         self.limits(&Vec::from_iter(hellos.map(client)), &mut keys)?;
         Ok((routes, keys))
+    }
+
+    /// Adds the routes of `first_bytes` and `on_silence`.
+    fn route_without_tls(
+        &self,
+        routes: &mut Routes<Destination>,
+        outcome: &mut dyn FnMut(Hello<'_>) -> Result<Option<Destination>, Refused>,
+    ) -> Result<(), Refused> {
+        let starts = self.tests().flat_map(|test| match &test.subject {
+            Subject::FirstBytes(starts) => &starts[..],
+            _ => &[],
+        });
+        // In this order, each comes after the shorter ones that it begins with.
+        let starts = BTreeSet::from_iter(starts.map(String::as_str).chain([""]));
+        for bytes in starts {
+            if !routes.add_first_bytes(bytes, outcome(Hello::NotTls(bytes))?) {
+                return Err(self.blame(
+                    Subject::reads_stream,
+                    "Ringway cannot refuse clients without TLS while a fall-back serves the rest",
+                ));
+            }
+        }
+        match outcome(Hello::Silent)? {
+            silent if !routes.waits() && silent == routes.fallback => {}
+            // Any route makes the listener wait, and then refuse a silent client.
+            None if !routes.waits() => {
+                let any = routes.fallback.clone().map(|to| (String::new(), to));
+                routes.by_bytes.extend(any);
+            }
+            silent => routes.on_silence = silent,
+        }
+        Ok(())
     }
 
     fn all_rules(&self) -> impl Iterator<Item = (&Proxy<'a>, &Rules<'a>)> {
@@ -236,10 +275,8 @@ impl<'a, 'c> Policy<'a, 'c> {
     /// Refuses the tests that read something which Ringway does not have at this entrance.
     fn check_tests(&self, entrance: Entrance) -> Result<(), Refused> {
         for Test { line, subject } in self.tests() {
-            let is_preread = matches!(subject, Subject::IsHello)
-                || matches!(subject, Subject::Name(names) if !names.is_terminated);
-            if is_preread && entrance.terminates_tls {
-                return Err(line.refuse("on a `bind` with `ssl`, it looks for TLS inside TLS"));
+            if subject.reads_stream() && entrance.terminates_tls {
+                return Err(line.refuse("on a `bind` with `ssl`, it looks inside TLS"));
             }
             if matches!(subject, Subject::Port(_)) && entrance.port.is_none() {
                 return Err(line.refuse("it needs a `bind` of its own for each port"));
@@ -336,7 +373,13 @@ impl<'a, 'c> Policy<'a, 'c> {
                     let port = entrance.port.map_or(0, u32::from);
                     ranges.iter().any(|it| (it.0..=it.1).contains(&port))
                 }
-                (Subject::IsHello, hello) => !matches!(hello, Hello::NotTls),
+                (Subject::IsHello, hello) => matches!(hello, Hello::Nameless | Hello::Named(_)),
+                (Subject::FirstBytes(starts), Hello::NotTls(bytes)) => {
+                    spend(starts.len());
+                    starts.iter().any(|start| bytes.starts_with(start))
+                }
+                (Subject::FirstBytes(_), _) => false,
+                (Subject::HasSent(has), hello) => *has != matches!(hello, Hello::Silent),
                 (Subject::IsTerminated, _) => entrance.terminates_tls,
                 (Subject::Name(names), Hello::Named(name)) => {
                     spend(names.patterns.len());

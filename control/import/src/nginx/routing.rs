@@ -1,4 +1,5 @@
-//! Works out where `proxy_pass` sends each TLS server name, through `map` and `set`.
+//! Works out where `proxy_pass` sends each TLS server name, and clients without TLS, through
+//! `map` and `set`.
 
 use std::collections::HashMap;
 
@@ -21,15 +22,38 @@ pub(super) struct Entrance {
     pub(super) terminates_tls: bool,
 }
 
-/// Returns the upstream or the address that each name goes to.
+/// Returns the upstream or the address that each client goes to.
 pub(super) fn routes(
     server: Server<'_>,
     pass: &Directive,
     entrance: Entrance,
 ) -> Result<Routes<String>, Refused> {
+    let by_name = |protocol| routes_for(server, pass, entrance, protocol);
+    let mut routes = by_name("TLSv1.3")?;
+    if by_name("TLSv1.2")? != routes {
+        return Err(pass.refuse("Ringway cannot route by the version of TLS"));
+    }
+    if by_name("TLSv1.1")? != routes || by_name("TLSv1")? != routes {
+        pass.approximated("older versions of TLS go where 1.2 does");
+    }
+    if !routes.add_first_bytes("", by_name("")?.fallback) {
+        let reason = "Ringway cannot refuse clients without TLS while a fall-back serves the rest";
+        return Err(pass.refuse(reason));
+    }
+    Ok(routes)
+}
+
+/// Routes the clients that have this `$ssl_preread_protocol`. It is empty for one without TLS.
+fn routes_for(
+    server: Server<'_>,
+    pass: &Directive,
+    entrance: Entrance,
+    protocol: &'static str,
+) -> Result<Routes<String>, Refused> {
     let mut variables = Variables {
         server,
         entrance,
+        protocol,
         maps: HashMap::new(),
         patterns: Vec::new(),
         looked_up: 0,
@@ -43,6 +67,9 @@ pub(super) fn routes(
         // With an empty value, nginx closes the connection.
         Ok(Some(text).filter(|text| !text.is_empty()))
     };
+    if protocol.is_empty() {
+        return destination(&mut variables, "").map(Routes::to);
+    }
     let fallback = destination(&mut variables, ANY_LABEL)?;
     if destination(&mut variables, "")? != fallback {
         return Err(pass.refuse("Ringway has one fall-back for other names and for no name"));
@@ -64,6 +91,7 @@ pub(super) fn routes(
 struct Variables<'a> {
     server: Server<'a>,
     entrance: Entrance,
+    protocol: &'static str,
     /// The maps that have been read, by their place in the file.
     maps: HashMap<usize, Map<'a>>,
     /// The names that those maps know.
@@ -95,15 +123,15 @@ impl<'a> Variables<'a> {
             is_udp,
             terminates_tls,
         } = self.entrance;
-        let known_if = |is_known: bool| Ok(if is_known { name } else { "" }.to_owned());
+        let known_if = |is_known: bool, text: &str| Ok(if is_known { text } else { "" }.to_owned());
+        let prereads = self.server.is_on("ssl_preread") && !is_udp;
         match (variable, port) {
-            ("ssl_preread_server_name", _) if terminates_tls => {
+            ("ssl_preread_server_name" | "ssl_preread_protocol", _) if terminates_tls => {
                 return Err(line.refuse("after `listen … ssl`, it looks for TLS inside TLS"));
             }
-            ("ssl_preread_server_name", _) => {
-                return known_if(self.server.is_on("ssl_preread") && !is_udp);
-            }
-            ("ssl_server_name", _) => return known_if(terminates_tls),
+            ("ssl_preread_server_name", _) => return known_if(prereads, name),
+            ("ssl_preread_protocol", _) => return known_if(prereads, self.protocol),
+            ("ssl_server_name", _) => return known_if(terminates_tls, name),
             ("server_port", Some(port)) => return Ok(port.to_string()),
             ("protocol", _) => return Ok(if is_udp { "UDP" } else { "TCP" }.to_owned()),
             _ => {}

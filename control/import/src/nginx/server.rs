@@ -43,7 +43,7 @@ pub(super) fn import(server: Server<'_>, plan: &mut Plan) {
         let routes = destinations.map(|to| {
             let add = || {
                 let mut pool = upstream::pool(server, pass, to, has_tcp);
-                if !destinations.by_name.is_empty() {
+                if destinations.waits() {
                     pool.name.get_or_insert_with(|| to.replace(['[', ']'], ""));
                 }
                 plan.add_pool(pool)
@@ -59,13 +59,13 @@ pub(super) fn import(server: Server<'_>, plan: &mut Plan) {
             limits(server, &group, &mut keys),
             proxy_protocol(server, &group, &mut keys),
         ];
-        timeouts(server, &group, !routes.by_name.is_empty(), &mut keys);
+        timeouts(server, &group, routes.waits(), &mut keys);
         keys.set_some(
             "mode",
             upstream::is_transparent(server).then_some("transparent"),
         );
 
-        let only_pool = routes.fallback.filter(|_| routes.by_name.is_empty());
+        let only_pool = routes.fallback.filter(|_| !routes.waits());
         let name = only_pool.and_then(|pool| plan.pools[pool].name.clone());
         let protocol = if has_tcp { "tcp" } else { "udp" };
         let port = group.listen.first().and_then(Address::port);
@@ -314,7 +314,7 @@ fn proxy_protocol(server: Server<'_>, group: &Group, keys: &mut Keys) -> Result<
     Ok(())
 }
 
-fn timeouts(server: Server<'_>, group: &Group, has_sni: bool, keys: &mut Keys) {
+fn timeouts(server: Server<'_>, group: &Group, waits: bool, keys: &mut Keys) {
     let (idle, scope) = server.timeout("proxy_timeout", 600);
     if group.listen.iter().any(|address| !address.is_udp()) {
         keys.set_in(scope, "idle_timeout", idle);
@@ -337,7 +337,7 @@ fn timeouts(server: Server<'_>, group: &Group, has_sni: bool, keys: &mut Keys) {
     let stages = [
         (group.accepts_proxy, "proxy_protocol_timeout", 30),
         (group.terminates_tls, "ssl_handshake_timeout", 60),
-        (has_sni && !group.terminates_tls, "preread_timeout", 30),
+        (waits && !group.terminates_tls, "preread_timeout", 30),
     ];
     let stages = stages.into_iter().filter(|stage| stage.0);
     let total: Duration = stages
