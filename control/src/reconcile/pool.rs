@@ -33,9 +33,11 @@ pub(super) struct LivePool {
     state: Arc<PoolState>,
     members: Vec<Member>,
     choices: PoolChoices,
-    /// Whether `choices` has an active backend from an earlier process, which is not yet known to be
-    /// up or down.
+    /// Whether `choices` has an active backend that has not been up in this process, or at its new
+    /// address.
     awaits_active_backend: bool,
+    /// When the pool stops waiting for it. This is set while clients are kept from other backends.
+    gives_up_at: Option<Instant>,
     /// When [`FIRST_ROUND_TIMEOUT`] expires, while it runs.
     first_round_ends: Option<Instant>,
     /// Counts the changes of `spec`.
@@ -67,6 +69,7 @@ impl LivePool {
             state,
             members: Vec::new(),
             awaits_active_backend: choices.active_backend.is_some(),
+            gives_up_at: None,
             choices,
             first_round_ends: None,
             revision: 0,
@@ -138,10 +141,11 @@ impl LivePool {
         for member in unclaimed.into_values().flatten() {
             self.state.removed.insert(member.serving.backend);
         }
+        self.follow_active_backend();
     }
 
-    /// Turns each member's health and drain into its status. Returns whether some member still
-    /// waits for its first probe.
+    /// Turns each member's health and drain into its status. Returns whether clients should wait,
+    /// for a first probe or for the active backend.
     fn update_statuses(&mut self, context: &PoolContext) -> bool {
         for member in &mut self.members {
             member.read_health(&self.name);
@@ -173,7 +177,7 @@ impl LivePool {
             }
             member.serving.status = status;
         }
-        is_probing
+        is_probing || self.awaits_active_backend && self.gives_up_at.is_some()
     }
 
     /// Puts the pool as it now stands into the snapshot, and returns its view.

@@ -11,7 +11,8 @@ mod pools;
 mod writer;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::io::Write;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, mpsc};
@@ -19,12 +20,12 @@ use std::time::Duration;
 use std::{io, thread};
 
 use parking_lot::Mutex;
-use ringway_host::Instance;
+use ringway_host::{Instance, files};
 use ringway_kube::node::rules;
 use ringway_kube::store::{Store, StoredCluster};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
-use tracing::warn;
+use tracing::{info, warn};
 
 use self::affinity::AffinitySection;
 pub(crate) use self::affinity::StoredAffinity;
@@ -163,8 +164,9 @@ impl StateFile {
         // A successor does not read the file, which may lag behind what its predecessor serves.
         let is_successor = self.lifecycle.now().phase == Phase::TakingOver;
         let path = self.path.as_ref().filter(|_| !is_successor)?;
-        let read = || {
-            let bytes = disk::read(path)?;
+        let mut bytes = Vec::new();
+        let mut read = || {
+            bytes = disk::read(path)?;
             let sections = format::read(&bytes, owner)?;
             let cluster = sections.get(CLUSTER)?;
             *self.stored.lock() = Stored {
@@ -176,6 +178,17 @@ impl StateFile {
         read().unwrap_or_else(|cause| {
             if !matches!(cause, Unusable::Absent) {
                 warn!(path = %path.display(), %cause, "ignoring the state file");
+            }
+            // The path may name another program's file by mistake, and we are about to replace it.
+            if !bytes.is_empty() {
+                let copy = path.with_added_extension("ignored");
+                let keep = move |copy: &Path| {
+                    disk::replace(copy, |mut file| file.write_all(&bytes), || true)
+                };
+                match files::access(&copy, keep) {
+                    Ok(_) => info!(path = %copy.display(), "a copy of the ignored file is kept"),
+                    Err(cause) => warn!(%cause, "cannot keep a copy of the ignored file"),
+                }
             }
             None
         })

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 
-use ringway_tests::peers::redis;
+use ringway_tests::peers::{Reply, dns_server, own_resolver, redis};
 use ringway_tests::*;
 
 const FIRST: &str = "balance = 'first'\nfailback = false";
@@ -124,6 +124,84 @@ fn clients_wait_for_a_stored_backend_whose_first_probe_is_slow(lab: &Lab) {
     assert_eq!(client.read_line(), "b");
 }
 
+/// Starts Ringway, and has it leave `old` for the pool's other backend.
+fn start_and_leave<'lab>(lab: &'lab Lab, config: &str, old: &Server) -> Ringway<'lab> {
+    let ringway = lab.start(config);
+    ringway.expect_count_up(2);
+    ringway.admin(&format!("drain main {old}")).success();
+    ringway.admin(&format!("resume main {old}")).success();
+    ringway
+}
+
+#[apply(one_engine)]
+fn a_stored_backend_that_is_down_at_the_start_gets_time_to_return(lab: &Lab) {
+    let [old, new] = ["old", "new"].map(Server::named);
+    let service = Service::tcp([&old, &new]).pool(FIRST);
+    let check = |fall| format!("health = {{ interval = '100ms', rise = 1, fall = {fall} }}");
+    let patient = with_state_file(&service.clone().pool(&check(60)));
+    crash_once_on(lab, start_and_leave(lab, &patient, &old), &new);
+
+    new.stop();
+    let ringway = lab.start(&patient);
+    ringway.expect_down(&new);
+    let client = Conn::open(FRONT);
+    client.expect_silence(millis(100));
+    let new = Server::named_at("new", new.addr);
+    assert_eq!(client.read_line(), "new");
+    crash_once_on(lab, ringway, &new);
+
+    new.stop();
+    let _ringway = lab.start(with_state_file(&service.pool(&check(1))));
+    assert_eq!(greeted(FRONT).0, "old");
+}
+
+#[apply(one_engine)]
+fn a_stored_backend_outlasts_a_resolver_that_is_down_at_the_start(lab: &Lab) {
+    let resolver = own_resolver(lab);
+    let answers = Arc::new(AtomicBool::new(true));
+    let may_answer = answers.clone();
+    let _dns = dns_server(resolver, move |_, record_type| match record_type {
+        _ if !may_answer.load(SeqCst) => Reply::SERVFAIL,
+        1 => Reply::address([127, 0, 0, 1]),
+        _ => Reply::Code(0),
+    });
+    let [old, new] = ["old", "new"].map(Server::named);
+    let names = [&old, &new].map(|it| format!("db.test:{}", it.addr.port()));
+    let config = with_state_file(&Service::tcp(&names).pool(FIRST).checked("kind = 'tcp'"));
+    crash_once_on(lab, start_and_leave(lab, &config, &old), &names[1]);
+
+    answers.store(false, SeqCst);
+    let ringway = lab.start(&config);
+    eventually("the look-up fails", || {
+        ringway.status()["pools"][0]["unresolved"]
+            .get(&names[1])
+            .is_some()
+    });
+    answers.store(true, SeqCst);
+    ringway.expect_count_up(2);
+    assert_eq!(greeted(FRONT).0, "new");
+}
+
+#[apply(one_engine)]
+fn all_clients_follow_the_active_backend_to_a_new_address(lab: &Lab) {
+    let [old, new, moved] = ["old", "new", "moved"].map(Server::named);
+    let config = |active: &Server| {
+        let service = Service::tcp([old.to_string(), active.with("name = 'new'")]);
+        service
+            .pool(FIRST)
+            .pool("sticky = '1h'")
+            .checked("kind = 'tcp'")
+    };
+    let ringway = lab.start(config(&new));
+    ringway.expect_count_up(2);
+    assert_eq!(greeted(FRONT).0, "old");
+    ringway.admin(&format!("drain main {old}")).success();
+    ringway.admin(&format!("resume main {old}")).success();
+    assert_eq!(greeted(FRONT).0, "new");
+    ringway.reload(config(&moved));
+    assert_eq!(greeted(FRONT).0, "moved");
+}
+
 #[apply(both_engines)]
 fn a_failover_by_passive_health_is_stored_too(lab: &Lab) {
     let [a, b] = ["a", "b"].map(Server::named);
@@ -146,6 +224,7 @@ fn a_file_that_cannot_be_read_or_written_draws_a_warning(lab: &Lab) {
         Service::tcp([&a, &b])
     ));
     ringway.expect_log(&["ignoring the state file", "damaged"]);
+    assert_eq!(lab.read("state/state.json.ignored"), "{");
     std::fs::remove_dir_all(lab.path("state")).unwrap();
     let outcome = ringway.admin(&format!("drain main {a}"));
     assert!(

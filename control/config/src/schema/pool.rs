@@ -1,6 +1,6 @@
 //! The keys of a pool and of its backends.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -135,10 +135,18 @@ impl Pool {
         } else {
             ineffective.push(("slow_start", "a `balance` other than \"first\""));
         }
+        if self.stays() {
+            ineffective.push(("sticky", "`failback`, as all clients stay on one backend"));
+        }
         if self.health.is_none() && self.agent.is_none() {
             ineffective.extend([("on_backend_down", "`health`"), ("on_all_down", "`health`")]);
         }
         ineffective
+    }
+
+    /// Whether the pool stays on one backend until that fails.
+    pub fn stays(&self) -> bool {
+        self.balance == FIRST && !self.failback
     }
 
     pub fn source_addresses(&self) -> impl Iterator<Item = ScopedIp> {
@@ -162,7 +170,7 @@ impl Pool {
                 balance => balance,
             },
             backups: self.backups,
-            affinity: self.sticky,
+            affinity: self.sticky.filter(|_| !self.stays()),
             connect_timeout: self.connect_timeout,
             retries: self.retries,
             slow_start: self.slow_start,
@@ -253,11 +261,16 @@ fn fixed_label(address: &Target) -> Option<String> {
 
 fn backends(value: &Value) -> Result<Vec<Backend>> {
     let backends = value.list(|item| Ok((Backend::read(item)?, item.origin.clone())))?;
-    let mut labels = HashSet::new();
+    let mut labels = HashMap::new();
     for (backend, origin) in &backends {
-        if let Some(label) = labels.replace(backend.label()) {
+        if let Some(first) = labels.insert(backend.label(), origin) {
             let hint = "give one a larger `weight`, or each its own `name`";
-            let cause = format!("{} is listed twice; {hint}", quote(&label));
+            let also = if first == origin {
+                String::new()
+            } else {
+                format!(", also at {first}")
+            };
+            let cause = format!("{} is listed twice{also}; {hint}", quote(&backend.label()));
             return Err(Error::new(origin, cause));
         }
     }

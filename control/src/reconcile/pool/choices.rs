@@ -2,16 +2,22 @@
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
+use std::time::Duration;
 
-use ringway_config::schema::{self, Name, matches_selector};
+use ringway_config::schema::{self, Check, Name, matches_selector};
 use ringway_config::text::{quote, suggest};
-use ringway_lb::{Balance, Pool};
+use ringway_lb::Pool;
+use tokio::time::Instant;
 use tracing::warn;
 
 use super::LivePool;
 use crate::choices::{BackendKey, Overrides};
 use crate::reconcile::context::PoolContext;
 use crate::reconcile::member::Member;
+
+/// The bounds on the wait for an active backend that is down or has no address.
+const MIN_PATIENCE: Duration = Duration::from_secs(2);
+const MAX_PATIENCE: Duration = Duration::from_secs(6);
 
 /// What an operator sets for some backends.
 #[derive(Clone, Copy)]
@@ -91,13 +97,21 @@ impl LivePool {
         Ok(names)
     }
 
-    /// Has `first` stay on the backend of an earlier process, once that has had its first look-up and
-    /// probe. Until then the pool serves no one, since another backend may be a former primary.
+    /// Starts to wait for the active backend if it has lost its address.
+    pub(super) fn follow_active_backend(&mut self) {
+        if let Some(active) = &self.choices.active_backend {
+            let mut addresses = self.members.iter().map(|it| it.serving.backend.address);
+            self.awaits_active_backend |= addresses.all(|it| it != active.address);
+        }
+    }
+
+    /// Has `first` stay on its active backend after a restart or a change of address. The pool serves
+    /// no one until that is up or has had its time, since another backend may be a former primary.
     pub(super) fn restore_active_backend(&mut self, context: &PoolContext) {
-        let stays = || self.spec.settings(false).balance == Balance::First { failback: false };
         let stored = self.choices.active_backend.as_ref();
-        let Some(stored) = stored.filter(|_| self.awaits_active_backend && stays()) else {
-            self.awaits_active_backend = false;
+        let Some(stored) = stored.filter(|_| self.awaits_active_backend && self.spec.stays())
+        else {
+            (self.awaits_active_backend, self.gives_up_at) = (false, None);
             return;
         };
         // A name may have another address by now, and an address another name.
@@ -105,17 +119,44 @@ impl LivePool {
             let has_address = member.serving.backend.address == stored.address;
             (member.entry_label == stored.entry, has_address)
         };
-        let alike = self
-            .members
-            .iter()
-            .filter(|it| likeness(it) != (false, false));
-        let found = alike.max_by_key(likeness);
-        let may_yet_come =
-            found.is_none_or(|it| it.entry_label != stored.entry) && self.is_resolving(context);
-        self.awaits_active_backend = may_yet_come || found.is_some_and(|it| it.up.is_none());
-        if let Some(member) = found.filter(|_| !self.awaits_active_backend) {
+        let alike = self.members.iter().rev();
+        let alike = alike.filter(|it| likeness(it) != (false, false));
+        let found = alike.max_by_key(|it| (likeness(it), it.up == Some(true)));
+        if let Some(member) = found {
             self.state.stay_on(&member.serving.backend);
         }
+        let may_yet_come =
+            found.is_none_or(|it| it.entry_label != stored.entry) && self.is_resolving(context);
+        let is_unknown = may_yet_come || found.is_some_and(|it| it.up.is_none());
+        let is_lacking = match found {
+            Some(member) => member.up == Some(false),
+            None => self
+                .spec
+                .backends
+                .iter()
+                .any(|it| it.label() == stored.entry),
+        };
+        // The time runs only while another backend could take over.
+        let now = Instant::now();
+        if is_unknown || !is_lacking || self.members.iter().all(|it| it.up != Some(true)) {
+            self.gives_up_at = None;
+        } else if self.gives_up_at.is_none() {
+            let at = *self.gives_up_at.insert(now + self.patience());
+            context.wake_at(at, Some(self.name.clone()));
+        }
+        self.awaits_active_backend =
+            is_unknown || is_lacking && self.gives_up_at.is_none_or(|at| now < at);
+    }
+
+    /// How long an active backend has to come up: about the time that a running process would have
+    /// taken to give it up, or that it needs to rise.
+    fn patience(&self) -> Duration {
+        let of_check = |check: &Check| {
+            let interval = check.interval_down.value().unwrap_or(check.interval);
+            interval.saturating_mul(check.fall.max(check.rise + 1))
+        };
+        let patience = self.spec.health.as_deref().map_or(MAX_PATIENCE, of_check);
+        patience.clamp(MIN_PATIENCE, MAX_PATIENCE)
     }
 
     /// Records the backend that `first` stays on in `serving`, and logs a change.
