@@ -68,6 +68,8 @@ pub struct Session {
     pub tls: Option<Box<TlsInfo>>,
     /// The last backend that was tried, with its pool and the address that was dialled.
     pub backend: Option<(Arc<PoolState>, Arc<Backend>, SocketAddr)>,
+    /// The pool in whose queue the client waits.
+    pub queue: Option<Arc<PoolState>>,
     pub phase: Phase,
     /// Whether the kernel carries the session, or did so at its end.
     pub is_offloaded: bool,

@@ -194,6 +194,8 @@ pub struct ListenerStats {
     /// Every TCP connection accepted, refused ones too.
     pub connections: Counter,
     pub connections_active: Gauge,
+    /// The connections that waited in the backlog for room under a limit.
+    pub connections_delayed: Counter,
     pub errors: [Counter; TcpError::COUNT],
     pub handshakes: [Counter; Handshake::COUNT],
     pub flows: Counter,
@@ -283,6 +285,7 @@ impl ListenerStats {
         Self {
             connections: Counter::default(),
             connections_active: Gauge::default(),
+            connections_delayed: Counter::default(),
             errors: TcpError::ALL.map(|_| Counter::default()),
             handshakes: Default::default(),
             flows: Counter::default(),

@@ -1,6 +1,6 @@
 //! The commands that talk to a running process. Each returns what to print.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write as _;
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
@@ -307,7 +307,13 @@ fn failures(backend: &status::Backend) -> String {
 }
 
 fn causes<'a>(counts: impl Iterator<Item = (&'a String, &'a u64)>) -> String {
-    let causes: Vec<String> = counts
+    // TCP and UDP have some causes in common.
+    let mut sums = BTreeMap::<_, u64>::new();
+    for (cause, count) in counts {
+        *sums.entry(cause).or_default() += count;
+    }
+    let causes: Vec<String> = sums
+        .iter()
         .map(|(cause, count)| format!("{cause}={count}"))
         .collect();
     if causes.is_empty() {

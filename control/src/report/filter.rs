@@ -148,12 +148,13 @@ impl Matcher {
             client,
         } = &self.filter;
         let dialled = session.backend.as_ref();
+        let own_pool = session.queue.as_ref().or(dialled.map(|(pool, ..)| pool));
         let passes = [
             listener
                 .as_ref()
                 .is_none_or(|it| *it == session.listener.name),
             pool.as_ref()
-                .is_none_or(|name| dialled.is_some_and(|(pool, ..)| *name == pool.name)),
+                .is_none_or(|name| own_pool.is_some_and(|pool| *name == pool.name)),
             backend.is_none()
                 || dialled.is_some_and(|(pool, backend, address)| {
                     self.has_backend(&pool.name, backend, *address)

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use ringway_config::schema::{Change, Desired, Listener, Name, Pool};
 use ringway_config::text::counted;
@@ -38,6 +39,7 @@ struct Successor {
     pool: Name,
     allow: Option<Networks>,
     deny: Networks,
+    udp_idle_timeout: Duration,
 }
 
 impl Cuts {
@@ -136,6 +138,7 @@ impl Cuts {
             pool: listener.pool.as_str().into(),
             allow: listener.allow.0.as_ref().map(networks),
             deny: networks(&listener.deny),
+            udp_idle_timeout: listener.udp_idle_timeout,
         });
         let udp = listener
             .sockets()
@@ -172,6 +175,9 @@ impl Cuts {
                     .is_some_and(|it| !it.contains(client))
             {
                 return Some("its client is denied");
+            }
+            if session.idle >= successor.udp_idle_timeout {
+                return Some("it has been idle for longer than the new udp_idle_timeout");
             }
             &successor.pool
         } else {

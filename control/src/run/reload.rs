@@ -1,5 +1,6 @@
 //! Reloads the configuration, one reload at a time and all or nothing.
 
+use std::collections::BTreeSet;
 use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
@@ -44,6 +45,8 @@ pub(super) struct Reloader<'a> {
     signals: ReloadSignals,
     at_start: Settings,
     may_be_empty: bool,
+    /// The `secret_keys` of the configuration in force.
+    secret_keys: BTreeSet<String>,
     /// A digest of the file at the last reload, whether that was applied or refused.
     tried: u64,
 }
@@ -62,6 +65,7 @@ impl<'a> Reloader<'a> {
             signals,
             at_start: config.settings.clone(),
             may_be_empty: config.file_is_empty,
+            secret_keys: config.secret_keys.clone(),
             tried: digest(&Ok(document)),
         }
     }
@@ -215,7 +219,7 @@ impl<'a> Reloader<'a> {
     }
 
     async fn apply_and_settle(
-        &self,
+        &mut self,
         contents: FileContents,
     ) -> Result<CommandResult, CommandError> {
         let state = &self.process.state;
@@ -260,7 +264,7 @@ impl<'a> Reloader<'a> {
     }
 
     /// Applies all of the file or nothing. Returns the warnings.
-    async fn apply(&self, contents: FileContents) -> Result<Vec<String>, CommandError> {
+    async fn apply(&mut self, contents: FileContents) -> Result<Vec<String>, CommandError> {
         let Process {
             state,
             reconciler,
@@ -290,6 +294,7 @@ impl<'a> Reloader<'a> {
         let warnings = self.warnings(&config).chain(notes).collect();
         state.reloads.lock().restart_needed = self.at_start.needing_restart(&config.settings);
         settings.replace(config.settings);
+        self.secret_keys = config.secret_keys;
         Ok(warnings)
     }
 
@@ -340,7 +345,9 @@ impl<'a> Reloader<'a> {
 
     fn describe(&self, config: &Config, change: &Change) -> Vec<String> {
         let settings = [&*self.process.settings.borrow(), &config.settings];
-        changes::describe(settings, self.process.reconciler.borrow().desired(), change)
+        let secret = &self.secret_keys | &config.secret_keys;
+        let reconciler = self.process.reconciler.borrow();
+        changes::describe(settings, reconciler.desired(), change, &secret)
     }
 
     fn warnings(&self, config: &Config) -> impl Iterator<Item = String> {

@@ -283,6 +283,7 @@ impl Connection {
         };
         let connected = self.permit.as_ref().map(|it| (&it.pool, &it.backend));
         let tlvs = self.proxied.as_ref().map(|proxied| proxied.tlvs.clone());
+        let queued = self.dialer.as_ref().filter(|dialer| dialer.is_queued());
         let session = Session {
             protocol: Protocol::Tcp,
             listener: self.listener.state.clone(),
@@ -295,11 +296,10 @@ impl Connection {
                 let target = backend.target(self.local.port());
                 (pool.clone(), backend.clone(), target)
             }),
+            queue: queued.map(|dialer| dialer.pool.state.clone()),
             phase: match self.stage {
                 Stage::ProxyHeader | Stage::ClientTls => Phase::Handshake,
-                Stage::Dialing if self.dialer.as_ref().is_some_and(|d| d.is_queued()) => {
-                    Phase::Queued
-                }
+                Stage::Dialing if queued.is_some() => Phase::Queued,
                 Stage::Dialing => Phase::Connecting,
                 Stage::Relaying if self.relay.fault.is_some() => Phase::Closing,
                 Stage::Relaying if self.relay.first_fin.is_some() => Phase::HalfClosed,

@@ -356,6 +356,7 @@ impl Flow {
             peer: key.peer,
             tlvs: self.tlvs.clone(),
             backend: Some((self.permit.pool.clone(), backend.clone(), target)),
+            queue: None,
             phase: Phase::Open,
             is_offloaded: false,
             age: now.since(self.opened),

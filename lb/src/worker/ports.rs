@@ -61,6 +61,8 @@ struct Acceptor {
     is_watched: bool,
     /// A client is waiting, and the socket is queued for its turn or for room under a limit.
     is_readable: bool,
+    /// Whether a limit has been reached since the backlog was last empty.
+    was_full: bool,
     /// Whether reading has stopped, so that another process can read the socket.
     is_held: bool,
     /// The socket is not read until all workers have this snapshot version, or until this time.
@@ -308,6 +310,7 @@ impl Acceptor {
             in_flight: false,
             is_watched: false,
             is_readable: false,
+            was_full: false,
             is_held: false,
             starts_after: None,
             accepted_this_turn: false,

@@ -67,6 +67,33 @@ fn it_names_the_changes_and_the_connections_that_a_reload_then_cuts(lab: &Lab) {
 }
 
 #[apply(one_engine)]
+fn it_shows_no_value_that_is_or_was_in_a_secret_file(lab: &Lab) {
+    lab.write("limit", "31337");
+    let limited =
+        |to: &str| Service::tcp([unused()]).listener(&format!("max_connections = '{to}'"));
+    let ringway = lab.start(limited("1"));
+    for to in ["${file:limit}", "2"] {
+        let output = dry_run(lab, &ringway, limited(to)).success();
+        assert!(output.contains("max_connections changed\n"), "{output}");
+        ringway.admin("reload").success();
+    }
+    assert!(!ringway.log().contains("31337"));
+}
+
+#[apply(one_engine)]
+fn it_predicts_the_end_of_flows_that_are_idle_for_too_long(lab: &Lab) {
+    let backend = UdpServer::echo();
+    let ringway = lab.start(Service::udp([&backend]));
+    Udp::client(ip("127.0.0.2")).ping(FRONT);
+    let shorter = Service::udp([&backend]).listener("udp_idle_timeout = '100ms'");
+    eventually("the flow is named", || {
+        dry_run(lab, &ringway, &shorter)
+            .success()
+            .contains("has been idle")
+    });
+}
+
+#[apply(one_engine)]
 fn it_predicts_which_flows_end(lab: &Lab) {
     let [a, b] = [UdpServer::echo(), UdpServer::echo()];
     let service = Service::udp([&a]);

@@ -68,6 +68,18 @@ fn kill_ends_what_matches_every_filter_and_nothing_else(lab: &Lab) {
 }
 
 #[apply(one_engine)]
+fn a_pool_s_queued_clients_are_killed_with_it(lab: &Lab) {
+    let backend = Server::echo();
+    let service = Service::tcp([backend.with("max_connections = 1")]);
+    let ringway = lab.start(service.pool("queue_timeout = '1m'"));
+    let clients = [echoed("127.0.0.1", FRONT), Conn::open(FRONT)];
+    ringway.expect_metric("ringway_connections_active", 2);
+    ringway.admin("kill --pool main").success();
+    clients.iter().for_each(Conn::expect_reset);
+    ringway.expect_errors("killed", 2);
+}
+
+#[apply(one_engine)]
 fn mistakes_kill_nothing(lab: &Lab) {
     let backend = Server::echo();
     let ringway = lab.start(Service::tcp([&backend]));

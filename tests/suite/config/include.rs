@@ -3,6 +3,7 @@
 use std::fs;
 
 use ringway_tests::*;
+use rustix::thread::CapabilitySet;
 
 const MAIN: &str = "include = ['conf.d/*.toml']\n";
 
@@ -132,4 +133,18 @@ fn all_mistakes_are_reported_at_once_and_each_once(lab: &Lab) {
     assert!(!errors.contains("there is no pool"), "{errors}");
     lab.check("include = 'gone.toml'")
         .failure(2, &["ringway.toml:1: include: cannot read gone.toml"]);
+}
+
+#[apply(one_engine)]
+fn a_pattern_below_a_folder_that_cannot_be_entered_is_an_error(lab: &Lab) {
+    lab.write("private/conf.d/a.toml", listener("a", 1));
+    lab.write("main.toml", "include = ['private/conf.d/*.toml']");
+    lab.run("chmod", "0 private").success();
+    let check = lab.ringway("check -c main.toml");
+    let check = check
+        .without(CapabilitySet::DAC_OVERRIDE)
+        .without(CapabilitySet::DAC_READ_SEARCH);
+    let outcome = check.finish();
+    lab.run("chmod", "700 private").success();
+    outcome.failure(2, &["main.toml:1", "cannot list", "Permission denied"]);
 }

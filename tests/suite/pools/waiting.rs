@@ -31,6 +31,7 @@ fn clients_beyond_the_limit_wait_in_the_backlog(lab: &Lab) {
     ringway.expect_metric(ACTIVE, 3);
     ringway.expect_no_spin();
     serve_in_turn(&ringway, clients, 3);
+    assert!((17..=20).contains(&ringway.metric("ringway_connections_delayed_total")));
 }
 
 #[apply(both_engines)]

@@ -154,7 +154,7 @@ fn look_up(reference: &str, env: &Environment) -> Result<String, String> {
         (Err(VarError::NotUnicode(_)), _) => Err(format!("the variable {name} is not UTF-8")),
         (Err(VarError::NotPresent), Some(default)) => Ok(default.to_owned()),
         (Err(VarError::NotPresent), None) => Err(format!(
-            "the variable {name} is not set; set it, or write ${{{name}:-default}}"
+            "the variable {name} is not set; set it, or write ${{{name}:-default}}, or $${{ for a plain ${{"
         )),
     }
 }

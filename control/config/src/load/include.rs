@@ -132,7 +132,14 @@ fn matches(item: &Value) -> Result<Vec<PathBuf>> {
     let whole = path.to_string_lossy();
     let folder = whole.strip_suffix(text).unwrap_or_default();
     let pattern = Pattern::escape(folder) + text;
+    let fixed = text.split(['*', '?', '[']).next().unwrap_or_default();
+    let fixed = format!(
+        "{folder}{}.",
+        &fixed[..fixed.rfind('/').map_or(0, |at| at + 1)]
+    );
     let list = move |_: &Path| {
+        // The library takes a folder that it may not reach for one that does not exist.
+        Path::new(&fixed).try_exists()?;
         let options = MatchOptions {
             require_literal_leading_dot: true,
             ..MatchOptions::new()

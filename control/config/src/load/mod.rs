@@ -23,7 +23,7 @@ mod tls;
 mod unused;
 mod validate;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 
 pub use self::include::Files;
@@ -67,6 +67,8 @@ pub struct Config {
     /// In a Kubernetes role, the keys of a Service without annotations.
     pub service_defaults: Option<Defaults>,
     pub file_is_empty: bool,
+    /// The keys, in any table, that have a value from `${file:PATH}`.
+    pub secret_keys: BTreeSet<String>,
 }
 
 impl Sources {
@@ -170,7 +172,7 @@ impl Sources {
             .map_or_else(|| Settings::parse(&Table::default()), Ok)?;
         let desired = mistakes.note(validate::build(&mut layers, &assumed, &mut warnings));
         if let Some(settings) = settings.as_ref().filter(|_| report.is_some()) {
-            mistakes.note(preflight::check_logs(settings, &layers.settings));
+            mistakes.note(preflight::check_folders(settings, &layers.settings));
         }
         let (settings, desired) = mistakes.or(settings.zip(desired))?;
         let service_defaults = settings.kubernetes.map(|_| Defaults::new(&self.overrides));
@@ -190,7 +192,12 @@ impl Sources {
             (name.clone(), origin.clone())
         };
         let listen_origins = desired.listeners.keys().map(origin).collect();
+        let tables = layers.listeners.values().chain(layers.pools.values());
+        let entries = tables.chain([&layers.settings]).flat_map(|it| &it.entries);
+        let secret = entries.filter(|(_, value)| value.would_show_secret());
+        let secret_keys = secret.map(|(key, _)| key.to_ascii_lowercase()).collect();
         Ok(Config {
+            secret_keys,
             settings,
             explicit: layers.settings,
             desired,

@@ -124,6 +124,7 @@ keywords!(Kind {
     "udp" => Kind::Udp,
     "mysql" => Kind::Mysql,
     "postgresql" => Kind::Postgresql,
+    "pgsql" => Kind::Postgresql,
     "redis" => Kind::Redis,
     "smtp" => Kind::Smtp,
     "dns" => Kind::Dns,

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use ringway_config::schema::OffloadMode;
+use ringway_lb::OnLimit;
 use ringway_lb::Protocol::{Tcp, Udp};
 use ringway_lb::stats::{Direction, DropReason, ListenerStats, NotOffloaded, TcpError};
 
@@ -67,6 +68,11 @@ pub(super) fn write(out: &mut Families<'_>, listeners: &[Arc<ListenerView>]) -> 
     for (view, listener, _) in each().filter(|(view, ..)| view.spec.rate_limit_per_client.is_some())
     {
         family.add(&[listener], view.state.rate_limited_clients() as u64)?;
+    }
+    let help = "TCP connections that waited in the backlog for room under a limit";
+    let mut family = out.family("connections_delayed_total", help)?;
+    for (_, listener, stats) in each().filter(|(view, ..)| view.spec.on_limit == OnLimit::Wait) {
+        family.add(&[listener], stats.connections_delayed.get())?;
     }
     write_offload(out, listeners)?;
     let help = "TCP connections that did not end in an orderly close";

@@ -130,10 +130,13 @@ impl Ports {
             .then(|| cx.admit(listener))
             .transpose()
         else {
+            acceptor.was_full = true;
             return self.throttle.full.push(slot);
         };
         match cx.io.syscalls().accept_now(acceptor.shard.fd) {
             Ok((socket, peer)) => {
+                let delayed = &listener.state.stats.connections_delayed;
+                delayed.add(acceptor.was_full.into());
                 connections.open(cx, &acceptor.shard, socket, peer, reserved);
                 self.throttle.readable.push_back(slot);
             }
@@ -142,6 +145,7 @@ impl Ports {
                     cx.uncount(&unused);
                 }
                 acceptor.is_readable = false;
+                acceptor.was_full = false;
                 acceptor.handle_accept_error(cx, slot, error);
             }
         }
