@@ -15,7 +15,7 @@
 //! 1. `time`, `addr`, `stats`, `side`, `cow_table`: plain types.
 //! 2. `io`, `proxy_header`, `loop_detect`, `tls_client`: the engines, and small building blocks.
 //! 3. `listen`, `record`: listening sockets, and the handover's wire format.
-//! 4. `balance`, `tls`, `snapshot`: what the control plane configures.
+//! 4. `balance`, `tls`, `quic`, `snapshot`: what the control plane configures.
 //! 5. `report`, `usage`, `handover`, `offload`: what the workers give back, and give to the kernel.
 //! 6. `context`: what a worker hands to its sessions, and what the workers share.
 //! 7. `tcp`, `udp`, `direct`: forwarding.
@@ -36,6 +36,7 @@ mod loop_detect;
 pub mod offload;
 mod plane;
 pub mod proxy_header;
+mod quic;
 mod record;
 mod report;
 mod side;

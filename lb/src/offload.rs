@@ -74,7 +74,7 @@ pub fn recover(
             flow.offload_index = Some(entry.detach());
             vec![socket]
         }
-        Kind::Requests(_) => return None,
+        Kind::Requests(_) | Kind::Datagrams(_) => return None,
     };
     Some((record, sockets))
 }

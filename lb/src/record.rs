@@ -23,6 +23,9 @@ pub struct Record {
     pub(crate) shard: Option<ShardRecord>,
     pub(crate) peer: SocketAddr,
     pub(crate) local: SocketAddr,
+    /// Which of its client's flows this is. Only a listener with `quic` has several.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub(crate) flow_index: u8,
     #[serde(rename = "claim")]
     pub(crate) proxied: Option<ProxyInfo>,
     pub(crate) age_us: u64,
@@ -74,6 +77,9 @@ pub enum Kind {
     /// Not a session, but the number of requests that the predecessor has forwarded on a flow since
     /// it detached it. The record's `bytes` count those requests.
     Requests(u32),
+    /// Not a session, but the lengths of the datagrams that wait for the rest of a QUIC hello. They
+    /// come as the bytes that are still to be written to the backend.
+    Datagrams(Vec<u16>),
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -145,6 +151,27 @@ pub struct FlowRecord {
     /// Where requests go, if the flow's socket is connected to the backend's host and not to a port.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) backend_port: Option<u16>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) quic: Option<QuicRecord>,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+pub(crate) struct QuicRecord {
+    pub(crate) server_name: Option<Box<str>>,
+    /// The flow's connection IDs, oldest first.
+    pub(crate) ids: Vec<(Vec<u8>, IdOrigin)>,
+}
+
+/// Where a QUIC connection ID was first seen.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum IdOrigin {
+    /// The client made it up for its first packets.
+    Initial,
+    /// The backend sent it in a long header.
+    Backend,
+    /// The client used it in a short header.
+    Client,
 }
 
 /// What a pool has learnt from its traffic. Backends are identified by their address.
@@ -211,6 +238,10 @@ impl Record {
         matches!(self.kind, Kind::Flow(_))
     }
 
+    pub fn is_datagrams(&self) -> bool {
+        matches!(self.kind, Kind::Datagrams(_))
+    }
+
     /// The addresses that a PROXY header gave, if any.
     pub(crate) fn proxied_addresses(&self) -> Option<Addresses> {
         self.proxied.as_ref()?.addresses
@@ -221,9 +252,13 @@ impl Record {
         match self.kind {
             Kind::Connection(_) => 1 + usize::from(self.backend.is_some()),
             Kind::Flow(_) => 1,
-            Kind::Requests(_) => 0,
+            Kind::Requests(_) | Kind::Datagrams(_) => 0,
         }
     }
+}
+
+fn is_zero(number: &u8) -> bool {
+    *number == 0
 }
 
 impl From<ListenAddress> for Address {

@@ -117,6 +117,14 @@ labels! {
         ReceiveOverflow = "receive_overflow",
         SendOverflow = "send_overflow",
         Unreachable = "unreachable",
+        TlsMalformed = "tls_malformed",
+        TlsTooLong = "tls_too_long",
+        TlsTimeout = "tls_timeout",
+        TlsUnknownName = "tls_unknown_name",
+        QuicUnknownId = "quic_unknown_id",
+        QuicUnknownVersion = "quic_unknown_version",
+        QuicHoldLimit = "quic_hold_limit",
+        QuicFlowLimit = "quic_flow_limit",
     }
 }
 
@@ -127,7 +135,7 @@ labels! {
         Unavailable = "unavailable",
         Mode = "mode",
         Tls = "tls",
-        /// Each datagram has a PROXY header, must be counted, or may come from another port.
+        /// Each datagram has a PROXY header, must be counted or read, or may come from another port.
         PerDatagram = "per_datagram",
         Family = "family",
         /// The programs do not see a leg's packets as its socket does, or not on one device.
@@ -199,6 +207,9 @@ pub struct ListenerStats {
     pub flows: Counter,
     pub flows_active: Gauge,
     pub flows_evicted: Counter,
+    /// The flows that began with a connection ID that was known from another address.
+    pub quic_rebindings: Counter,
+    pub quic_datagrams_held: Gauge,
     /// The connections and flows that the kernel has carried, and those that it carries now.
     pub offloaded: Counter,
     pub offloaded_active: Gauge,
@@ -288,6 +299,8 @@ impl ListenerStats {
             flows: Counter::default(),
             flows_active: Gauge::default(),
             flows_evicted: Counter::default(),
+            quic_rebindings: Counter::default(),
+            quic_datagrams_held: Gauge::default(),
             offloaded: Counter::default(),
             offloaded_active: Gauge::default(),
             not_offloaded: Default::default(),

@@ -297,6 +297,9 @@ impl Sender {
                 let answer = parts.plane.release_flows(worker, selection);
                 let batch = self.workers.wait_for_batch(answer)?;
                 self.detached = batch.detached_sessions;
+                if self.revision < 4 {
+                    self.detached.retain(|it| !it.record.is_datagrams());
+                }
                 self.send_sessions()?;
                 if batch.is_last {
                     break;

@@ -18,7 +18,8 @@ pub(crate) const VERSION: u32 = 1;
 /// 1. [`SenderMsg::Ports`], [`ReceiverMsg::Unserved`], ledgers, and records of forwarded requests.
 /// 2. [`Header::offload_table`], and sessions that the kernel carries.
 /// 3. [`SenderMsg::Rates`].
-pub(crate) const REVISION: u32 = 3;
+/// 4. Records of the datagrams that wait for the rest of a QUIC hello.
+pub(crate) const REVISION: u32 = 4;
 
 /// The successor's request to take over, sent on the admin socket.
 #[derive(Deserialize, Serialize)]

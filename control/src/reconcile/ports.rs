@@ -304,6 +304,7 @@ impl Ports {
             let own = ringway_lb::Listener {
                 pool: rules.pool,
                 sni: rules.sni.clone(),
+                quic: rules.quic,
                 tls: rules.tls.clone(),
                 ..(*open.port.listener).clone()
             };

@@ -18,6 +18,7 @@ pub(super) fn rules(
         state,
         pool: key_of(spec.pools().next().expect("a listener has a destination")),
         sni: routes(spec, &key_of).map(Arc::new),
+        quic: spec.reads_quic(),
         tls: termination(spec).map(Arc::new),
         transparent: spec.mode == Mode::Transparent,
         masquerade_backends: spec.masquerade_backends.iter().copied().collect(),

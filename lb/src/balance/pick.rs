@@ -1,11 +1,13 @@
 //! Choosing a backend for one client.
 
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::pool::{Method, Tier};
 use super::{
-    BackendId, BackendPermit, Balance, MAGLEV_SLOTS, Member, Pool, client_slot, flow_slot,
+    Backend, BackendId, BackendPermit, Balance, MAGLEV_SLOTS, Member, Pool, PoolState, client_slot,
+    flow_slot,
 };
 use crate::addr::Protocol;
 use crate::time::Time;
@@ -48,6 +50,19 @@ impl Pool {
             self.choose(request, last)
                 .map(|permit| (permit.backend.id, permit))
         })
+    }
+
+    /// Takes a permit for another flow to the backend that has a client's connection. The backend
+    /// may have left its pool, `own`. Returns `None` if it is at its limit.
+    pub(crate) fn rejoin(
+        &self,
+        own: &Arc<PoolState>,
+        backend: &Arc<Backend>,
+    ) -> Option<BackendPermit> {
+        let member = self.member(backend.id);
+        let mark = member.map_or(0, |member| member.mark);
+        let has_room = backend.stats.active.raise_below(member.and_then(own_limit));
+        has_room.then(|| BackendPermit::counted(own.clone(), backend.clone(), Protocol::Udp, mark))
     }
 
     /// Chooses from the first tier that has an eligible backend. It prefers `last`, the client's

@@ -290,6 +290,12 @@ impl Pool {
         }
     }
 
+    /// Whether a new QUIC connection may join a flow to this backend.
+    pub(crate) fn takes_clients_on(&self, id: BackendId) -> bool {
+        let is_open = |member: &Member| member.status != Status::Draining && member.weight > 0;
+        self.member(id).is_some_and(is_open) && self.keeps_flows_on(id)
+    }
+
     /// The addresses that `target` may be dialled from, starting with the one whose turn it is.
     pub(crate) fn sources_for(
         &self,

@@ -126,7 +126,7 @@ impl PortIndex {
         let protocol = match record.kind {
             Kind::Connection(_) if record.backend.is_some() => return None,
             Kind::Connection(_) => Protocol::Tcp,
-            Kind::Flow(_) | Kind::Requests(_) => Protocol::Udp,
+            Kind::Flow(_) | Kind::Requests(_) | Kind::Datagrams(_) => Protocol::Udp,
         };
         let shard = record.shard.as_ref();
         let recorded = shard.and_then(|shard| self.get(snapshot, shard.address.into()));

@@ -97,7 +97,7 @@ fn carry(mut detached: DetachedSession, kernel: &mut Kernel) -> DetachedSession 
     detached.record = serde_json::from_str(&stored).unwrap();
     assert_eq!(detached.record.sockets(), detached.sockets.len());
     kernel.seen.insert(match &detached.record.kind {
-        Kind::Flow(_) | Kind::Requests(_) => "flow handed over",
+        Kind::Flow(_) | Kind::Requests(_) | Kind::Datagrams(_) => "flow handed over",
         Kind::Connection(_) if detached.binding.backend.is_none() => "queued client handed over",
         Kind::Connection(state) if state.fault.is_some() => "reset handed over",
         Kind::Connection(state) if state.first_fin.is_some() => "half-close handed over",

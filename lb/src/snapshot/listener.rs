@@ -12,9 +12,10 @@ use parking_lot::Mutex;
 
 use super::Networks;
 use super::rate::{Exceeded, RateLimits, Rates};
-use crate::balance::Pool;
-use crate::cow_table::Key;
+use crate::balance::{Pool, PoolState};
+use crate::cow_table::{Key, Table};
 use crate::proxy_header::Version;
+use crate::quic::IdTable;
 use crate::record::RatesRecord;
 use crate::stats::{ListenerStats, ListenerTraffic, TcpError};
 use crate::time::Time;
@@ -25,9 +26,11 @@ use crate::tls::{Routes, Termination, TlsInfo};
 #[derive(Clone)]
 pub struct Listener {
     pub state: Arc<ListenerState>,
-    /// The pool for UDP, and for TCP unless there is `sni`.
+    /// The pool for the clients that `sni` does not apply to.
     pub pool: Key<Pool>,
     pub sni: Option<Arc<Routes>>,
+    /// Whether `sni` applies to UDP too.
+    pub quic: bool,
     pub tls: Option<Arc<Termination>>,
     /// Whether to dial from the client's address, and so only backends of its family. Needs
     /// CAP_NET_ADMIN.
@@ -107,6 +110,7 @@ pub struct ListenerState {
     pub(crate) per_client: DashMap<IpAddr, u32>,
     /// This is made when a rate limit first needs it.
     rates: OnceLock<Box<Mutex<Rates>>>,
+    quic_ids: OnceLock<Arc<IdTable>>,
 }
 
 /// Counts a connection against its listener's limits, until it is dropped.
@@ -125,6 +129,7 @@ impl Listener {
             state,
             pool,
             sni: None,
+            quic: false,
             tls: None,
             transparent: false,
             masquerade_backends: Networks::default(),
@@ -183,6 +188,30 @@ impl Listener {
             Some(routes) => routes.get(greeted?.server_name.as_deref()),
             None => Some(self.pool),
         }
+    }
+
+    /// Returns the pool for a new UDP flow, whose client may have sent a name over QUIC.
+    pub(crate) fn udp_pool(&self, server_name: Option<&str>) -> Option<Key<Pool>> {
+        match &self.sni {
+            Some(routes) if self.quic => routes.get(server_name),
+            _ => Some(self.pool),
+        }
+    }
+
+    /// Returns the pool that decides whether a flow from the pool `own` may keep its backend. With
+    /// `quic` that is `own` while it exists, so that a change of routes cuts no connection.
+    pub(crate) fn pool_of_flow<'a>(
+        &self,
+        pools: &'a Table<Pool>,
+        server_name: Option<&str>,
+        own: &Arc<PoolState>,
+    ) -> Option<&'a Arc<Pool>> {
+        let routed = self.udp_pool(server_name).and_then(|key| pools.get(key));
+        if !self.quic {
+            return routed;
+        }
+        let mut all = routed.into_iter().chain(pools.iter().map(|(_, pool)| pool));
+        all.find(|pool| Arc::ptr_eq(pool.state(), own)).or(routed)
     }
 
     /// Counts a new connection, whose client may not be known yet.
@@ -268,7 +297,12 @@ impl ListenerState {
             // The default of four shards per core is too heavy for thousands of listeners.
             per_client: DashMap::with_shard_amount(4),
             rates: OnceLock::new(),
+            quic_ids: OnceLock::new(),
         })
+    }
+
+    pub(crate) fn quic_ids(&self) -> &Arc<IdTable> {
+        self.quic_ids.get_or_init(Arc::default)
     }
 
     /// How many clients the rate limit remembers.

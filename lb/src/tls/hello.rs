@@ -63,10 +63,21 @@ impl HelloReader {
             };
             self.message.extend_from_slice(fragment);
             self.position += 5 + len;
-            if let Some(body) = body_of(&self.message)? {
-                return parse(Cursor(body)).map(Some).ok_or(Invalid::Malformed);
+            if let Some(hello) = Hello::from_message(&self.message)? {
+                return Ok(Some(hello));
             }
         }
+    }
+}
+
+impl Hello {
+    /// Reads a handshake message without its records. Returns `None` while it is incomplete.
+    pub(crate) fn from_message(message: &[u8]) -> Result<Option<Self>, Invalid> {
+        if message.is_empty() {
+            return Ok(None);
+        }
+        let parse = |body| parse(Cursor(body)).ok_or(Invalid::Malformed);
+        body_of(message)?.map(parse).transpose()
     }
 }
 

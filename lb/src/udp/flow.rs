@@ -9,14 +9,16 @@ use super::offered::{self, Offload};
 use super::turn_buffer::{DatagramList, Payload, TurnBuffer};
 use super::{OverflowMeter, header};
 use crate::addr::Protocol;
-use crate::balance::{BackendPermit, Step};
+use crate::balance::{BackendPermit, Pool, Step};
 use crate::context::{Context, DialError, PortShard, TimerHandle};
 use crate::io::{Errno, Fd, Io, Op, Syscalls, Transmit, is_transient};
 use crate::proxy_header::{self, Addresses, Tlvs, Version};
+use crate::quic::{Destination, FlowIds};
 use crate::report::{Phase, Session};
-use crate::snapshot::{DatagramHeader, Listener, Port, ReplyPorts};
+use crate::snapshot::{DatagramHeader, Listener, Port, ReplyPorts, Snapshot};
 use crate::stats::{Direction, DropReason, ListenerTraffic, Traffic};
 use crate::time::Time;
+use crate::tls::TlsInfo;
 
 /// The most datagrams that the kernel takes in one GSO send.
 const MAX_SEGMENTS: usize = 64;
@@ -33,6 +35,8 @@ pub(super) struct FlowKey {
     pub(super) peer: SocketAddr,
     pub(super) local: SocketAddr,
     pub(super) proxied: Option<Addresses>,
+    /// Tells apart the flows of a QUIC client that has several backends. Otherwise it is 0.
+    pub(super) index: u8,
 }
 
 /// The listener and socket through which a flow's replies reach its client.
@@ -97,6 +101,7 @@ pub(super) struct Flow {
     pub(super) offload: Option<Box<Offload>>,
     /// The number of requests after which the flow is offered to the kernel.
     pub(super) offload_after: u32,
+    pub(super) quic: Option<Box<FlowIds>>,
 }
 
 /// The socket and the addresses for one direction's datagrams, as in [`Transmit`].
@@ -178,6 +183,7 @@ impl Flow {
             opened: cx.now,
             offload: None,
             offload_after: offered::MIN_REQUESTS,
+            quic: None,
             path,
             permit,
         };
@@ -189,10 +195,38 @@ impl Flow {
         self.last_active + self.path.listener.udp_idle_timeout
     }
 
+    pub(super) fn server_name(&self) -> Option<&str> {
+        self.quic.as_ref()?.server_name()
+    }
+
+    pub(super) fn has_id(&self, destination: &Destination) -> bool {
+        self.quic.as_ref().is_some_and(|ids| ids.has(destination))
+    }
+
+    /// Returns the flow's connection IDs. If it has had none, it takes this server name.
+    pub(super) fn quic_ids(&mut self, server_name: Option<&str>) -> &mut FlowIds {
+        self.quic.get_or_insert_with(|| {
+            let table = self.path.listener.state.quic_ids().clone();
+            Box::new(FlowIds::new(table, server_name, &self.permit))
+        })
+    }
+
+    /// Takes on the connection IDs of an earlier flow of the client, if the listener reads QUIC.
+    pub(super) fn inherit_ids(&mut self, earlier: Option<&FlowIds>) {
+        let listener = &self.path.listener;
+        let copy = |ids: &FlowIds| ids.copy_for(listener.state.quic_ids().clone(), &self.permit);
+        self.quic = earlier.filter(|_| listener.quic).map(copy).map(Box::new);
+    }
+
+    pub(super) fn pool<'a>(&self, snapshot: &'a Snapshot) -> Option<&'a Arc<Pool>> {
+        let listener = &self.path.listener;
+        listener.pool_of_flow(&snapshot.pools, self.server_name(), &self.permit.pool)
+    }
+
     /// Whether the flow may stay on its backend under the current snapshot.
     pub(super) fn may_stay<I: Io>(&mut self, cx: &Context<I>) -> bool {
         if self.checked_version != cx.snapshot_version {
-            let pool = cx.snapshot.pools.get(self.path.listener.pool);
+            let pool = self.pool(&cx.snapshot);
             if !pool.is_some_and(|pool| pool.keeps_flows_on(self.permit.backend.id)) {
                 return false;
             }
@@ -202,7 +236,7 @@ impl Flow {
     }
 
     pub(super) fn record_failure<I: Io>(&self, cx: &Context<I>, error: Errno) {
-        let pool = cx.snapshot.pools.get(self.path.listener.pool);
+        let pool = self.pool(&cx.snapshot);
         if let (Some(pool), DialError::Backend(cause)) = (pool, error.into()) {
             let port = self.path.key.local.port();
             cx.record_failure(pool, &self.permit, port, Step::Answer, cause);
@@ -294,6 +328,35 @@ impl Flow {
         Ok(())
     }
 
+    /// Sends requests that were received in earlier turns. It stops at an error that says that the
+    /// backend is unreachable.
+    pub(super) fn send_at_once<I: Io>(
+        &mut self,
+        cx: &mut Context<I>,
+        datagrams: &[Box<[u8]>],
+    ) -> Result<(), Errno> {
+        let Route { fd, to, from } = self.route(Direction::ToBackend);
+        for datagram in datagrams {
+            let transmit = Transmit {
+                parts: &[IoSlice::new(&self.header), IoSlice::new(datagram)],
+                segment_len: None,
+                to,
+                from,
+            };
+            let drops = &self.traffic.drops;
+            match cx.io.syscalls().send_datagrams(fd, &transmit) {
+                Ok(()) => self.count_sent(Direction::ToBackend, 1, datagram.len()),
+                Err(Errno::MSGSIZE) => drops[DropReason::TooBig].add(1),
+                Err(error) if is_transient(error) => drops[DropReason::SendOverflow].add(1),
+                Err(_) if cx.io.syscalls().clear_errors(fd) => {
+                    drops[DropReason::Unreachable].add(1)
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
     /// Whether a datagram needs nothing but a plain send on its [`route`](Self::route).
     pub(super) fn may_batch(&self, direction: Direction, now: Time) -> bool {
         match direction {
@@ -349,7 +412,12 @@ impl Flow {
         let target = backend.target(key.local.port());
         let session = Session {
             protocol: Protocol::Udp,
-            tls: None,
+            tls: self.server_name().map(|name| {
+                Box::new(TlsInfo {
+                    server_name: Some(name.into()),
+                    ..TlsInfo::default()
+                })
+            }),
             listener: listener.state.clone(),
             client: key.addresses().source,
             destination: key.addresses().destination,

@@ -4,6 +4,7 @@
 //! meanwhile. So a port is held only for the few flows that began since the last batch.
 
 mod forwarding;
+mod handshakes;
 mod rehashing;
 
 use std::sync::mpsc;
@@ -23,6 +24,7 @@ use crate::handover::{
     Batch, Binding, CANCEL_INTERVAL, DetachedSession, FlowSelection, HeldSlots, MAX_SOCKETS,
 };
 use crate::io::{Fd, Io, Syscalls, Token};
+use crate::quic::FlowIds;
 use crate::record::{FlowRecord, Kind, ProxyInfo, Record, ShardRecord};
 use crate::time::Time;
 
@@ -51,6 +53,12 @@ struct PendingDetach {
     is_all: bool,
     detached_sessions: Vec<DetachedSession>,
     reply: mpsc::Sender<Batch>,
+}
+
+impl FlowHandover {
+    pub(super) fn forwarded_flow(&mut self, key: &FlowKey) -> Option<&mut Flow> {
+        Some(&mut self.forwarded.get_mut(key)?.flow)
+    }
 }
 
 impl Flows {
@@ -125,7 +133,12 @@ impl Flows {
         }
         let is_last = match detach.selection {
             // A flow that changed its backend meanwhile has a new slot.
-            FlowSelection::Held => self.select(ports, FlowSelection::Held).next().is_none(),
+            FlowSelection::Held => {
+                let handshakes = self.pack_handshakes(cx, ports);
+                let has_all = handshakes.len() < MAX_SOCKETS;
+                detach.detached_sessions.extend(handshakes);
+                has_all && self.select(ports, FlowSelection::Held).next().is_none()
+            }
             FlowSelection::Any | FlowSelection::Forwarded => detach.is_all,
         };
         // The send cannot fail, since the receiver is kept until the batch has come.
@@ -155,6 +168,12 @@ impl Flows {
         shard: Option<&PortShard>,
         is_unplaced: bool,
     ) {
+        if let Kind::Datagrams(lengths) = &detached.record.kind {
+            if let Some(shard) = shard {
+                self.adopt_handshake(cx, &detached, lengths, shard);
+            }
+            return;
+        }
         let record = detached.record;
         drop(detached.held_slots);
         let key = key_of(&record);
@@ -194,6 +213,10 @@ impl Flows {
         if !flow.current {
             flow.permit.release();
         }
+        flow.quic = state.quic.filter(|_| flow.path.listener.quic).map(|quic| {
+            let table = flow.path.listener.state.quic_ids().clone();
+            Box::new(FlowIds::resumed(table, &quic, &flow.permit))
+        });
         flow.gro_enabled = state.gro_enabled;
         flow.backend_port = state.backend_port;
         flow.bytes = record.bytes;
@@ -260,6 +283,7 @@ impl Flows {
             is_unplaced: self.handover.rehashing.is_unplaced(&flow.path.key),
             offload_index: flow.detach_offload(cx.now),
             backend_port: flow.backend_port,
+            quic: flow.quic.as_deref().map(FlowIds::record),
         };
         let binding = Binding::of(&flow.path.listener.state, Some(&flow.permit));
         // Removing the flow released its permit, so take another to keep it counted in transit.
@@ -296,6 +320,7 @@ impl Flow {
             is_unplaced: true,
             offload_index: None,
             backend_port: None,
+            quic: None,
         };
         let binding = Binding::of(&self.path.listener.state, Some(&self.permit));
         record_of(self, &binding, None, Kind::Flow(state), now)
@@ -317,6 +342,7 @@ fn record_of(
         shard,
         peer: key.peer,
         local: key.local,
+        flow_index: key.index,
         proxied: is_proxied.then(|| ProxyInfo {
             addresses: key.proxied,
             tlvs: flow.tlvs.clone(),
@@ -333,5 +359,6 @@ fn key_of(record: &Record) -> FlowKey {
         peer: record.peer,
         local: record.local,
         proxied: record.proxied_addresses(),
+        index: record.flow_index,
     }
 }

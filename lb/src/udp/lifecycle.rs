@@ -98,8 +98,10 @@ impl Flows {
         &mut self,
         cx: &mut Context<I>,
         path: ReturnPath,
+        server_name: Option<&str>,
     ) -> Result<u32, DropReason> {
-        let pool = cx.snapshot.pools.get(path.listener.pool);
+        let pool = path.listener.udp_pool(server_name);
+        let pool = pool.and_then(|key| cx.snapshot.pools.get(key));
         let pool = pool.ok_or(DropReason::NoBackend)?.clone();
         let others_must_shed = self.make_room(cx, &path.listener);
         let (socket, permit) = self.dial(cx, &pool, &path)?;
@@ -109,6 +111,42 @@ impl Flows {
             ask_others_to_shed(cx);
         }
         Ok(slot)
+    }
+
+    /// Begins a flow to the permit's backend, and to no other. At a limit it evicts this worker's
+    /// oldest flow, and gives up if that one `must_stay`.
+    pub(super) fn begin_on<I: Io>(
+        &mut self,
+        cx: &mut Context<I>,
+        path: ReturnPath,
+        pool: &Pool,
+        mut permit: BackendPermit,
+        must_stay: impl Fn(&Flow) -> bool,
+    ) -> Result<u32, DropReason> {
+        let listener = &path.listener;
+        if listener.state.stats.flows_active.get() >= listener.udp_max_flows.get()
+            || cx.shared.budget.flow_shortage(1, cx.now).is_some()
+        {
+            let oldest = self.table.oldest(ListenerId::of(&listener.state));
+            let Some(oldest) = oldest.filter(|&slot| !must_stay(self.table.flow(slot))) else {
+                cx.release(permit);
+                return Err(DropReason::QuicFlowLimit);
+            };
+            self.evict(cx, oldest);
+        }
+        match connect(cx, pool, &path, &mut permit) {
+            Ok(socket) => {
+                let flow = Flow::new(cx, path, Fd::of(&socket), permit);
+                Ok(self.insert(cx, flow, socket))
+            }
+            Err(error) => {
+                cx.release(permit);
+                Err(match error {
+                    DialError::Exhausted(_) => DropReason::OutOfResources,
+                    DialError::Backend(_) => DropReason::Unreachable,
+                })
+            }
+        }
     }
 
     /// Counts `error` against the flow's backend, and moves the client and its unsent requests to a
@@ -128,7 +166,7 @@ impl Flows {
         // Send the PROXY header again if the flow stays, since a restarted backend knows nothing of
         // it.
         flow.write_header();
-        let pool = cx.snapshot.pools.get(flow.path.listener.pool)?.clone();
+        let pool = flow.pool(&cx.snapshot)?.clone();
         tried.push(flow.permit.backend.id);
         let has_requests = !flow.pending[Direction::ToBackend].is_empty();
         if !(flow.current || has_requests) || tried.len() > pool.settings.retries.max(1) as usize {
@@ -144,7 +182,7 @@ impl Flows {
     /// flow's slot.
     pub(super) fn reopen<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) -> Option<u32> {
         let flow = self.table.flow(slot);
-        let pool = cx.snapshot.pools.get(flow.path.listener.pool)?.clone();
+        let pool = flow.pool(&cx.snapshot)?.clone();
         let old = &flow.permit;
         let mut permit =
             BackendPermit::resumed(old.pool.clone(), old.backend.clone(), Protocol::Udp);
@@ -166,6 +204,7 @@ impl Flows {
     ) -> u32 {
         let flow = self.table.flow(slot);
         replacement.set_tlvs(flow.tlvs.clone());
+        replacement.inherit_ids(flow.quic.as_deref());
         let requests = std::mem::take(&mut flow.pending[Direction::ToBackend]);
         replacement.pending[Direction::ToBackend] = requests;
         replacement.requests = self.turn_buffer.iter(requests).count() as u32;
@@ -217,8 +256,10 @@ impl Flows {
         flow.path = ReturnPath::at(shard, flow.path.key);
         flow.traffic = flow.path.listener.traffic(cx.worker).clone();
         flow.checked_version = 0;
+        let ids = flow.quic.take();
+        flow.inherit_ids(ids.as_deref());
         let listener = &flow.path.listener;
-        let pool = cx.snapshot.pools.get(listener.pool);
+        let pool = flow.pool(&cx.snapshot);
         let is_member = pool.is_some_and(|pool| pool.member(flow.permit.backend.id).is_some());
         if is_member && flow.header_mode != listener.send_proxy_udp {
             flow.header_mode = listener.send_proxy_udp;

@@ -9,10 +9,12 @@ mod batch;
 mod flow;
 mod handover;
 mod header;
+mod held;
 mod lifecycle;
 mod offered;
 mod offload;
 mod overflow;
+mod quic;
 mod source;
 mod table;
 mod turn_buffer;
@@ -27,6 +29,7 @@ use self::batch::SendBatch;
 use self::flow::{Flow, FlowKey, ReturnPath};
 use self::handover::FlowHandover;
 pub(crate) use self::handover::PortView;
+use self::held::Held;
 pub(crate) use self::overflow::OverflowMeter;
 use self::source::SourceCheck;
 use self::table::{FlowTable, Slot};
@@ -36,6 +39,7 @@ use crate::balance::Step;
 use crate::context::{Context, PortShard, TimerKey};
 use crate::io::{Datagrams, Errno, Io, Op, Syscalls, Token, is_transient};
 use crate::proxy_header::{self, Decoded, Invalid, Tlvs, Version};
+use crate::quic::is_version_negotiation;
 use crate::report::{CloseReason, Session};
 use crate::snapshot::{Exceeded, Listener};
 use crate::stats::{Direction, DropReason};
@@ -48,6 +52,7 @@ pub(crate) struct Flows {
     /// The flows that have datagrams to send at the end of this turn.
     touched: Vec<u32>,
     batch: SendBatch,
+    held: Held,
     handover: FlowHandover,
     sources: SourceCheck,
     /// The flows that have been offered to the kernel. Some may have ended since.
@@ -68,9 +73,15 @@ impl Flows {
             peer: meta.from,
             local,
             proxied: None,
+            index: 0,
         };
         for payload in payloads {
-            if let Err(cause) = self.handle_request(cx, shard, listener, key, payload) {
+            let outcome = if listener.quic {
+                self.handle_quic_request(cx, shard, listener, key, payload)
+            } else {
+                self.handle_request(cx, shard, listener, key, payload)
+            };
+            if let Err(cause) = outcome {
                 listener.traffic(cx.worker).drops[cause].add(1);
             }
         }
@@ -118,10 +129,22 @@ impl Flows {
                 if let Some(port) = &mut flow.backend_port {
                     *port = datagrams.meta.from.port();
                 }
+                let mut is_turned_away = false;
                 for payload in self.turn_buffer.hold(datagrams).1 {
+                    if let Some(ids) = &mut flow.quic {
+                        let reply = self.turn_buffer.bytes(cx.io.buffers(), &payload);
+                        ids.read_reply(reply);
+                        is_turned_away = is_version_negotiation(reply)
+                            && ids.is_empty()
+                            && flow.bytes[Direction::ToClient] == 0;
+                    }
                     self.turn_buffer
                         .push(&mut flow.pending[Direction::ToClient], payload);
                     flow.replies_owed = flow.replies_owed.saturating_sub(1);
+                }
+                // The client will begin again in another version, and this flow has no part in that.
+                if is_turned_away {
+                    self.table.supersede(slot);
                 }
                 self.touch(slot, cx.now);
             }
@@ -258,14 +281,20 @@ impl Flows {
                     found.is_none(),
                     cx.now,
                 )?;
-                self.begin(cx, ReturnPath::at(shard, key))?
+                self.begin(cx, ReturnPath::at(shard, key), None)?
             }
         };
         if let Some(tlvs) = new_tlvs {
             slot = self.send_requests(cx, slot);
             self.table.flow(slot).set_tlvs(tlvs);
         }
+        self.queue_request(cx.now, slot, listener, payload);
+        Ok(())
+    }
 
+    /// Adds a request to those that a flow sends at the end of the turn.
+    #[inline]
+    fn queue_request(&mut self, now: Time, slot: u32, listener: &Listener, payload: Payload) {
         let flow = self.table.flow(slot);
         self.turn_buffer
             .push(&mut flow.pending[Direction::ToBackend], payload);
@@ -277,8 +306,7 @@ impl Flows {
         if limit.is_some_and(|limit| flow.requests >= limit.get()) {
             self.table.supersede(slot);
         }
-        self.touch(slot, cx.now);
-        Ok(())
+        self.touch(slot, now);
     }
 
     /// Returns whether a flow can take its client's next request, and ends it if not.

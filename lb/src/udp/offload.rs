@@ -139,7 +139,8 @@ impl Flow {
         let has_headers = self.header_mode.is_some()
             || listener.accept_proxy_from.contains(self.path.key.peer.ip());
         let is_counted = listener.udp_replies.is_some() || listener.udp_requests.is_some();
-        if has_headers || is_counted || self.backend_port.is_some() || !self.current {
+        let is_read = has_headers || listener.quic;
+        if is_read || is_counted || self.backend_port.is_some() || !self.current {
             return Err(NotOffloaded::PerDatagram);
         }
         Ok(())

@@ -344,6 +344,7 @@ impl<I: Io> Worker<I> {
             self.ports.rearm_accepts(cx.now);
         }
         self.flows.prune_unplaced(cx);
+        self.flows.expire_held(cx);
         self.flows.check_offloaded(cx);
         for endpoints in self.flows.overdue_claims(cx.now) {
             cx.shared.mailboxes[cx.worker].post(Command::EndClaim(endpoints));

@@ -14,9 +14,7 @@ pub(super) fn explain(desired: &Desired, layers: &Layers, report: &mut String) {
     for (name, listener) in &desired.listeners {
         let mut omit = vec!["to"];
         for protocol in [Protocol::Tcp, Protocol::Udp] {
-            if !listener.serves(protocol) {
-                omit.extend(Listener::keys_of(protocol));
-            }
+            omit.extend(listener.keys_lacking(protocol));
         }
         if listener.fallback().is_none() {
             omit.push("pool");

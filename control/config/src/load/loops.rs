@@ -76,7 +76,8 @@ pub(super) fn check(desired: &Desired, owners: &Owners<'_>, layers: &Layers) -> 
 }
 
 fn pools_of(listener: &Listener, protocol: Protocol) -> impl Iterator<Item = &str> {
-    let is_reached = move |pool: &&str| protocol == Protocol::Tcp || *pool == listener.pool;
+    let is_by_name = protocol == Protocol::Tcp || listener.reads_quic();
+    let is_reached = move |pool: &&str| is_by_name || *pool == listener.pool;
     listener.pools().filter(is_reached)
 }
 

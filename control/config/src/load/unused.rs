@@ -130,9 +130,11 @@ pub(super) fn listener(
         (Protocol::Tcp, "a tcp:// address"),
         (Protocol::Udp, "a udp:// address"),
     ] {
-        if !listener.serves(protocol) {
-            ineffective.extend(Listener::keys_of(protocol).iter().map(|&key| (key, lacks)));
-        }
+        let keys = listener.keys_lacking(protocol);
+        ineffective.extend(keys.into_iter().map(|key| (key, lacks)));
+    }
+    if listener.quic && listener.sni.0.is_empty() {
+        ineffective.push(("quic", "`sni`"));
     }
     if listener.accept_proxy_from.is_empty() && listener.sni.0.is_empty() && listener.tls.is_empty()
     {
@@ -147,6 +149,12 @@ pub(super) fn listener(
         ineffective.push(("offload", "mode = \"proxy\""));
     } else if !listener.tls.is_empty() && !listener.serves(Protocol::Udp) {
         ineffective.push(("offload", "a listener that does not terminate TLS"));
+    } else if listener.reads_quic() && !(listener.serves(Protocol::Tcp) && listener.tls.is_empty())
+    {
+        ineffective.push((
+            "offload",
+            "TCP that is passed through, since `quic` reads every datagram",
+        ));
     }
     // The flag `--send-proxy` sets both the listener's key and the pool's. Equal origins are
     // therefore not an override.

@@ -16,7 +16,7 @@ use crate::keys::parse::{
 };
 use crate::keys::section::keys;
 use crate::keys::show::{self, Show};
-use crate::keys::{Result, Value};
+use crate::keys::{Result, Section, Value};
 
 keys! {
     struct Listener {
@@ -29,6 +29,8 @@ keys! {
         pool [Direct]: String = "" => |value: &Value| value.text().map(str::to_owned),
         /// The pool for each TLS server name; `pool` then takes the other names
         sni: Sni = "off" => Sni::read,
+        /// Applies `sni` to the UDP addresses too, by the name in a QUIC client's first packets
+        quic [Udp]: bool = "false" => parse::boolean,
         /// Terminates TLS: off, or a table such as '{ cert = "chain.pem", key = "key.pem" }'
         tls("TABLE"): Vec<Certificate> = "off" => Certificate::read_all,
         /// How traffic is carried: proxy, transparent (from the client's address) or direct_return
@@ -155,6 +157,19 @@ impl Listener {
         let named = self.sni.0.values().filter(|pool| **pool != self.pool);
         let named: BTreeSet<&str> = named.map(String::as_str).collect();
         self.fallback().into_iter().chain(named)
+    }
+
+    /// Whether the listener routes datagrams by `sni`.
+    pub fn reads_quic(&self) -> bool {
+        self.quic && !self.sni.0.is_empty() && self.serves(Protocol::Udp)
+    }
+
+    /// Lists the keys that are for a protocol which the listener does not serve.
+    pub fn keys_lacking(&self, protocol: Protocol) -> Vec<&'static str> {
+        let mut keys = Self::keys_of(protocol);
+        let is_read = |key: &str| key == "handshake_timeout" && self.reads_quic();
+        keys.retain(|key| !self.serves(protocol) && !is_read(key));
+        keys
     }
 
     pub fn serves(&self, protocol: Protocol) -> bool {

@@ -68,6 +68,7 @@ pub(super) fn write(out: &mut Families<'_>, listeners: &[Arc<ListenerView>]) -> 
     {
         family.add(&[listener], view.state.rate_limited_clients() as u64)?;
     }
+    write_quic(out, listeners)?;
     write_offload(out, listeners)?;
     let help = "TCP connections that did not end in an orderly close";
     let mut family = out.family("connection_errors_total", help)?;
@@ -82,6 +83,21 @@ pub(super) fn write(out: &mut Families<'_>, listeners: &[Arc<ListenerView>]) -> 
         family.add_nonzero(&[listener, ("cause", cause.label())], count)?;
     }
     Ok(())
+}
+
+fn write_quic(out: &mut Families<'_>, listeners: &[Arc<ListenerView>]) -> fmt::Result {
+    let mut metric = |name, help, read: fn(&ListenerStats) -> u64| {
+        let mut family = out.family(name, help)?;
+        let views = listeners.iter().filter(|view| view.spec.reads_quic());
+        let mut states = views.map(|view| &view.state);
+        states.try_for_each(|it| family.add(&[("listener", it.name.as_str())], read(&it.stats)))
+    };
+    let help = "UDP flows begun for a known QUIC connection ID at a new address";
+    metric("quic_rebindings_total", help, |s| s.quic_rebindings.get())?;
+    let help = "Datagrams that wait for the rest of a QUIC hello";
+    metric("quic_datagrams_held", help, |s| {
+        s.quic_datagrams_held.get().into()
+    })
 }
 
 /// Writes the metrics of offload, for the listeners that have it or have had it.

@@ -137,6 +137,7 @@ impl Connection {
             shard: None,
             peer: self.peer,
             local: self.local,
+            flow_index: 0,
             proxied: self.proxied.as_deref().cloned(),
             age_us: now.micros_since(self.opened),
             idle_us: now.micros_since(self.relay.last_active),

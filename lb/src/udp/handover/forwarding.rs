@@ -18,7 +18,7 @@ use crate::udp::turn_buffer::Payload;
 /// A flow that has been packed. Its counts start from zero, and its detached session owns its
 /// socket.
 pub(super) struct Forwarded {
-    flow: Flow,
+    pub(super) flow: Flow,
     shard: Option<ShardRecord>,
 }
 

@@ -83,6 +83,7 @@ impl Flows {
             peer,
             local,
             proxied: None,
+            index: 0,
         };
         if self.table.find(&plain).is_some() {
             return Some(datagrams);
