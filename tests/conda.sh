@@ -7,6 +7,14 @@ use_kubernetes() {
     use_conda "helm-$helm" "kubernetes-helm=$helm"
 }
 
+# use_aioquic: names a Python with aioquic in LAB_AIOQUIC. It stays off PATH, where its openssl would
+# hide the system's.
+use_aioquic() {
+    local version=1.3.0
+    (use_conda "aioquic-$version" "aioquic=$version")
+    export LAB_AIOQUIC=${LAB_AIOQUIC:-${XDG_CACHE_HOME:-$HOME/.cache}/ringway/aioquic-$version/bin/python}
+}
+
 # use_conda NAME PACKAGE...: puts programs that Debian lacks on PATH. They come from conda-forge,
 # once, into the user's cache. Without micromamba it installs nothing, and whatever needs them says
 # that they are absent.

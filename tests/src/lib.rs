@@ -14,6 +14,7 @@ mod metrics;
 mod net;
 pub mod peers;
 mod process;
+pub mod quic;
 mod relay;
 mod ringway;
 mod server;

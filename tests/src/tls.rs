@@ -136,7 +136,7 @@ impl<'lab> Ca<'lab> {
         PrivateKeyDer::from_pem_file(self.lab.path(&format!("{stem}.key"))).unwrap()
     }
 
-    fn roots(&self) -> RootCertStore {
+    pub(crate) fn roots(&self) -> RootCertStore {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(self.chain(self.name));
         roots

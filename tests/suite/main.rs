@@ -15,6 +15,7 @@ mod migrating;
 mod modes;
 mod offload;
 mod peers;
+mod quic;
 mod soak;
 
 mod tcp {

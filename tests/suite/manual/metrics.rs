@@ -127,6 +127,10 @@ fn scrape_of_a_file(lab: &Lab) -> String {
             .listener(&secure)
             .pool("agent = 9")
             .checked("kind = 'tcp'"),
+        Service::udp([&backend])
+            .named("quic")
+            .on("127.0.0.4:18000")
+            .listener("sni = { 'site.test' = 'quic' }\nquic = true"),
         Service::tcp([unused()]).named("dead").on("127.0.0.3:18000"),
         Service::tcp(["192.0.2.3"])
             .named("direct")
