@@ -1,10 +1,14 @@
 //! The data plane's targets. Built as a module of `ringway-lb`, whose parsers are private.
 
+use rustls::quic::Version as QuicVersion;
+
 use crate::addr::Protocol;
 use crate::proxy_header::{self, Addresses, MAX_LEN, Tlvs, Version};
+use crate::quic::sample::{crypto_frame, initial};
+use crate::quic::{Destination, InitialReader};
 use crate::record::Record;
-use crate::tls::HelloReader;
 use crate::tls::x509::Certificate;
+use crate::tls::{Hello, HelloReader, Invalid};
 
 #[path = "../lb/src/direct/packet.rs"]
 mod packet;
@@ -95,6 +99,45 @@ pub fn hello(data: &[u8]) {
         };
         assert_eq!(read(&in_records_of(step)), read(&in_records_of(1 << 14)));
     }
+}
+
+/// No way of cutting, ordering or coalescing a hello changes the verdict on it.
+pub fn quic(data: &[u8]) {
+    let Some((&[step, order], data)) = data.split_first_chunk() else {
+        return;
+    };
+    let version = [QuicVersion::V1, QuicVersion::V2][usize::from(order & 1)];
+    let _ = Destination::of(data);
+    let _ = InitialReader::default().read(data);
+
+    // No search finds a valid tag, so the input is also tried as the frames of a sound packet, and
+    // as what is coalesced behind that.
+    let (frames, trailer) = data.split_at(data.len().saturating_sub(step.into()));
+    let datagram = [&initial(version, order.into(), frames), trailer].concat();
+    let mut reader = InitialReader::default();
+    let verdict = reader.read(&datagram);
+    assert_ne!(verdict, Err(Invalid::NotTls));
+    assert_eq!(reader.read(&datagram), verdict);
+
+    let vector = |bytes: &[u8]| [&(bytes.len() as u16).to_be_bytes(), bytes].concat();
+    let fixed = [&[3; 34][..], &[0], &vector(&[0x13, 1]), &[1, 0]].concat();
+    let message = [&[1, 0][..], &vector(&[fixed, vector(data)].concat())].concat();
+    let step = (usize::from(step) + 1).max(message.len() / 16);
+    let mut packets = Vec::from_iter((0..message.len()).step_by(step).map(|start| {
+        let end = message.len().min(start + step + usize::from(order >> 4));
+        initial(
+            version,
+            start as u32,
+            &crypto_frame(start, &message[start..end]),
+        )
+    }));
+    let turn = usize::from(order) % packets.len();
+    packets.rotate_left(turn);
+    let mut reader = InitialReader::default();
+    let datagrams = packets.chunks(usize::from(order >> 1 & 3) + 1);
+    let mut verdicts = datagrams.map(|packets| reader.read(&packets.concat()));
+    let verdict = verdicts.find(|it| *it != Ok(None));
+    assert_eq!(verdict, Some(Hello::from_message(&message)));
 }
 
 pub fn x509(data: &[u8]) {
