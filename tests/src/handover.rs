@@ -32,7 +32,7 @@ pub struct Frame {
 }
 
 impl Frame {
-    /// The message's kind. Sessions are told apart as `connections` and `flows`.
+    /// The message's kind. Sessions are told apart as `connections`, `flows` and `datagrams`.
     pub fn step(&self) -> &str {
         match (
             &self.message,
@@ -40,6 +40,7 @@ impl Frame {
         ) {
             (Value::String(word), _) => word,
             (_, Value::Object(kind)) if kind.contains_key("flow") => "flows",
+            (_, Value::Object(kind)) if kind.contains_key("datagrams") => "datagrams",
             (_, Value::Object(_)) => "connections",
             (other, _) => other.as_object().unwrap().keys().next().unwrap(),
         }

@@ -1,6 +1,6 @@
 //! Keeping a connection's backend through a change of its address, a reload or an upgrade.
 
-use ringway_tests::handover::Tap;
+use ringway_tests::handover::{Frame, Tap, Wire};
 use ringway_tests::quic::Version::{V1, V2};
 use ringway_tests::quic::{hello, short};
 use ringway_tests::*;
@@ -201,4 +201,58 @@ fn an_upgrade_keeps_flows_ids_and_half_a_hello(lab: &Lab) {
     }
     site.expect_silence();
     drop(new);
+}
+
+#[apply(both_engines)]
+fn a_failed_upgrade_gives_back_the_ids_and_half_a_hello(lab: &Lab) {
+    let site = Site::new();
+    let old = lab.start(site.config("handshake_timeout = '1m'"));
+    connect(&client(), API, &site.api[0], b"id");
+    let (slow, hello, id) = (client(), hello(WEB), random_id());
+    let parts = [0..40, 40..hello.len()].map(|it| V1.initial(&id, it.start, &hello[it]));
+    let (mut tap, mut new) = Tap::start(lab, lab.successor());
+    let flows = tap.hold_at("flows");
+    new.kill();
+    drop((flows, tap));
+    old.expect_metric("ringway_udp_flows_active", 1);
+    pass(&client(), &short(b"id"), &site.api[0]);
+
+    slow.send(FRONT, &parts[0]);
+    old.expect_metric("ringway_quic_datagrams_held", 1);
+    let (mut tap, mut new) = Tap::start(lab, lab.successor());
+    let held = tap.hold_at("datagrams");
+    assert_eq!(held.bytes, parts[0]);
+    new.kill();
+    drop(tap);
+    old.expect_metric("ringway_quic_datagrams_held", 1);
+    slow.send(FRONT, &parts[1]);
+    for part in &parts {
+        site.web.expect(part);
+    }
+}
+
+#[apply(one_engine)]
+fn a_successor_of_an_earlier_revision_is_sent_no_held_datagrams(lab: &Lab) {
+    let site = Site::new();
+    let mut old = lab.start(site.config("handshake_timeout = '1m'"));
+    client().send(FRONT, V1.zero_rtt(&random_id()));
+    old.expect_metric("ringway_quic_datagrams_held", 1);
+    let wire = Wire::to_ringway(lab);
+    wire.send_line(&json!({"takeover": {"formats": [1], "revision": 3, "release": "0.1.0"}}));
+    assert_eq!(wire.receive_line(), json!({"Ok": null}));
+    while let Some(frame) = wire.receive() {
+        let answer = match frame.step() {
+            "datagrams" => panic!("revision 3 cannot read {}", frame.message),
+            "terms" | "sockets" => continue,
+            "memory" => "ready",
+            _ => "taken",
+        };
+        let answer = Frame {
+            message: json!(answer),
+            descriptors: Vec::new(),
+            bytes: Vec::new(),
+        };
+        wire.send(&answer).unwrap();
+    }
+    old.finish().success();
 }
