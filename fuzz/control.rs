@@ -15,6 +15,7 @@ use crate::views::Views;
 const TARGETS: &[(&str, fn(&[u8]))] = &[
     ("proxy", lb::proxy),
     ("hello", lb::hello),
+    ("records", lb::records),
     ("x509", lb::x509),
     ("packet", lb::packet),
     ("address", address),

@@ -1,10 +1,13 @@
 //! The data plane's targets. Built as a module of `ringway-lb`, whose parsers are private.
 
+use rustls::crypto::aws_lc_rs::cipher_suite::*;
+
 use crate::addr::Protocol;
 use crate::proxy_header::{self, Addresses, MAX_LEN, Tlvs, Version};
-use crate::record::Record;
-use crate::tls::HelloReader;
+use crate::record::{CodecRecord, KeyRecord, Record, RecordLayerRecord};
+use crate::side::Side;
 use crate::tls::x509::Certificate;
+use crate::tls::{Codec, Decrypted, HelloReader, Sealer};
 
 #[path = "../lb/src/direct/packet.rs"]
 mod packet;
@@ -95,6 +98,58 @@ pub fn hello(data: &[u8]) {
         };
         assert_eq!(read(&in_records_of(step)), read(&in_records_of(1 << 14)));
     }
+}
+
+/// Neither segments nor moves change what a connection that has moved decrypts.
+pub fn records(data: &[u8]) {
+    let [choice, step, ref data @ ..] = *data else {
+        return;
+    };
+    let suites = [
+        (TLS13_AES_128_GCM_SHA256, 32),
+        (TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256, 28),
+    ];
+    let (suite, secret_len) = suites[usize::from(choice & 1)];
+    let peer = Side::BOTH[usize::from(choice >> 1 & 1)];
+    let key = || KeyRecord {
+        secret: vec![1; secret_len].into(),
+        sequence: u64::from(choice),
+    };
+    // No input would decrypt by chance, so its parts are encrypted. The input itself follows them.
+    let mut sealer = Sealer::new(suite, key()).unwrap();
+    let parts = data
+        .split(|&byte| byte == 0xff)
+        .filter_map(<[u8]>::split_first);
+    let sealed = parts.flat_map(|(&typ, body)| sealer.seal(typ.into(), body).unwrap());
+    let wire = Vec::from_iter(sealed.chain(data.iter().copied()));
+    let read = |step: usize| {
+        let layer = RecordLayerRecord {
+            cipher_suite: suite.suite().into(),
+            send: key(),
+            receive: key(),
+            message: Vec::new(),
+            to_skip: 0,
+            owes_key_update: false,
+        };
+        let record = CodecRecord {
+            layer,
+            undecrypted: 0,
+            has_closed: false,
+            peer_has_closed: false,
+        };
+        let mut packed = (record, Vec::new());
+        let mut out = Decrypted::default();
+        for segment in wire.clone().chunks_mut(step) {
+            let mut codec = Codec::unpack(peer, packed.0, &mut packed.1).unwrap();
+            if codec.open(segment, &mut out).is_err() {
+                break;
+            }
+            packed = codec.pack(&mut Vec::new()).unwrap();
+        }
+        out.plain
+    };
+    // A move forgets how many records without data have come, so the cut stream may get further.
+    assert!(read(usize::from(step) + 1).starts_with(&read(usize::MAX)));
 }
 
 pub fn x509(data: &[u8]) {

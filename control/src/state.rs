@@ -8,6 +8,7 @@ use std::time::{Instant, SystemTime};
 use parking_lot::Mutex;
 use ringway_kube::sync_status::SyncStatus;
 use ringway_lb::DataPlane;
+use ringway_lb::stats::Counts;
 
 use crate::announce::Announcer;
 use crate::dnat_counts::DnatCounts;
@@ -34,6 +35,8 @@ pub(crate) struct ProcessState {
     pub(crate) healthz: ProbeCounters,
     pub(crate) livez: ProbeCounters,
     pub(crate) reloads: Mutex<Reloads>,
+    /// What earlier processes have counted, in the metrics of the process as a whole.
+    pub(crate) inherited_counts: Mutex<Counts>,
 }
 
 impl ProcessState {

@@ -113,8 +113,9 @@ impl From<u64> for Owner {
 }
 
 impl Counted {
-    pub(crate) fn new(listener: &Arc<ListenerState>) -> Self {
-        listener.stats.offloaded.add(1);
+    /// A session that `was_carried` before a handover is in the total already.
+    pub(crate) fn new(listener: &Arc<ListenerState>, was_carried: bool) -> Self {
+        listener.stats.offloaded.add(u64::from(!was_carried));
         listener.stats.offloaded_active.raise();
         Self(listener.clone())
     }

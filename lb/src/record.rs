@@ -4,11 +4,17 @@
 //! with a default, and none may change its name on the wire or its meaning. Times are spans of
 //! microseconds, since two containers need not share a clock.
 
+mod tls;
+
 use std::collections::HashSet;
 use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
+pub use self::tls::Secret;
+pub(crate) use self::tls::{
+    CodecRecord, KeyRecord, NegotiatedRecord, RecordLayerRecord, TlsRecord,
+};
 use crate::addr::{Host, ListenAddress, Protocol};
 use crate::proxy_header::{Addresses, Tlvs};
 use crate::side::Side;
@@ -96,6 +102,9 @@ pub struct ConnectionRecord {
     /// This is present if the kernel carries the connection, or yet may.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) offload: Option<OffloadRecord>,
+    /// This is present if we speak TLS on either leg.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) tls: Option<Box<TlsRecord>>,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -106,6 +115,9 @@ pub(crate) struct OffloadRecord {
     pub(crate) added: u32,
     /// The connection's place in the offload table, once it has been offered.
     pub(crate) index: Option<u32>,
+    /// Whether the connection has been counted as offloaded.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) was_carried: bool,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
@@ -142,6 +154,9 @@ pub struct FlowRecord {
     /// The flow's place in the offload table, once it has been offered.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) offload_index: Option<u32>,
+    /// Whether the flow has been counted as offloaded.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) was_carried: bool,
     /// Where requests go, if the flow's socket is connected to the backend's host and not to a port.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) backend_port: Option<u16>,
@@ -209,6 +224,17 @@ impl Record {
 
     pub fn is_flow(&self) -> bool {
         matches!(self.kind, Kind::Flow(_))
+    }
+
+    pub fn has_tls(&self) -> bool {
+        self.tls().is_some()
+    }
+
+    pub(crate) fn tls(&self) -> Option<&TlsRecord> {
+        match &self.kind {
+            Kind::Connection(connection) => connection.tls.as_deref(),
+            _ => None,
+        }
     }
 
     /// The addresses that a PROXY header gave, if any.

@@ -3,11 +3,15 @@
 //! What changes per read or datagram is kept per worker, in [`Traffic`]. What changes when a
 //! connection opens or closes is shared.
 
+mod inherit;
+
 use std::ops::Index;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
+
+pub use self::inherit::{Count, Counters, Counts, Visitor};
 
 /// An enum that indexes counters, with the label that each variant has in metrics and logs.
 macro_rules! labels {
@@ -250,6 +254,8 @@ pub struct PerWorker<T> {
     /// The counters of DSR: one `T` for each queue of the TUN device, and a last one for the
     /// nftables fast path.
     direct: OnceLock<Box<[T]>>,
+    /// What earlier processes have counted.
+    inherited: OnceLock<Box<T>>,
 }
 
 /// A count with any number of writers.
@@ -328,6 +334,7 @@ impl<T: Default> PerWorker<T> {
         let workers = self.workers.iter().filter_map(OnceLock::get);
         let direct = self.direct.get().into_iter().flatten();
         let shards = workers.map(Arc::as_ref).chain(direct);
+        let shards = shards.chain(self.inherited.get().map(Box::as_ref));
         shards.map(|shard| count(shard).get()).sum()
     }
 
@@ -348,6 +355,7 @@ impl<T: Default> PerWorker<T> {
         Self {
             workers: (0..workers).map(|_| OnceLock::new()).collect(),
             direct: OnceLock::new(),
+            inherited: OnceLock::new(),
         }
     }
 }

@@ -132,12 +132,23 @@ pub struct Tap {
 
 impl Tap {
     pub fn start<'lab>(lab: &'lab Lab, successor: Launch<'lab>) -> (Self, Ringway<'lab>) {
+        Self::start_with(lab, successor, |_| {})
+    }
+
+    /// Does as [`Self::start`], and lets `edit` change the successor's request.
+    pub fn start_with<'lab>(
+        lab: &'lab Lab,
+        successor: Launch<'lab>,
+        edit: impl FnOnce(&mut Value),
+    ) -> (Self, Ringway<'lab>) {
         let _ = std::fs::remove_file(lab.path("tap.sock"));
         let listener = UnixListener::bind(lab.path("tap.sock")).unwrap();
         let ringway = successor.args("--admin-socket tap.sock").spawn();
         let new = Wire::accept(&listener);
         let old = Wire::to_ringway(lab);
-        old.send_line(&new.receive_line());
+        let mut request = new.receive_line();
+        edit(&mut request["takeover"]);
+        old.send_line(&request);
         new.send_line(&old.receive_line());
         let [mut from, mut to] = [&new, &old].map(|wire| wire.0.try_clone().unwrap());
         thread::spawn(move || io::copy(&mut from, &mut to));
@@ -160,6 +171,13 @@ impl Tap {
     pub fn pass(&mut self, frame: Frame) {
         self.new.send(&frame).unwrap();
         self.passed.push(frame.message);
+    }
+
+    /// Passes on all the remaining offers.
+    #[track_caller]
+    pub fn finish(&mut self) {
+        let end = self.hold_at("end");
+        self.pass(end);
     }
 
     /// Whether an offer that was passed on had the session of this client.

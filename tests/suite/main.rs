@@ -83,12 +83,14 @@ mod admin {
 
 mod upgrading {
     mod command;
+    mod counters;
     mod failing;
     mod format;
     mod moving;
     mod scale;
     mod stalled;
     mod state;
+    mod tls;
 }
 
 mod process {

@@ -10,15 +10,20 @@
 //! BalancerState, flows in batches ──>   relays their replies, while we forward their requests
 //! Ports, in batches               ──>   takes their clients; neither process reads a moving batch
 //! forwarded requests              ──>
+//! Counts                          ──>   adds them to its counters
 //! Commit                          ──>   serves all its ports, and HTTP and admin
 //! connections that were late      ──>
+//! Counts                          ──>
 //! End                             ──>
 //! ```
 //!
 //! From `Host` on, the successor acknowledges each step. If it does not, the predecessor takes back
 //! everything but the connections that were acknowledged. `protocol::framing` makes sure that the
-//! two agree on which those are. Connections that cannot move are counted in a `ledger`.
+//! two agree on which those are. That matters most for TLS: the successor encrypts nothing before
+//! its acknowledgement has been written, and the predecessor nothing unless it is sure that none
+//! was. Connections that cannot move are counted in a `ledger`.
 
+mod counts;
 mod ledger;
 mod receive;
 mod resolve;
@@ -42,6 +47,7 @@ use crate::fds::{ControlSockets, InheritedFds};
 use crate::lifecycle::{Lifecycle, Phase};
 use crate::modes::Modes;
 use crate::protocol::handover::Session;
+use crate::state::ProcessState;
 use crate::views::SharedViews;
 
 #[cfg(fuzzing)]
@@ -49,6 +55,7 @@ pub(crate) use self::resolve::SessionResolver;
 
 /// The parts of the process that a handover moves or pauses, on either side.
 pub(crate) struct Handover {
+    state: Arc<ProcessState>,
     plane: Arc<DataPlane>,
     lifecycle: Lifecycle,
     views: SharedViews,
@@ -61,14 +68,9 @@ pub(crate) struct Handover {
 }
 
 impl Handover {
-    pub(crate) fn new(
-        plane: Arc<DataPlane>,
-        lifecycle: Lifecycle,
-        views: SharedViews,
-        modes: Arc<Modes>,
-        announcer: Arc<Announcer>,
-        inherited_fds: Arc<InheritedFds>,
-    ) -> Self {
+    pub(crate) fn new(state: Arc<ProcessState>, inherited_fds: Arc<InheritedFds>) -> Self {
+        let (plane, views) = (state.plane.clone(), state.views.clone());
+        let lifecycle = state.lifecycle.clone();
         Self {
             control_sockets: Arc::new(ControlSockets::new(lifecycle.clone())),
             stale_successors: Arc::new(StaleSuccessors::new(plane.clone())),
@@ -76,9 +78,10 @@ impl Handover {
             plane,
             lifecycle,
             views,
-            modes,
-            announcer,
+            modes: state.modes.clone(),
+            announcer: state.announcer.clone(),
             inherited_fds,
+            state,
         }
     }
 

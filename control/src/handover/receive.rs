@@ -16,7 +16,7 @@ use ringway_lb::{ListenAddress, Time};
 use tracing::info;
 
 use super::resolve::SessionResolver;
-use super::{Handover, TakeoverRequest, Transferred};
+use super::{Handover, TakeoverRequest, Transferred, counts};
 use crate::error::CommandError;
 use crate::protocol::admin::{AdminRequest, ReplyStatus};
 use crate::protocol::framing::{Frame, FramedSocket, is_hang_up, protocol_error};
@@ -220,6 +220,10 @@ impl Receiver {
                     self.acknowledge()?;
                     let addresses = addresses.into_iter().map(ListenAddress::from);
                     parts.plane.resume_ports(&Vec::from_iter(addresses));
+                }
+                SenderMsg::Counts(gains) => {
+                    counts::inherit(&parts.state, &gains);
+                    self.acknowledge()?;
                 }
                 SenderMsg::Commit { connections } => {
                     parts.ledgers.read();

@@ -64,7 +64,12 @@ impl SessionResolver {
                 record,
             })
         };
-        sessions.into_iter().map(unpack).collect()
+        let sessions: io::Result<Vec<_>> = sessions.into_iter().map(unpack).collect();
+        let sessions = sessions?;
+        if !sessions.iter().all(DetachedSession::has_usable_tls) {
+            return Err(protocol_error("TLS keys of an unknown kind"));
+        }
+        Ok(sessions)
     }
 
     pub(super) fn limit(&mut self, views: &Views, name: &LimitName) -> Limit {

@@ -8,13 +8,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
+use ringway_config::certs::tickets;
 use ringway_lb::handover::{
-    BalancerState, DetachedSession, FlowSelection, HeldSlots, MAX_SOCKETS, Record,
+    BalancerState, ConnectionSelection, DetachedSession, FlowSelection, HeldSlots, MAX_SOCKETS,
+    Record,
 };
 use ringway_lb::{ListenAddress, Protocol, Time};
 use rustix::event::{EventfdFlags, eventfd};
 use tokio::runtime::Handle;
 
+use super::counts::SentCounts;
 use super::ledger::{self, Ledger};
 use super::workers::Workers;
 use super::{Handover, Transferred};
@@ -53,6 +56,7 @@ struct Sender {
     ledger: Option<Ledger>,
     /// By pool, the affinity entries that the successor has been sent.
     sent_affinity: HashMap<String, HashSet<(IpAddr, SocketAddr)>>,
+    sent_counts: SentCounts,
     /// How many flows of the current batch the successor has no listener for.
     unserved: usize,
     /// The sessions that the workers have given up, and that the successor has not acknowledged.
@@ -122,6 +126,7 @@ impl TakeoverRequest {
             revision: self.hello.revision,
             ledger: None,
             sent_affinity: HashMap::new(),
+            sent_counts: SentCounts::default(),
             unserved: 0,
             detached: Vec::new(),
             unacknowledged: 0,
@@ -202,7 +207,11 @@ impl Sender {
         {
             self.send(&SenderMsg::Sockets(kinds.to_vec()), descriptors)?;
         }
-        self.send(&SenderMsg::ControlState(payload.control_state), &[])
+        let mut control_state = payload.control_state;
+        if self.revision >= 4 {
+            control_state.ticket_keys = tickets::keys();
+        }
+        self.send(&SenderMsg::ControlState(control_state), &[])
     }
 
     fn transfer(&mut self, ports: &[ListenAddress]) -> io::Result<()> {
@@ -217,6 +226,8 @@ impl Sender {
         let failing = Vec::from_iter(host_state.failures().keys().map(|&part| part.to_owned()));
         let lock = host_state.lock();
         let lock = Vec::from_iter(lock.iter().map(AsFd::as_fd));
+        // The successor replaces our nftables tables, and with them what they have counted.
+        parts.state.collect_counts();
         self.exchange(&SenderMsg::Host { failing }, &lock)?;
         self.send_connections(false)?;
         self.send_balancer_state()?;
@@ -242,6 +253,7 @@ impl Sender {
             self.send_flows(FlowSelection::Forwarded)?;
         }
         self.send_balancer_state()?;
+        self.send_counts()?;
         self.update_ledger()?;
         let connections = plane.connections() as u32;
         self.transferred.ports = true;
@@ -254,22 +266,28 @@ impl Sender {
             thread::sleep(Duration::from_millis(10));
             // `Wait` also detects quickly that the successor, which now has the ports, has died.
             if last_message.elapsed() > Duration::from_millis(100) {
+                self.send_counts()?;
                 self.update_ledger()?;
                 self.exchange(&SenderMsg::Wait, &[])?;
                 last_message = Instant::now();
             }
         }
+        self.send_counts()?;
         self.update_ledger()?;
         self.exchange(&SenderMsg::End, &[])
     }
 
     /// Sends each worker's connections. Returns how many are not ready to move yet.
     fn send_connections(&mut self, with_queued: bool) -> io::Result<usize> {
+        let selection = ConnectionSelection {
+            with_queued,
+            with_tls: self.revision >= 4,
+        };
         let mut unready = 0;
         let workers = self.parts.plane.workers().len();
         for worker in 0..workers {
             loop {
-                let answer = self.parts.plane.release_connections(worker, with_queued);
+                let answer = self.parts.plane.release_connections(worker, selection);
                 let batch = self.workers.wait_for_batch(answer)?;
                 unready += batch.unready;
                 self.detached = batch.detached_sessions;
@@ -346,6 +364,14 @@ impl Sender {
             }
         }
         Ok(())
+    }
+
+    fn send_counts(&mut self) -> io::Result<()> {
+        if self.revision < 4 {
+            return Ok(());
+        }
+        let gains = self.sent_counts.gains(&self.parts.state);
+        self.exchange(&SenderMsg::Counts(gains), &[])
     }
 
     fn update_ledger(&mut self) -> io::Result<()> {
@@ -456,11 +482,20 @@ impl Sender {
         let _ = rustix::io::write(revocation, &1_u64.to_ne_bytes());
         self.socket.stop_reading();
         // Up to two replies may have arrived meanwhile: an acknowledgement, and then a refusal.
-        for _ in 0..2 {
-            match self.wait_ack() {
-                Err(late) if is_hang_up(&error) => error = late,
-                _ => {}
+        // The end of the stream follows them.
+        let is_garbled = |error: &io::Error| error.kind() == io::ErrorKind::InvalidData;
+        let mut has_garbled = is_garbled(&error);
+        let mut has_ended = false;
+        for _ in 0..3 {
+            let Err(late) = self.wait_ack() else { continue };
+            has_garbled |= is_garbled(&late);
+            has_ended |= is_hang_up(&late);
+            if is_hang_up(&error) {
+                error = late;
             }
+        }
+        if has_garbled || !has_ended {
+            self.give_up_sent_tls();
         }
         self.parts.plane.adopt(std::mem::take(&mut self.detached));
         self.workers.recover();
@@ -471,5 +506,13 @@ impl Sender {
         } else {
             Err(error)
         }
+    }
+
+    /// Leaves the successor the TLS connections that it was sent, when we cannot tell whether it
+    /// has acknowledged them. If both went on, two records would be encrypted under one nonce.
+    fn give_up_sent_tls(&mut self) {
+        let first = self.detached.len() - self.unacknowledged;
+        let sent = self.detached.extract_if(first.., |it| it.record.has_tls());
+        self.transferred.count(&Vec::from_iter(sent));
     }
 }

@@ -6,7 +6,9 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
+use ringway_config::certs::tickets::TicketKey;
 use ringway_lb::handover::{Address, BackendRecord, BalancerState, RatesRecord, Record};
+use ringway_lb::stats::Counts;
 use serde::{Deserialize, Serialize};
 
 use crate::choices::PoolChoices;
@@ -18,7 +20,8 @@ pub(crate) const VERSION: u32 = 1;
 /// 1. [`SenderMsg::Ports`], [`ReceiverMsg::Unserved`], ledgers, and records of forwarded requests.
 /// 2. [`Header::offload_table`], and sessions that the kernel carries.
 /// 3. [`SenderMsg::Rates`].
-pub(crate) const REVISION: u32 = 3;
+/// 4. Connections with TLS, [`ControlState::ticket_keys`] and [`SenderMsg::Counts`].
+pub(crate) const REVISION: u32 = 4;
 
 /// The successor's request to take over, sent on the admin socket.
 #[derive(Deserialize, Serialize)]
@@ -62,6 +65,8 @@ pub(crate) enum SenderMsg<R = Record> {
         addresses: Vec<Address>,
         connections: u32,
     },
+    /// What each counter has gained since the last such message, by the counter's owner.
+    Counts(BTreeMap<String, Counts>),
     /// The successor serves from here on. Up to `connections` more may still be sent, so it must
     /// keep descriptors free for them.
     Commit {
@@ -171,6 +176,8 @@ pub(crate) struct ControlState {
     pub(crate) announced: Vec<IpAddr>,
     pub(crate) pools: BTreeMap<String, SavedPool>,
     pub(crate) names: Vec<SavedName>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) ticket_keys: Vec<TicketKey>,
 }
 
 #[derive(Deserialize, Serialize)]

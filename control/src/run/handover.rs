@@ -2,6 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
+use ringway_config::certs::tickets;
 use ringway_config::text::format_duration;
 use ringway_host::blocking::BlockingPool;
 use tokio::runtime::Handle;
@@ -32,6 +33,7 @@ impl Process {
         let memory = predecessor.receive_fds(&self.handover)?.unwrap_or_default();
         state.lifecycle.set_drained(memory.is_drained);
         state.announcer.inherit(&memory.announced);
+        tickets::inherit(memory.ticket_keys);
         if memory.was_transparent {
             state.modes.allow_transparency();
         }

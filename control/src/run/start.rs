@@ -83,14 +83,6 @@ impl Process {
             inherited_fds.clone(),
             probes,
         );
-        let handover = Handover::new(
-            plane.clone(),
-            lifecycle.clone(),
-            views.clone(),
-            modes.clone(),
-            announcer.clone(),
-            inherited_fds,
-        );
         let state = ProcessState {
             state_file: StateFile::new(
                 settings.state_file.clone(),
@@ -111,10 +103,12 @@ impl Process {
             healthz: Default::default(),
             livez: Default::default(),
             reloads: Default::default(),
+            inherited_counts: Default::default(),
         };
+        let state = Arc::new(state);
         let process = Self {
-            state: Arc::new(state),
-            handover: Arc::new(handover),
+            handover: Arc::new(Handover::new(state.clone(), inherited_fds)),
+            state,
             progress,
             reconciler: reconciler.into(),
             settings: settings.clone().into(),

@@ -10,7 +10,7 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use super::placement::Endpoints;
 use crate::addr::Protocol;
-use crate::handover::{Batch, FlowSelection, Incoming, Limit};
+use crate::handover::{Batch, ConnectionSelection, FlowSelection, Incoming, Limit};
 use crate::io::Fd;
 use crate::listen::ListenSocket;
 use crate::report::{Filter, Killed, Session};
@@ -69,7 +69,7 @@ pub(crate) enum Command {
     },
     Resume,
     ReleaseConnections {
-        with_queued: bool,
+        selection: ConnectionSelection,
         reply: mpsc::Sender<Batch>,
     },
     ReleaseFlows {

@@ -14,9 +14,11 @@ pub use self::limit::Limit;
 use crate::balance::{Backend, BackendPermit, PoolState};
 use crate::io::Fd;
 pub use crate::record::{
-    Address, AffinityEntry, BackendRecord, BalancerState, Kind, RatesRecord, Record,
+    Address, AffinityEntry, BackendRecord, BalancerState, Kind, RatesRecord, Record, Secret,
 };
+use crate::side::Side;
 use crate::snapshot::{Admission, ListenerState};
+use crate::tls::Codec;
 
 /// The most sockets in one [`Batch`]. Linux passes 253 in a message.
 pub const MAX_SOCKETS: usize = 250;
@@ -31,7 +33,8 @@ pub struct DetachedSession<S = OwnedFd> {
     pub record: Record,
     /// The client's socket and then the backend's, as far as the session has them.
     pub sockets: Vec<S>,
-    /// What has yet to be written to the client, and to the backend.
+    /// What has yet to be written to the client, and to the backend. With TLS, each may end with the
+    /// start of a record from the other.
     pub unsent: [Vec<u8>; 2],
     pub binding: Binding,
     pub held_slots: HeldSlots,
@@ -50,6 +53,15 @@ pub struct HeldSlots {
     pub(crate) _admission: Option<Admission>,
     pub(crate) _permit: Option<BackendPermit>,
     pub(crate) is_forwarded: bool,
+}
+
+/// Which of a worker's connections a [`Batch`] may have, beside plain ones that have a backend.
+#[derive(Clone, Copy)]
+pub struct ConnectionSelection {
+    /// Clients that wait in a queue. Only a process that accepts clients can take them.
+    pub with_queued: bool,
+    /// Connections on which we speak TLS.
+    pub with_tls: bool,
 }
 
 /// Which of a worker's flows a [`Batch`] is taken from.
@@ -71,7 +83,7 @@ pub struct Batch {
     /// Whether the worker has now scanned all its sessions. The next batch starts from the first
     /// again.
     pub is_last: bool,
-    /// How many connections were skipped that can be detached later, once they have a backend.
+    /// How many connections were skipped that can be detached later, such as after a handshake.
     pub unready: usize,
 }
 
@@ -88,6 +100,20 @@ impl DetachedSession {
     /// the session is adopted again, or the last [`FlowSelection::Forwarded`] batch has been taken.
     pub fn is_forwarded(&self) -> bool {
         self.held_slots.is_forwarded
+    }
+}
+
+impl<S> DetachedSession<S> {
+    /// Whether this release can go on with the session's TLS, if it has any.
+    pub fn has_usable_tls(&self) -> bool {
+        Side::BOTH.into_iter().all(|side| {
+            let onward = &self.unsent[side.other() as usize];
+            let leg = self
+                .record
+                .tls()
+                .and_then(|tls| tls.legs[side as usize].as_ref());
+            leg.is_none_or(|leg| Codec::can_unpack(side, leg, onward))
+        })
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::DataPlane;
 use crate::addr::{ListenAddress, Protocol};
 use crate::context::Command;
-use crate::handover::{Batch, DetachedSession, FlowSelection, Limit};
+use crate::handover::{Batch, ConnectionSelection, DetachedSession, FlowSelection, Limit};
 
 impl DataPlane {
     /// Stops reading all ports of this protocol, including ones added later. The channel closes once
@@ -69,9 +69,13 @@ impl DataPlane {
     }
 
     /// Detaches the next batch of a worker's connections. Only one thread may call this at a time.
-    pub fn release_connections(&self, worker: usize, with_queued: bool) -> mpsc::Receiver<Batch> {
+    pub fn release_connections(
+        &self,
+        worker: usize,
+        selection: ConnectionSelection,
+    ) -> mpsc::Receiver<Batch> {
         self.release(worker, |reply| Command::ReleaseConnections {
-            with_queued,
+            selection,
             reply,
         })
     }

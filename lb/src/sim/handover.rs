@@ -7,7 +7,7 @@ use fastrand::Rng;
 use super::kernel::Kernel;
 use crate::addr::Protocol;
 use crate::context::{Command, Shared};
-use crate::handover::{Batch, DetachedSession, FlowSelection};
+use crate::handover::{Batch, ConnectionSelection, DetachedSession, FlowSelection};
 use crate::record::Kind;
 
 /// The control plane's side, one step at a time.
@@ -32,13 +32,16 @@ impl Driver {
         }
         if rng.u8(..3) > 0 {
             let (reply, batches) = mpsc::channel();
-            let with_queued = rng.bool();
+            let selection = ConnectionSelection {
+                with_queued: rng.bool(),
+                with_tls: true,
+            };
             let mailbox = &shared.mailboxes[rng.usize(..shared.mailboxes.len())];
             mailbox.post(if rng.u8(..4) == 0 {
                 let selection = FlowSelection::Any;
                 Command::ReleaseFlows { selection, reply }
             } else {
-                Command::ReleaseConnections { with_queued, reply }
+                Command::ReleaseConnections { selection, reply }
             });
             *self = Self::Batch(batches);
             return;

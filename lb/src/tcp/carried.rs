@@ -32,7 +32,7 @@ pub(super) struct Carried {
 }
 
 impl Carried {
-    pub(super) fn new(entry: Entry, header_len: u32, relay: &Relay, listener: &Listener) -> Self {
+    pub(super) fn new(entry: Entry, header_len: u32, relay: &Relay, counted: Counted) -> Self {
         for (side, fd) in relay.sockets().into_iter().enumerate() {
             socket::silence(fd.as_fd());
             if entry.is_held(side) {
@@ -44,7 +44,7 @@ impl Carried {
             header_len,
             next_check: Time::default(),
             probed_since: [None; 2],
-            _counted: Counted::new(&listener.state),
+            _counted: counted,
         }
     }
 

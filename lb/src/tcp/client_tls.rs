@@ -31,12 +31,9 @@ enum State {
 
 impl ClientTls {
     /// Makes the finished state, for a client whose hello another process has read.
-    pub(super) fn done(server_name: Option<Box<str>>) -> Self {
+    pub(super) fn done(info: TlsInfo) -> Self {
         Self {
-            info: TlsInfo {
-                server_name,
-                ..TlsInfo::default()
-            },
+            info,
             queue_entry: QueueEntry::default(),
             state: State::Done,
         }

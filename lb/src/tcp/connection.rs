@@ -468,7 +468,7 @@ impl Connection {
         let client_tls = self.client_tls.as_ref();
         let mut info = client_tls.map(|tls| Box::new(tls.info.clone()));
         if let Some(error) = self.relay.tls_error() {
-            info.get_or_insert_default().error = Some(error.to_string().into());
+            info.get_or_insert_default().error = Some(error.into());
         }
         info
     }

@@ -9,7 +9,7 @@ use super::Connections;
 use super::connection::{Connection, Readiness};
 use crate::balance::{Backend, OnLoss, Pool};
 use crate::context::{Context, PortShard};
-use crate::handover::{Batch, DetachedSession, Limit, MAX_SOCKETS};
+use crate::handover::{Batch, ConnectionSelection, DetachedSession, Limit, MAX_SOCKETS};
 use crate::io::Io;
 use crate::snapshot::Listener;
 use crate::stats::TcpError;
@@ -31,7 +31,7 @@ impl Connections {
     pub(crate) fn release<I: Io>(
         &mut self,
         cx: &Context<I>,
-        with_queued: bool,
+        selection: ConnectionSelection,
         reply: mpsc::Sender<Batch>,
     ) {
         let mut freezing = 0;
@@ -41,10 +41,12 @@ impl Connections {
         while self.next_to_detach < end && freezing < MAX_SOCKETS / 2 && bytes < MAX_BATCH_BYTES {
             let slot = self.next_to_detach;
             self.next_to_detach += 1;
-            match self.slots.get(slot).map(|found| found.readiness(cx)) {
+            let found = self.slots.get(slot);
+            let selected = found.filter(|found| selection.with_tls || !found.has_tls());
+            match selected.map(|found| found.readiness(cx)) {
                 None | Some(Readiness::Never) => continue,
                 Some(Readiness::Now) => {}
-                Some(Readiness::Queued) if with_queued => {}
+                Some(Readiness::Queued) if selection.with_queued => {}
                 Some(Readiness::Queued | Readiness::Later) => {
                     unready += 1;
                     continue;

@@ -1,6 +1,9 @@
 //! One end of a TLS connection, as a function from bytes to bytes.
 //!
 //! It uses rustls's unbuffered interface, so an idle connection holds its keys and no buffer.
+//! After a handover, a [`RecordLayer`] takes rustls's place.
+
+mod handover;
 
 use std::mem;
 
@@ -8,12 +11,13 @@ use rustls::client::UnbufferedClientConnection;
 use rustls::pki_types::ServerName;
 use rustls::server::UnbufferedServerConnection;
 use rustls::unbuffered::{ConnectionState, EncodeError, EncryptError, UnbufferedStatus};
-use rustls::{AlertDescription, CertificateError, CommonState, HandshakeKind};
+use rustls::{CommonState, HandshakeKind};
 
+use super::error::Error;
+use super::record_layer::{HEADER_LEN, Opened, RecordLayer};
 use super::{Hello, Identity, Negotiated, invalid_name};
 use crate::tls_client::BackendTlsConfig;
 
-const RECORD_HEADER_LEN: usize = 5;
 /// The most incomplete input to keep: twice rustls's longest handshake message, to allow for record
 /// headers.
 const MAX_PENDING: usize = 128 * 1024;
@@ -31,6 +35,7 @@ pub(crate) struct Codec {
 enum Role {
     Server(UnbufferedServerConnection),
     Client(UnbufferedClientConnection),
+    Moved(RecordLayer),
 }
 
 /// The output of decrypting received records.
@@ -46,16 +51,6 @@ pub(crate) struct Decrypted {
 pub(crate) struct Scratch {
     pub(crate) decrypted: Decrypted,
     pub(crate) sealed: Vec<u8>,
-}
-
-/// A fatal TLS error, after which the codec must not be used again.
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum Error {
-    #[error("{}", explain(.0))]
-    Protocol(#[from] rustls::Error),
-    /// TLS 1.2 cannot change keys, and AES-GCM is safe for 2^24 records under one.
-    #[error("the key has encrypted all the records that it safely can; use TLS 1.3")]
-    RecordLimit,
 }
 
 impl Codec {
@@ -125,7 +120,7 @@ impl Codec {
 
     fn check_pending(&self) -> Result<(), Error> {
         if self.pending.len() > MAX_PENDING {
-            return Err(general("a handshake message is too long"));
+            return Err(Error::general("a handshake message is too long"));
         }
         Ok(())
     }
@@ -148,7 +143,7 @@ impl Codec {
     }
 
     pub(crate) fn is_handshaking(&self) -> bool {
-        self.state().is_handshaking()
+        !matches!(self.role, Role::Moved(_)) && self.state().is_handshaking()
     }
 
     /// Whether the peer's close_notify has come, so that its stream is known to be complete.
@@ -172,6 +167,13 @@ impl Codec {
 
     /// Processes the complete records in `wire`, and returns how many bytes that used.
     fn process(&mut self, wire: &mut [u8], out: &mut Decrypted) -> Result<usize, Error> {
+        if let (Role::Moved(layer), false) = (&mut self.role, self.peer_has_closed) {
+            let reply = (!self.has_closed).then_some(&mut out.reply);
+            match layer.open(wire, &mut out.plain, reply)? {
+                Opened::Used(len) => return Ok(len),
+                Opened::CloseNotify => self.peer_has_closed = true,
+            }
+        }
         let mut used = 0;
         while !self.peer_has_closed {
             let (len, step) = self.step(&mut wire[used..], out);
@@ -195,6 +197,7 @@ impl Codec {
         match &mut self.role {
             Role::Server(server) => collect(server.process_tls_records(wire), out),
             Role::Client(client) => collect(client.process_tls_records(wire), out),
+            Role::Moved(_) => unreachable!("rustls no longer has the connection"),
         }
     }
 
@@ -208,6 +211,7 @@ impl Codec {
         match &mut self.role {
             Role::Server(server) => encrypt(server.process_tls_records(pending), plain, room),
             Role::Client(client) => encrypt(client.process_tls_records(pending), plain, room),
+            Role::Moved(layer) => encrypt_moved(layer, plain, room),
         }
     }
 
@@ -215,33 +219,8 @@ impl Codec {
         match &self.role {
             Role::Server(server) => server,
             Role::Client(client) => client,
+            Role::Moved(_) => unreachable!("rustls no longer has the connection"),
         }
-    }
-}
-
-impl Error {
-    /// Whether the peer's certificate was missing or invalid.
-    pub(crate) fn concerns_certificate(&self) -> bool {
-        use rustls::Error::{InvalidCertificate, NoCertificatesPresented};
-        matches!(
-            self,
-            Self::Protocol(InvalidCertificate(_) | NoCertificatesPresented)
-        )
-    }
-}
-
-/// Describes an error for an operator. rustls gives some common ones as a bare code.
-pub fn explain(error: &rustls::Error) -> String {
-    use rustls::Error::{AlertReceived, InvalidCertificate};
-    match error {
-        InvalidCertificate(CertificateError::UnknownIssuer) => {
-            "the certificate has an unknown issuer; name its CA in `ca` or `client_ca`".to_owned()
-        }
-        AlertReceived(AlertDescription::CertificateRequired) => {
-            "the peer requires a client certificate; set `cert` and `key`".to_owned()
-        }
-        // Cut the text, since some errors quote every name in the peer's certificate.
-        error => error.to_string().chars().take(300).collect(),
     }
 }
 
@@ -289,7 +268,7 @@ fn encrypt<'a, Data>(
     room: &'a mut Vec<u8>,
 ) -> Result<&'a [u8], Error> {
     let ConnectionState::WriteTraffic(mut traffic) = status.state? else {
-        return Err(general("the connection is closed"));
+        return Err(Error::general("the connection is closed"));
     };
     loop {
         let written = match plain {
@@ -304,23 +283,37 @@ fn encrypt<'a, Data>(
     }
 }
 
-/// Returns how many more bytes complete the record that `start` begins. The result only limits
-/// copying, so it may be wrong when `start` holds part of a handshake message.
+/// Does as [`encrypt`], for a connection that has moved.
+fn encrypt_moved<'a>(
+    layer: &mut RecordLayer,
+    plain: Option<&[u8]>,
+    room: &'a mut Vec<u8>,
+) -> Result<&'a [u8], Error> {
+    let mut len = 0;
+    let mut emit = |record: &[u8]| {
+        let start = len;
+        len += record.len();
+        room.resize(room.len().max(len), 0);
+        room[start..len].copy_from_slice(record);
+    };
+    match plain {
+        Some(plain) => layer.seal(plain, emit)?,
+        None => emit(&layer.close_notify()?),
+    }
+    Ok(&room[..len])
+}
+
+/// Returns how many more bytes complete the record that `start` begins, or `usize::MAX` if
+/// it is complete. That happens when `start` holds part of a handshake message.
 fn missing_from(start: &[u8]) -> usize {
     let whole = match *start {
-        [_, _, _, high, low, ..] => {
-            RECORD_HEADER_LEN + usize::from(u16::from_be_bytes([high, low]))
-        }
-        _ => RECORD_HEADER_LEN,
+        [_, _, _, high, low, ..] => HEADER_LEN + usize::from(u16::from_be_bytes([high, low])),
+        _ => HEADER_LEN,
     };
     match whole.saturating_sub(start.len()) {
         0 => usize::MAX,
         missing => missing,
     }
-}
-
-fn general(cause: &str) -> Error {
-    rustls::Error::General(cause.to_owned()).into()
 }
 
 #[cfg(test)]

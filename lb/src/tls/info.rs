@@ -1,9 +1,11 @@
 //! What is known of a connection's TLS, for logs and for the backend's PROXY header.
 
+use rustls::crypto::aws_lc_rs::ALL_CIPHER_SUITES;
 use rustls::{CipherSuite, CommonState, HandshakeKind, ProtocolVersion};
 
 use super::x509::Certificate;
 use crate::proxy_header::Tlvs;
+use crate::record::NegotiatedRecord;
 
 const ALPN: u8 = 0x01;
 const AUTHORITY: u8 = 0x02;
@@ -62,15 +64,35 @@ impl Negotiated {
         let common_name = leaf.and_then(|leaf| Certificate::parse(leaf)?.common_name());
         let suite = state.negotiated_cipher_suite();
         Self {
-            version: match state.protocol_version() {
-                Some(ProtocolVersion::TLSv1_2) => "TLSv1.2",
-                _ => "TLSv1.3",
-            },
+            version: version_name(state.protocol_version()),
             cipher: suite.map_or("unknown", |suite| cipher_name(suite.suite())),
             alpn: state.alpn_protocol().map(Box::from),
             resumed: state.handshake_kind() == Some(HandshakeKind::Resumed),
             verified: leaf.is_some(),
             common_name: common_name.map(Box::from),
+        }
+    }
+
+    pub(crate) fn pack(&self) -> NegotiatedRecord {
+        NegotiatedRecord {
+            cipher: self.cipher.to_owned(),
+            alpn: self.alpn.clone(),
+            resumed: self.resumed,
+            verified: self.verified,
+            common_name: self.common_name.clone(),
+        }
+    }
+
+    pub(crate) fn unpack(record: NegotiatedRecord) -> Self {
+        let mut suites = ALL_CIPHER_SUITES.iter();
+        let suite = suites.find(|suite| cipher_name(suite.suite()) == record.cipher);
+        Self {
+            version: version_name(suite.map(|suite| suite.version().version)),
+            cipher: suite.map_or("unknown", |suite| cipher_name(suite.suite())),
+            alpn: record.alpn,
+            resumed: record.resumed,
+            verified: record.verified,
+            common_name: record.common_name,
         }
     }
 
@@ -89,6 +111,13 @@ impl Negotiated {
         ]);
         let flags = [CLIENT_USED_TLS | certificate];
         [&flags[..], &unverified, details.as_bytes()].concat()
+    }
+}
+
+fn version_name(version: Option<ProtocolVersion>) -> &'static str {
+    match version {
+        Some(ProtocolVersion::TLSv1_2) => "TLSv1.2",
+        _ => "TLSv1.3",
     }
 }
 

@@ -3,12 +3,17 @@
 //! The control plane reads the files and makes rustls's configurations. Nothing here does I/O.
 
 mod codec;
+mod error;
 mod hello;
 mod info;
 pub mod invalid_name;
+mod keys;
 mod names;
+mod record_layer;
+pub mod secrets;
 pub mod x509;
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -16,10 +21,13 @@ use std::time::SystemTime;
 use rustls::ServerConfig;
 use rustls::sign::CertifiedKey;
 
-pub use self::codec::explain;
-pub(crate) use self::codec::{Codec, Decrypted, Error, Scratch};
+pub(crate) use self::codec::{Codec, Decrypted, Scratch};
+pub(crate) use self::error::Error;
+pub use self::error::explain;
 pub(crate) use self::hello::{Hello, HelloReader, Invalid};
 pub use self::info::{Negotiated, TlsInfo};
+#[cfg(fuzzing)]
+pub(crate) use self::keys::Sealer;
 pub use self::names::Names;
 use crate::balance::Pool;
 use crate::cow_table::Key;
@@ -36,6 +44,8 @@ pub struct Routes {
 pub struct Termination {
     first: Arc<Identity>,
     by_name: Names<Vec<Arc<Identity>>>,
+    /// A digest of each certificate's names and its rules for clients.
+    pub(crate) client_rules: u64,
 }
 
 /// One certificate, and the rules for the clients that are given it.
@@ -63,13 +73,19 @@ impl Termination {
     /// Indexes the identities by name. The first is the default. Returns `None` if there are none.
     pub fn new(identities: &[Arc<Identity>]) -> Option<Self> {
         let mut by_name = Names::<Vec<_>>::default();
+        let mut rules = DefaultHasher::new();
         for identity in identities {
+            (&identity.names, identity.client_rule).hash(&mut rules);
             for name in &identity.names {
                 by_name.entry(name).push(identity.clone());
             }
         }
         let first = identities.first()?.clone();
-        Some(Self { first, by_name })
+        Some(Self {
+            first,
+            by_name,
+            client_rules: rules.finish(),
+        })
     }
 
     /// Chooses the certificate for a hello. Of several for one name, it takes the first that is

@@ -207,7 +207,7 @@ impl Flows {
         let listener = flow.path.listener.clone();
         let slot = self.install(cx, flow, socket);
         if let Some(entry) = entry {
-            self.follow_offload(cx, slot, entry);
+            self.follow_offload(cx, slot, entry, state.was_carried);
         }
         if listener.state.stats.flows_active.get() > listener.udp_max_flows.get() {
             self.shed(cx);
@@ -251,6 +251,7 @@ impl Flows {
         cx.timers.clear(TimerKey::Flow(slot), &mut flow.timer);
         cx.io.forget(flow.fd);
         cx.shared.budget.flows.lower();
+        let (offload_index, was_carried) = flow.detach_offload(cx.now);
         let state = FlowRecord {
             is_current,
             gro_enabled: flow.gro_enabled,
@@ -258,7 +259,8 @@ impl Flows {
             requests: flow.requests,
             replies_owed: flow.replies_owed,
             is_unplaced: self.handover.rehashing.is_unplaced(&flow.path.key),
-            offload_index: flow.detach_offload(cx.now),
+            offload_index,
+            was_carried,
             backend_port: flow.backend_port,
         };
         let binding = Binding::of(&flow.path.listener.state, Some(&flow.permit));
@@ -295,6 +297,7 @@ impl Flow {
             replies_owed: 0,
             is_unplaced: true,
             offload_index: None,
+            was_carried: false,
             backend_port: None,
         };
         let binding = Binding::of(&self.path.listener.state, Some(&self.permit));

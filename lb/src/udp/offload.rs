@@ -40,14 +40,22 @@ impl Flows {
             return;
         }
         match flow.offer(cx) {
-            Ok(entry) => self.follow_offload(cx, slot, entry),
+            Ok(entry) => self.follow_offload(cx, slot, entry, false),
             Err(cause) => flow.stay_in_relay(cause),
         }
     }
 
-    pub(super) fn follow_offload<I>(&mut self, cx: &Context<I>, slot: u32, entry: Entry) {
+    pub(super) fn follow_offload<I>(
+        &mut self,
+        cx: &Context<I>,
+        slot: u32,
+        entry: Entry,
+        was_carried: bool,
+    ) {
         let flow = self.table.flow(slot);
-        flow.offload = Some(Box::new(Offload::new(entry, flow.bytes, cx.now)));
+        let mut offload = Offload::new(entry, flow.bytes, cx.now);
+        offload.counted = was_carried.then(|| Counted::new(&flow.path.listener.state, true));
+        flow.offload = Some(Box::new(offload));
         self.offloaded.insert(slot);
     }
 }
@@ -60,7 +68,7 @@ impl Flow {
         };
         let counts = Side::BOTH.map(|side| offload.entry.take_counts(side as usize));
         if offload.entry.state() == State::Carried {
-            let count = || Counted::new(&self.path.listener.state);
+            let count = || Counted::new(&self.path.listener.state, false);
             offload.counted.get_or_insert_with(count);
             self.last_active = self.last_active.max(time_of(offload.entry.last_active()));
         }
@@ -88,10 +96,13 @@ impl Flow {
         }
     }
 
-    /// Leaves the flow's entry to whoever adopts the flow, and returns its index.
-    pub(super) fn detach_offload(&mut self, now: Time) -> Option<u32> {
+    /// Leaves the flow's entry to whoever adopts the flow, and returns its index and whether the
+    /// flow has been counted as offloaded.
+    pub(super) fn detach_offload(&mut self, now: Time) -> (Option<u32>, bool) {
         self.count_offloaded(now);
-        self.offload.take().map(|offload| offload.entry.detach())
+        let offload = self.offload.take();
+        let was_carried = offload.as_ref().is_some_and(|it| it.counted.is_some());
+        (offload.map(|it| it.entry.detach()), was_carried)
     }
 
     /// Adds to a session what has happened in the kernel since the last check.

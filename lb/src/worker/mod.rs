@@ -264,8 +264,8 @@ impl<I: Io> Worker<I> {
                 reply,
             } => self.ports.hold_sockets(&sockets, is_held, reply),
             Command::Resume => self.ports.resume(),
-            Command::ReleaseConnections { with_queued, reply } => {
-                self.connections.release(cx, with_queued, reply)
+            Command::ReleaseConnections { selection, reply } => {
+                self.connections.release(cx, selection, reply)
             }
             Command::ReleaseFlows { selection, reply } => {
                 self.flows.release(cx, &self.ports, selection, reply)

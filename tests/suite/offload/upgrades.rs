@@ -27,6 +27,7 @@ fn busy_flows_pass_through_reloads_and_upgrades(lab: &Lab) {
             ringway = lab.take_over(&mut ringway);
         });
         ringway.expect_metric(ACTIVE, 4);
+        assert_eq!(ringway.metric(OFFLOADED), 4);
         ringway.while_stopped(|| {
             pairs.iter().for_each(Pair::chat);
             assert_eq!(flows.each_ref().map(|flow| flow.ping(100)), sources);

@@ -8,7 +8,7 @@ use ringway_tests::handover::{Tap, Wire};
 use ringway_tests::*;
 use rustix::process::Resource;
 
-const STEPS: [&str; 10] = [
+const STEPS: [&str; 11] = [
     "terms",
     "sockets",
     "memory",
@@ -16,6 +16,7 @@ const STEPS: [&str; 10] = [
     "connections",
     "habits",
     "flows",
+    "counts",
     "commit",
     "wait",
     "end",

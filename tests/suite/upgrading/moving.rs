@@ -209,7 +209,7 @@ fn a_queued_client_keeps_waiting_for_the_place_that_a_moved_one_holds(lab: &Lab)
 }
 
 #[apply(both_engines)]
-fn terminated_tls_drains_in_the_old_process_and_passed_through_tls_moves(lab: &Lab) {
+fn terminated_and_passed_through_tls_both_move(lab: &Lab) {
     let ca = Ca::new(lab, "ca");
     let backend = Server::echo();
     let routed = unused();
@@ -228,13 +228,10 @@ fn terminated_tls_drains_in_the_old_process_and_passed_through_tls_moves(lab: &L
     passed.send(&hello);
     passed.expect(&hello);
 
-    let new = lab.successor().start();
-    old.expect_log(&["draining what cannot move", "connections=1"]);
-    new.expect_metric("ringway_connections_active", 1);
+    let new = lab.take_over(&mut old);
+    new.expect_metric("ringway_connections_active", 2);
     secure.send("still here");
     secure.expect("still here");
-    drop(secure);
-    old.finish().success();
     passed.ping();
     Tls::open(FRONT, &config, "site.test");
 }

@@ -23,8 +23,7 @@ fn sources(clients: &[Udp], front: SocketAddr, backend: &Udp) -> Vec<SocketAddr>
 
 fn finish(tap: &mut Tap, held: Frame) {
     tap.pass(held);
-    let end = tap.hold_at("end");
-    tap.pass(end);
+    tap.finish();
 }
 
 #[apply(both_engines)]

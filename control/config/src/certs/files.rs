@@ -8,6 +8,7 @@ use std::sync::{Arc, LazyLock};
 use jiff::Timestamp;
 use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
+use ringway_lb::tls::secrets;
 use ringway_lb::tls::x509::{self, Certificate};
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::pem::{self, PemObject};
@@ -17,8 +18,12 @@ use rustls::sign::{CertifiedKey, SigningKey};
 use crate::text::{decode, read_bounded};
 
 /// The cryptography behind every key, verifier and handshake.
-pub(super) static PROVIDER: LazyLock<Arc<CryptoProvider>> =
-    LazyLock::new(|| Arc::new(aws_lc_rs::default_provider()));
+pub(super) static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
+    let provider = secrets::provider(aws_lc_rs::default_provider());
+    // aws-lc gathers entropy at its first use, which would stall a worker in the first handshake.
+    let _ = provider.secure_random.fill(&mut [0]);
+    Arc::new(provider)
+});
 
 /// Why a certificate or a key cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -134,6 +139,10 @@ impl Validity {
 }
 
 impl File {
+    pub(super) fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
     pub(super) fn read(key: &'static str, path: &Path) -> Result<Self, Error> {
         match read_bounded(path) {
             Ok(bytes) => Ok(Self {

@@ -4,6 +4,7 @@ mod cache;
 mod clients;
 mod files;
 mod sessions;
+pub mod tickets;
 mod trust;
 
 use std::path::Path;
@@ -11,7 +12,7 @@ use std::sync::{Arc, LazyLock};
 
 use ringway_lb::tls::{ClientConfigs, Identity, invalid_name};
 use rustls::client::Resumption;
-use rustls::crypto::{CryptoProvider, aws_lc_rs};
+use rustls::crypto::CryptoProvider;
 use rustls::server::{
     NoServerSessionStorage, ProducesTickets, ServerSessionMemoryCache, StoresServerSessions,
 };
@@ -24,6 +25,7 @@ use self::clients::ClientVerifier;
 pub use self::files::{Error, Pair, Validity};
 use self::files::{File, PROVIDER, PairFiles};
 use self::sessions::{BackendSessions, Unexpired};
+use self::tickets::Ticketer;
 pub(crate) use self::trust::{NO_SYSTEM_TRUST, forget_system_trust};
 use self::trust::{Trust, Verifier};
 
@@ -80,7 +82,11 @@ impl Server {
                 suites,
             );
             let mut config = server_config(&PROVIDER, &certified.key, verifier, alpn, suites);
-            enable_resumption(&mut config)?;
+            let client_ca = clients
+                .as_ref()
+                .map(|(ca, required)| (ca.bytes(), *required));
+            let tickets = Ticketer::new(&certified.key.cert, client_ca, alpn, &numbers(suites));
+            enable_resumption(&mut config, tickets);
             let Validity { begins, ends, .. } = certified.validity;
             Ok(Self {
                 identity: Arc::new(Identity {
@@ -150,6 +156,7 @@ fn server_config(
     config.alpn_protocols = alpn.iter().map(|name| name.clone().into()).collect();
     config.session_storage = Arc::new(NoServerSessionStorage {});
     config.ignore_client_order = suites.is_some();
+    config.enable_secret_extraction = true;
     config
 }
 
@@ -170,15 +177,11 @@ fn numbers(suites: Option<&[CipherSuite]>) -> Vec<u16> {
     suites.into_iter().flatten().map(|&it| it.into()).collect()
 }
 
-/// Enables session resumption. Each configuration has its own session cache and ticket key, so a
-/// client cannot bypass `client_ca` by resuming a session from another configuration.
-fn enable_resumption(config: &mut ServerConfig) -> Result<(), Error> {
+/// Enables session resumption. Each configuration has its own session cache and takes only its own
+/// tickets, so a client cannot bypass `client_ca` by resuming a session from another configuration.
+fn enable_resumption(config: &mut ServerConfig, tickets: Ticketer) {
     let store: Arc<dyn StoresServerSessions> = ServerSessionMemoryCache::new(STORED_SESSIONS);
-    let tickets: Arc<dyn ProducesTickets> = aws_lc_rs::Ticketer::new().map_err(|error| Error {
-        key: "cert",
-        cause: format!("cannot make a key for session tickets: {error}"),
-    })?;
+    let tickets: Arc<dyn ProducesTickets> = Arc::new(tickets);
     config.session_storage = Arc::new(Unexpired(store));
     config.ticketer = Arc::new(Unexpired(tickets));
-    Ok(())
 }

@@ -98,6 +98,7 @@ impl Generation {
         let verifier = Arc::new(verifier.fresh());
         let mut config = config.clone();
         config.resumption = Resumption::default();
+        config.enable_secret_extraction = true;
         config
             .dangerous()
             .set_certificate_verifier(verifier.clone());

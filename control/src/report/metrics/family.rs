@@ -4,14 +4,21 @@ use std::{fmt, io};
 
 use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet};
 use prometheus_client::metrics::MetricType;
+use ringway_lb::stats::Counts;
 
 /// The output of one scrape.
-pub(super) struct Families<'a>(pub(super) DescriptorEncoder<'a>);
+pub(super) struct Families<'a>(
+    pub(super) DescriptorEncoder<'a>,
+    /// While this is set, each counter is added to its count here, and the sum is written.
+    pub(super) Option<Counts>,
+);
 
 /// One metric, to which its series are added.
 pub(super) struct Family<'a> {
     encoder: MetricEncoder<'a>,
     kind: MetricType,
+    name: &'a str,
+    totals: Option<&'a mut Counts>,
 }
 
 impl Families<'_> {
@@ -26,7 +33,14 @@ impl Families<'_> {
             None => (name, MetricType::Gauge),
         };
         let encoder = self.0.encode_descriptor(name, help, None, kind)?;
-        Ok(Family { encoder, kind })
+        let is_counter = matches!(kind, MetricType::Counter);
+        let totals = self.1.as_mut().filter(|_| is_counter);
+        Ok(Family {
+            encoder,
+            kind,
+            name,
+            totals,
+        })
     }
 
     /// Writes a metric that has no labels.
@@ -37,6 +51,30 @@ impl Families<'_> {
 
 impl Family<'_> {
     pub(super) fn add(&mut self, labels: &[(&str, &str)], value: u64) -> fmt::Result {
+        let value = self.total(labels, value);
+        self.write(labels, value)
+    }
+
+    /// Leaves out a series whose value is zero, which keeps large scrapes short.
+    pub(super) fn add_nonzero(&mut self, labels: &[(&str, &str)], value: u64) -> fmt::Result {
+        match self.total(labels, value) {
+            0 => Ok(()),
+            value => self.write(labels, value),
+        }
+    }
+
+    fn total(&mut self, labels: &[(&str, &str)], value: u64) -> u64 {
+        let Some(totals) = &mut self.totals else {
+            return value;
+        };
+        let labels = labels.iter().map(|&(_, label)| label);
+        let series = Vec::from_iter([self.name].into_iter().chain(labels)).join(" ");
+        let total = totals.entry(series).or_default();
+        *total = total.wrapping_add(value);
+        *total
+    }
+
+    fn write(&mut self, labels: &[(&str, &str)], value: u64) -> fmt::Result {
         let write = |series: &mut MetricEncoder<'_>| match self.kind {
             MetricType::Counter => series.encode_counter::<NoLabelSet, _, u64>(&value, None),
             _ => series.encode_gauge(&(value as i64)),
@@ -45,15 +83,6 @@ impl Family<'_> {
             write(&mut self.encoder)
         } else {
             write(&mut self.encoder.encode_family(&labels)?)
-        }
-    }
-
-    /// Leaves out a series whose value is zero, which keeps large scrapes short.
-    pub(super) fn add_nonzero(&mut self, labels: &[(&str, &str)], value: u64) -> fmt::Result {
-        if value > 0 {
-            self.add(labels, value)
-        } else {
-            Ok(())
         }
     }
 }

@@ -10,7 +10,9 @@ use crate::context::{Context, PortShard, TimerHandle, TimerKey};
 use crate::cow_table::Key;
 use crate::handover::{Binding, CANCEL_INTERVAL, DetachedSession, HeldSlots, Limit};
 use crate::io::Io;
-use crate::record::{ConnectionRecord, EndRecord, Kind, OffloadRecord, Record, ShardRecord};
+use crate::record::{
+    ConnectionRecord, EndRecord, Kind, OffloadRecord, Record, ShardRecord, TlsRecord,
+};
 use crate::side::Side;
 use crate::snapshot::{Listener, ListenerState};
 use crate::stats::TcpError;
@@ -19,13 +21,14 @@ use crate::tcp::dialer::{Dialer, resolve_local};
 use crate::tcp::keepalive::Keepalive;
 use crate::tcp::relay::Relay;
 use crate::time::{Time, micros};
+use crate::tls::{Negotiated, TlsInfo};
 
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub(in crate::tcp) enum Readiness {
     Now,
     /// The connection waits in a queue, so only a process that accepts clients can take it.
     Queued,
-    /// The connection must first finish a handshake or a connect.
+    /// The connection must first finish a handshake, a connect or a TLS handshake message.
     Later,
     Never,
 }
@@ -35,12 +38,17 @@ impl Connection {
         let waits =
             |dialer: &Dialer| dialer.is_queued() && dialer.port_address(&cx.snapshot).is_some();
         match self.stage {
-            _ if self.listener.tls.is_some() || !self.relay.can_detach() => Readiness::Never,
             Stage::Closing(_) => Readiness::Never,
+            _ if self.relay.is_in_tls_message() => Readiness::Later,
             Stage::Relaying => Readiness::Now,
             Stage::Dialing if self.dialer.as_deref().is_some_and(waits) => Readiness::Queued,
             Stage::ProxyHeader | Stage::ClientTls | Stage::Dialing => Readiness::Later,
         }
+    }
+
+    /// Whether we speak TLS on either leg, or are about to with the client.
+    pub(in crate::tcp) fn has_tls(&self) -> bool {
+        self.listener.tls.is_some() || self.relay.has_tls()
     }
 
     /// Returns the limits that the connection counts against.
@@ -83,18 +91,22 @@ impl Connection {
         if shard.is_some() {
             self.local = resolve_local(&mut cx.io, self.local, self.relay.fd(Side::Client));
         }
+        let tls = self.pack_tls(cx);
         let [(client, to_client), (backend, to_backend)] =
             Side::BOTH.map(|side| self.relay.pack(cx, side, self.keepalive.is_enabled(side)));
         let sockets = Side::BOTH.map(|side| self.relay.take_socket(side));
         cx.uncount(&self.admission);
         let offload = self.offload.take().map(|offload| offload.pack());
-        let record = Record {
+        let mut record = Record {
             shard: shard.map(|address| ShardRecord {
                 address: address.into(),
                 index: 0,
             }),
             ..self.record(cx.now, [client, backend], offload)
         };
+        if let Kind::Connection(connection) = &mut record.kind {
+            connection.tls = tls;
+        }
         DetachedSession {
             record,
             sockets: sockets.into_iter().flatten().collect(),
@@ -106,6 +118,15 @@ impl Connection {
                 is_forwarded: false,
             },
         }
+    }
+
+    fn pack_tls<I: Io>(&mut self, cx: &mut Context<I>) -> Option<Box<TlsRecord>> {
+        let info = self.client_tls.as_ref().map(|tls| &tls.info);
+        Some(Box::new(TlsRecord {
+            negotiated: info.and_then(|info| Some(info.negotiated.as_ref()?.pack())),
+            client_rules: client_rules_of(&self.listener),
+            ..self.relay.pack_tls(cx)?
+        }))
     }
 
     /// Describes a connection that has its backend.
@@ -130,6 +151,7 @@ impl Connection {
             keepalive_us: rules.keepalive.map(micros),
             half_close_timeout_us: micros(rules.half_close_timeout),
             offload,
+            tls: None,
         };
         Record {
             listener: rules.state.name.clone(),
@@ -191,8 +213,19 @@ impl Connection {
             BackendPermit::resumed(pool, backend, Protocol::Tcp)
         });
 
-        let done = || Box::new(ClientTls::done(state.server_name));
-        let client_tls = state.hello_read.then(done);
+        let mut info = TlsInfo {
+            server_name: state.server_name,
+            ..TlsInfo::default()
+        };
+        let mut client_rules = None;
+        if let Some(mut tls) = state.tls {
+            info.negotiated = tls.negotiated.take().map(Negotiated::unpack);
+            client_rules = tls.client_rules;
+            relay.unpack_tls(cx, *tls);
+        }
+        let client_tls = state.hello_read.then(|| Box::new(ClientTls::done(info)));
+        // A queued client must not reach a pool whose listener would have verified it otherwise.
+        let shard = shard.filter(|_| client_rules == client_rules_of(&listener));
         let dialer = shard.and_then(|shard| {
             let key = listener.pool_for(client_tls.as_ref().map(|client_tls| &client_tls.info))?;
             let pool = shard.pool(&cx.snapshot, key)?.clone();
@@ -230,6 +263,10 @@ impl Connection {
     pub(in crate::tcp) fn client_fd(&self) -> Option<crate::io::Fd> {
         self.relay.fd(Side::Client)
     }
+}
+
+fn client_rules_of(listener: &Listener) -> Option<u64> {
+    listener.tls.as_ref().map(|tls| tls.client_rules)
 }
 
 /// Makes the rules of an adopted connection. It keeps its timeouts, as it does over a reload.

@@ -11,7 +11,7 @@ use ringway_offload::{Endpoints, Entry, Offer, State};
 use super::{Connection, Stage};
 use crate::context::Context;
 use crate::io::{Io, Syscalls};
-use crate::offload::{Owner, note_of};
+use crate::offload::{Counted, Owner, note_of};
 use crate::record::{EndRecord, OffloadRecord};
 use crate::report::{CloseReason, Phase, Session};
 use crate::side::Side;
@@ -33,6 +33,8 @@ pub(super) struct Offload {
     pub(super) removed: u32,
     /// The length of the one that was put ahead of it.
     pub(super) added: u32,
+    /// Whether an earlier process has counted the connection as offloaded.
+    was_carried: bool,
     progress: Progress,
 }
 
@@ -52,6 +54,7 @@ impl Offload {
             max_rtt: listener.offload_max_rtt?,
             removed: 0,
             added: 0,
+            was_carried: false,
             progress: Progress::Earning { reads: 0, bytes: 0 },
         }))
     }
@@ -76,6 +79,7 @@ impl Offload {
             removed: self.removed,
             added: self.added,
             index: None,
+            was_carried: self.was_carried || matches!(self.progress, Progress::Carried(_)),
         }
     }
 }
@@ -166,6 +170,7 @@ impl Connection {
             max_rtt: Duration::from_micros(record.max_rtt_us),
             removed: record.removed,
             added: record.added,
+            was_carried: record.was_carried,
             progress,
         }));
     }
@@ -185,7 +190,8 @@ impl Connection {
             return;
         };
         if let Progress::Offered(Offered { entry, .. }) = offload.progress {
-            let carried = Carried::new(entry, offload.removed, &self.relay, &self.listener);
+            let counted = Counted::new(&self.listener.state, offload.was_carried);
+            let carried = Carried::new(entry, offload.removed, &self.relay, counted);
             offload.progress = Progress::Carried(carried);
         }
         self.offload = Some(offload);
@@ -210,7 +216,7 @@ impl Connection {
     }
 
     fn offer<I: Io>(&mut self, cx: &mut Context<I>, slot: u32) -> Result<(), NotOffloaded> {
-        if self.listener.tls.is_some() || !self.relay.can_detach() {
+        if self.has_tls() {
             return Err(NotOffloaded::Tls);
         }
         if self.listener.transparent {

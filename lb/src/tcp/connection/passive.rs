@@ -64,7 +64,7 @@ impl Connection {
         };
         let port = self.local.port();
         if let Some(error) = self.relay.tls_error() {
-            cx.report_tls_failure(permit, port, error);
+            cx.report_tls_failure(permit, port, &error);
         }
         cx.record_failure(&unanswered.pool, permit, port, Step::Answer, cause);
     }

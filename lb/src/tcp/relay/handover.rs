@@ -1,24 +1,34 @@
 //! A relay's part in a handover.
 
+use std::mem;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use super::tls::Codecs;
 use super::{Input, Relay, WriteState};
 use crate::context::Context;
 use crate::io::{Io, Syscalls};
-use crate::record::{EndRecord, Output};
+use crate::record::{EndRecord, Output, TlsRecord};
 use crate::side::Side;
 use crate::stats::Traffic;
 use crate::tcp::unsent::Unsent;
+use crate::tls::{self, Codec};
 
 impl Relay {
-    /// Whether the relay can be handed over. The keys of a TLS session cannot leave the process.
-    pub(in crate::tcp) fn can_detach(&self) -> bool {
-        self.codecs.is_none()
+    pub(in crate::tcp) fn has_tls(&self) -> bool {
+        self.codecs.is_some()
+    }
+
+    /// Whether a peer is in the middle of a TLS handshake message, and its keys cannot move yet.
+    pub(in crate::tcp) fn is_in_tls_message(&self) -> bool {
+        self.live_codecs().any(Codec::is_in_message)
     }
 
     pub(in crate::tcp) fn unsent_len(&self) -> usize {
-        self.ends.iter().map(|end| end.unsent.len()).sum()
+        let unsent = self.ends.iter().map(|end| end.unsent.len());
+        unsent
+            .chain(self.live_codecs().map(Codec::pending_len))
+            .sum()
     }
 
     /// Cancels what is in flight, in place of `advance`. Returns true once nothing is.
@@ -29,6 +39,50 @@ impl Relay {
             }
         }
         self.cancel(cx)
+    }
+
+    /// Gives up the keys of a frozen relay, which can then encrypt nothing more. Call it before
+    /// [`pack`](Self::pack), since it adds to the unsent bytes.
+    pub(in crate::tcp) fn pack_tls<I: Io>(&mut self, cx: &mut Context<I>) -> Option<TlsRecord> {
+        let codecs = mem::take(&mut self.codecs.as_mut()?.by_side);
+        let mut unsent = self.ends.each_mut().map(|end| end.unsent.take_bytes(cx));
+        let mut undecrypted = [Vec::new(), Vec::new()];
+        let mut record = TlsRecord::default();
+        for (side, codec) in Side::BOTH.into_iter().zip(codecs) {
+            let Some(codec) = codec.filter(|_| !self.has_failed(side)) else {
+                continue;
+            };
+            match codec.pack(&mut unsent[side as usize]) {
+                Ok((leg, start)) => {
+                    record.legs[side as usize] = Some(leg);
+                    undecrypted[side.other() as usize] = start;
+                }
+                Err(error) => self.handle_tls_error(side, error),
+            }
+        }
+        for ((end, mut unsent), start) in self.ends.iter_mut().zip(unsent).zip(undecrypted) {
+            unsent.extend(start);
+            end.unsent = unsent.into();
+        }
+        record.error = self.codecs.take().and_then(|codecs| codecs.error);
+        Some(record)
+    }
+
+    /// Takes in the keys. Call it after [`unpack`](Self::unpack).
+    pub(in crate::tcp) fn unpack_tls<I: Io>(&mut self, cx: &mut Context<I>, record: TlsRecord) {
+        self.codecs = Some(Box::new(Codecs {
+            by_side: [None, None],
+            error: record.error,
+        }));
+        for (side, leg) in Side::BOTH.into_iter().zip(record.legs) {
+            let Some(leg) = leg else { continue };
+            let mut onward = self.end_mut(side.other()).unsent.take_bytes(cx);
+            match Codec::unpack(side, leg, &mut onward) {
+                None => self.handle_tls_error(side, tls::Error::general("its keys cannot be used")),
+                codec => self.codecs.get_or_insert_default().by_side[side as usize] = codec,
+            }
+            self.end_mut(side.other()).unsent = onward.into();
+        }
     }
 
     /// Returns the state and the unsent bytes of one side of a frozen relay.
@@ -77,5 +131,17 @@ impl Relay {
     pub(in crate::tcp) fn resume_backend(&mut self, socket: OwnedFd, traffic: Arc<Traffic>) {
         self.end_mut(Side::Backend).socket = Some(socket);
         self.backend_traffic = Some(traffic);
+    }
+
+    fn live_codecs(&self) -> impl Iterator<Item = &Codec> {
+        let live = Side::BOTH
+            .into_iter()
+            .filter(|&side| !self.has_failed(side));
+        live.filter_map(|side| self.codecs.as_ref()?.by_side[side as usize].as_deref())
+    }
+
+    /// Whether a side will never be read or written again, as after a TLS error.
+    fn has_failed(&self, side: Side) -> bool {
+        self.has_ended(side) && self.is_broken(side) && self.end(side).aborted
     }
 }

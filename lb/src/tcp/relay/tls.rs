@@ -16,9 +16,9 @@ use crate::tls::{self, Codec};
 
 #[derive(Default)]
 pub(super) struct Codecs {
-    by_side: [Option<Box<Codec>>; 2],
+    pub(super) by_side: [Option<Box<Codec>>; 2],
     /// The first TLS error on either side.
-    error: Option<tls::Error>,
+    pub(super) error: Option<Box<str>>,
 }
 
 impl Relay {
@@ -26,8 +26,8 @@ impl Relay {
         self.slot
     }
 
-    pub(in crate::tcp) fn tls_error(&self) -> Option<&tls::Error> {
-        self.codecs.as_ref()?.error.as_ref()
+    pub(in crate::tcp) fn tls_error(&self) -> Option<&str> {
+        self.codecs.as_ref()?.error.as_deref()
     }
 
     pub(in crate::tcp) fn take_early_bytes<I: Io>(&mut self, cx: &mut Context<I>) -> Vec<u8> {
@@ -217,13 +217,13 @@ impl Relay {
         }
     }
 
-    fn handle_tls_error(&mut self, side: Side, error: tls::Error) {
+    pub(super) fn handle_tls_error(&mut self, side: Side, error: tls::Error) {
         let errors = match error {
             tls::Error::RecordLimit => [TcpError::TlsRecordLimit; 2],
             tls::Error::Protocol(_) => [TcpError::ClientTlsError, TcpError::BackendTlsError],
         };
         let codecs = self.codecs.get_or_insert_default();
-        codecs.error.get_or_insert(error);
+        codecs.error.get_or_insert_with(|| error.to_string().into());
         self.abort_side(side, errors);
     }
 

@@ -1,4 +1,6 @@
-//! The record limit, which is too far off to reach through the binary.
+//! What is hard to reach through the binary: the record limit, and records that no peer sends.
+
+mod moving;
 
 use std::sync::Arc;
 
@@ -12,6 +14,7 @@ use rustls::{
 };
 
 use super::*;
+use crate::tls::secrets;
 
 #[test]
 fn tls12_with_aes_gcm_ends_at_its_record_limit() {
@@ -43,24 +46,26 @@ fn tls12_with_aes_gcm_ends_at_its_record_limit() {
 fn connect(suite: SupportedCipherSuite) -> [Box<Codec>; 2] {
     const ED25519_PKCS8_PREFIX: [u8; 16] =
         [48, 46, 2, 1, 0, 48, 5, 6, 3, 43, 101, 112, 4, 34, 4, 32];
-    let provider = Arc::new(CryptoProvider {
+    let provider = Arc::new(secrets::provider(CryptoProvider {
         cipher_suites: vec![suite],
         ..aws_lc_rs::default_provider()
-    });
+    }));
     let key = PrivatePkcs8KeyDer::from([&ED25519_PKCS8_PREFIX[..], &[1; 32]].concat());
     let key = provider.key_provider.load_private_key(key.into()).unwrap();
     let certified = CertifiedKey::new(vec![vec![0].into()], key);
-    let server = ServerConfig::builder_with_provider(provider.clone())
+    let mut server = ServerConfig::builder_with_provider(provider.clone())
         .with_safe_default_protocol_versions()
         .unwrap()
         .with_no_client_auth()
         .with_cert_resolver(Arc::new(SingleCertAndKey::from(certified)));
-    let client = ClientConfig::builder_with_provider(provider)
+    let mut client = ClientConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
         .unwrap()
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(AnyServer))
         .with_no_client_auth();
+    server.enable_secret_extraction = true;
+    client.enable_secret_extraction = true;
     let client = UnbufferedClientConnection::new(client.into(), "a.test".try_into().unwrap());
     let server = UnbufferedServerConnection::new(server.into());
     let mut ends = [Role::Client(client.unwrap()), Role::Server(server.unwrap())].map(Codec::new);
@@ -103,7 +108,7 @@ impl ServerCertVerifier for AnyServer {
         _: &CertificateDer<'_>,
         _: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        unreachable!("only TLS 1.2 is offered")
+        Ok(HandshakeSignatureValid::assertion())
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

@@ -128,8 +128,7 @@ fn a_node_writes_every_field_of_its_sample(lab: &Lab) {
 /// Lets the handover end. Then it stores the offers if it was asked to, or else compares their
 /// fields with the sample's.
 fn finish(mut tap: Tap, file: &str, sample: &str) {
-    let end = tap.hold_at("end");
-    tap.pass(end);
+    tap.finish();
     if let Some(folder) = std::env::var_os("LAB_RECORDINGS") {
         let lines: String = tap
             .passed

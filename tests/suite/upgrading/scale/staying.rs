@@ -2,6 +2,7 @@
 
 use std::io::Read;
 
+use ringway_tests::handover::Tap;
 use ringway_tests::tls::{self, Ca, Tls};
 use ringway_tests::*;
 
@@ -14,6 +15,16 @@ fn authority(lab: &Lab) -> Ca<'_> {
     let ca = Ca::new(lab, "ca");
     ca.issue("site", &["site.test"]);
     ca
+}
+
+/// Starts a successor that claims the last revision without TLS, so that those connections stay.
+fn leave_behind<'lab>(lab: &'lab Lab, old: &Ringway) -> Ringway<'lab> {
+    let (mut tap, new) =
+        Tap::start_with(lab, lab.successor(), |hello| hello["revision"] = 3.into());
+    tap.finish();
+    old.expect_log(&["handed over"]);
+    new.expect_log(&["took over"]);
+    new
 }
 
 fn connect(ca: &Ca) -> Option<Tls> {
@@ -43,11 +54,11 @@ fn holds_through_two_upgrades(lab: &Lab, service: Service) {
     let ca = authority(lab);
     let mut first = lab.start(terminating(service));
     let mut in_first = fill(&ca, 5);
-    let mut second = lab.successor().start();
+    let mut second = leave_behind(lab, &first);
     assert!(try_open(&ca).is_none(), "the limit was passed");
     in_first.truncate(3);
     let in_second = fill(&ca, 2);
-    let _third = lab.successor().start();
+    let _third = leave_behind(lab, &second);
     assert!(try_open(&ca).is_none(), "the limit was passed");
 
     // The first process still counts when the one between has gone.
@@ -84,9 +95,9 @@ fn a_queued_client_gets_the_place_that_is_freed_in_the_old_process(lab: &Lab) {
     let ca = authority(lab);
     let backend = Server::named("only");
     let service = Service::tcp([backend.with("max_connections = 1")]);
-    let _old = lab.start(terminating(service.pool("queue_timeout = '1m'")));
+    let old = lab.start(terminating(service.pool("queue_timeout = '1m'")));
     let holder = try_open(&ca).unwrap();
-    let new = lab.successor().start();
+    let new = leave_behind(lab, &old);
     let mut queued = connect(&ca).unwrap();
     eventually("it waits", || {
         new.admin("connections").success().contains("queued")
@@ -132,11 +143,6 @@ fn an_upgrade_says_how_many_connections_stay_behind_and_until_when(lab: &Lab) {
     let pid = ringway.status()["pid"].clone();
     let _clients = [(); 3].map(|()| try_open(&ca).unwrap());
     let clause = format!("3 connections stay behind in the old process, pid {pid}, until 2");
-    let said = ringway.admin("upgrade").success();
-    assert!(said.contains(&clause), "{said}");
-    assert!(said.contains("drain_timeout = 1m"), "{said}");
-    ringway.expect_log(&["handed over", &clause]);
-
-    let said = ringway.admin("upgrade").success();
-    assert!(!said.contains("behind"), "{said}");
+    let _new = leave_behind(lab, &ringway);
+    ringway.expect_log(&["handed over", &clause, "drain_timeout = 1m"]);
 }
