@@ -57,7 +57,7 @@ tests:
     input_series:
       # Another program is down.
       - { series: 'up{job="db", instance="gone"}', values: "0x100" }
-      # An upgrade, which also starts the counters anew.
+      # A restart, which also starts the counters anew.
       - { series: 'ringway_start_time_seconds{instance="a"}', values: "0x40 600x60" }
       - { series: 'ringway_connection_errors_total{listener="web", cause="no_backend"}', values: "9x40 0x60" }
       # One client found no backend.

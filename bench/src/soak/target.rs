@@ -32,7 +32,7 @@ pub(super) struct Target {
     timeout: Duration,
     /// The process that serves now.
     pid: Pid,
-    /// The processes that have handed over, and may still drain connections with terminated TLS.
+    /// The processes that have handed over, and may still drain connections that could not move.
     predecessors: Vec<Pid>,
     /// The process group of all these processes. It is `None` once the last has been reaped.
     group: Option<Pid>,
