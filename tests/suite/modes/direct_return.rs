@@ -567,8 +567,10 @@ fn takeovers_lose_no_packet_on_either_path(lab: &Lab) {
         }
         ringway.finish().success();
         ringway = new;
+        let count = || ringway.metric(if fast_path { FAST } else { TUN });
+        let inherited = count();
         eventually("the new path has counted", || {
-            ask_all() == chosen && ringway.metric(if fast_path { FAST } else { TUN }) > 0
+            ask_all() == chosen && count() > inherited
         });
     }
     ringway.signal(Signal::TERM);
