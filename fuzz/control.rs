@@ -16,6 +16,7 @@ const TARGETS: &[(&str, fn(&[u8]))] = &[
     ("proxy", lb::proxy),
     ("hello", lb::hello),
     ("quic", lb::quic),
+    ("records", lb::records),
     ("x509", lb::x509),
     ("packet", lb::packet),
     ("address", address),

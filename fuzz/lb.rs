@@ -1,14 +1,16 @@
 //! The data plane's targets. Built as a module of `ringway-lb`, whose parsers are private.
 
+use rustls::crypto::aws_lc_rs::cipher_suite::*;
 use rustls::quic::Version as QuicVersion;
 
 use crate::addr::Protocol;
 use crate::proxy_header::{self, Addresses, MAX_LEN, Tlvs, Version};
 use crate::quic::sample::{crypto_frame, initial};
 use crate::quic::{Destination, InitialReader};
-use crate::record::Record;
+use crate::record::{CodecRecord, KeyRecord, Record, RecordLayerRecord};
+use crate::side::Side;
 use crate::tls::x509::Certificate;
-use crate::tls::{Hello, HelloReader, Invalid};
+use crate::tls::{Codec, Decrypted, Hello, HelloReader, Invalid, Sealer};
 
 #[path = "../lb/src/direct/packet.rs"]
 mod packet;
@@ -138,6 +140,58 @@ pub fn quic(data: &[u8]) {
     let mut verdicts = datagrams.map(|packets| reader.read(&packets.concat()));
     let verdict = verdicts.find(|it| *it != Ok(None));
     assert_eq!(verdict, Some(Hello::from_message(&message)));
+}
+
+/// Neither segments nor moves change what a connection that has moved decrypts.
+pub fn records(data: &[u8]) {
+    let [choice, step, ref data @ ..] = *data else {
+        return;
+    };
+    let suites = [
+        (TLS13_AES_128_GCM_SHA256, 32),
+        (TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256, 28),
+    ];
+    let (suite, secret_len) = suites[usize::from(choice & 1)];
+    let peer = Side::BOTH[usize::from(choice >> 1 & 1)];
+    let key = || KeyRecord {
+        secret: vec![1; secret_len].into(),
+        sequence: u64::from(choice),
+    };
+    // No input would decrypt by chance, so its parts are encrypted. The input itself follows them.
+    let mut sealer = Sealer::new(suite, key()).unwrap();
+    let parts = data
+        .split(|&byte| byte == 0xff)
+        .filter_map(<[u8]>::split_first);
+    let sealed = parts.flat_map(|(&typ, body)| sealer.seal(typ.into(), body).unwrap());
+    let wire = Vec::from_iter(sealed.chain(data.iter().copied()));
+    let read = |step: usize| {
+        let layer = RecordLayerRecord {
+            cipher_suite: suite.suite().into(),
+            send: key(),
+            receive: key(),
+            message: Vec::new(),
+            to_skip: 0,
+            owes_key_update: false,
+        };
+        let record = CodecRecord {
+            layer,
+            undecrypted: 0,
+            has_closed: false,
+            peer_has_closed: false,
+        };
+        let mut packed = (record, Vec::new());
+        let mut out = Decrypted::default();
+        for segment in wire.clone().chunks_mut(step) {
+            let mut codec = Codec::unpack(peer, packed.0, &mut packed.1).unwrap();
+            if codec.open(segment, &mut out).is_err() {
+                break;
+            }
+            packed = codec.pack(&mut Vec::new()).unwrap();
+        }
+        out.plain
+    };
+    // A move forgets how many records without data have come, so the cut stream may get further.
+    assert!(read(usize::from(step) + 1).starts_with(&read(usize::MAX)));
 }
 
 pub fn x509(data: &[u8]) {

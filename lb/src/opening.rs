@@ -28,6 +28,11 @@ pub enum Opening {
 }
 
 impl Opening {
+    /// Whether the client has its pool without a hello.
+    pub(crate) fn skips_tls(&self) -> bool {
+        matches!(self, Self::FirstBytes(_) | Self::Silence)
+    }
+
     pub(crate) fn is_usual(&self) -> bool {
         *self == Self::Usual
     }

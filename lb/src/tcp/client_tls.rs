@@ -37,13 +37,9 @@ enum State {
 
 impl ClientTls {
     /// Makes the finished state, for a client whose hello another process has read.
-    pub(super) fn done(opening: Opening, server_name: Option<Box<str>>) -> Self {
+    pub(super) fn done(info: TlsInfo) -> Self {
         Self {
-            info: TlsInfo {
-                opening,
-                server_name,
-                ..TlsInfo::default()
-            },
+            info,
             state: State::Done,
             ..Self::default()
         }
@@ -107,9 +103,10 @@ impl ClientTls {
                     if opening == Opening::SslRequest {
                         relay.send_records(cx, Side::Client, &[ACCEPTED]);
                     }
-                    self.state = match opening {
-                        Opening::Usual | Opening::SslRequest => State::Hello(Default::default()),
-                        Opening::FirstBytes(_) | Opening::Silence => State::Done,
+                    self.state = if opening.skips_tls() {
+                        State::Done
+                    } else {
+                        State::Hello(HelloReader::default())
                     };
                     self.info.opening = opening;
                 }

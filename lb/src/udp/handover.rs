@@ -230,7 +230,7 @@ impl Flows {
         let listener = flow.path.listener.clone();
         let slot = self.install(cx, flow, socket);
         if let Some(entry) = entry {
-            self.follow_offload(cx, slot, entry);
+            self.follow_offload(cx, slot, entry, state.was_carried);
         }
         if listener.state.stats.flows_active.get() > listener.udp_max_flows.get() {
             self.shed(cx);
@@ -274,6 +274,7 @@ impl Flows {
         cx.timers.clear(TimerKey::Flow(slot), &mut flow.timer);
         cx.io.forget(flow.fd);
         cx.shared.budget.flows.lower();
+        let (offload_index, was_carried) = flow.detach_offload(cx.now);
         let state = FlowRecord {
             is_current,
             gro_enabled: flow.gro_enabled,
@@ -281,7 +282,8 @@ impl Flows {
             requests: flow.requests,
             replies_owed: flow.replies_owed,
             is_unplaced: self.handover.rehashing.is_unplaced(&flow.path.key),
-            offload_index: flow.detach_offload(cx.now),
+            offload_index,
+            was_carried,
             backend_port: flow.backend_port,
             quic: flow.quic.as_deref().map(FlowIds::record),
         };
@@ -319,6 +321,7 @@ impl Flow {
             replies_owed: 0,
             is_unplaced: true,
             offload_index: None,
+            was_carried: false,
             backend_port: None,
             quic: None,
         };
