@@ -4,6 +4,7 @@
 
 mod admin;
 mod announce;
+mod backend;
 mod choices;
 mod cli;
 mod dnat_counts;
@@ -106,6 +107,7 @@ fn execute(command: Command) -> Result<(), CommandError> {
             },
         )?,
         Command::Import(source) => return import::run(source, print),
+        Command::Backend(settings) => return backend::run(&settings.0),
         Command::Doctor => doctor::report(),
         Command::Cleanup {
             instance,

@@ -21,6 +21,8 @@ pub enum Error {
     Pins(PathBuf, io::Error),
     #[error("the kernel refused the BPF programs: {0}")]
     Load(String),
+    #[error("cannot write to a BPF map: {0}")]
+    Map(String),
     #[error("the self-test failed: {0}")]
     SelfTest(#[from] io::Error),
 }
@@ -48,12 +50,19 @@ pub enum Refusal {
 }
 
 impl Error {
-    /// Describes an error of aya's by its root cause, since the others may hold a verifier's log.
     pub(crate) fn load(error: impl std::error::Error) -> Self {
-        let mut cause: &dyn std::error::Error = &error;
-        while let Some(source) = cause.source() {
-            cause = source;
-        }
-        Self::Load(cause.to_string())
+        Self::Load(root_cause(&error))
     }
+
+    pub(crate) fn map(error: impl std::error::Error) -> Self {
+        Self::Map(root_cause(&error))
+    }
+}
+
+/// Describes an error of aya's by its root cause, since the others may hold a verifier's log.
+fn root_cause(mut error: &dyn std::error::Error) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    error.to_string()
 }

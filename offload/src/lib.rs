@@ -7,7 +7,10 @@
 //! to offer, and when to end them, is left to the caller.
 //!
 //! Wherever there is one of something for each leg of a flow, the client's comes first.
+//!
+//! [`backend`] has the programs of `ringway backend`, which share only the loader with offload.
 
+pub mod backend;
 mod entry;
 mod error;
 mod layout;

@@ -84,8 +84,7 @@ pub fn pin_maps_of(program_id: u32, pins: &Pins) -> Option<()> {
 impl Programs {
     /// Fails if this process or kernel plainly cannot have the programs.
     pub fn check_support() -> Result<(), Error> {
-        let needed = CapabilitySet::BPF | CapabilitySet::NET_ADMIN | CapabilitySet::PERFMON;
-        if !capabilities(None).is_ok_and(|sets| sets.effective.contains(needed)) {
+        if !has_capabilities() {
             return Err(Error::NoCapability);
         }
         match KernelVersion::current() {
@@ -95,8 +94,14 @@ impl Programs {
     }
 }
 
+/// Whether this process may load tc programs.
+pub(crate) fn has_capabilities() -> bool {
+    let needed = CapabilitySet::BPF | CapabilitySet::NET_ADMIN | CapabilitySet::PERFMON;
+    capabilities(None).is_ok_and(|sets| sets.effective.contains(needed))
+}
+
 impl Program {
-    fn load(object: &mut Ebpf, name: &str) -> Result<Self, Error> {
+    pub(crate) fn load(object: &mut Ebpf, name: &str) -> Result<Self, Error> {
         let program = object.program_mut(name);
         let program = program.expect("the object has this program");
         let program: &mut SchedClassifier = program.try_into().map_err(Error::load)?;

@@ -200,6 +200,20 @@ fn with_its_drop_in_an_offloaded_connection_outlives_a_crash(lab: &Lab) {
     assert!(!lab.host().run("tc", "qdisc").contains("clsact"));
 }
 
+#[apply(one_engine)]
+fn the_backends_service_holds_its_vip_until_it_is_stopped(lab: &Lab) {
+    lab.needs_offload();
+    let machine = Machine::with(lab, "--cap-add=BPF,PERFMON --security-opt=unmask=/proc/sys");
+    let host = lab.host();
+    let start = || machine.run("systemctl restart ringway-backend");
+    start().failure(1, &[]);
+    machine.write("/etc/ringway/backend.env", "RINGWAY_VIP=192.0.2.10");
+    start().success();
+    assert!(host.ip("address").contains("192.0.2.10"));
+    machine.run("dpkg --purge ringway").success();
+    assert!(!host.ip("address").contains("rwp-backend"));
+}
+
 struct Machine<'a> {
     lab: &'a Lab,
     podman: Podman<'a>,

@@ -6,6 +6,7 @@ use crate::lock::Running;
 use crate::netlink::{RouteKey, Tagged};
 use crate::nftables::{self, Script};
 use crate::ruleset::Features;
+use crate::sysctl::Originals;
 use crate::{Error, Family, Instance, Link, Rtnetlink, Rule};
 
 /// A listing of tagged objects. Narrow it down, then [`remove`](Self::remove) what is left.
@@ -134,10 +135,12 @@ impl TaggedObjects {
         for route in self.routes {
             self.rtnetlink.remove(route)?;
         }
-        for (_, link) in self.devices {
+        for (_, link) in &self.devices {
             self.rtnetlink.remove_link(link.index)?;
         }
-        Ok(())
+        // This comes last, or a backend would answer ARP for the VIPs on those devices.
+        let mut devices = self.devices.iter();
+        devices.try_for_each(|(_, link)| Originals::parse(&link.alias).restore())
     }
 
     /// Narrows the listing to the objects of instances that do not run.

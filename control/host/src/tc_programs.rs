@@ -1,4 +1,5 @@
-//! Keeps an instance's two offload programs on the tc hooks of the host's devices.
+//! Keeps an instance's programs on the tc hooks of the host's devices: those of offload, or those
+//! of `ringway backend`.
 //!
 //! They are `clsact` filters, which outlive the process that added them on every kernel. They hand
 //! each packet that is not theirs to the next filter.
@@ -10,7 +11,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use netlink_packet_core::NetlinkBuffer;
 use netlink_sys::protocols::NETLINK_ROUTE;
 use netlink_sys::{Socket, SocketAddr};
-use ringway_offload::{LAYOUT_VERSION, Programs};
+use ringway_offload::{LAYOUT_VERSION, Program, Programs};
 
 use crate::netlink::{Filter, Hook, Place};
 use crate::{Error, Instance, Link, Rtnetlink};
@@ -20,6 +21,8 @@ const LOOPBACK_INDEX: u32 = 1;
 const MAX_PRIORITY: u16 = 16;
 /// Ends the name of a filter whose qdisc a Ringway added, and must therefore remove.
 const OWNS_QDISC: &str = "+qdisc";
+/// Stands for `ringway backend` in the names of its filters.
+const BACKEND: &str = "backend";
 
 /// Tells of changes to the host's network. Its descriptor is readable while there are some.
 pub struct Monitor(Socket);
@@ -44,23 +47,41 @@ pub fn attach(
     programs: &Programs,
     replace: bool,
 ) -> Result<Vec<Error>, Error> {
+    let choose =
+        |link: &Link| needs_programs(link).then_some([&programs.ingress, &programs.egress]);
+    let refusals = attach_chosen(instance, &filter_name(instance), replace, choose)?;
+    Ok(refusals.into_iter().map(|(_, error)| error).collect())
+}
+
+/// Like [`attach`] for `ringway backend`, whose programs differ by device. `choose` returns those
+/// for a device's ingress and egress.
+pub fn attach_for_backend<'a>(
+    instance: &Instance,
+    choose: impl Fn(&Link) -> Option<[&'a Program; 2]>,
+) -> Result<Vec<(Link, Error)>, Error> {
+    attach_chosen(instance, &instance.table(BACKEND), true, choose)
+}
+
+fn attach_chosen<'a>(
+    instance: &Instance,
+    name: &str,
+    replace: bool,
+    choose: impl Fn(&Link) -> Option<[&'a Program; 2]>,
+) -> Result<Vec<(Link, Error)>, Error> {
     let rtnetlink = Rtnetlink::open()?;
     let mut refusals = Vec::new();
     for link in rtnetlink.links()? {
         let filters = rtnetlink.filters(link.index)?;
-        let result = if needs_programs(&link) {
-            attach_to(
-                &rtnetlink, link.index, &filters, instance, programs, replace,
-            )
-        } else {
-            detach_from(&rtnetlink, link.index, &filters, instance)
+        let result = match choose(&link) {
+            Some(programs) => attach_to(
+                &rtnetlink, link.index, &filters, instance, name, programs, replace,
+            ),
+            None => detach_from(&rtnetlink, link.index, &filters, instance),
         };
-        let action = || format!("attach to {}", link.name);
-        refusals.extend(
-            ignore_gone(result)
-                .err()
-                .map(|it| Error::system(action(), it)),
-        );
+        if let Err(error) = ignore_gone(result) {
+            let error = Error::system(format!("attach to {}", link.name), error);
+            refusals.push((link, error));
+        }
     }
     Ok(refusals)
 }
@@ -76,12 +97,22 @@ pub fn detach(instance: &Instance) -> Result<(), Error> {
     Ok(())
 }
 
-/// Lists the instances that have programs on some device.
+/// Lists the instances that have offload's programs on some device.
 pub fn instances() -> Result<BTreeSet<Instance>, Error> {
+    owners_of(|filter| !is_of_backend(filter))
+}
+
+/// Lists the instances that have the programs of `ringway backend` on some device.
+pub fn backend_instances() -> Result<BTreeSet<Instance>, Error> {
+    owners_of(is_of_backend)
+}
+
+fn owners_of(is_wanted: fn(&Filter) -> bool) -> Result<BTreeSet<Instance>, Error> {
     let rtnetlink = Rtnetlink::open()?;
     let mut found = BTreeSet::new();
     for link in rtnetlink.links()? {
-        found.extend(rtnetlink.filters(link.index)?.iter().filter_map(owner));
+        let filters = rtnetlink.filters(link.index)?.into_iter();
+        found.extend(filters.filter(is_wanted).filter_map(|it| owner(&it)));
     }
     Ok(found)
 }
@@ -141,12 +172,17 @@ pub(crate) fn owner(filter: &Filter) -> Option<Instance> {
     Instance::of_table(name.trim_end_matches(OWNS_QDISC))
 }
 
+fn is_of_backend(filter: &Filter) -> bool {
+    let named = filter.program.as_ref().zip(owner(filter));
+    named.is_some_and(|((name, _), owner)| name.starts_with(&owner.table(BACKEND)))
+}
+
 fn filter_name(instance: &Instance) -> String {
     instance.table(&format!("offload_v{LAYOUT_VERSION}"))
 }
 
 /// The programs read Ethernet frames. They see those of a bridge's or a bond's port on that device.
-fn needs_programs(link: &Link) -> bool {
+pub fn needs_programs(link: &Link) -> bool {
     let is_ethernet = link.mac.is_some() || link.index == LOOPBACK_INDEX;
     is_ethernet && link.controller.is_none() && !link.is_ours
 }
@@ -156,20 +192,18 @@ fn attach_to(
     device: u32,
     filters: &[Filter],
     instance: &Instance,
-    programs: &Programs,
+    name: &str,
+    [ingress, egress]: [&Program; 2],
     replace: bool,
 ) -> io::Result<()> {
     let has_ours = filters.iter().any(|filter| owner(filter).is_some());
     let is_new = !has_ours && rtnetlink.add_clsact(device)?;
-    let mut name = filter_name(instance);
+    let mut name = name.to_owned();
     if is_new || filters.iter().any(owns_qdisc) {
         name += OWNS_QDISC;
     }
     // Ingress comes first, since a flow moves to a device once the egress program has seen it there.
-    for (hook, program) in [
-        (Hook::Ingress, &programs.ingress),
-        (Hook::Egress, &programs.egress),
-    ] {
+    for (hook, program) in [(Hook::Ingress, ingress), (Hook::Egress, egress)] {
         let set = |place| rtnetlink.set_filter(place, &name, program.fd.as_fd());
         let is_it = |it: &&Filter| it.place.hook == hook && owner(it).as_ref() == Some(instance);
         let is_current = |it: &Filter| it.program.as_ref().is_some_and(|it| it.1 == program.id);

@@ -11,7 +11,7 @@ use clap::{
 use ringway_config::keys::{Data, Error, Key, Origin, Section, Table, Value, parse_argument};
 use ringway_config::load::kube_proxy::{ALIASES, UNUSED_FLAGS, UNUSED_SWITCHES};
 use ringway_config::load::{Document, Overrides, Sources};
-use ringway_config::schema::{Listener, Pool, Settings};
+use ringway_config::schema::{BackendSettings, Listener, Pool, Settings};
 use ringway_config::text::suggest;
 use ringway_host::Instance;
 
@@ -29,6 +29,13 @@ Examples:
   ringway run --listen tcp://:8080 --to 10.0.0.1:80,10.0.0.2:80
   ringway run --config ringway.toml
   ringway run --kubernetes node --kubeconfig kubeconfig.yaml";
+
+const BACKEND_NOTES: &str = "\
+Each flag has a variable (--allow-peers, RINGWAY_ALLOW_PEERS). Of any two backends, one must name
+the other in --peers, and that other must name or allow the first.
+
+Example:
+  ringway backend --vip 192.0.2.10 --peers 10.0.1.1,10.0.1.2,10.0.1.3 --allow-peers 10.0.1.0/24";
 
 #[derive(Parser)]
 #[command(
@@ -193,6 +200,9 @@ pub(crate) enum Command {
     /// Translate another program's configuration: TOML to stdout, and what differs to stderr
     #[command(subcommand)]
     Import(super::import::Source),
+    /// Make this host a backend of direct return that keeps its connections when the pool changes
+    #[command(after_help = BACKEND_NOTES)]
+    Backend(Flags<BackendSettings>),
     /// Look for what on this host would get in the way, and say how to fix it; changes nothing
     Doctor,
     /// Remove the nftables tables, routing rules, routes, devices and BPF programs that a killed Ringway left

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use std::path::Path;
 
 use ringway_host::lock::{self, OffloadLock, Running};
-use ringway_host::{Capability, Instance, TaggedObjects};
+use ringway_host::{Capability, Instance, TaggedObjects, tc_programs};
 
 use crate::error::CommandError;
 use crate::log::print_warning;
@@ -21,6 +21,7 @@ pub(crate) fn cleanup(
     // Running instances are listed last, so that one that starts meanwhile counts as running.
     let mut found = TaggedObjects::find()?;
     let offloads = leftovers::find(offload_pins)?;
+    let backends = tc_programs::backend_instances()?;
     let running = Running::find()?;
     let is_running = |instance: &Instance| {
         let mut own = offloads.iter().filter(|it| it.instance == *instance);
@@ -32,6 +33,7 @@ pub(crate) fn cleanup(
     }
     let mut owners = BTreeSet::from_iter(found.instances().into_iter().cloned());
     owners.extend(offloads.iter().map(|it| it.instance.clone()));
+    owners.extend(backends.iter().cloned());
     found.exclude_running(&running);
     if let Some(instance) = only {
         if !owners.contains(instance) {
@@ -65,6 +67,15 @@ pub(crate) fn cleanup(
             let _ = writeln!(
                 report,
                 "removed the offload programs of instance \"{instance}\""
+            );
+        }
+    }
+    for instance in &backends {
+        if only.is_none_or(|only| only == instance) && !is_running(instance) {
+            tc_programs::detach(instance)?;
+            let _ = writeln!(
+                report,
+                "removed the backend programs of instance \"{instance}\""
             );
         }
     }

@@ -36,6 +36,10 @@ const SECTIONS: &[(&str, &[(&str, &str)])] = &[
         &[
             ("/etc/ringway/ringway.toml", "What ringway.service serves."),
             ("/run/ringway/admin.sock", "Its admin socket."),
+            (
+                "/etc/ringway/backend.env",
+                "The settings of ringway-backend.service.",
+            ),
             ("/usr/share/doc/ringway", "The manual, and examples."),
         ],
     ),

@@ -17,7 +17,7 @@ use crate::lifecycle::Lifecycle;
 /// another pid, so it must not inherit the variable.
 pub(super) const WATCHDOG_PID: &str = "WATCHDOG_PID";
 
-pub(super) fn ready() {
+pub(crate) fn ready() {
     send("READY=1");
 }
 

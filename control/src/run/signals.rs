@@ -5,14 +5,14 @@ use std::io;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 /// The signals that have the process open its files again.
-pub(super) struct ReloadSignals {
+pub(crate) struct ReloadSignals {
     /// SIGHUP.
-    pub(super) reload: Signal,
+    pub(crate) reload: Signal,
     /// SIGUSR1.
-    pub(super) reopen_logs: Signal,
+    pub(crate) reopen_logs: Signal,
 }
 
-pub(super) struct ShutdownSignals {
+pub(crate) struct ShutdownSignals {
     terminate: Signal,
     interrupt: Signal,
 }
@@ -20,7 +20,7 @@ pub(super) struct ShutdownSignals {
 impl ReloadSignals {
     /// Starts listening. It also catches the signals that other tools and `RLIMIT_FSIZE` send, which
     /// by default would end the process.
-    pub(super) fn listen() -> io::Result<Self> {
+    pub(crate) fn listen() -> io::Result<Self> {
         for harmless in [libc::SIGUSR2, libc::SIGALRM, libc::SIGXFSZ] {
             // The handler stays when the stream is dropped.
             drop(signal(SignalKind::from_raw(harmless))?);
@@ -33,14 +33,14 @@ impl ReloadSignals {
 }
 
 impl ShutdownSignals {
-    pub(super) fn listen() -> io::Result<Self> {
+    pub(crate) fn listen() -> io::Result<Self> {
         Ok(Self {
             terminate: signal(SignalKind::terminate())?,
             interrupt: signal(SignalKind::interrupt())?,
         })
     }
 
-    pub(super) async fn requested(&mut self) {
+    pub(crate) async fn requested(&mut self) {
         tokio::select! {
             _ = self.terminate.recv() => {}
             _ = self.interrupt.recv() => tracing::info!("interrupt again to stop at once"),
@@ -49,7 +49,7 @@ impl ShutdownSignals {
 
     /// Waits for a SIGINT. A second SIGTERM does not count, because wrappers often repeat the
     /// first.
-    pub(super) async fn forced(&mut self) {
+    pub(crate) async fn forced(&mut self) {
         self.interrupt.recv().await;
     }
 }

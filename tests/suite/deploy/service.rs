@@ -33,6 +33,17 @@ fn systemd_accepts_the_unit_and_its_drop_ins(lab: &Lab) {
 }
 
 #[apply(one_engine)]
+fn systemd_accepts_the_backends_unit(lab: &Lab) {
+    let unit = read_shipped("systemd/ringway-backend.service");
+    let unit = unit.replace("/usr/bin/ringway", binary("ringway").to_str().unwrap());
+    lab.write("ringway-backend.service", unit);
+    let verify = "verify --man=no --recursive-errors=no ./ringway-backend.service";
+    let outcome = lab.run("systemd-analyze", verify);
+    assert!(!outcome.stderr.contains("ringway"), "{}", outcome.stderr);
+    outcome.success();
+}
+
+#[apply(one_engine)]
 fn the_sample_file_forwards_on_loopback_alone(lab: &Lab) {
     let host = lab.host();
     let _backend = Server::echo_at(addr("127.0.0.1:8081"));

@@ -1,167 +1,19 @@
 //! Packets pass through to backends that hold the address, and replies go straight back.
 
+mod backend_command;
+mod changes;
 mod repair;
+mod site;
 
-use std::io::Write;
-
+use self::site::{Node, Site};
 use super::*;
 
 const FRONTS: [&str; 2] = ["192.0.2.1", "2001:db8::1"];
 const FAST: &str = "ringway_direct_packets_total{path=fast}";
 const TUN: &str = "ringway_direct_packets_total{path=tun}";
 
-/// The test's host is a balancer. A router joins it to the clients and to the backends, each of
-/// which also has a link to it.
-struct Site {
-    router: Host,
-    /// The link from the balancer to the router.
-    uplink: Link,
-    clients: Host,
-    /// The link from the router to the clients.
-    access: Link,
-    backends: Vec<Node>,
-}
-
-struct Node {
-    host: Host,
-    /// The links to this backend: from the balancer, and from the router.
-    direct: Link,
-    routed: Link,
-    tcp: [Server; 2],
-    _udp: [UdpServer; 2],
-}
-
 fn front(family: usize, port: u16) -> SocketAddr {
     at(ip(FRONTS[family]), port)
-}
-
-impl Site {
-    fn new(lab: &Lab, backends: usize) -> Self {
-        lab.needs_tun();
-        let balancer = lab.host();
-        let (router, uplink) = balancer.add_neighbour();
-        let (clients, access) = router.add_neighbour();
-        forward(balancer);
-        forward(&router);
-        for gateway in uplink.far {
-            balancer.ip(&format!("route add default via {gateway}"));
-        }
-        route(&router, FRONTS.map(ip), uplink.near);
-        let backends = (0..backends)
-            .map(|n| Node::new(n, balancer, &router))
-            .collect();
-        Self {
-            router,
-            uplink,
-            clients,
-            access,
-            backends,
-        }
-    }
-
-    /// TCP 80 and UDP 80 on both addresses, with these lines for the listener and the pool.
-    fn config(
-        &self,
-        backends: impl IntoIterator<Item = IpAddr>,
-        listener: &str,
-        pool: &str,
-    ) -> String {
-        let listen = ["tcp", "udp"].map(|p| FAMILIES.map(|f| format!("{p}://{}", front(f, 80))));
-        let backends: Vec<String> = backends.into_iter().map(|ip| ip.to_string()).collect();
-        format!(
-            "[listener.web]\nlisten = {:?}\nmode = \"direct_return\"\npool = \"web\"\n{listener}\n\
-             [pool.web]\nbackends = {backends:?}\n{pool}\n",
-            listen.concat()
-        )
-    }
-
-    /// The backends' addresses on the balancer's links, of alternating families.
-    fn on_link(&self) -> impl Iterator<Item = IpAddr> {
-        self.backends
-            .iter()
-            .enumerate()
-            .map(|(n, node)| node.direct.far[n % 2])
-    }
-
-    /// Sets the backends up as the manual says, and returns their addresses beyond the router.
-    fn through_tunnels(&self) -> Vec<IpAddr> {
-        let set_up = |(n, node): (usize, &Node)| {
-            let own = node.routed.far[n % 2];
-            let tail = match own {
-                IpAddr::V4(ip) => ip.octets(),
-                IpAddr::V6(ip) => {
-                    std::array::from_fn(|i| ip.octets().chunks(4).fold(0, |all, q| all ^ q[i]))
-                }
-            };
-            let tail = tail.map(|byte| format!("{byte:02x}")).join(":");
-            let host = &node.host;
-            host.ip(&format!("link add lb address 02:52:{tail} type vxlan id 1 dstport 4789 local {own} nolearning"));
-            host.ip(&format!("address add {}/32 dev lb", FRONTS[0]));
-            host.sysctl("net.ipv4.conf.lb.rp_filter", "2");
-            host.ip("link set lb up");
-            own
-        };
-        self.backends.iter().enumerate().map(set_up).collect()
-    }
-
-    /// Returns the connection and the backend's number, having checked whom the backend sees.
-    #[track_caller]
-    fn open(&self, family: usize) -> (Conn, usize) {
-        let client = self.clients.enter(|| Conn::open(front(family, 80)));
-        let greeting = client.read_line();
-        let (number, peer) = greeting.split_once(' ').unwrap();
-        assert_eq!(addr(peer), client.local());
-        (client, number.parse().unwrap())
-    }
-
-    fn udp_client(&self, family: usize) -> Udp {
-        self.clients.enter(|| Udp::client(self.access.far[family]))
-    }
-
-    fn switch_offloads_off(&self, balancer: &Host) {
-        let off =
-            |host: &Host, link: &Link| host.run("ethtool", &format!("-K {} tx off", link.device));
-        off(&self.clients, &self.access);
-        off(balancer, &self.uplink);
-        for node in &self.backends {
-            off(balancer, &node.direct);
-            off(&node.host, &node.routed);
-        }
-    }
-}
-
-impl Node {
-    /// Starts a backend that answers with its number and the client's address; over TCP it then
-    /// echoes.
-    fn new(number: usize, balancer: &Host, router: &Host) -> Self {
-        let (host, routed) = router.add_neighbour();
-        let direct = balancer.link_to(&host);
-        host.sysctl("net.ipv4.conf.all.arp_ignore", "1");
-        host.sysctl("net.ipv4.conf.all.arp_announce", "2");
-        host.sysctl("net.ipv4.conf.all.rp_filter", "2");
-        for front in &FRONTS {
-            host.add_address(front);
-        }
-        let greet = move |conn: &Conn| {
-            conn.io()
-                .write_all(format!("{number} {}\n", conn.peer()).as_bytes())?;
-            std::io::copy(&mut conn.io(), &mut conn.io()).map(drop)
-        };
-        let (tcp, _udp) = host.enter(|| {
-            let udp = |family| UdpServer::named_at(&number.to_string(), front(family, 80));
-            (
-                FAMILIES.map(|family| Server::serve(front(family, 80), greet)),
-                FAMILIES.map(udp),
-            )
-        });
-        Self {
-            host,
-            direct,
-            routed,
-            tcp,
-            _udp,
-        }
-    }
 }
 
 fn received_bytes(host: &Host) -> u64 {
@@ -338,20 +190,7 @@ fn the_fragments_of_a_datagram_reach_one_backend(lab: &Lab) {
 #[apply(one_engine)]
 fn losing_one_of_two_balancers_behind_ecmp_breaks_no_connection(lab: &Lab) {
     let site = Site::new(lab, 3);
-    let (second, link) = site.router.add_neighbour();
-    forward(&second);
-    site.router
-        .sysctl("net.ipv4.fib_multipath_hash_policy", "1");
-    site.router
-        .sysctl("net.ipv6.fib_multipath_hash_policy", "1");
-    for family in FAMILIES {
-        let to = FRONTS[family];
-        let one = site.uplink.near[family];
-        let other = link.far[family];
-        site.router.ip(&format!(
-            "route replace {to} nexthop via {one} nexthop via {other}"
-        ));
-    }
+    let (second, link) = site.add_balancer();
     let mut backends = site.through_tunnels();
     let config =
         |backends: &[IpAddr]| site.config(backends.to_vec(), "", "encapsulation = \"vxlan\"");

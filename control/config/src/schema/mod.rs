@@ -4,6 +4,7 @@
 mod address;
 mod address_pool;
 mod agent;
+mod backend_settings;
 pub(crate) mod bind;
 mod check;
 mod ciphers;
@@ -24,6 +25,7 @@ use std::sync::Arc;
 pub use self::address::{Listen, Target, matches_selector};
 pub use self::address_pool::{AddressPool, AddressPools, AddressRanges};
 pub use self::agent::Agent;
+pub use self::backend_settings::BackendSettings;
 pub use self::bind::{Bind, Hosts};
 pub use self::check::{Check, Kind, RedisRole};
 pub use self::keywords::{

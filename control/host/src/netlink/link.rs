@@ -28,6 +28,8 @@ pub struct Link {
     /// Whether a Ringway instance created the device.
     pub is_ours: bool,
     pub kind: LinkKind,
+    /// The free text that `ip link` shows as the alias.
+    pub alias: String,
     /// The VNI and UDP port of a VXLAN device.
     vxlan: Option<(u32, u16)>,
 }
@@ -79,6 +81,12 @@ impl Rtnetlink {
         self.change(&format!("set up {device}"), Message::SetLink(message), 0)
     }
 
+    pub fn set_alias(&self, device: &Device, alias: String) -> Result<(), Error> {
+        let mut message = link_message(device);
+        message.attributes.push(LinkAttribute::IfAlias(alias));
+        self.change(&format!("label {device}"), Message::SetLink(message), 0)
+    }
+
     /// Creates the VXLAN device unless it exists with the same VNI and port, and updates its peers.
     pub(crate) fn set_tunnel(
         &self,
@@ -86,36 +94,61 @@ impl Rtnetlink {
         tunnel: &Tunnel,
         old: Option<&Tunnel>,
     ) -> Result<(), Error> {
+        let link = self.set_vxlan(device, tunnel.port, Some((tunnel.id, tunnel.version)))?;
+        self.set_peers(link.index, tunnel, old)
+    }
+
+    /// Creates a VXLAN device unless it exists with the same VNI and port, and brings it up.
+    /// `network` is its VNI and the IP version of its outer packets. Without one the device is
+    /// `external`: a BPF program chooses both for each packet.
+    pub fn set_vxlan(
+        &self,
+        device: &Device,
+        port: u16,
+        network: Option<(u32, IpVersion)>,
+    ) -> Result<Link, Error> {
         /// The MTU is large, so that only the path to each backend limits a packet's size.
         const MTU: u32 = 65_000;
+        let id = network.map_or(0, |(id, _)| id);
+        let add = || {
+            self.add_vxlan(device, port, network)?;
+            self.link(device)?.ok_or(Error::TunnelTaken(id, port))
+        };
         let link = match self.link(device)? {
             Some(link) if !link.is_ours => return Err(Error::DeviceTaken(device.clone())),
-            Some(link) if link.vxlan == Some((tunnel.id, tunnel.port)) => link,
+            Some(link) if link.vxlan == Some((id, port)) => link,
             Some(outdated) => {
                 self.remove_link(outdated.index)?;
-                self.add_tunnel(device, tunnel)?
+                add()?
             }
-            None => self.add_tunnel(device, tunnel)?,
+            None => add()?,
         };
         if !link.is_up {
             self.set_link_up(device, MTU)?;
         }
-        self.set_peers(link.index, tunnel, old)
+        Ok(link)
     }
 
-    pub(crate) fn remove_link(&self, index: u32) -> Result<(), Error> {
+    pub fn remove_link(&self, index: u32) -> Result<(), Error> {
         let mut message = LinkMessage::default();
         message.header.index = index;
         self.change("remove a device", Message::DelLink(message), 0)
     }
 
-    fn add_tunnel(&self, device: &Device, tunnel: &Tunnel) -> Result<Link, Error> {
+    fn add_vxlan(
+        &self,
+        device: &Device,
+        port: u16,
+        network: Option<(u32, IpVersion)>,
+    ) -> Result<(), Error> {
         let mut options = vec![
-            InfoVxlan::Id(tunnel.id),
-            InfoVxlan::Port(tunnel.port),
+            network.map_or(InfoVxlan::CollectMetadata(true), |(id, _)| {
+                InfoVxlan::Id(id)
+            }),
+            InfoVxlan::Port(port),
             InfoVxlan::Learning(false),
         ];
-        if tunnel.version == IpVersion::V6 {
+        if let Some((_, IpVersion::V6)) = network {
             options.push(InfoVxlan::Local6(Ipv6Addr::UNSPECIFIED));
         }
         let mut message = link_message(device);
@@ -126,9 +159,7 @@ impl Rtnetlink {
                 LinkInfo::Data(InfoData::Vxlan(options)),
             ]),
         ]);
-        self.change(&format!("make {device}"), Message::NewLink(message), NEW)?;
-        self.link(device)?
-            .ok_or(Error::TunnelTaken(tunnel.id, tunnel.port))
+        self.change(&format!("make {device}"), Message::NewLink(message), NEW)
     }
 }
 
@@ -152,6 +183,7 @@ impl Link {
         for attribute in message.attributes {
             match attribute {
                 LinkAttribute::IfName(name) => link.name = name,
+                LinkAttribute::IfAlias(alias) => link.alias = alias,
                 LinkAttribute::Mtu(mtu) => link.mtu = mtu,
                 LinkAttribute::Address(mac) if is_ethernet => {
                     link.mac = mac.try_into().ok().map(Mac)
