@@ -203,8 +203,16 @@ fn with_its_drop_in_an_offloaded_connection_outlives_a_crash(lab: &Lab) {
 #[apply(one_engine)]
 fn the_backends_service_holds_its_vip_until_it_is_stopped(lab: &Lab) {
     lab.needs_offload();
-    let machine = Machine::with(lab, "--cap-add=BPF,PERFMON --security-opt=unmask=/proc/sys");
+    let machine = Machine::with(lab, "--cap-add=BPF,PERFMON");
     let host = lab.host();
+    // The container cannot write sysctls, so they have the values that the service needs.
+    for (key, value) in [
+        ("arp_ignore", "1"),
+        ("arp_announce", "2"),
+        ("rp_filter", "2"),
+    ] {
+        host.sysctl(&format!("net.ipv4.conf.all.{key}"), value);
+    }
     let start = || machine.run("systemctl restart ringway-backend");
     start().failure(1, &[]);
     machine.write("/etc/ringway/backend.env", "RINGWAY_VIP=192.0.2.10");

@@ -30,11 +30,16 @@ fn only(site: &Site, backend: usize) -> String {
     site.config([site.backends[backend].direct.far[0]], "", "")
 }
 
-/// Counts the packets that a backend has sent to its peers.
-fn passed_on(node: &Node) -> u64 {
-    let link = node.host.ip("-json -stats link show rwp-backend");
-    let link: serde_json::Value = serde_json::from_str(&link).unwrap();
-    link[0]["stats64"]["tx"]["packets"].as_u64().unwrap()
+/// Starts to count the packets that a backend offers or returns to its peers.
+fn count_offers(node: &Node) -> impl Fn() -> u64 {
+    node.host.nft(&format!(
+        "table inet offers {{ counter sent {{}}; chain c {{ type filter hook output priority 0; {OFFERS} counter name sent; }}; }}"
+    ));
+    || {
+        let counter = node.host.nft("list counter inet offers sent");
+        let mut words = counter.split_whitespace().skip_while(|it| *it != "packets");
+        words.nth(1).unwrap().parse().unwrap()
+    }
 }
 
 #[apply(one_engine)]
@@ -58,12 +63,13 @@ fn none_of_200_connections_behind_two_balancers_breaks(lab: &Lab) {
     // The first three are not told of the fourth, and the balancers learn of it one at a time.
     let command = Site::backend_command(lab, &peers(&site, 0)).args(flags);
     let _fourth = site.backends[3].host.enter(|| command.start());
+    let offered = count_offers(&site.backends[3]);
     first.reload(config(&all));
     ping_all(&conns);
     lab.write("second.toml", config(&all));
     to_second("reload").finish().success();
     ping_all(&conns);
-    assert!(passed_on(&site.backends[3]) > 30);
+    assert!(offered() > 30);
     conns.extend(open_many(&site, 60));
     assert!(conns.iter().any(|(_, backend)| *backend == 3));
 
@@ -94,6 +100,7 @@ fn a_moved_connection_carries_full_segments_and_hears_of_a_narrow_path(lab: &Lab
         node.host.sysctl("net.ipv4.conf.all.rp_filter", "1");
     }
     let ringway = lab.start(only(&site, 2));
+    let returned = count_offers(&site.backends[1]);
     let move_and_stream = |peer_family, len| {
         let _backends = site.start_backends(lab, &peers(&site, peer_family), "");
         ringway.reload(only(&site, 2));
@@ -103,7 +110,7 @@ fn a_moved_connection_carries_full_segments_and_hears_of_a_narrow_path(lab: &Lab
             conn.stream_to(conn, len);
         }
         // Once the socket is found, the backend in between is asked no more.
-        assert!(passed_on(&site.backends[1]) < 100);
+        assert!((2..100).contains(&returned()));
     };
     move_and_stream(0, 8 * MIB);
 
