@@ -20,10 +20,11 @@ pub const SLOTS: usize = 256;
 const PROBE: u8 = 4;
 const ANSWER: u8 = 5;
 
-/// A UDP payload that a peer's programs answer: a VXLAN header with the id 1, and an Ethernet
-/// header with a `struct message` and the EtherType for experiments.
-pub const PROBE_DATAGRAM: [u8; 22] = [
-    8, 0, 0, 0, 0, 0, 1, 0, 2, PROBE, 0, 0, 0, 0, 2, 0, 0, 0, 0, 0, 0x88, 0xb5,
+/// A UDP payload that a peer's programs answer: a VXLAN header with the id 1, an Ethernet header
+/// with a `struct message` and the EtherType for experiments, and padding. The kernel would count
+/// an empty frame as dropped.
+pub const PROBE_DATAGRAM: [u8; 24] = [
+    8, 0, 0, 0, 0, 0, 1, 0, 2, PROBE, 0, 0, 0, 0, 2, 0, 0, 0, 0, 0, 0x88, 0xb5, 0, 0,
 ];
 
 /// A `struct address`: an IPv6 address, or an IPv4 address that is mapped to one.
