@@ -35,6 +35,10 @@ impl Surroundings for Files<'_> {
         Vec::new()
     }
 
+    fn file_type(&self, _: &Path) -> Option<std::fs::FileType> {
+        None
+    }
+
     fn variable(&self, name: &str) -> Option<String> {
         (name.len() == 1).then(|| "1 \"\n[x]".to_owned())
     }

@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::ops::{Deref, RangeInclusive};
+use std::rc::Rc;
 
 use ringway_config::text::quote;
 
@@ -18,6 +19,8 @@ pub(crate) struct Directive {
     /// The keyword, which may be several words, as in `timeout client`.
     pub(crate) name: String,
     pub(crate) args: Vec<Word>,
+    /// The words that the parser has made its keyword, or several arguments, of.
+    pub(crate) replaced: Vec<Word>,
     /// The directives in its section or block.
     pub(crate) block: Option<Vec<Directive>>,
     is_taken: Cell<bool>,
@@ -82,12 +85,34 @@ impl Directive {
         self.take()
     }
 
+    /// Takes its arguments, when their values make no difference.
+    pub(crate) fn take_args(&self) {
+        self.args.iter().for_each(Word::take);
+    }
+
+    /// Lists the words whose variables have reached no key, although the importer has read it.
+    pub(crate) fn lost_variables(&self) -> impl Iterator<Item = &Word> {
+        let args = self.args.iter().filter(|word| !word.is_taken.get());
+        let words = args.chain(&self.replaced);
+        words.filter(|word| word.template.is_some() && self.is_taken.get())
+    }
+
+    /// Says that listeners which depend on it must be commented out, if it has been left out.
+    pub(crate) fn refusal(&self) -> Result<(), Refused> {
+        let verdicts = self.verdicts.borrow();
+        if verdicts.iter().any(|(class, _)| *class == Class::LeftOut) {
+            return Err(Refused(self.place.origin.clone()));
+        }
+        Ok(())
+    }
+
     pub(crate) fn note(&self, class: Class, reason: impl Into<String>) {
         let mut verdicts = self.take().verdicts.borrow_mut();
         verdicts.insert((class, reason.into()));
     }
 
     pub(crate) fn not_needed(&self, reason: impl Into<String>) {
+        self.take_args();
         self.note(Class::NotNeeded, reason);
     }
 
@@ -163,7 +188,7 @@ impl Directive {
 }
 
 /// An argument, without its quotes and escapes. It dereferences to its text.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Word {
     /// The text, in which a variable has its present value, or else stands as `${NAME}`.
     pub(crate) text: String,
@@ -171,14 +196,29 @@ pub(crate) struct Word {
     pub(crate) binary: Option<Vec<u8>>,
     /// If it refers to the environment: the text with those references, as Ringway writes them.
     pub(crate) template: Option<String>,
+    /// Whether its variables have been passed on, or make no difference. Its clones share this.
+    is_taken: Rc<Cell<bool>>,
 }
 
 impl Word {
+    pub(crate) fn variable(text: String, template: String) -> Self {
+        Self {
+            text,
+            template: Some(template),
+            ..Self::default()
+        }
+    }
+
+    pub(crate) fn take(&self) {
+        self.is_taken.set(true);
+    }
+
     pub(crate) fn value(&self) -> Value {
         Value::template(&self.as_template())
     }
 
     pub(crate) fn as_template(&self) -> String {
+        self.take();
         self.template.clone().unwrap_or_else(|| escape(self))
     }
 
@@ -186,9 +226,15 @@ impl Word {
         let has_variable = prefix.template.is_some() || self.template.is_some();
         Self {
             text: format!("{}{}", prefix.text, self.text),
-            binary: None,
             template: has_variable.then(|| prefix.as_template() + &self.as_template()),
+            ..Self::default()
         }
+    }
+}
+
+impl PartialEq for Word {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.text, &self.binary, &self.template) == (&other.text, &other.binary, &other.template)
     }
 }
 

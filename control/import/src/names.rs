@@ -65,6 +65,11 @@ impl Pattern {
         }
     }
 
+    /// Lists every pattern that matches `name`.
+    pub(crate) fn matching(name: &str) -> impl Iterator<Item = Self> {
+        Self::covering(name).chain([Self(name.to_owned())])
+    }
+
     /// Lists the wildcards that cover `name`, the most specific first.
     fn covering(name: &str) -> impl Iterator<Item = Self> {
         let dots = name.match_indices('.');

@@ -139,6 +139,12 @@ pub(crate) fn parse(text: &str) -> Option<IpNet> {
     single.or_else(|| cidr(text)).or_else(with_mask)
 }
 
+/// Returns all of IPv4 if `network` has the IPv4-mapped addresses.
+pub(crate) fn mapped(network: IpNet) -> Option<IpNet> {
+    let first = Ipv4Addr::UNSPECIFIED.to_ipv6_mapped();
+    matches!(network, IpNet::V6(network) if network.contains(&first)).then(IpNet::default)
+}
+
 fn ends(network: &IpNet) -> (u128, u128) {
     match network {
         IpNet::V4(it) => (

@@ -10,7 +10,7 @@ use ringway_config::text::quote;
 static TAG: LazyLock<Regex> =
     LazyLock::new(|| pattern(r"\{\{[-\s]*[A-Za-z_.$#/(].*?\}\}|\{%[-+\s].*?%\}|<%.*?%>"));
 
-/// The marks that people leave for `sed` or for the reader. Outside an address they may be meant.
+/// The marks that people leave for `sed` or for the reader. In free text they may be meant.
 static MARK: LazyLock<Regex> = LazyLock::new(|| {
     pattern(r"__[A-Z0-9_]+__|<[A-Za-z][\w.-]*>?|@[A-Z][A-Z0-9_]+@|%[A-Z][A-Z0-9_]+%|\{[\w.]+\}")
 });
@@ -32,9 +32,9 @@ pub(crate) fn check_line(line: &str, origin: &Origin) -> Result<()> {
     }
 }
 
-/// Refuses an address that has a mark such as `__HOST__` or `<ip>`.
-pub(crate) fn check_address(address: &str, origin: &Origin) -> Result<()> {
-    let bytes = address.as_bytes();
+/// Refuses an address, a name or a path that has a mark such as `__HOST__` or `<ip>`.
+pub(crate) fn check_word(word: &str, origin: &Origin) -> Result<()> {
+    let bytes = word.as_bytes();
     let is_variable = |at: usize| bytes[..at].ends_with(b"$");
     match MARK.find_iter(bytes).find(|it| !is_variable(it.start())) {
         Some(mark) => Err(error(&String::from_utf8_lossy(mark.as_bytes()), origin)),

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
 
 use ringway_config::keys::{self, Origin};
 use ringway_config::schema::{Listen, Target};
@@ -9,7 +10,7 @@ use ringway_config::text::quote;
 
 use crate::directive::Directive;
 use crate::names::Routes;
-use crate::report::{Class, Note, Place, Refused};
+use crate::report::{Class, Note, Place, Refused, is_listed};
 use crate::value::{Keys, Value};
 
 #[derive(Default)]
@@ -17,6 +18,8 @@ pub(crate) struct Plan {
     pub(crate) settings: Keys,
     pub(crate) listeners: Vec<Listener>,
     pub(crate) pools: Vec<Pool>,
+    /// The addresses that the original listens on and no listener has, in Ringway's form.
+    pub(crate) reserved: Vec<(String, Origin)>,
     /// Tables that are neither listeners nor pools.
     pub(crate) tables: Vec<Table>,
     /// The section whose notes go with `[defaults]`.
@@ -46,6 +49,7 @@ pub(crate) struct Pool {
     pub(crate) backends: Vec<Value>,
     /// The backends that are IP addresses, for finding loops.
     pub(crate) addresses: Vec<SocketAddr>,
+    pub(crate) has_unix_socket: bool,
     pub(crate) refused: Option<Refused>,
 }
 
@@ -60,18 +64,14 @@ pub(crate) struct Table {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Address {
     Fixed(Listen),
-    /// A TCP address with a variable in it.
-    Template(String),
+    /// A TCP address with a variable in it, and what that is at present.
+    Template {
+        text: String,
+        present: String,
+    },
 }
 
 impl Address {
-    /// Reads an address in Ringway's form. If it is none, `directive` is left out.
-    pub(crate) fn parse(text: &str, directive: &Directive) -> Option<Self> {
-        let listen = Listen::parse(&keys::Value::new(text, Origin::Default));
-        let listen = listen.inspect_err(|error| directive.left_out(error.to_string()));
-        listen.ok().map(Self::Fixed)
-    }
-
     pub(crate) fn is_udp(&self) -> bool {
         matches!(self, Self::Fixed(listen) if listen.to_string().starts_with("udp"))
     }
@@ -85,15 +85,62 @@ impl Address {
     pub(crate) fn value(&self) -> Value {
         match self {
             Self::Fixed(listen) => Value::text(listen),
-            Self::Template(text) => Value::template(text),
+            Self::Template { text, .. } => Value::template(text),
         }
     }
 
     fn fixed(&self) -> Option<&Listen> {
         match self {
             Self::Fixed(listen) => Some(listen),
-            Self::Template(_) => None,
+            Self::Template { .. } => None,
         }
+    }
+}
+
+fn parse_listen(text: &str) -> keys::Result<Listen> {
+    Listen::parse(&keys::Value::new(text, Origin::Default))
+}
+
+/// What is known of an address that may have a name or an unset variable in it.
+struct Extent {
+    text: String,
+    is_udp: bool,
+    /// The host, with any port.
+    host: Option<Listen>,
+    /// The ports, or the text that stands for them.
+    ports: Result<RangeInclusive<u16>, String>,
+}
+
+impl Extent {
+    fn parse(text: String) -> Option<Self> {
+        let (host, ports) = text.rsplit_once(':')?;
+        let range = parse_listen(&format!(":{ports}")).map(|it| it.ports);
+        Some(Self {
+            is_udp: text.starts_with("udp"),
+            host: parse_listen(&format!("{host}:1")).ok(),
+            ports: range.map_err(|_| ports.to_owned()),
+            text,
+        })
+    }
+
+    fn of(address: &Address) -> Option<Self> {
+        Self::parse(match address {
+            Address::Fixed(listen) => listen.to_string(),
+            Address::Template { present, .. } => present.clone(),
+        })
+    }
+
+    /// Whether it may get clients of `other`, once nothing listens there.
+    fn may_take_over(&self, other: &Self) -> bool {
+        let shares_port = match (&self.ports, &other.ports) {
+            (Ok(a), Ok(b)) => a.start() <= b.end() && b.start() <= a.end(),
+            (a, b) => a == b,
+        };
+        let includes = |wide: &Listen| match &other.host {
+            Some(narrow) => covers(wide, narrow),
+            None => is_wildcard(wide),
+        };
+        shares_port && self.is_udp == other.is_udp && self.host.as_ref().is_some_and(includes)
     }
 }
 
@@ -116,6 +163,20 @@ pub(crate) fn syslog_address(text: &str) -> Option<String> {
 }
 
 impl Plan {
+    /// Reads an address to listen on, in Ringway's form. If it is none, `line` is left out.
+    pub(crate) fn address(&mut self, text: String, line: &Directive) -> Option<Address> {
+        let listen = parse_listen(&text).inspect_err(|error| {
+            line.left_out(error.to_string());
+            self.reserve(text.clone(), line);
+        });
+        listen.ok().map(Address::Fixed)
+    }
+
+    /// Keeps every listener from getting the clients of an address that is not imported.
+    pub(crate) fn reserve(&mut self, text: String, line: &Directive) {
+        self.reserved.push((text, line.place.origin.clone()));
+    }
+
     /// Adds a pool unless it has the same already, and returns its index.
     pub(crate) fn add_pool(&mut self, pool: Pool) -> usize {
         let is_same = |other: &Pool| other.section == pool.section && *other == pool;
@@ -133,6 +194,7 @@ impl Plan {
             causes.push(listener.fault(&self.pools));
         }
         self.find_shared_addresses(&mut causes);
+        self.find_takeovers(&mut causes);
         for (listener, cause) in self.listeners.iter_mut().zip(causes) {
             let Some(cause) = cause else { continue };
             listener.refused = Some(Refused(listener.place.origin.clone()));
@@ -157,7 +219,7 @@ impl Plan {
         }
     }
 
-    /// Finds the listeners that would take clients that are meant for another.
+    /// Finds the listeners that have the same address as another.
     fn find_shared_addresses(&self, causes: &mut [Option<String>]) {
         let mut all = Vec::new();
         for (index, listener) in self.listeners.iter().enumerate() {
@@ -165,31 +227,47 @@ impl Plan {
             all.extend(fixed.map(|listen| (index, listen)));
         }
         all.sort_by_key(|(_, listen)| *listen.ports.start());
-        let mut pairs = Vec::new();
         for (at, &(one, a)) in all.iter().enumerate() {
             let later = all[at + 1..].iter();
-            let on_same_port = later.take_while(|(_, b)| b.ports.start() <= a.ports.end());
-            for &(other, b) in on_same_port.filter(|(_, b)| b.protocol == a.protocol) {
-                pairs.extend(covers(a, b).then_some((one, a, other, b)));
-                pairs.extend(covers(b, a).then_some((other, b, one, a)));
-                if is_wildcard(a) == is_wildcard(b) && (covers(a, b) || covers(b, a)) {
-                    break;
-                }
+            let mut on_same_port = later.take_while(|(_, b)| b.ports.start() <= a.ports.end());
+            let is_same = |b: &Listen| {
+                b.protocol == a.protocol
+                    && is_wildcard(a) == is_wildcard(b)
+                    && (covers(a, b) || covers(b, a))
+            };
+            let Some(&(other, b)) = on_same_port.find(|(_, b)| is_same(b)) else {
+                continue;
+            };
+            for (this, that, listen) in [(one, other, b), (other, one, a)] {
+                let place = &self.listeners[that].place.origin;
+                causes[this]
+                    .get_or_insert_with(|| format!("since {place} also listens on {listen}"));
             }
         }
-        let place = |index: usize| &self.listeners[index].place.origin;
-        for &(one, a, other, b) in &pairs {
-            if is_wildcard(a) == is_wildcard(b) {
-                for (this, that) in [(one, other), (other, one)] {
-                    let cause = || format!("since {} also listens on {b}", place(that));
-                    causes[this].get_or_insert_with(cause);
-                }
+    }
+
+    /// Finds the listeners that would get the clients of an address that is no longer served.
+    fn find_takeovers(&self, causes: &mut [Option<String>]) {
+        let reserved = self.reserved.iter();
+        let reserved = reserved.filter_map(|(text, at)| Some((Extent::parse(text.clone())?, at)));
+        let mut unserved = Vec::from_iter(reserved);
+        let mut served = Vec::new();
+        for (listener, cause) in self.listeners.iter().zip(causes) {
+            let extents = listener.listen.iter().filter_map(Extent::of);
+            let extents = extents.map(|extent| (extent, &listener.place.origin));
+            match cause {
+                Some(_) => unserved.extend(extents),
+                None => served.push((Vec::from_iter(extents), cause)),
             }
         }
-        for (wide, _, narrow, b) in pairs {
-            if causes[narrow].is_some() {
-                let cause = || format!("or it would take over {b} from {}", place(narrow));
-                causes[wide].get_or_insert_with(cause);
+        while let Some((narrow, place)) = unserved.pop() {
+            for (extents, cause) in &mut served {
+                if extents.iter().any(|(wide, _)| wide.may_take_over(&narrow)) {
+                    let address = &narrow.text;
+                    **cause = Some(format!("or it would take over {address} from {place}"));
+                    // Its own addresses are now unserved too.
+                    unserved.append(extents);
+                }
             }
         }
     }
@@ -209,6 +287,9 @@ impl Listener {
         if pools().next().is_none() || pools().any(|pool| pool.backends.is_empty()) {
             return Some("since it is left with no backend".to_owned());
         }
+        if let Some(cause) = pools().find_map(|pool| self.mismatch(pool)) {
+            return Some(format!("since {cause}"));
+        }
         let is_own = |backend: &&SocketAddr| {
             self.listen.iter().filter_map(Address::fixed).any(|listen| {
                 let reaches = match listen.host.ip() {
@@ -223,6 +304,31 @@ impl Listener {
         };
         let own = pools().flat_map(|pool| &pool.addresses).find(is_own)?;
         Some(format!("since its backend {own} is the listener itself"))
+    }
+
+    /// Says why Ringway cannot pass its clients to this pool, if it cannot.
+    fn mismatch(&self, pool: &Pool) -> Option<&'static str> {
+        let is_transparent = self.keys.has("mode");
+        let needs_name = pool.keys.get("tls").is_some_and(|tls| match &tls.value {
+            Value::Table(keys) => !keys
+                .iter()
+                .any(|it| is_listed(&it.0, "verify, server_name")),
+            _ => true,
+        });
+        let lacks_family = |ip: IpAddr| {
+            let others = pool.addresses.iter();
+            others.filter(|it| it.is_ipv4() != ip.is_ipv4()).count() == pool.backends.len()
+        };
+        let mut hosts = self.listen.iter().filter_map(|it| it.fixed()?.host.ip());
+        if pool.has_unix_socket && (is_transparent || self.listen.iter().any(Address::is_udp)) {
+            Some("a Unix socket takes neither UDP nor a client's own address")
+        } else if pool.has_unix_socket && needs_name {
+            Some("a Unix socket's certificate needs a `server_name`")
+        } else if is_transparent && !self.keys.has("accept_proxy_from") && hosts.any(lacks_family) {
+            Some("a transparent listener needs a backend of its own address family")
+        } else {
+            None
+        }
     }
 }
 
@@ -250,8 +356,7 @@ fn merge_wildcards(addresses: &mut Vec<Address>) {
         match first_at.get(&identity) {
             Some(&at) if merged[at] == address => {}
             Some(&at) => {
-                let both = Listen::parse(&keys::Value::new(identity, Origin::Default));
-                merged[at] = both.map_or(address, Address::Fixed);
+                merged[at] = parse_listen(&identity).map_or(address, Address::Fixed);
             }
             None => {
                 first_at.insert(identity, merged.len());

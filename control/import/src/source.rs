@@ -1,6 +1,8 @@
 //! Reads the original's files, within bounds.
 
+use std::fs::FileType;
 use std::io;
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use ringway_config::keys::{Error, Origin, Result};
@@ -19,6 +21,8 @@ pub trait Surroundings {
 
     /// Lists up to `max` files that match a shell pattern, in the order of their names.
     fn matching(&self, pattern: &str, max: usize) -> Vec<PathBuf>;
+
+    fn file_type(&self, path: &Path) -> Option<FileType>;
 
     fn variable(&self, name: &str) -> Option<String>;
 }
@@ -48,6 +52,10 @@ impl Surroundings for Host {
             Err(error) => Some(error.path().to_owned()),
         });
         paths.take(max).collect()
+    }
+
+    fn file_type(&self, path: &Path) -> Option<FileType> {
+        Some(path.metadata().ok()?.file_type())
     }
 
     fn variable(&self, name: &str) -> Option<String> {
@@ -102,6 +110,15 @@ impl<'a> Reader<'a> {
         Ok(text)
     }
 
+    /// Reads a file that another one names. Unlike those of the command line, it may not be a pipe.
+    pub(crate) fn read_named(&mut self, path: &Path, wanted_at: &Origin) -> Result<String> {
+        if self.host.file_type(path).is_some_and(|it| it.is_fifo()) {
+            let cause = format!("cannot read {}: it is a FIFO, not a file", path.display());
+            return Err(Error::new(wanted_at, cause));
+        }
+        self.read(path, wanted_at)
+    }
+
     /// Lists the files in `folder` that match `pattern`. With too many, reading them will fail.
     pub(crate) fn matching(&self, folder: &Path, pattern: &str) -> Vec<PathBuf> {
         let folder = PathBuf::from(glob::Pattern::escape(&folder.to_string_lossy()));
@@ -110,9 +127,8 @@ impl<'a> Reader<'a> {
             .matching(&pattern.to_string_lossy(), MAX_FILES + 1)
     }
 
-    pub(crate) fn exists(&self, file: &Path) -> bool {
-        let pattern = glob::Pattern::escape(&file.to_string_lossy());
-        !self.host.matching(&pattern, 1).is_empty()
+    pub(crate) fn exists(&self, path: &Path) -> bool {
+        self.host.file_type(path).is_some()
     }
 
     /// Gives the next directive its place. Without a `section`, it opens one.

@@ -32,6 +32,37 @@ fn directives_keep_their_meaning(lab: &Lab) {
             &["idle_timeout = \"1h\""],
         ),
         ("option redispatch", &["retries = 3"]),
+        (
+            "default-server send-proxy-v2 send-proxy",
+            &["send_proxy = \"v2\""],
+        ),
+        (
+            "default-server send-proxy-v2 no-send-proxy",
+            &["send_proxy = \"v2\""],
+        ),
+        (
+            "default-server send-proxy send-proxy-v2 no-send-proxy-v2",
+            &["send_proxy = \"v1\""],
+        ),
+        (
+            "bind :2,:3 maxconn 1",
+            &[
+                ":2\"\npool = \"a\"\nmax_connections = 1",
+                ":3\"\npool = \"a\"\nmax_connections = 1",
+            ],
+        ),
+        (
+            "default-server backup\nserver t a:1",
+            &["\"a:1\" },", "\"203.0.113.1:1\", backup = true"],
+        ),
+        (
+            "balance first\ndefault-server weight 3",
+            &["\"203.0.113.1:1\" }"],
+        ),
+        (
+            "default-server rise \"$R\" check\nserver t a:1 rise \"$R\"",
+            &["rise = \"${R}\""],
+        ),
         ("maxconn 5", &["max_connections = 5", "on_limit = \"wait\""]),
         (
             "bind ::1:2,[::]:3-4 v6only",
@@ -132,6 +163,26 @@ fn checks_keep_their_meaning(lab: &Lab) {
         ),
         ("server t a:1 port 2", "health_port = 2"),
         (
+            "option tcp-check\ntcp-check connect\ndefault-server ssl verify none check-ssl",
+            "kind = \"tcp\", tls = false",
+        ),
+        (
+            "default-server ssl verify none port 1",
+            "kind = \"tcp\", tls = false",
+        ),
+        (
+            "option httpchk\nhttp-check connect\ndefault-server send-proxy check-send-proxy",
+            "send_proxy = \"off\"",
+        ),
+        (
+            "option httpchk GET /\nhttp-check connect default port 2\ndefault-server send-proxy",
+            "port = 2, timeout = \"2s\", send_proxy = \"v1\"",
+        ),
+        (
+            "option httpchk\nhttp-check connect default port 2\ndefault-server ssl verify none",
+            "kind = \"https\"",
+        ),
+        (
             "default-server fastinter 100 downinter 9s",
             "\"100ms\", interval_down = \"9s\"",
         ),
@@ -142,6 +193,80 @@ fn checks_keep_their_meaning(lab: &Lab) {
     }
     let negated = "default-server check\noption tcp-check\ntcp-check expect ! string busy";
     listen(lab, negated).failure(1, &["original:5: left out: tcp-check expect"]);
+
+    for (kind, line, keys) in [
+        (
+            "httpchk GET /own",
+            "http-check send uri /other",
+            "path = \"/own\"",
+        ),
+        (
+            "tcp-check",
+            "tcp-check send inherited",
+            "send = \"inherited\"",
+        ),
+    ] {
+        let own = format!("listen a\n bind :1\n option {kind}\n server s a:1 check");
+        let text = format!("defaults\n option {kind}\n {line}\n{own}");
+        expect_keys(&import(lab, "haproxy", text), 0, &[keys]);
+    }
+}
+
+#[apply(one_engine)]
+fn what_differs_is_reported(lab: &Lab) {
+    let replaced = "is replaced by its present value";
+    for (lines, status, note) in [
+        ("", 0, "without `timeout connect`"),
+        ("default-server maxconn 1", 0, "without `timeout queue`"),
+        ("default-server ssl verify \"${V-none}\"", 0, replaced),
+        ("default-server ssl verifyhost \"${V-a.test}\"", 0, replaced),
+        (
+            "default-server ssl ssl-min-ver \"$V\"",
+            1,
+            "must be set for the import",
+        ),
+        ("default-server weight \"${V-1}\"", 0, replaced),
+        ("default-server \"${V[*]-backup check}\"", 0, replaced),
+        ("option \"${V-redispatch}\"", 0, replaced),
+        ("balance \"${V-first}\"", 0, replaced),
+        (
+            "default-server ssl\nserver t a:1\nglobal\nssl-server-verify \"${V-none}\"\nbackend b",
+            0,
+            replaced,
+        ),
+        (
+            "balance source\nserver t a:1 maxconn 1",
+            0,
+            "goes to another",
+        ),
+        (
+            "default-server ssl verify none check\noption httpchk\nhttp-check connect",
+            1,
+            "its probe has no TLS",
+        ),
+    ] {
+        let outcome = listen(lab, lines);
+        expect_keys(&outcome, status, &["[listener.a]"]);
+        assert!(outcome.stderr.contains(note), "{lines}: {}", outcome.stderr);
+    }
+    let one_writer = listen(
+        lab,
+        "server t a:1 maxconn 2\nstick-table type ip size 1\nstick on dst",
+    );
+    assert!(!without_comments(&one_writer.stdout).contains("max_connections"));
+    one_writer.failure(1, &["original:3: left out: server t: `maxconn`"]);
+}
+
+#[apply(one_engine)]
+fn a_backend_that_its_listener_cannot_use_comments_it_out(lab: &Lab) {
+    for lines in [
+        "source 0.0.0.0 usesrc clientip\nserver s /run/a.sock",
+        "source 0.0.0.0 usesrc clientip\nserver s [2001:db8::1]:1",
+        "server s /run/a.sock ssl ca-file /ca.pem",
+    ] {
+        let text = format!("listen a\n bind :1\n{lines}");
+        expect_commented_out(import(lab, "haproxy", text), 1);
+    }
 }
 
 #[apply(one_engine)]
@@ -165,6 +290,13 @@ fn a_rule_that_cannot_be_expressed_comments_its_listener_out(lab: &Lab) {
         "use_backend other if { req.ssl_sni -i \"$UNSET\" }",
         "use_backend absent if { req.ssl_sni -i a.test }",
         "filter spoe config a.conf",
+        "tcp-request content reject if { req.ssl_sni \"${UNSET[*]}\" }",
+        "use_backend other if { dst_port 2 }\ntcp-request connection expect-proxy layer4",
+        &format!(
+            "tcp-request connection accept if {{ src 10.0.0.1 }}\n\
+             tcp-request connection track-sc0 src\n\
+             tcp-request content reject if {{ sc0_conn_rate gt 1 }}{counted}"
+        ),
         &format!(
             "tcp-request connection reject if {{ src_conn_rate gt 1 }} !{{ src 10.0.0.1 }}\n\
              tcp-request connection track-sc0 src{counted}"
@@ -177,20 +309,47 @@ fn a_rule_that_cannot_be_expressed_comments_its_listener_out(lab: &Lab) {
         "ssl crt-list /list",
         "ssl crt /a.pem strict-sni",
         "interface eth1",
+        "ssl crt /a.pem ca-file /ca.pem verify \"${UNSET-none}\"",
     ] {
         let text = format!("listen a\n bind :1 {options}\n server s a:1");
         expect_commented_out(import(lab, "haproxy", text), 2);
     }
-    let behind_proxy = "listen a\n bind :1 accept-proxy\n\
-        tcp-request connection reject unless { src 10.0.0.1 }\n server s a:1";
-    expect_commented_out(import(lab, "haproxy", behind_proxy), 3);
+    for rule in [
+        "connection reject unless { src 10.0.0.1 }",
+        "content reject if { dst_port 22 }",
+    ] {
+        let text = format!("listen a\n bind :1 accept-proxy\n tcp-request {rule}\n server s a:1");
+        expect_commented_out(import(lab, "haproxy", text), 3);
+    }
 }
 
 #[apply(one_engine)]
-fn a_wildcard_does_not_take_over_from_a_listener_that_is_commented_out(lab: &Lab) {
-    let text = "listen open\n bind :1\n server s a:1\n\
-        listen guarded\n bind 127.0.0.1:1 interface lo\n server s b:1";
-    expect_commented_out(import(lab, "haproxy", text), 1);
+fn a_wildcard_does_not_take_over_an_address_that_is_not_imported(lab: &Lab) {
+    let beside = |lines| {
+        let open = "listen open\n bind :1\n server s a:1";
+        import(
+            lab,
+            "haproxy",
+            format!("{open}\nlisten other\n {lines}\n server s b:1"),
+        )
+    };
+    for lines in [
+        "bind 127.0.0.1:1 interface lo",
+        "bind 127.0.0.2:1\n mode http",
+        "bind \"${UNSET}:1\" interface lo",
+        "bind \"${UNSET-127.0.0.2:1}\" interface lo",
+        "bind admin.test:1",
+        "bind 127.0.0.2:2\n mode http\n server s b:1\nlisten third\n bind :2,127.0.0.2:1",
+    ] {
+        expect_commented_out(beside(lines), 1);
+    }
+    for (lines, status) in [
+        ("bind 127.0.0.2:2\n mode http", 1),
+        ("bind ::1:1\n mode http", 1),
+        ("bind 127.0.0.2:1\n disabled", 0),
+    ] {
+        expect_keys(&beside(lines), status, &["[listener.open]"]);
+    }
 }
 
 #[apply(one_engine)]
@@ -212,6 +371,9 @@ fn http_sections_are_left_out_and_named(lab: &Lab) {
         "8: not needed",
     ];
     outcome.failure(1, &notes);
+    let answers = "defaults\n mode http\n stats enable\n\
+        frontend a\n bind :1\n http-request return status 200";
+    import(lab, "haproxy", answers).failure(1, &["4: left out: frontend a"]);
     let upgraded = "frontend a\n bind :1\n default_backend b\nbackend b\n mode http\n server s a:1";
     expect_commented_out(import(lab, "haproxy", upgraded), 3);
 }

@@ -27,6 +27,13 @@ fn directives_keep_their_meaning(lab: &Lab) {
             &["\nidle_timeout = \"1h 30m\""],
         ),
         ("proxy_next_upstream off;", "", &["retries = 0"]),
+        ("proxy_next_upstream Off;", "", &["retries = 0"]),
+        ("proxy_protocol OFF;", "", &["pool = \"u\"\nidle_timeout"]),
+        (
+            "listen [::]:2 ipv6only=off; deny ::/0;",
+            "",
+            &["\"tcp://:2\"\npool = \"u\"\nallow = \"none\""],
+        ),
         ("proxy_next_upstream_tries 2;", "", &["retries = 1"]),
         ("", "deny 10.0.0.0/8;", &["deny = \"10.0.0.0/8\""]),
         ("allow all;", "deny all;", &["pool = \"u\"\nidle_timeout"]),
@@ -73,6 +80,21 @@ fn a_rule_that_cannot_be_expressed_comments_its_listener_out(lab: &Lab) {
     for (lines, beside, line) in [
         ("js_access judge;", "", 2),
         ("allow office.test;", "", 2),
+        ("include absent/*.conf;", "", 2),
+        ("include *.acl;", "", 2),
+        (
+            "ssl_preread on; proxy_pass $to;",
+            &names("include absent/*; default u;"),
+            3,
+        ),
+        ("", "server { listen 127.0.0.2:1; deny all; return ''; }", 1),
+        ("", "server { listen admin.test:1; proxy_pass u; }", 1),
+        ("listen 1 udp; proxy_pass unix:/a;", "", 1),
+        (
+            "proxy_ssl on; proxy_ssl_verify on; proxy_ssl_verify_depth 0;",
+            "",
+            2,
+        ),
         ("proxy_pass $to;", "map $remote_addr $to { default u; }", 3),
         (
             "ssl_preread on; proxy_pass $ssl_preread_server_name:443;",
@@ -101,6 +123,7 @@ fn a_rule_that_cannot_be_expressed_comments_its_listener_out(lab: &Lab) {
     for lines in [
         "listen 1 ssl; ssl_verify_client optional_no_ca;",
         "listen 1 ssl; ssl_verify_client on; ssl_client_certificate /c; ssl_crl /crl;",
+        "listen 1 ssl; ssl_verify_client on; ssl_client_certificate /c; ssl_verify_depth 0;",
         "listen 1 proxy_protocol; allow 10.0.0.1; deny all;",
     ] {
         let text = format!("server {{ {lines} ssl_certificate /a; proxy_pass a.test:1; }}");
@@ -109,8 +132,44 @@ fn a_rule_that_cannot_be_expressed_comments_its_listener_out(lab: &Lab) {
 }
 
 #[apply(one_engine)]
+fn what_differs_is_reported(lab: &Lab) {
+    lab.write("empty/README", "");
+    for (lines, beside, status, note) in [
+        ("include empty/*.conf;", "", 0, "2: not needed: include"),
+        ("", "include absent/*.conf;", 1, "3: left out: include"),
+        (
+            "listen 2 ssl; ssl_certificate /a; ssl_verify_client ON; ssl_client_certificate /c;",
+            "",
+            0,
+            "2: approximated: ssl_verify_client: a chain",
+        ),
+        (
+            "ssl_preread on; proxy_pass $to;",
+            "map $ssl_preread_server_name $to { 192.0.2.1 a.test:1; default u; }",
+            0,
+            "3: approximated: 192.0.2.1",
+        ),
+    ] {
+        let outcome = server(lab, lines, beside);
+        expect_keys(&outcome, status, &["[listener.u]"]);
+        assert!(outcome.stderr.contains(note), "{}", outcome.stderr);
+    }
+}
+
+#[apply(one_engine)]
+fn a_fragments_includes_may_start_one_folder_up(lab: &Lab) {
+    lab.write("etc/acl/a.conf", "deny 10.0.0.1;");
+    lab.write(
+        "etc/stream.d/a.conf",
+        "server { listen 1; include acl/*.conf; proxy_pass a:1; }",
+    );
+    let outcome = lab.ringway("import nginx etc/stream.d/a.conf").finish();
+    expect_keys(&outcome, 0, &["deny = \"10.0.0.1\""]);
+}
+
+#[apply(one_engine)]
 fn includes_start_at_the_main_files_folder_and_http_is_left_out(lab: &Lab) {
-    let main = "http {\n include absent/mime.types;\n server { listen 80; location / {\n\
+    let main = "include absent/*.conf; http {\n include absent/mime.types;\n server { listen 80; location / {\n\
         content_by_lua_block { say('}') } } }\n}\nstream { include stream.d/*.conf; }";
     lab.write("etc/nginx.conf", main);
     lab.write(
@@ -122,6 +181,7 @@ fn includes_start_at_the_main_files_folder_and_http_is_left_out(lab: &Lab) {
     let outcome = lab.ringway("import nginx etc/nginx.conf").finish();
     expect_keys(&outcome, 1, &["deny = \"10.0.0.1\""]);
     let notes = [
+        "etc/nginx.conf:1: not needed: include",
         "etc/nginx.conf:3: left out: server",
         "etc/rules:2: left out: proxy_upload_rate",
     ];

@@ -26,6 +26,32 @@ fn a_placeholder_is_refused_by_name(lab: &Lab) {
         ("haproxy", "listen a\n bind <%= @vip %>:80", "<%= @vip %>"),
         ("haproxy", "listen a\n server a <node-ip>:80", "<node-ip>"),
         ("haproxy", "listen a\n maxconn ${MOST}", "${MOST}"),
+        (
+            "haproxy",
+            "listen a\n bind :1 ssl crt /__SITE__.pem",
+            "__SITE__",
+        ),
+        (
+            "haproxy",
+            "listen a\n acl a req.ssl_sni __SITE__",
+            "__SITE__",
+        ),
+        (
+            "nginx",
+            "server {\n ssl_certificate /__SITE__/c.pem; }",
+            "__SITE__",
+        ),
+        ("nginx", "map $a $b {\n __SITE__ u; }", "__SITE__"),
+        (
+            "metallb",
+            "apiVersion: metallb.io/v1beta1\nspec: { interfaces: ['${IFACE}'] }\nkind: L2Advertisement",
+            "${IFACE}",
+        ),
+        (
+            "metallb",
+            "---\n{ apiVersion: metallb.io/v1beta1, kind: IPAddressPool, metadata: { name: '${POOL}' } }",
+            "${POOL}",
+        ),
         ("nginx", "server {\n listen __PORT__; }", "__PORT__"),
         ("nginx", "server {\n proxy_pass ${HOST}:80; }", "${HOST}"),
         (
@@ -45,6 +71,7 @@ fn a_placeholder_is_refused_by_name(lab: &Lab) {
 #[apply(one_engine)]
 fn what_cannot_be_read_has_status_2(lab: &Lab) {
     lab.write("huge", " ".repeat(17 * MIB));
+    lab.run("mkfifo", "pipe").success();
     for (format, text, words) in [
         (
             "haproxy",
@@ -72,6 +99,7 @@ fn what_cannot_be_read_has_status_2(lab: &Lab) {
         ),
         ("nginx", &"a {".repeat(100_000), ["original:1", "nested"]),
         ("nginx", "include huge;", ["original:1", "cannot read huge"]),
+        ("nginx", "include pipe;", ["original:1", "is a FIFO"]),
         ("metallb", "a: b\n c: [", ["original:2", "not valid YAML"]),
         (
             "metallb",

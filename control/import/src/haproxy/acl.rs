@@ -2,7 +2,6 @@
 //! counters.
 
 use std::collections::HashMap;
-use std::net::{Ipv4Addr, Ipv6Addr};
 use std::rc::Rc;
 
 use ipnet::IpNet;
@@ -100,6 +99,23 @@ impl<'a> Condition<'a> {
     pub(super) fn tests(&self) -> impl Iterator<Item = &Test<'a>> {
         let terms = self.alternatives.iter().flatten();
         terms.flat_map(|term| term.tests.iter())
+    }
+
+    /// Returns the patterns of which a client's name must match one, if it only tests for those.
+    pub(super) fn needed_names(&self) -> Option<Vec<&Pattern>> {
+        if self.is_negated || self.alternatives.iter().flatten().any(|it| it.is_negated) {
+            return None;
+        }
+        let mut patterns = Vec::new();
+        for test in self.tests() {
+            match &test.subject {
+                Subject::Name(names) if !names.is_any && names.loose.is_empty() => {
+                    patterns.extend(&names.patterns);
+                }
+                _ => return None,
+            }
+        }
+        Some(patterns)
     }
 
     /// Returns the clients for which it holds, given those that pass each test.
@@ -325,7 +341,7 @@ impl<'a, 'r, 'h> Acls<'a, 'r, 'h> {
         path: &str,
     ) -> Result<Vec<String>, Refused> {
         let path = self.config.folder.join(path);
-        let text = self.reader.read(&path, &Default::default());
+        let text = self.reader.read_named(&path, &Default::default());
         let text = text.map_err(|error| line.refuse(error.to_string()))?;
         line.approximated(format!("the entries of {} are copied", path.display()));
         let lines = text.lines().map(str::trim);
@@ -342,10 +358,7 @@ fn source(line: &Directive, values: &[String]) -> Result<Subject, Refused> {
         let network = networks::parse(value).ok_or_else(refuse)?;
         written.push(network);
         // HAProxy maps an IPv4 client into IPv6 to compare it with an IPv6 network.
-        let mapped: Ipv6Addr = Ipv4Addr::UNSPECIFIED.to_ipv6_mapped();
-        if matches!(network, IpNet::V6(network) if network.contains(&mapped)) {
-            written.push(IpNet::default());
-        }
+        written.extend(networks::mapped(network));
     }
     Ok(Subject::Source(written.iter().copied().collect(), written))
 }

@@ -91,6 +91,13 @@ pub(super) fn import<'a>(
     only: Option<&str>,
 ) -> (Pool, Backend) {
     let mut servers = servers(config, proxy);
+    // If there are only backups, those that HAProxy uses first are ordinary backends.
+    if servers.iter().all(|server| server.is_backup) {
+        let count = proxy.option("option allbackups").map_or(1, |_| usize::MAX);
+        for server in servers.iter_mut().take(count) {
+            server.is_backup = false;
+        }
+    }
     let mut pool = Pool {
         name: Some(proxy.name().to_owned()),
         section: proxy.section.place.section,
@@ -106,11 +113,17 @@ pub(super) fn import<'a>(
     let keys = &mut pool.keys;
     balance(proxy, keys);
     stick(config, proxy, keys);
-    if let Some((time, scope)) = proxy.timeout("timeout connect") {
-        keys.set_in(scope, "connect_timeout", time);
+    match proxy.timeout("timeout connect") {
+        Some((time, scope)) => keys.set_in(scope, "connect_timeout", time),
+        None => proxy.layers[0].approximated(
+            "without `timeout connect`, HAProxy waits as long as the kernel does, and Ringway 2 s",
+        ),
     }
     failover(proxy, &servers, keys);
-    queue(proxy, &servers, keys);
+    let limits = limits(proxy, &servers, keys);
+    let goes_by_order = keys
+        .get("balance")
+        .is_some_and(|it| it.value == "first".into());
     let connection = connection_keys(config, proxy, &servers);
     pool.refused = connection.as_ref().err().cloned();
     let (connection, is_transparent) = connection.unwrap_or_default();
@@ -118,11 +131,14 @@ pub(super) fn import<'a>(
     let probes = check::import(config, proxy, &servers, keys);
 
     let mut names = Names::default();
-    for (server, probe) in servers.iter().zip(probes) {
+    for ((server, probe), limit) in servers.iter().zip(probes).zip(limits) {
         for option in server.options.iter() {
             let (name, line) = (option.name, option.line);
             match reason_for(name, OTHER_OPTIONS) {
-                Some((class, reason)) => line.note(class, format!("`{name}`: {reason}")),
+                Some((class, reason)) => {
+                    option.word.take();
+                    line.note(class, format!("`{name}`: {reason}"));
+                }
                 None if is_listed(name, TRANSLATED) => {}
                 None if is_listed(name, CRITICAL) => {
                     pool.refused = Some(line.refuse(unknown_option(name)));
@@ -130,7 +146,7 @@ pub(super) fn import<'a>(
                 None => line.left_out(unknown_option(name)),
             }
         }
-        let Some(address) = address(config, server, &mut pool.addresses) else {
+        let Some(address) = address(config, server, &mut pool) else {
             continue;
         };
         let is_srv = address.to_string().starts_with("\"srv:");
@@ -138,13 +154,11 @@ pub(super) fn import<'a>(
         entry.set("name", &*names.unique(server.line.arg(0)));
         entry.set("address", address);
         if only.is_none() {
-            entry.set_some("weight", weight(server).filter(|_| !is_srv));
-            entry.set_some("backup", server.is_backup().then_some(true));
+            entry.set_some("weight", weight(server, goes_by_order).filter(|_| !is_srv));
+            entry.set_some("backup", server.is_backup.then_some(true));
         } else if server.is_disabled() {
             entry.set("weight", 0);
         }
-        let limit = server.limit("maxconn");
-        let limit = limit.and_then(|it| it.line.number_value(it.word, LIMIT));
         entry.set_some("max_connections", limit);
         entry.extend(probe);
         pool.backends.push(entry.into());
@@ -184,6 +198,7 @@ fn servers<'a>(config: &Config<'a>, proxy: &Proxy<'a>) -> Vec<Server<'a>> {
             Some(address) => servers.push(Server {
                 line,
                 address,
+                is_backup: options.flag("backup").is_some(),
                 options,
             }),
             None => line.left_out("it has no address"),
@@ -192,17 +207,14 @@ fn servers<'a>(config: &Config<'a>, proxy: &Proxy<'a>) -> Vec<Server<'a>> {
     servers
 }
 
-fn address(
-    config: &Config<'_>,
-    server: &Server<'_>,
-    addresses: &mut Vec<std::net::SocketAddr>,
-) -> Option<Value> {
+fn address(config: &Config<'_>, server: &Server<'_>, pool: &mut Pool) -> Option<Value> {
     let (line, template) = (server.line, server.address.as_template());
     let (family, text) = template.split_once('@').unwrap_or(("", &template));
     if is_listed(family, "unix,") && text.starts_with('/') {
         let root = config.global("chroot").and_then(|it| it.args.first());
         let root = root.map(Word::as_template).unwrap_or_default();
         let root = root.trim_end_matches('/');
+        pool.has_unix_socket = true;
         return Some(Value::template(&format!("unix:{root}{text}")));
     }
     if !is_listed(family, "ipv4, ipv6, tcp, tcp4, tcp6,") {
@@ -226,11 +238,11 @@ fn address(
         return Some(Value::template(&text));
     }
     let target = plan::target(&text, line)?;
-    addresses.extend(target.socket_address());
+    pool.addresses.extend(target.socket_address());
     Some(Value::text(target))
 }
 
-fn weight(server: &Server<'_>) -> Option<Value> {
+fn weight(server: &Server<'_>, goes_by_order: bool) -> Option<Value> {
     if server.is_disabled() {
         let how = "`disabled` is a weight of 0, which `ringway weight` can raise";
         server.line.approximated(how);
@@ -239,7 +251,7 @@ fn weight(server: &Server<'_>) -> Option<Value> {
     let weight = server
         .options
         .last("weight")
-        .filter(|it| **it.word != *"1")?;
+        .filter(|it| **it.word != *"1" && (!goes_by_order || **it.word == *"0"))?;
     weight.line.number_value(weight.word, 0..=256)
 }
 
@@ -314,7 +326,7 @@ fn stick(config: &Config<'_>, proxy: &Proxy<'_>, keys: &mut Keys) {
 
 /// Sets the keys that say when another backend is used.
 fn failover(proxy: &Proxy<'_>, servers: &[Server<'_>], keys: &mut Keys) {
-    let backups = servers.iter().filter(|it| it.is_backup()).count();
+    let backups = servers.iter().filter(|it| it.is_backup).count();
     let line = proxy.last("retries");
     let retries = line.and_then(|line| line.number(line.arg(0), 0..=u32::MAX));
     let redispatch = proxy.option("option redispatch");
@@ -361,18 +373,46 @@ fn failover(proxy: &Proxy<'_>, servers: &[Server<'_>], keys: &mut Keys) {
     }
 }
 
-fn queue(proxy: &Proxy<'_>, servers: &[Server<'_>], keys: &mut Keys) {
-    if servers.iter().all(|it| it.limit("maxconn").is_none()) {
-        return;
+/// Returns each server's `max_connections`, and sets the keys of the queue.
+fn limits(proxy: &Proxy<'_>, servers: &[Server<'_>], keys: &mut Keys) -> Vec<Option<Value>> {
+    let has_choice = servers.len() > 1;
+    let is_hashed = keys
+        .get("balance")
+        .is_some_and(|it| it.value == "client_ip".into());
+    let limit = |server: &Server<'_>| {
+        let limit = server.limit("maxconn")?;
+        if has_choice && keys.has("failback") {
+            limit.line.left_out(
+                "`maxconn`: at the limit, clients would go to a second backend; set the listener's \
+                 `max_connections`",
+            );
+            return None;
+        } else if has_choice && (is_hashed || keys.has("sticky")) {
+            let how =
+                "`maxconn`: a client whose backend is full goes to another, and does not wait";
+            limit.line.approximated(how);
+        }
+        limit.line.number_value(limit.word, LIMIT)
+    };
+    let limits = Vec::from_iter(servers.iter().map(limit));
+    if limits.iter().all(Option::is_none) {
+        return limits;
     }
-    let timeout = proxy.timeout("timeout queue");
-    if let Some((time, scope)) = timeout.or(proxy.timeout("timeout connect")) {
-        keys.set_in(scope, "queue_timeout", time);
+    match proxy
+        .timeout("timeout queue")
+        .or(proxy.timeout("timeout connect"))
+    {
+        Some((time, scope)) => keys.set_in(scope, "queue_timeout", time),
+        None => proxy.layers[0].approximated(
+            "without `timeout queue`, a client waits for good in HAProxy, and 5 s in Ringway",
+        ),
     }
     for limit in servers.iter().filter_map(|it| it.limit("maxqueue")) {
         let how = "`maxqueue`: clients wait in the pool's one queue, which `max_queue` can bound";
+        limit.word.take();
         limit.line.approximated(how);
     }
+    limits
 }
 
 /// Returns the keys that say how the servers are connected to, and whether that is with the client's
@@ -385,13 +425,7 @@ fn connection_keys(
     let mut common = None;
     for server in servers {
         let mut keys = Keys::default();
-        let header = server.options.last("send-proxy*, no-send-proxy*");
-        if let Some(header) = header.filter(|it| it.name.starts_with("send")) {
-            let version = if header.name.contains("v2") {
-                "v2"
-            } else {
-                "v1"
-            };
+        if let Some((header, version)) = server.proxy_header() {
             keys.set_in(proxy.scope_of(header.line), "send_proxy", version);
         }
         if server.options.flag("ssl").is_some() {
@@ -428,7 +462,6 @@ fn source(proxy: &Proxy<'_>, server: &Server<'_>, keys: &mut Keys) -> Result<boo
         line.approximated("mode = \"transparent\" adds its own nftables rules and routes");
         return Ok(true);
     }
-    words::fixed(line, address);
     let (host, ports) = split_address(address);
     match bare_ip(host).filter(|_| usesrc.is_empty()) {
         Some(ip) if ip.is_unspecified() => {}
@@ -454,7 +487,6 @@ fn encryption(config: &Config<'_>, server: &Server<'_>) -> Value {
             let reason = format!("`sni {}`: `server_name` is one fixed name", quote(sni.word));
             sni.line.left_out(reason);
         }
-        words::fixed(sni.line, sni.word);
         name
     });
     let verifyhost = options.flag("verifyhost").map(|it| &**it.word);

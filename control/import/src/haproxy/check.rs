@@ -27,14 +27,15 @@ pub(super) fn import(
         let shared = |name| Server::shared(checked.iter().copied(), name);
         let mut probe = script::probe(config, proxy);
         let mut health = Keys::default();
-        let mut is_elsewhere = probe.port.is_some() || probe.address.is_some();
+        let is_redirected = probe.port.is_some() || probe.address.is_some();
+        let mut has_own_target = false;
         for (option, key, own_key, scripted) in [
             ("port", "port", "health_port", probe.port.take()),
             ("addr", "address", "health_address", probe.address.take()),
         ] {
             let each = servers.iter().map(|it| target(it.options.last(option)?));
             let each = Vec::from_iter(each);
-            is_elsewhere |= each.iter().all(Option::is_some);
+            has_own_target |= each.iter().all(Option::is_some);
             if scripted.is_some() || each.iter().all(|it| *it == each[0]) {
                 health.set_some(key, scripted.or(each[0].clone()));
                 continue;
@@ -53,15 +54,24 @@ pub(super) fn import(
             return vec![Keys::default(); servers.len()];
         }
         timing(proxy, &checked, probe.is_dialogue(), &mut health);
-        let uses_own_tls = shared("check-ssl").is_some() || probe.is_encrypted;
-        let has_header = shared("check-send-proxy").is_some() || probe.sends_proxy;
-        transport(config, first, is_elsewhere, uses_own_tls, &mut probe);
-        if has_header {
-            let is_v2 = first.options.last("send-proxy-v2*").is_some();
-            health.set("send_proxy", if is_v2 { "v2" } else { "v1" });
-        } else if is_elsewhere && keys.has("send_proxy") {
+        // HAProxy probes as it connects for traffic, unless the server has `port` or `addr`.
+        let is_like_traffic = !has_own_target && !probe.ignores_server;
+        let asks = |name| !probe.ignores_server && shared(name).is_some();
+        let header = first.proxy_header().map(|(_, version)| version);
+        if probe.sends_proxy
+            || asks("check-send-proxy")
+            || is_like_traffic && is_redirected && header.is_some()
+        {
+            health.set("send_proxy", header.unwrap_or("v1"));
+        } else if !is_like_traffic && header.is_some() {
             health.set("send_proxy", "off");
         }
+        let inherits_tls =
+            first.options.flag("ssl").is_some() && first.options.last("no-check-ssl").is_none();
+        let is_encrypted =
+            probe.is_encrypted || asks("check-ssl") || is_like_traffic && inherits_tls;
+        let is_elsewhere = has_own_target || is_redirected;
+        transport(config, first, is_elsewhere, is_encrypted, &mut probe);
         let mut table = Keys::default();
         table.set("kind", probe.kind);
         table.extend(probe.keys);
@@ -125,30 +135,31 @@ fn timing(proxy: &Proxy<'_>, servers: &[&Server<'_>], is_dialogue: bool, health:
     }
 }
 
-/// Says whether the probe is encrypted. Ringway, like HAProxy, encrypts it as it does the traffic
+/// Says whether the probe is encrypted. By default Ringway encrypts it as it does the traffic,
 /// unless it goes elsewhere.
 fn transport(
     config: &Config<'_>,
     server: &Server<'_>,
     is_elsewhere: bool,
-    uses_own_tls: bool,
+    is_encrypted: bool,
     probe: &mut Probe,
 ) {
     let pool_has_tls = server.options.flag("ssl").is_some();
     let follows_pool = pool_has_tls && !is_elsewhere;
-    if follows_pool && !uses_own_tls && server.options.last("no-check-ssl").is_some() {
+    if pool_has_tls && !is_encrypted && !probe.keys.has("tls") {
         match probe.kind {
             "tcp" | "redis" | "smtp" => probe.keys.set("tls", false),
+            _ if is_elsewhere => {}
             _ => server
                 .line
-                .left_out("`no-check-ssl`: this kind of probe follows the pool"),
+                .left_out("its probe has no TLS, and this kind of probe follows the pool"),
         }
     }
     if let Some(sni) = server.options.last("check-sni").filter(|_| follows_pool) {
         sni.line
             .approximated("`check-sni`: the probe asks for the name that traffic does");
     }
-    if !uses_own_tls || follows_pool || probe.keys.has("tls") {
+    if !is_encrypted || follows_pool || probe.keys.has("tls") {
         return;
     }
     match probe.kind {
@@ -199,7 +210,7 @@ fn agent(servers: &[&Server<'_>]) -> Option<Keys> {
     let is_uniform = !["agent-port", "agent-addr", "agent-send"]
         .into_iter()
         .any(differs);
-    let port = first.options.last("agent-port").filter(|_| is_uniform);
+    let port = is_uniform.then(|| shared("agent-port")).flatten();
     let Some(port) = port.and_then(target) else {
         let reason = "`agent-check`: a pool's agents have one port, address and question";
         first.line.left_out(reason);

@@ -64,6 +64,16 @@ fn bind_lines<'a>(proxy: &Proxy<'a>) -> Vec<(&'a Directive, usize)> {
     header.into_iter().chain(binds).collect()
 }
 
+/// Reserves the addresses of a section that is not imported.
+pub(super) fn reserve(proxy: &Proxy<'_>, plan: &mut Plan) {
+    for (line, at) in bind_lines(proxy) {
+        let addresses = line.arg(at).split(',');
+        for address in addresses.filter_map(|text| in_our_form(text, false)) {
+            plan.reserve(address, line);
+        }
+    }
+}
+
 /// Adds a listener for each set of `bind` addresses that are served alike.
 pub(super) fn import<'a>(
     config: &Config<'a>,
@@ -99,6 +109,7 @@ pub(super) fn import<'a>(
     };
 
     let mut listeners: Vec<Listener> = Vec::new();
+    let mut apart = Vec::new();
     for (line, at) in bind_lines(proxy) {
         let mut options = Options::default();
         for defaults in config.all_global("ssl-default-bind-options") {
@@ -109,7 +120,12 @@ pub(super) fn import<'a>(
         options.read(line, at + 1, WITH_VALUE);
         let mut own_keys = Keys::default();
         let own_refusal = bind_keys(config, line, &options, reader, &mut own_keys).err();
-        for address in addresses(line, at, &options) {
+        // A `bind` line's `maxconn` is for each of its sockets.
+        let has_own_limit = own_keys.has("max_connections");
+        for address in addresses(line, at, &options, plan) {
+            if has_own_limit && address.port().is_none() {
+                line.approximated("`maxconn`: the ports of a range share the limit");
+            }
             let entrance = Entrance {
                 port: address.port().filter(|_| tests_port),
                 terminates_tls: options.flag("ssl").is_some(),
@@ -138,11 +154,13 @@ pub(super) fn import<'a>(
                 it.routes == routes && it.keys == keys && it.refused == refused
             };
             match listeners.iter_mut().find(is_alike) {
+                _ if has_own_limit => apart.push(new(vec![address], routes, keys, refused)),
                 Some(listener) => listener.listen.push(address),
                 None => listeners.push(new(vec![address], routes, keys, refused)),
             }
         }
     }
+    listeners.append(&mut apart);
     if listeners.is_empty() {
         listeners.push(new(Vec::new(), Routes::to(None), Keys::default(), None));
     }
@@ -155,48 +173,60 @@ pub(super) fn import<'a>(
             }
         }
     }
-    let is_limited = |it: &Listener| it.keys.has("max_connections") || it.keys.has("rate_limit");
-    if listeners.len() > 1 && listeners.iter().any(is_limited) {
-        let how = "its addresses differ in their keys, so each listener has the whole limit";
+    let is_limit = |it: &Directive| is_listed(&it.name, "maxconn, rate-limit");
+    if listeners.len() > 1 && proxy.directives().any(is_limit) {
+        let how = "its addresses need several listeners, and each has the whole limit";
         proxy.section.approximated(how);
     }
     plan.listeners.extend(listeners);
 }
 
-fn addresses(line: &Directive, at: usize, options: &Options<'_>) -> Vec<Address> {
+fn addresses(line: &Directive, at: usize, options: &Options<'_>, plan: &mut Plan) -> Vec<Address> {
     let Some(word) = line.args.get(at) else {
         line.left_out("it has no address");
         return Vec::new();
     };
     let is_v6_only = options.flag("v6only").is_some() && options.flag("v4v6").is_none();
-    let address = |text: &str| {
-        let (family, text) = text.split_once('@').unwrap_or(("", text));
-        if !is_listed(family, "ipv4, ipv6, tcp, tcp4, tcp6,") || text.starts_with('/') {
+    let address = |(text, present): (&str, &str)| {
+        let Some(text) = in_our_form(text, is_v6_only) else {
             line.left_out("Ringway listens on TCP and UDP addresses only");
             return None;
-        }
-        let (host, ports) = split_address(text);
-        let host = match host {
-            "" | "*" if !family.ends_with('6') => "0.0.0.0".to_owned(),
-            "" | "*" | "::" | "[::]" if is_v6_only => "[::]".to_owned(),
-            "" | "*" | "::" | "[::]" => String::new(),
-            "localhost" => "127.0.0.1".to_owned(),
-            _ if word.template.is_some() && host.contains("${") => {
-                if ports.is_empty() {
-                    line.approximated("the variable's value must be an IP address and a port");
-                    return Some(Address::Template(format!("tcp://{host}")));
-                }
-                host.to_owned()
-            }
-            _ => bracketed(host),
         };
-        let text = format!("tcp://{host}:{ports}");
-        if word.template.is_some() && text.contains("${") {
-            return Some(Address::Template(text));
+        if word.template.is_none() || !text.contains("${") {
+            return plan.address(text, line);
         }
-        Address::parse(&text, line)
+        if text.ends_with(':') {
+            line.approximated("the variable's value must be an IP address and a port");
+        }
+        Some(Address::Template {
+            text: text.trim_end_matches(':').to_owned(),
+            present: in_our_form(present, is_v6_only).unwrap_or_default(),
+        })
     };
-    word.as_template().split(',').filter_map(address).collect()
+    let template = word.as_template();
+    let present = word.split(',').chain(std::iter::repeat(""));
+    template
+        .split(',')
+        .zip(present)
+        .filter_map(address)
+        .collect()
+}
+
+/// Rewrites a TCP address of a `bind`. Any other gives `None`.
+fn in_our_form(text: &str, is_v6_only: bool) -> Option<String> {
+    let (family, text) = text.split_once('@').unwrap_or(("", text));
+    if !is_listed(family, "ipv4, ipv6, tcp, tcp4, tcp6,") || text.starts_with('/') {
+        return None;
+    }
+    let (host, ports) = split_address(text);
+    let host = match host {
+        "" | "*" if !family.ends_with('6') => "0.0.0.0".to_owned(),
+        "" | "*" | "::" | "[::]" if is_v6_only => "[::]".to_owned(),
+        "" | "*" | "::" | "[::]" => String::new(),
+        "localhost" => "127.0.0.1".to_owned(),
+        _ => bracketed(host),
+    };
+    Some(format!("tcp://{host}:{ports}"))
 }
 
 /// Sets the keys that come from a `bind` line's options.
@@ -209,6 +239,7 @@ fn bind_keys(
 ) -> Result<(), Refused> {
     let mut result = Ok(());
     for option in options.iter().filter(|it| !is_listed(it.name, TRANSLATED)) {
+        option.word.take();
         match reason_for(option.name, OTHER_OPTIONS) {
             Some((class, reason)) => option
                 .line
@@ -234,11 +265,14 @@ fn certificates(
 ) -> Result<Value, Refused> {
     let mut shared = Keys::default();
     if let Some(alpn) = options.last("alpn") {
-        words::fixed(line, alpn.word);
         let protocols = alpn.word.split(',').filter(|it| !it.is_empty());
         shared.set("alpn", Value::List(protocols.map(Value::from).collect()));
     }
-    let verify = options.last("verify").map_or("none", |it| it.word);
+    let verify = options.last("verify");
+    if verify.is_some_and(|it| words::has_unset(it.word, reader.host)) {
+        return Err(line.refuse("`verify`: set its variable for the import, as HAProxy has it"));
+    }
+    let verify = verify.map_or("none", |it| it.word);
     match (
         verify,
         options.last("ca-file"),

@@ -66,6 +66,7 @@ fn logs(config: &Config<'_>, frontends: &[&Proxy<'_>], keys: &mut Keys) {
         }
     }
     for line in global.iter().chain(&of_frontends) {
+        line.take_args();
         if !used.contains(&line.place.order) {
             let reason = "each log has one destination: stdout, a file, or syslog by UDP or socket";
             line.note(Class::LeftOutHarmlessly, reason);

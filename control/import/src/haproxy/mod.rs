@@ -23,6 +23,7 @@ use std::path::{Path, PathBuf};
 use ringway_config::keys::Result;
 
 use self::proxy::{Config, Proxy};
+use crate::directive::Directive;
 use crate::plan::Plan;
 use crate::report::{Note, is_listed};
 use crate::source::{Reader, origin};
@@ -36,19 +37,27 @@ pub(crate) fn import(paths: &[PathBuf], reader: &mut Reader<'_>) -> Result<(Plan
     let (frontends, others): (Vec<_>, Vec<_>) = config.proxies.iter().partition(|proxy| {
         proxy.mode() == "tcp"
             && !proxy.is_disabled()
-            && frontend::has_address(proxy)
             && !serves_only_stats(&config, proxy)
+            && frontend::has_address(proxy)
     });
     for frontend in &frontends {
         frontend::import(&config, frontend, reader, &mut plan);
     }
     plan.settings = global::settings(&config, &frontends);
+    for line in sections.iter().flat_map(Directive::children) {
+        for word in line.lost_variables() {
+            words::fixed(line, word);
+        }
+    }
 
     let mut used: HashSet<usize> = plan.pools.iter().map(|pool| pool.section).collect();
     let mut layers = frontends.iter().flat_map(|frontend| &frontend.layers);
     let defaults = layers.find(|layer| layer.name == "defaults");
     plan.defaults_section = defaults.map_or(0, |defaults| defaults.place.section);
     for proxy in others {
+        if !proxy.is_disabled() {
+            frontend::reserve(proxy, &mut plan);
+        }
         if !used.contains(&proxy.section.place.section) {
             skip(&config, proxy);
         }
@@ -92,11 +101,9 @@ fn skip(config: &Config<'_>, proxy: &Proxy<'_>) {
 }
 
 fn serves_only_stats(config: &Config<'_>, proxy: &Proxy<'_>) -> bool {
-    let has_page = |proxy: &Proxy<'_>| {
-        proxy.directives().any(|line| {
-            is_listed(&line.name, "stats *, monitor-uri")
-                || line.name == "http-request" && line.arg(1) == "prometheus-exporter"
-        })
+    let is_page = |line: &Directive| {
+        is_listed(&line.name, "stats *, monitor-uri")
+            || line.name == "http-request" && line.arg(1) == "prometheus-exporter"
     };
     let backends = policy::named_backends(config, proxy).into_iter();
     let mut family = backends.map(|it| &config.proxies[it]).chain([proxy]);
@@ -110,5 +117,10 @@ fn serves_only_stats(config: &Config<'_>, proxy: &Proxy<'_>) -> bool {
                 _ => false,
             })
     };
-    proxy.mode() == "health" || family.clone().any(has_page) && !family.any(goes_elsewhere)
+    let own = || family.clone().flat_map(|it| it.section.children());
+    // A page from `defaults` does not show what a section with answers of its own is for.
+    let has_page = own().any(is_page)
+        || family.clone().flat_map(Proxy::directives).any(is_page)
+            && !own().any(|line| is_listed(&line.name, "http-re*, errorfile*, errorloc*"));
+    proxy.mode() == "health" || has_page && !family.any(goes_elsewhere)
 }

@@ -274,7 +274,15 @@ impl<'a, 'c> Policy<'a, 'c> {
 
     /// Refuses the tests that read something which Ringway does not have at this entrance.
     fn check_tests(&self, entrance: Entrance) -> Result<(), Refused> {
+        let mut requests = self.rules.stages.iter().flatten();
+        let has_header =
+            entrance.accepts_proxy || requests.any(|it| it.action == Action::ExpectProxy);
         for Test { line, subject } in self.tests() {
+            if matches!(subject, Subject::Port(_)) && has_header {
+                return Err(
+                    line.refuse("it tests the port in the PROXY header, which Ringway cannot")
+                );
+            }
             if subject.reads_stream() && entrance.terminates_tls {
                 return Err(line.refuse("on a `bind` with `ssl`, it looks inside TLS"));
             }
@@ -342,7 +350,11 @@ impl<'a, 'c> Policy<'a, 'c> {
         is_skipped: &dyn Fn(&str) -> bool,
     ) -> Vec<(Option<&'r str>, Networks)> {
         let mut shares = Vec::new();
-        for rule in &rules.choices {
+        let name = match client.hello {
+            Hello::Named(name) => name,
+            _ => "",
+        };
+        for rule in rules.choices_for(name) {
             let matched = self.matching(rule, &clients, client);
             if !matched.is_empty() && !is_skipped(&rule.action) {
                 clients = clients.without(&matched);
@@ -435,10 +447,23 @@ impl<'a, 'c> Policy<'a, 'c> {
     fn limits(&self, clients: &[Client<'_>], keys: &mut Keys) -> Result<(), Refused> {
         let mut tracks = Vec::new();
         for (proxy, rules) in self.all_rules() {
-            let requests = rules.stages.iter().flatten();
-            for (position, rule) in requests.enumerate() {
-                if let Action::Track { slot, table } = rule.action {
-                    tracks.push((proxy.name(), position, slot, table.unwrap_or(proxy.name())));
+            let mut position = 0;
+            for stage in &rules.stages {
+                // The first rule so far that lets a client leave the stage.
+                let mut accept: Option<&Directive> = None;
+                for rule in stage {
+                    let matches = |&it| !self.matching(rule, &Networks::all(), it).is_empty();
+                    match rule.action {
+                        Action::Accept if accept.is_none() && clients.iter().any(matches) => {
+                            accept = Some(rule.line);
+                        }
+                        Action::Track { slot, table } => {
+                            let table = table.unwrap_or(proxy.name());
+                            tracks.push((proxy.name(), position, slot, table, accept));
+                        }
+                        _ => {}
+                    }
+                    position += 1;
                 }
             }
         }
@@ -465,7 +490,7 @@ impl<'a, 'c> Policy<'a, 'c> {
                         Some(slot) => track.2 == slot && table.is_none_or(|it| it == track.3),
                         None => track.3 == table.unwrap_or(proxy.name()),
                     });
-                    let is_counted = |track: &(&str, usize, _, _)| {
+                    let is_counted = |track: &(&str, usize, _, _, _)| {
                         if track.0 == proxy.name() {
                             track.1 < position
                         } else {
@@ -474,6 +499,11 @@ impl<'a, 'c> Policy<'a, 'c> {
                     };
                     let track = track.filter(|track| counter.slot.is_none() || is_counted(track));
                     let track = track.ok_or_else(|| line.refuse("no `track-sc src` feeds it"))?;
+                    if let Some(accept) = track.4 {
+                        return Err(accept.refuse(
+                            "its clients skip `track-sc`, and Ringway's limits exempt none",
+                        ));
+                    }
                     // Once a client is tracked, the count includes the connection being judged.
                     let most = counter.least.saturating_sub(is_counted(track).into());
                     self.limit(line, counter, most, track.3, keys)?;

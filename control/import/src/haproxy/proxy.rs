@@ -212,11 +212,17 @@ pub(super) struct Server<'a> {
     pub(super) line: &'a Directive,
     pub(super) address: &'a Word,
     pub(super) options: Options<'a>,
+    pub(super) is_backup: bool,
 }
 
 impl<'a> Server<'a> {
-    pub(super) fn is_backup(&self) -> bool {
-        self.options.flag("backup").is_some()
+    /// Returns the option that gives it a PROXY header, and the version. HAProxy has a flag for each
+    /// version, and the second wins.
+    pub(super) fn proxy_header(&self) -> Option<(Setting<'a>, &'static str)> {
+        let v2 = self.options.last("send-proxy-v2*, no-send-proxy-v2*");
+        let v2 = v2.filter(|it| it.name.starts_with("send"));
+        let v1 = self.options.flag("send-proxy");
+        v2.map(|it| (it, "v2")).or(v1.map(|it| (it, "v1")))
     }
 
     pub(super) fn is_disabled(&self) -> bool {
@@ -240,7 +246,13 @@ impl<'a> Server<'a> {
     {
         let first = servers.next()?.options.flag(name);
         for server in servers {
-            if server.options.flag(name).map(|it| it.word) != first.map(|it| it.word) {
+            let own = server.options.flag(name).map(|it| it.word);
+            // One of `default-server` is the first server's word too.
+            let is_first = |word: &&Word| first.is_some_and(|it| std::ptr::eq(it.word, *word));
+            own.into_iter()
+                .filter(|it| !is_first(it))
+                .for_each(Word::take);
+            if own != first.map(|it| it.word) {
                 let how = format!("`{name}`: all of a pool's backends have the first one's");
                 server.line.approximated(how);
             }

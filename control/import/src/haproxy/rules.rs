@@ -1,10 +1,13 @@
 //! A proxy's `tcp-request`, `use_backend` and `use-server` rules, in the order that HAProxy runs them.
 
+use std::collections::{BTreeSet, HashMap};
+
 use ringway_config::text::quote;
 
 use super::acl::{Acls, Condition, Subject};
 use super::proxy::{Config, Proxy};
 use crate::directive::{Directive, Word};
+use crate::names::Pattern;
 use crate::report::{Class, Refused, is_listed};
 use crate::source::Reader;
 
@@ -22,6 +25,8 @@ pub(super) struct Rules<'a> {
     /// The `use_backend` rules of a frontend, or the `use-server` rules of a backend, with the name
     /// that each chooses.
     pub(super) choices: Vec<Rule<'a, String>>,
+    /// The positions of the choices that need each pattern, and under `None` those of all others.
+    index: HashMap<Option<Pattern>, Vec<usize>>,
 }
 
 pub(super) struct Rule<'a, T> {
@@ -94,6 +99,15 @@ impl<'a> Rules<'a> {
                 Err(refused) => refusals.push(refused),
             }
         }
+        for (position, rule) in rules.choices.iter().enumerate() {
+            let keys = match rule.condition.needed_names() {
+                Some(patterns) => patterns.into_iter().cloned().map(Some).collect(),
+                None => vec![None],
+            };
+            for key in keys {
+                rules.index.entry(key).or_default().push(position);
+            }
+        }
         let guards = "block, filter, tcp-response content, force-persist, ignore-persist";
         for line in proxy.directives().filter(|it| is_listed(&it.name, guards)) {
             if line.arg(0) == "accept" {
@@ -105,6 +119,13 @@ impl<'a> Rules<'a> {
             }
         }
         refusals.into_iter().next().map_or(Ok(rules), Err)
+    }
+
+    /// Lists, in their order, the choices that may apply to a client with this server name.
+    pub(super) fn choices_for(&self, name: &str) -> impl Iterator<Item = &Rule<'a, String>> {
+        let keys = Pattern::matching(name).map(Some).chain([None]);
+        let positions = BTreeSet::from_iter(keys.filter_map(|key| self.index.get(&key)).flatten());
+        positions.into_iter().map(|&at| &self.choices[at])
     }
 
     pub(super) fn conditions(&self) -> impl Iterator<Item = &Condition<'a>> {

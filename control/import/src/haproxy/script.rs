@@ -5,7 +5,6 @@ use regex::bytes::{Regex, RegexBuilder};
 use ringway_config::text::{bare_ip, quote};
 
 use super::proxy::{Config, Proxy};
-use super::words;
 use crate::directive::{Directive, Word};
 use crate::report::is_listed;
 use crate::value::{Keys, Value};
@@ -34,6 +33,8 @@ pub(super) struct Probe {
     pub(super) address: Option<Value>,
     pub(super) is_encrypted: bool,
     pub(super) sends_proxy: bool,
+    /// A `connect` without `default` uses neither the server's TLS nor its PROXY header.
+    pub(super) ignores_server: bool,
 }
 
 /// A line of a script that Ringway cannot follow, and why.
@@ -48,7 +49,12 @@ pub(super) fn probe(config: &Config<'_>, proxy: &Proxy<'_>) -> Probe {
     let user = option.args.get(1).filter(|_| option.arg(0) == "user");
     match &option.name["option ".len()..] {
         "tcp-check" => result = probe.tcp(&script(proxy, "tcp-check *")),
-        "httpchk" => result = probe.http(option, &script(proxy, "http-check *")),
+        "httpchk" => {
+            // Unlike `option tcp-check`, it discards the script that its section inherits.
+            let mut lines = script(proxy, "http-check *");
+            lines.retain(|line| line.place.section >= option.place.section);
+            result = probe.http(option, &lines);
+        }
         kind @ ("mysql-check" | "pgsql-check") => {
             probe.kind = if kind == "mysql-check" {
                 "mysql"
@@ -85,9 +91,9 @@ pub(super) fn probe(config: &Config<'_>, proxy: &Proxy<'_>) -> Probe {
         Err((line, reason)) => {
             line.left_out(format!("{reason}, so the probe only connects"));
             Probe {
-                port: probe.port,
-                address: probe.address,
-                ..Probe::of("tcp")
+                kind: "tcp",
+                keys: Keys::default(),
+                ..probe
             }
         }
     }
@@ -120,10 +126,12 @@ impl Probe {
         }
         let missing = Word::default();
         let mut words = line.args.iter();
+        self.ignores_server = true;
         while let Some(option) = words.next() {
             let mut value = || words.next().unwrap_or(&missing);
             match &**option {
-                "default" | "linger" => {}
+                "default" => self.ignores_server = false,
+                "linger" => {}
                 "ssl" => self.is_encrypted = true,
                 "send-proxy" => self.sends_proxy = true,
                 "comment" => drop(value()),
@@ -367,9 +375,6 @@ impl Request {
             [method, path, rest @ ..] => {
                 (request.method, request.path) = (method.clone(), path.clone());
                 // Before 2.2, headers were written after the version, behind `\r\n`.
-                for word in rest {
-                    words::fixed(option, word);
-                }
                 let rest = Vec::from_iter(rest.iter().map(|word| &**word)).join(" ");
                 let (head, body) = rest.split_once("\r\n\r\n").unwrap_or((&rest, ""));
                 let mut lines = head.lines();
@@ -392,10 +397,7 @@ impl Request {
             match &**option {
                 "meth" => self.method = value.clone(),
                 "uri" => self.path = value.clone(),
-                "body" => {
-                    words::fixed(line, value);
-                    self.body = value.clone();
-                }
+                "body" => self.body = value.clone(),
                 "ver" | "comment" => {}
                 "hdr" if rest.first().is_some_and(|text| !text.contains('%')) => {
                     self.header(value, &rest[0]);
@@ -447,7 +449,6 @@ fn regex<'a>(line: &'a Directive, pattern: &str) -> Result<Regex, Fault<'a>> {
 }
 
 fn statuses_of<'a>(line: &'a Directive, form: &str, word: &Word) -> Result<Vec<u16>, Fault<'a>> {
-    words::fixed(line, word);
     if form == "rstatus" {
         let regex = regex(line, word)?;
         let matches = |status: &u16| regex.is_match(status.to_string().as_bytes());

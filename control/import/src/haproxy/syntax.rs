@@ -22,9 +22,8 @@ const PREFIXES: &str = "option, timeout, stats, stick, tcp-request, tcp-response
 /// The keywords whose arguments may hold a `${` that is meant as it stands.
 const FREE_TEXT: &str = "tcp-check*, http-*, log-format*, stats*, description, option httpchk";
 
-/// The keywords whose arguments decide what the import writes, and so cannot stay variables.
-const KEYWORD_VALUES: &str =
-    "mode, balance, default_backend, use_backend, use-server, retries, rate-limit";
+/// The keywords whose arguments are addresses, names, paths and options, with no free text.
+const PLAIN: &str = "bind, server, server-template, default-server, crt-base, ca-base";
 
 /// Returns the sections of all files. A folder stands for its `.cfg` files, as with `haproxy -f`.
 pub(super) fn parse(paths: &[PathBuf], reader: &mut Reader<'_>) -> Result<Vec<Directive>> {
@@ -33,6 +32,7 @@ pub(super) fn parse(paths: &[PathBuf], reader: &mut Reader<'_>) -> Result<Vec<Di
             host: reader.host,
             set: HashMap::new(),
             expanded_bytes: 0.into(),
+            lists: Vec::new().into(),
         },
         sections: Vec::new(),
         conditions: Vec::new(),
@@ -73,10 +73,11 @@ impl Parser<'_> {
     fn line(&mut self, line: &str, origin: Origin, reader: &mut Reader<'_>) -> Result<()> {
         let fail = |cause: String| Error::new(&origin, cause);
         let mut tokens = words::split(line, &self.environment).map_err(fail)?;
+        let mut replaced = self.environment.lists.take();
         if tokens.is_empty() {
             return Ok(());
         }
-        let name = keyword(&mut tokens);
+        let name = keyword(&mut tokens, &mut replaced);
         let is_active = self.conditions.last().is_none_or(|it| it.is_active);
         if is_listed(&name, ".if, .elif, .else, .endif") {
             let test = Vec::from_iter(tokens.iter().map(|(word, _)| &**word)).join(" ");
@@ -111,7 +112,8 @@ impl Parser<'_> {
             )));
         };
         let place = reader.place(origin, Some(section.place.section))?;
-        let directive = Directive::new(place, name, args);
+        let mut directive = Directive::new(place, name, args);
+        directive.replaced = replaced;
         if let ("setenv" | "presetenv", [name, value]) = (&*directive.name, &directive.args[..]) {
             if directive.name == "setenv" || self.environment.get(name).is_none() {
                 self.environment
@@ -119,11 +121,6 @@ impl Parser<'_> {
                     .insert(name.text.clone(), value.clone());
             }
             directive.not_needed("its value is written wherever it is used");
-        }
-        if is_listed(&directive.name, KEYWORD_VALUES) {
-            for word in &directive.args {
-                words::fixed(&directive, word);
-            }
         }
         section.block.get_or_insert_default().push(directive);
         Ok(())
@@ -137,10 +134,13 @@ impl Parser<'_> {
             "server-template" => Some(2),
             _ => None,
         };
+        let has = |part: &str| tokens.iter().any(|(word, _)| word.contains(part));
+        let has_names = is_listed(name, "acl, use*, tcp-request *") && has("sni") && !has("reg");
+        let is_plain = has_names || is_listed(name, PLAIN);
         let argument = |(index, (word, unquoted)): (usize, Token)| {
             let is_address = address_at == Some(index);
-            if is_address && word.template.is_none() {
-                placeholder::check_address(&word, origin)?;
+            if (is_address || is_plain) && word.template.is_none() {
+                placeholder::check_word(&word, origin)?;
             }
             if is_address && word.template.is_none() && word.contains('$') {
                 let expanded = words::expand(&word, &self.environment);
@@ -210,16 +210,17 @@ impl Parser<'_> {
     }
 }
 
-/// Takes the keyword off a line, in its present spelling. `no option X` is `option X off`.
-fn keyword(tokens: &mut Vec<Token>) -> String {
+/// Takes the keyword off a line, in its present spelling. `no option X` is `option X off`. Its words
+/// are added to `taken`.
+fn keyword(tokens: &mut Vec<Token>, taken: &mut Vec<Word>) -> String {
     let is_negated = tokens.len() > 2 && *tokens[0].0 == *"no" && *tokens[1].0 == *"option";
     if is_negated {
         tokens.remove(0);
     }
-    let mut name = tokens.remove(0).0.text;
-    if is_listed(&name, PREFIXES) && !tokens.is_empty() {
-        name = format!("{name} {}", tokens.remove(0).0.text);
-    }
+    let count = 1 + usize::from(is_listed(&tokens[0].0, PREFIXES) && tokens.len() > 1);
+    let words = Vec::from_iter(tokens.drain(..count).map(|(word, _)| word));
+    let name = Vec::from_iter(words.iter().map(|word| &**word)).join(" ");
+    taken.extend(words);
     if is_negated {
         *tokens = vec![("off".into(), None)];
     }

@@ -1,6 +1,6 @@
 //! Splits a line of HAProxy's file into words, with its quotes, escapes and variables.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::time::Duration;
 
@@ -19,6 +19,8 @@ pub(super) struct Environment<'a> {
     pub(super) host: &'a dyn Surroundings,
     pub(super) set: HashMap<String, Word>,
     pub(super) expanded_bytes: Cell<usize>,
+    /// The variables of the present line that have been split into words.
+    pub(super) lists: RefCell<Vec<Word>>,
 }
 
 impl Environment<'_> {
@@ -64,7 +66,7 @@ pub(super) fn split(line: &str, environment: &Environment<'_>) -> Result<Vec<Tok
                 if expanded.get() > MAX_EXPANDED_MIB << 20 {
                     return Err(format!("variables expand to over {MAX_EXPANDED_MIB} MiB"));
                 }
-                if !reference.is_list {
+                if !reference.is_list || value.contains("${") {
                     word.get_or_insert_default().push(&value);
                     continue;
                 }
@@ -73,6 +75,7 @@ pub(super) fn split(line: &str, environment: &Environment<'_>) -> Result<Vec<Tok
                     tokens.extend(word.take_if(|_| index > 0).map(Builder::finish));
                     word.get_or_insert_default().push(&part.into());
                 }
+                environment.lists.borrow_mut().push(value);
             }
             _ => {
                 let word = word.get_or_insert_default();
@@ -190,11 +193,7 @@ impl<'a> Reference<'a> {
             None => format!("${{{name}}}"),
         };
         let text = environment.get(name).or(self.default.map(str::to_owned));
-        Word {
-            text: text.unwrap_or_else(|| template.clone()),
-            binary: None,
-            template: Some(template),
-        }
+        Word::variable(text.unwrap_or_else(|| template.clone()), template)
     }
 }
 
@@ -246,6 +245,13 @@ pub(super) fn fixed(directive: &Directive, word: &Word) -> bool {
         directive.left_out(format!("{template} must be set for the import"));
     }
     is_known
+}
+
+/// Whether `word` has a variable that the environment lacks, even one with a default.
+pub(super) fn has_unset(word: &Word, host: &dyn Surroundings) -> bool {
+    let references = word.template.iter().flat_map(|it| it.split("${").skip(1));
+    let mut names = references.filter_map(|it| it.split([':', '}']).next());
+    names.any(|name| host.variable(name).is_none())
 }
 
 /// Splits an address at its last colon outside a variable, as HAProxy does even for IPv6 without

@@ -16,6 +16,7 @@ use self::object::{Object, objects, unpack};
 use self::selector::Selector;
 use self::yaml::{field, items, text};
 use crate::directive::Directive;
+use crate::placeholder;
 use crate::plan::{Names, Plan, Table};
 use crate::report::{Note, is_listed};
 use crate::source::{Reader, origin};
@@ -43,6 +44,9 @@ pub(crate) fn import(paths: &[PathBuf], reader: &mut Reader<'_>) -> Result<(Plan
         let cause = "has none of MetalLB's resources, such as an IPAddressPool";
         return Err(Error::new(&first, cause));
     }
+    for object in &objects {
+        check_placeholders(object.root)?;
+    }
     let of_kind = |kinds| {
         Vec::from_iter(
             objects
@@ -62,7 +66,7 @@ pub(crate) fn import(paths: &[PathBuf], reader: &mut Reader<'_>) -> Result<(Plan
     let method = announce(&advertisements, &pools, &mut plan);
     let (mut names, mut taken) = (Names::default(), Vec::new());
     for pool in &pools {
-        let (keys, mut is_commented_out) = pool::import(pool, &mut taken)?;
+        let (keys, mut is_commented_out) = pool::import(pool, &mut taken);
         let mut own = advertisements
             .iter()
             .filter(|it| it.pools.contains(&pool.name));
@@ -119,6 +123,18 @@ pub(crate) fn import(paths: &[PathBuf], reader: &mut Reader<'_>) -> Result<(Plan
         document.report(&judge, &mut notes);
     }
     Ok((plan, notes))
+}
+
+/// Refuses the marks, and the `$` of `envsubst`, Flux or Kustomize, that no valid field has.
+fn check_placeholders(field: &Directive) -> Result<()> {
+    let (text, origin) = (field.arg(0), &field.place.origin);
+    if text.contains('$') {
+        return Err(placeholder::error(text, origin));
+    }
+    placeholder::check_word(text, origin)?;
+    let fields = field.children().iter();
+    let mut read = fields.filter(|it| !is_listed(&it.name, "metadata, status, password"));
+    read.try_for_each(check_placeholders)
 }
 
 fn advertisement<'a>(object: &Object<'a>, all: &[Object<'a>]) -> Option<Advertisement<'a>> {

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use ringway_config::keys::{self, Origin, Result};
+use ringway_config::keys::{self, Origin};
 use ringway_config::schema::AddressRanges;
 use ringway_config::text::{bare_ip, cidr, quote};
 
@@ -10,7 +10,6 @@ use super::object::Object;
 use super::selector::Selector;
 use super::yaml::{field, items};
 use crate::directive::Directive;
-use crate::placeholder;
 use crate::report::Refused;
 use crate::value::{Keys, Value};
 
@@ -21,16 +20,12 @@ pub(super) type Range = (IpAddr, IpAddr);
 
 /// Returns the pool's keys, and whether it must be commented out. `taken` has the ranges of the
 /// pools so far.
-pub(super) fn import(pool: &Object<'_>, taken: &mut Vec<Range>) -> Result<(Keys, bool)> {
+pub(super) fn import(pool: &Object<'_>, taken: &mut Vec<Range>) -> (Keys, bool) {
     let spec = pool.spec;
     let flag = |new, old| pool.field(new, old).map(|it| it.arg(0));
     let avoids_ends = flag("avoidBuggyIPs", "avoid-buggy-ips") == Some("true");
     let mut addresses = Vec::new();
     for item in items(spec, "addresses") {
-        placeholder::check_address(item.arg(0), &item.place.origin)?;
-        if item.arg(0).contains('$') {
-            return Err(placeholder::error(item.arg(0), &item.place.origin));
-        }
         addresses.extend(
             ranges(item, avoids_ends, taken)
                 .into_iter()
@@ -48,7 +43,7 @@ pub(super) fn import(pool: &Object<'_>, taken: &mut Vec<Range>) -> Result<(Keys,
     }
     let allocation = field(spec, "serviceAllocation");
     let is_refused = allocation.is_some_and(|it| restrict(it, &mut keys).is_err());
-    Ok((keys, is_empty || is_refused))
+    (keys, is_empty || is_refused)
 }
 
 /// Writes an entry of `addresses` so that Ringway gives out just what MetalLB does.

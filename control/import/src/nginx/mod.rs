@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 use ringway_config::keys::Result;
 
-use self::stream::Server;
+use self::stream::{Server, Stream};
 use crate::directive::Directive;
 use crate::plan::{self, Plan};
 use crate::report::Class::{Approximated, LeftOut, LeftOutHarmlessly, NotNeeded};
@@ -43,6 +43,11 @@ const LEFTOVERS: &Reasons = &[
         "Ringway's logs have their own format; see `log_to`",
     ),
     (
+        "include",
+        NotNeeded,
+        "it matches no file on this host, and is outside `stream`",
+    ),
+    (
         "proxy_socket_keepalive",
         NotNeeded,
         "TCP keepalive is on by default",
@@ -58,7 +63,7 @@ const LEFTOVERS: &Reasons = &[
         "each attempt has `connect_timeout`, and `retries` bounds them",
     ),
     (
-        "ssl_ecdh_curve, proxy_ssl_verify_depth",
+        "ssl_ecdh_curve",
         Approximated,
         "Ringway makes its own choice",
     ),
@@ -90,16 +95,16 @@ pub(crate) fn import(paths: &[PathBuf], reader: &mut Reader<'_>) -> Result<(Plan
     let blocks = Vec::from_iter(main.iter().filter(|it| it.name == "stream"));
     let inside = blocks.iter().flat_map(|block| block.take().children());
     let outside = main.iter().filter(|_| blocks.is_empty());
-    let stream = Vec::from_iter(inside.chain(outside));
+    let stream = Stream::new(inside.chain(outside));
 
     let mut plan = Plan {
         defaults_section: blocks.first().map_or(0, |block| block.place.section),
         ..Plan::default()
     };
-    let mut logs = Vec::from_iter(stream.iter().copied().filter(|it| it.name == "access_log"));
-    for &block in stream.iter().filter(|it| it.name == "server") {
+    let mut logs = stream.all("access_log").to_vec();
+    for &block in stream.all("server") {
         if is_for_http(block) {
-            skip_http_server(block);
+            skip_http_server(block, &mut plan);
         } else {
             let stream = &stream;
             server::import(Server { block, stream }, &mut plan);
@@ -108,7 +113,7 @@ pub(crate) fn import(paths: &[PathBuf], reader: &mut Reader<'_>) -> Result<(Plan
     }
     for directive in &main {
         match &*directive.name {
-            "http" => skip_http(directive),
+            "http" => skip_http(directive, &mut plan),
             "worker_shutdown_timeout" => {
                 let time = stream::time(directive.take(), directive.arg(0));
                 plan.settings.set_some("drain_timeout", time);
@@ -120,14 +125,17 @@ pub(crate) fn import(paths: &[PathBuf], reader: &mut Reader<'_>) -> Result<(Plan
 
     let mut notes = Vec::new();
     for directive in &main {
-        directive.report(&judge, &mut notes);
+        directive.report(&|it| judge(it, blocks.is_empty()), &mut notes);
     }
     let first = paths.first().map_or(Path::new(""), PathBuf::as_path);
     plan.check(&origin(first, 0), &mut notes);
     Ok((plan, notes))
 }
 
-fn judge(directive: &Directive) {
+fn judge(directive: &Directive, is_fragment: bool) {
+    if directive.name == "include" && is_fragment {
+        return directive.left_out(syntax::UNSEEN);
+    }
     if is_listed(&directive.name, "proxy_upload_rate, proxy_download_rate")
         && directive.arg(0) == "0"
     {
@@ -149,11 +157,11 @@ fn is_for_http(server: &Directive) -> bool {
     })
 }
 
-fn skip_http(block: &Directive) {
+fn skip_http(block: &Directive, plan: &mut Plan) {
     let mut serves = false;
     for directive in block.take_whole().children() {
         if directive.name == "server" {
-            skip_http_server(directive);
+            skip_http_server(directive, plan);
         } else if directive.name == "include" && !directive.arg(0).ends_with("mime.types") {
             let path = directive.arg(0);
             directive.left_out(format!("{path} is for `http`, and Ringway reads no HTTP"));
@@ -167,7 +175,8 @@ fn skip_http(block: &Directive) {
     }
 }
 
-fn skip_http_server(server: &Directive) {
+fn skip_http_server(server: &Directive, plan: &mut Plan) {
+    server::reserve(server, plan);
     let is_stats = |location: &Directive| {
         let mut lines = location.children().iter();
         lines.any(|it| is_listed(&it.name, "stub_status, api, vhost_traffic_status_display"))

@@ -141,12 +141,7 @@ impl<'a> Variables<'a> {
         if let Some(set) = own.rfind(|it| it.name == "set" && defines(it.arg(0))) {
             return self.expand(set.take(), set.arg(1), name);
         }
-        let block = self
-            .server
-            .of_stream("map")
-            .filter(|it| defines(it.arg(1)))
-            .last();
-        let Some(block) = block else {
+        let Some(&block) = self.server.stream.maps.get(&*format!("${variable}")) else {
             return Err(line.refuse(format!("Ringway cannot route by ${variable}")));
         };
         let key = self.expand(block.take_whole(), block.arg(0), name)?;
@@ -156,6 +151,12 @@ impl<'a> Variables<'a> {
             let source = super::syntax::variable(block.arg(0));
             if source.is_some_and(|(it, rest)| it.ends_with("server_name") && rest.is_empty()) {
                 self.patterns.extend(map.patterns.iter().cloned());
+                for (key, entry) in &map.exact {
+                    if !key.is_empty() && Pattern::exact(key).is_none() {
+                        entry
+                            .approximated("`sni` takes only DNS names, so this gets the fall-back");
+                    }
+                }
             } else if key.contains(ANY_LABEL) {
                 return Err(block.refuse("its key has more than the server name"));
             }
@@ -192,7 +193,8 @@ impl<'a> Map<'a> {
             };
             match key {
                 "hostnames" if entry.args.is_empty() => has_wildcards = true,
-                "volatile" | "include" => {}
+                "volatile" => {}
+                "include" => entry.refusal()?,
                 "default" => map.default = Some(entry),
                 _ if key.starts_with('~') => {
                     let regex = key[1..].strip_prefix('*').unwrap_or(&key[1..]);

@@ -15,11 +15,6 @@ use crate::plan::{Address, Listener, Plan, unknown_option};
 use crate::report::{Refused, is_listed};
 use crate::value::{Keys, Scope, Value};
 
-/// The directives of scripts and modules that may refuse or steer a client.
-const GUARDS: &str = "js_access, js_preread, js_filter, preread_by_lua*, content_by_lua*, \
-    ssl_certificate_by_lua*, ssl_client_hello_by_lua*, access*, auth*, limit_req*, \
-    ssl_reject_handshake, ssl_password_file, proxy_ssl_password_file";
-
 /// The addresses of a server that are served alike.
 struct Group {
     listen: Vec<Address>,
@@ -28,15 +23,18 @@ struct Group {
     accepts_proxy: bool,
     /// Whether it is for UDP alone, if that must be apart from TCP.
     is_udp_apart: bool,
+    /// Whether the rules for IPv6 judge its IPv4 clients too, by their mapped addresses.
+    maps_ipv4: bool,
 }
 
 pub(super) fn import(server: Server<'_>, plan: &mut Plan) {
     let block = server.block.take();
     let Some(pass) = block.last("proxy_pass") else {
         let reason = "it has no `proxy_pass`, and Ringway only passes clients on";
+        reserve(block, plan);
         return block.take_whole().left_out(reason);
     };
-    for group in groups(server, pass) {
+    for group in groups(server, pass, plan) {
         let has_tcp = group.listen.iter().any(|address| !address.is_udp());
         let destinations = group.routes.clone().unwrap_or(Routes::to(None));
         let mut pools = HashMap::new();
@@ -55,7 +53,7 @@ pub(super) fn import(server: Server<'_>, plan: &mut Plan) {
             group.routes.clone().map(drop),
             guards(server),
             termination(server, &group, &mut keys),
-            access(server, &mut keys),
+            access(server, &group, &mut keys),
             limits(server, &group, &mut keys),
             proxy_protocol(server, &group, &mut keys),
         ];
@@ -82,12 +80,27 @@ pub(super) fn import(server: Server<'_>, plan: &mut Plan) {
     }
 }
 
-fn groups(server: Server<'_>, pass: &Directive) -> Vec<Group> {
+/// Reserves the addresses of a server that is not imported.
+pub(super) fn reserve(block: &Directive, plan: &mut Plan) {
+    for line in block.all("listen") {
+        if let Some(address) = in_our_form(line) {
+            plan.reserve(address, line);
+        }
+    }
+}
+
+fn groups(server: Server<'_>, pass: &Directive, plan: &mut Plan) -> Vec<Group> {
+    let rules = server.all(&["allow", "deny"]);
+    let has_only_v6_rules = !rules.is_empty() && rules.iter().all(|it| it.arg(0).contains(':'));
     let differs_by_protocol = server.is_on("proxy_protocol") || server.is_on("proxy_ssl");
     let mut groups: Vec<Group> = Vec::new();
     for line in server.block.all("listen") {
-        let has = |option: &str| line.args.iter().skip(1).any(|word| **word == *option);
-        let address = address(line, has("udp"), has("ipv6only=off"));
+        let has = |option: &str| has_option(line, option);
+        let text = in_our_form(line);
+        if text.is_none() {
+            line.left_out("Ringway listens on TCP and UDP addresses only");
+        }
+        let address = text.and_then(|text| plan.address(text, line));
         let entrance = Entrance {
             port: address.as_ref().and_then(Address::port),
             is_udp: has("udp"),
@@ -114,8 +127,16 @@ fn groups(server: Server<'_>, pass: &Directive) -> Vec<Group> {
             terminates_tls: has("ssl"),
             accepts_proxy: has("proxy_protocol"),
             is_udp_apart: has("udp") && differs_by_protocol,
+            maps_ipv4: has("ipv6only=off") && has_only_v6_rules,
         };
-        let flags = |it: &Group| (it.terminates_tls, it.accepts_proxy, it.is_udp_apart);
+        let flags = |it: &Group| {
+            (
+                it.terminates_tls,
+                it.accepts_proxy,
+                it.is_udp_apart,
+                it.maps_ipv4,
+            )
+        };
         let is_alike = |it: &&mut Group| flags(it) == flags(&new) && it.routes == new.routes;
         match groups.iter_mut().find(is_alike) {
             Some(group) => group.listen.extend(new.listen),
@@ -128,37 +149,34 @@ fn groups(server: Server<'_>, pass: &Directive) -> Vec<Group> {
     groups
 }
 
-fn address(line: &Directive, is_udp: bool, is_dual_stack: bool) -> Option<Address> {
+fn has_option(listen: &Directive, options: &str) -> bool {
+    listen.args.iter().skip(1).any(|it| is_listed(it, options))
+}
+
+/// Rewrites the address of a `listen`. A Unix socket gives `None`.
+fn in_our_form(line: &Directive) -> Option<String> {
     let (host, ports) = match split_port(line.arg(0)) {
         (ports, None) => ("*", ports),
         (host, Some(ports)) => (host, ports),
     };
     let host = match host {
         "*" => "0.0.0.0",
-        "[::]" if is_dual_stack => "",
+        "[::]" if has_option(line, "ipv6only=off") => "",
         "localhost" => "127.0.0.1",
-        "unix" => {
-            line.left_out("Ringway listens on TCP and UDP addresses only");
-            return None;
-        }
+        "unix" => return None,
         _ => host,
     };
+    let is_udp = has_option(line, "udp, quic");
     let protocol = if is_udp { "udp" } else { "tcp" };
-    Address::parse(&format!("{protocol}://{host}:{ports}"), line)
+    Some(format!("{protocol}://{host}:{ports}"))
 }
 
 fn guards(server: Server<'_>) -> Result<(), Refused> {
-    let lines = server
-        .block
-        .children()
-        .iter()
-        .chain(server.stream.iter().copied());
-    let is_guard = |it: &&Directive| {
-        is_listed(&it.name, GUARDS) && it.name != "access_log" && it.arg(0) != "off"
-    };
+    let includes = server.block.all("include");
+    includes.into_iter().try_for_each(Directive::refusal)?;
     let refuse =
         |it: &Directive| it.refuse("it decides who is served, and Ringway cannot follow it");
-    let refusals = Vec::from_iter(lines.filter(is_guard).map(refuse));
+    let refusals = Vec::from_iter(server.guards().map(refuse));
     refusals.into_iter().next().map_or(Ok(()), Err)
 }
 
@@ -197,9 +215,7 @@ fn termination(server: Server<'_>, group: &Group, keys: &mut Keys) -> Result<(),
         if let Some(line) = server.last("ssl_trusted_certificate") {
             line.left_out("`client_ca` is one file; add these CAs to it");
         }
-        if let Some(line) = server.last("ssl_verify_depth") {
-            line.approximated("a chain to one of the CAs may have up to six intermediates");
-        }
+        upstream::verify_depth(server, verify, "ssl_verify_depth")?;
     }
     upstream::tls_choices(server, "ssl", &mut shared);
     let mut private_keys = server.all(&["ssl_certificate_key"]).into_iter();
@@ -221,7 +237,7 @@ fn termination(server: Server<'_>, group: &Group, keys: &mut Keys) -> Result<(),
 }
 
 /// Sets `allow` and `deny`. In nginx the first rule that matches decides, and no match lets in.
-fn access(server: Server<'_>, keys: &mut Keys) -> Result<(), Refused> {
+fn access(server: Server<'_>, group: &Group, keys: &mut Keys) -> Result<(), Refused> {
     let rules = server.all(&["allow", "deny"]);
     let mut written = Vec::new();
     let mut admitted = Networks::all();
@@ -231,7 +247,10 @@ fn access(server: Server<'_>, keys: &mut Keys) -> Result<(), Refused> {
         for rule in run {
             match (rule.arg(0), networks::parse(rule.arg(0))) {
                 _ if rule.args.len() != 1 => return Err(rule.refuse("it takes one network")),
-                (_, Some(network)) => written.push(network),
+                (_, Some(network)) => {
+                    written.push(network);
+                    written.extend(networks::mapped(network).filter(|_| group.maps_ipv4));
+                }
                 ("all", _) => has_all = true,
                 ("unix:", _) => rule.not_needed("no listener is a Unix socket"),
                 (text, _) => return Err(rule.refuse(format!("{} is no network", quote(text)))),
@@ -254,7 +273,7 @@ fn limits(server: Server<'_>, group: &Group, keys: &mut Keys) -> Result<(), Refu
             continue;
         }
         let prefix = format!("zone={}:", line.arg(0));
-        let mut zones = server.of_stream("limit_conn_zone");
+        let mut zones = server.stream.all("limit_conn_zone").iter();
         let zone = zones.find(|zone| zone.args.iter().any(|word| word.starts_with(&prefix)));
         let key = match zone.map(|zone| zone.take().arg(0)) {
             Some("$binary_remote_addr" | "$remote_addr") => "max_connections_per_client",

@@ -1,26 +1,68 @@
 //! nginx's `stream` block, and a `server` in it with what that inherits.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use ringway_config::text::quote;
 
 use crate::directive::Directive;
+use crate::report::is_listed;
 use crate::value::{MAX_DURATION, Scope};
+
+/// The directives of scripts and modules that may refuse or steer a client.
+const GUARDS: &str = "js_access, js_preread, js_filter, preread_by_lua*, content_by_lua*, \
+    ssl_certificate_by_lua*, ssl_client_hello_by_lua*, access*, auth*, limit_req*, \
+    ssl_reject_handshake, ssl_password_file, proxy_ssl_password_file";
+
+/// The directives of `stream`, or of a file that is a fragment of it.
+#[derive(Default)]
+pub(super) struct Stream<'a> {
+    by_keyword: HashMap<&'a str, Vec<&'a Directive>>,
+    /// Each `upstream` by its name in lower case.
+    pub(super) upstreams: HashMap<String, &'a Directive>,
+    /// Each `map` by the variable that it defines, with its `$`.
+    pub(super) maps: HashMap<&'a str, &'a Directive>,
+    guards: Vec<&'a Directive>,
+}
+
+impl<'a> Stream<'a> {
+    pub(super) fn new(directives: impl Iterator<Item = &'a Directive>) -> Self {
+        let mut stream = Self::default();
+        for it in directives {
+            stream.by_keyword.entry(&it.name).or_default().push(it);
+            match &*it.name {
+                "upstream" => {
+                    let name = it.arg(0).to_ascii_lowercase();
+                    stream.upstreams.entry(name).or_insert(it);
+                }
+                "map" => stream.maps.extend([(it.arg(1), it)]),
+                _ => stream.guards.extend(is_guard(it).then_some(it)),
+            }
+        }
+        stream
+    }
+
+    /// Lists the directives with this keyword, and takes none.
+    pub(super) fn all(&self, name: &str) -> &[&'a Directive] {
+        self.by_keyword.get(name).map_or(&[], Vec::as_slice)
+    }
+}
+
+fn is_guard(line: &Directive) -> bool {
+    is_listed(&line.name, GUARDS) && line.name != "access_log" && line.arg(0) != "off"
+}
 
 #[derive(Clone, Copy)]
 pub(super) struct Server<'a> {
     pub(super) block: &'a Directive,
-    /// The directives of `stream`, or of a file that is a fragment of it.
-    pub(super) stream: &'a [&'a Directive],
+    pub(super) stream: &'a Stream<'a>,
 }
 
 impl<'a> Server<'a> {
-    /// Lists the directives of `stream` with this keyword, and takes none.
-    pub(super) fn of_stream(&self, name: &str) -> impl Iterator<Item = &'a Directive> {
-        self.stream
-            .iter()
-            .copied()
-            .filter(move |it| it.name == name)
+    /// Lists its own and the inherited directives that may refuse or steer a client.
+    pub(super) fn guards(&self) -> impl Iterator<Item = &'a Directive> {
+        let own = self.block.children().iter().filter(|it| is_guard(it));
+        own.chain(self.stream.guards.iter().copied())
     }
 
     /// Takes the directives with these keywords. The server inherits them only if it has none.
@@ -28,7 +70,8 @@ impl<'a> Server<'a> {
         let is_named = |directive: &&Directive| names.contains(&&*directive.name);
         let mut found = Vec::from_iter(self.block.children().iter().filter(is_named));
         if found.is_empty() {
-            found.extend(self.stream.iter().copied().filter(is_named));
+            found.extend(names.iter().flat_map(|name| self.stream.all(name)).copied());
+            found.sort_by_key(|it| it.place.order);
         }
         found.into_iter().map(Directive::take).collect()
     }
@@ -38,8 +81,7 @@ impl<'a> Server<'a> {
     }
 
     pub(super) fn is_on(&self, name: &str) -> bool {
-        let value = self.last(name).map(|it| it.arg(0));
-        value.is_some_and(|value| value.eq_ignore_ascii_case("on"))
+        self.last(name).is_some_and(|it| it.arg(0) == "on")
     }
 
     /// Returns a timeout, or else nginx's default for it.

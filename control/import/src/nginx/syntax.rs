@@ -6,22 +6,35 @@ use ringway_config::keys::{Error, Origin, Result};
 
 use crate::directive::{Directive, Word};
 use crate::placeholder;
+use crate::report::is_listed;
 use crate::source::{Reader, origin};
 
 /// Bounds blocks within blocks and includes within includes, together.
 const MAX_DEPTH: usize = 32;
 
+/// The keywords that only nginx's main file has.
+const MAIN: &str = "user, pid, worker_*, load_module, events, http";
+
+/// The keywords whose arguments are addresses, names and paths, with no free text.
+const PLAIN: &str = "listen, server, proxy_pass, proxy_bind, proxy_ssl_*, ssl_*, allow, deny, set_real_ip_from, include";
+
+pub(super) const UNSEEN: &str =
+    "the folder that it names is not here, and may have rules; copy it here, or remove the line";
+
 pub(super) fn parse(path: &Path, reader: &mut Reader<'_>) -> Result<Vec<Directive>> {
     let mut parser = Parser {
         folder: path.parent().unwrap_or(path).to_owned(),
+        is_main: false,
         reader,
     };
-    parser.file(path, &Origin::Default, Context::default())
+    let text = parser.reader.read(path, &Origin::Default)?;
+    parser.file(path, &text, Context::default())
 }
 
 struct Parser<'r, 'h> {
-    /// The main file's folder, where every relative `include` starts.
+    /// The first file's folder. If that is the main file, every relative `include` starts there.
     folder: PathBuf,
+    is_main: bool,
     reader: &'r mut Reader<'h>,
 }
 
@@ -31,19 +44,14 @@ struct Context {
     section: usize,
     /// Whether this is inside `http` or `mail`, whose includes are not needed.
     is_foreign: bool,
+    is_map: bool,
 }
 
 impl Parser<'_, '_> {
-    fn file(
-        &mut self,
-        path: &Path,
-        wanted_at: &Origin,
-        context: Context,
-    ) -> Result<Vec<Directive>> {
-        let text = self.reader.read(path, wanted_at)?;
+    fn file(&mut self, path: &Path, text: &str, context: Context) -> Result<Vec<Directive>> {
         let mut lexer = Lexer {
             path,
-            rest: &text,
+            rest: text,
             line: 1,
         };
         self.block(&mut lexer, None, context)
@@ -74,6 +82,13 @@ impl Parser<'_, '_> {
                 (false, ..) => {}
             }
             let name = words.remove(0).text;
+            self.is_main |= context.section == 0 && is_listed(&name, MAIN);
+            // nginx reads a flag in any letter case.
+            if let [word] = &mut words[..]
+                && is_listed(&word.to_ascii_lowercase(), "on, off, optional")
+            {
+                word.text.make_ascii_lowercase();
+            }
             let is_block = end == Some('{');
             let opens_section = is_block && !context.is_foreign;
             let section = (!opens_section).then_some(context.section);
@@ -82,6 +97,7 @@ impl Parser<'_, '_> {
                 depth: context.depth + 1,
                 section: directive.place.section,
                 is_foreign: context.is_foreign || ["http", "mail"].contains(&&*directive.name),
+                is_map: context.is_map || directive.name == "map",
             };
             if is_block && directive.name.ends_with("_by_lua_block") {
                 lexer.skip_lua()?;
@@ -89,7 +105,7 @@ impl Parser<'_, '_> {
                 let opened = directive.place.origin.clone();
                 directive.block = Some(self.block(lexer, Some(&opened), inner)?);
             } else if !context.is_foreign {
-                check_placeholders(&directive)?;
+                check_placeholders(&directive, context.is_map)?;
                 if directive.name == "include" {
                     let included = self.include(&directive, inner)?;
                     directives.push(directive);
@@ -102,35 +118,53 @@ impl Parser<'_, '_> {
     }
 
     fn include(&mut self, directive: &Directive, context: Context) -> Result<Vec<Directive>> {
-        let pattern = directive.take().arg(0);
-        let paths = if pattern.contains(['*', '?', '[']) {
-            self.reader.matching(&self.folder, pattern)
-        } else {
-            vec![self.folder.join(pattern)]
+        let pattern = directive.arg(0);
+        let is_glob = pattern.contains(['*', '?', '[']);
+        // A fragment usually lies one folder below the main file.
+        let parent = (!self.is_main).then(|| self.folder.join(".."));
+        let folders = || [&self.folder].into_iter().chain(&parent);
+        let find = |folder: &PathBuf| match folder.join(pattern) {
+            _ if is_glob => self.reader.matching(folder, pattern),
+            path => Vec::from_iter(self.reader.exists(&path).then_some(path)),
         };
-        if paths.is_empty() {
+        let has_folder = |it: &PathBuf| self.reader.exists(&it.join(pattern).with_file_name("."));
+        let mut paths = folders()
+            .map(find)
+            .find(|it| !it.is_empty())
+            .unwrap_or_default();
+        if !is_glob && paths.is_empty() {
+            paths.push(self.folder.join(pattern));
+        }
+        if !paths.is_empty() {
+            directive.take();
+        } else if (self.is_main || pattern.contains('/')) && folders().any(has_folder) {
             directive.not_needed(format!("{pattern} matches no file on this host"));
+        } else if context.section > 0 {
+            // Outside any block, it is judged once the file is known to be a fragment or not.
+            directive.left_out(UNSEEN);
         }
         let mut directives = Vec::new();
         for path in paths {
-            directives.extend(self.file(&path, &directive.place.origin, context)?);
+            let text = self.reader.read_named(&path, &directive.place.origin)?;
+            directives.extend(self.file(&path, &text, context)?);
         }
         Ok(directives)
     }
 }
 
-/// Refuses the marks in an address, and the `${NAME}` that `envsubst` replaces. nginx's own
-/// variables are in lower case.
-fn check_placeholders(directive: &Directive) -> Result<()> {
+/// Refuses the marks in an address, a name or a path, and the `${NAME}` that `envsubst` replaces.
+/// nginx's own variables are in lower case.
+fn check_placeholders(directive: &Directive, is_in_map: bool) -> Result<()> {
     let origin = &directive.place.origin;
-    if ["listen", "server", "proxy_pass"].contains(&&*directive.name) {
-        placeholder::check_address(directive.arg(0), origin)?;
-    }
+    let is_plain = is_in_map || is_listed(&directive.name, PLAIN);
     if ["log_format", "return"].contains(&&*directive.name) {
         return Ok(());
     }
     let words = directive.args.iter().map(|word| &**word);
     for word in words.chain([&*directive.name]) {
+        if is_plain && !word.starts_with('~') {
+            placeholder::check_word(word, origin)?;
+        }
         for (at, _) in word.match_indices('$') {
             let Some((name, after)) = variable(&word[at..]) else {
                 continue;

@@ -16,8 +16,8 @@ use crate::value::{Keys, Scope, Value};
 const RETRIES: u32 = 2;
 
 pub(super) fn pool(server: Server<'_>, pass: &Directive, destination: &str, has_tcp: bool) -> Pool {
-    let mut upstreams = server.of_stream("upstream");
-    let upstream = upstreams.find(|it| it.arg(0).eq_ignore_ascii_case(destination));
+    let upstreams = &server.stream.upstreams;
+    let upstream = upstreams.get(&destination.to_ascii_lowercase()).copied();
     let mut pool = Pool {
         name: upstream.map(|it| it.arg(0).to_owned()),
         section: upstream.unwrap_or(server.block).place.section,
@@ -26,7 +26,7 @@ pub(super) fn pool(server: Server<'_>, pass: &Directive, destination: &str, has_
     match upstream {
         Some(upstream) => backends(server, upstream.take(), has_tcp, &mut pool),
         None => {
-            let address = address(pass, destination, has_tcp, &mut pool);
+            let address = address(pass, destination, &mut pool);
             pool.backends.extend(address);
         }
     }
@@ -75,7 +75,7 @@ fn backends(server: Server<'_>, upstream: &Directive, has_tcp: bool, pool: &mut 
     let mut passive = None;
     let mut seen = HashSet::new();
     for (index, line) in lines.iter().enumerate() {
-        let Some(address) = address(line, line.arg(0), has_tcp, pool) else {
+        let Some(address) = address(line, line.arg(0), pool) else {
             continue;
         };
         let mut entry = Keys::default();
@@ -150,8 +150,9 @@ fn options(line: &Directive, entry: &mut Keys) -> (u32, Duration) {
     (if duration.is_zero() { 0 } else { fall }, duration)
 }
 
-fn address(line: &Directive, text: &str, has_tcp: bool, pool: &mut Pool) -> Option<Value> {
-    if text.starts_with("unix:/") && has_tcp {
+fn address(line: &Directive, text: &str, pool: &mut Pool) -> Option<Value> {
+    if text.starts_with("unix:/") {
+        pool.has_unix_socket = true;
         return Some(text.into());
     }
     let (host, Some(port)) = split_port(text) else {
@@ -198,8 +199,11 @@ fn balance(upstream: &Directive, keys: &mut Keys) {
 
 fn encryption(server: Server<'_>, upstream: Option<&Directive>) -> Result<Value, Refused> {
     let mut keys = Keys::default();
-    let is_verified = server.is_on("proxy_ssl_verify");
-    if is_verified {
+    let verify = server
+        .last("proxy_ssl_verify")
+        .filter(|it| it.arg(0) == "on");
+    if let Some(verify) = verify {
+        verify_depth(server, verify, "proxy_ssl_verify_depth")?;
         keys.set_some("ca", file(server, "proxy_ssl_trusted_certificate")?);
         if let Some(crl) = server.last("proxy_ssl_crl") {
             return Err(crl.refuse("Ringway does not check revocation"));
@@ -209,7 +213,7 @@ fn encryption(server: Server<'_>, upstream: Option<&Directive>) -> Result<Value,
     }
     // nginx asks for, and verifies, what `proxy_pass` names.
     if let Some(line) = server.last("proxy_ssl_name").or(upstream)
-        && (server.is_on("proxy_ssl_server_name") || is_verified)
+        && (server.is_on("proxy_ssl_server_name") || verify.is_some())
     {
         tls::server_name(line, line.arg(0), &mut keys);
     }
@@ -219,6 +223,24 @@ fn encryption(server: Server<'_>, upstream: Option<&Directive>) -> Result<Value,
     }
     tls_choices(server, "proxy_ssl", &mut keys);
     Ok(keys.or(true))
+}
+
+/// Reports the limit on a chain of certificates, which is fixed in Ringway. A depth that is written
+/// out, and is no more than nginx's default, is there to refuse longer chains.
+pub(super) fn verify_depth(
+    server: Server<'_>,
+    verify: &Directive,
+    name: &str,
+) -> Result<(), Refused> {
+    let ours = "a chain to one of the CAs may have up to six intermediates";
+    match server.last(name) {
+        None => verify.approximated(format!("{ours}, where nginx's default is one")),
+        Some(line) if line.arg(0).parse().is_ok_and(|depth: u32| depth > 1) => {
+            line.approximated(ours)
+        }
+        Some(line) => return Err(line.refuse(format!("{ours}; remove the line if that will do"))),
+    }
+    Ok(())
 }
 
 /// Returns the file that a directive names.
@@ -238,7 +260,12 @@ pub(super) fn path(line: &Directive) -> Result<Value, Refused> {
 /// Sets the versions and ciphers, from the directives that start with `prefix`.
 pub(super) fn tls_choices(server: Server<'_>, prefix: &str, keys: &mut Keys) {
     if let Some(line) = server.last(&format!("{prefix}_protocols")) {
-        let has = |list: &str| line.args.iter().any(|word| is_listed(word, list));
+        let has = |list: &str| {
+            let list = list.to_ascii_lowercase();
+            line.args
+                .iter()
+                .any(|it| is_listed(&it.to_ascii_lowercase(), &list))
+        };
         if has("SSLv2, SSLv3, TLSv1, TLSv1.1") {
             line.approximated(tls::NO_OLD_VERSIONS);
         }
