@@ -2,7 +2,8 @@
 //!
 //! An announced address is one of the host's own. Without this table, every daemon on a wildcard
 //! address would answer on it, as would NodePorts and hostPorts. The table outlives a crash, and
-//! applies only while the host has the address.
+//! applies only while the host has the address. An address that the host has for itself is never
+//! filtered.
 
 use std::collections::{BTreeSet, HashSet};
 use std::net::IpAddr;
@@ -39,6 +40,8 @@ pub(super) struct Guard {
     /// The listeners that the table was last built for; `None` before the first update.
     listeners: Option<Vec<Arc<Listener>>>,
     declared: BTreeSet<IpAddr>,
+    /// Those of `declared` that the host has for itself.
+    spared: BTreeSet<IpAddr>,
     /// The addresses that the host has the rules for, or has failed to get them for.
     settled: BTreeSet<IpAddr>,
 }
@@ -69,6 +72,7 @@ impl Guard {
             supports_nat,
             listeners: None,
             declared: BTreeSet::new(),
+            spared: BTreeSet::new(),
             settled: BTreeSet::new(),
         })
     }
@@ -78,8 +82,9 @@ impl Guard {
         self.settled.contains(&ip)
     }
 
-    /// Declares the table for these listeners, if they have changed. It does not wait for the host.
-    pub(super) fn update(&mut self, listeners: Vec<Arc<Listener>>) {
+    /// Declares the table for these listeners, if they or the host's `own` addresses have changed.
+    /// It does not wait for the host.
+    pub(super) fn update(&mut self, listeners: Vec<Arc<Listener>>, own: &BTreeSet<IpAddr>) {
         if self.settled != self.declared
             && let Some(result) = self.feature.applied().now_or_never()
         {
@@ -97,23 +102,33 @@ impl Guard {
         let is_same = |old: &Vec<Arc<Listener>>| {
             (old.iter().map(Arc::as_ptr)).eq(listeners.iter().map(Arc::as_ptr))
         };
-        if !needs_nat && self.listeners.as_ref().is_some_and(is_same) {
+        if !needs_nat
+            && self.listeners.as_ref().is_some_and(is_same)
+            && self.declared.intersection(own).eq(&self.spared)
+        {
             return;
         }
         let announced = listeners.iter().filter(|it| it.announce.is_some());
         let local = announced.filter(|listener| listener.mode != Mode::DirectReturn);
         self.declared = local.flat_map(|it| addresses(it)).collect();
+        let spared = &self.declared & own;
+        for address in spared.difference(&self.spared) {
+            warn!(%address, "this is the host's own address, so its other ports stay open");
+        }
+        self.spared = spared;
+        let filtered = &self.declared - own;
         let mut state = Ruleset::default();
-        if !self.declared.is_empty() {
+        if !filtered.is_empty() {
             state = self.layout.ruleset();
             // Only a VIP whose holder can be displaced leaves with connections that go on.
+            // `AddressType` needs this routing rule too.
             if listeners
                 .iter()
                 .any(|it| it.preference != Preference::Normal)
             {
                 transparent::deliver_marked(&mut state, self.layout.marks, self.layout.route_table);
             }
-            fill(state.table(Family::Inet), &self.declared, &listeners);
+            fill(state.table(Family::Inet), &filtered, &listeners);
         }
         self.feature.edit(|old| *old = state);
         self.listeners = Some(listeners);
@@ -141,6 +156,7 @@ impl Layout {
         }
         let chains = &mut table.chains;
         chains.insert(nft!("arriving"), Chain::plain(self.arriving()));
+        chains.insert(nft!("closing"), Chain::plain(closing()));
         // This comes before conntrack and all DNAT. It comes after the node role's TPROXY, so that
         // ours has the last word.
         let hook = nft!("type filter hook prerouting priority -290");
@@ -201,8 +217,7 @@ impl Layout {
         rules
     }
 
-    /// Captures the clients of [`CAPTURED`], and drops whatever would begin a flow to another port
-    /// than those of [`PORTS`]. Open TCP connections outlive their port.
+    /// Captures the clients of [`CAPTURED`], and closes the other ports.
     fn arriving(&self) -> Vec<NftExpr> {
         let mut rules = Vec::new();
         for socket in &self.tproxy_sockets {
@@ -221,14 +236,7 @@ impl Layout {
                 tproxy
             ));
         }
-        rules.extend([
-            nft!("iif lo accept"),
-            nft!("{} accept", NOT_SYN),
-            nft!("meta l4proto {{ 1, 58 }} accept"),
-            nft!("meta l4proto != {{ 6, 17, 132 }} drop"),
-        ]);
-        // A later fragment has no port, so it does not match.
-        rules.extend(IpVersion::BOTH.map(|it| nft!("{} drop", not_to(it, PORTS))));
+        rules.push(nft!("goto closing"));
         rules
     }
 }
@@ -248,16 +256,28 @@ pub(super) fn warn_of_exposure(cause: &Error) {
     warn!(%cause, "cannot filter, so the host's other ports are open on announced addresses");
 }
 
+/// Drops whatever would begin a flow to another port than those of [`PORTS`]. Open TCP connections
+/// outlive their port.
+fn closing() -> Vec<NftExpr> {
+    let mut rules = vec![
+        nft!("iif lo accept"),
+        nft!("{} accept", NOT_SYN),
+        nft!("meta l4proto {{ 1, 58 }} accept"),
+        nft!("meta l4proto != {{ 6, 17, 132 }} drop"),
+    ];
+    // A later fragment has no port, so it does not match.
+    rules.extend(IpVersion::BOTH.map(|it| nft!("{} drop", not_to(it, PORTS))));
+    rules
+}
+
 /// Drops what is about to reach a socket that is not ours.
 fn delivering() -> Vec<NftExpr> {
-    let rules = IpVersion::BOTH.map(|version| {
-        [
-            nft!("{} socket wildcard 1 drop", to(version, RESERVED)),
-            // A SYN that came in fragments is whole only now.
-            nft!("iif != lo {} {} drop", SYN, not_to(version, PORTS)),
-        ]
-    });
-    rules.concat()
+    let reserved = |version| nft!("{} socket wildcard 1 drop", to(version, RESERVED));
+    let mut rules = Vec::from(IpVersion::BOTH.map(reserved));
+    // A packet that came in fragments is whole only now, and prerouting has passed over the VIPs
+    // whose type is not `local`.
+    rules.push(nft!("goto closing"));
+    rules
 }
 
 /// Adds the VIPs and their ports to the sets.

@@ -12,16 +12,14 @@ use ringway_host::{
 };
 
 use super::VipStatuses;
+use super::addresses::{AddressType, SCAN_INTERVAL, Scan};
 use super::arp_ndp::{ArpNdpSocket, Message};
 use super::election::{Election, LIFETIME, Peer, ServeState};
 use super::handoff::{Handoff, Handoffs};
 use super::heartbeat::Heartbeats;
 
-const SCAN_INTERVAL: Duration = Duration::from_secs(1);
 /// How often the other balancers' messages are read.
 const READ_INTERVAL: Duration = Duration::from_millis(50);
-/// The device on which kube-proxy's IPVS mode keeps the address of every Service.
-const IPVS_DEVICE: &str = "kube-ipvs0";
 
 pub(super) struct L2Announcer {
     rtnetlink: Rtnetlink,
@@ -49,6 +47,9 @@ struct Vip {
     election: Election,
     /// Whether we have put the address on the device.
     is_present: bool,
+    address_type: AddressType,
+    /// Whether only the Service proxy serves it.
+    in_kernel: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -127,6 +128,7 @@ impl L2Announcer {
                 } else {
                     ServeState::None
                 };
+                vip.in_kernel = status.in_kernel;
                 let polled = self.poll_vip(ip, &mut vip, serve_state, now);
                 self.vips.insert(ip, vip);
                 polled
@@ -236,12 +238,21 @@ impl L2Announcer {
             let held = self.rtnetlink.add_address(device, ip, Some(LIFETIME));
             vip.is_present = held.is_ok();
             held?;
+            vip.address_type.renew();
             self.heartbeats.send_on(device, from, now);
         } else if !vip.election.needs_address() && std::mem::take(&mut vip.is_present) {
+            vip.address_type = AddressType::default();
             self.rtnetlink.remove_address(device, ip)?;
         }
+        let mut result = Ok(());
+        if vip.is_present {
+            let (is_local, lifetime) = (!vip.in_kernel, Some(LIFETIME));
+            result = vip
+                .address_type
+                .update(&self.rtnetlink, device, ip, is_local, lifetime);
+        }
         let Some(kind) = kind else {
-            return Ok(());
+            return result;
         };
         let preference = match serve_state {
             ServeState::Serve(preference) => preference,
@@ -253,7 +264,7 @@ impl L2Announcer {
             from,
             preference,
         });
-        sent.map_err(|error| Error::system(format!("tell the link about {ip}"), error))
+        result.and(sent.map_err(|error| Error::system(format!("tell the link about {ip}"), error)))
     }
 
     /// Chooses the device for a VIP. It must have a carrier; otherwise we would hear no other
@@ -279,13 +290,11 @@ impl L2Announcer {
     /// Reads the host's devices and addresses.
     fn scan(&mut self) -> Result<(), Error> {
         self.next_scan = Instant::now() + SCAN_INTERVAL;
-        let mut links = self.rtnetlink.links()?;
-        let mut all = self.rtnetlink.addresses()?;
-        if let Some(ipvs) = links.iter().find(|link| link.name == IPVS_DEVICE) {
-            all.retain(|found| found.device != ipvs.index);
-        }
-        let is_held = |found: &Address| found.lifetime <= LIFETIME && found.is_host_address();
-        let (held, subnets): (Vec<_>, Vec<_>) = all.into_iter().partition(is_held);
+        let Scan {
+            mut links,
+            own: subnets,
+            held,
+        } = Scan::read(&self.rtnetlink)?;
         if std::mem::take(&mut self.is_first_scan) {
             self.inherited_addresses = held;
         }
@@ -323,6 +332,12 @@ impl Vip {
             interface,
             election,
             is_present,
+            address_type: if is_present {
+                AddressType::inherited()
+            } else {
+                AddressType::default()
+            },
+            in_kernel: false,
         }
     }
 

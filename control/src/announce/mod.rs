@@ -6,6 +6,7 @@
 //! decides who holds each. A `handoff` keeps connections open when that changes.
 //! The `guard` closes the host's other ports on a VIP before it is announced.
 
+mod addresses;
 mod arp_ndp;
 mod election;
 mod guard;
@@ -16,7 +17,7 @@ mod route;
 mod sys;
 pub(crate) mod watchdog;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicBool;
@@ -24,16 +25,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use ringway_config::load::Config;
 use ringway_config::schema::{AnnounceMethod, Mode, Preference, Settings};
 use ringway_host::blocking::BlockingPool;
-use ringway_host::{Error, HostState};
+use ringway_host::{Error, HostState, Rtnetlink};
 use ringway_lb::{ListenAddress, Member, Status};
 use tracing::{info, warn};
 
+use self::addresses::{SCAN_INTERVAL, Scan};
 use self::guard::{Guard, Layout};
 use self::l2::L2Announcer;
 use self::route::RouteAnnouncer;
@@ -60,6 +62,8 @@ pub(crate) struct Announcer {
     layout: Mutex<Layout>,
     has_begun: AtomicBool,
     announced: Mutex<BTreeMap<IpAddr, bool>>,
+    /// The addresses that the host had for itself at the last scan.
+    own_addresses: Mutex<BTreeSet<IpAddr>>,
     device: Mutex<Weak<OwnedFd>>,
 }
 
@@ -80,6 +84,8 @@ struct VipStatus {
     is_guarded: bool,
     /// Whether the VIP's clients connect to local sockets, so that the host must have the address.
     is_local: bool,
+    /// Whether the node's Service proxy serves all its ports.
+    in_kernel: bool,
     /// Whether the workers have connections or flows open on the VIP.
     has_clients: bool,
 }
@@ -124,6 +130,7 @@ impl Announcer {
             }),
             has_begun: AtomicBool::default(),
             announced: Mutex::default(),
+            own_addresses: Mutex::default(),
             device: Mutex::default(),
         }
     }
@@ -184,6 +191,8 @@ impl Announcer {
         };
         let refuse = |error: Error| CommandError::Runtime(format!("announce: {error}"));
         let mechanism = mechanism.map_err(refuse)?;
+        let rtnetlink = Rtnetlink::open().map_err(refuse)?;
+        self.scan(&rtnetlink).map_err(refuse)?;
         if settings.guards_addresses() {
             let feature = self.host_state.feature("guard");
             let layout = self.layout.lock().clone();
@@ -194,7 +203,7 @@ impl Announcer {
         let (wake, woken) = mpsc::sync_channel(1);
         let thread = thread::Builder::new()
             .name("announce".into())
-            .spawn(move || announce(&announcer, mechanism, &woken))
+            .spawn(move || announce(&announcer, mechanism, &rtnetlink, &woken))
             .map_err(|error| refuse(Error::system("start a thread", error)))?;
         *self.running.lock() = Some(Running {
             method,
@@ -242,10 +251,21 @@ impl Announcer {
         self.announced.lock().clone()
     }
 
+    /// Returns the addresses that the host has for itself, which the guard leaves alone.
+    pub(crate) fn own_addresses(&self) -> BTreeSet<IpAddr> {
+        self.own_addresses.lock().clone()
+    }
+
+    fn scan(&self, rtnetlink: &Rtnetlink) -> Result<(), Error> {
+        let own = Scan::read(rtnetlink)?.own;
+        *self.own_addresses.lock() = own.iter().map(|it| it.network.addr()).collect();
+        Ok(())
+    }
+
     fn update_guard(&self) {
         if let Some(guard) = &mut *self.guard.lock() {
             let listeners = guard::listeners(&self.views.lock());
-            guard.update(listeners);
+            guard.update(listeners, &self.own_addresses.lock());
         }
     }
 
@@ -269,11 +289,17 @@ async fn run_check<T: Send + 'static>(
 }
 
 /// The body of the `announce` thread.
-fn announce(announcer: &Announcer, mut mechanism: Mechanism, woken: &mpsc::Receiver<()>) {
+fn announce(
+    announcer: &Announcer,
+    mut mechanism: Mechanism,
+    rtnetlink: &Rtnetlink,
+    woken: &mpsc::Receiver<()>,
+) {
     let is_serving = || announcer.lifecycle.now().phase.accepts();
 
     let mut last_failure = None;
     let mut has_served = false;
+    let mut next_scan = Instant::now();
     loop {
         if let Mechanism::Route(routes) = &mechanism {
             *announcer.device.lock() = routes.device();
@@ -289,7 +315,11 @@ fn announce(announcer: &Announcer, mut mechanism: Mechanism, woken: &mpsc::Recei
             continue;
         }
         let statuses = announcer.vip_statuses();
-        let result = mechanism.update(&statuses);
+        let mut result = mechanism.update(&statuses);
+        if Instant::now() >= next_scan {
+            next_scan = Instant::now() + SCAN_INTERVAL;
+            result = result.and(announcer.scan(rtnetlink));
+        }
         // This comes second, so that an address has left the host before its rules do.
         announcer.update_guard();
         let failure = result.err().map(|error| error.to_string());
@@ -318,7 +348,7 @@ fn announce(announcer: &Announcer, mut mechanism: Mechanism, woken: &mpsc::Recei
     if is_serving() {
         let _ = mechanism.update(&VipStatuses::new());
         if let Some(mut guard) = announcer.guard.lock().take() {
-            guard.update(Vec::new());
+            guard.update(Vec::new(), &BTreeSet::new());
         }
     }
 }
@@ -353,12 +383,14 @@ fn vip_statuses(views: &Views, stage: Stage) -> VipStatuses {
             preference: listener.preference,
             is_guarded: true,
             is_local: listener.mode != Mode::DirectReturn,
+            in_kernel: listener.in_kernel,
             has_clients: is_live && (is_used || is_handing_over),
         };
         for ip in guard::addresses(listener) {
             let known = statuses.entry(ip).or_insert(status);
             known.health = known.health.max(status.health);
             known.preference = known.preference.min(status.preference);
+            known.in_kernel &= status.in_kernel;
             known.has_clients |= status.has_clients;
         }
     }

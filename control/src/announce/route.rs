@@ -5,7 +5,7 @@
 //! and addresses when the process ends, however that happens. While the process is stopped, the
 //! `watchdog` removes the routes.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::ErrorKind;
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
@@ -17,6 +17,7 @@ use ringway_host::{Capability, Device, Error, Feature, Instance, Route, Rtnetlin
 use ringway_lb::direct::open_queue;
 
 use super::VipStatuses;
+use super::addresses::AddressType;
 use super::watchdog::Watchdog;
 
 /// How long to wait for the device of a killed process to go.
@@ -36,7 +37,7 @@ pub(super) struct RouteAnnouncer {
     tun: Arc<OwnedFd>,
     /// The VIPs on the device. One stays after its route is withdrawn, because clients still arrive
     /// until the routers have converged.
-    addresses: BTreeSet<IpAddr>,
+    addresses: BTreeMap<IpAddr, AddressType>,
     published: BTreeSet<IpAddr>,
     next_repair: Instant,
     /// It starts with the first route, so that a successor which hangs withdraws nothing.
@@ -82,12 +83,13 @@ impl RouteAnnouncer {
             device,
             index,
             tun,
-            addresses: BTreeSet::new(),
+            addresses: BTreeMap::new(),
             published: BTreeSet::new(),
             next_repair: Instant::now() + REPAIR_INTERVAL,
         };
         if is_inherited {
-            routes.addresses = routes.present_addresses()?;
+            let present = routes.present_addresses()?.into_iter();
+            routes.addresses = present.map(|ip| (ip, AddressType::inherited())).collect();
             routes.publish(announced);
         }
         Ok(routes)
@@ -105,29 +107,41 @@ impl RouteAnnouncer {
     /// before its route.
     pub(super) fn update(&mut self, statuses: &VipStatuses) -> Result<(), Error> {
         let mut result = self.repair();
-        for (&ip, _) in statuses
+        for (&ip, status) in statuses
             .iter()
             .filter(|(_, it)| it.is_local && it.is_guarded)
         {
-            if !self.addresses.contains(&ip) {
+            if !self.addresses.contains_key(&ip) {
                 let added = self.rtnetlink.add_address(self.index, ip, None);
                 if added.is_ok() {
-                    self.addresses.insert(ip);
+                    self.addresses.insert(ip, AddressType::default());
                 }
                 result = result.and(added);
+            }
+            if let Some(address_type) = self.addresses.get_mut(&ip) {
+                let is_local = !status.in_kernel;
+                result = result.and(address_type.update(
+                    &self.rtnetlink,
+                    self.index,
+                    ip,
+                    is_local,
+                    None,
+                ));
             }
         }
 
         let ready = statuses.iter().filter(|(ip, status)| {
-            status.is_due(self.publishes(**ip)) && (!status.is_local || self.addresses.contains(ip))
+            status.is_due(self.publishes(**ip))
+                && (!status.is_local || self.addresses.contains_key(ip))
         });
         let ready: BTreeSet<IpAddr> = ready.map(|(&ip, _)| ip).collect();
         if ready != self.published {
             self.publish(ready);
         }
 
-        let is_unwanted = |ip: &IpAddr| !statuses.get(ip).is_some_and(|status| status.is_local);
-        for ip in self.addresses.extract_if(.., is_unwanted) {
+        let is_unwanted =
+            |ip: &IpAddr, _: &mut _| !statuses.get(ip).is_some_and(|status| status.is_local);
+        for (ip, _) in self.addresses.extract_if(.., is_unwanted) {
             result = result.and(self.rtnetlink.remove_address(self.index, ip));
         }
         result.and(self.feed_watchdog())
@@ -173,7 +187,9 @@ impl RouteAnnouncer {
             Some(link) if !link.is_up => self.rtnetlink.set_link_up(&self.device, MTU)?,
             Some(_) => {}
         }
-        self.addresses = &self.addresses & &self.present_addresses()?;
+        let present = self.present_addresses()?;
+        self.addresses.retain(|ip, _| present.contains(ip));
+        self.addresses.values_mut().for_each(AddressType::renew);
         self.next_repair = Instant::now() + REPAIR_INTERVAL;
         Ok(())
     }

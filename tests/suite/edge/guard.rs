@@ -65,3 +65,31 @@ fn it_is_opt_in_and_outlasts_a_crash(lab: &Lab) {
     ringway.expect_log(&["cannot filter", "no nftables here"]);
     expect(&everything);
 }
+
+#[apply(one_engine)]
+fn the_hosts_own_address_is_never_filtered(lab: &Lab) {
+    let host = lab.host();
+    let (client, link) = host.add_neighbour();
+    let backend = serve_as_pod(host, "pod".into(), unused());
+    let _sshd = wildcard_daemon(host, 22);
+    let own = link.near[0];
+    for announce in [
+        format!("announce = 'l2'\nannounce_interface = '{}'", link.device),
+        "announce = 'route'".to_owned(),
+    ] {
+        let mut ringway = lab.start(format!(
+            "{announce}
+             announce_guard = true
+             [listener.web]
+             listen = ['{own}:80', '{}:80']
+             to = '{}'",
+            VIPS[0], backend.addr
+        ));
+        ringway.expect_log(&["other ports stay open"]);
+        let ports = |ip| scan(&client, ip, &[22, 80]);
+        eventually_eq("the VIP", || ports(ip(VIPS[0])), ["Tcp/80 pod"]);
+        assert_eq!(ports(own), ["Tcp/22 host", "Udp/22 host", "Tcp/80 pod"]);
+        ringway.kill();
+        assert_eq!(ports(own), ["Tcp/22 host", "Udp/22 host"]);
+    }
+}

@@ -6,9 +6,14 @@ use std::time::Duration;
 use ipnet::IpNet;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_REPLACE};
 use netlink_packet_route::address::{AddressAttribute, AddressFlags, AddressMessage, CacheInfo};
+use netlink_packet_route::route::{
+    RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteScope, RouteType,
+};
 
 use super::client::{Message, Rtnetlink, family};
 use crate::{Error, IpVersion};
+
+const LOCAL_TABLE: u8 = 255;
 
 /// An address on a device, as `ip address` shows it.
 pub struct Address {
@@ -36,7 +41,9 @@ impl Rtnetlink {
             let mut seconds = u32::MAX;
             for attribute in message.attributes {
                 match attribute {
-                    AddressAttribute::Address(address) => ip = Some(address),
+                    // On a point-to-point link, `Address` is the peer's.
+                    AddressAttribute::Local(address) => ip = Some(address),
+                    AddressAttribute::Address(address) => ip = ip.or(Some(address)),
                     AddressAttribute::CacheInfo(times) => seconds = times.ifa_valid,
                     _ => {}
                 }
@@ -73,8 +80,50 @@ impl Rtnetlink {
         self.change(&what, Message::NewAddress(message), flags)
     }
 
+    /// Chooses whether netfilter finds an address of [`add_address`](Self::add_address) to be of
+    /// the type `local`. Either way the host answers ARP or NDP for it, and takes its packets.
+    ///
+    /// For IPv4, netfilter reads only the local table, so the route moves to the main table. That
+    /// takes a routing rule, without which the kernel merges the two. The route goes with the
+    /// address, which is its source. For IPv6, the route gets the type `anycast`, which accepts no
+    /// new TCP connection. That route needs a `lifetime` of its own.
+    pub fn set_address_type(
+        &self,
+        device: u32,
+        ip: IpAddr,
+        is_local: bool,
+        lifetime: Option<Duration>,
+    ) -> Result<(), Error> {
+        let what = format!("change the local route of {ip}");
+        let kernels = local_route(device, ip, RouteProtocol::Kernel);
+        let mut ours = local_route(device, ip, RouteProtocol::Static);
+        let mut flags = NLM_F_CREATE;
+        if ip.is_ipv6() {
+            if !is_local {
+                ours.header.kind = RouteType::Anycast;
+            }
+            let expires = lifetime.map(|time| RouteAttribute::Expires(time.as_secs() as u32));
+            ours.attributes.extend(expires);
+            ours.attributes.push(RouteAttribute::Priority(1));
+            flags |= NLM_F_REPLACE;
+        } else if is_local {
+            ours = kernels.clone();
+        } else {
+            ours.header.table = RouteHeader::RT_TABLE_MAIN;
+        }
+        self.change(&what, Message::NewRoute(ours), flags)?;
+        if is_local {
+            return Ok(());
+        }
+        self.change(&what, Message::DelRoute(kernels), 0)
+    }
+
     /// Removes a /32 or /128 address. Succeeds too if the address or its device is gone.
     pub fn remove_address(&self, device: u32, ip: IpAddr) -> Result<(), Error> {
+        if ip.is_ipv6() {
+            let route = Message::DelRoute(local_route(device, ip, RouteProtocol::Static));
+            self.change(&format!("remove the local route of {ip}"), route, 0)?;
+        }
         let message = Message::DelAddress(host_address(device, ip));
         match self.change(&format!("remove the address {ip}"), message, 0) {
             Err(Error::System(_, cause)) if cause.raw_os_error() == Some(libc::EADDRNOTAVAIL) => {
@@ -91,5 +140,26 @@ fn host_address(device: u32, ip: IpAddr) -> AddressMessage {
     message.header.prefix_len = IpVersion::of(ip).pick(32, 128);
     message.header.index = device;
     message.attributes = vec![AddressAttribute::Local(ip), AddressAttribute::Address(ip)];
+    message
+}
+
+/// Returns a route like the one that the kernel adds for an address.
+fn local_route(device: u32, ip: IpAddr, protocol: RouteProtocol) -> RouteMessage {
+    let mut message = RouteMessage::default();
+    let header = &mut message.header;
+    header.address_family = family(IpVersion::of(ip));
+    header.destination_prefix_length = IpVersion::of(ip).pick(32, 128);
+    header.table = LOCAL_TABLE;
+    header.protocol = protocol;
+    (header.kind, header.scope) = (RouteType::Local, RouteScope::Host);
+    message.attributes = vec![
+        RouteAttribute::Destination(ip.into()),
+        RouteAttribute::Oif(device),
+    ];
+    if ip.is_ipv4() {
+        message
+            .attributes
+            .push(RouteAttribute::PrefSource(ip.into()));
+    }
     message
 }
