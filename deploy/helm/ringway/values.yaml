@@ -108,7 +108,7 @@ edge:
   loadBalancerClass: ringway/edge
   # Also take the LoadBalancer Services that name no class.
   claimClassless: false
-  # The health and metrics ports. 0 means 7257 and 7250.
+  # The health and metrics ports. 0 means 7257 and 7250. Another release on the same nodes needs others.
   healthzPort: 0
   metricsPort: 0
   drainDelaySeconds: 2

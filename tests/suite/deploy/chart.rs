@@ -176,3 +176,24 @@ fn values_that_cannot_work_are_refused_by_name(lab: &Lab) {
         helm(lab, "template ringway", &values).failure(1, &[words]);
     }
 }
+
+#[apply(one_engine)]
+fn a_second_edge_on_the_same_nodes_has_its_own_instance(lab: &Lab) {
+    for (patch, expected) in [
+        (json!({}), &[][..]),
+        (json!({"healthzPort": 7258}), &["edge_7258"]),
+        (
+            json!({"healthzPort": 7258, "extraArgs": ["--instance=edge"]}),
+            &["edge"],
+        ),
+    ] {
+        let mut edge = json!({"enabled": true, "addressPool": ["192.0.2.16/28"]});
+        kube::merge(&mut edge, patch);
+        let rendered = helm(lab, "template second", &json!({"edge": edge})).success();
+        let instances = rendered
+            .lines()
+            .filter_map(|line| line.split_once("--instance="));
+        let instances = instances.map(|(_, name)| name.trim_end_matches('"'));
+        assert_eq!(Vec::from_iter(instances), expected);
+    }
+}

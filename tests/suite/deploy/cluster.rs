@@ -22,6 +22,10 @@ fn the_chart_installs_serves_and_rolls_out(lab: &Lab) {
         }
     }
 
+    // The edge has had another health port since it was installed, and keeps its instance.
+    let edge = &api.get(DAEMON_SETS)["items"][0];
+    assert!(edge.to_string().contains("--instance=edge_8003"), "{edge}");
+
     let mut values = json!({
         "apiServer": "https://10.96.0.1",
         "node": {"replaceKubeProxy": true},

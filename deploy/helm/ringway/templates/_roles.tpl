@@ -77,6 +77,23 @@ flags:
   {{- end }}
 {{- end -}}
 
+{{/*
+The --instance of an edge, or nothing for the default. It takes the role and the namespace.
+
+Releases on one node differ in their health ports, so the port names the instance. A takeover cannot
+change the instance, so an installed edge keeps the one that it has.
+*/}}
+{{- define "ringway.edgeInstance" -}}
+{{- $instance := ternary "" (printf "edge_%d" (int .role.healthzPort)) (eq (int .role.healthzPort) 7257) -}}
+{{- with lookup "apps/v1" "DaemonSet" .namespace .role.name -}}
+  {{- $arguments := (first .spec.template.spec.containers).args | join " " -}}
+  {{- $instance = regexFind "--instance[= ][a-z0-9_]+" $arguments | trimPrefix "--instance" | trimAll "= " -}}
+{{- end -}}
+{{- if not (regexMatch "(^| )--instance[= ]" (join " " .role.values.extraArgs)) -}}
+  {{- $instance -}}
+{{- end -}}
+{{- end -}}
+
 {{- define "ringway.image" -}}
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- end -}}

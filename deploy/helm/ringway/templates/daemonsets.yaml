@@ -58,6 +58,11 @@ spec:
           args:
             - run
             {{- toYaml $role.flags | nindent 12 }}
+            {{- if eq $key "edge" }}
+            {{- with include "ringway.edgeInstance" (dict "role" $role "namespace" $.Release.Namespace) }}
+            - --instance={{ . }}
+            {{- end }}
+            {{- end }}
             - --node-name=$(NODE_NAME)
             {{- with $.Values.apiServer }}
             - {{ printf "--api-server=%s" . | quote }}
