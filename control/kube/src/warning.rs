@@ -17,6 +17,7 @@ pub(crate) enum EventReason {
     AddressAssigned,
     AddressChanged,
     AddressNotServed,
+    AddressOfHost,
     AddressPoolExhausted,
     AddressUnavailable,
     AffinityLimited,
@@ -33,6 +34,7 @@ pub(crate) enum EventReason {
     ProxyProtocolSkipped,
     ProxyProtocolUnusable,
     ProxyRequired,
+    ServiceProxySilent,
     SourceRangeLimited,
     UnsupportedProtocol,
 }

@@ -248,11 +248,16 @@ fn only_the_services_ports_are_open(cluster: &Cluster<'_>) {
         site, api, pods, ..
     } = cluster;
     let _daemons = site.balancers.each_ref().map(|Machine { host, .. }| {
-        // This is what the CNI plug-in portmap does for a pod with hostPort 80.
+        // This is what the CNI plug-in portmap does for a pod with hostPort 80. Of two chains with one
+        // priority, the later one runs first.
         host.nft(
-            "table inet portmap { chain prerouting { type nat hook prerouting priority dstnat + 1; \
+            "table inet portmap { chain prerouting { type nat hook prerouting priority dstnat; \
                fib daddr type local meta l4proto { tcp, udp } th dport { 80, 81 } redirect to :9999; }; }",
         );
+        for program in ["iptables", "ip6tables"] {
+            let rule = "-p tcp --dport 22 -m addrtype --dst-type LOCAL -j REDIRECT --to-ports 9999";
+            host.run(program, &format!("-t nat -A PREROUTING {rule}"));
+        }
         [22, 9999].map(|port| wildcard_daemon(host, port))
     });
     let port = |name: &str, protocol: &str, port: u16| json!({"name": name, "protocol": protocol, "port": port});
@@ -316,6 +321,7 @@ fn only_fitting_nodes_announce_a_route<'a>(cluster: &Cluster<'a>) -> KubeService
     let fronts = expect_fronts(api, &service);
     service.set_endpoints(&[pods[1][0].ready()]);
     site.expect_paths(fronts, &[1]);
+    // The hostPort 80 of the last scenario is still there.
     cluster.expect(fronts, "b-1:caller");
 
     site.admin(1, "drain");
@@ -324,4 +330,26 @@ fn only_fitting_nodes_announce_a_route<'a>(cluster: &Cluster<'a>) -> KubeService
     site.admin(1, "resume");
     site.expect_paths(fronts, &[1]);
     service
+}
+
+#[apply(one_engine)]
+fn a_node_without_a_service_proxy_gives_way(lab: &Lab) {
+    let site = &Site::build(lab);
+    let api = &site.start_cluster();
+    for node in &site.balancers {
+        api.create_node(node.name, &node.ips, &[]);
+    }
+    let service = balanced(api, json!({}));
+    service.set_endpoints(&[site.pod.endpoint()]);
+    let _first = site.start_edge(0, &format!("{ON_THE_LINK} --node-name a"));
+    let [front, _] = expect_fronts(api, &service);
+    eventually_eq("the holders", || site.holders(front.ip()), [0]);
+
+    // This stands for a Service proxy that has no health port.
+    let Machine { host, ips, .. } = &site.balancers[1];
+    let _node_port = serve_as_pod(host, "pod".into(), service.node_port(*ips)[0]);
+    let _second = site.start_edge(1, &format!("{ON_THE_LINK} --node-name b"));
+    eventually_eq("the holders", || site.holders(front.ip()), [1]);
+    api.expect_warning(&service.name, &["ServiceProxySilent", "on a,"]);
+    assert_eq!(api.warnings(&service.name).len(), 1);
 }

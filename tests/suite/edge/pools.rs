@@ -60,9 +60,58 @@ fn a_reload_changes_the_pools_and_another_edge_is_left_alone(lab: &Lab) {
     });
     expect(&front, &["203.0.113.21"]);
 
+    api.expect_warning(&plain.name, &["NoHealthyBackend", "has no Node"]);
+    api.create_node("node-2", &site.nodes[1].ips[1..], &[]);
+    api.expect_warning(&plain.name, &["NoHealthyBackend", "has an IPv4 address"]);
+    let labels = json!({"node.kubernetes.io/exclude-from-external-load-balancers": ""});
+    api.patch(
+        "/api/v1/nodes/node-2",
+        &json!({"metadata": {"labels": labels}}),
+    );
+    api.expect_warning(
+        &plain.name,
+        &["NoHealthyBackend", "every Node has the label"],
+    );
     // No Service proxy answers on this Node.
     api.create_node("node-1", &site.nodes[0].ips, &[]);
     api.expect_warning(&plain.name, &["NoHealthyBackend", "80/TCP", "10256"]);
+}
+
+#[apply(one_engine)]
+fn two_edges_may_share_a_namespace_and_a_name(lab: &Lab) {
+    let site = &Site::build(lab);
+    let api = &site.start_cluster();
+    let pin = |ip: &str| json!({"spec": {"ipFamilyPolicy": "SingleStack", "loadBalancerIP": ip}});
+    let expect = |service: &KubeService<'_>, expected: &str| {
+        eventually_eq(&service.name, || addresses(api, service), [expected]);
+    };
+    let mut first = site.start_edge(0, "--address-pool 203.0.113.1-203.0.113.9");
+    let _second = site.start_edge(1, "--address-pool 198.51.100.1-198.51.100.9");
+    let ips = ["203.0.113.1", "198.51.100.1", "198.51.100.2"];
+    let [mut stays, mut left, mut right] = ips.map(|ip| {
+        let service = balanced(api, pin(ip));
+        expect(&service, ip);
+        service
+    });
+
+    left.patch(pin(ips[2]));
+    right.patch(pin(ips[1]));
+    expect(&left, ips[2]);
+    expect(&right, ips[1]);
+    right.patch(pin("203.0.113.2"));
+    expect(&right, "203.0.113.2");
+
+    stays.patch(json!({"spec": {"loadBalancerIP": null}}));
+    first.kill();
+    api.expect_warning(&stays.name, &["AddressNotServed"]);
+    assert_eq!(addresses(api, &stays), [ips[0]]);
+    for service in [&stays, &right] {
+        let warnings = api.warnings(&service.name).join("\n");
+        assert!(
+            !warnings.contains("outside the address pools"),
+            "{warnings}"
+        );
+    }
 }
 
 #[apply(one_engine)]

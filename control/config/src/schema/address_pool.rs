@@ -105,6 +105,12 @@ impl AddressPools {
         self.pool_of(ip).is_some()
     }
 
+    /// Lists the ranges of the addresses that the pools [`contain`](Self::contains).
+    pub fn ranges(&self) -> impl Iterator<Item = &RangeInclusive<IpAddr>> {
+        let ranges = self.0.values().flat_map(|pool| &pool.addresses.0);
+        ranges.map(|range| &range.whole)
+    }
+
     fn add(&mut self, name: &str, table: &Table) -> Result<()> {
         let pool = AddressPool::parse(table)?;
         let refuse = |cause| Err(table.error("addresses", cause));

@@ -7,7 +7,9 @@ use ringway_config::schema::{AddressPool, AddressPools};
 use ringway_config::text::quote;
 
 use super::objects::LbService;
+use super::ownership::Owner;
 use super::path::Policy;
+use crate::objects::Id;
 use crate::warning::{EventReason, Warning};
 
 /// The VIPs that a leader, present or past, may be about to write to a Service's status, by
@@ -16,8 +18,7 @@ pub(super) type Reservations = BTreeMap<String, BTreeSet<IpAddr>>;
 
 pub(super) struct Allocator<'a> {
     pub(super) policy: &'a Policy,
-    /// The name that tells this edge from another in the cluster.
-    pub(super) edge: &'a str,
+    pub(super) owner: &'a Owner<'a>,
     /// These are never newly given out.
     pub(super) node_addresses: &'a HashSet<IpAddr>,
 }
@@ -30,6 +31,8 @@ pub(super) struct Allocation<'a> {
     /// Each address of the status that it loses, with the cause.
     pub(super) losses: Vec<String>,
     pub(super) warnings: Vec<Warning>,
+    /// Whether another edge may be about to give what we cannot, which would void the warnings.
+    pub(super) may_suit_another: bool,
 }
 
 /// Returns the Service's UID and `resourceVersion` as a key. A status write succeeds only on the
@@ -47,8 +50,11 @@ impl Allocator<'_> {
     ) -> Vec<Allocation<'a>> {
         let settings = &self.policy.settings;
         let of_class = lb_services.iter().filter(|it| it.fields.is_ours(settings));
-        let (mut ours, foreign): (Vec<_>, Vec<_>) = of_class.partition(|it| self.manages(it));
-        ours.sort_by_key(|lb_service| (lb_service.service.created, &lb_service.service.id));
+        let is_ours =
+            |it: &&LbService| self.owner.manages(&it.fields) || self.owner.is_asked_for(&it.fields);
+        let (mut ours, foreign): (Vec<_>, Vec<_>) = of_class.partition(is_ours);
+        // Of two Services that may no longer share an address, the one that was edited loses it.
+        ours.sort_by_key(|it| (it.fields.revision(), it.service.created, &it.service.id));
 
         let requests = ours.iter().flat_map(|it| &it.fields.request.addresses);
         let mut usage = PoolUsage {
@@ -56,6 +62,7 @@ impl Allocator<'_> {
             pools: &settings.address_pools,
             users: BTreeMap::new(),
             requested: requests.flatten().copied().collect(),
+            leaving: HashSet::new(),
         };
         let mut all = Vec::from_iter(ours.into_iter().map(|it| usage.keep(it)));
         // An address that is being given up stays taken until a later list shows it free.
@@ -67,55 +74,64 @@ impl Allocator<'_> {
                 usage.add(ip, lb_service);
             }
         }
+        let movers = usage.movers(&all);
         // Requests for an address come first, then those for a pool, then the free choices.
         let mut order = Vec::from_iter(&mut all);
         order.sort_by_key(|allocation| {
-            let request = &allocation.lb_service.fields.request;
-            let is_pinned = request.addresses.as_ref().is_ok_and(|it| !it.is_empty());
-            (!is_pinned, request.pool.is_none())
+            let LbService { service, fields } = allocation.lb_service;
+            let is_pinned = !pins(allocation.lb_service).is_empty();
+            (
+                !is_pinned,
+                fields.request.pool.is_none(),
+                service.created,
+                &service.id,
+            )
         });
         for allocation in order {
-            usage.complete(allocation);
+            let LbService { service, fields } = allocation.lb_service;
+            let before = allocation.addresses.clone();
+            usage.complete(allocation, movers.contains(&service.id));
+            let is_unchanged = allocation.addresses == before;
+            // A Service stays with another load balancer until we have an address for it.
+            if is_unchanged && !self.owner.manages(fields) {
+                allocation.addresses = None;
+                allocation.losses.clear();
+            }
+            let is_exhausted = |it: &Warning| it.reason == EventReason::AddressPoolExhausted;
+            allocation.may_suit_another = self.asks_beyond_pools(allocation.lb_service)
+                || is_unchanged && allocation.warnings.iter().any(is_exhausted);
         }
         all.extend(foreign.into_iter().map(|it| self.leave_alone(it)));
         all
     }
 
-    /// Whether the status is ours to write: its addresses are from our pools, or we gave them.
-    fn manages(&self, LbService { fields, .. }: &LbService) -> bool {
-        let pools = &self.policy.settings.address_pools;
-        fields.addresses.iter().all(|&ip| pools.contains(ip)) || fields.is_claimed_by(self.edge)
+    fn asks_beyond_pools(&self, lb_service: &LbService) -> bool {
+        let pools = self.owner.pools;
+        let asked = lb_service.fields.request.pool.as_ref();
+        pins(lb_service).iter().any(|&ip| !pools.contains(ip))
+            || asked.is_some_and(|(_, name)| pools.iter().all(|(known, _)| known != name))
     }
 
     fn leave_alone<'a>(&self, lb_service: &'a LbService) -> Allocation<'a> {
-        let pools = &self.policy.settings.address_pools;
-        let fields = &lb_service.fields;
-        let warning = |ip| {
-            let message = format!(
-                "{ip} is in no address pool of the edge {}, which leaves it alone; add it to a \
-                 pool, or empty the Service's status to get another",
-                self.edge
-            );
-            Warning::new(EventReason::AddressNotServed, message)
-        };
-        // Another edge's Service needs no warning.
-        let unserved = fields.addresses.iter().filter(|_| fields.claim().is_none());
-        let unserved = unserved.filter(|&&ip| !pools.contains(ip));
         Allocation {
             lb_service,
             addresses: None,
             losses: Vec::new(),
-            warnings: unserved.map(warning).collect(),
+            warnings: self.owner.unserved(&lb_service.fields),
+            may_suit_another: false,
         }
     }
 }
 
 /// Which addresses are in use, during one allocation.
+#[derive(Clone)]
 struct PoolUsage<'a, 'b> {
     allocator: &'b Allocator<'b>,
     pools: &'b AddressPools,
     users: BTreeMap<IpAddr, Vec<&'a LbService>>,
     requested: HashSet<IpAddr>,
+    /// The Services that are taken to have left the addresses that they are not pinned to.
+    leaving: HashSet<&'a Id>,
 }
 
 type NamedPool<'a> = (&'a str, &'a AddressPool);
@@ -127,7 +143,15 @@ impl<'a, 'b> PoolUsage<'a, 'b> {
         let mut losses = Vec::new();
         for &ip in &lb_service.fields.addresses {
             let cause = if !self.pools.contains(ip) {
-                Some("is no longer in an address pool".to_owned())
+                let is_ours = self.allocator.owner.manages(&lb_service.fields);
+                Some(
+                    if is_ours {
+                        "is no longer in an address pool"
+                    } else {
+                        "is not what the Service asks for"
+                    }
+                    .to_owned(),
+                )
             } else if !has_family(&lb_service.service.cluster_ips, ip) || has_family(&kept, ip) {
                 Some("is one more than the Service has families for".to_owned())
             } else {
@@ -146,17 +170,54 @@ impl<'a, 'b> PoolUsage<'a, 'b> {
             addresses: Some(kept),
             losses,
             warnings: Vec::new(),
+            may_suit_another: false,
+        }
+    }
+
+    /// Finds the Services that can all have their pinned addresses once they have left their old
+    /// ones, as when two swap.
+    fn movers(&self, all: &[Allocation<'a>]) -> HashSet<&'a Id> {
+        let kept = |it: &Allocation<'_>| it.addresses.clone().unwrap_or_default();
+        let is_moving =
+            |it: &&Allocation<'a>| kept(it).iter().any(|&ip| is_pinned_away(it.lb_service, ip));
+        let mut movers = Vec::from_iter(all.iter().filter(is_moving));
+        let mut trial = self.clone();
+        for Allocation { lb_service, .. } in all {
+            for &ip in pins(lb_service) {
+                trial.add(ip, lb_service);
+            }
+        }
+        loop {
+            trial.leaving = movers.iter().map(|it| &it.lb_service.service.id).collect();
+            movers.retain(|it| trial.requests(it.lb_service, &kept(it)).is_ok());
+            if movers.len() == trial.leaving.len() {
+                return trial.leaving;
+            }
         }
     }
 
     /// Gives a Service the addresses that it lacks or asks for. If that cannot be done, it keeps
-    /// those that it has.
-    fn complete(&mut self, allocation: &mut Allocation<'a>) {
+    /// those that it has, unless it is one of the [`movers`](Self::movers) and in another's way.
+    fn complete(&mut self, allocation: &mut Allocation<'a>, is_mover: bool) {
         let lb_service = allocation.lb_service;
         let kept = allocation.addresses.get_or_insert_default();
         let mut chosen = match self.requests(lb_service, kept) {
             Ok((pinned, pool)) => {
                 self.choose(lb_service, pinned, pool, kept, &mut allocation.warnings)
+            }
+            // It gets its new address in a later round, so that no two statuses have the same.
+            Err(_) if is_mover => {
+                let is_wanted = |&mut ip: &mut IpAddr| {
+                    is_pinned_away(lb_service, ip) && self.requested.contains(&ip)
+                };
+                let loss = |ip| {
+                    format!(
+                        "{ip} makes way, so that each Service gets the address that it asks for"
+                    )
+                };
+                return allocation
+                    .losses
+                    .extend(kept.extract_if(.., is_wanted).map(loss));
             }
             Err(warning) => return allocation.warnings.push(warning),
         };
@@ -334,6 +395,7 @@ impl<'a, 'b> PoolUsage<'a, 'b> {
         let users = self.users.get(&ip)?.iter();
         users
             .filter(|it| it.service.id != service.id)
+            .filter(|it| !(self.leaving.contains(&it.service.id) && is_pinned_away(it, ip)))
             .find_map(|user| {
                 let (ours, theirs) = (&fields.request, &user.fields.request);
                 let clash = service.ports.iter().find(|port| {
@@ -368,6 +430,20 @@ impl<'a, 'b> PoolUsage<'a, 'b> {
 
 fn admits(pool: &AddressPool, LbService { service, fields }: &LbService) -> bool {
     pool.admits(service.id.parts().0, &fields.request.labels)
+}
+
+fn pins(lb_service: &LbService) -> &[IpAddr] {
+    lb_service
+        .fields
+        .request
+        .addresses
+        .as_deref()
+        .unwrap_or_default()
+}
+
+/// Whether the Service is pinned to another address of this one's family.
+fn is_pinned_away(lb_service: &LbService, ip: IpAddr) -> bool {
+    has_family(pins(lb_service), ip) && !pins(lb_service).contains(&ip)
 }
 
 fn has_family(addresses: &[IpAddr], ip: IpAddr) -> bool {

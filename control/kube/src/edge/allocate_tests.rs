@@ -6,12 +6,18 @@ use std::net::IpAddr;
 use serde_json::{Value, from_value, json};
 
 use super::allocate::{Allocation, Allocator};
-use super::objects::{LbService, claim_message};
+use super::claim::Claim;
+use super::objects::LbService;
+use super::ownership::Owner;
+use super::roster::{OtherEdge, Ranges};
+use super::status::StatusBuilder;
 use super::tests::policy;
 use crate::objects::EDGE_CONDITION;
 use crate::tests::fixtures::merge;
 
 const SMALL: &str = "address_pool = '192.0.2.1-192.0.2.3'";
+const FIRST_RELEASE: &str = "The edge role serves this Service and applies its annotations";
+const THEIRS: &str = "[address_pools.theirs]\naddresses = '192.0.2.7-192.0.2.9'";
 const NAMED: &str = "
     [address_pools.any]
     addresses = '192.0.2.0/30'
@@ -31,18 +37,27 @@ const NAMED: &str = "
 /// Allocates for Services from the oldest to the youngest. Returns the last byte of each address,
 /// and the reasons of the warnings.
 fn allocate(file: &str, patches: &[Value], reserved: &[(&str, u8)]) -> Vec<String> {
-    let lb_service = |(patch, name): (&Value, char)| {
-        let object = json!({
-            "metadata": {"name": name, "uid": name, "resourceVersion": "7"},
-            "spec": {"type": "LoadBalancer", "clusterIPs": ["10.96.0.9"], "ports": [{"port": 80}]},
-        });
-        from_value(merge(object, patch.clone())).unwrap()
-    };
+    allocate_as(file, patches, reserved, &[], false)
+}
+
+fn allocate_as(
+    file: &str,
+    patches: &[Value],
+    reserved: &[(&str, u8)],
+    others: &[OtherEdge],
+    follows_first_release: bool,
+) -> Vec<String> {
     let lb_services: Vec<LbService> = patches.iter().zip('a'..).map(lb_service).collect();
     let reservation = |&(key, last): &(&str, u8)| (key.to_owned(), [ip(last)].into());
+    let policy = &policy(&format!("claim_classless = true\n{file}"));
     let allocator = Allocator {
-        policy: &policy(&format!("claim_classless = true\n{file}")),
-        edge: "ours",
+        policy,
+        owner: &Owner {
+            name: "ours",
+            pools: &policy.settings.address_pools,
+            others,
+            follows_first_release,
+        },
         node_addresses: &HashSet::new(),
     };
     let describe = |allocation: &Allocation<'_>| {
@@ -61,6 +76,14 @@ fn allocate(file: &str, patches: &[Value], reserved: &[(&str, u8)]) -> Vec<Strin
     allocations.iter().map(describe).collect()
 }
 
+fn lb_service((patch, name): (&Value, char)) -> LbService {
+    let object = json!({
+        "metadata": {"name": name, "uid": name, "resourceVersion": "7"},
+        "spec": {"type": "LoadBalancer", "clusterIPs": ["10.96.0.9"], "ports": [{"port": 80}]},
+    });
+    from_value(merge(object, patch.clone())).unwrap()
+}
+
 fn ip(last: u8) -> IpAddr {
     [192, 0, 2, last].into()
 }
@@ -76,6 +99,12 @@ fn has(last: u8) -> Value {
 fn given(last: u8, message: &str) -> Value {
     let condition = json!({"type": EDGE_CONDITION, "status": "True", "message": message});
     merge(has(last), json!({"status": {"conditions": [condition]}}))
+}
+
+/// Returns the status that an edge with the pools of [`THEIRS`] writes.
+fn given_by(edge: &str, last: u8) -> Value {
+    let pools = &policy(THEIRS).settings.address_pools;
+    given(last, &Claim::message(edge, &[ip(last)], pools))
 }
 
 fn asks(last: u8) -> Value {
@@ -134,17 +163,29 @@ fn a_bad_request_costs_no_address_and_a_left_one_is_not_reused_at_once() {
 
 #[test]
 fn only_an_address_that_this_edge_gave_is_replaced() {
-    let first_release = "The edge role serves this Service and applies its annotations";
     let services = [
-        given(7, &claim_message("ours")),
-        given(8, first_release),
-        given(9, &claim_message("theirs")),
+        given_by("ours", 7),
+        given(8, FIRST_RELEASE),
+        given_by("theirs", 9),
         has(10),
+        merge(given_by("ours", 3), has(11)),
     ];
     assert_eq!(
         allocate(SMALL, &services, &[]),
-        ["1 changed", "2 changed", "", "AddressNotServed"]
+        ["1 changed", "", "", "AddressNotServed", "AddressNotServed"]
     );
+    assert_eq!(
+        allocate_as(SMALL, &services[1..2], &[], &[], true),
+        ["1 changed"]
+    );
+    for (is_running, expected) in [(true, ""), (false, "AddressNotServed")] {
+        let ranges = Ranges::of(&policy(THEIRS).settings.address_pools);
+        let others = [OtherEdge { ranges, is_running }];
+        assert_eq!(
+            allocate_as(SMALL, &services[..1], &[], &others, false),
+            [expected]
+        );
+    }
     assert_eq!(allocate(SMALL, &[has(1), has(1)], &[]), ["1", "2 changed"]);
 }
 
@@ -216,6 +257,79 @@ fn a_pool_is_chosen_by_name_priority_and_restriction() {
             allocate(NAMED, std::slice::from_ref(&patch), &[]),
             [expected],
             "{patch}"
+        );
+    }
+}
+
+#[test]
+fn the_edited_one_of_two_sharers_loses_the_address() {
+    let untouched = merge(sharing("dns", 53), has(2));
+    for edit in [
+        json!({"spec": {"externalTrafficPolicy": "Local", "selector": {"app": "a"}}}),
+        sharing("web", 54),
+        sharing("dns", 53),
+    ] {
+        let edited = merge(merge(sharing("dns", 54), has(2)), edit);
+        let edited = merge(edited, json!({"metadata": {"resourceVersion": "10"}}));
+        assert_eq!(
+            allocate(SMALL, &[edited, untouched.clone()], &[]),
+            ["1 changed", "2"]
+        );
+    }
+}
+
+#[test]
+fn services_may_swap_addresses_but_lose_none_in_vain() {
+    let moving = |from, to| merge(has(from), asks(to));
+    let ring = [moving(1, 2), moving(2, 3), moving(3, 1)];
+    assert_eq!(allocate(SMALL, &ring, &[]), ["changed"; 3]);
+    assert_eq!(
+        allocate(SMALL, &[moving(1, 2), moving(2, 1)], &[]),
+        ["changed"; 2]
+    );
+    assert_eq!(
+        allocate(SMALL, &[plain(), asks(2), asks(1)], &[]),
+        ["3", "2", "1"]
+    );
+    assert_eq!(
+        allocate(SMALL, &[moving(1, 2), moving(2, 3), has(3), asks(1)], &[]),
+        [
+            "1 AddressUnavailable",
+            "2 AddressUnavailable",
+            "3",
+            "AddressUnavailable"
+        ]
+    );
+}
+
+#[test]
+fn a_service_moves_to_the_edge_that_has_what_it_asks_for() {
+    let outcome =
+        |file, patch| allocate(file, &[merge(given_by("theirs", 9), patch), has(2)], &[]).remove(0);
+    assert_eq!(outcome(SMALL, asks(1)), "1 changed");
+    assert_eq!(outcome(SMALL, asks(2)), "AddressUnavailable");
+    assert_eq!(outcome(SMALL, asks(8)), "");
+    assert_eq!(
+        outcome(SMALL, annotated("address-pool", "default")),
+        "1 changed"
+    );
+    let same_name = "[address_pools.theirs]\naddresses = '192.0.2.1-192.0.2.3'";
+    assert_eq!(outcome(same_name, annotated("address-pool", "theirs")), "");
+}
+
+#[test]
+fn another_edges_claim_in_our_pools_is_replaced_once() {
+    let service = lb_service((&given_by("theirs", 9), 'a'));
+    for (once_claimed, edge) in [(None, "ours"), (Some("a".to_owned()), "theirs")] {
+        let builder = StatusBuilder {
+            edge: "ours",
+            pools: &policy(THEIRS).settings.address_pools,
+            once_claimed: &once_claimed.into_iter().collect(),
+            unbound: &HashSet::new(),
+        };
+        assert_eq!(
+            builder.build(&service, &[ip(9)], true)["conditions"][0]["message"],
+            format!("The edge {edge} has given this Service 192.0.2.9 from theirs")
         );
     }
 }

@@ -4,12 +4,15 @@ mod allocate;
 #[cfg(test)]
 mod allocate_tests;
 pub mod cache;
+mod claim;
 pub mod lease;
 pub mod objects;
+mod ownership;
 pub mod path;
 pub mod plan;
-mod replicas;
+pub mod replicas;
 mod request;
+mod roster;
 mod status;
 #[cfg(test)]
 mod tests;

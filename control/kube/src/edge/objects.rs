@@ -11,14 +11,13 @@ use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
+use super::claim::Claim;
 use super::request::Request;
 use crate::annotations::{OPENSTACK_PROXY, annotate};
 use crate::objects::{EDGE_CONDITION, Id, Kind, Node, Reduced, Service};
 use crate::warning::{EventReason, Warning};
 
-/// The words before and after the edge's name, in the message of [`EDGE_CONDITION`].
-const CLAIM_WORDS: [&str; 2] = ["The edge ", " has given this Service its address"];
-const EXCLUSION_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
+pub(super) const EXCLUSION_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 const RANGES_ANNOTATION: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 const SEND_PROXY: &str = "ringway/send-proxy";
 
@@ -88,17 +87,19 @@ impl LbFields {
         })
     }
 
-    /// Whether the edge of this name gave the Service its addresses. The first release names no
-    /// edge, and allows only one in a cluster.
-    pub(super) fn is_claimed_by(&self, edge: &str) -> bool {
-        self.claim().is_some() && self.claimant().is_none_or(|name| name == edge)
+    /// Returns the `resourceVersion` as a number, which is higher for a Service that was changed
+    /// later.
+    pub fn revision(&self) -> u64 {
+        self.version.parse().unwrap_or_default()
     }
 
-    /// Returns the name of the edge in the [`claim`](Self::claim).
-    pub(super) fn claimant(&self) -> Option<&str> {
-        let [before, after] = CLAIM_WORDS;
-        let message = self.claim()?["message"].as_str()?;
-        message.strip_prefix(before)?.strip_suffix(after)
+    /// Returns what the [`claim`](Self::claim) says, unless it is of the first release.
+    pub(super) fn named_claim(&self) -> Option<Claim<'_>> {
+        Claim::parse(self.claim()?["message"].as_str()?)
+    }
+
+    pub(super) fn has_unnamed_claim(&self) -> bool {
+        self.claim().is_some() && self.named_claim().is_none()
     }
 
     pub(super) fn conditions(&self) -> impl Iterator<Item = &Value> {
@@ -137,10 +138,6 @@ impl LbService {
         let message = format!("no address is given: {message}");
         (!can_take_header).then(|| Warning::new(reason, message))
     }
-}
-
-pub(super) fn claim_message(edge: &str) -> String {
-    CLAIM_WORDS.join(edge)
 }
 
 impl TryFrom<Value> for LbService {

@@ -9,12 +9,15 @@ use ringway_config::keys::parse::Auto;
 use ringway_config::keys::{Section, Table};
 use ringway_config::load::service_defaults::Rules;
 use ringway_config::schema::KubernetesRole::Edge;
-use ringway_config::schema::{AnnounceMethod, Backend, Check, Kind, Listener, Name, Pool, Target};
+use ringway_config::schema::{
+    AnnounceMethod, Backend, Check, Kind, Listener, Name, Pool, Preference, Target,
+};
 use ringway_host::{IpVersion, Transport};
 use ringway_lb::{OnAllDown, Protocol};
 
-use super::objects::{EdgeNode, LbFields};
+use super::objects::{EXCLUSION_LABEL, EdgeNode, LbFields};
 use super::path::{Fit, Path, PathState, Policy};
+use super::replicas::LiveReplicas;
 use crate::annotations::annotate;
 use crate::endpoints::{Endpoints, Locality, Scope};
 use crate::objects::{Endpoint, Node, Port, Service, Slice};
@@ -48,11 +51,25 @@ pub struct Planner<'a> {
     pub policy: &'a Policy,
     pub nodes: &'a BTreeMap<String, EdgeNode>,
     /// The Nodes that are known to have a replica.
-    pub replicas: &'a BTreeSet<String>,
+    pub replicas: &'a LiveReplicas,
+    /// The addresses that this host has for itself.
+    pub host_addresses: &'a BTreeSet<IpAddr>,
     /// The protocols that TPROXY can bring to us.
     pub capturable: &'a [Protocol],
-    /// Whether this node's Service proxy has its health port on loopback alone, as in k3s.
-    pub has_loopback_health_port: bool,
+    pub health_port: HealthPort,
+}
+
+/// What the health port of this node's Service proxy shows.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct HealthPort {
+    /// Whether it is on loopback alone, as in k3s.
+    pub is_on_loopback: bool,
+    /// Whether it has ever passed. If not, the Service proxy may have no such port.
+    pub has_passed: bool,
+    /// Whether it has never passed, or has failed for long.
+    pub is_silent: bool,
+    /// Whether it has failed for long enough to warn of it.
+    pub is_overdue: bool,
 }
 
 /// A Service, with what this replica knows of it.
@@ -61,6 +78,8 @@ pub struct Subject<'a> {
     pub service: &'a Service,
     pub fields: &'a LbFields,
     pub slices: &'a [Slice],
+    /// Whether nothing shows that this node's Service proxy serves it.
+    pub is_node_silent: bool,
 }
 
 /// How this replica serves a Service now.
@@ -79,6 +98,14 @@ impl Subject<'_> {
     pub fn sockets(&self, ip: IpAddr) -> impl Iterator<Item = Socket> {
         let ports = self.service.ports.iter();
         ports.map(move |port| (port.transport(), (ip, port.number).into()))
+    }
+
+    pub fn tcp_node_port(&self) -> Option<u16> {
+        let mut ports = self.service.ports.iter();
+        ports.find_map(|port| {
+            port.node_port
+                .filter(|_| port.protocol == Some(Protocol::Tcp))
+        })
     }
 
     /// Whether the status tells the nodes' Service proxies to serve its addresses.
@@ -100,6 +127,7 @@ impl Planner<'_> {
             service,
             fields,
             slices,
+            is_node_silent,
         } = subject;
         let nodes_with = |test: fn(&Endpoint) -> bool| -> BTreeSet<String> {
             let slices = slices.iter().filter(|_| service.external_is_local);
@@ -126,11 +154,15 @@ impl Planner<'_> {
         let can_capture = protocols.all(|protocol| self.capturable.contains(&protocol));
         // On L2 the election prefers a fitting replica. A router would use all that announce.
         let is_by_route = self.policy.settings.announce == Some(AnnounceMethod::Route);
+        let has_better =
+            |(name, answers): (&String, &bool)| *answers && Some(name) != own && fits(name);
         let wanted = if !subject.is_vip_mode() || !self.policy.leaves_to_nodes(service, fields) {
             Path::Proxy
+        } else if is_by_route && is_node_silent && self.replicas.iter().any(has_better) {
+            Path::Standby
         } else if own.is_some_and(fits) {
             Path::Node
-        } else if !can_capture || is_by_route && self.replicas.iter().any(fits) {
+        } else if !can_capture || is_by_route && self.replicas.keys().any(fits) {
             Path::Standby
         } else {
             Path::Fallback
@@ -153,6 +185,7 @@ impl Planner<'_> {
             service,
             fields,
             slices,
+            is_node_silent,
         } = subject;
         let path = placement.path.current();
         let rules = annotate(
@@ -173,6 +206,23 @@ impl Planner<'_> {
             let losses = self.losses(service, &rules, ranges.as_deref(), path);
             plan.warnings.extend(losses);
         }
+        // With a Local policy and no pod, the Service proxy rightly fails its `healthCheckNodePort`.
+        let has_pods = slices
+            .iter()
+            .flat_map(|it| &it.endpoints)
+            .any(|it| it.ready);
+        if is_node_silent
+            && self.health_port.is_overdue
+            && has_pods
+            && matches!(path, Path::Node | Path::Standby)
+        {
+            plan.warnings.push(self.silent_service_proxy());
+        }
+        let of_hosts = placement
+            .addresses
+            .iter()
+            .filter_map(|&ip| self.address_of_host(ip));
+        plan.warnings.extend(of_hosts);
         for (port, rules) in service.ports.iter().zip(&rules) {
             if is_proxied {
                 translate::protocol(port, &mut plan.warnings);
@@ -187,6 +237,12 @@ impl Planner<'_> {
                 listener.pool = name.to_string();
                 restrict(&mut listener, ranges.as_deref());
                 let mut pool = self.pool(subject, port, version, rules, path);
+                if (is_proxied || path == Path::Fallback)
+                    && port.node_port.is_some()
+                    && pool.backends.iter().all(|it| it.weight == 0)
+                {
+                    plan.warnings.push(self.no_nodes(ip, &pool));
+                }
                 if listener.awaits_probes {
                     // The EndpointSlices are ahead of the probes, so a node with a ready pod is tried.
                     pool.on_all_down = OnAllDown::Try;
@@ -229,13 +285,22 @@ impl Planner<'_> {
             || would_be_dropped
             || captured.contains(&(port.transport(), address));
         let is_probed_by_default = port.node_port.is_some() && rules.pool.health.is_none();
+        // To announce a Node's address would take it from the Node. Only the guard can capture, and
+        // it leaves the host's addresses alone.
+        let is_of_node = self.node_with(ip).is_some();
+        let is_guarded = !is_of_node && !self.host_addresses.contains(&ip);
+        let preference = match path.preference() {
+            Preference::High if subject.is_node_silent => Preference::Low,
+            other => other,
+        };
         Listener {
             listen: Vec::from_iter(port.protocol.map(|it| translate::listen(it, address))),
             sctp: Vec::from_iter(port.protocol.is_none().then_some(address)),
-            announce: self.policy.settings.announce,
-            preference: path.preference(),
+            announce: self.policy.settings.announce.filter(|_| !is_of_node),
+            preference,
             awaits_probes: !in_kernel && is_probed_by_default && path.is_moving(),
             captured: needs_capture
+                && is_guarded
                 && port
                     .protocol
                     .is_some_and(|it| self.capturable.contains(&it)),
@@ -284,7 +349,7 @@ impl Planner<'_> {
         };
         // Where no Node can be probed, our own is the one that is known to run.
         let cannot_probe =
-            self.has_loopback_health_port && !service.external_is_local && pool.health.is_none();
+            self.health_port.is_on_loopback && !service.external_is_local && pool.health.is_none();
         let usable = self
             .nodes
             .values()
@@ -364,6 +429,55 @@ impl Planner<'_> {
             );
         }
         warnings
+    }
+
+    fn node_with(&self, ip: IpAddr) -> Option<&str> {
+        let mut nodes = self.nodes.values().map(|it| &it.node);
+        nodes
+            .find(|node| node.primary_addresses.contains(&ip))
+            .map(|node| &*node.name)
+    }
+
+    /// Warns if a VIP is an address that a Node or this host has for itself.
+    fn address_of_host(&self, ip: IpAddr) -> Option<Warning> {
+        self.policy.settings.announce?;
+        let host = &self.policy.settings.node_name;
+        let cause = match self.node_with(ip) {
+            Some(node) => format!("the Node {node}, so it is neither announced nor filtered"),
+            None if self.host_addresses.contains(&ip) => {
+                format!("the host {host}, so it is not filtered there")
+            }
+            None => return None,
+        };
+        let message =
+            format!("{ip} belongs to {cause}; take it out of the address pool to get another");
+        Some(Warning::new(EventReason::AddressOfHost, message))
+    }
+
+    fn silent_service_proxy(&self) -> Warning {
+        let host = &self.policy.settings.node_name;
+        let message = format!(
+            "on {host}, no Service proxy passes its check on port {NODE_HEALTH_PORT}, so other \
+             replicas are preferred; see that kube-proxy, or what replaces it, runs there"
+        );
+        Warning::new(EventReason::ServiceProxySilent, message)
+    }
+
+    /// Says why a pool of Nodes has none that takes clients.
+    fn no_nodes(&self, ip: IpAddr, pool: &Pool) -> Warning {
+        let family = IpVersion::of(ip).pick("IPv4", "IPv6");
+        let cause = if self.nodes.is_empty() {
+            "the cluster has no Node".to_owned()
+        } else if !pool.backends.is_empty() {
+            "each Node that load balancers may use is being removed, or lacks the ready pod that externalTrafficPolicy: Local needs".to_owned()
+        } else if self.nodes.values().all(|it| it.is_excluded) {
+            format!("every Node has the label {EXCLUSION_LABEL}; remove it from one")
+        } else {
+            format!("no Node that load balancers may use has an {family} address")
+        };
+        let host = &self.policy.settings.node_name;
+        let message = format!("on {host}, {ip} has no backend and is not announced, since {cause}");
+        Warning::new(EventReason::NoHealthyBackend, message)
     }
 
     fn all_down(&self, port: &Port, check: &Check) -> Warning {

@@ -4,7 +4,7 @@
 //! whether another will announce it. Each replica renews its own entry, and the others time that by
 //! their own clocks.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -14,6 +14,11 @@ const MIN_RENEW_INTERVAL: Duration = Duration::from_secs(3);
 const MIN_GAP: Duration = Duration::from_millis(500);
 const MISSED_RENEWALS: u32 = 3;
 
+/// The end of an entry whose node's Service proxy does not answer.
+const SILENT: &str = " silent";
+
+/// The Nodes that have a replica, each with whether its Service proxy answers.
+pub type LiveReplicas = BTreeMap<String, bool>;
 /// Each Node's entry, which is a text that changes at each renewal.
 pub(super) type Entries = BTreeMap<String, String>;
 
@@ -40,12 +45,28 @@ impl Replicas {
         }
     }
 
-    pub(super) fn live(&self, now: Instant) -> BTreeSet<String> {
-        self.live_entries(now).into_keys().collect()
+    /// Lists the live replicas whose keys end in `suffix`.
+    pub(super) fn live(&self, suffix: &str, now: Instant) -> LiveReplicas {
+        let read = |(key, entry): (String, String)| {
+            Some((
+                key.strip_suffix(suffix)?.to_owned(),
+                !entry.ends_with(SILENT),
+            ))
+        };
+        self.live_entries(now)
+            .into_iter()
+            .filter_map(read)
+            .collect()
     }
 
     /// Returns the entries to write, if that of `node` must be renewed, added or removed.
-    pub(super) fn renewal(&self, node: &str, is_serving: bool, now: Instant) -> Option<Entries> {
+    pub(super) fn renewal(
+        &self,
+        node: &str,
+        is_serving: bool,
+        has_service_proxy: bool,
+        now: Instant,
+    ) -> Option<Entries> {
         let is_due = match self.seen.get(node) {
             Some(&(_, since)) => !is_serving || now >= since + self.renew_interval(),
             None => is_serving,
@@ -53,7 +74,11 @@ impl Replicas {
         is_due.then(|| {
             let mut entries = self.live_entries(now);
             entries.remove(node);
-            let own = (node.to_owned(), format!("{:.3}", jiff::Timestamp::now()));
+            let state = if has_service_proxy { "" } else { SILENT };
+            let own = (
+                node.to_owned(),
+                format!("{:.3}{state}", jiff::Timestamp::now()),
+            );
             entries.extend(is_serving.then_some(own));
             entries
         })
@@ -89,12 +114,19 @@ mod tests {
         };
         let mut replicas = Replicas::default();
         replicas.note(entries("1"), at(0));
-        assert_eq!(replicas.renewal("b", true, at(2)), None);
-        assert_eq!(replicas.renewal("b", false, at(2)).unwrap().len(), 1);
+        assert_eq!(replicas.renewal("b", true, true, at(2)), None);
+        assert_eq!(replicas.renewal("b", false, true, at(2)).unwrap().len(), 1);
         replicas.note(entries("2"), at(5));
         replicas.excuse(at(5), at(105));
-        assert_eq!(replicas.live(at(105)).len(), 2);
-        assert_eq!(replicas.live(at(110)), ["b".to_owned()].into());
-        assert_eq!(replicas.renewal("b", true, at(110)).unwrap().len(), 1);
+        assert_eq!(replicas.live("", at(105)).len(), 2);
+        assert_eq!(replicas.live("", at(110)), [("b".to_owned(), true)].into());
+        assert_eq!(replicas.renewal("b", true, true, at(110)).unwrap().len(), 1);
+
+        let entries = replicas.renewal("c/1", true, false, at(110)).unwrap();
+        replicas.note(entries, at(110));
+        assert_eq!(
+            replicas.live("/1", at(110)),
+            [("c".to_owned(), false)].into()
+        );
     }
 }

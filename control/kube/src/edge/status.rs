@@ -3,15 +3,20 @@
 use std::collections::HashSet;
 use std::net::IpAddr;
 
+use ringway_config::schema::AddressPools;
 use ringway_lb::{Host, ListenAddress, Protocol};
 use serde_json::{Value, json};
 
-use super::objects::{LbService, claim_message};
+use super::claim::Claim;
+use super::objects::LbService;
 use crate::objects::{EDGE_CONDITION, Port};
 
 pub(super) struct StatusBuilder<'a> {
     /// The name that tells this edge from another in the cluster.
     pub(super) edge: &'a str,
+    pub(super) pools: &'a AddressPools,
+    /// The UIDs of the Services that this process has seen with our claim.
+    pub(super) once_claimed: &'a HashSet<String>,
     /// The addresses that this replica has failed to bind.
     pub(super) unbound: &'a HashSet<ListenAddress>,
 }
@@ -42,13 +47,21 @@ impl StatusBuilder<'_> {
         })
     }
 
-    /// Lists the conditions, with our claim if there is an address. Another edge's claim stays while
-    /// its addresses do, so that two edges whose pools overlap do not take turns at it.
-    fn conditions(&self, LbService { fields, .. }: &LbService, addresses: &[IpAddr]) -> Vec<Value> {
+    /// Lists the conditions, with our claim if there is an address. We replace another edge's claim,
+    /// since that edge may be gone. We do not take ours back, so that two edges whose pools overlap
+    /// do not take turns at it.
+    fn conditions(
+        &self,
+        LbService { service, fields }: &LbService,
+        addresses: &[IpAddr],
+    ) -> Vec<Value> {
         let is_claimed = !addresses.is_empty();
-        let is_current = fields
-            .claimant()
-            .is_some_and(|edge| edge == self.edge || addresses == fields.addresses);
+        let message = Claim::message(self.edge, addresses, self.pools);
+        let has_yielded = self.once_claimed.contains(&service.uid)
+            && fields
+                .named_claim()
+                .is_some_and(|it| it.edge != self.edge && it.covers(addresses));
+        let is_current = has_yielded || fields.claim().is_some_and(|it| it["message"] == message);
         let is_claim = |found: &Value| found["type"] == EDGE_CONDITION;
         let is_kept = |found: &&Value| {
             !is_claim(found) || is_claimed && is_current && found["status"] == "True"
@@ -59,7 +72,7 @@ impl StatusBuilder<'_> {
                 "type": EDGE_CONDITION,
                 "status": "True",
                 "reason": "AddressAssigned",
-                "message": claim_message(self.edge),
+                "message": message,
                 "lastTransitionTime": format!("{:.0}", jiff::Timestamp::now()),
             }));
         }

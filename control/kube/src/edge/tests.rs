@@ -5,14 +5,14 @@ use std::net::IpAddr;
 use std::time::Instant;
 
 use ringway_config::load::Sources;
-use ringway_config::schema::Kind;
+use ringway_config::schema::{Kind, Preference};
 use ringway_lb::Protocol;
 use ringway_lb::proxy_header::Version;
 use serde_json::{Value, from_value, json};
 
 use super::objects::{EdgeNode, LbService};
 use super::path::{Path, PathState, Policy};
-use super::plan::{Placement, Plan, Planner, Subject};
+use super::plan::{HealthPort, Placement, Plan, Planner, Subject};
 use crate::annotations::OPENSTACK_PROXY;
 use crate::tests::fixtures::*;
 use crate::warning::EventReason;
@@ -33,7 +33,8 @@ pub(super) fn policy(file: &str) -> Policy {
 }
 
 /// Plans for a cluster in which `a` is dual stack, `b` has only IPv4, `c` is being deleted and `d`
-/// is excluded from load balancers. `a` and `b` have replicas.
+/// is excluded from load balancers. `a` and `b` have replicas. The Service proxy of `c` is silent,
+/// and every host has 203.0.113.9 for itself.
 fn plan_by(policy: &Policy, vips: &[&str], patch: Value, endpoints: &[Value]) -> (Path, Plan) {
     let node = |name: &str, ips: &[&str], metadata: Value| {
         let address = |ip| json!({"type": "InternalIP", "address": ip});
@@ -54,12 +55,19 @@ fn plan_by(policy: &Policy, vips: &[&str], patch: Value, endpoints: &[Value]) ->
         ),
         node("d", &["192.0.2.4"], json!({"labels": excluded})),
     ];
+    let is_silent = policy.own_node.as_deref() == Some("c");
     let planner = Planner {
         policy,
         nodes: &nodes.into(),
-        replicas: &["a", "b"].map(String::from).into(),
+        replicas: &["a", "b"].map(|name| (name.to_owned(), true)).into(),
+        host_addresses: &[[203, 0, 113, 9].into()].into(),
         capturable: &[Protocol::Tcp],
-        has_loopback_health_port: false,
+        health_port: HealthPort {
+            is_on_loopback: false,
+            has_passed: true,
+            is_silent,
+            is_overdue: is_silent,
+        },
     };
     let LbService { service, fields } = &load_balancer(patch);
     let slices = &[slice(endpoints)];
@@ -67,6 +75,7 @@ fn plan_by(policy: &Policy, vips: &[&str], patch: Value, endpoints: &[Value]) ->
         service,
         fields,
         slices,
+        is_node_silent: is_silent,
     };
     let placement = Placement {
         addresses: &Vec::from_iter(vips.iter().map(|ip| ip.parse::<IpAddr>().unwrap())),
@@ -311,4 +320,61 @@ fn what_a_proxy_cannot_give_is_reported() {
     let to_pods = merge(spec, json!({"spec": {"ports": [{"port": 80}]}}));
     let plan = plan(merge(to_pods, annotated("ringway/send-proxy", "v2")), &[]);
     assert_eq!(plan.warnings, []);
+}
+
+/// Plans on a node, for a Service that is left to the nodes and has a pod on `a`.
+fn plan_on_node(node: &str, announce: &str, vip: &str, patch: Value) -> (Path, Plan) {
+    let policy = Policy {
+        own_node: Some(node.to_owned()),
+        ..policy(&format!(
+            "address_pool = '203.0.113.0/24'\nannounce = '{announce}'"
+        ))
+    };
+    let status = json!({"status": {"loadBalancer": {"ingress": [{"ip": vip}]}}});
+    plan_by(
+        &policy,
+        &[vip],
+        merge(status, patch),
+        &[ready("10.1.0.5", "a")],
+    )
+}
+
+#[test]
+fn a_hosts_address_is_reported_and_a_nodes_is_not_announced() {
+    for (vip, is_announced) in [
+        ("192.0.2.1", false),
+        ("192.0.2.2", false),
+        ("203.0.113.9", true),
+    ] {
+        let (_, plan) = plan_on_node("a", "route", vip, json!({}));
+        let listener = listener(&plan.resources, "");
+        assert_eq!(
+            (listener.announce.is_some(), listener.captured),
+            (is_announced, false)
+        );
+        assert_eq!(reasons(&plan.warnings), [EventReason::AddressOfHost]);
+    }
+}
+
+#[test]
+fn a_node_whose_service_proxy_is_silent_gives_way() {
+    for (node, announce, expected) in [
+        ("a", "l2", Preference::High),
+        ("c", "l2", Preference::Low),
+        ("c", "route", Preference::Withheld),
+    ] {
+        let (_, plan) = plan_on_node(node, announce, VIP, json!({}));
+        assert_eq!(listener(&plan.resources, "").preference, expected);
+        let is_reported = reasons(&plan.warnings) == [EventReason::ServiceProxySilent];
+        assert_eq!(is_reported, node == "c");
+    }
+}
+
+#[test]
+fn a_pool_without_a_usable_node_is_reported() {
+    let local = json!({"spec": {"externalTrafficPolicy": "Local"}});
+    let plan = plan(local, &[ready("10.4.0.5", "d")]);
+    let warning = plan.warnings.last().unwrap();
+    assert_eq!(warning.reason, EventReason::NoHealthyBackend);
+    assert!(warning.message.contains("lacks the ready pod"));
 }

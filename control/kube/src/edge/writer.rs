@@ -2,7 +2,7 @@
 //!
 //! Each round starts from a fresh list, since a watch may lag behind what has been written.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,7 +17,9 @@ use tracing::{info, warn};
 use super::allocate::{Allocator, Reservations, reservation_key};
 use super::lease::Lease;
 use super::objects::LbService;
+use super::ownership::Owner;
 use super::path::Policy;
+use super::replicas::LiveReplicas;
 use super::status::StatusBuilder;
 use crate::client::{Api, ApiError};
 use crate::events::{self, Recorder};
@@ -33,6 +35,8 @@ const FIRST_READ_TIMEOUT: Duration = Duration::from_secs(3);
 /// node path would drop its clients. So a Service that such a replica has claimed stays proxied for
 /// this long after our start, while the others are upgraded.
 const ROLLOUT_TIME: Duration = Duration::from_mins(10);
+/// How long another edge gets to serve a Service that we cannot, before we warn.
+const OTHER_EDGE_TIME: Duration = Duration::from_secs(3);
 /// This keeps the reservations well under the size limit of the Lease's annotations.
 const MAX_WRITES_PER_ROUND: usize = 200;
 
@@ -42,7 +46,9 @@ pub struct WriterInput {
     pub policy: Arc<Policy>,
     /// Whether this replica would announce a Service that its node fits, if it is listed in the Lease.
     pub is_serving: bool,
-    /// The Nodes' addresses.
+    /// Whether its node's Service proxy answers.
+    pub has_service_proxy: bool,
+    /// The addresses of the Nodes and of this host.
     pub node_addresses: HashSet<IpAddr>,
     /// The addresses that this replica has failed to bind.
     pub unbound: HashSet<ListenAddress>,
@@ -52,9 +58,22 @@ pub struct Writer {
     pub api: Api,
     pub lease: Lease,
     /// Where to report the Nodes that have a replica, if the replicas list themselves.
-    pub replicas: Option<watch::Sender<Option<BTreeSet<String>>>>,
+    pub replicas: Option<watch::Sender<Option<LiveReplicas>>>,
     pub recorder: Recorder,
     pub sync_status: Arc<SyncStatus>,
+}
+
+/// What the writer keeps from one round to the next.
+#[derive(Default)]
+struct Memory {
+    /// The Services that have warnings.
+    warned: HashSet<Id>,
+    /// When each Service's warnings are due, if another edge may yet serve it.
+    delayed: BTreeMap<(String, Vec<Warning>), Instant>,
+    /// Whether any of them was not yet due.
+    has_delayed: bool,
+    /// The UIDs of the Services that we have seen with our claim.
+    once_claimed: HashSet<String>,
 }
 
 /// A status that must change.
@@ -70,8 +89,7 @@ impl Write<'_> {
     /// Whether it only moves a Local Service of the first release to the node path.
     fn needs_upgraded_replicas(&self) -> bool {
         let LbService { service, fields } = self.lb_service;
-        fields.claim().is_some()
-            && fields.claimant().is_none()
+        fields.has_unnamed_claim()
             && service.external_is_local
             && self.addresses == fields.addresses
             && self.status["loadBalancer"]["ingress"][0]["ipMode"] == "VIP"
@@ -95,24 +113,27 @@ impl Writer {
         let _ = inputs.changed().await;
         let mut is_due = true;
         let mut rollout_ends = Some(Instant::now() + ROLLOUT_TIME);
-        let mut warned = HashSet::new();
+        let mut memory = Memory::default();
+        let mut other_edges = Vec::new();
         let mut last_error = None;
         loop {
             let began = Instant::now();
             is_due |= rollout_ends.take_if(|ends| *ends <= began).is_some();
+            is_due |= inputs.has_changed().unwrap_or(false);
+            let input = inputs.borrow_and_update().clone();
+            self.lease.set_pools(&input.policy.settings.address_pools);
             let mut result = self.lease.acquire_or_renew().await;
             if result.is_ok() {
-                let input = inputs.borrow().clone();
                 result = self.list_replica(&input).await;
             }
-            if self.lease.is_held() && is_due {
-                let input = inputs.borrow_and_update().clone();
+            is_due |= std::mem::replace(&mut other_edges, self.lease.other_edges()) != other_edges;
+            if self.lease.is_held() && is_due && !self.lease.awaits_other_edges() {
                 result = self
-                    .round(&input, rollout_ends.is_some(), &mut warned)
+                    .round(&input, rollout_ends.is_some(), &mut memory)
                     .await
                     .map(|is_done| is_due = !is_done);
             }
-            self.update_leader_status(&mut warned);
+            self.update_leader_status(&mut memory.warned);
             is_due |= !self.lease.is_held();
 
             let error = result.err().map(|error| error.to_string());
@@ -142,7 +163,9 @@ impl Writer {
         };
         let live = Some(self.lease.live_replicas());
         replicas.send_if_modified(|known| std::mem::replace(known, live) != *known);
-        self.lease.list_replica(node, input.is_serving).await
+        self.lease
+            .list_replica(node, input.is_serving, input.has_service_proxy)
+            .await
     }
 
     fn update_leader_status(&self, warned: &mut HashSet<Id>) {
@@ -160,35 +183,43 @@ impl Writer {
         }
     }
 
-    /// Lists, allocates, reserves and writes. Returns whether every status is now written.
+    /// Lists, allocates, reserves and writes. Returns whether every status and warning is now written.
     async fn round(
         &mut self,
         input: &WriterInput,
         is_rolling_out: bool,
-        warned: &mut HashSet<Id>,
+        memory: &mut Memory,
     ) -> Result<bool, ApiError> {
         let lb_services: Vec<LbService> = list(&self.api).await?;
         let mut reservations = self.lease.reservations();
         let versions: HashSet<String> = lb_services.iter().map(reservation_key).collect();
-        reservations.retain(|key, _| versions.contains(key));
+        let void =
+            Reservations::from_iter(reservations.extract_if(.., |key, _| !versions.contains(key)));
+        let settings = &input.policy.settings;
+        let is_unnamed =
+            |it: &LbService| it.fields.has_unnamed_claim() && it.fields.is_ours(settings);
 
-        let mut writes = self.decide(&lb_services, &reservations, input, warned);
+        let mut writes = self.decide(&lb_services, &reservations, input, memory);
+        if writes.is_empty() && !lb_services.iter().any(is_unnamed) {
+            self.lease.forget_first_release();
+        }
         writes.retain(|write| !(is_rolling_out && write.needs_upgraded_replicas()));
-        let is_all = writes.len() <= MAX_WRITES_PER_ROUND;
+        let is_all = writes.len() <= MAX_WRITES_PER_ROUND && !memory.has_delayed;
         writes.truncate(MAX_WRITES_PER_ROUND);
         if writes.is_empty() {
-            return Ok(true);
+            return Ok(is_all);
         }
-        for Write {
-            lb_service,
-            addresses,
-            ..
-        } in &writes
-        {
-            let key = reservation_key(lb_service);
-            reservations.entry(key).or_default().extend(addresses);
-        }
-        self.lease.reserve(&reservations).await?;
+        let reserve = |reservations: &mut Reservations| {
+            reservations.retain(|key, _| !void.contains_key(key));
+            for write in &writes {
+                let key = reservation_key(write.lb_service);
+                reservations
+                    .entry(key)
+                    .or_default()
+                    .extend(&write.addresses);
+            }
+        };
+        self.lease.reserve(reserve).await?;
 
         // A Service whose status is refused must not hold up the others.
         let mut result = Ok(is_all);
@@ -225,26 +256,53 @@ impl Writer {
         lb_services: &'a [LbService],
         reservations: &Reservations,
         input: &WriterInput,
-        warned: &mut HashSet<Id>,
+        memory: &mut Memory,
     ) -> Vec<Write<'a>> {
         let policy = &*input.policy;
         let edge = &format!("{}/{}", self.api.namespace, policy.settings.instance);
+        let pools = &policy.settings.address_pools;
+        let owner = &Owner {
+            name: edge,
+            pools,
+            others: &self.lease.other_edges(),
+            follows_first_release: self.lease.follows_first_release(),
+        };
         let allocator = Allocator {
             policy,
-            edge,
+            owner,
             node_addresses: &input.node_addresses,
         };
+        let claimed = lb_services.iter().filter(|LbService { service, fields }| {
+            owner.has_claimed(fields) || memory.once_claimed.contains(&service.uid)
+        });
+        memory.once_claimed = claimed.map(|it| it.service.uid.clone()).collect();
         let builder = StatusBuilder {
             edge,
+            pools,
+            once_claimed: &memory.once_claimed,
             unbound: &input.unbound,
         };
         let mut writes = Vec::new();
-        let mut formerly_warned = std::mem::take(warned);
-        for allocation in allocator.allocate(lb_services, reservations) {
+        let mut formerly_warned = std::mem::take(&mut memory.warned);
+        let formerly_delayed = std::mem::take(&mut memory.delayed);
+        memory.has_delayed = false;
+        let now = Instant::now();
+        for mut allocation in allocator.allocate(lb_services, reservations) {
             let lb_service @ LbService { service, fields } = allocation.lb_service;
+            if allocation.may_suit_another {
+                let key = (service.uid.clone(), allocation.warnings.clone());
+                let due = formerly_delayed
+                    .get(&key)
+                    .map_or(now + OTHER_EDGE_TIME, |&due| due);
+                memory.delayed.insert(key, due);
+                if now < due {
+                    memory.has_delayed = true;
+                    allocation.warnings.clear();
+                }
+            }
             if !allocation.warnings.is_empty() {
                 formerly_warned.remove(&service.id);
-                warned.insert(service.id.clone());
+                memory.warned.insert(service.id.clone());
                 self.recorder.set(service, allocation.warnings);
             }
             let Some(addresses) = allocation.addresses else {
@@ -269,7 +327,7 @@ impl Writer {
         }
 
         let has_left = |LbService { fields, .. }: &&LbService| {
-            fields.is_claimed_by(edge) && !fields.is_ours(&policy.settings)
+            owner.has_claimed(fields) && !fields.is_ours(&policy.settings)
         };
         for lb_service in lb_services.iter().filter(has_left) {
             let mut status = builder.build(lb_service, &[], true);

@@ -19,7 +19,8 @@ use ringway_config::schema::{AnnounceMethod, EdgePath, KubernetesRole, Settings}
 use ringway_kube::edge::cache::{ClusterCache, WatchEvent};
 use ringway_kube::edge::lease::Lease;
 use ringway_kube::edge::path::Policy;
-use ringway_kube::edge::plan::Planner;
+use ringway_kube::edge::plan::{HealthPort, Planner};
+use ringway_kube::edge::replicas::LiveReplicas;
 use ringway_kube::edge::writer::{Writer, WriterInput};
 use ringway_kube::objects::NOT_HEADLESS;
 use ringway_kube::sync_status::SyncStatus;
@@ -49,9 +50,11 @@ pub(crate) struct EdgeRole {
     capturable: Vec<Protocol>,
     writer_input: watch::Sender<WriterInput>,
     /// The Nodes that have a replica; `None` until the writer has looked.
-    replicas: watch::Receiver<Option<BTreeSet<String>>>,
-    /// Whether this node's Service proxy has its health port on loopback alone.
-    is_health_port_on_loopback: watch::Sender<bool>,
+    replicas: watch::Receiver<Option<LiveReplicas>>,
+    /// The addresses in our pools that this host has for itself.
+    host_addresses: BTreeSet<IpAddr>,
+    /// What the health port of this node's Service proxy shows.
+    health_port: watch::Sender<HealthPort>,
     /// The task that finds that out, and the node's address that it tries.
     health_port_watch: Option<(IpAddr, Task)>,
 }
@@ -89,11 +92,11 @@ impl EdgeRole {
         });
         let lists_replicas = settings.announce == Some(AnnounceMethod::Route)
             && settings.edge_path == EdgePath::Auto;
-        let (found_replicas, replicas) = watch::channel((!lists_replicas).then(BTreeSet::new));
+        let (found_replicas, replicas) = watch::channel((!lists_replicas).then(LiveReplicas::new));
         connection.sync_status.lock().is_leader = Some(false);
         let mut writer = Writer {
             api: api.clone(),
-            lease: Lease::new(api.clone(), &settings.node_name),
+            lease: Lease::new(api.clone(), &settings.node_name, &settings.address_pools),
             replicas: lists_replicas.then_some(found_replicas),
             // The writer needs its own recorder, since `set` replaces all of a Service's warnings.
             recorder: connection.recorder(&settings.node_name),
@@ -102,6 +105,7 @@ impl EdgeRole {
         let (writer_input, inputs) = watch::channel(WriterInput {
             policy: policy.clone(),
             is_serving: false,
+            has_service_proxy: true,
             node_addresses: Default::default(),
             unbound: Default::default(),
         });
@@ -120,7 +124,8 @@ impl EdgeRole {
             connection,
             writer_input,
             replicas,
-            is_health_port_on_loopback: watch::Sender::default(),
+            host_addresses: BTreeSet::new(),
+            health_port: watch::Sender::default(),
             health_port_watch: None,
         }))
     }
@@ -138,7 +143,7 @@ impl EdgeRole {
         let recorder = self.connection.recorder(&self.policy.settings.node_name);
         let mut serving = Serving::new(recorder, confirm);
         let mut changed_pools = reconciler.borrow_mut().watch_pools();
-        let mut health_port = self.is_health_port_on_loopback.subscribe();
+        let mut health_port = self.health_port.subscribe();
         let mut next_check = Instant::now();
         loop {
             let deadline = serving
@@ -150,6 +155,7 @@ impl EdgeRole {
                 () = sleep_until(next_check) => {
                     next_check = Instant::now() + CHECK_INTERVAL;
                     cache.catalog.touch(&serving.incomplete);
+                    self.update_host_addresses(&mut cache);
                     serving.check_announced(&self.state.announcer.addresses(), &mut cache.catalog);
                 }
                 () = sleep_until(deadline) => serving.touch_due(&mut cache.catalog),
@@ -212,6 +218,16 @@ impl EdgeRole {
         cache.needs_writer = true;
     }
 
+    fn update_host_addresses(&mut self, cache: &mut ClusterCache) {
+        let mut found = self.state.announcer.own_addresses();
+        found.retain(|&ip| self.policy.settings.address_pools.contains(ip));
+        if found != self.host_addresses {
+            self.host_addresses = found;
+            cache.catalog.touch_all();
+            cache.needs_writer = true;
+        }
+    }
+
     fn update_serving(
         &mut self,
         serving: &mut Serving,
@@ -227,7 +243,8 @@ impl EdgeRole {
             nodes,
             replicas,
             capturable: &self.capturable,
-            has_loopback_health_port: *self.is_health_port_on_loopback.borrow(),
+            host_addresses: &self.host_addresses,
+            health_port: *self.health_port.borrow(),
         };
         while serving.update(&mut cache.catalog, &cache.lb_fields, &planner, reconciler) {
             self.state.announcer.wake();
@@ -236,7 +253,7 @@ impl EdgeRole {
             .own_address()
             .filter(|_| self.policy.uses_own_node());
         if node_ip != self.health_port_watch.as_ref().map(|&(ip, _)| ip) {
-            let result = self.is_health_port_on_loopback.clone();
+            let result = self.health_port.clone();
             let watch = |ip| (ip, Task::spawn(own_node::watch_health_port(ip, result)));
             self.health_port_watch = node_ip.map(watch);
         }
@@ -246,14 +263,19 @@ impl EdgeRole {
         let stage = self.state.lifecycle.now();
         let is_serving = stage.is_live() && !stage.is_draining();
         let unbound = serving.unbound();
-        let is_known = |it: &WriterInput| it.unbound == unbound && it.is_serving == is_serving;
+        let has_service_proxy = !self.health_port.borrow().is_silent;
+        let is_known = |it: &WriterInput| {
+            it.unbound == unbound
+                && (it.is_serving, it.has_service_proxy) == (is_serving, has_service_proxy)
+        };
         if take(&mut cache.needs_writer) || !is_known(&self.writer_input.borrow()) {
             let nodes = cache.nodes.iter().flatten();
             let addresses = nodes.flat_map(|(_, it)| &it.node.primary_addresses);
             self.writer_input.send_replace(WriterInput {
                 policy: self.policy.clone(),
                 is_serving,
-                node_addresses: addresses.copied().collect(),
+                has_service_proxy,
+                node_addresses: addresses.chain(&self.host_addresses).copied().collect(),
                 unbound,
             });
         }

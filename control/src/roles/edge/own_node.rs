@@ -1,7 +1,7 @@
 //! What a replica learns from the Service proxy of the node that it runs on.
 
 use std::collections::BTreeMap;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
@@ -10,14 +10,17 @@ use ringway_host::process::LocalAddresses;
 use ringway_host::{Transport, conntrack};
 use ringway_kube::NODE_HEALTH_PORT;
 use ringway_kube::edge::objects::EdgeNode;
+use ringway_kube::edge::plan::HealthPort;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tracing::warn;
 
 const READY_POLL_INTERVAL: Duration = Duration::from_millis(25);
 const HEALTH_PORT_POLL_INTERVAL: Duration = Duration::from_secs(2);
+/// A restart of the Service proxy, which leaves its rules in place, fails fewer polls than this.
+const MAX_FAILED_POLLS: u8 = 4;
 /// The time that the workers get to close a port.
 const CLOSE_TIME: Duration = Duration::from_millis(200);
 
@@ -34,41 +37,67 @@ pub(super) fn find(nodes: &BTreeMap<String, EdgeNode>, name: &str) -> Option<Str
     own.map(|node| node.name.clone())
 }
 
-/// Waits until a `healthCheckNodePort` passes, which shows that the Service proxy has the pod.
-pub(super) async fn until_ready(health_check: SocketAddr) {
-    let passes = async || -> io::Result<bool> {
-        let mut stream = TcpStream::connect(health_check).await?;
+/// A port of this node which shows that the Service proxy has a Service.
+#[derive(Clone, Copy)]
+pub(super) enum Probe {
+    /// The `healthCheckNodePort`, which passes once the Service proxy has a pod here.
+    HealthCheck(SocketAddr),
+    /// A TCP NodePort, for a Service proxy that has no health port.
+    NodePort(SocketAddr),
+}
+
+pub(super) async fn until_ready(probe: Probe) {
+    let is_ready = async || match probe {
+        Probe::HealthCheck(address) => passes(address).await.unwrap_or(false),
+        Probe::NodePort(address) => {
+            let connected = timeout(HEALTH_PORT_POLL_INTERVAL, TcpStream::connect(address));
+            matches!(connected.await, Ok(Ok(_)))
+        }
+    };
+    let began = Instant::now();
+    while !is_ready().await {
+        // A Service proxy that takes long is asked less often.
+        sleep((began.elapsed() / 16).clamp(READY_POLL_INTERVAL, HEALTH_PORT_POLL_INTERVAL)).await;
+    }
+}
+
+/// Keeps reporting where the Service proxy's health port is, and whether it passes.
+pub(super) async fn watch_health_port(node_ip: IpAddr, report: watch::Sender<HealthPort>) {
+    let ask = async |ip: IpAddr| passes((ip, NODE_HEALTH_PORT).into()).await.ok();
+    let mut found = HealthPort::default();
+    let mut failures = 0_u8;
+    loop {
+        // While the Service proxy restarts, neither answers, and the port's last place stands.
+        let mut answer = ask(node_ip).await;
+        if answer.is_some() {
+            found.is_on_loopback = false;
+        } else {
+            answer = ask(Ipv4Addr::LOCALHOST.into()).await;
+            found.is_on_loopback |= answer.is_some();
+        }
+        found.has_passed |= answer == Some(true);
+        failures = if answer == Some(true) {
+            0
+        } else {
+            failures.saturating_add(1)
+        };
+        found.is_overdue = failures >= MAX_FAILED_POLLS;
+        found.is_silent = found.is_overdue || !found.has_passed;
+        report.send_if_modified(|known| std::mem::replace(known, found) != found);
+        sleep(HEALTH_PORT_POLL_INTERVAL).await;
+    }
+}
+
+/// Asks for `/healthz`. Fails if there is no answer.
+async fn passes(address: SocketAddr) -> io::Result<bool> {
+    let ask = async {
+        let mut stream = TcpStream::connect(address).await?;
         stream.write_all(b"GET /healthz HTTP/1.0\r\n\r\n").await?;
         let mut start = [0; b"HTTP/1.0 200".len()];
         stream.read_exact(&mut start).await?;
         Ok(start.ends_with(b" 200"))
     };
-    while !passes().await.unwrap_or(false) {
-        sleep(READY_POLL_INTERVAL).await;
-    }
-}
-
-/// Keeps reporting whether the Service proxy's health port is on loopback, and not on `node_ip`.
-pub(super) async fn watch_health_port(node_ip: IpAddr, is_on_loopback: watch::Sender<bool>) {
-    let connect = async |ip: IpAddr| {
-        let connecting = TcpStream::connect((ip, NODE_HEALTH_PORT));
-        let result = timeout(HEALTH_PORT_POLL_INTERVAL, connecting).await.ok()?;
-        Some(result.map(drop).map_err(|error| error.kind()))
-    };
-    loop {
-        // While the Service proxy restarts, neither answers, and the last result stands.
-        let found = match connect(node_ip).await {
-            Some(Ok(())) => Some(false),
-            Some(Err(ErrorKind::ConnectionRefused)) => {
-                (connect(Ipv4Addr::LOCALHOST.into()).await == Some(Ok(()))).then_some(true)
-            }
-            _ => None,
-        };
-        if let Some(found) = found {
-            is_on_loopback.send_if_modified(|known| std::mem::replace(known, found) != found);
-        }
-        sleep(HEALTH_PORT_POLL_INTERVAL).await;
-    }
+    timeout(HEALTH_PORT_POLL_INTERVAL, ask).await?
 }
 
 /// Deletes the conntrack entries of the UDP flows that we proxied on these addresses. A flow that

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::mem::take;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::time::Instant;
 
 use ringway_config::schema::Change;
@@ -17,7 +17,7 @@ use ringway_kube::warning::Warning;
 use ringway_lb::{BindError, ListenAddress, Pool, Status};
 use tokio::sync::mpsc;
 
-use super::own_node;
+use super::own_node::{self, Probe};
 use crate::reconcile::Reconciler;
 use crate::task::Task;
 
@@ -46,6 +46,8 @@ struct Served {
     announced_checks: u8,
     /// Asks this node's Service proxy whether it has the Service, while we wait for that.
     probe: Option<Task>,
+    /// Whether it has said so since its health port last passed.
+    is_confirmed: bool,
 }
 
 /// A fallback counts as announced after this many checks. A fitting replica takes over sooner.
@@ -84,6 +86,7 @@ impl Serving {
     /// Notes that this node's Service proxy has taken a Service up.
     pub(super) fn confirm(&mut self, id: &Id, catalog: &mut Catalog) {
         if let Some(served) = self.served.get_mut(id) {
+            served.is_confirmed = true;
             served.path.confirm_node(Instant::now());
             catalog.touch([id]);
         }
@@ -126,8 +129,9 @@ impl Serving {
         if changed.is_empty() {
             return false;
         }
-        // If two Services have one port, the older keeps it, as the writer will also decide.
-        changed.sort_by_key(|id| catalog.service(id).map(|service| service.created));
+        // If two Services have one port, the one that was changed last loses it, as the writer will
+        // also decide.
+        changed.sort_by_key(|id| lb_fields.get(id).map(LbFields::revision));
         for served in changed.iter().filter_map(|id| self.served.get(id)) {
             for socket in &served.sockets {
                 self.claimed.remove(socket);
@@ -151,10 +155,12 @@ impl Serving {
                 continue;
             };
             let slices = catalog.slices_of(id);
+            let is_confirmed = old.as_ref().is_some_and(|it| it.is_confirmed);
             let subject = Subject {
                 service,
                 fields,
                 slices,
+                is_node_silent: planner.health_port.is_silent && !is_confirmed,
             };
             let was_proxied = old
                 .as_ref()
@@ -239,6 +245,7 @@ impl Serving {
                 names: ResourceNames::default(),
                 announced_checks: 0,
                 probe: None,
+                is_confirmed: false,
             },
         };
         served.addresses = self.claim(subject, planner);
@@ -255,12 +262,14 @@ impl Serving {
                 .map(|deadline| (deadline, id.clone())),
         );
 
-        let health_check = planner.own_address().zip(subject.service.health_check_port);
-        match health_check.filter(|_| served.path.awaits_node()) {
-            Some(address) if served.probe.is_none() => {
+        served.is_confirmed &= planner.health_port.is_silent;
+        match probe(subject, planner)
+            .filter(|_| served.path.awaits_node() || subject.is_node_silent)
+        {
+            Some(probe) if served.probe.is_none() => {
                 let (id, confirmations) = (id.clone(), self.confirmations.clone());
                 served.probe = Some(Task::spawn(async move {
-                    own_node::until_ready(SocketAddr::from(address)).await;
+                    own_node::until_ready(probe).await;
                     let _ = confirmations.send(id);
                 }));
             }
@@ -288,6 +297,19 @@ impl Serving {
         }
         free
     }
+}
+
+/// Chooses how to ask this node's Service proxy whether it has a Service.
+fn probe(subject: Subject<'_>, planner: &Planner<'_>) -> Option<Probe> {
+    let ip = planner.own_address()?;
+    if let Some(port) = subject.service.health_check_port {
+        return Some(Probe::HealthCheck((ip, port).into()));
+    }
+    // A NodePort outlasts its Service proxy, so it counts only where there is no health port.
+    if !subject.is_node_silent || planner.health_port.has_passed {
+        return None;
+    }
+    Some(Probe::NodePort((ip, subject.tcp_node_port()?).into()))
 }
 
 /// Whether the pool has backends, and each that should take clients has failed its probe.
