@@ -28,6 +28,8 @@ const RESERVED: &str = "reserved";
 const BOUND: &str = "bound";
 /// The ports whose clients go to our TPROXY sockets.
 const CAPTURED: &str = "captured";
+/// The ports whose source ranges admit no client of their family.
+const REFUSED: &str = "refused";
 
 const SYN: &str = "tcp flags & (syn | ack) == syn";
 const NOT_SYN: &str = "tcp flags & (syn | ack) != syn";
@@ -149,7 +151,7 @@ impl Layout {
         for version in IpVersion::BOTH {
             let address = version.pick("ipv4_addr", "ipv6_addr");
             table.set(set(version, "addresses"), nft!("type {}", address));
-            for name in [PORTS, RESERVED, BOUND, CAPTURED] {
+            for name in [PORTS, RESERVED, BOUND, CAPTURED, REFUSED] {
                 let definition = nft!("type {} . inet_proto . inet_service", address);
                 table.set(set(version, name), definition);
             }
@@ -213,6 +215,8 @@ impl Layout {
                 ]);
             }
             rules.push(nft!("{} fib daddr type local goto arriving", to_vip));
+            // A VIP that the Service proxy serves is not local, and its DNAT comes next.
+            rules.push(nft!("{} goto closing", to(version, REFUSED)));
         }
         rules
     }
@@ -308,10 +312,14 @@ fn fill(table: &mut Table, vips: &BTreeSet<IpAddr>, listeners: &[Arc<Listener>])
                     .iter()
                     .any(|it| it.addr().is_ipv4() == ip.is_ipv4())
             });
-            if !vips.contains(&ip) || listener.in_kernel && admits_none {
+            if !vips.contains(&ip) {
                 continue;
             }
             let element = Element::Socket(ip, protocol, port);
+            if listener.in_kernel && admits_none {
+                add(REFUSED, ip, element);
+                continue;
+            }
             add(PORTS, ip, element);
             if !wildcards.contains(&(protocol, port)) {
                 add(RESERVED, ip, element);

@@ -83,10 +83,10 @@ impl Rtnetlink {
     /// Chooses whether netfilter finds an address of [`add_address`](Self::add_address) to be of
     /// the type `local`. Either way the host answers ARP or NDP for it, and takes its packets.
     ///
-    /// For IPv4, netfilter reads only the local table, so the route moves to the main table. That
-    /// takes a routing rule, without which the kernel merges the two. The route goes with the
-    /// address, which is its source. For IPv6, the route gets the type `anycast`, which accepts no
-    /// new TCP connection. That route needs a `lifetime` of its own.
+    /// The route moves from the local table to the main one. For IPv4, netfilter reads only the
+    /// former, provided that a routing rule keeps the kernel from merging the two. That route goes
+    /// with the address, which is its source. For IPv6, the route gets the type `anycast`, and a
+    /// `lifetime` of its own. It accepts no new TCP connection, but TPROXY's rules come before it.
     pub fn set_address_type(
         &self,
         device: u32,
@@ -108,8 +108,6 @@ impl Rtnetlink {
             flags |= NLM_F_REPLACE;
         } else if is_local {
             ours = kernels.clone();
-        } else {
-            ours.header.table = RouteHeader::RT_TABLE_MAIN;
         }
         self.change(&what, Message::NewRoute(ours), flags)?;
         if is_local {
@@ -143,13 +141,16 @@ fn host_address(device: u32, ip: IpAddr) -> AddressMessage {
     message
 }
 
-/// Returns a route like the one that the kernel adds for an address.
+/// Returns the route that the kernel adds for an address, or ours in its place.
 fn local_route(device: u32, ip: IpAddr, protocol: RouteProtocol) -> RouteMessage {
     let mut message = RouteMessage::default();
     let header = &mut message.header;
     header.address_family = family(IpVersion::of(ip));
     header.destination_prefix_length = IpVersion::of(ip).pick(32, 128);
-    header.table = LOCAL_TABLE;
+    header.table = match protocol {
+        RouteProtocol::Kernel => LOCAL_TABLE,
+        _ => RouteHeader::RT_TABLE_MAIN,
+    };
     header.protocol = protocol;
     (header.kind, header.scope) = (RouteType::Local, RouteScope::Host);
     message.attributes = vec![
