@@ -43,6 +43,8 @@ fn a_reload_changes_the_pools_and_another_edge_is_left_alone(lab: &Lab) {
     let _other = site.start_balancer(1, arguments);
     let theirs = create(json!({"annotations": {"metallb.io/address-pool": "other"}}));
     expect(&theirs, &["198.51.100.1"]);
+    let warnings = api.warnings(&theirs.name).join("\n");
+    assert!(!warnings.contains("AddressUnavailable"), "{warnings}");
     let settled = [&plain, &theirs].map(|service| stored(api, service));
 
     write("203.0.113.21");
