@@ -26,7 +26,7 @@ pub(super) struct Cuts {
     /// The changed and new listeners, by each of their UDP ports.
     successors: HashMap<u16, Vec<(Host, Arc<Successor>)>>,
     /// The pool of each listener with UDP that stays as it is.
-    unchanged: HashMap<Name, Name>,
+    unchanged: HashMap<Name, Option<Name>>,
     /// The backends that leave each pool.
     leaving: HashMap<Name, HashSet<SocketAddr>>,
     /// The pools that move a flow whose backend is not theirs.
@@ -36,7 +36,7 @@ pub(super) struct Cuts {
 /// A listener as the new file has it.
 struct Successor {
     name: Name,
-    pool: Name,
+    pool: Option<Name>,
     allow: Option<Networks>,
     deny: Networks,
     udp_idle_timeout: Duration,
@@ -61,7 +61,7 @@ impl Cuts {
             closed: HashMap::new(),
             successors: HashMap::new(),
             unchanged: unchanged
-                .map(|(name, it)| (name.clone(), it.pool.as_str().into()))
+                .map(|(name, it)| (name.clone(), pool_of_flows(it)))
                 .collect(),
             leaving: HashMap::new(),
             moving: moving.map(|(name, _)| name.clone()).collect(),
@@ -74,6 +74,7 @@ impl Cuts {
                 cuts.closed.insert(name.clone(), addresses.clone());
             }
             cuts.leaving.insert(name.clone(), addresses);
+            cuts.moving.extend(spec.is_none().then(|| name.clone()));
         }
         for (name, listener) in &change.listeners {
             if let Some(listener) = listener {
@@ -135,7 +136,7 @@ impl Cuts {
         let networks = |list: &Vec<_>| list.iter().copied().collect();
         let successor = Arc::new(Successor {
             name: name.clone(),
-            pool: listener.pool.as_str().into(),
+            pool: pool_of_flows(listener),
             allow: listener.allow.0.as_ref().map(networks),
             deny: networks(&listener.deny),
             udp_idle_timeout: listener.udp_idle_timeout,
@@ -183,7 +184,8 @@ impl Cuts {
         } else {
             self.unchanged.get(&*session.listener.name)?
         };
-        let cause = if **next_pool == *pool.name {
+        let next_pool = next_pool.as_deref().unwrap_or(&pool.name);
+        let cause = if next_pool == pool.name {
             is_in(&self.leaving).then_some(REMOVED)
         } else {
             Some("its listener has another pool")
@@ -205,6 +207,11 @@ impl Cuts {
             .max_by_key(|(own, _)| *own == host)
             .map(|(_, it)| &**it)
     }
+}
+
+/// Returns the pool of a listener's flows. It is `None` for QUIC, whose flows keep their own.
+fn pool_of_flows(listener: &Listener) -> Option<Name> {
+    (!listener.reads_quic()).then(|| listener.pool.as_str().into())
 }
 
 /// Lists the addresses that a pool would lose. A DNS name that is new to it is not looked up, so it

@@ -13,7 +13,7 @@ use super::header::{ConnectionId, Destination, LongHeader, MAX_ID_LEN};
 use crate::balance::{Backend, BackendPermit, PoolState};
 use crate::record::{IdOrigin, QuicRecord};
 
-/// How many IDs of each origin a flow remembers. The oldest is forgotten first.
+/// How many IDs of each origin a flow remembers.
 const MAX_IDS: usize = 8;
 
 /// The IDs of one listener, for all workers. A datagram needs it only if no flow of its sender has
@@ -57,6 +57,8 @@ struct FlowId {
     id: ConnectionId,
     origin: IdOrigin,
     is_in_table: bool,
+    /// How many datagrams have had it since it was learnt.
+    uses: u32,
 }
 
 impl IdTable {
@@ -166,12 +168,16 @@ impl FlowIds {
     }
 
     pub(crate) fn has(&self, destination: &Destination) -> bool {
-        self.ids.iter().rev().any(|known| match destination {
-            Destination::Short(bytes) => {
-                known.origin != IdOrigin::Initial && bytes.starts_with(&known.id)
-            }
-            long => long.id_of_len(known.id.len()) == Some(known.id),
-        })
+        self.position(destination).is_some()
+    }
+
+    /// Counts a datagram's use of its ID. Returns false if the ID is not this flow's.
+    pub(crate) fn count_use(&mut self, destination: &Destination) -> bool {
+        let Some(index) = self.position(destination) else {
+            return false;
+        };
+        self.ids[index].uses = self.ids[index].uses.saturating_add(1);
+        true
     }
 
     /// Learns the backend's ID, if its datagram begins with a long header.
@@ -202,17 +208,35 @@ impl FlowIds {
         if origin == IdOrigin::Client && !is_in_table {
             return;
         }
-        let mut alike = (0..self.ids.len()).filter(|&index| self.ids[index].origin == origin);
-        if let Some(oldest) = alike.next()
-            && alike.count() + 1 >= MAX_IDS
-        {
-            self.table.release(&self.ids.remove(oldest));
+        if let Some(index) = self.next_to_forget(origin) {
+            self.table.release(&self.ids.remove(index));
         }
         self.ids.push(FlowId {
             id,
             origin,
             is_in_table,
+            uses: 0,
         });
+    }
+
+    fn position(&self, destination: &Destination) -> Option<usize> {
+        self.ids.iter().rposition(|known| match destination {
+            Destination::Short(bytes) => {
+                known.origin != IdOrigin::Initial && bytes.starts_with(&known.id)
+            }
+            long => long.id_of_len(known.id.len()) == Some(known.id),
+        })
+    }
+
+    /// Chooses the ID that makes room, if the flow has all that it may of this origin. Anyone can
+    /// forge packets with new IDs. So the oldest unused ID goes first, and the busiest never.
+    fn next_to_forget(&self, origin: IdOrigin) -> Option<usize> {
+        let alike = || (0..self.ids.len()).filter(|&index| self.ids[index].origin == origin);
+        alike().nth(MAX_IDS - 1)?;
+        let uses = |&index: &usize| self.ids[index].uses;
+        let busiest = alike().rev().max_by_key(uses);
+        let others = alike().filter(|&index| Some(index) != busiest);
+        others.min_by_key(|index| uses(index) > 0)
     }
 }
 

@@ -67,7 +67,11 @@ impl Flows {
             let Some(flow) = self.serving(&key) else {
                 continue;
             };
-            if flow.has_id(&destination) {
+            if flow
+                .quic
+                .as_mut()
+                .is_some_and(|ids| ids.count_use(&destination))
+            {
                 return self.deliver(cx, &request, key);
             }
             request.flows |= 1 << index;

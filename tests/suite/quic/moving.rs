@@ -5,7 +5,7 @@ use ringway_tests::quic::Version::{V1, V2};
 use ringway_tests::quic::{hello, short};
 use ringway_tests::*;
 
-use super::{API, Site, WEB, client, connect, pass, random_id, reply};
+use super::{API, Site, WEB, client, config, connect, pass, random_id, reply};
 
 #[apply(both_engines)]
 fn a_known_id_keeps_its_backend_and_takes_no_replies_away(lab: &Lab) {
@@ -52,6 +52,40 @@ fn using_another_clients_id_does_not_redirect_that_client(lab: &Lab) {
     pass(&client(), &short(b"owner's 1"), &site.api[0]);
     pass(&stranger, &short(b"stranger!"), &site.web);
     reply(&site.api[0], flow, b"still the owner's", &owner);
+}
+
+#[apply(one_engine)]
+fn forged_ids_do_not_crowd_out_the_ones_in_use(lab: &Lab) {
+    let site = Site::new();
+    let _ringway = lab.start(site.config(""));
+    let (own, [first, later]) = (client(), [random_id(), random_id()]);
+    connect(&own, WEB, &site.web, &first);
+    for id in [first, first, later, later] {
+        pass(&own, &short(&id), &site.web);
+    }
+    for _ in 0..20 {
+        connect(&own, WEB, &site.web, &random_id());
+        pass(&own, &short(&random_id()), &site.web);
+    }
+    for id in [first, later] {
+        pass(&client(), &short(&id), &site.web);
+    }
+}
+
+#[apply(one_engine)]
+fn a_dry_run_follows_a_flow_into_its_own_pool(lab: &Lab) {
+    let site = Site::new();
+    let ringway = lab.start(site.config(""));
+    connect(&client(), WEB, &site.web, &random_id());
+    let elsewhere = config("", &[site.api[0].addr], site.other.addr);
+    for (config, verdict) in [
+        (site.config("pool = 'other'"), "would cut no connection"),
+        (elsewhere, "its backend is removed"),
+    ] {
+        lab.write("ringway.toml", config);
+        let output = ringway.admin("reload --dry-run").success();
+        assert!(output.contains(verdict), "{output}");
+    }
 }
 
 #[apply(both_engines)]

@@ -168,6 +168,10 @@ fn mistakes_are_named(lab: &Lab) {
         ))
     };
     check("on_silence = 'ssh'").success();
+    // Datagrams go to the fall-back alone.
+    let with_udp = "[listener.a]\nlisten = ['tcp://:1', 'udp://:1']\nto = '127.0.0.1:2'\n\
+        on_silence = 'ssh'\n[pool.ssh]\nbackends = 'unix:/run/ssh'\nsend_proxy = 'v2'";
+    assert_eq!(lab.check(with_udp).stderr, "");
     check("first_bytes = { 'SSH-' = 'ssh', 'ssh-' = 'ssh' }\non_silence = 'off'").success();
     for (keys, words) in [
         (

@@ -49,6 +49,8 @@ impl Ticketer {
         alpn: &[String],
         suites: &[u16],
     ) -> Self {
+        // A key that is first made during a handover would not reach the successor.
+        rotate();
         let chain = Vec::from_iter(chain.iter().map(hex::encode));
         let client_ca = client_ca.map(|(file, is_required)| (hex::encode(file), is_required));
         let parts = serde_json::json!([chain, client_ca, alpn, suites]).to_string();

@@ -21,8 +21,13 @@ pub(super) fn check_listener(listener: &Listener, table: &Table) -> Result<()> {
     refuse_stateful_keys::<Listener>(table)
 }
 
-pub(super) fn check_pool(pool: &mut Pool, table: &Table, users: &[&Listener]) -> Result<()> {
-    check_unix_sockets(pool, table, users)?;
+pub(super) fn check_pool(
+    pool: &mut Pool,
+    table: &Table,
+    users: &[&Listener],
+    has_udp: bool,
+) -> Result<()> {
+    check_unix_sockets(pool, table, users, has_udp)?;
     for user in users.iter().filter(|user| user.mode == Mode::Transparent) {
         check_families(pool, table, user)?;
     }
@@ -42,7 +47,12 @@ pub(super) fn check_pool(pool: &mut Pool, table: &Table, users: &[&Listener]) ->
 }
 
 /// Refuses a Unix socket where packets need an IP address, or TLS needs a name.
-fn check_unix_sockets(pool: &Pool, table: &Table, users: &[&Listener]) -> Result<()> {
+fn check_unix_sockets(
+    pool: &Pool,
+    table: &Table,
+    users: &[&Listener],
+    has_udp: bool,
+) -> Result<()> {
     let mut targets = pool.backends.iter().map(|backend| &backend.address);
     let Some(socket) = targets.find(|target| target.socket_path().is_some()) else {
         return Ok(());
@@ -52,7 +62,7 @@ fn check_unix_sockets(pool: &Pool, table: &Table, users: &[&Listener]) -> Result
             check.kind.protocol() == Some(Protocol::Udp) || check.address.get().is_some();
         is_by_ip && !check.names_port()
     };
-    let cause = if users.iter().any(|user| user.serves(Protocol::Udp)) {
+    let cause = if has_udp {
         "takes no datagrams; give the udp:// addresses a listener and a pool of their own"
     } else if users.iter().any(|user| user.mode != Mode::Proxy) {
         "needs mode = \"proxy\"; tell it the client's address with `send_proxy`"

@@ -100,9 +100,10 @@ pub(super) fn check_pool(
     pool: &Pool,
     table: &Table,
     users: &[&Listener],
+    has_udp: bool,
     warn: &mut dyn FnMut(Error),
 ) -> Result<()> {
-    if pool.tls.is_some() && users.iter().any(|user| user.serves(Protocol::Udp)) {
+    if pool.tls.is_some() && has_udp {
         if !users.iter().any(|user| user.serves(Protocol::Tcp)) {
             return Err(table.error("tls", NO_TCP));
         }

@@ -71,10 +71,9 @@ pub(super) fn build(
         let users = users.remove(name.as_str()).unwrap_or_default();
         layers.pool_defaults.apply(table, &users);
         let users = Vec::from_iter(users.iter().map(|&(listener, _)| listener));
-        let pool = pool(table, &users, settings, &mut |warning| {
+        let pool = pool(name, table, &users, settings, &mut |warning| {
             warnings.push(place(warning))
         });
-        let pool = pool.and_then(|pool| tls::with_starttls(pool, name, table, &users));
         if let Some(pool) = mistakes.note(pool.map_err(place)) {
             desired.pools.insert(name.as_str().into(), pool.into());
         }
@@ -196,6 +195,7 @@ fn check_one_method(desired: &Desired, layers: &Layers) -> Result<()> {
 }
 
 fn pool(
+    name: &str,
     table: &Table,
     users: &[&Listener],
     settings: &Settings,
@@ -206,8 +206,9 @@ fn pool(
         let cause = "names no backend; write one such as 10.0.0.1:80";
         return Err(table.error("backends", cause));
     }
-    modes::check_pool(&mut pool, table, users)?;
-    tls::check_pool(&pool, table, users, warn)?;
+    let has_udp = users.iter().any(|user| user.sends_datagrams_to(name));
+    modes::check_pool(&mut pool, table, users, has_udp)?;
+    tls::check_pool(&pool, table, users, has_udp, warn)?;
     unused::pool(&pool, table, users, settings, warn);
     lint::of_pool(&pool, table, warn);
     let tcp_users = || users.iter().filter(|user| user.serves(Protocol::Tcp));
@@ -217,7 +218,7 @@ fn pool(
     }
     let header_of = |user: &Listener| own_header.unwrap_or(user.send_proxy);
     let leaves_udp_bare =
-        |user: &&&Listener| user.serves(Protocol::Udp) && user.send_proxy_udp.is_none();
+        |user: &&&Listener| user.sends_datagrams_to(name) && user.send_proxy_udp.is_none();
     if tcp_users()
         .filter(leaves_udp_bare)
         .any(|user| header_of(user).is_some())
@@ -227,7 +228,7 @@ fn pool(
         warn(Error::new(table.origin_of("send_proxy"), cause));
     }
     complete_check(&mut pool, table, users)?;
-    Ok(pool)
+    tls::with_starttls(pool, name, table, users)
 }
 
 /// Gives the pool's health check the PROXY header and the port of the pool's traffic, and refuses a

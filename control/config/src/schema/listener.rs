@@ -186,6 +186,11 @@ impl Listener {
         self.quic && !self.sni.0.is_empty() && self.serves(Protocol::Udp)
     }
 
+    pub fn sends_datagrams_to(&self, pool: &str) -> bool {
+        self.pool == pool && self.serves(Protocol::Udp)
+            || self.reads_quic() && self.sni.0.values().any(|it| it == pool)
+    }
+
     /// Lists the keys that are for a protocol which the listener does not serve.
     pub fn keys_lacking(&self, protocol: Protocol) -> Vec<&'static str> {
         let mut keys = Self::keys_of(protocol);
