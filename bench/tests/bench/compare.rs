@@ -63,7 +63,7 @@ fn haproxy_and_nginx_run_under_every_candidate_setting() {
     assert!(names(&results["workloads"][2]["proxies"]).contains(&"haproxy"));
     assert!(!names(&results["workloads"][3]["proxies"]).contains(&"haproxy"));
     for plot in [read("ringway-bench.html"), read("plot.svg")] {
-        assert!(plot.contains("</svg>") && plot.contains("udp-burst"));
+        assert!(plot.contains("</svg>") && plot.contains("UDP, bursts of 16"));
     }
     assert_eq!(
         run_in(folder.path(), "report results.json")
