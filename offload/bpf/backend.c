@@ -50,7 +50,8 @@ enum kind {
     RETURN,
     // The peer takes the packet in any case. This is for later fragments, which have no ports.
     DELIVER,
-    // These have no packet. The programs answer, so a backend counts while its process is away.
+    // These have no packet. The programs answer, so a backend counts while its process is away. In
+    // place of a packet, a probe has the addresses of two of the sender's peers.
     PROBE,
     ANSWER,
 };
@@ -304,6 +305,17 @@ static __always_inline bool read_sender(struct __sk_buff *skb, struct address *s
     return key.tunnel_id == VERSION;
 }
 
+// Notes a peer of a probe's sender as if it had probed too, provided that it is allowed.
+static __always_inline void note_introduction(struct __sk_buff *skb, __u32 index)
+{
+    struct network peer = { .prefix_len = 128 };
+    __u32 offset = ETH_HLEN + index * sizeof(peer.address);
+    __u8 kind = PROBE;
+    if (!bpf_skb_load_bytes(skb, offset, &peer.address, sizeof(peer.address)) &&
+        bpf_map_lookup_elem(&allowed, &peer))
+        bpf_map_update_elem(&heard, &peer.address, &kind, BPF_NOEXIST);
+}
+
 // Sees what arrives on the host's own devices.
 SEC("classifier")
 int from_link(struct __sk_buff *skb)
@@ -345,6 +357,8 @@ int from_peer(struct __sk_buff *skb)
     if (message.kind == PROBE) {
         // An answer says more than a probe, and is not overwritten.
         bpf_map_update_elem(&heard, &sender.address, &message.kind, BPF_NOEXIST);
+        note_introduction(skb, 0);
+        note_introduction(skb, 1);
         return send_to(skb, &sender.address, &message, ANSWER);
     }
     if (message.kind == ANSWER) {

@@ -20,11 +20,10 @@ pub const SLOTS: usize = 256;
 const PROBE: u8 = 4;
 const ANSWER: u8 = 5;
 
-/// A UDP payload that a peer's programs answer: a VXLAN header with the id 1, an Ethernet header
-/// with a `struct message` and the EtherType for experiments, and padding. The kernel would count
-/// an empty frame as dropped.
-pub const PROBE_DATAGRAM: [u8; 24] = [
-    8, 0, 0, 0, 0, 0, 1, 0, 2, PROBE, 0, 0, 0, 0, 2, 0, 0, 0, 0, 0, 0x88, 0xb5, 0, 0,
+/// A VXLAN header with the id 1, and an Ethernet header with a `struct message` and the EtherType for
+/// experiments.
+const PROBE_HEADERS: [u8; 22] = [
+    8, 0, 0, 0, 0, 0, 1, 0, 2, PROBE, 0, 0, 0, 0, 2, 0, 0, 0, 0, 0, 0x88, 0xb5,
 ];
 
 /// A `struct address`: an IPv6 address, or an IPv4 address that is mapped to one.
@@ -64,8 +63,14 @@ pub struct Settings {
 /// What has come from a peer.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Heard {
+    /// It has probed us, or another peer has told us of it.
     Probe,
     Answer,
+}
+
+/// Makes a UDP payload that a peer's programs answer. It tells that peer of two more.
+pub fn probe(introduced: [IpAddr; 2]) -> Vec<u8> {
+    [&PROBE_HEADERS, introduced.map(address).as_flattened()].concat()
 }
 
 /// Loads the programs, with empty maps of their own.

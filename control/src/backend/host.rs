@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io::ErrorKind;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 use std::os::fd::OwnedFd;
 
 use ringway_config::schema::{BackendSettings, Encapsulation};
@@ -127,6 +127,19 @@ impl<'a> Host<'a> {
         Ok(())
     }
 
+    /// Lists the VIPs that a device of someone else's has too, with that device's name.
+    pub(super) fn vips_held_by_others(&self) -> Result<Vec<(IpAddr, String)>, Error> {
+        let links = self.rtnetlink.links()?;
+        let held = self.rtnetlink.addresses()?.into_iter().filter_map(|it| {
+            let vip = self.settings.vips().find(|&vip| vip == it.network.addr())?;
+            let link = links
+                .iter()
+                .find(|link| link.index == it.device && !link.is_ours)?;
+            Some((vip, link.name.clone()))
+        });
+        Ok(held.collect())
+    }
+
     /// Removes everything. The programs go after the VIPs, or the kernel would reset the peers'
     /// connections in between.
     pub(super) fn withdraw(&self) -> Result<(), Error> {
@@ -152,13 +165,19 @@ impl<'a> Host<'a> {
         network: Option<(u32, IpVersion)>,
     ) -> Result<Link, CommandError> {
         let device = self.settings.instance.device(kind);
+        let in_use = || {
+            CommandError::Runtime(format!(
+                "UDP port {port} is in use; stop its owner, or change {port_flag} on every host"
+            ))
+        };
+        // A device with another port is replaced, and its VIPs would be lost if that failed.
+        let old = self.rtnetlink.link(&device)?.and_then(|link| link.vxlan);
+        if network.is_none() && old.is_some_and(|(_, old_port)| old_port != port) {
+            UdpSocket::bind((Ipv4Addr::UNSPECIFIED, port)).map_err(|_| in_use())?;
+        }
         let added = self.rtnetlink.set_vxlan(&device, port, network);
         added.map_err(|error| match &error {
-            Error::System(_, cause) if cause.kind() == ErrorKind::AddrInUse => {
-                CommandError::Runtime(format!(
-                    "UDP port {port} is in use; stop its owner, or change {port_flag} on every host"
-                ))
-            }
+            Error::System(_, cause) if cause.kind() == ErrorKind::AddrInUse => in_use(),
             Error::TunnelTaken(..) => CommandError::Runtime(format!(
                 "another VXLAN device has port {port} and our id; remove it (`ip -d link` lists \
                  it), or change {port_flag} on every host"
@@ -197,7 +216,9 @@ impl<'a> Host<'a> {
             let path = ipv4_key("all", key);
             let value = sysctl::read(&path).unwrap_or_default();
             let is_needed = match key {
-                "rp_filter" => is_on_link && links.iter().any(is_strict),
+                "rp_filter" => {
+                    is_on_link && links.iter().filter(|it| it.name != "lo").any(is_strict)
+                }
                 // These values are stricter than ours.
                 "arp_ignore" if [2, 8].contains(&value) => false,
                 _ => value != wanted,

@@ -10,13 +10,14 @@ mod peers;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, UdpSocket};
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use ipnet::IpNet;
 use ringway_config::keys::Table;
 use ringway_config::schema::{BackendSettings, LogDestination};
 use ringway_host::process::{self, LocalAddresses};
-use ringway_offload::backend::{self, Maps, PROBE_DATAGRAM, Programs, Settings};
+use ringway_offload::backend::{self, Maps, Programs, Settings};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::time::sleep;
 use tracing::{info, warn};
@@ -32,8 +33,9 @@ use crate::{VERSION, log, task};
 /// The time between two probes of a peer. The other times are counted in these rounds, so a pause
 /// of this process counts against no peer.
 const ROUND: Duration = Duration::from_millis(250);
-/// By this round, we and the peers that answer have each other in our maps.
-const READY_ROUND: u64 = 3;
+/// By the first of these rounds, we and the peers that answer have each other in our maps. The
+/// others are waited for until the last.
+const READY_ROUNDS: RangeInclusive<u64> = 3..=24;
 const ROUNDS_PER_REPAIR: u64 = 8;
 /// A lasting fault is logged this seldom.
 const ROUNDS_PER_WARNING: u64 = 240;
@@ -64,6 +66,9 @@ struct Backend<'a> {
     maps: Maps,
     named: NamedPeers,
     peers: Peers,
+    /// A socket for each peer. Probes that wait for a dead host's ARP reply would fill the buffer of
+    /// a shared one.
+    sockets: BTreeMap<IpAddr, UdpSocket>,
     /// What the maps were last given.
     allowed: BTreeSet<IpNet>,
     slots: BTreeMap<u8, IpAddr>,
@@ -97,6 +102,7 @@ impl<'a> Backend<'a> {
             maps,
             named: NamedPeers::follow(&settings.peers),
             peers: Peers::default(),
+            sockets: BTreeMap::new(),
             allowed: BTreeSet::new(),
             slots: BTreeMap::new(),
             mtu: 0,
@@ -108,17 +114,23 @@ impl<'a> Backend<'a> {
             backend.host.abandon();
             return Err(error);
         }
-        if settings.peers.is_empty() && settings.allow_peers.is_empty() {
-            warn!("without --peers, a change of the pool resets the connections that move");
+        if settings.peers.is_empty() {
+            warn!(
+                "without --peers, a change of the pool resets the connections that move, unless another backend names this one"
+            );
+        }
+        for (vip, device) in backend.host.vips_held_by_others()? {
+            warn!(
+                "{vip} is also on {device}; remove it there, or a restart of this command resets the connections that have moved"
+            );
         }
         Ok(backend)
     }
 
     async fn serve(&mut self) {
+        let mut is_ready = false;
         loop {
-            for peer in self.peers.addresses() {
-                probe(peer, self.settings.peer_port);
-            }
+            self.probe();
             sleep(ROUND).await;
             self.round += 1;
             if let Err(error) = self.update_peers() {
@@ -130,9 +142,32 @@ impl<'a> Backend<'a> {
                 self.warn(Fault::Host, &error.to_string());
             }
             self.report_refusals();
-            if self.round == READY_ROUND {
-                info!(version = VERSION, peers = self.slots.len(), "ready");
+            let waits = self.round < *READY_ROUNDS.start()
+                || self.round < *READY_ROUNDS.end()
+                    && (self.peers.is_in_doubt() || self.named.is_pending());
+            if !waits && !std::mem::replace(&mut is_ready, true) {
+                let peers = self.slots.len();
+                let silent = self.peers.addresses().count() - peers;
+                info!(version = VERSION, peers, silent, "ready");
                 notify::ready();
+            }
+        }
+    }
+
+    /// Sends each peer a probe. A failure shows as the peer's silence.
+    fn probe(&mut self) {
+        let mut old = std::mem::take(&mut self.sockets);
+        let introductions = self.peers.introductions();
+        for peer in self.peers.addresses() {
+            let bind = || {
+                let socket = UdpSocket::bind((process::wildcard_of(peer), 0)).ok()?;
+                socket.set_nonblocking(true).ok().map(|()| socket)
+            };
+            if let Some(socket) = old.remove(&peer).or_else(bind) {
+                // A peer ignores an introduction to itself.
+                let datagram = backend::probe(introductions.map(|it| it.unwrap_or(peer)));
+                let _ = socket.send_to(&datagram, (peer, self.settings.peer_port));
+                self.sockets.insert(peer, socket);
             }
         }
     }
@@ -144,7 +179,8 @@ impl<'a> Backend<'a> {
         self.mtu = self.host.mtu_towards(self.peers.addresses())?;
         self.configure()?;
         for refusal in self.host.attach(&self.programs)? {
-            self.warn(Fault::Host, &refusal.to_string());
+            let cause = format!("connections that move to this host may be reset: {refusal}");
+            self.warn(Fault::Host, &cause);
         }
         Ok(self.host.hold_vips()?)
     }
@@ -154,7 +190,9 @@ impl<'a> Backend<'a> {
         let local = LocalAddresses::now();
         let mut named = self.named.addresses();
         named.retain(|&ip| !local.contains(ip));
-        let unplaced = self.peers.advance(&named, self.maps.take_heard());
+        let mut heard = self.maps.take_heard();
+        heard.retain(|&(ip, _)| !local.contains(ip));
+        let unplaced = self.peers.advance(&named, heard);
         if let Some(peer) = unplaced {
             let cause = format!("{peer} is left out: there are {} peers", backend::SLOTS);
             self.warn(Fault::TooManyPeers, &cause);
@@ -185,10 +223,12 @@ impl<'a> Backend<'a> {
     }
 
     fn configure(&mut self) -> Result<(), CommandError> {
+        // A backend that can have no peer leaves every packet as it is.
+        let is_alone = self.settings.peers.is_empty() && self.settings.allow_peers.is_empty();
         let settings = Settings {
             device: self.host.peer_device(),
-            mtu: self.mtu,
-            is_incomplete: self.peers.is_incomplete() || self.named.is_pending(),
+            mtu: if is_alone { u16::MAX.into() } else { self.mtu },
+            is_incomplete: !is_alone && (self.peers.is_incomplete() || self.named.is_pending()),
         };
         self.maps.configure(&settings).map_err(runtime)
     }
@@ -232,15 +272,6 @@ fn load() -> Result<(Programs, Maps), CommandError> {
             "{error}; they need Linux 5.10 or later, no user namespace, and 32 MiB of `ulimit -l`"
         )),
     })
-}
-
-/// Sends a probe. A failure shows as the peer's silence.
-fn probe(peer: IpAddr, port: u16) {
-    // Each probe has its own socket. Those that wait for a dead host's ARP reply would fill the
-    // buffer of a shared one, and keep the others from being sent.
-    if let Ok(socket) = UdpSocket::bind((process::wildcard_of(peer), 0)) {
-        let _ = socket.send_to(&PROBE_DATAGRAM, (peer, port));
-    }
 }
 
 fn runtime(error: impl ToString) -> CommandError {

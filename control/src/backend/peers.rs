@@ -19,6 +19,8 @@ const FORGET_AFTER: u64 = 14_400;
 pub(super) struct Peers {
     all: BTreeMap<IpAddr, Peer>,
     round: u64,
+    /// The peer that has come up last.
+    newest: Option<IpAddr>,
 }
 
 struct Peer {
@@ -45,12 +47,13 @@ impl Peers {
             if let Some(peer) = self.all.get_mut(ip) {
                 if !peer.has_answered || peer.silence > DOWN_AFTER {
                     info!(peer = %ip, "peer is up");
+                    self.newest = Some(*ip);
                 }
                 (peer.silence, peer.has_answered) = (0, true);
             }
         }
         for (ip, _) in self.all.iter().filter(|(_, it)| it.silence == DOWN_AFTER) {
-            warn!(peer = %ip, "peer does not answer; it must run `ringway backend`, and allow us");
+            warn!(peer = %ip, "peer does not answer; it must run `ringway backend` and allow us, and both firewalls must admit UDP to --peer-port");
         }
         self.all
             .retain(|ip, peer| peer.silence < FORGET_AFTER || named.contains(ip));
@@ -70,10 +73,23 @@ impl Peers {
         answering.map(|(&ip, peer)| (peer.slot, ip)).collect()
     }
 
+    /// Chooses the peers that this round's probes tell of: the newest, and each of the others in turn.
+    pub(super) fn introductions(&self) -> [Option<IpAddr>; 2] {
+        let answering = Vec::from_iter(self.answering().into_values());
+        let newest = self.newest.filter(|ip| answering.contains(ip));
+        let turn = (self.round as usize).checked_rem(answering.len());
+        [newest, turn.map(|turn| answering[turn])]
+    }
+
+    /// Whether some peer neither answers nor has been given up.
+    pub(super) fn is_in_doubt(&self) -> bool {
+        let mut all = self.all.values();
+        all.any(|peer| !peer.is_answering() && peer.silence < DOWN_AFTER)
+    }
+
     /// Whether a backend that is not among the [answering](Self::answering) may have connections.
     pub(super) fn is_incomplete(&self) -> bool {
-        let is_in_doubt = |peer: &Peer| !peer.is_answering() && peer.silence < DOWN_AFTER;
-        self.round < DOWN_AFTER || self.all.values().any(is_in_doubt)
+        self.round < DOWN_AFTER || self.is_in_doubt()
     }
 
     /// Gives a peer a slot unless it has one. Returns false if there is none to give.

@@ -19,7 +19,8 @@ const MAX_ENTRIES: usize = 256;
 
 keys! {
     struct BackendSettings {
-        /// The addresses of the direct_return listeners, which this host is to hold
+        /// The addresses of the direct_return listeners, which this host is to hold, with commas between
+        /// them; at least one is needed
         vip("IP..."): Vec<ScopedIp> = "off" => off_or_list(vip),
         /// The pool's backends that run this command, by address or DNS name; it may include this host
         peers("HOST..."): Vec<Target> = "off" => off_or_list(peer),
@@ -93,9 +94,17 @@ fn off_or_list<T>(item: fn(&Value) -> Result<T>) -> impl Fn(&Value) -> Result<Ve
 }
 
 fn vip(value: &Value) -> Result<ScopedIp> {
+    if value.text()?.parse::<IpNet>().is_ok() {
+        return Err(value.invalid("has a prefix length; write the address alone"));
+    }
     let vip = parse::ip(value)?;
     let ip = vip.ip();
-    if vip.has_zone() || ip.is_unspecified() || ip.is_loopback() || ip.is_multicast() {
+    let is_of_link = match ip {
+        IpAddr::V4(ip) => ip.is_broadcast(),
+        IpAddr::V6(ip) => ip.is_unicast_link_local(),
+    };
+    if vip.has_zone() || is_of_link || ip.is_unspecified() || ip.is_loopback() || ip.is_multicast()
+    {
         return Err(value.invalid("cannot be a VIP; name the address that clients connect to"));
     }
     Ok(vip)
@@ -105,7 +114,8 @@ fn peer(value: &Value) -> Result<Target> {
     if value.text()?.parse::<IpNet>().is_ok() {
         return Err(value.invalid("is a network; give it to --allow-peers, and name hosts here"));
     }
-    let peer = Target::parse(value)?;
+    let peer = Target::parse(value);
+    let peer = peer.map_err(|_| value.invalid("is neither an IP address nor a DNS name"))?;
     if !peer.lacks_port() || peer.has_zone() {
         return Err(value.invalid("is not a plain address or DNS name; write no port or zone"));
     }

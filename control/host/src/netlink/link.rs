@@ -31,7 +31,7 @@ pub struct Link {
     /// The free text that `ip link` shows as the alias.
     pub alias: String,
     /// The VNI and UDP port of a VXLAN device.
-    vxlan: Option<(u32, u16)>,
+    pub vxlan: Option<(u32, u16)>,
 }
 
 /// The kinds of device that we tell apart.

@@ -91,7 +91,9 @@ impl Rtnetlink {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
                 match self.0.request(libc::RTM_GETQDISC, 0, &message) {
                     Ok(_) => Ok(false),
-                    Err(_) => Err(io::Error::other("its `ingress` qdisc has no egress hook")),
+                    Err(_) => Err(io::Error::other(
+                        "its `ingress` qdisc has no egress hook; replace it with `clsact`",
+                    )),
                 }
             }
             replies => replies.map(|_| true),

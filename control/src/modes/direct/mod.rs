@@ -354,7 +354,7 @@ impl DsrSync {
                 (Some(Err(_)), Ok(_)) => info!(%backend, "direct return reaches it again"),
                 (None, Ok(_)) if *encapsulation == Encapsulation::Vxlan => {
                     let mac = tunnel_mac(*backend);
-                    info!(%backend, %mac, "without `ringway backend`, its VXLAN device must have this address");
+                    info!(%backend, %mac, "it needs `ringway backend --encapsulation vxlan`, or a VXLAN device with this address");
                 }
                 (_, Ok(_)) => {}
             }

@@ -74,7 +74,17 @@ fn its_host_state_is_repaired_adopted_and_removed(lab: &Lab) {
     eventually("the VIP is back", || has("192.0.2.1 dev rwp-backend"));
     backend.kill();
 
+    // A start that fails leaves what the killed process had.
+    let taken = std::net::UdpSocket::bind("0.0.0.0:7300").unwrap();
+    let refused = lab.ringway("backend --vip 192.0.2.1 --peer-port 7300");
+    refused.finish().failure(1, &["7300 is in use"]);
+    assert!(has("192.0.2.1 dev rwp-backend"));
+    drop(taken);
+
+    host.ip("address add 192.0.2.2/32 dev lo");
     backend = start("--vip 192.0.2.2");
+    backend.expect_log(&["WARN", "192.0.2.2 is also on lo"]);
+    host.ip("address del 192.0.2.2/32 dev lo");
     assert!(has("192.0.2.2") && has("rp_filter:2"));
     assert!(!has("192.0.2.1") && !has("2001:db8::1") && !has("rw4"));
     backend.signal(Signal::HUP);
@@ -105,13 +115,13 @@ fn only_a_named_or_allowed_host_is_answered(lab: &Lab) {
         on.enter(|| command.args(&format!("--peers {peers}")).spawn())
     };
     let backend = start(host, &"pool.test");
-    backend.expect_log(&["ready"]);
+    backend.expect_log(&["set a sysctl"]);
     let welcome = start(&named, &to_named.near[0]);
     let refused = start(&stranger, &to_stranger.near[0]);
     welcome.expect_log(&["peer is up"]);
     backend.expect_log(&["peer is up", &to_named.far[0].to_string()]);
     backend.expect_log(&["WARN", &to_stranger.far[0].to_string(), "--allow-peers"]);
-    refused.expect_log(&["ready", "peers=0"]);
+    refused.expect_log(&["ready", "peers=0", "silent=1"]);
     assert_eq!(stranger.counter("UdpInDatagrams"), 0);
 }
 
@@ -124,6 +134,7 @@ fn what_it_lacks_or_cannot_do_is_named(lab: &Lab) {
     for (flags, way_out) in [
         ("--peers 10.0.0.0/24", "--allow-peers"),
         ("--peers 10.0.0.1:80", "no port"),
+        ("--peers 10.0.0.300", "neither"),
         ("--peers 192.0.2.1", "own address"),
         ("--vxlan-id 7", "--encapsulation vxlan"),
         ("--encapsulation vxlan --peer-port 4789", "choose another"),

@@ -125,6 +125,23 @@ fn a_moved_connection_carries_full_segments_and_hears_of_a_narrow_path(lab: &Lab
 }
 
 #[apply(one_engine)]
+fn backends_that_name_only_a_third_find_each_other(lab: &Lab) {
+    let site = Site::bare(lab, 3);
+    let all = peers(&site, 0);
+    let allowed = Vec::from_iter(all.iter().map(IpAddr::to_string)).join(",");
+    let flags = format!("--allow-peers {allowed}");
+    let backends = Vec::from_iter(site.backends.iter().map(|node| {
+        let command = Site::backend_command(lab, &all[..1]).args(&flags);
+        node.host.enter(|| command.start())
+    }));
+    let ringway = lab.start(only(&site, 1));
+    let conns = open_many(&site, 2);
+    backends[2].expect_log(&["peer is up", &all[1].to_string()]);
+    ringway.reload(only(&site, 2));
+    ping_all(&conns);
+}
+
+#[apply(one_engine)]
 fn the_fragments_of_a_segment_follow_the_first(lab: &Lab) {
     let site = Site::bare(lab, 3);
     let _backends = site.start_backends(lab, &peers(&site, 0), "");
