@@ -182,7 +182,8 @@ fn no_line_is_lost_to_rotation_or_exit(lab: &Lab) {
     visit();
     fs::rename(lab.path(FILE), lab.path("rotated")).unwrap();
     ringway.signal(Signal::HUP);
-    eventually("the log is reopened", || lab.path(FILE).exists());
+    // The new file exists a moment before the reload puts it to use.
+    ringway.expect_log(&["reloaded"]);
     visit();
 
     let lingering = Conn::open(FRONT);

@@ -172,7 +172,7 @@ impl Sources {
             .map_or_else(|| Settings::parse(&Table::default()), Ok)?;
         let desired = mistakes.note(validate::build(&mut layers, &assumed, &mut warnings));
         if let Some(settings) = settings.as_ref().filter(|_| report.is_some()) {
-            mistakes.note(preflight::check_folders(settings, &layers.settings));
+            mistakes.note(preflight::check_logs(settings, &layers.settings));
         }
         let (settings, desired) = mistakes.or(settings.zip(desired))?;
         let service_defaults = settings.kubernetes.map(|_| Defaults::new(&self.overrides));

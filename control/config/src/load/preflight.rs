@@ -65,31 +65,21 @@ impl Config {
     }
 }
 
-/// Checks that the logs and the state file have a folder to be created in.
-pub(super) fn check_folders(settings: &Settings, explicit: &Table) -> Result<()> {
+/// Checks that each log file has a folder to be created in.
+pub(super) fn check_logs(settings: &Settings, explicit: &Table) -> Result<()> {
     // A permission error is ignored, since `ringway run` may be started by another user.
     let is_missing = |folder: &&Path| match folder.metadata() {
         Ok(found) => !found.is_dir(),
         Err(error) => error.kind() != std::io::ErrorKind::PermissionDenied,
     };
     let mut mistakes = Mistakes::default();
-    let logs = settings
-        .logs()
-        .filter_map(|(key, destination)| match destination {
-            LogDestination::File(path) => Some((key, path)),
-            _ => None,
-        });
-    // The folder of `auto` is the service manager's to make.
-    let state_file = settings.state_file.as_ref();
-    let state_file = state_file.filter(|_| {
-        explicit
-            .get("state_file")
-            .is_some_and(|it| !it.is(&["auto"]))
-    });
-    for (key, path) in logs.chain(state_file.map(|path| ("state_file", path))) {
+    for (key, destination) in settings.logs() {
+        let LogDestination::File(path) = destination else {
+            continue;
+        };
         let folder = path.parent().filter(|folder| *folder != Path::new(""));
         let cause = match folder.filter(is_missing) {
-            Some(folder) if key != "state_file" && folder.to_string_lossy().contains(':') => {
+            Some(folder) if folder.to_string_lossy().contains(':') => {
                 "is read as a file's path; write syslog:///dev/log or syslog://HOST:PORT".to_owned()
             }
             Some(folder) => format!("there is no folder {}; create it", folder.display()),
