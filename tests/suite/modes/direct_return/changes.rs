@@ -6,7 +6,7 @@ use super::*;
 
 const VXLAN: &str = "encapsulation = \"vxlan\"";
 /// Matches what peers send each other, apart from probes and their answers.
-const OFFERS: &str = "udp dport 7248 udp length > 40";
+const OFFERS: &str = "udp dport 7248 udp length > 62";
 
 fn open_many(site: &Site, count: usize) -> Vec<(Conn, usize)> {
     (0..count).map(|n| site.open(n % 2)).collect()
