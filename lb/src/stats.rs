@@ -264,8 +264,8 @@ pub struct ListenerTraffic {
 /// One `T` for each worker, made when that worker first needs it.
 pub struct PerWorker<T> {
     workers: Box<[OnceLock<Arc<T>>]>,
-    /// The counters of DSR: one `T` for each queue of the TUN device, and a last one for the
-    /// nftables fast path.
+    /// The counters of DSR: one `T` for each thread that reads the TUN device, and a last one for
+    /// the nftables fast path.
     direct: OnceLock<Box<[T]>>,
     /// What earlier processes have counted.
     inherited: OnceLock<Box<T>>,
@@ -358,13 +358,13 @@ impl<T: Default> PerWorker<T> {
         self.workers[worker].get_or_init(Arc::default)
     }
 
-    pub(crate) fn of_queue(&self, queue: usize) -> &T {
+    pub(crate) fn of_direct(&self, thread: usize) -> &T {
         let shards = || (0..=self.workers.len()).map(|_| T::default()).collect();
-        &self.direct.get_or_init(shards)[queue]
+        &self.direct.get_or_init(shards)[thread]
     }
 
     fn of_fast_path(&self) -> &T {
-        self.of_queue(self.workers.len())
+        self.of_direct(self.workers.len())
     }
 
     fn new(workers: usize) -> Self {

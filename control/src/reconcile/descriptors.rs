@@ -32,7 +32,7 @@ impl Reconciler {
         let for_sockets = self.ports.descriptors + self.tproxy.descriptors() + self.reserved;
         // Each DSR queue has two descriptors, and the thread that manages them needs a few.
         let direct = self.context.modes.direct.running();
-        let for_direct = direct.map_or(0, |direct| 2 * direct.forwarder.queues().len() + 8);
+        let for_direct = direct.map_or(0, |direct| 2 * direct.forwarder.descriptors().len() + 8);
         budget(self.context.workers, for_direct + for_probes + for_sockets)
     }
 }

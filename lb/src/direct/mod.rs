@@ -1,8 +1,8 @@
 //! Direct server return (DSR): reads packets from a TUN device, and sends them to a backend's
 //! Ethernet address.
 //!
-//! No state is kept for a flow, so every balancer with the same [`VipTable`] chooses alike. Each
-//! queue of the device has a thread that reads and sends, since io_uring gains nothing here.
+//! No state is kept for a flow, so every balancer with the same [`VipTable`] chooses alike. Plain
+//! threads read the device's queues and send, since io_uring gains nothing here.
 
 mod packet;
 mod sys;
@@ -15,6 +15,7 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Once};
+use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
@@ -36,7 +37,7 @@ pub struct Forwarder(Arc<Shared>);
 
 #[derive(Default)]
 #[repr(align(64))]
-pub struct QueueStats {
+pub struct ThreadStats {
     pub forwarded: LocalCounter,
     pub unmatched: [LocalCounter; UnmatchedPacket::COUNT],
 }
@@ -45,7 +46,9 @@ struct Shared {
     table: Mutex<Arc<VipTable>>,
     version: AtomicU64,
     published: Once,
-    queues: Box<[QueueStats]>,
+    /// The counters of each thread.
+    stats: Box<[ThreadStats]>,
+    threads: Mutex<Vec<JoinHandle<()>>>,
     /// The current TUN device, or `None` once stopped.
     device: Mutex<Option<Arc<Device>>>,
 }
@@ -62,21 +65,24 @@ struct Device {
 impl Forwarder {
     /// Makes the device, which is down, with a queue for each worker; or reads the `inherited`
     /// queues of another process's device. Needs CAP_NET_ADMIN and CAP_NET_RAW.
-    pub fn start(device: &str, workers: usize, mut inherited: Vec<OwnedFd>) -> io::Result<Self> {
+    pub fn start(device: &str, workers: usize, inherited: Vec<OwnedFd>) -> io::Result<Self> {
         /// The kernel's limit on the queues of a TUN device.
         const MAX_QUEUES: usize = 256;
-        inherited.truncate(workers);
         let tuns = if inherited.is_empty() {
             open_queues(device, workers.min(MAX_QUEUES))?
         } else {
             inherited
         };
+        // We keep every inherited queue, even with fewer workers, because the kernel drops the
+        // packets of a queue that is closed.
+        let threads = 0..tuns.len().min(workers);
         let forwarder = Self(Arc::new(Shared {
             published: Once::new(),
             device: Mutex::default(),
             table: Mutex::default(),
             version: AtomicU64::new(0),
-            queues: tuns.iter().map(|_| QueueStats::default()).collect(),
+            stats: threads.map(|_| ThreadStats::default()).collect(),
+            threads: Mutex::default(),
         }));
         let attached = forwarder.attach(tuns);
         if attached.is_err() {
@@ -90,7 +96,7 @@ impl Forwarder {
     pub fn remake(&self, device: &str) -> io::Result<()> {
         if let Some(current) = &mut *self.0.device.lock() {
             current.detach();
-            *current = self.attach(open_queues(device, self.0.queues.len())?)?;
+            *current = self.attach(open_queues(device, self.0.stats.len())?)?;
         }
         Ok(())
     }
@@ -113,23 +119,26 @@ impl Forwarder {
         device.map_or_else(Vec::new, |device| device.queues.clone())
     }
 
-    /// Ends the threads, and releases the device.
+    /// Releases the device, and waits until each thread has sent the packet that it had read.
     pub fn stop(&self) {
         if let Some(device) = self.0.device.lock().take() {
             device.detach();
         }
         self.0.published.call_once(|| ());
+        for thread in self.0.threads.lock().drain(..) {
+            let _ = thread.join();
+        }
     }
 
     pub fn is_stopped(&self) -> bool {
         self.0.device.lock().is_none()
     }
 
-    pub fn queues(&self) -> &[QueueStats] {
-        &self.0.queues
+    pub fn stats(&self) -> &[ThreadStats] {
+        &self.0.stats
     }
 
-    /// Starts a thread for each queue.
+    /// Starts the threads that read these queues.
     fn attach(&self, tuns: Vec<OwnedFd>) -> io::Result<Arc<Device>> {
         let device = Arc::new(Device {
             queues: tuns.into_iter().map(Arc::new).collect(),
@@ -143,11 +152,10 @@ impl Forwarder {
             let thread = std::thread::Builder::new().name(format!("packets-{index}"));
             thread.spawn(move || serve(&shared, &device, index, &sender))
         };
-        for index in 0..device.queues.len() {
-            if let Err(error) = start(index) {
-                device.detach();
-                return Err(error);
-            }
+        let mut threads = self.0.threads.lock();
+        threads.retain(|thread| !thread.is_finished());
+        for index in 0..self.0.stats.len() {
+            threads.push(start(index).inspect_err(|_| device.detach())?);
         }
         Ok(device)
     }
@@ -165,27 +173,36 @@ fn open_queues(device: &str, count: usize) -> io::Result<Vec<OwnedFd>> {
     (0..count).map(open).collect()
 }
 
-fn serve(shared: &Shared, device: &Device, queue: usize, sender: &OwnedFd) {
-    let tun = &*device.queues[queue];
+/// Forwards from one thread's share of the queues, a packet from each in turn.
+fn serve(shared: &Shared, device: &Device, thread: usize, sender: &OwnedFd) {
+    let tuns = device.queues[thread..].iter().step_by(shared.stats.len());
+    let watched = tuns.clone().map(Arc::as_ref).chain([&device.wake]);
+    let mut watched = Vec::from_iter(watched.map(|fd| PollFd::new(fd, PollFlags::IN)));
+    let mut empty_in_a_row = 0;
     let mut buffer = vec![0; ETHERNET_LEN + OFFLOAD_LEN + MAX_PACKET_LEN];
     let mut version = 0;
     let mut table = Arc::<VipTable>::default();
     let mut fragments = Fragments::default();
-    let stats = &shared.queues[queue];
+    let stats = &shared.stats[thread];
     shared.published.wait();
-    while !device.is_detached.load(Acquire) {
+    let turns = tuns.clone().cycle();
+    for tun in turns.take_while(|_| !device.is_detached.load(Acquire)) {
         // Leave room for the Ethernet header, so that the packet need not move.
         let frame = match rustix::io::read(tun, &mut buffer[ETHERNET_LEN..]) {
             Ok(len) if len > OFFLOAD_LEN => &mut buffer[..ETHERNET_LEN + len],
             // Someone has deleted the device.
             Err(Errno::BADFD | Errno::FAULT) => return device.detach(),
             Err(Errno::AGAIN) => {
-                let mut either = [tun, &device.wake].map(|fd| PollFd::new(fd, PollFlags::IN));
-                let _ = poll(&mut either, None);
+                empty_in_a_row += 1;
+                if empty_in_a_row == tuns.len() {
+                    empty_in_a_row = 0;
+                    let _ = poll(&mut watched, None);
+                }
                 continue;
             }
             _ => continue,
         };
+        empty_in_a_row = 0;
         let latest = shared.version.load(Acquire);
         if std::mem::replace(&mut version, latest) != latest {
             table = shared.table.lock().clone();
@@ -201,12 +218,12 @@ fn serve(shared: &Shared, device: &Device, queue: usize, sender: &OwnedFd) {
             Lookup::Found(service, target) => (service, target),
         };
         let sent = outcome.and_then(|target| send(sender, frame, &target).map(|()| target.backend));
-        let traffic = service.listener.state.stats.traffic.of_queue(queue);
+        let traffic = service.listener.state.stats.traffic.of_direct(thread);
         match sent {
             Ok(DsrBackend { backend, .. }) => {
                 stats.forwarded.add(1);
                 traffic.forwarded.add_packets(1, len);
-                backend.stats.traffic.of_queue(queue).add_packets(1, len);
+                backend.stats.traffic.of_direct(thread).add_packets(1, len);
             }
             Err(cause) => traffic.drops[cause].add(1),
         }

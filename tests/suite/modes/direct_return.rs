@@ -416,3 +416,29 @@ fn takeovers_lose_no_packet_on_either_path(lab: &Lab) {
     ringway.finish().success();
     assert_eq!(host_state(lab.host()), before);
 }
+
+#[apply(one_engine)]
+fn a_successor_with_fewer_workers_reads_every_queue_of_the_device(lab: &Lab) {
+    let site = Site::new(lab, 1);
+    let config = site.config(site.on_link(), "", "");
+    let mut ringway = lab.start(format!("fast_path = false\n{config}"));
+    // So many flows reach every queue, and fit in any one.
+    let flows = Vec::from_iter((0..64).map(|_| site.udp_client(0)));
+    let ask_all = || {
+        flows.iter().for_each(|udp| udp.send(front(0, 80), "who?"));
+        flows.iter().for_each(|udp| _ = udp.expect("0"));
+    };
+    flows[0].ask(front(0, 80));
+
+    for workers in [1, 2, 1] {
+        let new = lab.successor().workers(workers).spawn();
+        while ringway.is_running() {
+            ask_all();
+        }
+        ringway.finish().success();
+        ringway = new;
+        ask_all();
+        let devices = lab.host().ip("-details link show type tun");
+        assert!(devices.contains("numqueues 2 "), "{devices}");
+    }
+}

@@ -131,15 +131,15 @@ pub(super) fn write_direct_return(out: &mut Families<'_>, process: &ProcessState
     let Some(direct) = process.modes.direct.running() else {
         return Ok(());
     };
-    let queues = || direct.forwarder.queues().iter();
-    let through_tun = queues().map(|queue| queue.forwarded.get()).sum();
+    let threads = || direct.forwarder.stats().iter();
+    let through_tun = threads().map(|thread| thread.forwarded.get()).sum();
     let mut family = out.family("direct_packets_total", "Packets forwarded by direct return")?;
     family.add(&[("path", "fast")], direct.fast_packets.load(Relaxed))?;
     family.add(&[("path", "tun")], through_tun)?;
     let help = "Packets for a direct-return address that belong to no listener";
     let mut family = out.family("direct_packets_dropped_total", help)?;
     for cause in UnmatchedPacket::ALL {
-        let count = queues().map(|queue| queue.unmatched[cause].get()).sum();
+        let count = threads().map(|thread| thread.unmatched[cause].get()).sum();
         family.add_nonzero(&[("cause", cause.label())], count)?;
     }
     Ok(())
