@@ -173,9 +173,10 @@ impl<'a> ControlPlane<'a> {
         self.create("/api/v1/nodes", &node);
     }
 
-    /// The Warning Events of a Service in the default namespace, each as `Reason: message`.
+    /// Ringway's Warning Events on a Service in the default namespace, each as `Reason: message`.
+    /// Other sources are left out, since a busy API server warns of some new Services by itself.
     pub fn warnings(&self, service: &str) -> Vec<String> {
-        let selector = format!("type=Warning,involvedObject.name={service}");
+        let selector = format!("type=Warning,source=ringway,involvedObject.name={service}");
         let events = self.get(&format!(
             "/api/v1/namespaces/default/events?fieldSelector={selector}"
         ));
