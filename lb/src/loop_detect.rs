@@ -1,7 +1,7 @@
 //! Detects traffic that loops back to our own listeners. No check of the configuration can rule
 //! that out, since names resolve anew and VIPs move.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use dashmap::DashMap;
@@ -20,7 +20,9 @@ pub(crate) struct LoopTable(DashMap<LocalSocket, u8, foldhash::fast::RandomState
 #[derive(Clone, Copy, Eq, Hash, PartialEq)]
 pub(crate) struct LocalSocket {
     pub(crate) protocol: Protocol,
-    pub(crate) from: SocketAddr,
+    // These two take less room than a `SocketAddr`, and each such session stores them twice.
+    from_ip: IpAddr,
+    from_port: u16,
     pub(crate) to_port: u16,
 }
 
@@ -28,6 +30,17 @@ pub(crate) struct LocalSocket {
 pub(crate) struct LoopGuard {
     loop_table: Arc<LoopTable>,
     socket: LocalSocket,
+}
+
+impl LocalSocket {
+    pub(crate) fn new(protocol: Protocol, from: SocketAddr, to_port: u16) -> Self {
+        Self {
+            protocol,
+            from_ip: from.ip(),
+            from_port: from.port(),
+            to_port,
+        }
+    }
 }
 
 impl LoopTable {

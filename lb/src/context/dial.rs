@@ -180,11 +180,7 @@ impl<I: Io> Context<I> {
         if hops > MAX_HOPS {
             return Err(BackendError::Loop);
         }
-        let departure = LocalSocket {
-            from,
-            to_port: target.port(),
-            ..arrival
-        };
+        let departure = LocalSocket::new(arrival.protocol, from, target.port());
         permit.loop_guard = Some(self.shared.loop_table.register(departure, hops));
         Ok(())
     }

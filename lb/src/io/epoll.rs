@@ -39,13 +39,14 @@ pub(crate) struct Epoll {
     next_serial: u32,
 }
 
+/// The state of one socket. It is kept small, since each idle connection has two.
 #[derive(Default)]
 struct Socket {
     /// Distinguishes this socket's events from late events of a closed socket that had the same
     /// descriptor number.
     serial: u32,
-    /// The registered events. It is empty while the socket is not registered.
-    interest: EventFlags,
+    /// What the socket is registered for, if it is.
+    interest: Option<Interest>,
     /// Whether the socket may have data. Edge-triggered epoll reports that only once, so the flag
     /// stays set until a read drains the socket.
     readable: bool,
@@ -53,6 +54,29 @@ struct Socket {
     read_until_empty: bool,
     reader: Option<Token>,
     writer: Option<Token>,
+}
+
+/// The sets of events that a socket can be registered for.
+#[derive(Clone, Copy, Eq, PartialEq)]
+enum Interest {
+    Accept,
+    /// Other workers accept from the listener too.
+    AcceptShared,
+    Read,
+    ReadOnce,
+    ReadAndWrite,
+}
+
+impl Interest {
+    fn flags(self) -> EventFlags {
+        match self {
+            Self::Accept => EventFlags::IN,
+            Self::AcceptShared => EventFlags::IN | EventFlags::EXCLUSIVE,
+            Self::Read => READING,
+            Self::ReadOnce => READING | EventFlags::ONESHOT,
+            Self::ReadAndWrite => READING | EventFlags::OUT,
+        }
+    }
 }
 
 impl Epoll {
@@ -83,14 +107,14 @@ impl Epoll {
 
     /// Adds or modifies a registration, which also makes the kernel report whatever is ready now.
     /// If the kernel is out of memory, the operation fails and its caller tries again.
-    fn register(&mut self, token: Token, fd: Fd, interest: EventFlags) {
+    fn register(&mut self, token: Token, fd: Fd, interest: Interest) {
         let socket = self.socket(fd);
         let data = EventData::new_u64(u64::from(socket.serial) << 32 | fd.0 as u64);
-        let before = mem::replace(&mut socket.interest, interest);
-        let result = if before.is_empty() {
-            epoll::add(&self.epoll, fd, data, interest)
+        let before = socket.interest.replace(interest);
+        let result = if before.is_none() {
+            epoll::add(&self.epoll, fd, data, interest.flags())
         } else {
-            epoll::modify(&self.epoll, fd, data, interest)
+            epoll::modify(&self.epoll, fd, data, interest.flags())
         };
         if result.is_err() {
             self.socket(fd).interest = before;
@@ -129,7 +153,7 @@ impl Epoll {
         let Some(socket) = self.sockets.get_mut(&fd).filter(|s| s.serial == serial) else {
             return;
         };
-        if !socket.interest.contains(EventFlags::ET) {
+        if let None | Some(Interest::Accept | Interest::AcceptShared) = socket.interest {
             return self.accept_waiting(fd);
         }
         let failed = flags.intersects(EventFlags::ERR | EventFlags::HUP);
@@ -150,10 +174,9 @@ impl Epoll {
         // Remove a paused listener, which must not wake us. Remove and add a shared one, which
         // moves us to the back of its wait queue. Otherwise the kernel would wake the same worker
         // every time.
-        if socket.reader.is_none() || socket.interest.contains(EventFlags::EXCLUSIVE) {
+        if socket.reader.is_none() || socket.interest == Some(Interest::AcceptShared) {
             let _ = epoll::delete(&self.epoll, fd);
-            let interest = mem::take(&mut socket.interest);
-            if let Some(token) = socket.reader {
+            if let (Some(interest), Some(token)) = (socket.interest.take(), socket.reader) {
                 self.register(token, fd, interest);
             }
         }
@@ -256,9 +279,12 @@ impl Io for Epoll {
     fn accept(&mut self, token: Token, listener: Fd, shared: bool) {
         let socket = self.socket(listener);
         socket.reader = Some(token);
-        if socket.interest.is_empty() {
-            let mut interest = EventFlags::IN;
-            interest.set(EventFlags::EXCLUSIVE, shared);
+        if socket.interest.is_none() {
+            let interest = if shared {
+                Interest::AcceptShared
+            } else {
+                Interest::Accept
+            };
             self.register(token, listener, interest);
         }
     }
@@ -266,9 +292,9 @@ impl Io for Epoll {
     fn receive(&mut self, token: Token, fd: Fd) {
         let socket = self.socket(fd);
         socket.reader = Some(token);
-        if socket.interest.is_empty() || socket.interest.contains(EventFlags::ONESHOT) {
+        if let None | Some(Interest::ReadOnce) = socket.interest {
             socket.readable = false;
-            self.register(token, fd, READING);
+            self.register(token, fd, Interest::Read);
         } else if socket.readable {
             self.due.push(fd);
         }
@@ -294,11 +320,10 @@ impl Io for Epoll {
             socket.reader = Some(token);
             socket.readable = false;
         }
-        let mut interest = READING;
         // A splice may leave its socket unread for long, and each arrival would wake us meanwhile.
-        interest |= match socket.writer {
-            Some(_) => EventFlags::OUT,
-            None => EventFlags::ONESHOT,
+        let interest = match socket.writer {
+            Some(_) => Interest::ReadAndWrite,
+            None => Interest::ReadOnce,
         };
         self.register(token, fd, interest);
     }

@@ -3,8 +3,9 @@
 use crate::side::Side;
 
 /// Names an operation in flight. A slot is not reused while any of its operations is in flight, so
-/// no generation is needed.
+/// no generation is needed. It has no padding, because the epoll engine keeps two for each socket.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+#[repr(Rust, packed(2))]
 pub(crate) struct Token {
     pub(crate) op: Op,
     /// Distinguishes operations of the same kind on one slot, such as those on a connection's two

@@ -224,7 +224,7 @@ impl Io for SimIo {
             if let (Op::Connect, Some(fd), false) =
                 (operation.token.op, operation.fd, operation.submitted)
             {
-                kernel.stream(fd).partner = Some(self.clients[&operation.token.slot]);
+                kernel.stream(fd).partner = Some(self.clients[&{ operation.token.slot }]);
             }
             operation.submitted = true;
             while kernel.rng.u8(..4) > 0

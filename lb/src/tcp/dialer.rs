@@ -143,11 +143,7 @@ impl Dialer {
             return Ok(());
         }
         self.local_port = request.local.port();
-        let arrival = LocalSocket {
-            protocol: Protocol::Tcp,
-            from: request.peer,
-            to_port: request.local.port(),
-        };
+        let arrival = LocalSocket::new(Protocol::Tcp, request.peer, request.local.port());
         let mut passed_over = self.tried.clone();
         while self.tried.len() <= self.pool.settings.retries as usize {
             let mut permit = match self.pick(cx, request, &passed_over) {

@@ -413,11 +413,7 @@ fn connect<I: Io>(
     if target == key.local && path.raw_reply.is_none() {
         return Err(DialError::Backend(BackendError::Loop));
     }
-    let arrival = LocalSocket {
-        protocol: Protocol::Udp,
-        from: key.peer,
-        to_port: key.local.port(),
-    };
+    let arrival = LocalSocket::new(Protocol::Udp, key.peer, key.local.port());
     cx.dial(
         arrival,
         key.addresses().source,
