@@ -70,6 +70,13 @@ impl Views {
         let listeners = self.listeners.values().cloned().collect();
         (listeners, self.pools.values().cloned().collect())
     }
+
+    /// Does as [`list`](Self::list), and adds the listener of the TPROXY sockets.
+    pub(crate) fn list_with_tproxy(&self) -> (Vec<Arc<ListenerView>>, Vec<Arc<PoolView>>) {
+        let (mut listeners, pools) = self.list();
+        listeners.extend(self.tproxy.clone());
+        (listeners, pools)
+    }
 }
 
 impl PoolView {

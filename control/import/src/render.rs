@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use ringway_config::keys::show;
 use ringway_config::text::printable;
 
 use crate::plan::{Address, Listener, Names, Plan, Table};
 use crate::report::Note;
-use crate::value::{self, Entry, Keys, Scope, Value};
+use crate::value::{Entry, Keys, Scope, Value};
 
 /// A longer list or table is written with an item on each line.
 const MAX_WIDTH: usize = 100;
@@ -57,7 +58,7 @@ fn pair(key: &str, value: &Value) -> String {
             format!("{key} = [\n{items}]\n")
         }
         Value::Table(pairs) if is_long => {
-            let dotted = |name: &str| format!("{key}.{}", value::key(name));
+            let dotted = |name: &str| format!("{key}.{}", show::key(name));
             pairs
                 .iter()
                 .map(|(name, it)| pair(&dotted(name), it))
@@ -121,7 +122,7 @@ fn listeners_and_pools(plan: &Plan) -> Vec<Table> {
         }
         keys.extend(listener.keys.clone());
         tables.push(Table {
-            header: format!("listener.{}", value::key(name)),
+            header: format!("listener.{}", show::key(name)),
             section: listener.place.section,
             keys,
             is_commented_out: listener.refused.is_some(),
@@ -133,7 +134,7 @@ fn listeners_and_pools(plan: &Plan) -> Vec<Table> {
         keys.set("backends", Value::List(pool.backends.clone()));
         let mut users = users[index].iter().map(|&user| &plan.listeners[user]);
         tables.push(Table {
-            header: format!("pool.{}", value::key(&names[index])),
+            header: format!("pool.{}", show::key(&names[index])),
             section: pool.section,
             keys,
             is_commented_out: users.all(|user| user.refused.is_some()),

@@ -1,5 +1,6 @@
 //! The TLS keys that HAProxy and nginx both take from OpenSSL.
 
+use ringway_config::schema::{tls12_suites, tls13_suites};
 use ringway_config::text::{bare_ip, quote};
 
 use crate::directive::Directive;
@@ -8,31 +9,17 @@ use crate::value::{Keys, Value};
 
 pub(crate) const NO_OLD_VERSIONS: &str = "Ringway speaks TLS 1.2 and 1.3 only";
 
-/// The suites that Ringway has, by OpenSSL's names.
-const TLS12_SUITES: [&str; 6] = [
-    "ECDHE-ECDSA-AES256-GCM-SHA384",
-    "ECDHE-ECDSA-AES128-GCM-SHA256",
-    "ECDHE-ECDSA-CHACHA20-POLY1305",
-    "ECDHE-RSA-AES256-GCM-SHA384",
-    "ECDHE-RSA-AES128-GCM-SHA256",
-    "ECDHE-RSA-CHACHA20-POLY1305",
-];
-const TLS13_SUITES: [&str; 3] = [
-    "TLS_AES_256_GCM_SHA384",
-    "TLS_AES_128_GCM_SHA256",
-    "TLS_CHACHA20_POLY1305_SHA256",
-];
-
 /// One of OpenSSL's cipher lists, and the line that has it.
 type List<'a> = Option<(&'a Directive, &'a str)>;
 
 /// Sets `ciphers`, unless the lists allow all that Ringway has. It comes after `min_version`.
 pub(crate) fn ciphers(tls12: List<'_>, tls13: List<'_>, keys: &mut Keys) {
-    let mut suites = allowed(tls13, &TLS13_SUITES);
-    let mut most = TLS13_SUITES.len();
+    let (all_tls12, all_tls13) = (tls12_suites(), tls13_suites());
+    let mut suites = allowed(tls13, &all_tls13);
+    let mut most = all_tls13.len();
     if !keys.has("min_version") {
-        suites.extend(allowed(tls12, &TLS12_SUITES));
-        most += TLS12_SUITES.len();
+        suites.extend(allowed(tls12, &all_tls12));
+        most += all_tls12.len();
     }
     if suites.len() < most {
         let suites = suites.into_iter().map(Value::from);

@@ -42,16 +42,6 @@ pub(crate) fn escape(text: &str) -> String {
     text.replace("${", "$${")
 }
 
-/// Writes a key bare if TOML allows that, and otherwise in quotes.
-pub(crate) fn key(name: &str) -> String {
-    let is_bare = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
-    if !name.is_empty() && name.chars().all(is_bare) {
-        name.to_owned()
-    } else {
-        show::string(name)
-    }
-}
-
 impl From<&str> for Value {
     fn from(text: &str) -> Self {
         Self::text(text)
@@ -92,7 +82,8 @@ impl Display for Value {
                 write!(f, "[{}]", items.join(", "))
             }
             Self::Table(pairs) => {
-                let pair = |(name, value): &(String, Self)| format!("{} = {value}", key(name));
+                let pair =
+                    |(name, value): &(String, Self)| format!("{} = {value}", show::key(name));
                 let pairs = Vec::from_iter(pairs.iter().map(pair));
                 write!(f, "{{ {} }}", pairs.join(", "))
             }

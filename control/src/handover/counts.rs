@@ -63,8 +63,7 @@ pub(super) fn inherit(process: &ProcessState, gains: &ByOwner) {
 }
 
 fn for_each_owner(process: &ProcessState, mut visit: impl FnMut(String, Owner<'_>)) {
-    let (mut listeners, pools) = process.views.lock().list();
-    listeners.extend(process.views.lock().tproxy.clone());
+    let (listeners, pools) = process.views.lock().list_with_tproxy();
     for state in listeners.iter().map(|view| &view.state) {
         let owner = format!("listener {}", state.name);
         visit(owner, Owner::Stats(&state.stats));

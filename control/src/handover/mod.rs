@@ -35,6 +35,7 @@ use std::fmt;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use ringway_config::text::counted;
 use ringway_lb::{DataPlane, Protocol, offload};
 use ringway_offload::Table;
 
@@ -169,14 +170,8 @@ impl Transferred {
 
 impl fmt::Display for Transferred {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let plural = |count| if count == 1 { "" } else { "s" };
-        write!(
-            f,
-            "{} connection{}",
-            self.connections,
-            plural(self.connections)
-        )?;
-        write!(f, " and {} UDP flow{}", self.flows, plural(self.flows))?;
+        let connections = counted(self.connections, "connection");
+        write!(f, "{connections} and {}", counted(self.flows, "UDP flow"))?;
         match self.unserved_flows {
             0 => Ok(()),
             ended => write!(

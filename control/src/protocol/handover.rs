@@ -246,6 +246,13 @@ pub(crate) struct Session<R> {
     pub(crate) unsent: [usize; 2],
 }
 
+impl Advice {
+    /// Returns the share of its weight that the backend has, which is all until the agent says.
+    pub(crate) fn weight_percent(&self) -> u32 {
+        self.percent.unwrap_or(100)
+    }
+}
+
 impl SavedPool {
     pub(crate) fn new(
         choices: PoolChoices,

@@ -85,9 +85,7 @@ impl MemberAgent {
     /// Applies the advised weight and limit. The weight is then in hundredths, as is that of every
     /// member of the pool, so that half of a weight of 1 is not rounded away.
     pub(super) fn adjust(&self, member: &mut ringway_lb::Member) {
-        member.weight = member
-            .weight
-            .saturating_mul(self.advice.percent.unwrap_or(100));
+        member.weight = member.weight.saturating_mul(self.advice.weight_percent());
         if let Some(limit) = self.advice.max_connections {
             member.max_connections = Some(limit).filter(|&limit| limit > 0);
         }

@@ -32,8 +32,7 @@ pub(crate) struct Matcher {
 
 impl Matcher {
     pub(crate) fn new(process: &ProcessState, filter: Filter) -> Arc<Self> {
-        let (mut listeners, pools) = process.views.lock().list();
-        listeners.extend(process.views.lock().tproxy.clone());
+        let (listeners, pools) = process.views.lock().list_with_tproxy();
         let mut matcher = Self {
             filter,
             listeners,

@@ -460,7 +460,7 @@ fn backend(backend: &ringway_lb::Backend, membership: Option<(&Member, &BackendV
     let agent = view.and_then(|view| view.agent.as_ref()).map(|agent| {
         let state = agent.lock();
         Agent {
-            weight_percent: state.advice.percent.unwrap_or(100),
+            weight_percent: state.advice.weight_percent(),
             drained: state.advice.drained,
             down: state.advice.down.clone(),
             error: state.error.clone(),

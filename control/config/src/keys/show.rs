@@ -16,6 +16,16 @@ pub trait Show {
     fn show(&self) -> String;
 }
 
+/// Writes a key bare if TOML allows that, and otherwise in quotes.
+pub fn key(name: &str) -> String {
+    let is_bare = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
+    if !name.is_empty() && name.chars().all(is_bare) {
+        name.to_owned()
+    } else {
+        string(name)
+    }
+}
+
 /// Quotes text as a TOML string that is safe to print on a terminal.
 pub fn string(text: impl Display) -> String {
     // JSON's escapes are all valid in TOML.

@@ -2,14 +2,13 @@
 //! far as they can apply to it.
 
 use std::cell::Cell;
-use std::marker::PhantomData;
 
 use ringway_lb::{Balance, Protocol};
 
-use crate::keys::parse::{self, keyword};
+use crate::keys::parse::keyword;
 use crate::keys::section::refuse_unknown;
 use crate::keys::{Data, Error, Key, Mistakes, Origin, Section, Table, Tag, Value};
-use crate::schema::{Backend, Check, Listen, Listener, Mode, Pool};
+use crate::schema::{Backend, Listen, Listener, Mode, Pool};
 
 /// The keys that say where traffic comes from and goes to, which cannot be shared.
 const OWN_KEYS: [&str; 7] = [
@@ -25,13 +24,14 @@ const OWN_KEYS: [&str; 7] = [
 /// The valid defaults for one kind of section.
 pub(super) struct Defaults<S> {
     kind: &'static str,
-    entries: Vec<Entry>,
-    section: PhantomData<S>,
+    entries: Vec<Entry<S>>,
 }
 
-struct Entry {
+struct Entry<S> {
     key: &'static Key,
     value: Value,
+    /// A section that has this key alone.
+    parsed: S,
     /// Whether the key could apply to some section, even if that has a value of its own.
     has_applied: Cell<bool>,
 }
@@ -94,18 +94,18 @@ impl<S: Section> Defaults<S> {
             let mut alone = Table::default();
             alone.set(required, Value::of(Data::List(Vec::new()), Origin::Default));
             alone.set(key.name, value.clone());
-            S::parse(&alone).map_err(&mut refuse).ok()?;
+            let parsed = S::parse(&alone).map_err(&mut refuse).ok()?;
             value.is_inherited = true;
             Some(Entry {
                 key,
                 value,
+                parsed,
                 has_applied: Cell::new(false),
             })
         });
         Self {
             kind,
             entries: entries.collect(),
-            section: PhantomData,
         }
     }
 
@@ -126,9 +126,9 @@ impl<S: Section> Defaults<S> {
         })
     }
 
-    fn give(&self, table: &mut Table, applies: impl Fn(&Key, &Value, &Table) -> bool) {
+    fn give(&self, table: &mut Table, applies: impl Fn(&Entry<S>, &Table) -> bool) {
         for entry in &self.entries {
-            if applies(entry.key, &entry.value, table) {
+            if applies(entry, table) {
                 entry.has_applied.set(true);
                 if !table.has(entry.key.name) {
                     table.set(entry.key.name, entry.value.clone());
@@ -148,7 +148,7 @@ impl Defaults<Listener> {
         let mode = table.get("mode").or(self.get("mode"));
         let is_direct = mode.is_some_and(|mode| matches!(keyword(mode), Ok(Mode::DirectReturn)));
         let serves = |protocol| listen.iter().any(|listen| listen.protocol == protocol);
-        self.give(table, |key, _, _| {
+        self.give(table, |Entry { key, .. }, _| {
             suits(key, serves, is_direct)
                 && (key.name != "announce" || listen.iter().all(Listen::is_routable))
         });
@@ -161,18 +161,18 @@ impl Defaults<Pool> {
         let listeners = || users.iter().map(|&(listener, _)| listener);
         let serves = |protocol| users.is_empty() || listeners().any(|it| it.serves(protocol));
         let is_direct = listeners().any(|listener| listener.mode == Mode::DirectReturn);
-        self.give(table, |key, value, table| {
+        self.give(table, |Entry { key, parsed, .. }, table| {
             suits(key, serves, is_direct)
                 && match key.name {
                     "encapsulation" => is_direct,
                     "balance" if is_direct => {
-                        matches!(keyword(value), Ok(Balance::Maglev | Balance::ClientIp))
+                        matches!(parsed.balance, Balance::Maglev | Balance::ClientIp)
                     }
                     // A pool's header overrides its listeners', which a mere default must not do.
                     "send_proxy" => users
                         .iter()
                         .all(|(_, user)| user.get("send_proxy").is_none_or(|own| own.is_inherited)),
-                    "health" if !value.is(parse::OFF) => Check::read(value).is_ok_and(|check| {
+                    "health" => parsed.health.as_deref().is_none_or(|check| {
                         check.names_port()
                             || check.kind.protocol().is_none_or(serves)
                                 && (users.is_empty() || has_ports(table, listeners()))

@@ -23,7 +23,7 @@ pub(super) fn explain(desired: &Desired, layers: &Layers, report: &mut String) {
             omit.extend(stateful_keys::<Listener>());
             direct_pools.insert(listener.pool.as_str());
         }
-        let _ = writeln!(report, "\n[listener.{}]", table_name(name));
+        let _ = writeln!(report, "\n[listener.{}]", show::key(name));
         listener.explain(&layers.listeners[&**name], &omit, report);
     }
     for (name, pool) in &desired.pools {
@@ -34,7 +34,7 @@ pub(super) fn explain(desired: &Desired, layers: &Layers, report: &mut String) {
         } else {
             omit.push("encapsulation");
         }
-        let _ = writeln!(report, "\n[pool.{}]", table_name(name));
+        let _ = writeln!(report, "\n[pool.{}]", show::key(name));
         pool.explain(&layers.pools[&**name], &omit, report);
     }
 }
@@ -45,16 +45,4 @@ fn stateful_keys<S: Section>() -> impl Iterator<Item = &'static str> {
         .iter()
         .filter(|key| !key.tags.contains(&Tag::Direct));
     keys.map(|key| key.name)
-}
-
-/// Quotes a name unless TOML takes it bare.
-fn table_name(name: &str) -> String {
-    let is_bare = name
-        .bytes()
-        .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
-    if is_bare {
-        name.to_owned()
-    } else {
-        show::string(name)
-    }
 }

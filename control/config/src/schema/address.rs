@@ -291,7 +291,8 @@ fn socket_path(value: &Value, path: &str) -> Result<Arc<Path>> {
     Ok(Path::new(path).into())
 }
 
-fn dns_name(text: &str) -> Option<String> {
+/// Whether `text` has the syntax of a DNS name. It may end with a dot.
+pub(super) fn is_dns_name(text: &str) -> bool {
     let name = text.strip_suffix('.').unwrap_or(text);
     let is_label = |label: &str| {
         (1..=63).contains(&label.len())
@@ -300,14 +301,18 @@ fn dns_name(text: &str) -> Option<String> {
                 .bytes()
                 .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
     };
+    name.len() <= 253 && name.split('.').all(is_label)
+}
+
+fn dns_name(text: &str) -> Option<String> {
+    let name = text.strip_suffix('.').unwrap_or(text);
     // A name that ends in a number is a mistyped IPv4 address.
     let ends_in_number = name
         .rsplit('.')
         .next()?
         .bytes()
         .all(|byte| byte.is_ascii_digit());
-    (name.len() <= 253 && name.split('.').all(is_label) && !ends_in_number)
-        .then(|| text.to_ascii_lowercase())
+    (is_dns_name(text) && !ends_in_number).then(|| text.to_ascii_lowercase())
 }
 
 #[cfg(test)]

@@ -7,6 +7,7 @@ use std::time::Duration;
 use ringway_lb::proxy_header::Version;
 use ringway_lb::{DatagramHeader, Protocol};
 
+use super::address::is_dns_name;
 use super::step::{Pattern, Step};
 use crate::certs::{Client, Loaded};
 use crate::keys::parse::{self, Auto, keyword, keywords, number, or_auto, or_off};
@@ -402,12 +403,7 @@ fn identifier(value: &Value) -> Result<String> {
 
 fn dns_name(value: &Value) -> Result<String> {
     let name = value.text()?;
-    let is_label = |label: &str| {
-        let is_letter = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
-        (1..=63).contains(&label.len()) && label.bytes().all(is_letter) && !label.starts_with('-')
-    };
-    let bare = name.strip_suffix('.').unwrap_or(name);
-    if name == "." || bare.len() <= 253 && bare.split('.').all(is_label) {
+    if name == "." || is_dns_name(name) {
         return Ok(name.to_owned());
     }
     Err(value.invalid("is not a DNS name such as example.com"))

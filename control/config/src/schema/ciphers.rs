@@ -23,6 +23,17 @@ const SUITES: [Suite; 9] = {
     ]
 };
 
+/// Lists the suites of TLS 1.2 by OpenSSL's names.
+pub fn tls12_suites() -> Vec<&'static str> {
+    SUITES.iter().filter_map(|&(.., openssl)| openssl).collect()
+}
+
+/// Lists the suites of TLS 1.3, for which OpenSSL has IANA's names.
+pub fn tls13_suites() -> Vec<&'static str> {
+    let suites = SUITES.iter().filter(|(.., openssl)| openssl.is_none());
+    suites.map(|&(_, iana, _)| iana).collect()
+}
+
 /// The words in the names of common suites. A name of these words alone is taken for a suite that
 /// we lack, and not for a typing error.
 const WORDS_OF_SUITES: &str = "TLS WITH ECDHE ECDH DHE EDH RSA ECDSA DSS AES AES128 AES256 128 256 \

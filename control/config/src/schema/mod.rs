@@ -29,6 +29,7 @@ pub use self::agent::Agent;
 pub use self::backend_settings::BackendSettings;
 pub use self::bind::{Bind, Hosts};
 pub use self::check::{Check, Kind, RedisRole};
+pub use self::ciphers::{tls12_suites, tls13_suites};
 pub use self::first_bytes::{FirstBytes, StartTls};
 pub use self::keywords::{
     AnnounceMethod, EdgePath, KubernetesRole, LogFormat, Preference, ServicePath,

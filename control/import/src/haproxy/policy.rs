@@ -9,7 +9,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use ringway_config::text::quote;
 
-use super::acl::{Condition, Counter, Subject, Test};
+use super::acl::{Counter, Subject, Test};
 use super::proxy::{Config, Proxy};
 use super::rules::{Action, Rule, Rules};
 use super::words;
@@ -250,25 +250,14 @@ impl<'a, 'c> Policy<'a, 'c> {
 
     fn tests(&self) -> impl Iterator<Item = &Test<'a>> {
         let conditions = self.all_rules().flat_map(|(_, rules)| rules.conditions());
-        conditions.flat_map(Condition::tests)
+        conditions.flat_map(|(_, condition)| condition.tests())
     }
 
     /// Refuses the last rule that has such a test.
     fn blame(&self, is_cause: impl Fn(&Subject) -> bool, reason: &str) -> Refused {
-        let mut culprit = self.proxy.section;
-        for (_, rules) in self.all_rules() {
-            let requests = rules.stages.iter().flatten();
-            let requests = requests.map(|rule| (rule.line, &rule.condition));
-            let choices = rules
-                .choices
-                .iter()
-                .map(|rule| (rule.line, &rule.condition));
-            for (line, condition) in requests.chain(choices) {
-                if condition.tests().any(|test| is_cause(&test.subject)) {
-                    culprit = line;
-                }
-            }
-        }
+        let conditions = self.all_rules().flat_map(|(_, rules)| rules.conditions());
+        let causes = conditions.filter(|(_, it)| it.tests().any(|test| is_cause(&test.subject)));
+        let culprit = causes.last().map_or(self.proxy.section, |(line, _)| line);
         culprit.refuse(reason)
     }
 

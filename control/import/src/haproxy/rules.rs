@@ -128,9 +128,11 @@ impl<'a> Rules<'a> {
         positions.into_iter().map(|&at| &self.choices[at])
     }
 
-    pub(super) fn conditions(&self) -> impl Iterator<Item = &Condition<'a>> {
-        let requests = self.stages.iter().flatten().map(|rule| &rule.condition);
-        requests.chain(self.choices.iter().map(|rule| &rule.condition))
+    /// Lists each rule's line and condition.
+    pub(super) fn conditions(&self) -> impl Iterator<Item = (&'a Directive, &Condition<'a>)> {
+        let requests = self.stages.iter().flatten();
+        let requests = requests.map(|rule| (rule.line, &rule.condition));
+        requests.chain(self.choices.iter().map(|rule| (rule.line, &rule.condition)))
     }
 }
 

@@ -10,17 +10,16 @@ mod yaml;
 
 use std::path::{Path, PathBuf};
 
-use ringway_config::keys::{Error, Origin, Result};
+use ringway_config::keys::{Error, Origin, Result, show};
 
 use self::object::{Object, objects, unpack};
 use self::selector::Selector;
-use self::yaml::{field, items, text};
+use self::yaml::{field, items, text, texts};
 use crate::directive::Directive;
 use crate::placeholder;
 use crate::plan::{Names, Plan, Table};
 use crate::report::{Note, is_listed};
 use crate::source::{Reader, origin};
-use crate::value;
 
 /// A way to announce, and the pools that it applies to.
 struct Advertisement<'a> {
@@ -77,7 +76,7 @@ pub(crate) fn import(paths: &[PathBuf], reader: &mut Reader<'_>) -> Result<(Plan
             is_commented_out = true;
         }
         plan.tables.push(Table {
-            header: format!("address_pools.{}", value::key(&names.unique(pool.name))),
+            header: format!("address_pools.{}", show::key(&names.unique(pool.name))),
             section: pool.root.place.section,
             keys,
             is_commented_out,
@@ -97,11 +96,7 @@ pub(crate) fn import(paths: &[PathBuf], reader: &mut Reader<'_>) -> Result<(Plan
     let (peers, profiles) = (of_kind("BGPPeer"), of_kind("BFDProfile"));
     if method == Some("route") {
         for advertisement in of_kind("BGPAdvertisement") {
-            let listed = Vec::from_iter(
-                items(advertisement.spec, "peers")
-                    .iter()
-                    .map(|it| it.arg(0)),
-            );
+            let listed = texts(advertisement.spec, "peers");
             if !listed.is_empty() && !peers.iter().all(|peer| listed.contains(&peer.name)) {
                 advertisement
                     .root
@@ -144,7 +139,7 @@ fn advertisement<'a>(object: &Object<'a>, all: &[Object<'a>]) -> Option<Advertis
         ("BGPAdvertisement", _) | ("AddressPool", "bgp") => "route",
         _ => return None,
     };
-    let mut pools = Vec::from_iter(items(spec, "ipAddressPools").iter().map(|it| it.arg(0)));
+    let mut pools = texts(spec, "ipAddressPools");
     let selectors = Selector::list(spec, "ipAddressPoolSelectors");
     match &selectors {
         _ if object.kind == "AddressPool" => pools.push(object.name),
@@ -193,13 +188,7 @@ fn announce(
         let reason = format!("an edge announces in one way, and this one has \"{method}\"");
         other.object.root.left_out(reason);
     }
-    let interfaces = chosen.iter().map(|it| {
-        Vec::from_iter(
-            items(it.object.spec, "interfaces")
-                .iter()
-                .map(|it| it.arg(0)),
-        )
-    });
+    let interfaces = chosen.iter().map(|it| texts(it.object.spec, "interfaces"));
     let interfaces = Vec::from_iter(interfaces);
     match &interfaces[0][..] {
         [only] if interfaces.iter().all(|it| *it == interfaces[0]) => {

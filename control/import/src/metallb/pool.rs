@@ -8,7 +8,7 @@ use ringway_config::text::{bare_ip, cidr, quote};
 
 use super::object::Object;
 use super::selector::Selector;
-use super::yaml::{field, items};
+use super::yaml::{field, items, texts};
 use crate::directive::Directive;
 use crate::report::Refused;
 use crate::value::{Keys, Value};
@@ -109,7 +109,7 @@ fn ranges(item: &Directive, avoids_ends: bool, taken: &mut Vec<Range>) -> Vec<St
 fn restrict(allocation: &Directive, keys: &mut Keys) -> Result<(), Refused> {
     let priority = field(allocation, "priority").filter(|it| it.arg(0) != "0");
     let priority = priority.and_then(|it| it.number(it.arg(0), 1..=u32::MAX));
-    let mut namespaces = Vec::from_iter(items(allocation, "namespaces").iter().map(|it| it.arg(0)));
+    let mut namespaces = texts(allocation, "namespaces");
     let services = Selector::list(allocation, "serviceSelectors");
     let selectors = Selector::list(allocation, "namespaceSelectors")?;
     for selector in &selectors {

@@ -1,6 +1,6 @@
 //! Kubernetes' label selectors.
 
-use super::yaml::{field, items, text};
+use super::yaml::{field, items, text, texts};
 use crate::directive::Directive;
 use crate::report::Refused;
 
@@ -30,7 +30,7 @@ impl<'a> Selector<'a> {
             });
         }
         for expression in items(selector, "matchExpressions") {
-            let values = Vec::from_iter(items(expression, "values").iter().map(|it| it.arg(0)));
+            let values = texts(expression, "values");
             let is_negated = match (text(expression, "operator"), values.is_empty()) {
                 ("In", false) | ("Exists", true) => false,
                 ("NotIn", false) | ("DoesNotExist", true) => true,

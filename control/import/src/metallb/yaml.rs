@@ -89,6 +89,11 @@ pub(super) fn items<'a>(parent: &'a Directive, name: &str) -> Vec<&'a Directive>
     }
 }
 
+/// Takes a list of texts.
+pub(super) fn texts<'a>(parent: &'a Directive, name: &str) -> Vec<&'a str> {
+    items(parent, name).iter().map(|it| it.arg(0)).collect()
+}
+
 enum Node {
     Null,
     Scalar(String),

@@ -56,12 +56,12 @@ impl Allocator<'_> {
         // Of two Services that may no longer share an address, the one that was edited loses it.
         ours.sort_by_key(|it| (it.fields.revision(), it.service.created, &it.service.id));
 
-        let requests = ours.iter().flat_map(|it| &it.fields.request.addresses);
+        let requests = ours.iter().flat_map(|it| pins(it));
         let mut usage = PoolUsage {
             allocator: self,
             pools: &settings.address_pools,
             users: BTreeMap::new(),
-            requested: requests.flatten().copied().collect(),
+            requested: requests.copied().collect(),
             leaving: HashSet::new(),
         };
         let mut all = Vec::from_iter(ours.into_iter().map(|it| usage.keep(it)));
@@ -181,6 +181,9 @@ impl<'a, 'b> PoolUsage<'a, 'b> {
         let is_moving =
             |it: &&Allocation<'a>| kept(it).iter().any(|&ip| is_pinned_away(it.lb_service, ip));
         let mut movers = Vec::from_iter(all.iter().filter(is_moving));
+        if movers.is_empty() {
+            return HashSet::new();
+        }
         let mut trial = self.clone();
         for Allocation { lb_service, .. } in all {
             for &ip in pins(lb_service) {
@@ -433,12 +436,7 @@ fn admits(pool: &AddressPool, LbService { service, fields }: &LbService) -> bool
 }
 
 fn pins(lb_service: &LbService) -> &[IpAddr] {
-    lb_service
-        .fields
-        .request
-        .addresses
-        .as_deref()
-        .unwrap_or_default()
+    lb_service.fields.request.pins()
 }
 
 /// Whether the Service is pinned to another address of this one's family.

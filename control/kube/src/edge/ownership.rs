@@ -44,7 +44,7 @@ impl Owner<'_> {
 
     /// Whether a Service that another load balancer has asks to move to our pools.
     pub(super) fn is_asked_for(&self, fields: &LbFields) -> bool {
-        let pinned = fields.request.addresses.as_deref().unwrap_or_default();
+        let pinned = fields.request.pins();
         if !pinned.is_empty() {
             return pinned.iter().all(|&ip| self.pools.contains(ip))
                 && pinned.iter().any(|ip| !fields.addresses.contains(ip));

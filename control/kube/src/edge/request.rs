@@ -29,6 +29,11 @@ pub(super) struct Request {
 }
 
 impl Request {
+    /// Returns the addresses that the Service asks for, or none if they cannot be read.
+    pub(super) fn pins(&self) -> &[IpAddr] {
+        self.addresses.as_deref().unwrap_or_default()
+    }
+
     pub(super) fn read(metadata: &Value, spec: &Value) -> Self {
         let annotation = |key: &str| {
             let found = PREFIXES.into_iter().find_map(|prefix| {

@@ -131,7 +131,7 @@ fn udp_buffers() -> Finding {
 }
 
 fn rp_filter() -> Finding {
-    let of = |device: &str| sysctl::read(&format!("net/ipv4/conf/{device}/rp_filter"));
+    let of = |device: &str| sysctl::read(&sysctl::ipv4_key(device, "rp_filter"));
     let entries = fs::read_dir("/proc/sys/net/ipv4/conf")
         .into_iter()
         .flatten()

@@ -63,8 +63,7 @@ impl Collector for Scrape {
             return reply.send(totals).or(Err(fmt::Error));
         }
 
-        let (mut listeners, pools) = self.0.views.lock().list();
-        listeners.extend(self.0.views.lock().tproxy.clone());
+        let (listeners, pools) = self.0.views.lock().list_with_tproxy();
         pools::write_affinity(&mut out, &pools)?;
         listeners::write(&mut out, &listeners)?;
         tls::write(&mut out, &listeners, &pools)?;

@@ -136,7 +136,7 @@ pub(super) fn write_backends(out: &mut Families<'_>, pools: &[Arc<PoolView>]) ->
         let percent = if advice.drained {
             0
         } else {
-            advice.percent.unwrap_or(100)
+            advice.weight_percent()
         };
         family.add(&labels, percent.into())?;
     }
