@@ -55,6 +55,17 @@ impl Wire {
         Self::new(UnixStream::connect(lab.path("admin.sock")).unwrap())
     }
 
+    /// Sends a message of one word, as a successor answers an offer.
+    #[track_caller]
+    pub fn say(&self, word: &str) {
+        let frame = Frame {
+            message: word.into(),
+            descriptors: Vec::new(),
+            bytes: Vec::new(),
+        };
+        self.send(&frame).unwrap();
+    }
+
     #[track_caller]
     pub fn accept(listener: &UnixListener) -> Self {
         assert!(is_ready(listener, PollFlags::IN, TIMEOUT), "no one called");

@@ -109,11 +109,7 @@ fn clients_wait_for_a_stored_backend_whose_first_probe_is_slow(lab: &Lab) {
     });
     let check = r#"health = { timeout = '1m', steps = [{ expect = "\n" }] }"#;
     let config = with_state_file(&Service::tcp([&a, &b]).pool(FIRST).pool(check));
-    let ringway = lab.start(&config);
-    ringway.expect_count_up(2);
-    ringway.admin(&format!("drain main {a}")).success();
-    ringway.admin(&format!("resume main {a}")).success();
-    crash_once_on(lab, ringway, &b);
+    crash_once_on(lab, start_and_leave(lab, &config, &a), &b);
 
     answers.store(false, SeqCst);
     let _ringway = lab.start(&config);

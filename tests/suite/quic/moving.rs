@@ -1,6 +1,6 @@
 //! Keeping a connection's backend through a change of its address, a reload or an upgrade.
 
-use ringway_tests::handover::{Frame, Tap, Wire};
+use ringway_tests::handover::{Tap, Wire};
 use ringway_tests::quic::Version::{V1, V2};
 use ringway_tests::quic::{hello, short};
 use ringway_tests::*;
@@ -222,8 +222,7 @@ fn an_upgrade_keeps_flows_ids_and_half_a_hello(lab: &Lab) {
     expect_both_flows();
     pass(&client(), &short(b"web-id-1"), &site.web);
     tap.pass(offer);
-    offer = tap.hold_at("end");
-    tap.pass(offer);
+    tap.finish();
     old.finish().success();
 
     expect_both_flows();
@@ -281,12 +280,7 @@ fn a_successor_of_an_earlier_revision_is_sent_no_held_datagrams(lab: &Lab) {
             "memory" => "ready",
             _ => "taken",
         };
-        let answer = Frame {
-            message: json!(answer),
-            descriptors: Vec::new(),
-            bytes: Vec::new(),
-        };
-        wire.send(&answer).unwrap();
+        wire.say(answer);
     }
     old.finish().success();
 }

@@ -313,8 +313,7 @@ fn the_old_process_does_not_fill_the_room_that_moved_connections_leave(lab: &Lab
     let step = tap.hold_at("connections");
     throughout(secs(1), || assert!(backend.accepted() <= admitted + 8));
     tap.pass(step);
-    let end = tap.hold_at("end");
-    tap.pass(end);
+    tap.finish();
     old.finish().success();
     // Each client that closes lets another in.
     for client in clients {

@@ -206,12 +206,7 @@ fn a_successor_without_a_revision_is_sent_only_what_it_can_read(lab: &Lab) {
             client.reach(FRONT, &backend);
         }
         if !matches!(step, "terms" | "sockets") {
-            let answer = Frame {
-                message: json!(if step == "memory" { "ready" } else { "taken" }),
-                descriptors: Vec::new(),
-                bytes: Vec::new(),
-            };
-            wire.send(&answer).unwrap();
+            wire.say(if step == "memory" { "ready" } else { "taken" });
         }
         steps.insert(step.to_owned());
     }

@@ -36,7 +36,7 @@ impl<'lab> Legs<'lab> {
     }
 }
 
-fn authority(lab: &Lab) -> Ca<'_> {
+pub(super) fn authority(lab: &Lab) -> Ca<'_> {
     let ca = Ca::new(lab, "ca");
     ca.issue("site", &["site.test"]);
     ca
@@ -228,8 +228,7 @@ fn a_queued_client_keeps_its_session_unless_the_rules_have_changed(lab: &Lab) {
     ringway = lab.take_over(&mut ringway);
     held.reset();
     let server = backend.accept();
-    let fixed = server.read(16);
-    let rest = server.read(u16::from_be_bytes([fixed[14], fixed[15]]).into());
+    let rest = header::read_v2(&server).split_off(16);
     for word in ["site.test", "TLSv1.2", "ECDHE-ECDSA-", "alice"] {
         assert!(String::from_utf8_lossy(&rest).contains(word), "{word}");
     }

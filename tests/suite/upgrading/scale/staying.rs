@@ -6,15 +6,11 @@ use ringway_tests::handover::Tap;
 use ringway_tests::tls::{self, Ca, Tls};
 use ringway_tests::*;
 
+use crate::upgrading::tls::authority;
+
 fn terminating(service: Service) -> String {
     let service = service.listener(&format!("tls = {{ {} }}", tls::pair("site")));
     format!("drain_timeout = '1m'\n{service}")
-}
-
-fn authority(lab: &Lab) -> Ca<'_> {
-    let ca = Ca::new(lab, "ca");
-    ca.issue("site", &["site.test"]);
-    ca
 }
 
 /// Starts a successor that claims the last revision without TLS, so that those connections stay.

@@ -20,19 +20,10 @@ fn offers_until(lab: &Lab, revision: u32, step: &str) -> (Wire, Vec<Frame>) {
         match &*this {
             _ if this == step => return (wire, offers),
             "terms" | "sockets" => {}
-            "memory" => answer(&wire, "ready"),
-            _ => answer(&wire, "taken"),
+            "memory" => wire.say("ready"),
+            _ => wire.say("taken"),
         }
     }
-}
-
-fn answer(wire: &Wire, word: &str) {
-    let frame = Frame {
-        message: json!(word),
-        descriptors: Vec::new(),
-        bytes: Vec::new(),
-    };
-    wire.send(&frame).unwrap();
 }
 
 #[apply(both_engines)]
@@ -95,7 +86,7 @@ fn after_an_answer_that_cannot_be_read_the_old_process_leaves_the_keys_alone(lab
     let (legs, old) = Legs::start(lab);
     let _ends = legs.connect(&TLS13);
     let (wire, _offers) = offers_until(lab, 4, "connections");
-    answer(&wire, "perhaps");
+    wire.say("perhaps");
     old.expect_log(&[SERVES_ON, "without the 1 connection"]);
     old.expect_metric("ringway_connections_active", 0);
 }
@@ -121,7 +112,7 @@ fn an_older_release_is_sent_no_keys_and_the_connections_drain(lab: &Lab) {
     let mut second = lab.take_over(&mut first);
     let fresh = legs.connect(&TLS12);
     let (wire, offers) = offers_until(lab, 3, "end");
-    answer(&wire, "taken");
+    wire.say("taken");
     for offer in offers {
         assert!(!matches!(offer.step(), "connections" | "counts"));
         assert!(!offer.message.to_string().contains("secret"));
